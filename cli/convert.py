@@ -8,14 +8,23 @@ from typer import Option
 from relufy.cli import options
 from relufy.cli.console import print_json, print_table, showing_progress
 from relufy.counts import parse_count
+from relufy.errors import UserError
 
 
 def convert(
     model: options.Model,
     out: options.Out,
     stage: Annotated[int, Option(min=1, max=2, help="1: ReLU in the MLP. 2: ReLU after the norms too.")] = 1,
-    activation: Annotated[Literal["relu"], Option(help="What makes the zeros.")] = "relu",
+    activation: Annotated[
+        Literal["relu", "shifted-relu", "fatrelu", "drelu", "threshold"] | None,
+        Option(help="What makes the zeros. threshold changes no weight. Default: the model's rule, or relu."),
+    ] = None,
+    sparsity: Annotated[
+        float | None,
+        Option(help="The share of zeros at down, or for threshold, of the blocks' weights to skip. Like 0.4."),
+    ] = None,
     repair: Annotated[bool, Option(help="Refit each changed block to the original.")] = True,
+    passes: Annotated[int, Option(min=0, help="Of training each block's MLP. 0 leaves least squares alone.")] = 2,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "32k",
@@ -27,7 +36,9 @@ def convert(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Swap a model's activations for ReLU, and repair the damage."""
+    """Give a model zeros, by ReLU or by thresholds, and repair the damage."""
+    if sparsity is not None and not 0 < sparsity < 1:
+        raise UserError(f"--sparsity is {sparsity}. Give a share between 0 and 1, like 0.4.")
     count = parse_count(tokens)
     from relufy.recipes.convert import convert
 
@@ -36,7 +47,10 @@ def convert(
             model,
             out,
             stage=stage,
+            activation=activation,
+            sparsity=sparsity,
             repair=repair,
+            passes=passes,
             data=data or ["self"],
             text_column=text_column,
             tokens=count,
@@ -56,9 +70,11 @@ def _describe(model: str, result: dict[str, Any], data: list[str]) -> None:
     out = result["out"]
     if not result["changed"]:
         print(f"{model} has ReLU at every site of this stage already. Copied it to {out} unchanged.")
+    elif not result["stage"]:
+        print(f"Wrote {out}: thresholds that skip {result['blocks_skipped']:.1%} of the blocks' weights.")
     else:
-        repaired = f"repaired on {result['tokens']:,} tokens" if result["tokens"] else "not repaired"
-        print(f"Wrote {out}: stage {result['stage']}, {repaired}.")
+        repaired = f"repaired on {result['tokens']:,} tokens" if result["repaired"] else "not repaired"
+        print(f"Wrote {out}: stage {result['stage']} with {result['activation']}, {repaired}.")
     rows = [
         (f"zeros at {site}", f"{result['sparsity_before'][site]:.1%}", f"{share:.1%}")
         for site, share in result["sparsity"].items()
@@ -68,4 +84,5 @@ def _describe(model: str, result: dict[str, Any], data: list[str]) -> None:
     if result["needs_relufy"]:
         print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")
     sources = [word for name in data for word in ("--data", name)]
-    print("Next:", shlex.join(["relufy", "finetune", out, "--out", f"{out}-tuned", *sources, "--tokens", "64k"]))
+    tune = ["finetune", out, "--out", f"{out}-tuned", "--config", "quick", *sources, "--tokens", "128k"]
+    print("Next:", shlex.join(["relufy", *(tune if result["stage"] else ["export", out, "--out", f"{out}-export"])]))

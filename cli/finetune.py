@@ -16,7 +16,7 @@ def finetune(
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: Annotated[str | None, Option(help="The budget, like 500k or 30B. Default: 1M.")] = None,
-    config: Annotated[str | None, Option(help="A YAML file, or paper-stage1 or paper-stage2.")] = None,
+    config: Annotated[str | None, Option(help="A YAML file, or quick, paper-stage1 or paper-stage2.")] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
     lr: Annotated[float | None, Option(help="The peak rate. Default: from the size of the weights.")] = None,
     batch_tokens: Annotated[str | None, Option(help="Tokens in a step. Default: from the budget.")] = None,

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from relufy.cli import convert, export, finetune, measure_sparsity, run
+from relufy.cli import convert, evaluate, export, finetune, measure_sparsity, run
 from relufy.cli.console import reporting_errors
 
 app = typer.Typer(
@@ -14,7 +14,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (convert.convert, finetune.finetune, measure_sparsity.measure_sparsity, export.export, run.run):
+for command in (
+    convert.convert,
+    finetune.finetune,
+    measure_sparsity.measure_sparsity,
+    evaluate.evaluate,
+    export.export,
+    run.run,
+):
     app.command()(reporting_errors(command))
 
 

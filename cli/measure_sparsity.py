@@ -41,10 +41,12 @@ def _describe(result: dict[str, Any]) -> None:
     rows = [*enumerate(result["layers"]), ("all", result["sparsity"])]
     print_table(
         ("zeros in layer", *result["sparsity"]),
-        ((str(layer), *(f"{share:.1%}" for share in sites.values())) for layer, sites in rows),
+        ((str(layer), *(f"{share:.1%}" for share in map(sites.get, result["sparsity"]))) for layer, sites in rows),
     )
     unused = ", ".join(f"{span}: {share:.1%}" for span, share in result["aggregated_sparsity"].items())
     print(f"Neurons unused over a window of tokens: {unused}")
-    print(f"Weights read: {result['weights_read']:.1%} of dense")
+    print(
+        f"Weights read: {result['weights_read']:.1%} of dense ({result['blocks_skipped']:.1%} of the blocks' skipped)"
+    )
     print(f"Multiply-adds per token: {result['multiply_adds']:,} (dense: {result['dense_multiply_adds']:,})")
     print(f"Perplexity: {result['perplexity']:,.2f} on {result['tokens']:,} tokens")

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from relufy.hardware import Compute
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a checkpoint.")]
+Runnable = Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint or a hub id.")]
 Out = Annotated[Path, Option(help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what relufy wrote in --out before.")]
 Data = Annotated[
@@ -25,6 +26,10 @@ Device = Annotated[str | None, Option(help="cpu or cuda.")]
 Dtype = Annotated[str | None, Option(help="Of the activations: float32, bfloat16 or float16.")]
 Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes whatever is sampled repeatable.")]
 Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: the cores that this process may use.")]
+Backend = Annotated[str | None, Option(help="triton (the default on a GPU), cpu or reference.")]
+Dense = Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")]
+Autotune = Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")]
+MaxContext = Annotated[int | None, Option(help="Tokens in the cache. Default: the model's, up to 4096.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
 from relufy.cli import options
 from relufy.cli.console import print_json
@@ -13,7 +13,7 @@ from relufy.errors import UserError
 
 
 def run(
-    model: Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint or a hub id.")],
+    model: options.Runnable,
     prompt: Annotated[str | None, Option(help="The text to continue. Default: standard input.")] = None,
     prompt_file: Annotated[Path | None, Option(help="A UTF-8 file with the prompt.")] = None,
     chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's turn in the chat template.")] = False,
@@ -22,10 +22,10 @@ def run(
     top_p: Annotated[float, Option(min=0, max=1, help="Sample from the likeliest tokens with this much mass.")] = 1.0,
     top_k: Annotated[int, Option(min=0, help="Sample from this many of the likeliest tokens. 0 is all.")] = 0,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past the end of the text.")] = False,
-    backend: Annotated[str | None, Option(help="triton (the default on a GPU), cpu or reference.")] = None,
-    dense: Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")] = False,
-    autotune: Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")] = False,
-    max_context: Annotated[int | None, Option(help="Tokens in the cache. Default: the model's, up to 4096.")] = None,
+    backend: options.Backend = None,
+    dense: options.Dense = False,
+    autotune: options.Autotune = False,
+    max_context: options.MaxContext = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,

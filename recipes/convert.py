@@ -1,4 +1,4 @@
-"""convert: swap in ReLU, repair the damage, and measure it on held-out text."""
+"""convert: give a model the rules that make zeros, repair the damage, and measure it on held-out text."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,17 +10,22 @@ from relufy.data.corpus import SELF, Corpus
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
+from relufy.measuring.cost import blocks_skipped
 from relufy.measuring.survey import survey
 from relufy.models.checkpoint import load_config, load_model, save_checkpoint
-from relufy.models.families import family_of
+from relufy.models.families import SITES, family_of
 from relufy.models.history import history_of
-from relufy.models.plan import Plan
+from relufy.models.plan import DRELU, FAT, LEVELLED, RELU, SHIFTED, THRESHOLD, Plan, Rule
 from relufy.models.surgery import apply_plan
 from relufy.output import open_output
 from relufy.progress import Progress, silent
+from relufy.runtime.translate import check_runnable
+from relufy.training.repair import Effort
 from relufy.training.repair import repair as swap_and_repair
+from relufy.training.thresholds import find_thresholds, spread_windows
 
 HELD_OUT_TOKENS = 2048
+DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8, THRESHOLD: 0.4}
 
 
 def convert(
@@ -28,7 +33,10 @@ def convert(
     out: Path,
     *,
     stage: int,
+    activation: str | None,
+    sparsity: float | None,
     repair: bool,
+    passes: int,
     data: Sequence[str],
     text_column: str | None,
     tokens: int,
@@ -40,31 +48,47 @@ def convert(
 ) -> dict[str, Any]:
     config = load_config(name)
     family, history = family_of(config), history_of(config)
-    changes = stage > history.plan.stage
-    if changes and family.post_norm and (stage == 2 or repair):
-        raise UserError(
-            f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2 nor repair. "
-            "Use --stage 1 --no-repair."
-        )
+    kind = activation or history.plan.kind or "relu"
+    rules = _new_rules(history.plan, stage, kind, sparsity)
+    repair = repair and bool(rules) and kind != THRESHOLD
+    reads = repair or ("down" in rules and kind in LEVELLED)
+    _check(
+        config,
+        stage,
+        kind,
+        rules,
+        repair,
+        unused_sparsity=bool(sparsity and kind not in LEVELLED and not passes * repair),
+    )
+    sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
     with open_output(out, name, overwrite=overwrite) as output:
-        corpus = Corpus(config, data, text_column, seq_len)
-        calibration, held_out = _read(corpus, tokens if repair and changes else 0, seed, compute, progress)
+        corpus = Corpus(name, data, text_column, seq_len)
+        calibration, held_out = _read(corpus, tokens if reads else 0, seed, compute, progress)
         model = load_model(name)
         before = after = survey(model, held_out, compute, progress, "Measuring before")
-        if changes:
-            plan = Plan.for_stage(stage, family.shape.layers)
-            if repair:
-                swap_and_repair(model, plan, calibration, compute.device, progress)
-            else:
+        if rules:
+            if kind == THRESHOLD:
+                calibration = spread_windows(calibration)
+                plan = find_thresholds(model, calibration, float(sparsity or 0), compute.device, progress)
                 apply_plan(model, plan)
-            history = history.then({"step": "convert", "stage": stage, "tokens": count_tokens(calibration)}, plan)
+            elif reads:
+                effort = Effort(sparsity, repair, passes, seed)
+                plan = swap_and_repair(model, rules, calibration, effort, compute.device, progress)
+            else:
+                apply_plan(model, Plan((rules,) * family.shape.layers))
+                plan = Plan(tuple(old | rules for old in history.plan.layers))
+            step = {"step": "convert", "stage": plan.stage, "activation": kind, "sparsity": sparsity}
+            history = history.then(step | {"repaired": repair, "tokens": count_tokens(calibration)}, plan)
+            history.write_to(model.config)
             after = survey(model, held_out, compute, progress, "Measuring after")
         with output.staged(replace=True) as folder:
             save_checkpoint(folder, model, history, corpus.tokenizer)
     return {
         "out": str(out),
         "stage": history.plan.stage,
-        "changed": changes,
+        "activation": kind,
+        "changed": bool(rules),
+        "repaired": repair,
         "needs_relufy": history.needs_relufy,
         "tokens": count_tokens(calibration),
         "held_out_tokens": count_tokens(held_out),
@@ -72,7 +96,40 @@ def convert(
         "perplexity_after": after.perplexity,
         "sparsity_before": before.zeros.sites(),
         "sparsity": after.zeros.sites(),
+        "blocks_skipped": blocks_skipped(family, history.plan, after.zeros.layers()),
     }
+
+
+def _new_rules(plan: Plan, stage: int, kind: str, sparsity: float | None) -> dict[str, Rule]:
+    """What every layer gains, levels aside. Nothing, if the model has it all."""
+    if kind == THRESHOLD:
+        return dict.fromkeys(SITES, Rule(THRESHOLD))
+    at_norms = {"qkv": RELU, "up": RELU} if stage == 2 and plan.stage < 2 else {}
+    return at_norms | ({"down": Rule(kind)} if kind != plan.kind or (sparsity and kind in LEVELLED) else {})
+
+
+def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: bool, unused_sparsity: bool) -> None:
+    name, family, history = config.name_or_path, family_of(config), history_of(config)
+    has = history.plan.kind
+    if has == THRESHOLD or (has == DRELU and kind != DRELU) or (kind == THRESHOLD and history.needs_relufy):
+        rules_now = f"stage {history.plan.stage} with {has}" if history.plan.stage else "thresholds"
+        raise UserError(f"{name} has {rules_now}, and cannot take {kind} on top. Convert {history.original} instead.")
+    if kind == THRESHOLD:
+        if stage == 2:
+            raise UserError("--activation threshold adds no ReLU, so it has no --stage 2. Leave one of them out.")
+        check_runnable(config)
+    if kind == DRELU and not family.up:
+        raise UserError(f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu.")
+    if unused_sparsity:
+        raise UserError(
+            f"--sparsity would do nothing here: {kind} has no level, and no repair pass will run. "
+            "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
+        )
+    if family.post_norm and rules and (stage == 2 or repair or kind in LEVELLED):
+        raise UserError(
+            f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, levels nor "
+            "repair. Use --stage 1 --no-repair."
+        )
 
 
 def _read(

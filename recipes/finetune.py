@@ -1,34 +1,36 @@
-"""finetune: train a converted model on next-token loss."""
+"""finetune: train a converted model on text, alone or against the original."""
 
-import gc
 import hashlib
 import logging
 import math
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import torch
-from accelerate import Accelerator
 
 from relufy.data.corpus import Corpus, window_length
-from relufy.data.windows import Windows, count_tokens
-from relufy.errors import JobStopped
+from relufy.data.windows import Windows
+from relufy.errors import UserError
 from relufy.hardware import Compute, check_room
-from relufy.models.checkpoint import load_config, load_model, save_checkpoint
+from relufy.models.checkpoint import load_config, load_model, load_without_plan, save_checkpoint
+from relufy.models.families import family_of
 from relufy.models.history import history_of
 from relufy.models.location import fingerprint
-from relufy.output import check_output, open_output
+from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
 from relufy.training.estimate import estimate
-from relufy.training.run_folder import RunWriter, check_same_run, has_run, newest_state
+from relufy.training.loop import Loop
+from relufy.training.processes import Processes
+from relufy.training.run_folder import RunWriter, check_same_run, has_run, newest_state, read_run
 from relufy.training.settings import Settings
 from relufy.training.student import Student
-from relufy.training.trainer import Trainer, start_accelerator
+from relufy.training.tracking import check_trackers, start_trackers, track
+from relufy.training.trainer import Trainer
 
+# The data is dealt into at least this many lanes, so that 1, 2, 4 and 8 processes see the very same batches.
+LANES = 8
 HINT = "--resume to continue its run, or --overwrite to replace it"
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ log = logging.getLogger(__name__)
 def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[str, Any]:
     """Reads no weights and no data, and writes nothing."""
     config = load_config(name)
-    needs = estimate(config, settings, window_length(config, settings.seq_len), compute.dtype)
+    needs = estimate(config, settings, window_length(family_of(config).shape.context, settings.seq_len), compute.dtype)
     return {"out": str(out), "tokens": settings.tokens, "loss": None, **needs, "settings": settings.model_dump()}
 
 
@@ -51,119 +53,103 @@ def finetune(
     progress: Progress = silent,
 ) -> dict[str, Any] | None:
     """Of several processes, the main one alone writes, and returns the result."""
-    config, accelerator = load_config(name), start_accelerator(compute)
+    config = load_config(name)
+    check_trackers(settings.trackers)
+    processes = Processes(compute, settings.fsdp)
     resuming = resume and has_run(out)
     check_output(out, name, overwrite=overwrite or resuming, hint=HINT)
-    accelerator.wait_for_everyone()
-    trained = _train(name, config, out, settings, compute, accelerator, resuming, progress)
-    # DDP must go before its process group. As the last owner, it would join gloo's threads while it holds the GIL,
-    # and hang if one of them still has a tensor to free.
-    accelerator.free_memory()
-    gc.collect()
-    accelerator.end_training()
-    return _result(out, already_done=not trained) if accelerator.is_main_process else None
+    if resuming:
+        check_same_run(out, settings.identity())
+    done = resuming and (out / "config.json").exists()
+    processes.accelerator.wait_for_everyone()
+    if not done:
+        with open_output(out, name, overwrite=True) if processes.main else nullcontext() as output:
+            shown = progress if processes.main else silent
+            _train(config, out, output, settings, compute, processes, resuming, shown)
+    processes.finish()
+    return _result(out, already_done=done) if processes.main else None
 
 
 def _train(
-    name: str,
     config: Any,
     out: Path,
+    output: Output | None,
     settings: Settings,
     compute: Compute,
-    accelerator: Accelerator,
+    processes: Processes,
     resuming: bool,
     progress: Progress,
-) -> bool:
-    """False if the run was done already."""
-    main = accelerator.is_main_process
-    with open_output(out, name, overwrite=True) if main else nullcontext() as output:
-        identity = settings.identity()
-        if resuming:
-            check_same_run(out, identity)
-            if (out / "config.json").exists():
-                return False
-        corpus = Corpus(config, settings.data, settings.text_column, settings.seq_len)
-        identity |= {"model_files": fingerprint(name), "data_files": _data_fingerprint(corpus)}
-        if resuming:
-            check_same_run(out, identity)
-        needs = {"training": estimate(config, settings, corpus.seq_len, compute.dtype)["memory_bytes"]}
-        check_room(accelerator.device, needs, "Use --lora, or --set gradient_checkpointing=true.")
-        history = history_of(config)
-        if not history.plan.stage:
-            log.warning(f"{name} has no ReLU, so fine-tuning will make no zeros. Run `relufy convert` first.")
-        with accelerator.main_process_first():
-            windows = corpus.windows("train", settings.tokens, settings.seed, compute, progress, shuffle=True)
-        torch.manual_seed(settings.seed)
-        student = Student(load_model(name), settings, compute.dtype)
-        loop = _Loop(Trainer(student, settings, accelerator), windows, settings, accelerator)
-        if resuming and (state := newest_state(out)):
-            loop.restore(state)
-            del state
+) -> None:
+    name, history, accelerator = config.name_or_path, history_of(config), processes.accelerator
+    corpus, teacher = Corpus(name, settings.data, settings.text_column, settings.seq_len), _teacher(config, settings)
+    identity = settings.identity() | {
+        "model_files": fingerprint(name),
+        "teacher_files": teacher and fingerprint(teacher),
+        "data_files": _data_fingerprint(corpus),
+        "lanes": read_run(out)["lanes"] if resuming else processes.count * math.ceil(LANES / processes.count),
+    }
+    if resuming:
+        check_same_run(out, identity)
+    if processes.device.type == "cuda":
+        needs = estimate(config, settings, corpus.seq_len, compute.dtype, processes.count if processes.sharded else 1)
+        advice = "Use --lora, --set gradient_checkpointing=true, or several GPUs with --set fsdp=true."
+        check_room(processes.device, {"training": needs["memory_bytes"]}, advice)
+    if not history.plan.kind:
+        log.warning(f"{name} has no ReLU, so fine-tuning will make no zeros. Run `relufy convert` first.")
+    if not history.plan.stage:  # the penalty works on a ReLU's output
+        settings = settings.model_copy(update={"sparsity": None})
+    with accelerator.main_process_first():
+        sources = corpus.shards("train", settings.tokens, settings.seed, compute, progress, shuffle=True)
+    windows = Windows(corpus.streams(sources, identity["lanes"]), corpus.seq_len, processes)
 
-        def write_model(folder: Path) -> None:
-            step = {"step": "finetune", **loop.summary(), "lora": settings.lora}
-            save_checkpoint(folder, student.model, history.then(step), corpus.tokenizer, student.merged_weights())
+    torch.manual_seed(settings.seed)
+    student = Student(load_without_plan(name), settings, compute.dtype)
+    frozen = load_model(teacher, dtype=compute.dtype).requires_grad_(False) if teacher else None
+    loop = Loop(Trainer(student, frozen, settings, processes), windows, settings, processes)
+    if resuming and (state := newest_state(out)):
+        loop.restore(state)
+        del state
+    accelerator.wait_for_everyone()
+    writer = RunWriter(output, settings.keep) if output else None
+    if writer and resuming:
+        writer.rewind(loop.step)
+    elif writer:
+        writer.start(identity)
+    start_trackers(accelerator, settings, out)
 
-        writer = RunWriter(output, write_model, settings.keep) if output else None
-        if writer and resuming:
-            writer.rewind(loop.step)
-        elif writer:
-            writer.start(identity)
-        loop.run(writer, progress if main else silent)
-        corpus.check_enough(loop.tokens, settings.tokens)
+    def record(metrics: dict[str, Any]) -> None:
         if writer:
-            writer.finish()
-    return True
+            writer.log(metrics)
+            track(accelerator, metrics)
+
+    def save(final: bool = False) -> None:
+        """Every process takes part, since each holds a share of the state."""
+        weights, state = student.merged_weights(processes.keep), None if final else loop.state()
+        if writer:
+            tuned = history.then({"step": "finetune", **loop.summary(), "lora": settings.lora, "teacher": teacher})
+            write = partial(save_checkpoint, model=student.model, history=tuned, tokenizer=corpus.tokenizer)
+            writer.save(partial(write, weights=weights), state)
+
+    loop.run(record, save, progress)
+    corpus.check_enough(loop.tokens, settings.tokens)
+    save(final=True)
 
 
-class _Loop:
-    def __init__(self, trainer: Trainer, windows: Windows, settings: Settings, accelerator: Accelerator) -> None:
-        self._trainer, self._windows, self._settings, self._accelerator = trainer, windows, settings, accelerator
-        self._peak_rate = settings.lr or trainer.student.default_rate
-        self.step, self.tokens, self._loss = 0, 0, math.nan
-
-    def run(self, writer: RunWriter | None, progress: Progress) -> None:
-        settings, batch = self._settings, self._settings.step_tokens(self._windows.length)
-        steps = math.ceil(settings.tokens / batch)
-        progress("Fine-tuning", self.tokens, settings.tokens)
-        with _noting_sigterm() as signals:
-            while self.step < steps and (windows := self._windows.take(min(batch, settings.tokens - self.tokens))):
-                started = perf_counter()
-                metrics = self._trainer.step(windows, self._peak_rate * settings.rate_factor(self.step, steps))
-                self.step, self.tokens, self._loss = self.step + 1, self.tokens + count_tokens(windows), metrics["loss"]
-                speed = count_tokens(windows) / (perf_counter() - started)
-                note = f"loss {self._loss:.3f}, zeros {metrics['sparsity']['down']:.0%}"
-                progress("Fine-tuning", self.tokens, settings.tokens, note)
-                stop = self._accelerator.reduce(torch.tensor(len(signals), device=self._accelerator.device))
-                if writer:
-                    writer.log({"step": self.step, "tokens": self.tokens, **metrics, "tokens_per_s": speed})
-                    if self.step < steps and (stop or self.step % settings.save_every == 0):
-                        writer.save(self.step, self._state())
-                if stop and self.step < steps:
-                    self._accelerator.wait_for_everyone()
-                    raise JobStopped(f"Told to stop, and saved at step {self.step}. Continue with --resume.")
-
-    def summary(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "steps": self.step, "loss": self._loss, "lr": self._peak_rate}
-
-    def _state(self) -> dict[str, Any]:
-        return {**self.summary(), "trainer": self._trainer.state(), "data": self._windows.state()}
-
-    def restore(self, state: dict[str, Any]) -> None:
-        self.step, self.tokens, self._loss = state["steps"], state["tokens"], state["loss"]
-        self._trainer.restore(state["trainer"])
-        self._windows.restore(state["data"])
-
-
-@contextmanager
-def _noting_sigterm() -> Iterator[list[int]]:
-    """A scheduler's SIGTERM waits for the end of the step, where the run can be saved."""
-    signals: list[int] = []
-    previous = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+def _teacher(config: Any, settings: Settings) -> str | None:
+    if not settings.taught:
+        return None
+    name = settings.teacher or history_of(config).original
     try:
-        yield signals
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+        ours, theirs = family_of(config).shape, family_of(load_config(name)).shape
+    except UserError as error:
+        raise UserError(f"Distillation needs its teacher. {error} Name it with --set teacher=MODEL.") from error
+    for size in ("vocab", "width", "layers") if settings.match else ("vocab",):
+        if getattr(ours, size) != getattr(theirs, size):
+            raise UserError(
+                f"The teacher {name} does not fit the model: its {size} is {getattr(theirs, size)}, not "
+                f"{getattr(ours, size)}. `distill` needs the same vocabulary, and `match` the same shape too."
+            )
+    return name
 
 
 def _data_fingerprint(corpus: Corpus) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 from relufy.data.corpus import Corpus
 from relufy.data.windows import count_tokens
 from relufy.hardware import Compute
-from relufy.measuring.cost import dense_multiply_adds, multiply_adds
+from relufy.measuring.cost import blocks_skipped, dense_multiply_adds, multiply_adds
 from relufy.measuring.survey import survey
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.families import family_of
@@ -28,16 +28,17 @@ def measure_sparsity(
     progress: Progress = silent,
 ) -> dict[str, Any]:
     config = load_config(name)
-    windows = Corpus(config, data, text_column, seq_len).read("held-out", tokens, seed, compute, progress)
+    windows = Corpus(name, data, text_column, seq_len).read("held-out", tokens, seed, compute, progress)
     found = survey(load_model(name), windows, compute, progress, spans=SPANS)
-    family, layers = family_of(config), found.zeros.layers()
-    sparse, dense = multiply_adds(family, history_of(config).plan, layers), dense_multiply_adds(family)
+    family, plan, layers = family_of(config), history_of(config).plan, found.zeros.layers()
+    sparse, dense = multiply_adds(family, plan, layers), dense_multiply_adds(family)
     return {
         "sparsity": found.zeros.sites(),
         "layers": layers,
         "tokens": count_tokens(windows),
         "perplexity": found.perplexity,
         "weights_read": sparse / dense,
+        "blocks_skipped": blocks_skipped(family, plan, layers),
         "multiply_adds": round(sparse),
         "dense_multiply_adds": round(dense),
         "aggregated_sparsity": {str(span): share for span, share in found.zeros.aggregated().items()},

@@ -5,7 +5,8 @@ from time import perf_counter
 from typing import Any
 
 from relufy.models.tokenizer import load_tokenizer
-from relufy.runtime.engine import Engine, context_for
+from relufy.runtime.engine import Engine
+from relufy.runtime.outline import outline_of
 from relufy.runtime.sampling import Sampler
 from relufy.runtime.text import check_fits, encode_prompt, stream_text
 
@@ -23,7 +24,7 @@ def run(
 ) -> dict[str, Any]:
     """`sampling` goes to `Engine.stream`, and `engine_options` to `Engine.load`."""
     Sampler(**sampling)  # like the prompt, it is checked before the weights load
-    limit = context_for(name, engine_options.get("max_context"))
+    limit = outline_of(name).slots(engine_options.get("max_context"))
     tokenizer = load_tokenizer(name)
     ids = encode_prompt(tokenizer, prompt, chat, limit)
     check_fits(ids, limit)

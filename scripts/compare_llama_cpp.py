@@ -130,7 +130,7 @@ def main() -> None:
 
     threads, config = use_threads(args.threads), load_config(args.checkpoint)
     family, history = family_of(config), history_of(config)
-    corpus = Corpus(config, [args.text], None, WINDOW)
+    corpus = Corpus(args.checkpoint, [args.text], None, WINDOW)
     windows = corpus.read("held-out", max(args.windows, args.rounds) * WINDOW, 0, CPU, silent)
     prompts = torch.stack([window[:PREFILL_TOKENS] for window in windows[: args.rounds]])
     windows, gguf = windows[: args.windows], gguf_of(history.original)

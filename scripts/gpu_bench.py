@@ -53,7 +53,7 @@ def force_zeros(model: Any, zeros: dict[str, float]) -> Plan:
     """ReLU zeros half of what random weights give it. Channels that are silenced at random make up the rest."""
     plan = Plan.for_stage(min(len(zeros), 2), model.config.num_hidden_layers)
     apply_plan(model, plan)
-    History(plan, "random").write_to(model.config)
+    History(plan, "random", "relu" if plan.stage else model.config.hidden_act).write_to(model.config)
     for block in model.model.layers:
         gate, norms = block.mlp.gate_proj, {"qkv": block.input_layernorm, "up": block.post_attention_layernorm}
         for site, share in zeros.items():

@@ -48,9 +48,8 @@ def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], d
     """Microseconds of the same four products, with what is fused into them, and the settings that autotuning chose."""
     shape, device = weights.manifest.shape, weights.embedding.device
     launcher, neurons = Launcher(weights.manifest, device, False, autotune), range(shape.neurons)
-    x, out, qkv, gate, hidden = (
-        torch.randn(size, device=device) for size in (shape.width, shape.width, 3 * shape.width, *2 * [shape.neurons])
-    )
+    sizes = shape.width, shape.width, 3 * shape.width, (2, shape.neurons), shape.neurons
+    x, out, qkv, gate, hidden = (torch.randn(size, device=device) for size in sizes)
     kernels = {
         "qkv": lambda layer: launcher.project(x, layer.attention_norm, layer.qkv, qkv),
         "o": lambda layer: launcher.project(x, None, layer.o, out, add=True),

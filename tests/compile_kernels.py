@@ -32,6 +32,8 @@ class Compiler(Launcher):
 
 
 def build(shape, dtype, stages, activation="relu", biased=False, every_tile=False):
+    """Stage 0 stands for thresholds."""
+
     def vector(size):
         return torch.empty(size)
 
@@ -49,10 +51,10 @@ def build(shape, dtype, stages, activation="relu", biased=False, every_tile=Fals
     compiler.project(x, None, matrix(shape.width, shape.width, False), x, add=True)
     for stage in stages:
         norm = Norm(x, x if biased else None, relu=stage == 2)
-        gate, up = (matrix(shape.width, shape.neurons, in_out) for in_out in (stage == 2, False))
-        compiler.project(x, norm, matrix(shape.width, 3 * shape.width, stage == 2), y)
+        gate, up = (matrix(shape.width, shape.neurons, in_out) for in_out in (stage != 1, stage == 0))
+        compiler.project(x, norm, matrix(shape.width, 3 * shape.width, stage != 1), y)
         layer = Layer(norm, None, None, norm, gate, up, None)
-        compiler.fire(x, layer, y, y, range(shape.neurons), y > 0 if biased else None)
+        compiler.fire(x, layer, (y, y), y, range(shape.neurons), y > 0 if biased else None)
     return compiler.built
 
 
@@ -85,4 +87,7 @@ if __name__ == "__main__":
     built = {"bf16": build(LLAMA, torch.bfloat16, (1, 2)), "fp16": build(LLAMA, torch.float16, (1, 2), "silu")}
     built["fp32"] = build(LLAMA, torch.float32, (1, 2), "gelu")
     built["odd"] = build(ODD, torch.bfloat16, (1, 2), "gelu_tanh", biased=True)
+    built["odd"] += build(ODD, torch.bfloat16, (0,), "silu")
+    for rule in ("shifted-relu", "fatrelu", "drelu"):
+        built["odd"] += build(ODD, torch.bfloat16, (1,), rule)
     print(json.dumps({name: list(map(describe, kernels)) for name, kernels in built.items()}))

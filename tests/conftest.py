@@ -60,12 +60,12 @@ def checkpoint(tmp_path_factory, cli, text_file):
     """A tiny model at a stage, 0 being the original. The folders are shared: copy one before changing it."""
 
     @cache
-    def make(variant="llama", stage=0, repair=True):
+    def make(variant="llama", stage=0, repair=True, activation="relu"):
         folder = tmp_path_factory.mktemp(f"{variant}-{stage}-")
         if not stage:
             return tiny.make_model(folder, variant)
         options = ["--stage", stage, "--data", text_file, "--tokens", 4096, "--repair" if repair else "--no-repair"]
-        cli("convert", make(variant), "--out", folder, *options, "--device", "cpu")
+        cli("convert", make(variant), "--out", folder, *options, "--activation", activation, "--device", "cpu")
         return folder
 
     return make

@@ -3,57 +3,67 @@
 import logging
 import random
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from relufy.data.readers import check_shards
 from relufy.data.sampled import sampled_shards
-from relufy.data.shards import find_shards
+from relufy.data.shards import Shard, find_shards
 from relufy.data.windows import TokenStream, Windows, count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
-from relufy.models.families import family_of
-from relufy.models.history import history_of
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
+from relufy.runtime.outline import outline_of
 
 SELF = "self"
 DEFAULT_SEQ_LEN = 512
 log = logging.getLogger(__name__)
 
 
-def window_length(config: Any, seq_len: int | None) -> int:
-    context = family_of(config).shape.context
+def window_length(context: int, seq_len: int | None) -> int:
     if seq_len and seq_len > context:
         raise UserError(f"--seq-len {seq_len} is past the model's context of {context} tokens. Lower it.")
     return seq_len or min(DEFAULT_SEQ_LEN, context)
 
 
 class Corpus:
-    def __init__(self, config: Any, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
-        self.seq_len = window_length(config, seq_len)
-        self.names, self._column, self._original = list(names), column, history_of(config).original
+    def __init__(self, model: str, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
+        outline = outline_of(model)
+        self.seq_len = window_length(outline.shape.context, seq_len)
+        self.names, self._column, self._original = list(names), column, outline.history.original
         self.files = {name: find_shards(name) for name in names if name != SELF}
         for shards in self.files.values():
             check_shards(shards, column)
-        model = config.name_or_path
         self.tokenizer = load_tokenizer(model) if self.files or has_tokenizer(model) else None
 
-    def windows(
+    def shards(
         self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress, *, shuffle: bool = False
-    ) -> Windows:
-        """Open the data at its start. `split` and `tokens` say which `self` text to sample, and how much."""
-        streams = []
+    ) -> list[list[Shard]]:
+        """The files of each source. `split` and `tokens` say which `self` text to sample, and how much."""
+        sources = []
         for name in self.names:
             if name == SELF:
-                shards = sampled_shards(self._original, split, tokens, seed, compute, progress)
+                sources.append(sampled_shards(self._original, split, tokens, seed, compute, progress))
             else:
-                shards = list(self.files[name])
+                sources.append(list(self.files[name]))
                 if shuffle:
-                    random.Random(seed).shuffle(shards)
-            streams.append(TokenStream(shards, self.tokenizer, self._column))
-        return Windows(streams, self.seq_len)
+                    random.Random(seed).shuffle(sources[-1])
+        return sources
+
+    def streams(self, sources: list[list[Shard]], lanes: int = 1) -> list[TokenStream]:
+        """Each source, dealt into lanes. A lane has files of its own, or if there are too few, its part of one."""
+        streams = []
+        for lane in range(lanes):
+            for shards in sources:
+                sharers = range(lane % len(shards), lanes, len(shards))
+                own, part = shards[lane % len(shards) :: lanes], (sharers.index(lane), len(sharers))
+                streams.append(TokenStream(own, self.tokenizer, self._column, part))
+        return streams
+
+    def windows(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> Windows:
+        """Open the data at its start, to be read in order."""
+        return Windows(self.streams(self.shards(split, tokens, seed, compute, progress)), self.seq_len)
 
     def read(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> list[torch.Tensor]:
         """The first `tokens` ids, in order."""

@@ -1,8 +1,10 @@
-"""`--data self`: text sampled from the original model, and cached."""
+"""`--data self`: text sampled from the original model, and cached. Half of a chat model's is chat."""
 
 import math
 import os
 import zlib
+from collections.abc import Generator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,16 @@ from relufy.measuring.cost import count_weights
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.families import family_of
 from relufy.models.location import fingerprint
+from relufy.models.tokenizer import chat_text, has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
 CACHE_VERSION = 1
 SAMPLE_TOKENS = 256
 # Samples drawn at once, and kept in one file. Measuring needs little text; training wants the larger batch's speed.
 BATCHES = {"train": 32, "held-out": 16}
+_MARK = "QUESTION0GOES0HERE"
+# One sample. It is sent the id that the model drew, and yields the one that goes in: that, or the template's.
+Row = Generator[int, int, None]
 
 
 def sampled_shards(
@@ -33,7 +39,8 @@ def sampled_shards(
     except UserError as error:
         raise UserError(f"--data self samples from the original model. {error} Give --data your own text.") from error
     shape = BATCHES[split], min(SAMPLE_TOKENS, family_of(config).shape.context)
-    folder = _cache_folder(original)
+    chat = _ChatFrame.of(original, shape[1])
+    folder = _cache_folder(original, chat)
     files = [folder / f"{split}-{seed}-{index}.npy" for index in range(math.ceil(tokens / math.prod(shape)))]
     if missing := [file for file in files if not file.exists()]:
         needs = {"sampling its own text": count_weights(config) * compute.dtype.itemsize}
@@ -42,16 +49,56 @@ def sampled_shards(
         folder.mkdir(parents=True, exist_ok=True)
         for index, file in enumerate(missing):
             generator = torch.Generator(compute.device).manual_seed(zlib.crc32(file.name.encode()))
-            ids = torch.full(shape, _start_token(config), device=compute.device)
-            cache: dict[str, Any] = {}
+            # In pairs, which make up one window of the default length.
+            rows = [chat.row() if chat and row // 2 % 2 else _plain_row(config) for row in range(shape[0])]
+            ids, cache = [[next(row) for row in rows]], dict[str, Any]()
             for position in range(1, shape[1]):
-                ids[:, position], cache = _next_tokens(model, ids[:, position - 1], cache, generator)
+                drawn, cache = _next_tokens(model, torch.tensor(ids[-1], device=compute.device), cache, generator)
+                ids.append([row.send(token) for row, token in zip(rows, drawn.tolist(), strict=True)])
                 done = (index * shape[1] + position + 1) * shape[0]
-                progress(f"Sampling {split} text", done, len(missing) * ids.numel())
+                progress(f"Sampling {split} text", done, len(missing) * math.prod(shape))
             draft = file.with_suffix(f".{os.getpid()}.npy")
-            np.save(draft, ids.int().cpu().numpy())
+            np.save(draft, np.array(ids, np.int32).T)
             draft.replace(file)
     return [Shard(str(file)) for file in files]
+
+
+def _plain_row(config: Any) -> Row:
+    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    drawn = next(token for token in (config.bos_token_id, *ends, 0) if token is not None and token < config.vocab_size)
+    while True:
+        drawn = yield drawn
+
+
+@dataclass(frozen=True)
+class _ChatFrame:
+    """The template's ids around a user's turn. The model writes that turn too, and then its own reply."""
+
+    opening: list[int]
+    to_reply: list[int]
+    special: list[int]
+    longest_turn: int
+
+    @staticmethod
+    def of(original: str, length: int) -> "_ChatFrame | None":
+        if not has_tokenizer(original) or not (tokenizer := load_tokenizer(original)).chat_template:
+            return None
+        text = chat_text(tokenizer, [{"role": "user", "content": _MARK}], open_reply=True)
+        opening, _, to_reply = (tokenizer.encode(part, add_special_tokens=False) for part in text.partition(_MARK))
+        special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+        return _ChatFrame(opening, to_reply, special, length // 4) if opening and to_reply else None
+
+    def row(self) -> Row:
+        for token in self.opening:
+            drawn = yield token
+        for _ in range(self.longest_turn):
+            if drawn in self.special:
+                break
+            drawn = yield drawn
+        for token in self.to_reply:
+            drawn = yield token
+        while True:
+            drawn = yield drawn
 
 
 @torch.inference_mode()
@@ -66,11 +113,7 @@ def _next_tokens(
     return torch.searchsorted(cumulative, draw)[:, 0], {key: output[key] for key in output if key != "logits"}
 
 
-def _start_token(config: Any) -> int:
-    ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    return next(token for token in (config.bos_token_id, *ends, 0) if token is not None and token < config.vocab_size)
-
-
-def _cache_folder(original: str) -> Path:
+def _cache_folder(original: str, chat: _ChatFrame | None) -> Path:
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "relufy" / f"self-v{CACHE_VERSION}" / fingerprint(original)
+    template = f"-{zlib.crc32(repr(chat).encode()):08x}" if chat else ""
+    return root / "relufy" / f"self-v{CACHE_VERSION}" / (fingerprint(original) + template)

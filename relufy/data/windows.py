@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import astuple, dataclass
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -21,10 +21,10 @@ class Position:
 
 
 class TokenStream:
-    """The ids of one --data source, with EOS between documents."""
+    """The ids of one --data source, with EOS between documents. `part` (k, n) takes every nth piece, from the kth."""
 
-    def __init__(self, shards: list[Shard], tokenizer: Any, column: str | None) -> None:
-        self.shards, self._tokenizer, self._column = shards, tokenizer, column
+    def __init__(self, shards: list[Shard], tokenizer: Any, column: str | None, part: tuple[int, int] = (0, 1)) -> None:
+        self.shards, self._tokenizer, self._column, self._part = shards, tokenizer, column, part
         self._bos = None if tokenizer is None else leading_token(tokenizer)
         self.seek(Position())
 
@@ -55,13 +55,14 @@ class TokenStream:
         return taken
 
     def _encoded_pieces(self, first_shard: int, first_piece: int) -> Iterator[tuple[int, int, list[int]]]:
+        part, parts = self._part
         for index, shard in islice(enumerate(self.shards), first_shard, None):
             if shard.format == "npy":
-                yield index, 0, np.load(shard.address).ravel().tolist()
+                yield index, 0, np.array_split(np.load(shard.address), parts)[part].ravel().tolist()
                 continue
             starts_document = True
             for number, piece in enumerate(read_pieces(shard, self._column)):
-                if index > first_shard or number >= first_piece:
+                if number % parts == part and (index > first_shard or number >= first_piece):
                     yield index, number, self._encode(piece.content, starts_document, piece.ends_document)
                 starts_document = piece.ends_document
 
@@ -76,27 +77,68 @@ class TokenStream:
         return [*ids, eos] if ends and eos is not None else ids
 
 
-class Windows:
-    """Windows from several sources in turn, so that a small budget sees them all."""
+class Readers(Protocol):
+    """The processes that share the reading."""
 
-    def __init__(self, streams: list[TokenStream], length: int) -> None:
-        self.streams, self.length = streams, length
+    rank: int
+    count: int
+
+    def total(self, values: Sequence[float]) -> list[float]: ...
+
+
+class _Alone:
+    rank, count = 0, 1
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        return list(values)
+
+
+class Windows:
+    """Windows from several streams in turn, so that a small budget sees them all.
+
+    Each process reads its own streams and no others. Which windows make a batch does not depend on their number.
+    """
+
+    def __init__(self, streams: list[TokenStream], length: int, readers: Readers | None = None) -> None:
+        self.streams, self.length, self._readers = streams, length, readers or _Alone()
         self._turn = 0
 
     def take(self, tokens: int) -> list[torch.Tensor]:
-        """Windows with `tokens` ids in all, or fewer if the data ends. A window of one id predicts nothing."""
-        windows, dry = [], 0
-        while tokens >= 2 and dry < len(self.streams):
-            ids = self.streams[self._turn].window(min(self.length, tokens))
+        return self.take_share(tokens)[0]
+
+    def take_share(self, tokens: int) -> tuple[list[torch.Tensor], int]:
+        """This process's windows, and the ids in those of all: `tokens`, or fewer if the data ends."""
+        windows, dry, left = [], set[int](), tokens
+        while left >= 2 and len(dry) < len(self.streams):  # a window of one id predicts nothing
+            turns = self._turns(left, dry)
+            read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in turns]
+            windows += [torch.tensor(ids) for ids in read if len(ids) >= 2]
+            for (stream, length), found in zip(turns, self._readers.total([len(ids) for ids in read]), strict=True):
+                left -= int(found) if found >= 2 else 0
+                if found < length:
+                    dry.add(stream)
+        return windows, tokens - left
+
+    def _turns(self, tokens: int, dry: set[int]) -> list[tuple[int, int]]:
+        """Which stream to ask for how many ids. None comes twice, since it may run dry."""
+        turns = []
+        for _ in self.streams:
+            if tokens < 2:
+                break
+            if self._turn not in dry:
+                turns.append((self._turn, min(self.length, tokens)))
+                tokens -= turns[-1][1]
             self._turn = (self._turn + 1) % len(self.streams)
-            dry = dry + 1 if len(ids) < 2 else 0
-            if not dry:
-                windows.append(torch.tensor(ids))
-                tokens -= len(ids)
-        return windows
+        return turns
+
+    def _owns(self, stream: int) -> bool:
+        return stream % self._readers.count == self._readers.rank
 
     def state(self) -> dict[str, Any]:
-        return {"turn": self._turn, "positions": [astuple(stream.position) for stream in self.streams]}
+        """Of all the streams, whoever reads them."""
+        own = [part * self._owns(index) for index, each in enumerate(self.streams) for part in astuple(each.position)]
+        positions = np.reshape(self._readers.total(own), (len(self.streams), -1))
+        return {"turn": self._turn, "positions": positions.astype(int).tolist()}
 
     def restore(self, state: dict[str, Any]) -> None:
         self._turn = state["turn"]

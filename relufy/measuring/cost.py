@@ -7,20 +7,32 @@ from relufy.models.families import SITES, Family, family_of
 from relufy.models.plan import Plan
 
 
+def site_weights(family: Family) -> dict[str, int]:
+    """How many weights of one block read each site."""
+    shape = family.shape
+    return {
+        "qkv": shape.width * (shape.heads + 2 * shape.kv_heads) * shape.head_size,
+        "o": shape.width * shape.heads * shape.head_size,
+        "up": shape.width * shape.neurons * (2 if family.up else 1),
+        "down": shape.width * shape.neurons,
+    }
+
+
 def multiply_adds(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
     """With the weights of the blocks and the head. At batch 1, each is also one weight read."""
-    shape = family.shape
-    total = float(shape.vocab * shape.width)
+    total, weights = float(family.shape.vocab * family.shape.width), site_weights(family)
     for rules, shares in zip(plan.layers, zeros, strict=True):
         live = {site: 1 - shares[site] if site in rules else 1 for site in SITES}
-        total += shape.width * (
-            live["qkv"] * (shape.heads + 2 * shape.kv_heads) * shape.head_size
-            + live["o"] * shape.heads * shape.head_size
-            + live["up"] * shape.neurons
-            # Gate first: a gated MLP's second matrix is read by live neuron, like `down`.
-            + live["down"] * shape.neurons * (2 if family.up else 1)
-        )
+        if family.up and plan.stage:  # gate first: the second matrix is read by live neuron, whatever its inputs
+            live["up"] = (live["up"] + 1 - shares.get("gate", shares["down"])) / 2
+        total += sum(live[site] * weights[site] for site in SITES)
     return total
+
+
+def blocks_skipped(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
+    """The share of the blocks' weights that a token leaves unread."""
+    saved = dense_multiply_adds(family) - multiply_adds(family, plan, zeros)
+    return saved / (family.shape.layers * sum(site_weights(family).values()))
 
 
 def dense_multiply_adds(family: Family) -> float:

@@ -1,21 +1,24 @@
 """Next-token loss, without ever holding the logits of a whole batch."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
-from torch.utils.checkpoint import checkpoint
 
-CHUNK_TOKENS = 512
+CHUNK_TOKENS = 256
 
 
-def summed_loss(model: Any, ids: torch.Tensor) -> torch.Tensor:
-    """The cross-entropy of each id but a row's first, summed."""
+def logits_in_chunks(model: Any, ids: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """The logits that predict each id but a row's first, with those ids."""
     hidden = model.base_model(input_ids=ids, use_cache=False)[0][:, :-1].flatten(0, 1)
-    head = model.get_output_embeddings()
+    for states, targets in zip(hidden.split(CHUNK_TOKENS), ids[:, 1:].flatten().split(CHUNK_TOKENS), strict=True):
+        yield model.get_output_embeddings()(states).float(), targets
 
-    def chunk_loss(states: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        return functional.cross_entropy(head(states).float(), targets, reduction="sum")
 
-    chunks = zip(hidden.split(CHUNK_TOKENS), ids[:, 1:].flatten().split(CHUNK_TOKENS), strict=True)
-    return torch.stack([checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks]).sum()
+def summed_loss(model: Any, ids: torch.Tensor) -> float:
+    return sum(functional.cross_entropy(*chunk, reduction="sum").item() for chunk in logits_in_chunks(model, ids))
+
+
+def perplexity(summed: float, predictions: int) -> float:
+    return torch.tensor(summed / predictions, dtype=torch.float64).exp().item()  # math.exp would raise on overflow

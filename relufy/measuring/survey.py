@@ -8,7 +8,7 @@ import torch
 
 from relufy.data.windows import batches, count_tokens
 from relufy.hardware import Compute
-from relufy.measuring.loss import summed_loss
+from relufy.measuring.loss import perplexity, summed_loss
 from relufy.measuring.zeros import ZeroCounter
 from relufy.models.offload import computing_on
 from relufy.progress import Progress
@@ -35,7 +35,7 @@ def survey(
     with computing_on(model, compute):
         for batch in batches(windows, BATCH_TOKENS):
             with zeros.watching(batch.shape[1]):
-                loss += summed_loss(model, batch.to(compute.device)).item()
+                loss += summed_loss(model, batch.to(compute.device))
             done += batch.numel()
             progress(task, done, total)
-    return Survey(torch.tensor(loss / (total - len(windows)), dtype=torch.float64).exp().item(), zeros)
+    return Survey(perplexity(loss, total - len(windows)), zeros)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from relufy.models.families import SITES, family_of
+from relufy.models.history import history_of
+from relufy.models.plan import DRELU
 
 
 class ZeroCounter:
@@ -16,6 +18,8 @@ class ZeroCounter:
     def __init__(self, model: Any, spans: tuple[int, ...] = ()) -> None:
         self._model, self._spans = model, spans
         self._family = family_of(model.config)
+        # Under dReLU, `up` makes zeros of its own, after its rows were read. So the gate's are counted apart.
+        self._names = (*SITES, "gate") if history_of(model.config).plan.kind == DRELU else SITES
         # (layer, site or span) -> (zeros, values)
         self._tally: dict[tuple[int, str | int], tuple[Any, int]] = {}
 
@@ -26,7 +30,13 @@ class ZeroCounter:
                 for site in SITES:
                     reader = self._family.readers(block, site)[0]
                     hooks.enter_context(reader.register_forward_pre_hook(partial(self._count, layer, site, seq_len)))
+                if "gate" in self._names:
+                    activation = block.get_submodule(self._family.activation)
+                    hooks.enter_context(activation.register_forward_hook(partial(self._count_gate, layer)))
             yield
+
+    def _count_gate(self, layer: int, activation: object, inputs: object, output: torch.Tensor) -> None:
+        self._add((layer, "gate"), output == 0)
 
     def _count(self, layer: int, site: str, seq_len: int, reader: object, inputs: tuple[torch.Tensor]) -> None:
         zero = (inputs[0] == 0).view(-1, seq_len, inputs[0].shape[-1])  # OPT's MLP flattens the batch
@@ -43,7 +53,8 @@ class ZeroCounter:
         return [int(zeros) / values for (_, key), (zeros, values) in self._tally.items() if key == name]
 
     def layers(self) -> list[dict[str, float]]:
-        return [dict(zip(SITES, shares, strict=True)) for shares in zip(*map(self._shares, SITES), strict=True)]
+        by_layer = zip(*map(self._shares, self._names), strict=True)
+        return [dict(zip(self._names, shares, strict=True)) for shares in by_layer]
 
     def sites(self) -> dict[str, float]:
         return {site: sum(shares) / len(shares) for site in SITES if (shares := self._shares(site))}

@@ -1,6 +1,7 @@
 """Loading and saving checkpoints: ordinary Hugging Face folders with a `relufy` block in config.json."""
 
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from relufy.hardware import parse_device, parse_dtype
 from relufy.models.families import FAMILIES, family_of
 from relufy.models.history import History, history_of
 from relufy.models.location import config_path, open_tensors, read_json_object
+from relufy.models.public import PUBLIC, as_llama
 from relufy.models.surgery import apply_plan
 
 _REFUSED = {
@@ -32,26 +34,37 @@ def load_config(name: str) -> Any:
                 raise UserError(
                     f"{name} is {kind} (its config has {key}). relufy takes dense, unquantised text models."
                 )
-    if str(stored.get("model_type")) not in FAMILIES:
-        raise UserError(f"{name} is of the unknown family '{stored.get('model_type')}'. Known: {', '.join(FAMILIES)}.")
+    if (kind := str(stored.get("model_type"))) not in (known := [*FAMILIES, *PUBLIC]):
+        raise UserError(f"{name} is of the unknown family '{kind}'. Known: {', '.join(known)}.")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if kind in PUBLIC:
+            config = AutoConfig.for_model("llama", **as_llama(stored, name))
+            config.name_or_path = name
+        else:
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except UserError:
+        raise
     except Exception as error:  # validation errors share no narrower base
         raise UserError(f"transformers cannot read {path}: {' '.join(str(error).split())}") from error
     vars(config).pop("auto_map", None)  # it names remote code, which relufy neither runs nor copies
-    activation = getattr(config, family_of(config).activation_key)
-    if not history_of(config).plan.stage and activation not in ACT2FN:
+    if (activation := history_of(config).activation) not in ACT2FN:
         raise UserError(f"{path} names the unknown activation '{activation}'.")
     return config
 
 
 def load_model(path: str | os.PathLike[str], *, dtype: str | torch.dtype | None = None, device: str = "cpu") -> Any:
     """The transformers model at `path` (a folder or a hub id) with its plan applied, by default in its stored dtype."""
-    name, target = os.fspath(path), parse_device(device)
+    target = parse_device(device)
+    model = load_without_plan(os.fspath(path), dtype)
+    apply_plan(model, history_of(model.config).plan)
+    return model.to(target)
+
+
+def load_without_plan(name: str, dtype: str | torch.dtype | None = None) -> Any:
+    """For a caller that wraps modules first, and then applies the plan to the wrappers."""
     config = load_config(name)
     history = history_of(config)
-    if history.plan.stage:
-        setattr(config, family_of(config).activation_key, "relu")
+    setattr(config, family_of(config).activation_key, history.activation)
     for file in Path(name).glob("model*.safetensors"):
         open_tensors(file)
     try:
@@ -70,10 +83,9 @@ def load_model(path: str | os.PathLike[str], *, dtype: str | torch.dtype | None 
     # transformers fills these with random numbers and carries on.
     if faulty := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UserError(f"{len(faulty)} weights of {name} are missing or do not fit its config, first {faulty[0]}.")
-    apply_plan(model, history.plan)
-    if history.steps:
+    if history.steps or history.needs_relufy:
         history.write_to(model.config)  # so that a copy made with save_pretrained is guarded too
-    return model.to(target)
+    return model
 
 
 def save_checkpoint(
@@ -91,3 +103,5 @@ def save_checkpoint(
         model.config.save_pretrained(folder)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    for file in folder.glob("*.safetensors"):  # the library makes them readable by their owner alone
+        shutil.copymode(folder / "config.json", file)

@@ -16,10 +16,15 @@ def is_export(name: str | Path) -> bool:
     return (Path(name) / MANIFEST).is_file() and not (Path(name) / "config.json").exists()
 
 
+def address_of(name: str) -> str:
+    """A name for the model that holds in any working directory."""
+    return str(Path(name).resolve()) if Path(name).exists() else name
+
+
 def config_path(name: str) -> Path:
     """The model's config.json, fetched from the hub unless `name` is a folder."""
     if is_export(name):
-        raise UserError(f"{name} is an export, which only `relufy run` reads. Give the checkpoint that it came from.")
+        raise UserError(f"{name} is an export, which only `run` and `evaluate` read. Give its checkpoint.")
     if Path(name).exists():
         if not (Path(name) / "config.json").is_file():
             raise UserError(f"{name} is not a folder with a config.json: it is no model, or its job did not finish.")

@@ -1,42 +1,82 @@
 """The plan: which rule makes zeros at which site of which layer. Surgery, measuring and the runtime all read it."""
 
-from dataclasses import asdict, dataclass
+import math
+from dataclasses import dataclass
 from typing import Any
 
 from relufy.errors import UserError
+from relufy.models.families import SITES
+
+SHIFTED, FAT, DRELU, THRESHOLD = "shifted-relu", "fatrelu", "drelu", "threshold"
+LEVELLED = (SHIFTED, FAT, THRESHOLD)
 
 
 @dataclass(frozen=True)
 class Rule:
-    """At `down`, a rule takes the place of the MLP's activation. At `qkv` and `up` it follows the norm."""
+    """One way to make zeros.
+
+    relu          max(x, 0). At `down` it takes the place of the MLP's activation; at `qkv` and `up` it follows the norm
+    shifted-relu  max(x - level, 0), in place of the activation
+    fatrelu       x where x >= level, in place of the activation
+    drelu         ReLU in place of the activation, and on the output of `up` too
+    threshold     the site's input where its size is at least the level. The activation stays
+    """
 
     kind: str
+    level: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        return {"kind": self.kind} | ({"level": self.level} if self.kind in LEVELLED else {})
+
+    @property
+    def sound(self) -> bool:
+        return math.isfinite(self.level) and (self.kind == SHIFTED or self.level >= 0)
 
 
 RELU = Rule("relu")
-STAGE_SITES = {0: (), 1: ("down",), 2: ("qkv", "up", "down")}
 
 
 @dataclass(frozen=True)
 class Plan:
+    """All layers have the same kinds of rule, each at its own level."""
+
     layers: tuple[dict[str, Rule], ...]
 
     @staticmethod
-    def for_stage(stage: int, layers: int) -> "Plan":
+    def for_stage(stage: int, layers: int, down: Rule = RELU) -> "Plan":
         """Stage 0 makes no zeros."""
-        return Plan(tuple(dict.fromkeys(STAGE_SITES[stage], RELU) for _ in range(layers)))
+        rules = [{}, {"down": down}, {"qkv": RELU, "up": RELU, "down": down}][stage]
+        return Plan(tuple(dict(rules) for _ in range(layers)))
+
+    @property
+    def kind(self) -> str | None:
+        """What `convert --activation` calls it."""
+        return self.layers[0]["down"].kind if self.layers[0] else None
 
     @property
     def stage(self) -> int:
-        sites = {site for rules in self.layers for site in rules}
-        return 2 if sites - {"down"} else len(sites)
+        """How far ReLU has gone. Thresholds bring none."""
+        return 0 if self.kind in (None, THRESHOLD) else 2 if "qkv" in self.layers[0] else 1
 
     def to_json(self) -> list[dict[str, Any]]:
-        return [{site: asdict(rule) for site, rule in rules.items()} for rules in self.layers]
+        return [{site: rule.to_json() for site, rule in rules.items()} for rules in self.layers]
 
     @staticmethod
     def from_json(stored: Any, layers: int) -> "Plan":
-        for stage in STAGE_SITES:
-            if stored == (plan := Plan.for_stage(stage, layers)).to_json():
-                return plan
-        raise UserError(f"The model's plan is not one that this relufy knows for {layers} layers. Upgrade relufy.")
+        plan = Plan(tuple({site: Rule(**rule) for site, rule in dict(rules).items()} for rules in stored))
+        kinds = [{site: rule.kind for site, rule in rules.items()} for rules in plan.layers]
+        sound = plan.to_json() == stored and all(rule.sound for rules in plan.layers for rule in rules.values())
+        if not sound or not any(kinds == [known] * layers for known in _KNOWN):
+            raise UserError(f"The model's plan is not one that this relufy knows for {layers} layers. Upgrade relufy.")
+        return plan
+
+
+_KNOWN = [
+    {},
+    dict.fromkeys(SITES, THRESHOLD),
+    *(
+        norms | {"down": kind}
+        for norms in ({}, {"qkv": "relu", "up": "relu"})
+        for kind in ("relu", SHIFTED, FAT, DRELU)
+    ),
+]

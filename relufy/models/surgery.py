@@ -1,12 +1,23 @@
 """Applying a plan to transformers' own modules, without renaming a weight."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from relufy.models.families import Family, family_of
-from relufy.models.plan import Plan, Rule
+from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Plan, Rule
+
+
+class LevelledRelu(nn.Module):
+    def __init__(self, rule: Rule) -> None:
+        super().__init__()
+        self.rule = rule
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        level = self.rule.level
+        return (x - level).relu() if self.rule.kind == SHIFTED else x.masked_fill(x < level, 0)
 
 
 def apply_plan(model: Any, plan: Plan) -> None:
@@ -16,11 +27,25 @@ def apply_plan(model: Any, plan: Plan) -> None:
 
 
 def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> None:
-    if "down" in rules:
-        block.set_submodule(family.activation, nn.ReLU())
-    for norm in {family.norm(block, site) for site in rules if site != "down"}:
-        norm.register_forward_hook(_relu_after)
+    for site, rule in rules.items():
+        if rule.kind == THRESHOLD:
+            for reader in family.readers(block, site):
+                reader.register_forward_pre_hook(partial(_threshold_before, rule.level))
+        elif site == "down":
+            block.set_submodule(family.activation, LevelledRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
+            if rule.kind == DRELU:
+                family.readers(block, "up")[1].register_forward_hook(_relu_after)
+        else:
+            family.norm(block, site).register_forward_hook(_relu_after)
 
 
-def _relu_after(norm: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
+def zero_small(x: torch.Tensor, level: float) -> torch.Tensor:
+    return x.masked_fill(x.abs() < level, 0)
+
+
+def _threshold_before(level: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return zero_small(inputs[0], level)
+
+
+def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
     return output.relu()

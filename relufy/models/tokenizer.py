@@ -33,10 +33,14 @@ def leading_token(tokenizer: Any) -> int | None:
 
 
 def encode_chat(tokenizer: Any, messages: list[dict[str, str]], *, open_reply: bool) -> list[int]:
+    text = chat_text(tokenizer, messages, open_reply=open_reply)
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def chat_text(tokenizer: Any, messages: list[dict[str, str]], *, open_reply: bool) -> str:
     if not tokenizer.chat_template:
         raise UserError(f"{tokenizer.name_or_path} has no chat template. Give it plain text, or use an instruct model.")
     try:
-        text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
     except TemplateError as error:
         raise UserError(f"The chat template refuses the chat that starts {str(messages)[:80]}: {error}") from error
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)

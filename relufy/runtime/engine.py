@@ -22,23 +22,14 @@ from relufy.runtime.sampling import Sampler
 from relufy.runtime.storage import open_weights
 from relufy.runtime.text import check_fits, encode_prompt, stream_text
 
-DEFAULT_CONTEXT = 4096
 log = logging.getLogger(__name__)
-
-
-def context_for(name: str, max_context: int | None) -> int:
-    """How many tokens the cache will hold."""
-    longest = outline_of(name).shape.context
-    if max_context is not None and not 0 < max_context <= longest:
-        raise UserError(f"--max-context is {max_context}, and the model's context is {longest}. Give 1 to {longest}.")
-    return max_context or min(longest, DEFAULT_CONTEXT)
 
 
 class Engine:
     """Runs one text at a time. Make one with `Engine.load`."""
 
     def __init__(self, name: str, decoder: Decoder, backend: str) -> None:
-        self.backend = backend
+        self.backend, self.max_context = backend, decoder.cache.slots
         self._name, self._decoder, self._manifest = name, decoder, decoder.weights.manifest
         self._texts_started = 0
 
@@ -60,7 +51,8 @@ class Engine:
         backend, target = choose_backend(backend, device)
         if autotune and (backend, target.type) != ("triton", "cuda"):
             raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {target}.")
-        outline, slots = outline_of(name), context_for(name, max_context)
+        outline = outline_of(name)
+        slots = outline.slots(max_context)
         activations = parse_dtype(str(dtype or (outline.dtype if target.type == "cuda" else "float32")))
         check_room(target, outline.needs(slots, activations), "Lower --max-context, or use --device cpu.")
         use_threads(threads)
@@ -102,7 +94,7 @@ class Engine:
             raise UserError(f"max_new_tokens is {max_new_tokens}. Give 0 or more.")
         if not isinstance(prompt, str):
             return self._continue(self._checked(prompt), max_new_tokens, sampler, ignore_eos)
-        ids = self._checked(encode_prompt(self._tokenizer, prompt, chat, self._decoder.cache.slots))
+        ids = self._checked(encode_prompt(self._tokenizer, prompt, chat, self.max_context))
         return stream_text(self._tokenizer, ids, self._continue(ids, max_new_tokens, sampler, ignore_eos))
 
     def logits(self, token_ids: Iterable[int]) -> torch.Tensor:
@@ -121,7 +113,7 @@ class Engine:
 
     def _checked(self, token_ids: Iterable[int]) -> list[int]:
         ids, vocab = [operator.index(token) for token in token_ids], self._manifest.shape.vocab
-        check_fits(ids, self._decoder.cache.slots)
+        check_fits(ids, self.max_context)
         for token in ids:
             if not 0 <= token < vocab:
                 raise UserError(f"Token id {token} is outside the model's vocabulary of {vocab}.")
@@ -135,7 +127,7 @@ class Engine:
             yield token
             if made == count or (token in self._manifest.stop_ids and not ignore_eos):
                 return
-            if (position := len(prompt) + made - 1) == self._decoder.cache.slots:
+            if (position := len(prompt) + made - 1) == self.max_context:
                 log.warning(f"Stopped after {made} new tokens: the context of {position} is full (see --max-context).")
                 return
             if text != self._texts_started:

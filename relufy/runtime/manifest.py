@@ -8,12 +8,22 @@ from relufy.errors import UserError, check_version
 from relufy.models.families import Shape
 from relufy.models.history import History
 from relufy.models.location import read_json_object
+from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 1
-ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh")
+FORMAT_VERSION = 2
+ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
+
+
+def layouts_for(rules: dict[str, Rule], gated: bool) -> dict[str, str]:
+    sites = {"qkv": "qkv", "o": "o", "gate": "up"}
+    layouts = {name: IN_OUT if site in rules else OUT_IN for name, site in sites.items()}
+    # `up` and `down` keep a row per neuron, so that a dead neuron's weights are never read. But a threshold at `down`
+    # tells which are dead only after `up` has run, so there `up` skips its inputs.
+    up = IN_OUT if "up" in rules and rules["up"].kind == THRESHOLD else OUT_IN
+    return layouts | ({"up": up} if gated else {}) | {"down": IN_OUT}
 
 
 @dataclass(frozen=True)
@@ -42,25 +52,19 @@ class Manifest:
             manifest = Manifest(shape, History.from_json(stored.pop("history"), shape.layers, path), **stored)
             if not manifest._consistent():
                 raise TypeError("its values do not fit together")
-        except (KeyError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Export the model again.") from error
         return manifest
 
     def _consistent(self) -> bool:
         """Kernels do not check bounds, so whatever sizes their loops is checked here."""
-        shape = self.shape
+        shape, plan = self.shape, self.history.plan
         sizes = (shape.layers, shape.width, shape.neurons, shape.heads, shape.kv_heads, shape.head_size, shape.context)
         return (
             all(isinstance(size, int) and size > 0 for size in (*sizes, shape.vocab, self.usable_ids))
             and shape.heads % shape.kv_heads == 0
             and 2 * len(self.rope_frequencies) <= shape.head_size
             and self.activation in ACTIVATIONS
-            and len(self.layouts) == shape.layers
-            and all(
-                set(layer.values()) <= {IN_OUT, OUT_IN}
-                and layer.keys() - {"up"} == {"qkv", "o", "gate", "down"}
-                and layer["down"] == IN_OUT
-                and layer.get("up", OUT_IN) == OUT_IN
-                for layer in self.layouts
-            )
+            and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
+            and self.layouts == [layouts_for(rules, "up" in self.layouts[0]) for rules in plan.layers]
         )

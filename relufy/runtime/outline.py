@@ -5,19 +5,31 @@ from pathlib import Path
 
 import torch
 
+from relufy.errors import UserError
 from relufy.measuring.cost import count_weights
 from relufy.models.families import Shape, family_of
-from relufy.models.location import is_export
+from relufy.models.history import History, history_of
+from relufy.models.location import MANIFEST, is_export
 from relufy.runtime.decoder import PREFILL_TOKENS
-from relufy.runtime.storage import open_weights
-from relufy.runtime.translate import check_runnable
+from relufy.runtime.manifest import Manifest
+from relufy.runtime.storage import stored_dtype
+
+DEFAULT_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
 class Outline:
     shape: Shape
+    history: History
     dtype: torch.dtype
     weight_bytes: int
+
+    def slots(self, max_context: int | None) -> int:
+        """How many tokens the cache will hold."""
+        most = self.shape.context
+        if max_context is not None and not 0 < max_context <= most:
+            raise UserError(f"--max-context is {max_context}, and the model's context is {most}. Give 1 to {most}.")
+        return max_context or min(most, DEFAULT_CONTEXT)
 
     def needs(self, slots: int, activations: torch.dtype) -> dict[str, int]:
         shape, chunk = self.shape, min(slots, PREFILL_TOKENS)
@@ -29,13 +41,12 @@ class Outline:
 
 def outline_of(name: str) -> Outline:
     if is_export(name):
-        mapped = open_weights(name, torch.device("cpu"))
+        manifest = Manifest.read(Path(name) / MANIFEST)
         size = sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
-        return Outline(mapped.manifest.shape, mapped.embedding.dtype, size)
+        return Outline(manifest.shape, manifest.history, stored_dtype(Path(name)), size)
 
     from relufy.models.checkpoint import load_config
 
     config = load_config(name)
-    check_runnable(config)
     dtype = config.dtype or torch.float32
-    return Outline(family_of(config).shape, dtype, count_weights(config) * dtype.itemsize)
+    return Outline(family_of(config).shape, history_of(config), dtype, count_weights(config) * dtype.itemsize)

@@ -49,12 +49,16 @@ def open_weights(name: str, device: torch.device) -> Weights:
     if is_export(name):
         return assemble(Manifest.read(Path(name) / MANIFEST), lambda group: _map(Path(name), group), device)
 
-    from relufy.models.checkpoint import load_model  # imports all of transformers, which an export does not need
+    from relufy.models.checkpoint import load_config, load_model  # imports all of transformers; exports do without
 
+    check_runnable(load_config(name))
     model = load_model(name)
-    check_runnable(model.config)
     manifest = describe(model, load_tokenizer(name) if has_tokenizer(name) else None)
     return assemble(manifest, lambda group: group_tensors(model, manifest, group, model.dtype), device)
+
+
+def stored_dtype(folder: Path) -> torch.dtype:
+    return _map(folder, OUTER).get("embedding", torch.empty(0)).dtype  # `assemble` reports it, if it is missing
 
 
 def _map(folder: Path, group: str) -> Tensors:

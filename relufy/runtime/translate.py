@@ -7,8 +7,7 @@ import torch
 from relufy.errors import UserError
 from relufy.models.families import Family, family_of
 from relufy.models.history import history_of
-from relufy.models.plan import Rule
-from relufy.runtime.manifest import IN_OUT, OUT_IN, Manifest
+from relufy.runtime.manifest import IN_OUT, Manifest, layouts_for
 from relufy.runtime.weights import OUTER, Tensors, layer_group
 
 _ACTIVATIONS = {
@@ -29,7 +28,7 @@ def check_runnable(config: Any) -> None:
     """Refuse, by name, any setting that the runtime would otherwise ignore."""
     family = family_of(config)
     settings = [name for name, present in family.unsupported.items() if present]
-    if (activation := _activation(config)) not in _ACTIVATIONS:
+    if (activation := history_of(config).activation) not in _ACTIVATIONS:
         settings.append(f"{family.activation_key}={activation}")
     if family.rotary and (rope := config.rope_parameters["rope_type"]) not in _FIXED_ROPE:
         settings.append(f"rope_type={rope}")
@@ -38,10 +37,6 @@ def check_runnable(config: Any) -> None:
             f"The runtime does not implement {', '.join(settings)}, which {config.name_or_path} uses. "
             "relufy.load_model can still run it through transformers."
         )
-
-
-def _activation(config: Any) -> str:
-    return "relu" if history_of(config).plan.stage else getattr(config, family_of(config).activation_key)
 
 
 def describe(model: Any, tokenizer: Any) -> Manifest:
@@ -53,21 +48,14 @@ def describe(model: Any, tokenizer: Any) -> Manifest:
     return Manifest(
         shape=family.shape,
         history=history,
-        activation=_ACTIVATIONS[_activation(model.config)],
-        layouts=[_layouts(rules, gated=bool(family.up)) for rules in history.plan.layers],
+        activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
+        layouts=[layouts_for(rules, gated=bool(family.up)) for rules in history.plan.layers],
         rope_frequencies=rotary.inv_freq.tolist() if rotary else [],
         rope_scale=float(rotary.attention_scaling) if rotary else 1.0,
         tied_head=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         stop_ids=sorted(stops),
         usable_ids=family.shape.vocab if tokenizer is None else min(len(tokenizer), family.shape.vocab),
     )
-
-
-def _layouts(rules: dict[str, Rule], gated: bool) -> dict[str, str]:
-    sites = {"qkv": "qkv", "o": "o", "gate": "up"}
-    layouts = {name: IN_OUT if site in rules else OUT_IN for name, site in sites.items()}
-    # `up` and `down` keep a row per neuron, so that a dead neuron's weights are never read.
-    return layouts | ({"up": OUT_IN} if gated else {}) | {"down": IN_OUT}
 
 
 def group_tensors(model: Any, manifest: Manifest, group: str, dtype: torch.dtype) -> Tensors:

@@ -7,6 +7,7 @@ import torch
 
 from relufy.errors import UserError
 from relufy.hardware import DTYPES
+from relufy.models.plan import RELU, THRESHOLD
 from relufy.runtime.manifest import IN_OUT, Manifest
 
 # Tensors come in groups, each a file of an export: one for every layer, and this one for the rest.
@@ -23,6 +24,7 @@ class Matrix:
     weight: torch.Tensor
     bias: torch.Tensor | None
     in_out: bool
+    threshold: float = 0.0  # smaller inputs count as zero; only an [in, out] matrix has one
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Layer:
     gate: Matrix
     up: Matrix | None
     down: Matrix
+    level: float = 0.0  # of a shifted ReLU or a FATReLU
 
 
 @dataclass(frozen=True)
@@ -71,20 +74,22 @@ def assemble(manifest: Manifest, fetch: Callable[[str], Tensors], device: torch.
 
 def _layer(manifest: Manifest, index: int, group: "_Group") -> Layer:
     shape, layouts, rules = manifest.shape, manifest.layouts[index], manifest.history.plan.layers[index]
+    thresholds = {site: rule.level for site, rule in rules.items() if rule.kind == THRESHOLD}
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
         in_out = layouts[name] == IN_OUT
         weight = group.take(name, *((inputs, outputs) if in_out else (outputs, inputs)))
-        return Matrix(weight, group.bias(name, outputs), in_out)
+        return Matrix(weight, group.bias(name, outputs), in_out, thresholds.get("up" if name == "gate" else name, 0.0))
 
     return Layer(
-        attention_norm=group.norm("attention_norm", shape.width, relu="qkv" in rules),
+        attention_norm=group.norm("attention_norm", shape.width, relu=rules.get("qkv") == RELU),
         qkv=matrix("qkv", shape.width, (shape.heads + 2 * shape.kv_heads) * shape.head_size),
         o=matrix("o", shape.heads * shape.head_size, shape.width),
-        mlp_norm=group.norm("mlp_norm", shape.width, relu="up" in rules),
+        mlp_norm=group.norm("mlp_norm", shape.width, relu=rules.get("up") == RELU),
         gate=matrix("gate", shape.width, shape.neurons),
         up=matrix("up", shape.width, shape.neurons) if "up" in layouts else None,
         down=matrix("down", shape.neurons, shape.width),
+        level=rules["down"].level if manifest.history.plan.stage else 0.0,
     )
 
 

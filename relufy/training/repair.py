@@ -1,150 +1,162 @@
-"""Repair: swap a block's activations, refit it by least squares to do what it did before, and move to the next.
+"""Repair: swap a block's activations, fit it to do what it did before, and move to the next.
 
 The swapped model (the student) is fed its own hidden states, so each block also mends the errors of those before it.
-Only one block is ever on the device, and in fp32.
 """
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from relufy.data.windows import batches
-from relufy.hardware import Compute
 from relufy.models.families import Family, family_of
-from relufy.models.offload import computing_on
-from relufy.models.plan import Plan, Rule
+from relufy.models.history import history_of
+from relufy.models.plan import FAT, LEVELLED, Plan, Rule
 from relufy.models.surgery import apply_rules
 from relufy.progress import Progress
+from relufy.training.descent import Examples, mlp_hidden, train_mlp
 from relufy.training.ridge import Ridge
+from relufy.training.walk import Batch, enter, spread, visiting
 
-BATCH_TOKENS = 1024
+# Where descent follows, least squares only has to give it a start.
+START_TOKENS_PER_NEURON = 8
+LEVEL_TOKENS = 4096
 
 
-class _Reached(Exception):
-    """Ends a forward pass at the module of interest."""
-
-
-@dataclass
-class _Batch:
-    """Both models' hidden states between two blocks, and the rest of a block's arguments (positions, mask)."""
-
-    teacher: torch.Tensor
-    student: torch.Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    device: torch.device
-
-    def through(self, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-        output = block(hidden.to(self.device), *self.args, **self.kwargs)
-        return output[0] if isinstance(output, tuple) else output
-
-    def input_of(self, module: nn.Module, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-        with _stopping_at(module) as call:
-            self.through(block, hidden)
-        return call["args"][0].flatten(0, -2)
+@dataclass(frozen=True)
+class Effort:
+    sparsity: float | None  # at `down`: sets a rule's level, and is the floor for descent
+    refit: bool
+    passes: int
+    seed: int
 
 
 @torch.no_grad()
-def repair(model: Any, plan: Plan, windows: Sequence[torch.Tensor], device: torch.device, progress: Progress) -> None:
-    """Apply `plan` to `model`, and refit its weights in place. Rounding to their dtype is part of the fit."""
-    family, stored = family_of(model.config), model.dtype
-    blocks = family.blocks_of(model)
-    data = _enter(model, blocks[0], windows, device)
-    for layer, (block, rules) in enumerate(zip(blocks, plan.layers, strict=True)):
-        progress("Repairing", layer, len(blocks))
-        block.to(device, torch.float32)
-        _BlockRepair(family, block, data, stored).run(rules)
-        block.to("cpu", stored)
-    progress("Repairing", len(blocks), len(blocks))
+def repair(
+    model: Any,
+    rules: dict[str, Rule],
+    windows: Sequence[torch.Tensor],
+    effort: Effort,
+    device: torch.device,
+    progress: Progress,
+) -> Plan:
+    """Add `rules` to every block, and refit its weights in place. Returns the plan, with the levels the text gave."""
+    family, task = family_of(model.config), "Repairing" if effort.refit else "Finding levels"
+    blocks, layers = family.blocks_of(model), list[dict[str, Rule]]()
+    walk = _Walk(family, *enter(model, windows, device), effort, model.dtype)
+    for block, old in zip(blocks, history_of(model.config).plan.layers, strict=True):
+        progress(task, len(layers), len(blocks))
+        with visiting(block, device):
+            layers.append(old | walk.repair(block, rules))
+    progress(task, len(blocks), len(blocks))
+    return Plan(tuple(layers))
 
 
-def _enter(model: Any, first_block: nn.Module, windows: Sequence[torch.Tensor], device: torch.device) -> list[_Batch]:
-    data, arguments = [], dict[torch.Size, Any]()
-    with computing_on(model, Compute(device, torch.float32)):
-        for ids in batches(windows, BATCH_TOKENS):
-            with _stopping_at(first_block) as call:
-                model.base_model(input_ids=ids.to(device), use_cache=False)
-            hidden = call["args"][0].cpu()
-            args, kwargs = arguments.setdefault(ids.shape, (call["args"][1:], call["kwargs"]))
-            data.append(_Batch(hidden, hidden, args, kwargs, device))
-    return data
+class _Walk:
+    """Holds both models' hidden states between two blocks."""
 
+    def __init__(
+        self, family: Family, hidden: torch.Tensor, batches: list[Batch], effort: Effort, stored: torch.dtype
+    ) -> None:
+        self.family, self.batches, self.effort, self.stored = family, batches, effort, stored
+        self.student, self.teacher, self.mlp_inputs = hidden, hidden.clone(), torch.empty_like(hidden)
+        self.generator = torch.Generator().manual_seed(effort.seed)
 
-class _BlockRepair:
-    def __init__(self, family: Family, block: nn.Module, data: list[_Batch], stored: torch.dtype) -> None:
-        self.family, self.data, self.stored = family, data, stored
-        self.student, self.teacher = block, copy.deepcopy(block)
+    def repair(self, block: nn.Module, rules: dict[str, Rule]) -> dict[str, Rule]:
+        family, effort, original = self.family, self.effort, copy.deepcopy(block)
+        at_norms = {site: rule for site, rule in rules.items() if site != "down"}
+        for site in at_norms if effort.refit else ():
+            self.flip_channels(block, site)
+        apply_rules(family, block, at_norms)
+        for site in ("qkv", "o", "up") if at_norms and effort.refit else ():
+            self.refit_readers(block, original, site)
 
-    def run(self, rules: dict[str, Rule]) -> None:
-        if "qkv" not in rules:
-            apply_rules(self.family, self.student, rules)
-        else:
-            self.flip_channels("qkv")
-            self.flip_channels("up")
-            apply_rules(self.family, self.student, rules)
-            for site in ("qkv", "o", "up"):
-                self.refit_readers(site)
-        self.refit_down_and_advance()
+        examples = self.advance_to_mlp(block, original)
+        if rule := rules.get("down"):
+            rules = rules | {"down": self.swap_activation(block, rule)}
+        if effort.refit and effort.passes:
+            self.refit_down(block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.shape.neurons))
+            train_mlp(family, block, examples, effort.passes, effort.sparsity, self.generator)
+            block.to(self.stored).float()  # so that the next block makes up for the rounding too
+        if levelled := effort.refit and effort.passes and rule and rule.kind in LEVELLED:
+            rules = rules | {"down": self.swap_activation(block, rules["down"])}  # descent has moved the gates
+        if levelled or (effort.refit and not effort.passes):
+            self.refit_down(block, examples, self.batches)
+        down = block.get_submodule(family.down)
+        for batch in self.batches:
+            self.student[batch.rows] += down(self.neurons(block, batch)).cpu()
+        return rules
 
-    def flip_channels(self, site: str) -> None:
+    def flip_channels(self, block: nn.Module, site: str) -> None:
         """Negate the norm's channels whose larger side is negative, so that it survives the ReLU.
 
         Their readers' columns are negated too, so the block computes the same until the ReLU is added.
         """
-        family, norm = self.family, self.family.norm(self.student, site)
+        family, norm = self.family, self.family.norm(block, site)
         if not list(norm.parameters()):
             return
-        reader = family.readers(self.student, site)[0]
-        balance = torch.zeros(family.shape.width, device=self.data[0].device)
-        for batch in self.data:
-            values = batch.input_of(reader, self.student, batch.student)
+        reader = family.readers(block, site)[0]
+        balance = torch.zeros(family.shape.width, device=self.batches[0].device)
+        for batch in spread(self.batches, LEVEL_TOKENS):
+            values = batch.input_of(reader, block, self.student[batch.rows])
             balance += (values * values.abs()).sum(0)
         signs = torch.where(balance < 0, -1.0, 1.0)
         for parameter in norm.parameters():
             parameter.mul_(signs)
         for fed in ("qkv", "up"):
-            if family.norm(self.student, fed) is norm:  # Falcon-7B feeds both sites from one norm
-                for projection in family.readers(self.student, fed):
+            if family.norm(block, fed) is norm:  # Falcon-7B feeds both sites from one norm
+                for projection in family.readers(block, fed):
                     family.matrix(projection).mul_(signs)
 
-    def refit_readers(self, site: str) -> None:
+    def refit_readers(self, block: nn.Module, original: nn.Module, site: str) -> None:
         """Make the site's projections give the teacher's outputs from the student's inputs."""
-        readers, originals = self.family.readers(self.student, site), self.family.readers(self.teacher, site)
+        readers, originals = self.family.readers(block, site), self.family.readers(original, site)
         with self.refitting(readers) as add:
-            for batch in self.data:
-                clean = batch.input_of(originals[0], self.teacher, batch.teacher)
-                targets = torch.cat([original(clean) for original in originals], dim=-1)
-                add(batch.input_of(readers[0], self.student, batch.student), targets, targets)
+            for batch in self.batches:
+                clean = batch.input_of(originals[0], original, self.teacher[batch.rows])
+                targets = torch.cat([projection(clean) for projection in originals], dim=-1)
+                add(batch.input_of(readers[0], block, self.student[batch.rows]), targets, _relative_to(targets))
 
-    def refit_down_and_advance(self) -> None:
-        """Make `down` supply whatever the rest of the student's block lacks of the teacher's output."""
-        down, activations = self.student.get_submodule(self.family.down), []
-        with self.refitting([down]) as add, _muted(self.student, self.family.down, self.family.shape.width) as call:
-            for batch in self.data:
-                wanted, rest = batch.through(self.teacher, batch.teacher), batch.through(self.student, batch.student)
-                add(call["input"], (wanted - rest).flatten(0, -2), wanted.flatten(0, -2))
-                batch.teacher, batch.student = wanted.cpu(), rest.cpu()
-                # Keeping these spares a second pass through the block; bf16 halves their memory.
-                activations.append(call["input"].to("cpu", torch.bfloat16))
-        for batch, inputs in zip(self.data, activations, strict=True):
-            batch.student += down(inputs.to(batch.device, torch.float32)).view_as(batch.student).cpu()
+    def advance_to_mlp(self, block: nn.Module, original: nn.Module) -> Examples:
+        """Take the teacher through the block, and the student through all but its MLP, which should supply the rest."""
+        with _without_mlp(self.family, block) as call:
+            for batch in self.batches:
+                self.teacher[batch.rows] = batch.through(original, self.teacher[batch.rows])
+                self.student[batch.rows] = batch.through(block, self.student[batch.rows])
+                self.mlp_inputs[batch.rows] = call["input"]
+        return Examples(self.mlp_inputs, self.teacher - self.student, _relative_to(self.teacher))
+
+    def swap_activation(self, block: nn.Module, rule: Rule) -> Rule:
+        """A rule with a level gets the one under which the wanted share of the pre-activations lie."""
+        if rule.kind in LEVELLED and self.effort.sparsity:
+            inputs = self.mlp_inputs[torch.randperm(len(self.mlp_inputs), generator=self.generator)[:LEVEL_TOKENS]]
+            values = block.get_submodule(self.family.gate)(inputs.to(self.batches[0].device)).flatten()
+            level = values.kthvalue(max(1, round(self.effort.sparsity * len(values)))).values.item()
+            rule = replace(rule, level=max(level, 0.0) if rule.kind == FAT else level)
+        apply_rules(self.family, block, {"down": rule})
+        return rule
+
+    def refit_down(self, block: nn.Module, examples: Examples, batches: list[Batch]) -> None:
+        with self.refitting(self.family.readers(block, "down")) as add:
+            for batch in batches:
+                targets, weights = (each[batch.rows].to(batch.device) for each in (examples.targets, examples.weights))
+                add(self.neurons(block, batch), targets, weights)
+
+    def neurons(self, block: nn.Module, batch: Batch) -> torch.Tensor:
+        return mlp_hidden(self.family, block, self.mlp_inputs[batch.rows].to(batch.device))[1]
 
     @contextmanager
     def refitting(self, projections: list[Any]) -> Iterator[Any]:
-        """Yield `add(inputs, targets, scale)`, then set the projections, which share their input, to the best fit."""
+        """Yield `add(inputs, targets, weights)`, then set the projections, which share an input, to the best fit."""
         weight, bias = self.family.stacked(projections)
         biased = bias is not None
         old = weight if bias is None else torch.column_stack([weight, bias])
         ridge = Ridge(old.shape[1], old.shape[0], old.device)
 
-        def add(inputs: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor) -> None:
-            # Errors count relative to the size of `scale`, or the huge values of first tokens would rule the fit.
-            weights = scale.square().mean(-1, keepdim=True).clamp(min=1e-12).rsqrt()
+        def add(inputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> None:
             ridge.add(nn.functional.pad(inputs, (0, 1), value=1.0) if biased else inputs, targets, weights)
 
         yield add
@@ -156,31 +168,26 @@ class _BlockRepair:
                 projection.bias.copy_(fit[:, -1])
 
 
-@contextmanager
-def _stopping_at(module: nn.Module) -> Iterator[dict[str, Any]]:
-    """Abandon the forward pass inside as it calls `module`, and keep the arguments of that call."""
-    call: dict[str, Any] = {}
-
-    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call.update(args=args, kwargs=kwargs)
-        raise _Reached
-
-    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
-        yield call
+def _relative_to(wanted: torch.Tensor) -> torch.Tensor:
+    """Each token's weight. Errors count relative to what is wanted, or the huge values of first tokens would rule."""
+    return wanted.shape[-1] ** 0.5 / wanted.norm(dim=-1, keepdim=True).clamp(min=1e-6)
 
 
 @contextmanager
-def _muted(block: nn.Module, path: str, width: int) -> Iterator[dict[str, torch.Tensor]]:
-    """Inside, the projection at `path` gives zeros at no cost, and its latest input is kept."""
+def _without_mlp(family: Family, block: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """Inside, the MLP's projections give zeros at no cost, and its latest input is kept."""
     call: dict[str, torch.Tensor] = {}
-
-    def record(_: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
-        call["input"] = inputs[0].flatten(0, -2)
-        return output.new_zeros(*output.shape[:-1], width)
-
-    stand_in = nn.Identity()
-    stand_in.register_forward_hook(record)
+    gate, other = nn.Identity(), nn.Identity()
+    gate.register_forward_pre_hook(lambda _, inputs: call.update(input=inputs[0].flatten(0, -2)))
+    other.register_forward_hook(lambda _, inputs, output: torch.zeros_like(output))
     with ExitStack() as undo:
-        undo.callback(block.set_submodule, path, block.get_submodule(path))
-        block.set_submodule(path, stand_in)
+        for path, stand_in in (
+            (family.gate, gate),
+            (family.activation, other),
+            (family.up, other),
+            (family.down, other),
+        ):
+            if path:
+                undo.callback(block.set_submodule, path, block.get_submodule(path))
+                block.set_submodule(path, stand_in)
         yield call

@@ -12,8 +12,9 @@ import torch
 from relufy.errors import UserError, check_version, first_line
 from relufy.models.location import read_json_object
 from relufy.output import Output
+from relufy.training.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RUN, METRICS, SAVES, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
 log = logging.getLogger(__name__)
 
@@ -22,9 +23,15 @@ def has_run(folder: Path) -> bool:
     return RUN in Output(folder).written and (folder / RUN).exists()
 
 
-def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
+def read_run(folder: Path) -> dict[str, Any]:
+    """What decides the run's result. A setting that is newer than the run was at its default."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
+    return Settings().identity() | {"lanes": 1} | stored
+
+
+def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
+    stored = read_run(folder)
     changes = [f"{key} was {stored.get(key)} and is {now}" for key, now in identity.items() if stored.get(key) != now]
     if changes:
         raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. Put it back, or choose another --out.")
@@ -34,7 +41,7 @@ def newest_state(folder: Path) -> dict[str, Any] | None:
     """The training state of the newest save that is whole."""
     for save in reversed(_saves(folder)):
         try:
-            state = torch.load(save / STATE, map_location="cpu", weights_only=True)
+            state = torch.load(save / STATE, map_location="cpu", weights_only=True, mmap=True)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
             log.warning(f"Passing over {save}, which is damaged: {first_line(error)}")
             continue
@@ -50,8 +57,8 @@ def _saves(folder: Path) -> list[Path]:
 class RunWriter:
     """Held by the main process alone."""
 
-    def __init__(self, output: Output, write_model: Callable[[Path], None], keep: int) -> None:
-        self._output, self._write_model, self._keep = output, write_model, keep
+    def __init__(self, output: Output, keep: int) -> None:
+        self._output, self._keep = output, keep
 
     def start(self, identity: dict[str, Any]) -> None:
         with self._output.staged(replace=True) as folder:
@@ -69,19 +76,16 @@ class RunWriter:
         with (self._output.path / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
-        """A save is a checkpoint that every command takes, with the training state beside it."""
+    def save(self, write_model: Callable[[Path], None], state: dict[str, Any] | None) -> None:
+        """A save is a checkpoint that every command takes, with the training state beside it. The last has none."""
         with self._output.staged() as folder:
-            save = folder / SAVES / _save_name(step)
-            save.mkdir(parents=True)
-            self._write_model(save)
-            with (save / STATE).open("wb") as file:
-                torch.save({"format_version": FORMAT_VERSION, **state}, file)
+            save = folder / SAVES / _save_name(state["steps"]) if state else folder
+            save.mkdir(parents=True, exist_ok=True)
+            write_model(save)
+            if state:
+                with (save / STATE).open("wb") as file:
+                    torch.save({"format_version": FORMAT_VERSION, **state}, file)
         self._drop(_saves(self._output.path)[: -self._keep])
-
-    def finish(self) -> None:
-        with self._output.staged() as folder:
-            self._write_model(folder)
 
     def _drop(self, saves: list[Path]) -> None:
         path = self._output.path

@@ -27,24 +27,41 @@ class Settings(BaseModel):
     seq_len: Count | None = None
     batch_tokens: Count | None = None
     lr: float | None = Field(None, gt=0)
+    lr_scale: float = Field(1.0, gt=0)
     schedule: Literal["linear", "constant"] = "linear"
     warmup: Share = 0.1
     betas: tuple[Share, Share] = (0.9, 0.95)
     weight_decay: float = Field(0.0, ge=0)
     clip_norm: float = Field(1.0, gt=0)
+    distill: float = Field(0.0, ge=0, le=1)
+    match: float = Field(0.0, ge=0)
+    teacher: str | None = None
+    sparsity: Share | None = None
+    train: Literal["all", "blocks", "mlp"] = "all"
     lora: bool = False
     lora_rank: int = Field(16, ge=1)
     seed: int = Field(0, ge=0, lt=2**32)
     micro_batch_tokens: Count = 1024
     gradient_checkpointing: bool = False
+    fsdp: bool = False
+    trackers: Names = []
     save_every: int = Field(200, ge=1)
     keep: int = Field(2, ge=1)
 
+    @property
+    def taught(self) -> bool:
+        return bool(self.distill or self.match)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """Those whose projections learn."""
+        return ("up", "down") if self.train == "mlp" else ("qkv", "o", "up", "down")
+
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result. The rest may change when a run resumes."""
-        return self.model_dump(
-            mode="json", exclude={"micro_batch_tokens", "gradient_checkpointing", "save_every", "keep"}
-        )
+        free = {"format_version", "micro_batch_tokens", "gradient_checkpointing", "fsdp", "trackers", "save_every"}
+        # The teacher is known by its files, so it may move.
+        return self.model_dump(mode="json", exclude=free | {"keep", "teacher"})
 
     def step_tokens(self, seq_len: int) -> int:
         """By default the batch grows with the root of the budget: 1,024 tokens for 64k, 700k for 30B."""

@@ -3,61 +3,51 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import asdict
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
 
 from relufy.data.windows import batches, count_tokens
-from relufy.errors import JobStopped, UserError
-from relufy.hardware import Compute
+from relufy.errors import JobStopped
 from relufy.measuring.zeros import ZeroCounter
+from relufy.models.families import SITES, family_of
+from relufy.training.objective import Objective
+from relufy.training.penalty import Steering
+from relufy.training.processes import Processes
 from relufy.training.settings import Settings
+from relufy.training.sharding import shard, sliced_like, whole
 from relufy.training.student import Student
-
-_PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
-
-
-def start_accelerator(compute: Compute) -> Accelerator:
-    if compute.device.type == "cpu" and compute.dtype == torch.float16:
-        raise UserError("Training in float16 needs a GPU. Use --dtype bfloat16 or float32.")
-    if compute.device.index is not None:
-        torch.cuda.set_device(compute.device)
-    accelerator = Accelerator(cpu=compute.device.type == "cpu", mixed_precision=_PRECISIONS[compute.dtype])
-    if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
-        raise UserError(f"finetune does not support {accelerator.distributed_type.value}. Use one process, or DDP.")
-    return accelerator
 
 
 class Trainer:
-    def __init__(self, student: Student, settings: Settings, accelerator: Accelerator) -> None:
-        self.student, self._settings, self._accelerator = student.to(accelerator.device), settings, accelerator
+    def __init__(self, student: Student, teacher: Any, settings: Settings, processes: Processes) -> None:
+        self.student, self._settings, self._processes = student, settings, processes
+        self._steering, self._taught = Steering(settings.sparsity or 0.0), teacher is not None
+        self._accelerator = accelerator = processes.accelerator
+        objective = Objective(student.model, teacher, settings)
+        if processes.sharded:
+            models = [model for model in (student.model, teacher) if model is not None]
+            shard(
+                objective, (b for model in models for b in family_of(model.config).blocks_of(model)), processes.device
+            )
+            self._objective = objective
+        else:
+            self._objective = accelerator.prepare(objective.to(processes.device))
         weights = student.trainable().values()
         groups: list[dict[str, Any]] = [
             {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
             {"params": [weight for weight in weights if weight.ndim == 1], "weight_decay": 0.0},
         ]
-        optimizer = torch.optim.AdamW(groups, betas=settings.betas, fused=True)
-        self._forward, self._optimizer = accelerator.prepare(student, optimizer)
+        self._optimizer = accelerator.prepare(torch.optim.AdamW(groups, betas=settings.betas, fused=True))
 
-    def step(self, windows: Sequence[torch.Tensor], rate: float) -> dict[str, Any]:
-        """Learn from a batch that every process is given whole. Each takes its share, in micro-batches."""
-        accelerator, zeros = self._accelerator, ZeroCounter(self.student.model)
-        own = windows[accelerator.process_index :: accelerator.num_processes]
-        # A process with no share must still join the exchange of gradients.
-        micro_batches = batches(own or windows[:1], self._settings.micro_batch_tokens)
-        weight = accelerator.num_processes / (count_tokens(windows) - len(windows)) if own else 0.0
-        loss = torch.zeros((), device=accelerator.device)
-        for ids in micro_batches:
-            with nullcontext() if ids is micro_batches[-1] else accelerator.no_sync(self._forward):
-                with zeros.watching(ids.shape[1]):
-                    share = self._forward(ids.to(accelerator.device)) * weight
-                accelerator.backward(share)
-            loss += share.detach()
-        mean_loss = accelerator.reduce(loss, "mean").item()
-        norm = accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm).item()
+    def step(self, windows: Sequence[torch.Tensor], rate: float, share_done: float) -> dict[str, Any]:
+        """Learn from a batch, of which `windows` are this process's part."""
+        accelerator, strength = self._accelerator, self._steering.strength
+        loss, kl, *zeros = self._accumulate(windows, strength)
+        norm = whole(accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)).item()
         # In fp16, gradients that overflow are routine: the scaler skips the step.
-        if not math.isfinite(mean_loss) or not (math.isfinite(norm) or accelerator.scaler):
+        if not math.isfinite(loss + kl) or not (math.isfinite(norm) or accelerator.scaler):
             raise JobStopped(
                 f"The loss or its gradient is not finite at a rate of {rate:.2g}. Lower --lr. Saves are kept."
             )
@@ -65,20 +55,63 @@ class Trainer:
             group["lr"] = rate
         self._optimizer.step()
         self._optimizer.zero_grad()
-        grad_norm = norm if math.isfinite(norm) else None
-        return {"loss": mean_loss, "lr": rate, "grad_norm": grad_norm, "sparsity": zeros.sites()}
-
-    def state(self) -> dict[str, Any]:
-        scaler = self._accelerator.scaler
+        sparsity = dict(zip(SITES, zeros, strict=True))
+        self._steering.observe(sparsity["down"], share_done)
         return {
-            "weights": {name: weight.data for name, weight in self.student.trainable().items()},
-            "optimizer": self._optimizer.state_dict(),
-            "scaler": scaler.state_dict() if scaler else None,
+            "loss": loss,
+            "kl": kl if self._taught else None,
+            "lr": rate,
+            "grad_norm": norm if math.isfinite(norm) else None,
+            "sparsity": sparsity,
+            "penalty": strength,
         }
 
+    def _accumulate(self, windows: Sequence[torch.Tensor], strength: float) -> list[float]:
+        """Gather the gradient in micro-batches. Returns the whole batch's loss, KL, and zeros at each site."""
+        accelerator, processes = self._accelerator, self._processes
+        own, counter = batches(windows, self._settings.micro_batch_tokens), ZeroCounter(self.student.model)
+        tokens, count, *passes = processes.total([count_tokens(windows), len(windows), *processes.placed(len(own))])
+        # Every process must join the exchange of gradients, and under FSDP every pass. One with no text fakes it.
+        last = int(max(passes) if processes.sharded else max(1, len(own))) - 1
+        sums = torch.zeros(2, device=processes.device)
+        for index in range(last + 1):
+            real = index < len(own)
+            ids = (own[index] if real else torch.zeros(1, 2, dtype=torch.int64)).to(processes.device)
+            with nullcontext() if index == last or processes.sharded else accelerator.no_sync(self._objective):
+                with counter.watching(ids.shape[1]) if real else nullcontext(), accelerator.autocast():
+                    loss, *parts = self._objective(ids, strength)
+                accelerator.backward(loss * real * processes.count / (tokens - count))
+            sums += torch.stack(parts) * real / (tokens - count)
+        shares = counter.sites()
+        return processes.total(
+            [*sums.tolist(), *(shares.get(site, 0) * count_tokens(windows) / tokens for site in SITES)]
+        )
+
+    def state(self) -> dict[str, Any]:
+        """Whole tensors, so that any number of processes can resume it. Every process must call this."""
+        scaler, optimizer, keep = self._accelerator.scaler, self._optimizer.state_dict(), self._processes.keep
+        moments = {
+            index: {name: keep(whole(tensor)) for name, tensor in tensors.items()}
+            for index, tensors in optimizer["state"].items()
+        }
+        return {
+            "weights": {name: keep(whole(weight)) for name, weight in self.student.trainable().items()},
+            "optimizer": optimizer | {"state": moments},
+            "scaler": scaler.state_dict() if scaler else None,
+            "steering": asdict(self._steering),
+        }
+
+    @torch.no_grad()
     def restore(self, state: dict[str, Any]) -> None:
         for name, weight in self.student.trainable().items():
-            weight.data.copy_(state["weights"][name])
-        self._optimizer.load_state_dict(state["optimizer"])
+            weight.copy_(sliced_like(weight, state["weights"][name]))
+        weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
+        moments = {
+            index: {name: sliced_like(weights[index], tensor) for name, tensor in tensors.items()}
+            for index, tensors in state["optimizer"]["state"].items()
+        }
+        self._optimizer.load_state_dict(state["optimizer"] | {"state": moments})
         if self._accelerator.scaler and state["scaler"]:
             self._accelerator.scaler.load_state_dict(state["scaler"])
+        if "steering" in state:  # version 1 had no penalty
+            self._steering = Steering(**state["steering"])

@@ -1,9 +1,12 @@
 import json
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import relufy
@@ -13,7 +16,6 @@ from relufy.data.corpus import Corpus
 from relufy.data.shards import find_shards
 from relufy.data.windows import TokenStream, Windows
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config
 from relufy.progress import silent
 
 PLAIN, WITH_BOS = tiny.make_tokenizer(), tiny.make_tokenizer(bos=True)
@@ -74,16 +76,62 @@ def test_chat_rows_go_through_the_template(tmp_path):
 
 
 def sampled(path, split="train", seed=0):
-    corpus = Corpus(load_config(str(path)), ["self"], None, None)
+    corpus = Corpus(str(path), ["self"], None, None)
     return torch.stack(corpus.read(split, 16 * tiny.CONTEXT, seed, Compute.choose(), silent))
 
 
 def test_self_text_follows_the_original_models_distribution(checkpoint):
-    ids = sampled(checkpoint("llama", 2))
+    ids = sampled(checkpoint("llama", 2)).unflatten(0, (4, 2, 2))[:, 0].flatten(0, 1)  # the rest are chats
     with torch.no_grad():
         log_p = relufy.load_model(checkpoint("llama"))(ids).logits[:, :-1].log_softmax(-1)
     surprise, entropy = -log_p.gather(2, ids[:, 1:, None]).mean(), -(log_p.exp() * log_p).sum(-1).mean()
     assert abs(surprise - entropy) < 0.15
+
+
+def test_half_of_a_chat_models_own_text_is_chat(checkpoint, tmp_path):
+    texts = PLAIN.batch_decode(sampled(checkpoint()))
+    assert sum(text.startswith("<s>user: ") and "\nassistant:" in text for text in texts) == 8
+    assert len(set(texts)) == 16
+    (tiny.make_model(tmp_path) / "chat_template.jinja").unlink()
+    assert not any("user: " in text for text in PLAIN.batch_decode(sampled(tmp_path)))
+
+
+class Together:
+    """Stands for several processes: threads that sum their lists."""
+
+    def __init__(self, rank, shared, barrier):
+        self.rank, self.count, self._shared, self._barrier = rank, barrier.parties, shared, barrier
+
+    def total(self, values):
+        self._shared[self.rank] = values
+        self._barrier.wait()
+        summed = [sum(each) for each in zip(*self._shared.values(), strict=True)]
+        self._barrier.wait()
+        return summed
+
+
+@settings(max_examples=30)
+@given(lanes=st.integers(1, 9), count=st.integers(1, 3), length=st.integers(2, 60), batch=st.integers(100, 900))
+def test_lanes_hold_each_document_once_and_batches_ignore_the_number_of_processes(
+    checkpoint, folder, lanes, count, length, batch
+):
+    corpus = Corpus(str(checkpoint()), [str(folder)], None, length)
+    sources = list(corpus.files.values())
+    documents = "".join(PLAIN.decode(stream.window(10**6)) for stream in corpus.streams(sources, lanes))
+    assert sorted(documents.split("</s>")[:-1]) == sorted(TEXTS)
+
+    def read(readers=None):
+        windows, found = Windows(corpus.streams(sources, lanes), length, readers), []
+        while (share := windows.take_share(batch))[1]:
+            found.append(as_lists(share[0]))
+        return found, windows.state()
+
+    shared, barrier = {}, threading.Barrier(count, timeout=60)
+    with ThreadPoolExecutor(count) as pool:
+        shares, states = zip(*pool.map(read, [Together(rank, shared, barrier) for rank in range(count)]), strict=True)
+    alone, state = read()
+    assert [sorted(chain(*each)) for each in zip(*shares, strict=True)] == list(map(sorted, alone))
+    assert list(states) == [state] * count
 
 
 def test_self_text_is_cached_and_differs_by_split_and_seed(checkpoint, monkeypatch):

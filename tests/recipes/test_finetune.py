@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
+from relufy.models.checkpoint import load_without_plan
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 from relufy.training.trainer import Trainer
@@ -31,6 +32,7 @@ def metrics(folder, key):
 @pytest.fixture
 def twelve_steps(checkpoint, text_file):
     options = ["--data", text_file, "--tokens", 12 * 256, "--batch-tokens", 256, "--seq-len", 32, "--lr", 1e-3]
+    options += ["--set", "distill=0.5", "--set", "match=1", "--set", "sparsity=0.9"]
     return ["finetune", checkpoint("llama", 2), *options]
 
 
@@ -66,13 +68,14 @@ def test_the_first_loss_is_that_of_transformers(cli, checkpoint, tmp_path):
     assert result["loss"] == pytest.approx(AutoModelForCausalLM.from_pretrained(source)(ids, labels=ids).loss.item())
 
 
-@pytest.mark.parametrize("variant", ["llama", "gpt2"])
-def test_merged_lora_computes_what_the_adapters_did(checkpoint, tmp_path, variant):
-    student = Student(relufy.load_model(checkpoint(variant, 1)), Settings(lora=True), torch.float32)
+@pytest.mark.parametrize(("variant", "rule"), [("llama", "drelu"), ("llama", "threshold"), ("gpt2", "relu")])
+def test_merged_lora_computes_what_the_adapters_did(checkpoint, variant, rule):
+    source = checkpoint(variant, 1, activation=rule)
+    student = Student(load_without_plan(str(source)), Settings(lora=True), torch.float32)
     assert all("lora_" in name for name in student.trainable())
     for weight in student.trainable().values():
         weight.data.normal_(0, 0.05)
-    plain = AutoModelForCausalLM.from_pretrained(checkpoint(variant, 1))
+    plain = relufy.load_model(source)
     plain.load_state_dict(student.merged_weights())
     tiny.assert_near(tiny.logits_of(plain, tiny.token_ids()), tiny.logits_of(student.model, tiny.token_ids()))
 
@@ -80,8 +83,8 @@ def test_merged_lora_computes_what_the_adapters_did(checkpoint, tmp_path, varian
 @pytest.mark.parametrize("lora", [False, True])
 def test_mixed_precision_trains_in_fp32_and_saves_in_bf16(cli, text_file, tmp_path, lora):
     source = tiny.make_model(tmp_path / "in", dtype=torch.bfloat16, hidden_act="relu")
-    student = Student(relufy.load_model(source), Settings(lora=lora), torch.bfloat16)
-    for weight in student.parameters():
+    student = Student(load_without_plan(str(source)), Settings(lora=lora), torch.bfloat16)
+    for weight in student.model.parameters():
         assert weight.dtype == (torch.float32 if weight.requires_grad else torch.bfloat16)
     options = ["finetune", source, "--data", text_file, "--tokens", 512, "--set", f"lora={lora}"]
     full, mixed = (cli(*options, "--out", tmp_path / name, "--dtype", name)["loss"] for name in ("fp32", "bf16"))
@@ -92,9 +95,9 @@ def test_mixed_precision_trains_in_fp32_and_saves_in_bf16(cli, text_file, tmp_pa
 @pytest.mark.parametrize("mode", ["--no-lora", "--lora"])
 @pytest.mark.parametrize("setting", ["micro_batch_tokens=64", "gradient_checkpointing=true"])
 def test_saving_memory_changes_no_gradient(cli, twelve_steps, tmp_path, mode, setting):
-    cli(*twelve_steps, mode, "--tokens", 700, "--out", tmp_path / "a")
-    cli(*twelve_steps, mode, "--tokens", 700, "--out", tmp_path / "b", "--set", setting)
-    for key in ("loss", "grad_norm"):
+    cli(*twelve_steps, mode, "--tokens", 900, "--out", tmp_path / "a")
+    cli(*twelve_steps, mode, "--tokens", 900, "--out", tmp_path / "b", "--set", setting)
+    for key in ("loss", "kl", "penalty", "grad_norm"):
         assert metrics(tmp_path / "b", key) == pytest.approx(metrics(tmp_path / "a", key), rel=1e-4)
 
 
@@ -117,7 +120,7 @@ def test_a_nan_keeps_the_saves_and_a_damaged_one_is_passed_over(cli, twelve_step
     out = tmp_path / "b"
     command = [*twelve_steps, "--out", out, "--save-every", 2, "--keep", 2]
     with monkeypatch.context() as patch:
-        before_step(patch, 8, lambda trainer: next(trainer.student.parameters()).data.fill_(torch.nan))
+        before_step(patch, 8, lambda trainer: next(trainer.student.model.parameters()).data.fill_(torch.nan))
         assert "not finite" in cli.error(*command, code=1)
     older, newer = sorted((out / "checkpoints").iterdir())
     assert (older.name, newer.name) == ("step-00000004", "step-00000006")
@@ -165,17 +168,81 @@ def test_dry_run_writes_nothing_and_foresees_the_disk(cli, twelve_steps, tmp_pat
     assert 16 * estimate["trainable_parameters"] < lean["memory_bytes"] < estimate["memory_bytes"]
 
 
-def test_two_processes_train_as_one(cli, twelve_steps, tmp_path):
-    command = [*map(str, twelve_steps), "--tokens", "544"]  # the last step has one window, so one process has none
-    cli(*command, "--out", tmp_path / "one")
+def launch(*command, out):
+    """In two processes."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    launch += [f"--master-port={port}", "-m", "relufy.cli", *command, "--out", tmp_path / "two", "--json"]
-    assert json.loads(subprocess.run(launch, stdout=subprocess.PIPE, check=True, timeout=300).stdout)["tokens"] == 544
-    for key in ("loss", "grad_norm", "lr"):
-        assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=1e-4)
+    words = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    words += [f"--master-port={port}", "-m", "relufy.cli", *command, "--out", out, "--json"]
+    return json.loads(subprocess.run(list(map(str, words)), stdout=subprocess.PIPE, check=True, timeout=300).stdout)
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--set", "fsdp=true"], ["--set", "fsdp=true", "--lora", "--set", "gradient_checkpointing=true"]]
+)
+def test_two_processes_train_as_one_and_either_resumes_the_others_save(
+    cli, twelve_steps, tmp_path, monkeypatch, options
+):
+    # The last step has one window, so one process has none.
+    command, out = [*twelve_steps, *options, "--tokens", 1056, "--save-every", 1, "--resume"], tmp_path / "two"
+    cli(*command, "--out", tmp_path / "one")
+    with monkeypatch.context() as patch:
+        before_step(patch, 1, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+        cli.error(*command, "--out", out, code=1)
+
+    def assert_same():
+        for key in ("loss", "kl", "grad_norm", "lr"):
+            assert metrics(out, key) == pytest.approx(metrics(tmp_path / "one", key), rel=1e-3)
+        for name, weight in weights(tmp_path / "one").items():  # Adam blows up the rounding of a few tiny gradients
+            assert (weights(out)[name] - weight).abs().mean() < 1e-5
+
+    assert launch(*command, out=out)["tokens"] == 1056
+    assert_same()
+    (out / "config.json").unlink()  # as if killed just before the end
+    assert not cli(*command, "--out", out)["already_done"]
+    assert_same()
+
+
+KILLED_WHILE = """
+import os, signal, sys, torch
+from relufy.cli.main import main
+from relufy.training.trainer import Trainer
+
+owner, name = {"saving": (torch, "save"), "stepping": (Trainer, "step")}[sys.argv.pop(1)]
+real, left = getattr(owner, name), [int(sys.argv.pop(1))]
+
+def deadly(*args):
+    result = real(*args)
+    left[0] -= 1
+    return result if left[0] else os.kill(os.getpid(), signal.SIGKILL)
+
+setattr(owner, name, deadly)
+main()
+"""
+
+
+def test_a_run_killed_twice_ends_with_the_very_weights_of_one_left_alone(cli, twelve_steps, tmp_path):
+    command = [*map(str, twelve_steps), "--save-every", "2", "--threads", str(torch.get_num_threads()), "--resume"]
+    cli(*command, "--out", tmp_path / "a")
+    for moment in (["saving", "2"], ["stepping", "6"]):
+        killed = subprocess.run([sys.executable, "-c", KILLED_WHILE, *moment, *command, "--out", tmp_path / "b"])
+        assert killed.returncode == -signal.SIGKILL
+    assert metrics(tmp_path / "b", "step") == list(range(1, 8))
+    cli(*command, "--out", tmp_path / "b")
+    torch.testing.assert_close(weights(tmp_path / "b"), weights(tmp_path / "a"), rtol=0, atol=0)
+    assert metrics(tmp_path / "b", "penalty") == metrics(tmp_path / "a", "penalty")
+
+
+def test_tensorboard_reads_what_was_tracked(cli, twelve_steps, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    assert "no tracker 'tb'" in cli.error(*twelve_steps, "--out", tmp_path, "--set", "trackers=tb")
+    assert "not installed" in cli.error(*twelve_steps, "--out", tmp_path, "--set", "trackers=aim")
+    cli(*twelve_steps, "--out", tmp_path, "--set", "trackers=tensorboard")
+    events = EventAccumulator(str(tmp_path / "trackers" / "relufy")).Reload()
+    assert [event.value for event in events.Scalars("kl")] == pytest.approx(metrics(tmp_path, "kl"))
+    assert events.Scalars("sparsity/down")[-1].step == 12
 
 
 def test_the_prepared_model_is_gone_before_the_process_group(cli, twelve_steps, tmp_path, monkeypatch):

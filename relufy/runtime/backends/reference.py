@@ -1,20 +1,26 @@
 """The block in plain torch, with dense products. It defines the right answer, and does every backend's prefill."""
 
 from collections.abc import Callable
-from functools import partial
+from dataclasses import replace
 
 import torch
 from torch.nn import functional
 
 from relufy.hardware import multiplies_natively
+from relufy.models.plan import DRELU, FAT, SHIFTED
+from relufy.models.surgery import zero_small
 from relufy.runtime.cache import Cache
 from relufy.runtime.weights import Matrix, Norm, Weights
 
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "relu": functional.relu,
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+# Of the gate's outputs and the layer's level.
+ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
+    "relu": lambda x, _: x.relu(),
+    "silu": lambda x, _: functional.silu(x),
+    "gelu": lambda x, _: functional.gelu(x),
+    "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
+    SHIFTED: lambda x, level: (x - level).relu(),
+    FAT: lambda x, level: x.masked_fill(x < level, 0),
+    DRELU: lambda x, _: x.relu(),
 }
 # Weights stored in another dtype are widened this many at a time, so that no second copy of a matrix exists.
 SLAB = 1 << 21
@@ -50,14 +56,15 @@ class ReferenceBackend:
         if not neurons:
             return
         weights, span = self.weights.layers[layer], slice(neurons.start, neurons.stop)
-        normed = self._norm(x, weights.mlp_norm)
-        hidden = ACTIVATIONS[self.weights.manifest.activation](self._project(normed, _outputs(weights.gate, span)))
+        normed, activation = self._norm(x, weights.mlp_norm), self.weights.manifest.activation
+        hidden = ACTIVATIONS[activation](self._project(normed, _outputs(weights.gate, span)), weights.level)
         if weights.up is not None:
-            hidden *= self._project(normed, _outputs(weights.up, span))
+            up = self._project(normed, _outputs(weights.up, span))
+            hidden *= up.relu_() if activation == DRELU else up
         if mask is not None:
             hidden *= mask[:, span]
         bias = weights.down.bias if 0 in neurons else None
-        out += self._project(hidden, Matrix(weights.down.weight[span], bias, in_out=True))
+        out += self._project(hidden, replace(weights.down, weight=weights.down.weight[span], bias=bias))
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         return self._project(self._norm(x[-1:], self.weights.final_norm), self.weights.head)[0]
@@ -76,7 +83,7 @@ class ReferenceBackend:
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
     def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        x, weight = x.to(self.dtype), matrix.weight
+        x, weight = (zero_small(x, matrix.threshold) if matrix.threshold else x).to(self.dtype), matrix.weight
         rows = len(weight) if weight.dtype == self.dtype else max(1, SLAB // weight.shape[1])
         if matrix.in_out:
             y = torch.zeros(len(x), weight.shape[1], device=x.device)
@@ -89,4 +96,4 @@ class ReferenceBackend:
 
 def _outputs(matrix: Matrix, span: slice) -> Matrix:
     weight = matrix.weight[:, span] if matrix.in_out else matrix.weight[span]
-    return Matrix(weight, None if matrix.bias is None else matrix.bias[span], matrix.in_out)
+    return replace(matrix, weight=weight, bias=None if matrix.bias is None else matrix.bias[span])

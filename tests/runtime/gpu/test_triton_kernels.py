@@ -105,14 +105,15 @@ def test_neurons(data, dtype, inputs, count, live, activation, choice):
     neurons, mask = range(start, data.draw(st.integers(start + 1, count))), chance(count, 0.5) if masked else None
     wanted = torch.zeros(count, dtype=torch.bool, device=DEVICE)
     wanted[start : neurons.stop] = True if mask is None else mask[start : neurons.stop]
-    fired, up_bias = ACTIVATIONS[activation](times(gate, apply(x), gate_bias)) * wanted, random(count)
+    fired, up_bias = ACTIVATIONS[activation](times(gate, apply(x), gate_bias), 0.5) * wanted, random(count)
+    factors = times(up, apply(x), up_bias).clamp(min=0 if activation == "drelu" else -torch.inf)
     expected = torch.full_like(fired, GUARD)
-    expected[start : neurons.stop] = (fired * times(up, apply(x), up_bias) if gated else fired)[start : neurons.stop]
+    expected[start : neurons.stop] = (fired * factors if gated else fired)[start : neurons.stop]
 
     gate = Matrix(gate.T.contiguous() if in_out else gate.where(wanted[:, None], torch.nan), gate_bias, in_out)
     up = Matrix(up.where((fired != 0 if activation == "relu" else wanted)[:, None], torch.nan), up_bias, False)
-    layer, (y, untouched) = Layer(None, None, None, norm, gate, up if gated else None, None), guarded(count)
-    AnyTile(choice, rms, activation).fire(x, layer, random(count), y, neurons, mask)
+    layer, (y, untouched) = Layer(None, None, None, norm, gate, up if gated else None, None, 0.5), guarded(count)
+    AnyTile(choice, rms, activation).fire(x, layer, random(2, count), y, neurons, mask)
     assert_close(y, expected)
     assert untouched()
 

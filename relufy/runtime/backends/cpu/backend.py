@@ -47,7 +47,8 @@ class CpuBackend:
             up = layer.up or Matrix(layer.gate.weight[:0], None, in_out=False)
             qkv, o, *feed_forward = map(_matrix, (layer.qkv, layer.o, layer.gate, up, layer.down))
             self._attentions.append((self._norm(layer.attention_norm), qkv, o, kv, scratch))
-            self._mlps.append((self._norm(layer.mlp_norm), *feed_forward, activation, scratch))
+            level = np.float32(layer.level)
+            self._mlps.append((self._norm(layer.mlp_norm), *feed_forward, activation, level, scratch))
         self._head = self._norm(weights.final_norm), _matrix(weights.head), scratch
         self._logits = torch.zeros(shape.vocab)
 
@@ -78,7 +79,7 @@ class CpuBackend:
 
 
 def _matrix(matrix: Matrix) -> halves.Matrix:
-    return halves.Matrix(as_array(matrix.weight), _bias(matrix.bias), matrix.in_out)
+    return halves.Matrix(as_array(matrix.weight), _bias(matrix.bias), matrix.in_out, np.float32(matrix.threshold))
 
 
 def _bias(bias: torch.Tensor | None) -> np.ndarray:

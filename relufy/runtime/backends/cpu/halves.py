@@ -12,7 +12,9 @@ from relufy.runtime.backends.cpu.rows import dot_rows, sum_rows
 from relufy.runtime.backends.cpu.simd import store_one
 from relufy.runtime.manifest import ACTIVATIONS
 
-RELU, SILU, GELU = (ACTIVATIONS.index(name) for name in ("relu", "silu", "gelu"))
+RELU, SILU, GELU, SHIFTED, FAT, DRELU = map(
+    ACTIVATIONS.index, ("relu", "silu", "gelu", "shifted-relu", "fatrelu", "drelu")
+)
 REORDER = {"reassoc", "contract"}  # lets sums vectorise, while NaN and infinity keep their meaning
 
 
@@ -20,6 +22,7 @@ class Matrix(NamedTuple):
     weight: np.ndarray  # without rows where the model has no such matrix
     bias: np.ndarray  # empty where it has none
     in_out: bool
+    threshold: np.float32
 
 
 class Norm(NamedTuple):
@@ -86,6 +89,7 @@ def mlp(
     up: Matrix,
     down: Matrix,
     activation: int,
+    level: np.float32,
     scratch: Scratch,
     x: np.ndarray,
     out: np.ndarray,
@@ -98,17 +102,19 @@ def mlp(
     if len(mask):
         count = 0
         for neuron in range(start, stop):
-            scratch.live[len(x) + count] = neuron  # the gate's own list of live inputs goes in front
+            scratch.live[len(x) + count] = neuron  # the lists of live inputs go in front
             count += mask[neuron]
         wanted = scratch.live[len(x) : len(x) + count]
     _normalise(norm, x, scratch.normed)
     _project(gate, wanted, scratch.normed, hidden, scratch)
-    _activate(activation, wanted, hidden)
-    live = _nonzero(hidden, wanted, scratch)
+    _activate(activation, level, wanted, hidden)
+    live = wanted if up.in_out else _nonzero(hidden, wanted, np.float32(0), scratch)
     if len(up.weight):
-        _pick_outputs(up.weight, up.bias, live, scratch.normed, scratch.second, len(scratch.shares))
+        _project(up, live, scratch.normed, scratch.second, scratch)
         for neuron in live:
-            hidden[neuron] *= scratch.second[neuron]
+            factor = scratch.second[neuron]
+            hidden[neuron] *= max(factor, np.float32(0)) if activation == DRELU else factor
+    live = _nonzero(hidden, live, down.threshold, scratch)
     _skip_inputs(down.weight, down.bias[: 0 if start else len(x)], live, hidden, scratch.normed, scratch.shares)
     _add(scratch.normed, out)
 
@@ -123,7 +129,7 @@ def head(norm: Norm, matrix: Matrix, scratch: Scratch, x: np.ndarray, logits: np
 def _project(matrix: Matrix, outputs: np.ndarray, x: np.ndarray, y: np.ndarray, scratch: Scratch) -> None:
     """Compute at least the listed `outputs`, in the way that the matrix's layout allows."""
     if matrix.in_out:
-        inputs = _nonzero(x, scratch.every[: len(matrix.weight)], scratch)
+        inputs = _nonzero(x, scratch.every[: len(matrix.weight)], matrix.threshold, scratch)
         _skip_inputs(matrix.weight, matrix.bias, inputs, x, y, scratch.shares)
     else:
         _pick_outputs(matrix.weight, matrix.bias, outputs, x, y, len(scratch.shares))
@@ -177,12 +183,14 @@ def _share(rows: np.ndarray, thread: int, threads: int) -> np.ndarray:
 
 
 @njit
-def _nonzero(x: np.ndarray, among: np.ndarray, scratch: Scratch) -> np.ndarray:
+def _nonzero(x: np.ndarray, among: np.ndarray, threshold: np.float32, scratch: Scratch) -> np.ndarray:
+    """Zero what is under the threshold, and list the rest. `among` may be the previous list."""
     # No branch on the value: it would be mispredicted half of the time.
     count = 0
     for index in among:
-        scratch.live[count] = index
-        count += (x[index] != 0) | scratch.dense
+        value = np.float32(0) if abs(x[index]) < threshold else x[index]
+        x[index], scratch.live[count] = value, index
+        count += (value != 0) | scratch.dense
     return scratch.live[:count]
 
 
@@ -234,11 +242,13 @@ def _softmax(scores: np.ndarray, slots: np.ndarray, scale: np.float32) -> None:
 
 
 @njit
-def _activate(activation: int, neurons: np.ndarray, x: np.ndarray) -> None:
+def _activate(activation: int, level: np.float32, neurons: np.ndarray, x: np.ndarray) -> None:
     for neuron in neurons:
         value = x[neuron]
-        if activation == RELU:
-            x[neuron] = max(value, np.float32(0))
+        if activation in (RELU, SHIFTED, DRELU):  # only the second has a level
+            x[neuron] = max(value - level, np.float32(0))
+        elif activation == FAT:
+            x[neuron] = np.float32(0) if value < level else value
         elif activation == SILU:
             x[neuron] = value / (np.float32(1) + np.exp(-value))
         elif activation == GELU:

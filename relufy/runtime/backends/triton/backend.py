@@ -1,11 +1,13 @@
-"""The two halves of the block as Triton launches: five a layer at stage 1, and six at stage 2."""
+"""The two halves of the block as Triton launches: five a layer at stage 1, six at stage 2, seven with thresholds."""
+
+from dataclasses import replace
 
 import torch
 
 from relufy.runtime.backends.reference import ReferenceBackend
 from relufy.runtime.backends.triton.launch import Launcher
 from relufy.runtime.cache import Cache
-from relufy.runtime.weights import Matrix, Weights
+from relufy.runtime.weights import Weights
 
 
 class TritonBackend:
@@ -17,7 +19,8 @@ class TritonBackend:
         self._launcher = Launcher(weights.manifest, device, dense, autotune)
         self._qkv = torch.zeros((shape.heads + 2 * shape.kv_heads) * shape.head_size, device=device)
         self._mixed = torch.zeros(shape.heads * shape.head_size, device=device)
-        self._gate, self._hidden = (torch.zeros(shape.neurons, device=device) for _ in range(2))
+        self._gate_and_up = torch.zeros(2, shape.neurons, device=device)
+        self._hidden = torch.zeros(shape.neurons, device=device)
         self._logits = torch.zeros(shape.vocab, device=device)
 
     def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
@@ -34,8 +37,9 @@ class TritonBackend:
         if len(x) > 1 or not neurons:
             return self._prefill.mlp(layer, x, out, neurons, mask)
         weights = self._weights.layers[layer]
-        self._launcher.fire(x[0], weights, self._gate, self._hidden, neurons, None if mask is None else mask[0])
-        down = Matrix(weights.down.weight, weights.down.bias if 0 in neurons else None, in_out=True)
+        allowed = None if mask is None else mask[0]
+        self._launcher.fire(x[0], weights, self._gate_and_up, self._hidden, neurons, allowed)
+        down = weights.down if 0 in neurons else replace(weights.down, bias=None)
         self._launcher.project(self._hidden, None, down, out[0], add=True, rows=neurons)
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:

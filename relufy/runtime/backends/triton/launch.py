@@ -45,6 +45,7 @@ class Launcher:
         rows = range(inputs) if rows is None else rows
         arguments |= {"INPUTS": inputs, "OUTPUTS": outputs, "start": rows.start, "stop": rows.stop}
         arguments |= {"parts": self._parts, "arrivals": self._arrivals, "DENSE": self._dense}
+        arguments["threshold"] = float(matrix.threshold)
         self._launch(
             products.skip_inputs,
             lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]),
@@ -56,21 +57,22 @@ class Launcher:
         self,
         x: torch.Tensor,
         layer: Layer,
-        gate_outputs: torch.Tensor,
+        outputs: torch.Tensor,
         y: torch.Tensor,
         neurons: range,
         mask: torch.Tensor | None,
     ) -> None:
-        """Set `y` to the input of `down`, for those `neurons`. `gate_outputs` is scratch memory."""
-        gate, up = layer.gate, layer.up
-        if gate.in_out:
-            self.project(x, layer.mlp_norm, gate, gate_outputs)
-        arguments = self._normed(x, layer.mlp_norm) | {
-            "gate": None if gate.in_out else gate.weight,
-            "gate_bias": None if gate.in_out else gate.bias,
-            "gate_outputs": gate_outputs if gate.in_out else None,
-            "up": up and up.weight,
-            "up_bias": up and up.bias,
+        """Set `y` to the input of `down`, for those `neurons`. `outputs`, [2, neurons], is scratch memory."""
+        arguments = self._normed(x, layer.mlp_norm)
+        for name, matrix, scratch in (("gate", layer.gate, outputs[0]), ("up", layer.up, outputs[1])):
+            arguments |= {name: None, f"{name}_bias": None, f"{name}_outputs": None}
+            if matrix and matrix.in_out:
+                self.project(x, layer.mlp_norm, matrix, scratch)
+                arguments[f"{name}_outputs"] = scratch
+            elif matrix:
+                arguments |= {name: matrix.weight, f"{name}_bias": matrix.bias}
+        arguments |= {
+            "level": float(layer.level),
             "mask": mask,
             "y": y,
             "start": neurons.start,

@@ -49,6 +49,8 @@ def fire_neurons(
     gate_outputs: tl.tensor,
     up: tl.tensor,
     up_bias: tl.tensor,
+    up_outputs: tl.tensor,
+    level: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
     start: tl.tensor,
@@ -64,7 +66,7 @@ def fire_neurons(
 ) -> None:
     """The input of `down`, gate first: `up` is read for live neurons alone.
 
-    `gate` and `up` are [out, in]. A gate that skips its inputs has run already, and left `gate_outputs`.
+    `gate` and `up` are [out, in]. One that skips its inputs has run already, and left its outputs.
     """
     columns = tl.arange(0, triton.next_power_of_2(INPUTS))
     mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
@@ -79,9 +81,12 @@ def fire_neurons(
             hidden = _dot_rows(gate, gate_bias, rows, wanted, inputs, INPUTS)
         else:
             hidden = tl.load(gate_outputs + rows, wanted, 0.0)
-        hidden = tl.where(wanted, _activate(hidden, ACTIVATION), 0.0)
+        hidden = tl.where(wanted, _activate(hidden, level, ACTIVATION), 0.0)
         if up is not None:
-            hidden *= _dot_rows(up, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS)
+            factors = _dot_rows(up, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS)
+            hidden *= _activate(factors, 0.0, "relu") if ACTIVATION == "drelu" else factors
+        if up_outputs is not None:
+            hidden *= tl.load(up_outputs + rows, wanted, 0.0)
         tl.store(y + rows, hidden, rows < stop)
         first += PROGRAMS * ROWS
 
@@ -96,6 +101,7 @@ def skip_inputs(
     y: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
+    threshold: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     INPUTS: tl.constexpr,
@@ -120,6 +126,7 @@ def skip_inputs(
     total = tl.zeros([COLUMNS], tl.float32)
     while first < stop:
         rows = first + tl.arange(0, ROWS)
+        inputs = tl.where(tl.abs(inputs) < threshold, 0.0, inputs)
         live = rows < stop if DENSE else inputs != 0
         tile = _load_weights(weight, rows, live, columns, OUTPUTS)
         # The next inputs decide the next loads, so they travel together with this tile.
@@ -170,7 +177,7 @@ def _inputs(
     if norm_bias is not None:
         values += tl.load(norm_bias + indices, inside, 0.0)
     if RELU:
-        values = _activate(values, "relu")
+        values = _activate(values, 0.0, "relu")
     return values
 
 
@@ -196,9 +203,13 @@ def _dot_rows(
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    if ACTIVATION == "relu":
+def _activate(x: tl.tensor, level: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu" or ACTIVATION == "drelu":
         y = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN
+    elif ACTIVATION == "shifted-relu":
+        y = tl.where(x < level, 0.0, x - level)
+    elif ACTIVATION == "fatrelu":
+        y = tl.where(x < level, 0.0, x)
     elif ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
     elif ACTIVATION == "gelu":

@@ -1,0 +1,68 @@
+"""relufy evaluate"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from relufy.cli import options
+from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.counts import parse_count
+
+
+def evaluate(
+    model: options.Runnable,
+    baseline: Annotated[str | None, Option(metavar="MODEL", help="A model to compare with, like the original.")] = None,
+    data: options.Data = None,
+    text_column: options.TextColumn = None,
+    tokens: options.Tokens = "4096",
+    seq_len: options.SeqLen = None,
+    tasks: Annotated[list[str] | None, Option(help="lm-eval's tasks, or task files, with commas. May repeat.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Examples of each task. Default: all.")] = None,
+    backend: options.Backend = None,
+    dense: options.Dense = False,
+    autotune: options.Autotune = False,
+    max_context: options.MaxContext = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Measure quality. An export, or a checkpoint with --backend, goes through the runtime's decode kernels."""
+    count = parse_count(tokens)
+    names = [name.strip() for each in tasks or () for name in ([each] if Path(each).is_file() else each.split(","))]
+    runtime = {"backend": backend, "max_context": max_context, "dense": dense, "autotune": autotune}
+    from relufy.recipes.evaluate import evaluate
+
+    with showing_progress() as progress:
+        result = evaluate(
+            model,
+            baseline=baseline,
+            tasks=[name for name in names if name],
+            limit=limit,
+            data=data or ["self"],
+            text_column=text_column,
+            tokens=count,
+            seq_len=seq_len,
+            seed=seed or 0,
+            compute=options.compute_for(device, dtype, threads),
+            engine_options={"device": device, "dtype": dtype, "threads": threads} | runtime,
+            progress=progress,
+        )
+    (print_json if json else _describe)(result)
+
+
+def _describe(result: dict[str, Any]) -> None:
+    columns = {"model": ""} | ({"baseline": "baseline_"} if "ratio" in result else {})
+    rows = [("perplexity", *(f"{result[f'{key}perplexity']:,.2f}" for key in columns.values()))]
+    rows += [
+        (f"{task} {metric}", *(f"{result[f'{key}tasks'][task][metric]:.4f}" for key in columns.values()))
+        for task, metrics in result.get("tasks", {}).items()
+        for metric in metrics
+    ]
+    print_table((f"{result['tokens']:,} tokens, through {result['backend']}", *columns), rows)
+    if "ratio" in result:
+        print(f"Perplexity over the baseline's: {result['ratio']:.3f}x")
+        print(f"KL from the baseline: {result['kl']:.4f} nats a token")
+        print(f"Same likeliest token: {result['top1_agreement']:.1%}")

@@ -1,0 +1,93 @@
+"""evaluate: a model's perplexity and task scores, alone or beside a baseline's."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+from typing import Any
+
+from relufy.data.corpus import Corpus, window_length
+from relufy.data.windows import count_tokens
+from relufy.errors import UserError
+from relufy.hardware import Compute
+from relufy.measuring.compare import compare
+from relufy.measuring.scorers import Scorer, through_runtime, through_transformers
+from relufy.models.checkpoint import load_model
+from relufy.models.location import is_export
+from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.progress import Progress, silent
+from relufy.runtime.engine import Engine
+from relufy.runtime.outline import outline_of
+
+
+def evaluate(
+    name: str,
+    *,
+    baseline: str | None,
+    tasks: Sequence[str],
+    limit: int | None,
+    data: Sequence[str],
+    text_column: str | None,
+    tokens: int,
+    seq_len: int | None,
+    seed: int,
+    compute: Compute,
+    engine_options: dict[str, Any],
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """An export goes through the runtime, with `engine_options`. So does a checkpoint, if they name a way to run it."""
+    corpus = Corpus(name, data, text_column, seq_len)
+    in_runtime = is_export(name) or any(engine_options[key] for key in ("backend", "dense", "autotune"))
+    if in_runtime and not engine_options["max_context"]:
+        engine_options = engine_options | {"max_context": max(corpus.seq_len, outline_of(name).slots(None))}
+    if in_runtime and engine_options["max_context"] < corpus.seq_len:
+        raise UserError(f"--max-context is under the window of {corpus.seq_len} tokens. Raise it, or lower --seq-len.")
+    if baseline:
+        _check_comparable(name, baseline, corpus)
+    suite = _load_tasks(list(tasks), limit) if tasks else None
+    windows = corpus.read("held-out", tokens, seed, compute, progress)
+
+    models = {"": Engine.load(name, **engine_options) if in_runtime else load_model(name)}
+    if baseline and is_export(baseline):
+        slots = max(corpus.seq_len, outline_of(baseline).slots(None))
+        models["baseline_"] = Engine.load(baseline, **engine_options | {"max_context": slots})
+    elif baseline:
+        models["baseline_"] = load_model(baseline)
+    ours, *theirs = (_scorer(model, compute) for model in models.values())
+    result: dict[str, Any] = {
+        **compare(ours, theirs[0] if theirs else None, windows, progress),
+        "tokens": count_tokens(windows),
+        "backend": models[""].backend if in_runtime else "transformers",
+    }
+    for prefix in list(models) if suite else ():
+        result[f"{prefix}tasks"] = _task_scores(suite, models.pop(prefix), name, compute)
+    return result
+
+
+def _scorer(model: Any, compute: Compute) -> Scorer:
+    return through_runtime(model) if isinstance(model, Engine) else through_transformers(model, compute)
+
+
+def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
+    ours, theirs = outline_of(name).shape, outline_of(baseline).shape
+    window_length(theirs.context, corpus.seq_len)
+    known = corpus.tokenizer is not None and has_tokenizer(baseline)
+    if ours.vocab != theirs.vocab or (known and load_tokenizer(baseline).get_vocab() != corpus.tokenizer.get_vocab()):
+        raise UserError(f"--baseline {baseline} has another vocabulary than {name}, so their odds cannot be compared.")
+
+
+def _load_tasks(names: list[str], limit: int | None) -> Any:
+    if not find_spec("lm_eval"):
+        raise UserError("--tasks needs lm-eval. Install relufy with its `tasks` extra, or `pip install lm-eval`.")
+    from relufy.measuring.tasks import Tasks
+
+    return Tasks(names, limit)
+
+
+def _task_scores(suite: Any, model: Any, name: str, compute: Compute) -> dict[str, dict[str, float]]:
+    """Tasks make thousands of short requests, so a checkpoint goes to the device whole, and back after."""
+    if isinstance(model, Engine):
+        return suite.scores(model, load_tokenizer(name))
+    for weight in model.parameters():  # `to` would round the RoPE frequencies too
+        weight.data = weight.data.to(compute.dtype)
+    scores = suite.scores(model.to(compute.device), load_tokenizer(name))
+    model.cpu()
+    return scores

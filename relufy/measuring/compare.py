@@ -1,0 +1,42 @@
+"""Perplexity, and how far a model is from a baseline on the same text."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from relufy.data.windows import count_tokens
+from relufy.measuring.loss import CHUNK_TOKENS, perplexity
+from relufy.measuring.scorers import Scorer
+from relufy.progress import Progress
+
+
+def compare(
+    model: Scorer, baseline: Scorer | None, windows: Sequence[torch.Tensor], progress: Progress
+) -> dict[str, float]:
+    """`kl` is from the baseline to the model, in nats a token."""
+    sums: Any = Counter()
+    for done, ids in enumerate(windows):
+        progress("Evaluating", done, len(windows))
+        chunks = zip(
+            ids[1:, None].split(CHUNK_TOKENS), model(ids), baseline(ids) if baseline else repeat(None), strict=False
+        )
+        for targets, ours, theirs in chunks:
+            sums["loss"] -= ours.gather(1, targets).sum().item()
+            if theirs is not None:
+                sums["baseline"] -= theirs.gather(1, targets).sum().item()
+                sums["kl"] += (theirs.exp() * (theirs - ours)).sum().item()
+                sums["same"] += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
+    progress("Evaluating", len(windows), len(windows))
+    predictions = count_tokens(windows) - len(windows)
+    found = {"perplexity": perplexity(sums["loss"], predictions)}
+    if not baseline:
+        return found
+    return found | {
+        "baseline_perplexity": perplexity(sums["baseline"], predictions),
+        "ratio": perplexity(sums["loss"] - sums["baseline"], predictions),
+        "kl": sums["kl"] / predictions,
+        "top1_agreement": sums["same"] / predictions,
+    }

@@ -1,0 +1,31 @@
+"""A model's logits for given text: through transformers, or token by token through the runtime's decode kernels."""
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import torch
+
+from relufy.hardware import Compute
+from relufy.measuring.loss import CHUNK_TOKENS, logits_in_chunks
+from relufy.models.offload import computing_on
+from relufy.runtime.engine import Engine
+
+
+class Scorer(Protocol):
+    def __call__(self, ids: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The log-odds of each id but the first, [tokens, vocab], in chunks of CHUNK_TOKENS."""
+
+
+def through_transformers(model: Any, compute: Compute) -> Scorer:
+    def log_odds(ids: torch.Tensor) -> Iterator[torch.Tensor]:
+        chunks = logits_in_chunks(model, ids[None].to(compute.device))
+        for _ in range(0, len(ids) - 1, CHUNK_TOKENS):
+            with computing_on(model, compute):  # never across a yield, since it switches gradients off
+                logits, _ = next(chunks)
+            yield logits.log_softmax(-1).cpu()
+
+    return log_odds
+
+
+def through_runtime(engine: Engine) -> Scorer:
+    return lambda ids: (chunk.log_softmax(-1) for chunk in engine.logits(ids[:-1].tolist()).split(CHUNK_TOKENS))

@@ -1,0 +1,59 @@
+"""The loss at the head, against the next token and a teacher's odds, without ever holding a whole batch's logits."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from relufy.measuring.loss import CHUNK_TOKENS
+
+
+class Head(NamedTuple):
+    states: torch.Tensor  # [tokens, width]
+    weight: torch.Tensor  # [vocab, width]
+
+    def log_odds(self, rows: slice) -> torch.Tensor:
+        return (self.states[rows] @ self.weight.T).log_softmax(-1, dtype=torch.float32)
+
+
+def head_loss(student: Head, teacher: Head | None, targets: torch.Tensor, distill: float) -> tuple[torch.Tensor, ...]:
+    """Summed over the tokens: the mix of the other two, which alone has a gradient; cross-entropy; KL."""
+    return _HeadLoss.apply(*student, teacher, targets, distill)
+
+
+class _HeadLoss(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist. Recomputing them would double the head's cost."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        states: torch.Tensor,
+        weight: torch.Tensor,
+        teacher: Head | None,
+        targets: torch.Tensor,
+        distill: float,
+    ) -> tuple[torch.Tensor, ...]:
+        to_states = torch.empty_like(states)
+        to_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
+        entropy, kl = (states.new_zeros((), dtype=torch.float32) for _ in range(2))
+        for start in range(0, len(states), CHUNK_TOKENS):
+            rows = slice(start, start + CHUNK_TOKENS)
+            log_odds = Head(states, weight).log_odds(rows)
+            next_tokens = torch.arange(len(log_odds), device=states.device), targets[rows]
+            entropy -= log_odds[next_tokens].sum()
+            to_logits = log_odds.exp()
+            to_logits[next_tokens] -= 1 - distill
+            if teacher:
+                taught = teacher.log_odds(rows)
+                log_ratio = log_odds.sub_(taught)
+                to_logits.sub_(taught.exp_(), alpha=distill)
+                kl -= log_ratio.mul_(taught).sum()
+            to_states[rows] = to_logits @ weight
+            if to_weight is not None:
+                to_weight += to_logits.T @ states[rows]
+        context.save_for_backward(to_states, to_weight)
+        context.mark_non_differentiable(entropy, kl)
+        return (1 - distill) * entropy + distill * kl, entropy, kl
+
+    @staticmethod
+    def backward(context: Any, scale: torch.Tensor, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return *(None if gradient is None else gradient * scale for gradient in context.saved_tensors), None, None, None

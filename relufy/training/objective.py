@@ -1,0 +1,56 @@
+"""What fine-tuning lowers: next-token loss, the distance from a teacher, and the penalty that keeps zeros."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from relufy.models.families import family_of
+from relufy.training.head_loss import Head, head_loss
+from relufy.training.penalty import density
+from relufy.training.settings import Settings
+
+
+class Objective(nn.Module):
+    def __init__(self, student: Any, teacher: Any, settings: Settings) -> None:
+        super().__init__()
+        self.student, self.teacher, self._settings = student, teacher, settings
+        self._densities: list[torch.Tensor] | None = None
+        if settings.sparsity:
+            family = family_of(student.config)
+            for block in family.blocks_of(student):
+                block.get_submodule(family.activation).register_forward_hook(self._note_density)
+
+    def forward(self, ids: torch.Tensor, strength: float) -> tuple[torch.Tensor, ...]:
+        """Summed over each id but a row's first: the whole loss, then cross-entropy and KL alone."""
+        settings, taught, wanted = self._settings, None, []
+        if self.teacher is not None:
+            with torch.no_grad():
+                taught, wanted = self._run(self.teacher, ids)
+        self._densities = densities = []
+        head, found = self._run(self.student, ids)
+        self._densities = None
+        loss, entropy, kl = head_loss(head, taught, ids[:, 1:].flatten(), settings.distill)
+        for ours, theirs in zip(found, wanted, strict=True):
+            errors = (ours.float() - theirs).square().sum(-1) / theirs.float().square().sum(-1).clamp(min=1e-12)
+            loss = loss + settings.match / len(found) * errors[:, :-1].sum()
+        for each in densities if strength else ():
+            loss = loss + strength / len(densities) * each.view_as(ids)[:, :-1].sum()
+        return loss, entropy, kl
+
+    def _run(self, model: Any, ids: torch.Tensor) -> tuple[Head, list[torch.Tensor]]:
+        """The head's input, and every block's output if those are to be matched."""
+        outputs: list[torch.Tensor] = []
+        hooks = [
+            block.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
+            for block in (family_of(model.config).blocks_of(model) if self._settings.match else ())
+        ]
+        states = model.base_model(input_ids=ids, use_cache=False)[0]
+        for hook in hooks:
+            hook.remove()
+        return Head(states[:, :-1].flatten(0, 1), model.get_output_embeddings().weight), outputs
+
+    def _note_density(self, activation: nn.Module, inputs: object, output: torch.Tensor) -> None:
+        found = density(output)  # also when gradient checkpointing repeats the block, which must do the same work
+        if self._densities is not None:
+            self._densities.append(found)

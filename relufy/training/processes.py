@@ -1,0 +1,49 @@
+"""The processes of a run, on one machine or many, as accelerate finds them."""
+
+import gc
+import os
+from collections.abc import Sequence
+
+import torch
+from accelerate import Accelerator, DistributedType
+
+from relufy.errors import UserError
+from relufy.hardware import Compute
+
+_PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+class Processes:
+    def __init__(self, compute: Compute, fsdp: bool) -> None:
+        # `accelerate launch --use_fsdp` asks for what sharding.py does. Left set, the model would be wrapped twice.
+        fsdp |= os.environ.pop("ACCELERATE_USE_FSDP", "").lower() == "true"
+        if compute.dtype == torch.float16 and (fsdp or compute.device.type == "cpu"):
+            raise UserError("Training in float16 needs a GPU, and no FSDP. Use --dtype bfloat16 or float32.")
+        if compute.device.index is not None:
+            torch.cuda.set_device(compute.device)
+        self.accelerator = Accelerator(cpu=compute.device.type == "cpu", mixed_precision=_PRECISIONS[compute.dtype])
+        kind = self.accelerator.distributed_type
+        if kind not in (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU):
+            raise UserError(f"finetune does not support {kind.value}. Use one process, DDP or FSDP.")
+        self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
+        self.device, self.main = self.accelerator.device, self.accelerator.is_main_process
+        self.sharded = fsdp and self.count > 1
+
+    def total(self, values: Sequence[float]) -> list[float]:
+        """Each value, summed over the processes. All must call this."""
+        return self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.device), "sum").tolist()
+
+    def placed(self, value: float) -> list[float]:
+        """A list whose `total` holds every process's value."""
+        return [value * (rank == self.rank) for rank in range(self.count)]
+
+    def keep(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """What is gathered for a save stays in the memory of the main process alone."""
+        return tensor if self.main else None
+
+    def finish(self) -> None:
+        # DDP must go before its process group. As the last owner, it would join gloo's threads while it holds the GIL,
+        # and hang if one of them still has a tensor to free.
+        self.accelerator.free_memory()
+        gc.collect()
+        self.accelerator.end_training()

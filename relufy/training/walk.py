@@ -1,0 +1,83 @@
+"""Taking text through a model one block at a time, so that only one block is ever on the device, and in fp32."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from relufy.data.windows import batches, count_tokens
+from relufy.hardware import Compute
+from relufy.models.families import family_of
+from relufy.models.offload import computing_on
+
+BATCH_TOKENS = 1024
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the module of interest."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Some windows, as `rows` of the text's hidden states, with the rest of a block's arguments (positions, mask)."""
+
+    rows: slice
+    ids: torch.Tensor
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
+
+    def through(self, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
+        """From and to [tokens, width]."""
+        output = block(hidden.to(self.device).unflatten(0, self.ids.shape), *self.args, **self.kwargs)
+        return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
+
+    def input_of(self, module: nn.Module, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
+        with _stopping_at(module) as call:
+            self.through(block, hidden)
+        return call["args"][0].flatten(0, -2)
+
+
+def enter(model: Any, windows: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, list[Batch]]:
+    """The first block's input for every token, on the CPU, and the batches that it divides into."""
+    family = family_of(model.config)
+    hidden = torch.empty(count_tokens(windows), family.shape.width)
+    found, arguments, start = [], dict[torch.Size, Any](), 0
+    with computing_on(model, Compute(device, torch.float32)):
+        for ids in batches(windows, BATCH_TOKENS):
+            with _stopping_at(family.blocks_of(model)[0]) as call:
+                model.base_model(input_ids=ids.to(device), use_cache=False)
+            rows = slice(start, start := start + ids.numel())
+            hidden[rows] = call["args"][0].flatten(0, 1)
+            args, kwargs = arguments.setdefault(ids.shape, (call["args"][1:], call["kwargs"]))
+            found.append(Batch(rows, ids, args, kwargs, device))
+    return hidden, found
+
+
+def spread(batches: list[Batch], tokens: int) -> list[Batch]:
+    """Batches from all over the text, with at least `tokens` in all if it has as many."""
+    return batches[:: max(1, batches[-1].rows.stop // tokens)]
+
+
+@contextmanager
+def visiting(block: nn.Module, device: torch.device) -> Iterator[None]:
+    stored = next(block.parameters()).dtype
+    block.to(device, torch.float32)
+    yield
+    block.to("cpu", stored)
+
+
+@contextmanager
+def _stopping_at(module: nn.Module) -> Iterator[dict[str, Any]]:
+    """Abandon the forward pass inside as it calls `module`, and keep the arguments of that call."""
+    call: dict[str, Any] = {}
+
+    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call.update(args=args, kwargs=kwargs)
+        raise _Reached
+
+    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+        yield call
