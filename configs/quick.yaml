@@ -6,7 +6,7 @@ format_version: 1
 distill: 1
 match: 40
 train: mlp
-lr_scale: 2.5
+lr_scale: 1.5
 batch_tokens: 1024
 # Left alone, training would buy quality with zeros.
 sparsity: 0.605

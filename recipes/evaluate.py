@@ -36,21 +36,20 @@ def evaluate(
     """An export goes through the runtime, with `engine_options`. So does a checkpoint, if they name a way to run it."""
     corpus = Corpus(name, data, text_column, seq_len)
     in_runtime = is_export(name) or any(engine_options[key] for key in ("backend", "dense", "autotune"))
-    if in_runtime and not engine_options["max_context"]:
-        engine_options = engine_options | {"max_context": max(corpus.seq_len, outline_of(name).slots(None))}
-    if in_runtime and engine_options["max_context"] < corpus.seq_len:
+    if (engine_options["max_context"] or corpus.seq_len) < corpus.seq_len:
         raise UserError(f"--max-context is under the window of {corpus.seq_len} tokens. Raise it, or lower --seq-len.")
     if baseline:
         _check_comparable(name, baseline, corpus)
     suite = _load_tasks(list(tasks), limit) if tasks else None
     windows = corpus.read("held-out", tokens, seed, compute, progress)
 
-    models = {"": Engine.load(name, **engine_options) if in_runtime else load_model(name)}
-    if baseline and is_export(baseline):
-        slots = max(corpus.seq_len, outline_of(baseline).slots(None))
-        models["baseline_"] = Engine.load(baseline, **engine_options | {"max_context": slots})
-    elif baseline:
-        models["baseline_"] = load_model(baseline)
+    def load_engine(path: str) -> Engine:
+        slots = engine_options["max_context"] or max(corpus.seq_len, outline_of(path).slots(None))
+        return Engine.load(path, **dict(engine_options, max_context=slots))
+
+    models = {"": load_engine(name) if in_runtime else load_model(name)}
+    if baseline:
+        models["baseline_"] = load_engine(baseline) if is_export(baseline) else load_model(baseline)
     ours, *theirs = (_scorer(model, compute) for model in models.values())
     result: dict[str, Any] = {
         **compare(ours, theirs[0] if theirs else None, windows, progress),
@@ -69,8 +68,8 @@ def _scorer(model: Any, compute: Compute) -> Scorer:
 def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
     ours, theirs = outline_of(name).shape, outline_of(baseline).shape
     window_length(theirs.context, corpus.seq_len)
-    known = corpus.tokenizer is not None and has_tokenizer(baseline)
-    if ours.vocab != theirs.vocab or (known and load_tokenizer(baseline).get_vocab() != corpus.tokenizer.get_vocab()):
+    words = [load_tokenizer(each).get_vocab() for each in (name, baseline) if has_tokenizer(each)]
+    if ours.vocab != theirs.vocab or any(each != words[0] for each in words):
         raise UserError(f"--baseline {baseline} has another vocabulary than {name}, so their odds cannot be compared.")
 
 

@@ -82,11 +82,12 @@ def _train(
 ) -> None:
     name, history, accelerator = config.name_or_path, history_of(config), processes.accelerator
     corpus, teacher = Corpus(name, settings.data, settings.text_column, settings.seq_len), _teacher(config, settings)
+    lanes = read_run(out)["lanes"] if resuming else processes.count * math.ceil(LANES / processes.count)
     identity = settings.identity() | {
         "model_files": fingerprint(name),
         "teacher_files": teacher and fingerprint(teacher),
         "data_files": _data_fingerprint(corpus),
-        "lanes": read_run(out)["lanes"] if resuming else processes.count * math.ceil(LANES / processes.count),
+        "lanes": lanes,
     }
     if resuming:
         check_same_run(out, identity)
@@ -100,7 +101,7 @@ def _train(
         settings = settings.model_copy(update={"sparsity": None})
     with accelerator.main_process_first():
         sources = corpus.shards("train", settings.tokens, settings.seed, compute, progress, shuffle=True)
-    windows = Windows(corpus.streams(sources, identity["lanes"]), corpus.seq_len, processes)
+    windows = Windows(corpus.streams(sources, lanes), corpus.seq_len, processes)
 
     torch.manual_seed(settings.seed)
     student = Student(load_without_plan(name), settings, compute.dtype)

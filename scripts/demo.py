@@ -27,18 +27,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
-    parser.add_argument("--repair-tokens", default="16k")
-    parser.add_argument("--tune-tokens", default="16k")
+    parser.add_argument("--activation", default="threshold", help="or relu, which needs far more --tokens")
+    parser.add_argument("--tokens", "--repair-tokens", default="8k", help="for the levels, or for repair")
+    parser.add_argument("--tune-tokens", help="also fine-tune, on this many")
     parser.add_argument("--runs", type=int, default=3, help="timed generations of each model")
     args = parser.parse_args()
-    converted, tuned, export = (args.out / name for name in ("converted", "tuned", "export"))
+    model, export = args.out / "converted", args.out / "export"
 
-    first = relufy("convert", args.model, "--out", converted, "--tokens", args.repair_tokens, "--overwrite")
-    relufy("finetune", converted, "--out", tuned, "--data", "self", "--tokens", args.tune_tokens, "--overwrite")
-    last = relufy("measure-sparsity", tuned, "--tokens", first["held_out_tokens"])
-    relufy("export", tuned, "--out", export, "--overwrite")
+    relufy(
+        "convert", args.model, "--out", model, "--activation", args.activation, "--tokens", args.tokens, "--overwrite"
+    )
+    if args.tune_tokens:
+        tuning = ["--config", "quick", "--data", "self", "--tokens", args.tune_tokens, "--overwrite"]
+        relufy("finetune", model, "--out", model := args.out / "tuned", *tuning)
+    zeros = relufy("measure-sparsity", model, "--tokens", 1024)
+    quality = relufy("evaluate", model, "--baseline", args.model)
+    relufy("export", model, "--out", export, "--overwrite")
     generate = ["--prompt", PROMPT, "--max-new-tokens", 64, "--temperature", 0.7, "--seed", 0, "--ignore-eos"]
-    turns = [[relufy("run", model, *generate) for model in (args.model, export)] for _ in range(args.runs)]
+    turns = [[relufy("run", each, *generate) for each in (args.model, export)] for _ in range(args.runs)]
 
     for label, run in zip(("Before", "After"), turns[0], strict=True):
         print(f"\n{label}: {PROMPT}{run['text']}")
@@ -46,15 +52,12 @@ def main() -> None:
     print_table(
         ("", "before", "after"),
         [
-            ("zeros at down", f"{first['sparsity_before']['down']:.0%}", f"{last['sparsity']['down']:.0%}"),
-            ("perplexity", f"{first['perplexity_before']:.1f}", f"{last['perplexity']:.1f}"),
+            ("weights read", "100%", f"{zeros['weights_read']:.0%}"),
+            ("perplexity", f"{quality['baseline_perplexity']:.1f}", f"{quality['perplexity']:.1f}"),
             ("tokens/s", *(f"{speed:.1f}" for speed in speeds)),
         ],
     )
-    print(
-        f"Perplexity is on held-out samples of the original model; after repair alone, {first['perplexity_after']:.1f}."
-    )
-    print("More tokens win back more of it: see docs/guide.md.")
+    print("Perplexity is on held-out samples of the original. For other routes, see docs/routes.md.")
 
 
 if __name__ == "__main__":

@@ -62,4 +62,4 @@ def test_the_demo_runs_through(checkpoint, tmp_path):
     sizes = ["--repair-tokens", "1k", "--tune-tokens", "1k", "--runs", "1"]
     command = [sys.executable, ROOT / "scripts/demo.py", "--model", checkpoint(), "--out", tmp_path, *sizes]
     shown = subprocess.check_output(command, text=True)
-    assert all(words in shown for words in ("After: The best way", "zeros at down", "perplexity", "tokens/s"))
+    assert all(words in shown for words in ("After: The best way", "weights read", "perplexity", "tokens/s"))

@@ -23,11 +23,11 @@ class Objective(nn.Module):
 
     def forward(self, ids: torch.Tensor, strength: float) -> tuple[torch.Tensor, ...]:
         """Summed over each id but a row's first: the whole loss, then cross-entropy and KL alone."""
-        settings, taught, wanted = self._settings, None, []
+        settings, taught, wanted = self._settings, None, list[torch.Tensor]()
         if self.teacher is not None:
             with torch.no_grad():
                 taught, wanted = self._run(self.teacher, ids)
-        self._densities = densities = []
+        self._densities = densities = list[torch.Tensor]()
         head, found = self._run(self.student, ids)
         self._densities = None
         loss, entropy, kl = head_loss(head, taught, ids[:, 1:].flatten(), settings.distill)

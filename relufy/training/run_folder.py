@@ -27,7 +27,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     """What decides the run's result. A setting that is newer than the run was at its default."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
-    return Settings().identity() | {"lanes": 1} | stored
+    return Settings.model_validate({}).identity() | {"lanes": 1} | stored
 
 
 def check_same_run(folder: Path, identity: dict[str, Any]) -> None:

@@ -56,7 +56,7 @@ def test_a_missing_empty_or_cut_off_file_is_named(cli, export, name, kept):
     ("edit", "cause"),
     [
         (lambda manifest: manifest.update(format="other"), "not the manifest of a relufy export"),
-        (lambda manifest: manifest.update(format_version=2), "format version 2"),
+        (lambda manifest: manifest.update(format_version=99), "format version 99"),
         (lambda manifest: manifest.pop("layouts"), "damaged"),
         (lambda manifest: manifest.update(rope_frequencies=[1.0] * 6), "damaged"),
         (lambda manifest: manifest["shape"].update(kv_heads=4), "damaged"),

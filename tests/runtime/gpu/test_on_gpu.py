@@ -26,17 +26,17 @@ def test_many_programs_give_the_same_bits_on_every_run(cli, tmp_path, stage):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_convert_and_measure_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path, monkeypatch, family):
-    original, run, on_gpu = checkpoint(family), repair._BlockRepair.run, []
+    original, run, on_gpu = checkpoint(family), repair._Walk.repair, []
     data = ["--data", text_file, "--tokens", 4096]
     expected = cli("measure-sparsity", checkpoint(family, 2), *data, "--device", "cpu")
     earlier = []
 
-    def watched(self, rules):
-        on_gpu.append([next(block.parameters()).is_cuda for block in (*earlier, self.student)])
-        earlier.append(self.student)
-        run(self, rules)
+    def watched(self, block, rules):
+        earlier.append(block)
+        on_gpu.append([next(each.parameters()).is_cuda for each in earlier])
+        return run(self, block, rules)
 
-    monkeypatch.setattr(repair._BlockRepair, "run", watched)
+    monkeypatch.setattr(repair._Walk, "repair", watched)
     cli("convert", original, "--out", tmp_path, "--stage", 2, *data, *CUDA)
     found = cli("measure-sparsity", tmp_path, *data, *CUDA)
     assert on_gpu == [[True], [False, True]]
@@ -44,7 +44,16 @@ def test_convert_and_measure_agree_with_the_cpu(cli, checkpoint, text_file, tmp_
     assert found["sparsity"] == pytest.approx(expected["sparsity"], abs=0.01)
 
 
-@pytest.mark.parametrize("options", [[], ["--lora"], ["--dtype", "float16"]], ids=str)
+def test_thresholds_and_evaluate_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path):
+    data = ["--data", text_file, "--tokens", 4096]
+    cli("convert", checkpoint(), "--out", tmp_path, "--activation", "threshold", *data, *CUDA)
+    expected = cli("evaluate", checkpoint("llama", 1, activation="threshold"), *data, "--device", "cpu")
+    assert cli("evaluate", tmp_path, *data, *CUDA)["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--lora"], ["--dtype", "float16"], ["--set", "distill=0.2", "--set", "match=1"]], ids=str
+)
 def test_finetune_learns(cli, checkpoint, text_file, tmp_path, options):
     pytest.importorskip("pydantic")
     start, data = checkpoint("llama", 1), ["--data", text_file, "--tokens", 8192]

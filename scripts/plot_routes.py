@@ -1,0 +1,31 @@
+"""Draw docs/routes.svg from the table in docs/routes.md. Needs the plots extra."""
+
+import re
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parent.parent / "docs"
+# Model, route, ..., the share of the blocks' weights skipped, the perplexity over the original's.
+ROW = re.compile(r"^\| (\S+) \| ([^|]+) \|.* \| ([\d.]+)% \| ([\d.]+)x \|$", re.MULTILINE)
+
+
+def main() -> None:
+    axes = (figure := Figure(figsize=(7.5, 4.2), layout="constrained")).subplots()
+    models: dict[str, list[tuple[float, float]]] = {}
+    for model, route, skipped, ratio in ROW.findall((DOCS / "routes.md").read_text()):
+        models.setdefault(model, []).append(point := (float(skipped), float(ratio)))
+        axes.annotate(route, point, xytext=(7, -3), textcoords="offset points", fontsize=8)
+    for (model, points), marker in zip(models.items(), "os^", strict=False):
+        axes.scatter(*zip(*points, strict=True), marker=marker, label=f"SmolLM2-{model}")
+    axes.set(xlabel="Weights of the blocks that zeros skip, %", ylabel="Perplexity over the original's")
+    axes.set(xlim=(20, 60), ylim=(1, None))
+    axes.grid(alpha=0.3)
+    axes.legend()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "relufy"}):
+        figure.savefig(DOCS / "routes.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main()
