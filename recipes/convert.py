@@ -22,7 +22,7 @@ from relufy.progress import Progress, silent
 from relufy.runtime.translate import check_runnable
 from relufy.training.repair import Effort
 from relufy.training.repair import repair as swap_and_repair
-from relufy.training.thresholds import find_thresholds, spread_windows
+from relufy.training.thresholds import LEVEL_TOKENS, find_thresholds, spread_windows
 
 HELD_OUT_TOKENS = 2048
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8, THRESHOLD: 0.4}
@@ -52,14 +52,14 @@ def convert(
     rules = _new_rules(history.plan, stage, kind, sparsity)
     repair = repair and bool(rules) and kind != THRESHOLD
     reads = repair or ("down" in rules and kind in LEVELLED)
-    _check(
-        config,
-        stage,
-        kind,
-        rules,
-        repair,
-        unused_sparsity=bool(sparsity and kind not in LEVELLED and not passes * repair),
-    )
+    _check(config, stage, kind, rules, repair)
+    if sparsity and kind not in LEVELLED and not (repair and passes):
+        raise UserError(
+            f"--sparsity would do nothing here: {kind} has no level, and no repair pass will run. "
+            "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
+        )
+    if kind == THRESHOLD and list(data) == [SELF]:
+        tokens = min(tokens, LEVEL_TOKENS)  # sampling is slow, and more would go unused
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
     with open_output(out, name, overwrite=overwrite) as output:
         corpus = Corpus(name, data, text_column, seq_len)
@@ -108,7 +108,7 @@ def _new_rules(plan: Plan, stage: int, kind: str, sparsity: float | None) -> dic
     return at_norms | ({"down": Rule(kind)} if kind != plan.kind or (sparsity and kind in LEVELLED) else {})
 
 
-def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: bool, unused_sparsity: bool) -> None:
+def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: bool) -> None:
     name, family, history = config.name_or_path, family_of(config), history_of(config)
     has = history.plan.kind
     if has == THRESHOLD or (has == DRELU and kind != DRELU) or (kind == THRESHOLD and history.needs_relufy):
@@ -120,11 +120,6 @@ def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: b
         check_runnable(config)
     if kind == DRELU and not family.up:
         raise UserError(f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu.")
-    if unused_sparsity:
-        raise UserError(
-            f"--sparsity would do nothing here: {kind} has no level, and no repair pass will run. "
-            "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
-        )
     if family.post_norm and rules and (stage == 2 or repair or kind in LEVELLED):
         raise UserError(
             f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, levels nor "

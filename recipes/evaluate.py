@@ -45,7 +45,8 @@ def evaluate(
 
     def load_engine(path: str) -> Engine:
         slots = engine_options["max_context"] or max(corpus.seq_len, outline_of(path).slots(None))
-        return Engine.load(path, **dict(engine_options, max_context=slots))
+        options: dict[str, Any] = {**engine_options, "max_context": slots}
+        return Engine.load(path, **options)
 
     models = {"": load_engine(name) if in_runtime else load_model(name)}
     if baseline:
