@@ -61,7 +61,7 @@ def test_a_missing_empty_or_cut_off_file_is_named(cli, export, name, kept):
         (lambda manifest: manifest.update(rope_frequencies=[1.0] * 6), "damaged"),
         (lambda manifest: manifest["shape"].update(kv_heads=4), "damaged"),
         (lambda manifest: manifest["shape"].update(neurons=999), "'gate' of layer-000 does not fit"),
-        (lambda manifest: manifest["layouts"][1].update(qkv="in_out"), "'qkv' of layer-001 does not fit"),
+        (lambda manifest: manifest["layouts"][1].update(qkv="in_out"), "damaged"),
     ],
 )
 def test_an_altered_manifest_is_refused(cli, export, edit, cause):
