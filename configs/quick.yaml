@@ -4,9 +4,9 @@
 # vector to learn from at every layer, so their gradient is far less noisy than that of the odds alone.
 format_version: 1
 distill: 1
-match: 40
+match: 10
 train: mlp
-lr_scale: 1.5
+lr_scale: 0.4
 batch_tokens: 1024
 # Left alone, training would buy quality with zeros.
 sparsity: 0.605
