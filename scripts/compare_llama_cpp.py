@@ -21,7 +21,9 @@ from huggingface_hub import snapshot_download
 from relufy import Engine, load_model
 from relufy.data.corpus import Corpus
 from relufy.hardware import Compute, use_threads
+from relufy.measuring.compare import compare
 from relufy.measuring.cost import dense_multiply_adds, multiply_adds
+from relufy.measuring.scorers import through_runtime
 from relufy.measuring.survey import survey
 from relufy.models.checkpoint import load_config
 from relufy.models.families import family_of
@@ -90,11 +92,6 @@ def peak_megabytes(command: list[str]) -> float:
     return int(subprocess.check_output([sys.executable, "-c", probe, *command])) * 1024 / 1e6
 
 
-def kernel_perplexity(engine: Engine, windows: list[torch.Tensor]) -> float:
-    losses = [torch.nn.functional.cross_entropy(engine.logits(ids)[:-1], ids[1:], reduction="none") for ids in windows]
-    return torch.cat(losses).mean().exp().item()
-
-
 def race(folder: Path, gguf: Path, threads: int, prompts: torch.Tensor) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """Each contender's speeds, one a round, and the texts that relufy decoded."""
     sparse, dense = (Engine.load(folder, "cpu", threads=threads, dense=dense) for dense in (False, True))
@@ -159,7 +156,8 @@ def main() -> None:
             "llama_cpp": peak_megabytes(bench_command(gguf, threads, p=PREFILL_TOKENS, n=NEW_TOKENS)),
         }
         print("Measuring perplexity", file=sys.stderr)
-        perplexity = {"export_through_kernels": kernel_perplexity(Engine.load(folder, "cpu", threads=threads), windows)}
+        kernels = through_runtime(Engine.load(folder, "cpu", threads=threads))
+        perplexity = {"export_through_kernels": compare(kernels, None, windows, silent)["perplexity"]}
 
     model = load_model(args.checkpoint)
     quality = survey(model, windows, CPU, silent)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from relufy.models.families import Family, family_of
-from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Plan, Rule
+from relufy.models.plan import DRELU, FAT, RELU, SHIFTED, THRESHOLD, Plan, Rule
 
 
 class LevelledRelu(nn.Module):
@@ -35,8 +35,9 @@ def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Non
             block.set_submodule(family.activation, LevelledRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
             if rule.kind == DRELU:
                 family.readers(block, "up")[1].register_forward_hook(_relu_after)
-        else:
-            family.norm(block, site).register_forward_hook(_relu_after)
+    # A set, since Falcon-7B feeds both sites from one norm.
+    for norm in {family.norm(block, site) for site in ("qkv", "up") if rules.get(site) == RELU}:
+        norm.register_forward_hook(_relu_after)
 
 
 def zero_small(x: torch.Tensor, level: float) -> torch.Tensor:

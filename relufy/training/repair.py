@@ -81,9 +81,10 @@ class _Walk:
             self.refit_down(block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.shape.neurons))
             train_mlp(family, block, examples, effort.passes, effort.sparsity, self.generator)
             block.to(self.stored).float()  # so that the next block makes up for the rounding too
-        if levelled := effort.refit and effort.passes and rule and rule.kind in LEVELLED:
-            rules = rules | {"down": self.swap_activation(block, rules["down"])}  # descent has moved the gates
-        if levelled or (effort.refit and not effort.passes):
+            if rule and rule.kind in LEVELLED:  # descent has moved the gates
+                rules = rules | {"down": self.swap_activation(block, rule)}
+                self.refit_down(block, examples, self.batches)
+        elif effort.refit:
             self.refit_down(block, examples, self.batches)
         down = block.get_submodule(family.down)
         for batch in self.batches:

@@ -34,7 +34,10 @@ FRAGILE = 30
 
 def spread_windows(windows: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """As much as the levels need, from all over the text."""
-    count = max(1, LEVEL_TOKENS // len(windows[0]))
+    return _evenly(windows, max(1, LEVEL_TOKENS // len(windows[0])))
+
+
+def _evenly(windows: Sequence[torch.Tensor], count: int) -> list[torch.Tensor]:
     return list(windows[:: max(1, len(windows) // count)][:count])
 
 
@@ -44,7 +47,7 @@ def find_thresholds(
 ) -> Plan:
     """A plan that skips `sparsity` of the blocks' weights. The model is left as it is."""
     family = family_of(model.config)
-    trial = [window[:TRIAL_LENGTH] for window in windows[:: max(1, len(windows) // TRIAL_WINDOWS)][:TRIAL_WINDOWS]]
+    trial = [window[:TRIAL_LENGTH] for window in _evenly(windows, TRIAL_WINDOWS)]
     kl, curves = _try_sites(model, [window for window in trial if len(window) == len(trial[0])], device, progress)
     weights = torch.tensor([site_weights(family)[site] for site in SITES] * family.shape.layers, dtype=torch.float64)
     shares = allot(kl, curves, weights, sparsity).view(-1, len(SITES))

@@ -23,7 +23,7 @@ from relufy.training.student import Student
 class Trainer:
     def __init__(self, student: Student, teacher: Any, settings: Settings, processes: Processes) -> None:
         self.student, self._settings, self._processes = student, settings, processes
-        self._steering, self._taught = Steering(settings.sparsity or 0.0), teacher is not None
+        self._steering = Steering(settings.sparsity or 0.0)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
         if processes.sharded:
@@ -59,7 +59,7 @@ class Trainer:
         self._steering.observe(sparsity["down"], share_done)
         return {
             "loss": loss,
-            "kl": kl if self._taught else None,
+            "kl": kl if self._settings.taught else None,
             "lr": rate,
             "grad_norm": norm if math.isfinite(norm) else None,
             "sparsity": sparsity,
