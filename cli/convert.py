@@ -24,7 +24,7 @@ def convert(
         Option(help="The share of zeros at down, or for threshold, of the blocks' weights to skip. Like 0.4."),
     ] = None,
     repair: Annotated[bool, Option(help="Refit each changed block to the original.")] = True,
-    passes: Annotated[int, Option(min=0, help="Of training each block's MLP. 0 leaves least squares alone.")] = 2,
+    passes: Annotated[int, Option(min=0, help="Of training each block's MLP. 0 leaves least squares alone.")] = 4,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "32k",

@@ -69,11 +69,11 @@ def convert(
         if rules:
             if kind == THRESHOLD:
                 calibration = spread_windows(calibration)
-                plan = find_thresholds(model, calibration, float(sparsity or 0), compute.device, progress)
+                plan = find_thresholds(model, calibration, float(sparsity or 0), compute, progress)
                 apply_plan(model, plan)
             elif reads:
                 effort = Effort(sparsity, repair, passes, seed)
-                plan = swap_and_repair(model, rules, calibration, effort, compute.device, progress)
+                plan = swap_and_repair(model, rules, calibration, effort, compute, progress)
             else:
                 apply_plan(model, Plan((rules,) * family.shape.layers))
                 plan = Plan(tuple(old | rules for old in history.plan.layers))

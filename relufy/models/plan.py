@@ -20,13 +20,18 @@ class Rule:
     fatrelu       x where x >= level, in place of the activation
     drelu         ReLU in place of the activation, and on the output of `up` too
     threshold     the site's input where its size is at least the level. The activation stays
+
+    A threshold that `spares_first` leaves a text's first token whole. Every later token attends to it, and a few huge
+    values set its norms' scale, so that all its others would fall under any level.
     """
 
     kind: str
     level: float = 0.0
+    spares_first: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind} | ({"level": self.level} if self.kind in LEVELLED else {})
+        stored = {"kind": self.kind} | ({"level": self.level} if self.kind in LEVELLED else {})
+        return stored | ({"spares_first": True} if self.spares_first and self.kind == THRESHOLD else {})
 
     @property
     def sound(self) -> bool:
@@ -58,6 +63,10 @@ class Plan:
         """How far ReLU has gone. Thresholds bring none."""
         return 0 if self.kind in (None, THRESHOLD) else 2 if "qkv" in self.layers[0] else 1
 
+    @property
+    def spares_first(self) -> bool:
+        return any(rule.spares_first for rules in self.layers for rule in rules.values())
+
     def to_json(self) -> list[dict[str, Any]]:
         return [{site: rule.to_json() for site, rule in rules.items()} for rules in self.layers]
 
@@ -65,7 +74,8 @@ class Plan:
     def from_json(stored: Any, layers: int) -> "Plan":
         plan = Plan(tuple({site: Rule(**rule) for site, rule in dict(rules).items()} for rules in stored))
         kinds = [{site: rule.kind for site, rule in rules.items()} for rules in plan.layers]
-        sound = plan.to_json() == stored and all(rule.sound for rules in plan.layers for rule in rules.values())
+        every, spares = [rule for rules in plan.layers for rule in rules.values()], plan.spares_first
+        sound = plan.to_json() == stored and all(rule.sound and rule.spares_first == spares for rule in every)
         if not sound or not any(kinds == [known] * layers for known in _KNOWN):
             raise UserError(f"The model's plan is not one that this relufy knows for {layers} layers. Upgrade relufy.")
         return plan

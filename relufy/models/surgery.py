@@ -20,6 +20,22 @@ class LevelledRelu(nn.Module):
         return (x - level).relu() if self.rule.kind == SHIFTED else x.masked_fill(x < level, 0)
 
 
+class Thresholds:
+    """Pre-hooks for one block and its projections, which are not told their tokens' positions."""
+
+    def __init__(self) -> None:
+        self._later: torch.Tensor | None = None
+
+    def note_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._later = kwargs["position_ids"].expand(args[0].shape[:2]) > 0
+
+    def zero(self, level: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        (x,) = inputs
+        if self._later is None:
+            return zero_small(x, level)
+        return x.masked_fill((x.abs() < level) & self._later.reshape(*x.shape[:-1], 1), 0)
+
+
 def apply_plan(model: Any, plan: Plan) -> None:
     family = family_of(model.config)
     for block, rules in zip(family.blocks_of(model), plan.layers, strict=True):
@@ -27,10 +43,13 @@ def apply_plan(model: Any, plan: Plan) -> None:
 
 
 def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> None:
+    thresholds = Thresholds()
+    if any(rule.spares_first for rule in rules.values()):
+        block.register_forward_pre_hook(thresholds.note_positions, with_kwargs=True)
     for site, rule in rules.items():
         if rule.kind == THRESHOLD:
             for reader in family.readers(block, site):
-                reader.register_forward_pre_hook(partial(_threshold_before, rule.level))
+                reader.register_forward_pre_hook(partial(thresholds.zero, rule.level))
         elif site == "down":
             block.set_submodule(family.activation, LevelledRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
             if rule.kind == DRELU:
@@ -42,10 +61,6 @@ def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Non
 
 def zero_small(x: torch.Tensor, level: float) -> torch.Tensor:
     return x.masked_fill(x.abs() < level, 0)
-
-
-def _threshold_before(level: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-    return zero_small(inputs[0], level)
 
 
 def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:

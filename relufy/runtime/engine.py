@@ -4,7 +4,7 @@ import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -65,7 +65,9 @@ class Engine:
         with torch.inference_mode(False):  # the cache outlives whatever mode the caller is in
             cache = Cache(weights.manifest, slots, activations, target)
             kind = GraphDecoder if backend == "triton" else Decoder
-            decoder = kind(weights, cache, make_backend(backend, weights, cache, dense, autotune))
+            make = partial(make_backend, backend, cache=cache, dense=dense, autotune=autotune)
+            first = make(weights.without_thresholds()) if weights.manifest.history.plan.spares_first else None
+            decoder = kind(weights, cache, make(weights), first)
         decoder.decode(0, 0)
         if target.type == "cuda":
             decoder.prefill([0] * min(slots, 2))  # cuBLAS starts on its first product, which no prompt should wait for

@@ -27,14 +27,16 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
 class GraphDecoder(Decoder):
     """A step's inputs and results stay at fixed addresses on the device."""
 
-    def __init__(self, weights: Weights, cache: Cache, backend: Backend) -> None:
-        super().__init__(weights, cache, backend)
+    def __init__(self, weights: Weights, cache: Cache, backend: Backend, first: Backend | None = None) -> None:
+        super().__init__(weights, cache, backend, first)
         self._token, self._position, self._choice = (
             torch.zeros(1, dtype=torch.int64, device=self._device) for _ in range(3)
         )
         self._replay = capture(self._step, self._device)
 
     def decode(self, token: int, position: int) -> torch.Tensor:
+        if self._first and not position:
+            return super().decode(token, position)
         self._token.fill_(token)
         self._position.fill_(position)
         self._replay()
@@ -45,5 +47,5 @@ class GraphDecoder(Decoder):
         return int(self._choice)
 
     def _step(self) -> None:
-        self._logits = self.backend.logits(self._through_layers(self._token, self._position))
+        self._logits = self.backend.logits(self._through_layers(self.backend, self._token, self._position))
         torch.argmax(self._logits[: self.weights.manifest.usable_ids], 0, keepdim=True, out=self._choice)

@@ -1,7 +1,8 @@
 """A model's tensors in the runtime's layout, checked against its manifest."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -58,6 +59,16 @@ class Weights:
     def matrices(self) -> list[Matrix]:
         parts = [part for layer in self.layers for part in vars(layer).values()]
         return [self.head, *(part for part in parts if isinstance(part, Matrix))]
+
+    def without_thresholds(self) -> "Weights":
+        """The same tensors, for a token that the plan spares."""
+
+        def whole(layer: Layer) -> Layer:
+            matrices = {name: part for name, part in vars(layer).items() if isinstance(part, Matrix)}
+            changes: dict[str, Any] = {name: replace(matrix, threshold=0.0) for name, matrix in matrices.items()}
+            return replace(layer, **changes)
+
+        return replace(self, layers=[whole(layer) for layer in self.layers])
 
 
 def assemble(manifest: Manifest, fetch: Callable[[str], Tensors], device: torch.device) -> Weights:

@@ -1,7 +1,9 @@
 """Training one block's MLP, alone, to give the outputs that it should."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from torch import nn
 from relufy.errors import JobStopped
 from relufy.models.families import Family
 from relufy.training.penalty import Steering, density
+from relufy.training.walk import BATCH_TOKENS
 
 STEP_TOKENS = 256
 # Adam's rate, over a weight's size and times the root of the width: 0.022 of a weight on SmolLM2-135M, whose layers
@@ -16,11 +19,15 @@ STEP_TOKENS = 256
 RATE = 0.53
 FULL_RATE_STEPS = 128
 WARMUP = 0.05
+DOWN_RATE = 2
+# The share of a token's inputs that is taken from another token, afresh in each step. Without it, passes after the
+# second mostly learn the text by heart.
+MIXED = 0.1
 
 
 @dataclass(frozen=True)
 class Examples:
-    """A row for each token, on the CPU."""
+    """A row for each token."""
 
     inputs: torch.Tensor
     targets: torch.Tensor
@@ -34,28 +41,46 @@ def mlp_hidden(family: Family, block: nn.Module, inputs: torch.Tensor) -> tuple[
     return fired, fired * up[0](inputs) if up else fired
 
 
+def mlp_output(family: Family, block: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
+    return block.get_submodule(family.down)(mlp_hidden(family, block, inputs)[1])
+
+
+@torch.no_grad()
+def mixed_batches(
+    examples: Examples,
+    guide: Callable[[torch.Tensor], torch.Tensor],
+    passes: int,
+    device: torch.device,
+    generator: torch.Generator,
+) -> Iterator[Examples]:
+    """Tokens drawn singly from all over the text, and mixed. A target moves as far as the mixing moves `guide`."""
+    beyond_guide = examples.targets.clone()
+    for inputs, targets in zip(examples.inputs.split(BATCH_TOKENS), beyond_guide.split(BATCH_TOKENS), strict=True):
+        targets -= guide(inputs.to(device)).cpu()
+    for _ in range(passes):
+        for rows in torch.randperm(len(beyond_guide), generator=generator).split(STEP_TOKENS):
+            inputs = examples.inputs[rows]
+            inputs = inputs.where(torch.rand(inputs.shape, generator=generator) >= MIXED, inputs.roll(1, 0)).to(device)
+            yield Examples(inputs, beyond_guide[rows].to(device) + guide(inputs), examples.weights[rows].to(device))
+
+
 @torch.enable_grad()
-def train_mlp(
-    family: Family, block: nn.Module, examples: Examples, passes: int, floor: float | None, generator: torch.Generator
-) -> None:
-    """Tokens are drawn singly, from all over the text. The share of zeros at `down` is kept at `floor` or more."""
+def train_mlp(family: Family, block: nn.Module, batches: Iterator[Examples], steps: int, floor: float | None) -> None:
+    """The share of zeros at `down` is kept at `floor` or more."""
     *readers, down = *family.readers(block, "up"), *family.readers(block, "down")
-    device, tokens = next(down.parameters()).device, len(examples.inputs)
-    steps = passes * math.ceil(tokens / STEP_TOKENS)
     rate = RATE * math.sqrt(min(1, steps / FULL_RATE_STEPS) / family.shape.width)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": list(projection.parameters()), "lr": rate * family.matrix(projection).square().mean().sqrt().item()}
         for projection in (*readers, down)
     ]
+    groups[-1]["lr"] *= DOWN_RATE
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / (WARMUP * steps), (steps - step) / ((1 - WARMUP) * steps))
     )
-    draws = (rows for _ in range(passes) for rows in torch.randperm(tokens, generator=generator).split(STEP_TOKENS))
-    for step, rows in enumerate(draws):
-        inputs, targets, weights = (each[rows].to(device) for each in vars(examples).values())
-        fired, hidden = mlp_hidden(family, block, inputs)
-        error = ((down(hidden) - targets) * weights).square().mean()
+    for step, batch in enumerate(batches):
+        fired, hidden = mlp_hidden(family, block, batch.inputs)
+        error = ((down(hidden) - batch.targets) * batch.weights).square().mean()
         if not error.isfinite():
             raise JobStopped("Repair met an error that is not finite. Use --passes 0, which only refits.")
         live = hidden.count_nonzero().item() / hidden.numel()
@@ -63,7 +88,7 @@ def train_mlp(
             steering = Steering(floor or _default_floor(live))
         steering.observe(1 - live, step / steps)
         # Scaled by the error, so that one strength means the same in every layer.
-        penalty = steering.strength * error.detach() * (density(fired).mean() + 1e-6).log() if steering.strength else 0
+        penalty = steering.strength * error.detach() * density(fired).mean() if steering.strength else 0
         (error + penalty).backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,21 +1,24 @@
-"""An L1 penalty on the MLP's activations, with a strength that is steered to keep their zeros at a floor."""
+"""A capped L1 penalty on the MLP's activations, with a strength that is steered to keep their zeros at a floor."""
 
 from dataclasses import dataclass
 
 import torch
 
 # Of the controller: strength for each unit of missing zeros, at once and summed over the steps.
-PROPORTIONAL, INTEGRAL = 10.0, 0.5
-RAMP = 0.5
+PROPORTIONAL, INTEGRAL = 30.0, 1.5
+RAMP = 0.3
+CAP = 0.3
 
 
 def density(activations: torch.Tensor) -> torch.Tensor:
-    """For each token, the L1 norm over that of as many equal values with the same L2 norm.
+    """For each token, a smooth count of the live share: the L1 norm, with each value's part capped.
 
-    A plain L1 norm could be lowered without a single new zero, by shrinking the gate and growing `down`.
+    Without the cap, most of the penalty would fall on large values, which will never be zero. The cap follows the
+    token's root mean square, or shrinking the gate and growing `down` would lower the penalty without a new zero.
     """
-    values = activations.float().flatten(0, -2)
-    return values.sum(-1) / (values.square().sum(-1) * values.shape[-1]).clamp(min=1e-12).sqrt()
+    values = activations.flatten(0, -2)
+    size = torch.linalg.vector_norm(values, dim=-1, keepdim=True).clamp(min=1e-4) / values.shape[-1] ** 0.5
+    return (values / (CAP * size)).tanh().mean(-1).float()
 
 
 @dataclass

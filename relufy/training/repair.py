@@ -4,22 +4,25 @@ The swapped model (the student) is fed its own hidden states, so each block also
 """
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from relufy.hardware import Compute
 from relufy.models.families import Family, family_of
 from relufy.models.history import history_of
 from relufy.models.plan import FAT, LEVELLED, Plan, Rule
 from relufy.models.surgery import apply_rules
 from relufy.progress import Progress
-from relufy.training.descent import Examples, mlp_hidden, train_mlp
+from relufy.training.descent import STEP_TOKENS, Examples, mixed_batches, mlp_hidden, mlp_output, train_mlp
 from relufy.training.ridge import Ridge
-from relufy.training.walk import Batch, enter, spread, visiting
+from relufy.training.walk import Batch, enter, multiplying_in, spread, visiting
 
 # Where descent follows, least squares only has to give it a start.
 START_TOKENS_PER_NEURON = 8
@@ -40,16 +43,16 @@ def repair(
     rules: dict[str, Rule],
     windows: Sequence[torch.Tensor],
     effort: Effort,
-    device: torch.device,
+    compute: Compute,
     progress: Progress,
 ) -> Plan:
     """Add `rules` to every block, and refit its weights in place. Returns the plan, with the levels the text gave."""
     family, task = family_of(model.config), "Repairing" if effort.refit else "Finding levels"
     blocks, layers = family.blocks_of(model), list[dict[str, Rule]]()
-    walk = _Walk(family, *enter(model, windows, device), effort, model.dtype)
+    walk = _Walk(family, *enter(model, windows, compute.device), effort, model.dtype)
     for block, old in zip(blocks, history_of(model.config).plan.layers, strict=True):
         progress(task, len(layers), len(blocks))
-        with visiting(block, device):
+        with visiting(block, compute.device), multiplying_in(compute):
             layers.append(old | walk.repair(block, rules))
     progress(task, len(blocks), len(blocks))
     return Plan(tuple(layers))
@@ -74,21 +77,20 @@ class _Walk:
         for site in ("qkv", "o", "up") if at_norms and effort.refit else ():
             self.refit_readers(block, original, site)
 
-        examples = self.advance_to_mlp(block, original)
+        examples, unswapped = self.advance_to_mlp(block, original), copy.deepcopy(block) if at_norms else original
         if rule := rules.get("down"):
             rules = rules | {"down": self.swap_activation(block, rule)}
         if effort.refit and effort.passes:
             self.refit_down(block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.shape.neurons))
-            train_mlp(family, block, examples, effort.passes, effort.sparsity, self.generator)
+            self.descend(block, unswapped, examples)
             block.to(self.stored).float()  # so that the next block makes up for the rounding too
             if rule and rule.kind in LEVELLED:  # descent has moved the gates
                 rules = rules | {"down": self.swap_activation(block, rule)}
                 self.refit_down(block, examples, self.batches)
         elif effort.refit:
             self.refit_down(block, examples, self.batches)
-        down = block.get_submodule(family.down)
         for batch in self.batches:
-            self.student[batch.rows] += down(self.neurons(block, batch)).cpu()
+            self.student[batch.rows] += mlp_output(family, block, self.mlp_inputs[batch.rows].to(batch.device)).cpu()
         return rules
 
     def flip_channels(self, block: nn.Module, site: str) -> None:
@@ -140,14 +142,17 @@ class _Walk:
         apply_rules(self.family, block, {"down": rule})
         return rule
 
+    def descend(self, block: nn.Module, unswapped: nn.Module, examples: Examples) -> None:
+        passes, guide = self.effort.passes, partial(mlp_output, self.family, unswapped)
+        batches = mixed_batches(examples, guide, passes, self.batches[0].device, self.generator)
+        steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
+        train_mlp(self.family, block, batches, steps, self.effort.sparsity)
+
     def refit_down(self, block: nn.Module, examples: Examples, batches: list[Batch]) -> None:
         with self.refitting(self.family.readers(block, "down")) as add:
             for batch in batches:
-                targets, weights = (each[batch.rows].to(batch.device) for each in (examples.targets, examples.weights))
-                add(self.neurons(block, batch), targets, weights)
-
-    def neurons(self, block: nn.Module, batch: Batch) -> torch.Tensor:
-        return mlp_hidden(self.family, block, self.mlp_inputs[batch.rows].to(batch.device))[1]
+                inputs, targets, weights = (each[batch.rows].to(batch.device) for each in vars(examples).values())
+                add(mlp_hidden(self.family, block, inputs)[1], targets, weights)
 
     @contextmanager
     def refitting(self, projections: list[Any]) -> Iterator[Any]:
@@ -171,7 +176,7 @@ class _Walk:
 
 def _relative_to(wanted: torch.Tensor) -> torch.Tensor:
     """Each token's weight. Errors count relative to what is wanted, or the huge values of first tokens would rule."""
-    return wanted.shape[-1] ** 0.5 / wanted.norm(dim=-1, keepdim=True).clamp(min=1e-6)
+    return wanted.shape[-1] ** 0.5 / wanted.float().norm(dim=-1, keepdim=True).clamp(min=1e-6)
 
 
 @contextmanager

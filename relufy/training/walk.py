@@ -62,6 +62,12 @@ def spread(batches: list[Batch], tokens: int) -> list[Batch]:
     return batches[:: max(1, batches[-1].rows.stop // tokens)]
 
 
+def multiplying_in(compute: Compute) -> torch.autocast:
+    """Products in bf16, if that is asked for. fp16 would need its gradients scaled, so it gets fp32."""
+    # A cache would go on serving weights that have since changed.
+    return torch.autocast(compute.device.type, torch.bfloat16, compute.dtype == torch.bfloat16, cache_enabled=False)
+
+
 @contextmanager
 def visiting(block: nn.Module, device: torch.device) -> Iterator[None]:
     stored = next(block.parameters()).dtype

@@ -34,15 +34,16 @@ def test_the_chunked_loss_and_its_gradients_are_torchs(monkeypatch, distill):
 
 def test_density_by_hand():
     values = torch.tensor([[3.0, 4, 0, 0], [30, 40, 0, 0], [2, 2, 2, 2], [0, 0, 0, 0]])
-    assert density(values).tolist() == pytest.approx([0.7, 0.7, 1, 0])
+    # 3 and 4 have a root mean square of 2.5 over four values, so they count as tanh(4) and tanh(5.33).
+    assert density(values).tolist() == pytest.approx([0.49982, 0.49982, 0.99746, 0], abs=1e-5)
 
 
 def test_the_floor_ramps_and_the_penalty_rests_above_it():
     steering, strengths = Steering(0.8), []
-    for zeros, done in ((0.6, 0), (0.7, 0.25), (0.7, 0.5), (0.95, 0.75)):
+    for zeros, done in ((0.6, 0), (0.7, 0.15), (0.7, 0.5), (0.95, 0.75)):
         steering.observe(zeros, done)
         strengths.append(steering.strength)
-    assert strengths == pytest.approx([0, 0, 1.05, 0])
+    assert strengths == pytest.approx([0, 0, 3.15, 0])
 
 
 @pytest.mark.parametrize(

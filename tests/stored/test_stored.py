@@ -11,9 +11,9 @@ import relufy
 import tiny
 
 
-@pytest.fixture(params=["v1", "v2"])
+@pytest.fixture(params=["v1", "v2", "v3"])
 def stored(request):
-    """The model of version 1 is at stage 2, and that of version 2 has thresholds."""
+    """The model of version 1 is at stage 2. The others have thresholds, which in version 3 spare the first token."""
     folder = Path(__file__).parent / request.param
     return folder, json.loads((folder / "expected.json").read_text())
 
