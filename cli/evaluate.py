@@ -32,7 +32,6 @@ def evaluate(
     """Measure quality. An export, or a checkpoint with --backend, goes through the runtime's decode kernels."""
     count = parse_count(tokens)
     names = [name.strip() for each in tasks or () for name in ([each] if Path(each).is_file() else each.split(","))]
-    runtime = {"backend": backend, "max_context": max_context, "dense": dense, "autotune": autotune}
     from relufy.recipes.evaluate import evaluate
 
     with showing_progress() as progress:
@@ -47,7 +46,8 @@ def evaluate(
             seq_len=seq_len,
             seed=seed or 0,
             compute=options.compute_for(device, dtype, threads),
-            engine_options={"device": device, "dtype": dtype, "threads": threads} | runtime,
+            engine_options=options.for_engine(device, dtype, backend, max_context, threads, autotune)
+            | {"dense": dense},
             progress=progress,
         )
     (print_json if json else _describe)(result)

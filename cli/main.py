@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from relufy.cli import convert, evaluate, export, finetune, measure_sparsity, run
+from relufy.cli import bench, convert, evaluate, export, finetune, measure_sparsity, run
 from relufy.cli.console import reporting_errors
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     evaluate.evaluate,
     export.export,
     run.run,
+    bench.bench,
 ):
     app.command()(reporting_errors(command))
 

@@ -1,7 +1,7 @@
 """The options that commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -38,3 +38,15 @@ def compute_for(device: str | None, dtype: str | None, threads: int | None) -> "
 
     use_threads(threads)
     return Compute.choose(device, dtype)
+
+
+def for_engine(
+    device: str | None,
+    dtype: str | None,
+    backend: str | None,
+    max_context: int | None,
+    threads: int | None,
+    autotune: bool,
+) -> dict[str, Any]:
+    where = {"device": device, "dtype": dtype, "backend": backend}
+    return where | {"max_context": max_context, "threads": threads, "autotune": autotune}

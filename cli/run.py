@@ -33,7 +33,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Continue a prompt."""
-    text = _read_prompt(prompt, prompt_file)
+    text = read_prompt(prompt, prompt_file)
     from relufy.recipes.run import run
 
     result = run(
@@ -43,15 +43,7 @@ def run(
         max_new_tokens=max_new_tokens,
         ignore_eos=ignore_eos,
         sampling={"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed},
-        engine_options={
-            "device": device,
-            "dtype": dtype,
-            "backend": backend,
-            "max_context": max_context,
-            "threads": threads,
-            "dense": dense,
-            "autotune": autotune,
-        },
+        engine_options=options.for_engine(device, dtype, backend, max_context, threads, autotune) | {"dense": dense},
         on_text=lambda piece: json or print(piece, end="", flush=True),
     )
     if json:
@@ -62,7 +54,7 @@ def run(
     print(f"{result['backend']} backend: first token in {result['ttft_s']:.2f} s{speed}", file=sys.stderr)
 
 
-def _read_prompt(prompt: str | None, file: Path | None) -> str:
+def read_prompt(prompt: str | None, file: Path | None) -> str:
     if prompt is not None and file is not None:
         raise UserError("Give --prompt or --prompt-file, not both.")
     if prompt is None and file is None and sys.stdin.isatty():

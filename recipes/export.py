@@ -1,22 +1,87 @@
-"""export: lay a checkpoint out for the runtime."""
+"""export: lay a checkpoint out for the runtime, a layer at a time, in 16, 8 or 4 bits."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from relufy.hardware import parse_dtype
+import torch
+
+from relufy.errors import UserError
+from relufy.hardware import Compute, parse_dtype
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.output import open_output
 from relufy.progress import Progress, silent
+from relufy.runtime.manifest import IN_OUT, Manifest
 from relufy.runtime.storage import write_export
-from relufy.runtime.translate import check_runnable
+from relufy.runtime.translate import check_runnable, describe, group_tensors
+from relufy.runtime.weights import Tensors, group_names
+
+Groups = Iterator[tuple[str, Tensors]]
+_LARGEST_PACKED = 100 * torch.finfo(torch.float16).max  # scales are fp16, and levels reach past 100
 
 
-def export(name: str, out: Path, *, weights: str, overwrite: bool, progress: Progress = silent) -> dict[str, Any]:
+def export(
+    name: str,
+    out: Path,
+    *,
+    weights: str,
+    overwrite: bool,
+    data: Sequence[str] = ("self",),
+    text_column: str | None = None,
+    tokens: int = 16_000,
+    seq_len: int | None = None,
+    seed: int = 0,
+    compute: Compute | None = None,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    """Only int4 reads the data."""
     check_runnable(load_config(name))
+    compute, windows = compute or Compute.choose(), []
     with open_output(out, name, overwrite=overwrite) as output:
-        tokenizer = load_tokenizer(name) if has_tokenizer(name) else None
+        if weights == "int4":
+            from relufy.data.corpus import Corpus  # the other formats work without the data libraries
+
+            windows = Corpus(name, data, text_column, seq_len).read("train", tokens, seed, compute, progress)
+        model, tokenizer = load_model(name), load_tokenizer(name) if has_tokenizer(name) else None
+        manifest, packed = describe(model, tokenizer), weights in ("int8", "int4")
+        groups = _laid_out(model, manifest, None if packed else parse_dtype(weights), progress)
         with output.staged(replace=True) as folder:
-            write_export(folder, load_model(name), tokenizer, parse_dtype(weights), progress)
+            write_export(
+                folder, manifest, _packed(groups, model, manifest, windows, compute) if packed else groups, tokenizer
+            )
         size = sum((out / file).stat().st_size for file in output.written)
-    return {"out": str(out), "weights": weights, "bytes": size}
+    return {"out": str(out), "weights": weights, "bytes": size, "tokens": sum(map(len, windows))}
+
+
+def _laid_out(model: Any, manifest: Manifest, dtype: torch.dtype | None, progress: Progress) -> Groups:
+    """Without a `dtype`, the tensors are for packing."""
+    groups, largest = group_names(manifest), torch.inf if dtype else _LARGEST_PACKED
+    for done, group in enumerate(groups):
+        progress("Exporting", done, len(groups))
+        tensors = group_tensors(model, manifest, group, dtype or model.dtype)
+        for name, tensor in tensors.items():
+            if not all(abs(extreme.item()) < largest for extreme in tensor.aminmax()):
+                raise UserError(
+                    f"'{name}' of {group} is not finite in this format. If it overflows, use --weights bf16."
+                )
+        yield group, tensors
+    progress("Exporting", len(groups), len(groups))
+
+
+def _packed(groups: Groups, model: Any, manifest: Manifest, windows: list[torch.Tensor], compute: Compute) -> Groups:
+    """With text, the blocks get 4 bits. The embeddings and the head always keep 8."""
+    from relufy.quantising.levels import LEVELS
+    from relufy.quantising.moments import second_moments
+    from relufy.quantising.rounding import Compensation, to_int8
+
+    moments = second_moments(model, windows, compute)
+    for layouts, (group, tensors) in zip([None, *manifest.layouts], groups, strict=True):
+        if not (layouts and windows):
+            yield group, {name: to_int8(tensor) if tensor.ndim == 2 else tensor for name, tensor in tensors.items()}
+            continue
+        sites = {site: Compensation(sums) for site, sums in next(moments).items()}
+        for name, layout in layouts.items():
+            tensors[name] = sites["up" if name == "gate" else name].to_int4(tensors[name], layout == IN_OUT)
+            tensors[f"{name}.levels"] = LEVELS.clone()
+        yield group, tensors

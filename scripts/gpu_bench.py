@@ -77,7 +77,7 @@ def lay_out(model: Any) -> Weights:
 
 
 def engine_for(weights: Weights, autotune: bool) -> Engine:
-    cache = Cache(weights.manifest, weights.manifest.shape.context, weights.embedding.dtype, weights.embedding.device)
+    cache = Cache(weights.manifest, weights.manifest.shape.context, weights.embedding.weight.dtype, weights.device)
     return Engine(
         "random", GraphDecoder(weights, cache, make_backend("triton", weights, cache, False, autotune)), "triton"
     )

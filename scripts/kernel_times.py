@@ -46,7 +46,7 @@ def cublas_times(layers: list[DenseLayer]) -> dict[str, float]:
 
 def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], dict[str, str]]:
     """Microseconds of the same four products, with what is fused into them, and the settings that autotuning chose."""
-    shape, device = weights.manifest.shape, weights.embedding.device
+    shape, device = weights.manifest.shape, weights.device
     launcher, neurons = Launcher(weights.manifest, device, False, autotune), range(shape.neurons)
     sizes = shape.width, shape.width, 3 * shape.width, (2, shape.neurons), shape.neurons
     x, out, qkv, gate, hidden = (torch.randn(size, device=device) for size in sizes)
@@ -67,9 +67,9 @@ def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], d
 
 def attention_times(weights: Weights) -> dict[int, float]:
     """Microseconds by the tokens in the cache, whose size stays the model's whole context."""
-    shape, device = weights.manifest.shape, weights.embedding.device
+    shape, device = weights.manifest.shape, weights.device
     launcher = Launcher(weights.manifest, device, False, False)
-    cache = Cache(weights.manifest, shape.context, weights.embedding.dtype, device)
+    cache = Cache(weights.manifest, shape.context, weights.embedding.weight.dtype, device)
     for tensor in (cache.keys, cache.values):
         tensor.normal_()
     cache.filled.fill_(True)

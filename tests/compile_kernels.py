@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from relufy.models.families import Shape
 from relufy.runtime.backends.triton.launch import Launcher
 from relufy.runtime.cache import Cache
+from relufy.runtime.packing import Packing, row_bytes
 from relufy.runtime.weights import Layer, Matrix, Norm
 
 LLAMA = Shape(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True)
@@ -31,15 +32,17 @@ class Compiler(Launcher):
             self.built.append(kernel.run(grid=grid(tile), warmup=True, **arguments, **tile))
 
 
-def build(shape, dtype, stages, activation="relu", biased=False, every_tile=False):
+def build(shape, dtype, stages, activation="relu", biased=False, every_tile=False, bits=None):
     """Stage 0 stands for thresholds."""
 
     def vector(size):
         return torch.empty(size)
 
     def matrix(inputs, outputs, in_out):
-        weight = torch.empty((inputs, outputs) if in_out else (outputs, inputs), dtype=dtype)
-        return Matrix(weight, vector(outputs) if biased else None, in_out)
+        height, width = (inputs, outputs) if in_out else (outputs, inputs)
+        packing = Packing(width, torch.empty(16, dtype=torch.int8) if bits == 4 else None) if bits else None
+        weight = torch.empty(height, row_bytes(width, bits) if bits else width, dtype=torch.uint8 if bits else dtype)
+        return Matrix(weight, vector(outputs) if biased else None, in_out, packing=packing)
 
     manifest = SimpleNamespace(shape=shape, activation=activation, rope_scale=1.0)
     manifest.rope_frequencies = [1.0] * (shape.head_size // (6 if biased else 2))
@@ -49,6 +52,8 @@ def build(shape, dtype, stages, activation="relu", biased=False, every_tile=Fals
     compiler.attend(y, torch.zeros(1, dtype=torch.int64), Cache(manifest, 64, dtype, x.device), 0, x)
     compiler.project(y, None, matrix(shape.neurons, shape.width, True), x, add=True)
     compiler.project(x, None, matrix(shape.width, shape.width, False), x, add=True)
+    if bits:
+        compiler.unpack(matrix(shape.width, shape.width, True), 0, torch.empty(shape.width, 512, dtype=dtype))
     for stage in stages:
         norm = Norm(x, x if biased else None, relu=stage == 2)
         gate, up = (matrix(shape.width, shape.neurons, in_out) for in_out in (stage != 1, stage == 0))
@@ -86,6 +91,7 @@ if __name__ == "__main__":
     aim_at(int(sys.argv[1]))
     built = {"bf16": build(LLAMA, torch.bfloat16, (1, 2)), "fp16": build(LLAMA, torch.float16, (1, 2), "silu")}
     built["fp32"] = build(LLAMA, torch.float32, (1, 2), "gelu")
+    built |= {f"int{bits}": build(LLAMA, torch.bfloat16, (0, 1), bits=bits) for bits in (8, 4)}
     built["odd"] = build(ODD, torch.bfloat16, (1, 2), "gelu_tanh", biased=True)
     built["odd"] += build(ODD, torch.bfloat16, (0,), "silu")
     for rule in ("shifted-relu", "fatrelu", "drelu"):

@@ -24,9 +24,10 @@ def test_help_needs_no_torch():
     assert "measure-sparsity" in run_without(["torch", "transformers"], "--help")
 
 
-def test_run_needs_no_training_code(checkpoint):
+@pytest.mark.parametrize(("command", "key"), [("run", "token_ids"), ("bench", "variants")])
+def test_running_needs_no_training_code(checkpoint, command, key):
     absent = ["datasets", "pydantic", "accelerate", "peft", "pyarrow", "relufy.training", "relufy.data"]
-    assert json.loads(run_without(absent, "run", checkpoint("llama", 2), "--prompt", "a", "--json"))["token_ids"]
+    assert json.loads(run_without(absent, command, checkpoint("llama", 2), "--prompt", "a", "--json"))[key]
 
 
 def test_the_wheel_holds_everything_and_works_outside_the_checkout(checkpoint, tmp_path):

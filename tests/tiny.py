@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from relufy.runtime.packing import Packing, count_groups
+
 TRITON_DEVICE = torch.device(os.environ["RELUFY_TEST_DEVICE"])
 VOCAB, CONTEXT = 331, 96
 COMMON = {"vocab_size": VOCAB, "num_hidden_layers": 2, "hidden_size": 60, "num_attention_heads": 6}
@@ -68,6 +70,15 @@ def make_model(folder, variant="llama", dtype=torch.float32, tokenizer=True, **c
     if tokenizer:
         make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def random_packed(height, width, bits):
+    """Packed rows with random codes, how to read them, and the weights that they stand for."""
+    groups, levels = count_groups(width), torch.randint(-127, 128, (16,), dtype=torch.int8) if bits == 4 else None
+    codes = torch.randint(*((0, 16) if bits == 4 else (-128, 128)), (height, groups, 32), dtype=torch.int8)
+    scales, packing = (torch.randn(height, groups) / 64).half(), Packing(width, levels)
+    weights = (codes if levels is None else levels[codes.int()]) * scales[..., None].float()
+    return packing.pack(codes, scales), packing, weights.flatten(1)[:, :width]
 
 
 def token_ids(count=40, seed=0):

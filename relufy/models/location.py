@@ -24,7 +24,7 @@ def address_of(name: str) -> str:
 def config_path(name: str) -> Path:
     """The model's config.json, fetched from the hub unless `name` is a folder."""
     if is_export(name):
-        raise UserError(f"{name} is an export, which only `run` and `evaluate` read. Give its checkpoint.")
+        raise UserError(f"{name} is an export, which only `run`, `evaluate` and `bench` read. Give its checkpoint.")
     if Path(name).exists():
         if not (Path(name) / "config.json").is_file():
             raise UserError(f"{name} is not a folder with a config.json: it is no model, or its job did not finish.")

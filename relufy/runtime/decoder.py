@@ -16,7 +16,7 @@ class Decoder:
 
     def __init__(self, weights: Weights, cache: Cache, backend: Backend, first: Backend | None = None) -> None:
         self.weights, self.cache, self.backend, self._first = weights, cache, backend, first
-        self._device = weights.embedding.device
+        self._device = weights.device
 
     def prefill(self, ids: Sequence[int]) -> torch.Tensor:
         """Start a new text. It goes in chunks, so that memory does not grow with its length."""
@@ -39,9 +39,9 @@ class Decoder:
 
     def _through_layers(self, backend: Backend, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         weights, shape = self.weights, self.weights.manifest.shape
-        x = weights.embedding.index_select(0, tokens).float()
+        x = weights.embedding.rows(tokens)
         if weights.positions is not None:
-            x += weights.positions.index_select(0, positions)
+            x += weights.positions.rows(positions)
         for layer in range(shape.layers):
             out = x.clone() if shape.parallel_residual else x
             backend.attention(layer, x, out, positions)

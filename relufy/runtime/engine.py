@@ -21,8 +21,21 @@ from relufy.runtime.outline import outline_of
 from relufy.runtime.sampling import Sampler
 from relufy.runtime.storage import open_weights
 from relufy.runtime.text import check_fits, encode_prompt, stream_text
+from relufy.runtime.weights import Weights
 
 log = logging.getLogger(__name__)
+
+
+def make_decoder(weights: Weights, cache: Cache, backend: str, dense: bool = False, autotune: bool = False) -> Decoder:
+    """Ready to be timed: its kernels are compiled, and its libraries started."""
+    make = partial(make_backend, backend, cache=cache, dense=dense, autotune=autotune)
+    with torch.inference_mode(False):  # scratch memory outlives whatever mode the caller is in
+        first = make(weights.without_thresholds()) if weights.manifest.history.plan.spares_first else None
+        decoder = (GraphDecoder if backend == "triton" else Decoder)(weights, cache, make(weights), first)
+    decoder.decode(0, 0)
+    if weights.device.type == "cuda":
+        decoder.prefill([0] * min(cache.slots, 3))  # cuBLAS starts on its first product
+    return decoder
 
 
 class Engine:
@@ -53,7 +66,7 @@ class Engine:
             raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {target}.")
         outline = outline_of(name)
         slots = outline.slots(max_context)
-        activations = parse_dtype(str(dtype or (outline.dtype if target.type == "cuda" else "float32")))
+        activations = parse_dtype(str(dtype or outline.activations(target)))
         check_room(target, outline.needs(slots, activations), "Lower --max-context, or use --device cpu.")
         use_threads(threads)
         weights = open_weights(name, target)
@@ -64,14 +77,7 @@ class Engine:
             )
         with torch.inference_mode(False):  # the cache outlives whatever mode the caller is in
             cache = Cache(weights.manifest, slots, activations, target)
-            kind = GraphDecoder if backend == "triton" else Decoder
-            make = partial(make_backend, backend, cache=cache, dense=dense, autotune=autotune)
-            first = make(weights.without_thresholds()) if weights.manifest.history.plan.spares_first else None
-            decoder = kind(weights, cache, make(weights), first)
-        decoder.decode(0, 0)
-        if target.type == "cuda":
-            decoder.prefill([0] * min(slots, 2))  # cuBLAS starts on its first product, which no prompt should wait for
-        return cls(name, decoder, backend)
+        return cls(name, make_decoder(weights, cache, backend, dense, autotune), backend)
 
     def generate(self, prompt: str | Iterable[int], max_new_tokens: int = 64, **options: Any) -> Any:
         """The continuation: a string for a text prompt, a list of ids for ids. The options are those of `stream`."""

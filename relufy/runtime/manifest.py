@@ -1,6 +1,6 @@
 """What the runtime must know of a model besides its tensors. An export stores it as manifest.json."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from relufy.models.location import read_json_object
 from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -37,6 +37,7 @@ class Manifest:
     tied_head: bool
     stop_ids: list[int]
     usable_ids: int  # the vocabulary may be padded beyond the tokenizer
+    checksums: dict[str, int] = field(default_factory=dict)  # CRC-32 by file; before version 3 there are none
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self), "history": self.history.to_json()}
@@ -46,11 +47,11 @@ class Manifest:
         stored = read_json_object(path)
         if stored.pop("format", None) != FORMAT:
             raise UserError(f"{path} is not the manifest of a relufy export.")
-        check_version(stored.pop("format_version", None), FORMAT_VERSION, path)
+        check_version(version := stored.pop("format_version", None), FORMAT_VERSION, path)
         try:
             shape = Shape(**stored.pop("shape"))
             manifest = Manifest(shape, History.from_json(stored.pop("history"), shape.layers, path), **stored)
-            if not manifest._consistent():
+            if not manifest._consistent() or (version > 2 and not manifest.checksums.keys()):
                 raise TypeError("its values do not fit together")
         except (LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Export the model again.") from error

@@ -31,6 +31,12 @@ class Outline:
             raise UserError(f"--max-context is {max_context}, and the model's context is {most}. Give 1 to {most}.")
         return max_context or min(most, DEFAULT_CONTEXT)
 
+    def activations(self, device: torch.device) -> torch.dtype:
+        """The default. Beside packed weights, a cache in fp32 would soon be most of what a token reads."""
+        if self.dtype == torch.uint8:
+            return torch.bfloat16
+        return self.dtype if device.type == "cuda" else torch.float32
+
     def needs(self, slots: int, activations: torch.dtype) -> dict[str, int]:
         shape, chunk = self.shape, min(slots, PREFILL_TOKENS)
         cache = 2 * shape.layers * shape.kv_heads * slots * shape.head_size * activations.itemsize

@@ -1,36 +1,34 @@
 """Writing an export, and opening either an export or a checkpoint as the runtime's weights."""
 
 import json
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save
 
 from relufy.errors import UserError
-from relufy.models.location import MANIFEST, is_export, open_tensors
+from relufy.models.location import MANIFEST, is_export, open_tensors, read_json_object
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
-from relufy.progress import Progress
 from relufy.runtime.manifest import Manifest
 from relufy.runtime.translate import check_runnable, describe, group_tensors
-from relufy.runtime.weights import OUTER, Tensors, Weights, assemble, layer_group
+from relufy.runtime.weights import OUTER, Tensors, Weights, assemble, group_names
 
 CACHE_LINE = 64
 
 
-def write_export(folder: Path, model: Any, tokenizer: Any, dtype: torch.dtype, progress: Progress) -> None:
-    manifest = describe(model, tokenizer)
-    groups = [OUTER, *map(layer_group, range(manifest.shape.layers))]
-    for done, group in enumerate(groups, 1):
-        tensors = group_tensors(model, manifest, group, dtype)
-        for name, tensor in tensors.items():
-            if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-                raise UserError(f"'{name}' of {group} is not finite in {dtype}. If it overflows, use --weights bf16.")
-        _write_aligned(folder / f"{group}.safetensors", tensors)
-        progress("Exporting", done, len(groups))
+def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, Tensors]], tokenizer: Any) -> None:
+    for group, tensors in groups:
+        _write_aligned(_file(folder, group), tensors)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    (folder / MANIFEST).write_text(json.dumps(manifest.to_json(), indent=1))
+    stored = manifest.to_json()
+    stored["checksums"] = _checksums(folder, manifest, stored)
+    (folder / MANIFEST).write_text(json.dumps(stored, indent=1))
 
 
 def _write_aligned(path: Path, tensors: Tensors) -> None:
@@ -47,7 +45,11 @@ def _write_aligned(path: Path, tensors: Tensors) -> None:
 def open_weights(name: str, device: torch.device) -> Weights:
     """An export is mapped. A checkpoint is laid out in memory, in the dtype that it is stored in."""
     if is_export(name):
-        return assemble(Manifest.read(Path(name) / MANIFEST), lambda group: _map(Path(name), group), device)
+        manifest = Manifest.read(Path(name) / MANIFEST)
+        weights = assemble(manifest, lambda group: _map(Path(name), group), device)
+        if manifest.checksums:
+            _check_unchanged(Path(name), manifest)
+        return weights
 
     from relufy.models.checkpoint import load_config, load_model  # imports all of transformers; exports do without
 
@@ -58,9 +60,29 @@ def open_weights(name: str, device: torch.device) -> Weights:
 
 
 def stored_dtype(folder: Path) -> torch.dtype:
+    """uint8 if the export is packed."""
     return _map(folder, OUTER).get("embedding", torch.empty(0)).dtype  # `assemble` reports it, if it is missing
 
 
+def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict[str, int]:
+    """The manifest's is of its `stored` values, so that an editor's line ends and spaces do not count."""
+    values = json.dumps(stored | {"checksums": None}, sort_keys=True)
+    files = [_file(folder, group) for group in group_names(manifest)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        sums = pool.map(lambda file: zlib.crc32(np.memmap(file, mode="r").data), files)
+    return {MANIFEST: zlib.crc32(values.encode())} | {file.name: crc for file, crc in zip(files, sums, strict=True)}
+
+
+def _check_unchanged(folder: Path, manifest: Manifest) -> None:
+    for file, checksum in _checksums(folder, manifest, read_json_object(folder / MANIFEST)).items():
+        if manifest.checksums.get(file) != checksum:
+            raise UserError(f"{folder / file} has been altered or damaged. Copy it again, or export the model again.")
+
+
+def _file(folder: Path, group: str) -> Path:
+    return folder / f"{group}.safetensors"
+
+
 def _map(folder: Path, group: str) -> Tensors:
-    with open_tensors(folder / f"{group}.safetensors") as file:
+    with open_tensors(_file(folder, group)) as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

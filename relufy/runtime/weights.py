@@ -1,6 +1,6 @@
 """A model's tensors in the runtime's layout, checked against its manifest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ from relufy.errors import UserError
 from relufy.hardware import DTYPES
 from relufy.models.plan import RELU, THRESHOLD
 from relufy.runtime.manifest import IN_OUT, Manifest
+from relufy.runtime.packing import Packing, row_bytes
 
 # Tensors come in groups, each a file of an export: one for every layer, and this one for the rest.
 OUTER = "outer"
@@ -20,12 +21,30 @@ def layer_group(index: int) -> str:
     return f"layer-{index:03d}"
 
 
+def group_names(manifest: Manifest) -> list[str]:
+    return [OUTER, *map(layer_group, range(manifest.shape.layers))]
+
+
 @dataclass(frozen=True)
 class Matrix:
     weight: torch.Tensor
     bias: torch.Tensor | None
     in_out: bool
     threshold: float = 0.0  # smaller inputs count as zero; only an [in, out] matrix has one
+    packing: Packing | None = None  # with it, `weight` holds packed rows
+
+    @property
+    def columns(self) -> int:
+        return self.packing.columns if self.packing else self.weight.shape[1]
+
+    @property
+    def levels(self) -> torch.Tensor | None:
+        return self.packing.levels if self.packing else None
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """In fp32."""
+        rows = self.weight.index_select(0, indices)
+        return self.packing.unpack(rows) if self.packing else rows.float()
 
 
 @dataclass(frozen=True)
@@ -50,11 +69,15 @@ class Layer:
 @dataclass(frozen=True)
 class Weights:
     manifest: Manifest
-    embedding: torch.Tensor
-    positions: torch.Tensor | None
+    embedding: Matrix
+    positions: Matrix | None
     layers: list[Layer]
     final_norm: Norm
     head: Matrix
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.weight.device
 
     def matrices(self) -> list[Matrix]:
         parts = [part for layer in self.layers for part in vars(layer).values()]
@@ -76,11 +99,11 @@ def assemble(manifest: Manifest, fetch: Callable[[str], Tensors], device: torch.
     shape = manifest.shape
     layers = [_layer(manifest, index, _Group(layer_group(index), fetch, device)) for index in range(shape.layers)]
     outer = _Group(OUTER, fetch, device)
-    embedding = outer.take("embedding", shape.vocab, shape.width)
-    head = embedding if manifest.tied_head else outer.take("head", shape.vocab, shape.width)
-    positions = None if manifest.rope_frequencies else outer.take("positions", shape.context, shape.width)
+    embedding = outer.matrix("embedding", shape.vocab, shape.width)
+    head = embedding if manifest.tied_head else outer.matrix("head", shape.vocab, shape.width)
+    positions = None if manifest.rope_frequencies else outer.matrix("positions", shape.context, shape.width)
     final_norm = outer.norm("final_norm", shape.width, relu=False)
-    return Weights(manifest, embedding, positions, layers, final_norm, Matrix(head, None, in_out=False))
+    return Weights(manifest, embedding, positions, layers, final_norm, head)
 
 
 def _layer(manifest: Manifest, index: int, group: "_Group") -> Layer:
@@ -89,8 +112,9 @@ def _layer(manifest: Manifest, index: int, group: "_Group") -> Layer:
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
         in_out = layouts[name] == IN_OUT
-        weight = group.take(name, *((inputs, outputs) if in_out else (outputs, inputs)))
-        return Matrix(weight, group.bias(name, outputs), in_out, thresholds.get("up" if name == "gate" else name, 0.0))
+        found = group.matrix(name, *((inputs, outputs) if in_out else (outputs, inputs)))
+        threshold = thresholds.get("up" if name == "gate" else name, 0.0)
+        return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold)
 
     return Layer(
         attention_norm=group.norm("attention_norm", shape.width, relu=rules.get("qkv") == RELU),
@@ -108,15 +132,22 @@ class _Group:
     def __init__(self, name: str, fetch: Callable[[str], Tensors], device: torch.device) -> None:
         self._name, self._tensors, self._device = name, fetch(name), device
 
-    def take(self, name: str, *size: int) -> torch.Tensor:
+    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+        if name not in self._tensors or self._tensors[name].dtype != torch.uint8:
+            return Matrix(self._take(name, DTYPES.values(), rows, columns), None, in_out=False)
+        table = f"{name}.levels"
+        packing = Packing(columns, self._take(table, [torch.int8], 16) if table in self._tensors else None)
+        weight = self._take(name, [torch.uint8], rows, row_bytes(columns, packing.bits))
+        return Matrix(weight, None, in_out=False, packing=packing)
+
+    def bias(self, name: str, size: int) -> torch.Tensor | None:
+        return self._take(f"{name}.bias", [torch.float32], size) if f"{name}.bias" in self._tensors else None
+
+    def norm(self, name: str, size: int, relu: bool) -> Norm:
+        return Norm(self._take(name, [torch.float32], size), self.bias(name, size), relu)
+
+    def _take(self, name: str, dtypes: Collection[torch.dtype], *size: int) -> torch.Tensor:
         tensor = self._tensors.get(name)
-        dtypes = DTYPES.values() if len(size) == 2 else [torch.float32]
         if tensor is None or tensor.shape != size or tensor.dtype not in dtypes:
             raise UserError(f"Tensor '{name}' of {self._name} does not fit the manifest. Export the model again.")
         return tensor.to(self._device)
-
-    def bias(self, name: str, size: int) -> torch.Tensor | None:
-        return self.take(f"{name}.bias", size) if f"{name}.bias" in self._tensors else None
-
-    def norm(self, name: str, size: int, relu: bool) -> Norm:
-        return Norm(self.take(name, size), self.bias(name, size), relu)

@@ -12,9 +12,10 @@ import tiny
 from relufy.runtime.storage import open_weights
 
 
-@pytest.fixture(scope="module")
-def original(cli, checkpoint, tmp_path_factory):
-    return Path(cli("export", checkpoint("llama", 1), "--out", tmp_path_factory.mktemp("export"))["out"])
+@pytest.fixture(scope="module", params=["bf16", "int4"])
+def original(request, cli, checkpoint, text_file, tmp_path_factory):
+    options = ["--weights", request.param, "--data", text_file, "--tokens", 1000]
+    return Path(cli("export", checkpoint("llama", 1), "--out", tmp_path_factory.mktemp("export"), *options)["out"])
 
 
 @pytest.fixture
@@ -62,6 +63,9 @@ def test_a_missing_empty_or_cut_off_file_is_named(cli, export, name, kept):
         (lambda manifest: manifest["shape"].update(kv_heads=4), "damaged"),
         (lambda manifest: manifest["shape"].update(neurons=999), "'gate' of layer-000 does not fit"),
         (lambda manifest: manifest["layouts"][1].update(qkv="in_out"), "damaged"),
+        (lambda manifest: manifest.update(rope_scale=2.0), "manifest.json has been altered"),
+        (lambda manifest: manifest.pop("checksums"), "damaged"),
+        (lambda manifest: manifest.update(checksums=[1]), "damaged"),
     ],
 )
 def test_an_altered_manifest_is_refused(cli, export, edit, cause):
@@ -87,10 +91,31 @@ def test_a_setting_that_the_runtime_lacks_is_refused_by_name(cli, tmp_path, vari
     assert cause in cli.error("run", model, "--prompt", "a")
 
 
-def test_weights_too_large_for_fp16_are_refused(cli, tmp_path):
+def test_a_manifest_saved_by_another_editor_opens(cli, export):
+    expected, path = cli("run", export, "--prompt", "a")["token_ids"], export / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True), "utf-8-sig", newline="\r\n")
+    assert cli("run", export, "--prompt", "a")["token_ids"] == expected
+
+
+def test_one_changed_bit_is_refused(cli, export):
+    content = bytearray((path := export / "layer-001.safetensors").read_bytes())
+    content[-5] ^= 1
+    path.write_bytes(content)
+    assert "layer-001.safetensors has been altered" in cli.error("run", export, "--prompt", "a")
+
+
+@pytest.mark.parametrize("cut", [(slice(-1),), (slice(None), slice(-16))])
+def test_a_smaller_matrix_is_refused(cli, export, cut):
+    tensors = load_file(path := export / "layer-000.safetensors")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()} | {"down": tensors["down"][cut].clone()}, path)
+    assert "'down' of layer-000 does not fit" in cli.error("run", export, "--prompt", "a")
+
+
+@pytest.mark.parametrize(("weights", "factor"), [("fp16", 1e6), ("int8", 1e8), ("int8", torch.nan)])
+def test_weights_too_large_for_the_format_are_refused(cli, tmp_path, weights, factor):
     file = tiny.make_model(tmp_path / "in") / "model.safetensors"
-    save_file({name: tensor * 1e6 for name, tensor in load_file(file).items()}, file)
-    assert "--weights bf16" in cli.error("export", file.parent, "--out", tmp_path / "out", "--weights", "fp16")
+    save_file({name: tensor * factor for name, tensor in load_file(file).items()}, file)
+    assert "--weights bf16" in cli.error("export", file.parent, "--out", tmp_path / "out", "--weights", weights)
 
 
 def test_only_run_takes_an_export(cli, export):

@@ -88,11 +88,11 @@ def weights_for(path, backend):
 
 
 def cache_for(weights):
-    return Cache(weights.manifest, 16, torch.float32, weights.embedding.device)
+    return Cache(weights.manifest, 16, torch.float32, weights.device)
 
 
 def residual(weights, tokens=1):
-    return torch.randn(tokens, 60, generator=torch.Generator().manual_seed(0)).to(weights.embedding.device)
+    return torch.randn(tokens, 60, generator=torch.Generator().manual_seed(0)).to(weights.device)
 
 
 def both_halves(weights, backend, dense=False):

@@ -1,6 +1,6 @@
 """The block in plain torch, with dense products. It defines the right answer, and does every backend's prefill."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -10,6 +10,7 @@ from relufy.hardware import multiplies_natively
 from relufy.models.plan import DRELU, FAT, SHIFTED
 from relufy.models.surgery import zero_small
 from relufy.runtime.cache import Cache
+from relufy.runtime.packing import GROUP, count_groups
 from relufy.runtime.weights import Matrix, Norm, Weights
 
 # Of the gate's outputs and the layer's level.
@@ -22,12 +23,21 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     FAT: lambda x, level: x.masked_fill(x < level, 0),
     DRELU: lambda x, _: x.relu(),
 }
-# Weights stored in another dtype are widened this many at a time, so that no second copy of a matrix exists.
+# Weights stored in another format are widened this many at a time, so that no second copy of a matrix exists.
 SLAB = 1 << 21
+# Fills a slab, whose rows hold whole groups, with a packed matrix's columns from a first one on.
+Unpack = Callable[[Matrix, int, torch.Tensor], None]
+
+
+def unpack_in_torch(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
+    assert matrix.packing
+    weights = matrix.packing.unpack(matrix.weight, slice(first, first + slab.shape[1]))
+    slab[:, : weights.shape[1]] = weights
 
 
 class ReferenceBackend:
-    def __init__(self, weights: Weights, cache: Cache) -> None:
+    def __init__(self, weights: Weights, cache: Cache, unpack: Unpack = unpack_in_torch) -> None:
+        self._unpack = unpack
         self.weights, self.cache, self.shape = weights, cache, weights.manifest.shape
         native = multiplies_natively(cache.keys.device, cache.keys.dtype)
         self.dtype = cache.keys.dtype if native else torch.float32
@@ -57,9 +67,9 @@ class ReferenceBackend:
             return
         weights, span = self.weights.layers[layer], slice(neurons.start, neurons.stop)
         normed, activation = self._norm(x, weights.mlp_norm), self.weights.manifest.activation
-        hidden = ACTIVATIONS[activation](self._project(normed, _outputs(weights.gate, span)), weights.level)
+        hidden = ACTIVATIONS[activation](self._project_some(normed, weights.gate, span), weights.level)
         if weights.up is not None:
-            up = self._project(normed, _outputs(weights.up, span))
+            up = self._project_some(normed, weights.up, span)
             hidden *= up.relu_() if activation == DRELU else up
         if mask is not None:
             hidden *= mask[:, span]
@@ -82,18 +92,34 @@ class ReferenceBackend:
         first, second, rest = heads.split([pairs, pairs, self.shape.head_size - 2 * pairs], dim=-1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
-    def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        x, weight = (zero_small(x, matrix.threshold) if matrix.threshold else x).to(self.dtype), matrix.weight
-        rows = len(weight) if weight.dtype == self.dtype else max(1, SLAB // weight.shape[1])
+    def _project_some(self, x: torch.Tensor, matrix: Matrix, outputs: slice) -> torch.Tensor:
         if matrix.in_out:
-            y = torch.zeros(len(x), weight.shape[1], device=x.device)
-            for inputs, slab in zip(x.split(rows, dim=1), weight.split(rows), strict=True):
-                y += inputs @ slab.to(self.dtype)
-        else:
-            y = torch.cat([x @ slab.to(self.dtype).T for slab in weight.split(rows)], dim=1).float()
+            return self._project(x, matrix)[:, outputs]
+        bias = None if matrix.bias is None else matrix.bias[outputs]
+        return self._project(x, replace(matrix, weight=matrix.weight[outputs], bias=bias))
+
+    def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        x = (zero_small(x, matrix.threshold) if matrix.threshold else x).to(self.dtype)
+        y = torch.empty(len(x), matrix.columns if matrix.in_out else len(matrix.weight), device=x.device)
+        for first, slab in self._slabs(matrix):
+            y[:, first : first + slab.shape[1]] = x @ slab
         return y if matrix.bias is None else y.add_(matrix.bias)
 
+    def _slabs(self, matrix: Matrix) -> Iterator[tuple[int, torch.Tensor]]:
+        """Runs of outputs: the first of each, and their [in, out] weights in the dtype of the products."""
+        weight = matrix.weight if matrix.in_out else matrix.weight.T
+        inputs, outputs = (len(weight), matrix.columns) if matrix.in_out else (matrix.columns, len(matrix.weight))
+        step = outputs if weight.dtype == self.dtype else count_groups(max(1, SLAB // inputs)) * GROUP
+        for first in range(0, outputs, step):
+            count = min(step, outputs - first)
+            if not matrix.packing:
+                yield first, weight[:, first : first + count].to(self.dtype)
+            elif matrix.in_out:
+                yield first, self._unpacked(matrix, first, count)
+            else:
+                yield first, self._unpacked(replace(matrix, weight=matrix.weight[first : first + count]), 0, inputs).T
 
-def _outputs(matrix: Matrix, span: slice) -> Matrix:
-    weight = matrix.weight[:, span] if matrix.in_out else matrix.weight[span]
-    return replace(matrix, weight=weight, bias=None if matrix.bias is None else matrix.bias[span])
+    def _unpacked(self, matrix: Matrix, first: int, columns: int) -> torch.Tensor:
+        slab = matrix.weight.new_empty(len(matrix.weight), count_groups(columns) * GROUP, dtype=self.dtype)
+        self._unpack(matrix, first, slab)
+        return slab[:, :columns]

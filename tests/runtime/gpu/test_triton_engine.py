@@ -75,8 +75,9 @@ def test_every_kernel_compiles_in_every_dtype(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, ROOT / "tests/compile_kernels.py", capability]
     built = json.loads(subprocess.check_output(command, env=environment))
-    for kernels in built.values():
-        assert {kernel["name"] for kernel in kernels} == {"attend", "fire_neurons", "pick_outputs", "skip_inputs"}
+    for name, kernels in built.items():
+        expected = {"attend", "fire_neurons", "pick_outputs", "skip_inputs"} | ({"unpack"} if "int" in name else set())
+        assert {kernel["name"] for kernel in kernels} == expected
         assert {kernel["target"] for kernel in kernels} == {capability}
     for kernel in built["bf16"] + built["fp16"]:
         assert kernel["spilled"] == 0

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ import tiny
 from relufy.models.families import Shape
 from relufy.runtime.backends.reference import ACTIVATIONS
 from relufy.runtime.cache import Cache
+from relufy.runtime.packing import count_groups
 from relufy.runtime.weights import Layer, Matrix, Norm
 
 triton = pytest.importorskip("triton")
@@ -90,6 +92,27 @@ def test_products(in_out, data, dtype, inputs, outputs, live, choice):
     y, untouched = guarded(outputs)
     AnyTile(choice, rms).project(x, norm, Matrix(stored, bias, in_out), y, add, rows)
     assert_close(y, times(weight, used, bias) + GUARD * add)
+    assert untouched()
+
+
+@few
+@given(st.sampled_from([4, 8]), st.booleans(), sizes, sizes, shares, st.integers(0, 5))
+def test_packed_products(bits, in_out, height, width, live, choice):
+    torch.manual_seed(height)
+    stored, packing, weights = tiny.random_packed(height, width, bits)
+    packing = replace(packing, levels=None if bits == 8 else packing.levels.to(DEVICE))
+    matrix, weights = Matrix(stored.to(DEVICE), None, in_out, packing=packing), weights.to(DEVICE)
+    first = 32 * (choice % count_groups(width))
+    slab = torch.zeros(height, 32 * count_groups(width) - first, device=DEVICE)
+    AnyTile().unpack(matrix, first, slab)
+    assert torch.equal(slab[:, : width - first], weights[:, first:])
+
+    x = random(height) * chance(height, live) if in_out else random(width)
+    if in_out:
+        matrix.weight[x == 0] = 255  # their scales become NaN
+    y, untouched = guarded(width if in_out else height)
+    AnyTile(choice).project(x, None, matrix, y)
+    assert_close(y, times(weights.T if in_out else weights, x, None))
     assert untouched()
 
 

@@ -4,17 +4,19 @@ import numba
 import numpy as np
 import torch
 
-from relufy.runtime.backends.cpu import halves
+from relufy.runtime.backends.cpu import halves, products, vectors
 from relufy.runtime.backends.cpu.pages import prefer_huge_pages
+from relufy.runtime.backends.cpu.simd import LANES, STREAMS
 from relufy.runtime.backends.reference import ReferenceBackend
 from relufy.runtime.cache import Cache
 from relufy.runtime.manifest import ACTIVATIONS
+from relufy.runtime.packing import GROUP, count_groups
 from relufy.runtime.weights import Matrix, Norm, Weights
 
 # From this many tokens on, one dense product beats a pass of the kernels for each.
 DENSE_TOKENS = 8
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
-_NO_BIAS, _NO_MASK = np.empty(0, np.float32), np.empty(0, np.bool_)
+_NO_BIAS, _NO_MASK, _NO_LEVELS = np.empty(0, np.float32), np.empty(0, np.bool_), np.empty(0, np.int8)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -23,18 +25,20 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 class CpuBackend:
     def __init__(self, weights: Weights, cache: Cache, dense: bool) -> None:
-        self._prefill = ReferenceBackend(weights, cache)
+        self._prefill = ReferenceBackend(weights, cache, unpack)
         self._shape = shape = weights.manifest.shape
         prefer_huge_pages(matrix.weight for matrix in weights.matrices())
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
         torch.set_num_threads(threads)  # starting Numba's pool resets the count in the OpenMP runtime that they share
         longest = max(shape.width, shape.neurons, (shape.heads + 2 * shape.kv_heads) * shape.head_size, cache.slots)
-        scratch = halves.Scratch(
-            normed=torch.zeros(shape.width).numpy(),
+        longest = count_groups(longest) * GROUP
+        scratch = products.Scratch(
+            normed=torch.zeros(longest).numpy(),
             first=torch.zeros(longest).numpy(),
             second=torch.zeros(longest).numpy(),
             shares=torch.zeros(threads, longest).numpy(),
+            factors=torch.zeros(threads, STREAMS, (longest // GROUP // LANES + 1) * LANES).numpy(),
             live=np.zeros(shape.width + longest, np.intp),
             every=np.arange(max(longest, shape.vocab)),
             dense=dense,
@@ -51,6 +55,8 @@ class CpuBackend:
             self._mlps.append((self._norm(layer.mlp_norm), *feed_forward, activation, level, scratch))
         self._head = self._norm(weights.final_norm), _matrix(weights.head), scratch
         self._logits = torch.zeros(shape.vocab)
+        if weights.head.packing:  # compiled now, so that no prompt waits for it
+            unpack(weights.head, 0, torch.empty(shape.vocab, 0, dtype=self._prefill.dtype))
 
     def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
         if x.shape[0] >= DENSE_TOKENS:
@@ -73,13 +79,19 @@ class CpuBackend:
         halves.head(*self._head, x.numpy()[-1], self._logits.numpy())
         return self._logits
 
-    def _norm(self, norm: Norm) -> halves.Norm:
+    def _norm(self, norm: Norm) -> vectors.Norm:
         eps, centred = float(self._shape.norm_eps), not self._shape.rms_norm
-        return halves.Norm(norm.weight.numpy(), _bias(norm.bias), eps, centred, norm.relu)
+        return vectors.Norm(norm.weight.numpy(), _bias(norm.bias), eps, centred, norm.relu)
 
 
-def _matrix(matrix: Matrix) -> halves.Matrix:
-    return halves.Matrix(as_array(matrix.weight), _bias(matrix.bias), matrix.in_out, np.float32(matrix.threshold))
+def unpack(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
+    halves.unpack(_matrix(matrix), first // GROUP, as_array(slab), torch.get_num_threads())
+
+
+def _matrix(matrix: Matrix) -> products.Matrix:
+    levels = _NO_LEVELS if matrix.levels is None else matrix.levels.numpy()
+    weight, threshold = as_array(matrix.weight), np.float32(matrix.threshold)
+    return products.Matrix(weight, matrix.columns, levels, _bias(matrix.bias), matrix.in_out, threshold)
 
 
 def _bias(bias: torch.Tensor | None) -> np.ndarray:

@@ -8,7 +8,6 @@ guess. On a Zen 3 that reads 35 GB/s of scattered 4 KB rows, against 30 with fou
 from typing import Any
 
 import numpy as np
-from numba import njit
 
 from relufy.runtime.backends.cpu.simd import (
     LANES,
@@ -16,6 +15,7 @@ from relufy.runtime.backends.cpu.simd import (
     WIDE,
     dot_step,
     item_bytes,
+    kernel,
     load,
     load_one,
     per_stream,
@@ -31,17 +31,17 @@ LINE_BYTES = 64
 
 
 @per_stream
-def _start(stream: int, rows: np.ndarray, step: int, steps: int, width: int) -> int:
+def row_starts(stream: int, rows: np.ndarray, step: int, steps: int, width: int) -> int:
     """Where a stream's row starts in the matrix. Past the end of the list, its last row stands in."""
     return rows[min(stream * steps + step, len(rows) - 1)] * width
 
 
 @per_stream
-def _factor(stream: int, rows: np.ndarray, step: int, steps: int, x: np.ndarray) -> np.float32:
+def row_factors(stream: int, rows: np.ndarray, step: int, steps: int, x: np.ndarray) -> np.float32:
     return x[rows[stream * steps + step]] if stream * steps + step < len(rows) else np.float32(0)
 
 
-@njit(inline="always")
+@kernel(inline="always")
 def _look_ahead(matrix: np.ndarray, starts: Any, following: Any, column: int) -> None:
     width = matrix.shape[1]
     if column * item_bytes(matrix) % LINE_BYTES == 0:
@@ -52,13 +52,13 @@ def _look_ahead(matrix: np.ndarray, starts: Any, following: Any, column: int) ->
             prefetch(matrix, following, ahead - width)
 
 
-@njit(nogil=True)
+@kernel()
 def dot_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     """y[row] = matrix[row] . x, for each listed row."""
     width, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
     whole = width - width % LANES
     for step in range(steps):
-        starts, following = _start(rows, step, steps, width), _start(rows, step + 1, steps, width)
+        starts, following = row_starts(rows, step, steps, width), row_starts(rows, step + 1, steps, width)
         sums = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())
         for column in range(0, whole, LANES):
             _look_ahead(matrix, starts, following, column)
@@ -70,7 +70,7 @@ def dot_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray)
                 y[row] += load_one(matrix, starts[stream] + column) * x[column]
 
 
-@njit(nogil=True)
+@kernel()
 def sum_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     """y = the sum of x[row] * matrix[row] over the listed rows."""
     width, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
@@ -78,8 +78,8 @@ def sum_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray)
     for column in range(width):
         y[column] = 0
     for step in range(steps):
-        starts, following = _start(rows, step, steps, width), _start(rows, step + 1, steps, width)
-        factors = _factor(rows, step, steps, x)
+        starts, following = row_starts(rows, step, steps, width), row_starts(rows, step + 1, steps, width)
+        factors = row_factors(rows, step, steps, x)
         for column in range(0, whole, LANES):
             _look_ahead(matrix, starts, following, column)
             store(y, column, sum_step(matrix, starts, column, factors, load(y, column)))

@@ -4,6 +4,7 @@ Arrays are C-contiguous and indexed flat, without bounds checks. Numba has no 16
 how to read them: uint16 holds bf16, and int16 holds fp16.
 """
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -11,12 +12,15 @@ from numba import njit, types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, register_model
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-WIDE = "+avx512f" in _FEATURES
+FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+WIDE = "+avx512f" in FEATURES
 LANES = 16 if WIDE else 8  # one register; on a Skylake server, 16 read about a quarter more GB/s than 8
 STREAMS = 8  # rows read side by side; a vector of sums for each takes half of AVX2's registers
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_VECTOR = ir.VectorType(_FLOAT, LANES)
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+VECTOR = ir.VectorType(FLOAT, LANES)
+
+# Kernels allocate nothing, so they go without Numba's reference counts. Those are atomic, and cost more than unpacking.
+kernel = partial(njit, nogil=True, _nrt=False, error_model="numpy")
 
 
 class _VectorType(types.Type):
@@ -29,48 +33,69 @@ vector = _VectorType("float32xLANES")
 @register_model(_VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _VECTOR)
+        super().__init__(manager, numba_type, VECTOR)
 
 
-def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+def address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     """Of `array[index]`, the first two arguments."""
     return builder.gep(context.make_array(signature.args[0])(context, builder, args[0]).data, [args[1]])
 
 
-def _addresses(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
+def addresses(context: Any, builder: Any, signature: Any, args: Any) -> list[Any]:
     """Of `matrix[start + column]` for each of the starts, from the first three arguments."""
-    column = _address(context, builder, signature, (args[0], args[2]))
+    column = address(context, builder, signature, (args[0], args[2]))
     return [builder.gep(column, [start]) for start in cgutils.unpack_tuple(builder, args[1])]
 
 
-def _call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
+def call(builder: Any, name: str, result: Any, *args: Any, **options: Any) -> Any:
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args, **options)
 
 
-def _read(builder: Any, array: Any, address: Any, lanes: int = LANES) -> Any:
+def fetch(builder: Any, place: Any, kind: Any) -> Any:
+    return builder.load(builder.bitcast(place, kind.as_pointer()), align=1, typ=kind)
+
+
+def repeat(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.VectorType(FLOAT, lanes)(None), value, INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT, lanes)(None))
+
+
+def write(builder: Any, array: Any, place: Any, value: Any) -> None:
+    """A vector of fp32 to an array of any stored type, rounding to nearest even."""
+    words, halves = (ir.VectorType(kind, value.type.count) for kind in (INT, ir.IntType(16)))
+    if array.dtype == types.uint16:
+        bits = builder.bitcast(value, words)
+        half = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
+        value = builder.trunc(builder.lshr(builder.add(bits, half), words(16)), halves)
+    elif array.dtype == types.int16:
+        value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), value.type.count))
+    builder.store(value, builder.bitcast(place, value.type.as_pointer()), align=1)
+
+
+def _read(builder: Any, array: Any, place: Any, lanes: int = LANES) -> Any:
     """Floats of any stored type, as a vector of fp32."""
 
     def vector_of(scalar: Any) -> Any:
         return ir.VectorType(scalar, lanes)
 
-    stored = vector_of(_FLOAT if array.dtype == types.float32 else ir.IntType(16))
-    raw = builder.load(builder.bitcast(address, stored.as_pointer()), align=1, typ=stored)
+    stored = vector_of(FLOAT if array.dtype == types.float32 else ir.IntType(16))
+    raw = fetch(builder, place, stored)
     if array.dtype == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(raw, vector_of(_INT)), vector_of(_INT)(16)), vector_of(_FLOAT))
+        return builder.bitcast(builder.shl(builder.zext(raw, vector_of(INT)), vector_of(INT)(16)), vector_of(FLOAT))
     if array.dtype == types.int16:
-        return builder.fpext(builder.bitcast(raw, vector_of(ir.HalfType())), vector_of(_FLOAT))
+        return builder.fpext(builder.bitcast(raw, vector_of(ir.HalfType())), vector_of(FLOAT))
     return raw
 
 
-def _multiply_add(builder: Any, a: Any, b: Any, addend: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _VECTOR, a, b, addend)
+def multiply_add(builder: Any, a: Any, b: Any, addend: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, addend)
 
 
 def per_stream(function: Any) -> Any:
     """Turn `function(stream, *args)` into a compiled function of `args` that gives a tuple, with an item a stream."""
-    f = njit(forceinline=True)(function)
-    return njit(forceinline=True)(
+    f = kernel(forceinline=True)(function)
+    return kernel(forceinline=True)(
         lambda *a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a), f(4, *a), f(5, *a), f(6, *a), f(7, *a))
     )
 
@@ -78,7 +103,7 @@ def per_stream(function: Any) -> Any:
 @intrinsic
 def load(typing: Any, array: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _read(builder, array, _address(context, builder, signature, args))
+        return _read(builder, array, address(context, builder, signature, args))
 
     return vector(array, types.intp), build
 
@@ -86,35 +111,23 @@ def load(typing: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def load_one(typing: Any, array: Any, index: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.extract_element(_read(builder, array, _address(context, builder, signature, args), 1), _INT(0))
+        return builder.extract_element(_read(builder, array, address(context, builder, signature, args), 1), INT(0))
 
     return types.float32(array, types.intp), build
 
 
 @intrinsic
 def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Write a vector to an fp32 array."""
-
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        address = builder.bitcast(_address(context, builder, signature, args), _VECTOR.as_pointer())
-        builder.store(args[2], address, align=1)
+        write(builder, array, address(context, builder, signature, args), args[2])
 
-    return (types.void(array, types.intp, vector), build) if array.dtype == types.float32 else None
+    return types.void(array, types.intp, vector), build
 
 
 @intrinsic
 def store_one(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Write an fp32 to an array of any stored type, rounding to nearest even."""
-
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        raw = args[2]
-        if array.dtype == types.uint16:
-            bits = builder.bitcast(raw, _INT)
-            half = builder.add(builder.and_(builder.lshr(bits, _INT(16)), _INT(1)), _INT(0x7FFF))
-            raw = builder.trunc(builder.lshr(builder.add(bits, half), _INT(16)), ir.IntType(16))
-        elif array.dtype == types.int16:
-            raw = builder.bitcast(builder.fptrunc(raw, ir.HalfType()), ir.IntType(16))
-        builder.store(raw, _address(context, builder, signature, args))
+        write(builder, array, address(context, builder, signature, args), repeat(builder, args[2], 1))
 
     return types.void(array, types.intp, types.float32), build
 
@@ -124,10 +137,10 @@ def prefetch(typing: Any, matrix: Any, starts: Any, column: Any) -> Any:
     """Start fetching a cache line of each stream."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        read, keep_close, data = _INT(0), _INT(3), _INT(1)
-        for address in _addresses(context, builder, signature, args):
-            line = builder.bitcast(address, cgutils.voidptr_t)
-            _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
+        read, keep_close, data = INT(0), INT(3), INT(1)
+        for place in addresses(context, builder, signature, args):
+            line = builder.bitcast(place, cgutils.voidptr_t)
+            call(builder, "llvm.prefetch.p0", ir.VoidType(), line, read, keep_close, data)
 
     return types.void(matrix, starts, types.intp), build
 
@@ -137,10 +150,8 @@ def dot_step(typing: Any, matrix: Any, starts: Any, column: Any, inputs: Any, su
     """To each stream's sum, add its weights at `column` times `inputs`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        streams = zip(
-            _addresses(context, builder, signature, args), cgutils.unpack_tuple(builder, args[4]), strict=True
-        )
-        added = [_multiply_add(builder, _read(builder, matrix, address), args[3], old) for address, old in streams]
+        streams = zip(addresses(context, builder, signature, args), cgutils.unpack_tuple(builder, args[4]), strict=True)
+        added = [multiply_add(builder, _read(builder, matrix, place), args[3], old) for place, old in streams]
         return context.make_tuple(builder, sums, added)
 
     return sums(matrix, starts, types.intp, vector, sums), build
@@ -151,11 +162,9 @@ def sum_step(typing: Any, matrix: Any, starts: Any, column: Any, factors: Any, s
     """To one vector of sums, add each stream's weights at `column` times its factor."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        result, addresses = args[4], _addresses(context, builder, signature, args)
-        for address, factor in zip(addresses, cgutils.unpack_tuple(builder, args[3]), strict=True):
-            first = builder.insert_element(_VECTOR(None), factor, _INT(0))
-            repeated = builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
-            result = _multiply_add(builder, _read(builder, matrix, address), repeated, result)
+        result, places = args[4], addresses(context, builder, signature, args)
+        for place, factor in zip(places, cgutils.unpack_tuple(builder, args[3]), strict=True):
+            result = multiply_add(builder, _read(builder, matrix, place), repeat(builder, factor), result)
         return result
 
     return vector(matrix, starts, types.intp, factors, vector), build
@@ -163,14 +172,14 @@ def sum_step(typing: Any, matrix: Any, starts: Any, column: Any, factors: Any, s
 
 @intrinsic
 def zero(typing: Any) -> Any:
-    return vector(), lambda *_: _VECTOR(None)
+    return vector(), lambda *_: VECTOR(None)
 
 
 @intrinsic
 def total(typing: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return _call(builder, name, _FLOAT, _FLOAT(-0.0), args[0], fastmath=("reassoc",))
+        return call(builder, name, FLOAT, FLOAT(-0.0), args[0], fastmath=("reassoc",))
 
     return types.float32(vector), build
 

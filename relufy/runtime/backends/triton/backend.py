@@ -15,8 +15,8 @@ class TritonBackend:
 
     def __init__(self, weights: Weights, cache: Cache, dense: bool, autotune: bool) -> None:
         shape, device = weights.manifest.shape, cache.keys.device
-        self._weights, self._cache, self._prefill = weights, cache, ReferenceBackend(weights, cache)
-        self._launcher = Launcher(weights.manifest, device, dense, autotune)
+        self._weights, self._cache, self._launcher = weights, cache, Launcher(weights.manifest, device, dense, autotune)
+        self._prefill = ReferenceBackend(weights, cache, self._launcher.unpack)
         self._qkv = torch.zeros((shape.heads + 2 * shape.kv_heads) * shape.head_size, device=device)
         self._mixed = torch.zeros(shape.heads * shape.head_size, device=device)
         self._gate_and_up = torch.zeros(2, shape.neurons, device=device)

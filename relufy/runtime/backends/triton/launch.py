@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import triton
 
-from relufy.runtime.backends.triton import attention, products, tiles
+from relufy.runtime.backends.triton import attention, loads, products, tiles
 from relufy.runtime.backends.triton.tiles import Tile
 from relufy.runtime.cache import Cache
 from relufy.runtime.manifest import Manifest
@@ -35,13 +35,14 @@ class Launcher:
         rows: range | None = None,
     ) -> None:
         """Set `y` to the product, or `add` it. An [in, out] matrix can be held to some `rows`."""
-        arguments = self._normed(x, norm) | {"weight": matrix.weight, "bias": matrix.bias, "y": y, "ADD": add}
+        arguments = self._normed(x, norm) | {"weight": matrix.weight, "levels": matrix.levels}
+        arguments |= {"bias": matrix.bias, "y": y, "ADD": add}
         if not matrix.in_out:
-            outputs, inputs = matrix.weight.shape
+            outputs, inputs = len(matrix.weight), matrix.columns
             arguments |= {"INPUTS": inputs, "OUTPUTS": outputs}
             choices = tiles.for_rows(inputs, outputs, self._cores)
             return self._launch(products.pick_outputs, _programs, choices, arguments)
-        inputs, outputs = matrix.weight.shape
+        inputs, outputs = len(matrix.weight), matrix.columns
         rows = range(inputs) if rows is None else rows
         arguments |= {"INPUTS": inputs, "OUTPUTS": outputs, "start": rows.start, "stop": rows.stop}
         arguments |= {"parts": self._parts, "arrivals": self._arrivals, "DENSE": self._dense}
@@ -65,12 +66,12 @@ class Launcher:
         """Set `y` to the input of `down`, for those `neurons`. `outputs`, [2, neurons], is scratch memory."""
         arguments = self._normed(x, layer.mlp_norm)
         for name, matrix, scratch in (("gate", layer.gate, outputs[0]), ("up", layer.up, outputs[1])):
-            arguments |= {name: None, f"{name}_bias": None, f"{name}_outputs": None}
+            arguments |= {name: None, f"{name}_levels": None, f"{name}_bias": None, f"{name}_outputs": None}
             if matrix and matrix.in_out:
                 self.project(x, layer.mlp_norm, matrix, scratch)
                 arguments[f"{name}_outputs"] = scratch
             elif matrix:
-                arguments |= {name: matrix.weight, f"{name}_bias": matrix.bias}
+                arguments |= {name: matrix.weight, f"{name}_levels": matrix.levels, f"{name}_bias": matrix.bias}
         arguments |= {
             "level": float(layer.level),
             "mask": mask,
@@ -104,6 +105,17 @@ class Launcher:
         }
         # Never tuned: that happens at the first position, where attention has nothing to do.
         self._launch(attention.attend, lambda tile: (shape.heads, tile["SPLITS"]), [tiles.ATTENTION], arguments)
+
+    def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
+        arguments: dict[str, Any] = {
+            "weight": matrix.weight,
+            "levels": matrix.levels,
+            "y": slab,
+            "WIDTH": matrix.columns,
+        }
+        arguments |= {"first": first, "height": len(slab), "count": slab.shape[1]}
+        grid = triton.cdiv(len(slab), tiles.UNPACKING["ROWS"]), triton.cdiv(slab.shape[1], tiles.UNPACKING["COLUMNS"])
+        self._launch(loads.unpack, lambda _: grid, [tiles.UNPACKING], arguments)
 
     def _normed(self, x: torch.Tensor, norm: Norm | None) -> dict[str, Any]:
         return {

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from relufy.runtime.backends.triton.arrival import arrives_last, load_parts
+from relufy.runtime.backends.triton.loads import load_weights, span
 
 
 @triton.jit
@@ -17,6 +18,7 @@ def pick_outputs(
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
+    levels: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
     INPUTS: tl.constexpr,
@@ -29,13 +31,13 @@ def pick_outputs(
     PROGRAMS: tl.constexpr,
 ) -> None:
     """`weight` is [out, in]. A program holds the whole input in registers, and takes ROWS rows at a time."""
-    columns = tl.arange(0, triton.next_power_of_2(INPUTS))
+    columns = tl.arange(0, span(INPUTS))
     mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
     inputs = _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
     first = tl.program_id(0) * ROWS
     while first < OUTPUTS:
         rows = first + tl.arange(0, ROWS)
-        _put(y, rows, rows < OUTPUTS, _dot_rows(weight, bias, rows, rows < OUTPUTS, inputs, INPUTS), ADD)
+        _put(y, rows, rows < OUTPUTS, _dot_rows(weight, levels, bias, rows, rows < OUTPUTS, inputs, INPUTS), ADD)
         first += PROGRAMS * ROWS
 
 
@@ -45,9 +47,11 @@ def fire_neurons(
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     gate: tl.tensor,
+    gate_levels: tl.tensor,
     gate_bias: tl.tensor,
     gate_outputs: tl.tensor,
     up: tl.tensor,
+    up_levels: tl.tensor,
     up_bias: tl.tensor,
     up_outputs: tl.tensor,
     level: tl.tensor,
@@ -68,7 +72,7 @@ def fire_neurons(
 
     `gate` and `up` are [out, in]. One that skips its inputs has run already, and left its outputs.
     """
-    columns = tl.arange(0, triton.next_power_of_2(INPUTS))
+    columns = tl.arange(0, span(INPUTS))
     mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
     inputs = _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
     first = start + tl.program_id(0) * ROWS
@@ -78,12 +82,12 @@ def fire_neurons(
         if mask is not None:
             wanted &= tl.load(mask + rows, wanted, 0) != 0
         if gate is not None:
-            hidden = _dot_rows(gate, gate_bias, rows, wanted, inputs, INPUTS)
+            hidden = _dot_rows(gate, gate_levels, gate_bias, rows, wanted, inputs, INPUTS)
         else:
             hidden = tl.load(gate_outputs + rows, wanted, 0.0)
         hidden = tl.where(wanted, _activate(hidden, level, ACTIVATION), 0.0)
         if up is not None:
-            factors = _dot_rows(up, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS)
+            factors = _dot_rows(up, up_levels, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS)
             hidden *= _activate(factors, 0.0, "relu") if ACTIVATION == "drelu" else factors
         if up_outputs is not None:
             hidden *= tl.load(up_outputs + rows, wanted, 0.0)
@@ -97,6 +101,7 @@ def skip_inputs(
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
+    levels: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
     parts: tl.tensor,
@@ -128,7 +133,7 @@ def skip_inputs(
         rows = first + tl.arange(0, ROWS)
         inputs = tl.where(tl.abs(inputs) < threshold, 0.0, inputs)
         live = rows < stop if DENSE else inputs != 0
-        tile = _load_weights(weight, rows, live, columns, OUTPUTS)
+        tile = load_weights(weight, levels, rows, live, strip * COLUMNS, COLUMNS, OUTPUTS)
         # The next inputs decide the next loads, so they travel together with this tile.
         first, rows = first + SPLITS * ROWS, rows + SPLITS * ROWS
         following = _inputs(x, rows, rows < stop, norm_weight, norm_bias, mean, scale, RELU)
@@ -182,20 +187,16 @@ def _inputs(
 
 
 @triton.jit
-def _load_weights(
-    weight: tl.tensor, rows: tl.tensor, live: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr
-) -> tl.tensor:
-    pointers = weight + rows[:, None].to(tl.int64) * WIDTH + columns[None, :]  # a head can pass 2**31 weights
-    # A weight is used once a token, so it should not push the vectors out of the caches.
-    return tl.load(pointers, live[:, None] & (columns < WIDTH)[None, :], 0.0, eviction_policy="evict_first")
-
-
-@triton.jit
 def _dot_rows(
-    weight: tl.tensor, bias: tl.tensor, rows: tl.tensor, live: tl.tensor, inputs: tl.tensor, INPUTS: tl.constexpr
+    weight: tl.tensor,
+    levels: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    inputs: tl.tensor,
+    INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    columns = tl.arange(0, triton.next_power_of_2(INPUTS))
-    tile = _load_weights(weight, rows, live, columns, INPUTS)
+    tile = load_weights(weight, levels, rows, live, 0, span(INPUTS), INPUTS)
     outputs = tl.sum(tile.to(tl.float32) * inputs[None, :], 1)
     if bias is not None:
         outputs += tl.load(bias + rows, live, 0.0)

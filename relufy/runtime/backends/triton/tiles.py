@@ -17,6 +17,7 @@ _FOR_STRIPS = {2048: (128, 64, 4, 4), math.inf: (128, 128, 4, 4)}
 CORE_REGISTERS = 65536
 MOST_SPLITS = 32  # one program adds up the parts of all
 ATTENTION: Tile = {"ROWS": 32, "SPLITS": 16, "num_warps": 4}
+UNPACKING: Tile = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 
 
 def for_rows(inputs: int, outputs: int, cores: int) -> list[Tile]:

@@ -1,0 +1,62 @@
+"""relufy bench"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from relufy.cli import options
+from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.cli.run import read_prompt
+from relufy.counts import size_text
+
+
+def bench(
+    model: options.Runnable,
+    baseline: Annotated[
+        str | None, Option(metavar="MODEL", help="Another model to time, such as the original.")
+    ] = None,
+    prompt: Annotated[str | None, Option(help="The text to continue. Default: the start of a story.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A UTF-8 file with the prompt.")] = None,
+    prompt_tokens: Annotated[int | None, Option(min=1, help="Cut or repeat the prompt to this length.")] = None,
+    max_new_tokens: Annotated[int, Option(min=2)] = 64,
+    rounds: Annotated[int, Option(min=1, help="Timed generations of each variant, after one to warm up.")] = 5,
+    backend: options.Backend = None,
+    dense: Annotated[bool, Option("--dense", help="Changes nothing: the dense variant is always timed.")] = False,
+    autotune: options.Autotune = False,
+    max_context: options.MaxContext = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    threads: options.Threads = None,
+    json: options.Json = False,
+) -> None:
+    """Time a model in turns with the same weights read densely, and with a baseline."""
+    text = None if prompt is None and prompt_file is None else read_prompt(prompt, prompt_file)
+    from relufy.recipes.bench import bench
+
+    with showing_progress() as progress:
+        result = bench(
+            model,
+            baseline=baseline,
+            prompt=text,
+            prompt_tokens=prompt_tokens,
+            new_tokens=max_new_tokens,
+            rounds=rounds,
+            engine_options=options.for_engine(device, dtype, backend, max_context, threads, autotune),
+            progress=progress,
+        )
+    if json:
+        print_json(result)
+        return
+    rows = [
+        (
+            name,
+            "{:.1f} ({:.1f} to {:.1f})".format(found["decode_tokens_per_s"], *found["decode_range"]),
+            f"{found['gb_per_s']:.1f}",
+            f"{found['ttft_s']:.2f} s",
+            size_text(found["peak_memory_bytes"]),
+        )
+        for name, found in result["variants"].items()
+    ]
+    print_table((f"{result['backend']} backend", "tokens/s", "GB/s", "first token", "peak memory"), rows)
+    print(f"A plain sum over memory read {result['bandwidth_gb_per_s']:.1f} GB/s. `relufy evaluate` gives the quality.")

@@ -1,0 +1,73 @@
+"""The bytes that decoding reads, and the rate at which this machine can read them."""
+
+from collections.abc import Sequence
+from time import perf_counter
+
+import torch
+
+from relufy.models.surgery import zero_small
+from relufy.runtime.backends.cpu.pages import prefer_huge_pages
+from relufy.runtime.backends.reference import ACTIVATIONS, ReferenceBackend
+from relufy.runtime.cache import Cache
+from relufy.runtime.decoder import Decoder
+from relufy.runtime.weights import Matrix, Weights
+
+
+def bytes_per_token(weights: Weights, cache: Cache, ids: Sequence[int], decoded: int, dense: bool) -> float:
+    """Of the weights and the cache, averaged over the last `decoded` of `ids`. It overwrites the cache."""
+    slot = 2 * cache.keys[:, :, 0].nbytes
+    attended = slot * (len(ids) - (decoded - 1) / 2)
+    if dense or not any(weights.manifest.history.plan.layers):
+        return attended + sum(matrix.weight.nbytes for matrix in weights.matrices())
+    spared = weights.manifest.history.plan.spares_first
+    counter = _Counter(weights, cache, len(ids) - decoded)
+    Decoder(weights, cache, counter, ReferenceBackend(weights.without_thresholds(), cache) if spared else None).prefill(
+        ids
+    )
+    return attended + weights.head.weight.nbytes + counter.bytes / decoded
+
+
+class _Counter(ReferenceBackend):
+    """Computes as the reference does, and counts the rows that kernels would read for the tokens from `start` on."""
+
+    def __init__(self, weights: Weights, cache: Cache, start: int) -> None:
+        super().__init__(weights, cache)
+        self.bytes, self._start = 0, start
+
+    def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
+        self._layer, self._counted = self.weights.layers[layer], positions >= self._start
+        super().attention(layer, x, out, positions)
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        return x
+
+    def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        y, layer = super()._project(x, matrix), self._layer
+        if matrix.in_out:
+            rows = int(zero_small(x[self._counted], matrix.threshold).count_nonzero())
+        elif layer.up and matrix.weight.is_set_to(layer.up.weight):
+            rows = self._live_neurons
+        else:
+            rows = int(self._counted.sum()) * len(matrix.weight)
+        if matrix.weight.is_set_to(layer.gate.weight):
+            activation = ACTIVATIONS[self.weights.manifest.activation]
+            self._live_neurons = int(activation(y[self._counted], layer.level).count_nonzero())
+        self.bytes += rows * matrix.weight[0].nbytes
+        return y
+
+
+class Bandwidth:
+    """Times sums over memory far larger than the caches."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._block = torch.empty(1 << 28, device=device)
+        if device.type == "cpu":
+            prefer_huge_pages([self._block])
+        self._block.uniform_()  # a host can merge pages that are alike
+        self.gb_per_s()
+
+    def gb_per_s(self) -> float:
+        started = perf_counter()
+        for _ in range(2):
+            self._block.sum().item()
+        return 2 * self._block.nbytes / (perf_counter() - started) / 1e9

@@ -1,0 +1,1 @@
+"""From weights to the codes and scales of the packed format."""

@@ -1,0 +1,80 @@
+"""Rounding a matrix to 8 bits, or to 4 with each input's error made up for by the inputs that follow.
+
+The second is GPTQ (Frantar et al., arXiv 2210.17323) in the form of QuIP's LDLQ (Chee et al., arXiv 2307.13304), which
+needs one Cholesky factor and no inverse.
+"""
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from relufy.errors import JobStopped
+from relufy.quantising.levels import LEVELS, best_scales, round_inputs
+from relufy.runtime.packing import GROUP, Packing
+
+# Of each input's own energy, added to its diagonal entry. It stops a short text's chance correlations from being used.
+DAMPING = 0.05
+BLOCK = 128  # inputs rounded between two matrix products
+SLAB_ROWS = 1024
+
+
+def to_int8(matrix: torch.Tensor) -> torch.Tensor:
+    """Packed rows. Plain rounding loses next to nothing at 8 bits."""
+    packing, packed = Packing(matrix.shape[1]), []
+    for slab in matrix.split(SLAB_ROWS):
+        groups = _grouped(slab.float())
+        scales = (groups.abs().amax(2, keepdim=True) / 127).half()
+        codes = (groups / scales).nan_to_num(0).round().clamp(-127, 127)
+        packed.append(packing.pack(codes.to(torch.int8), scales[..., 0]))
+    return torch.cat(packed)
+
+
+class Compensation:
+    """For one site: the order in which its inputs are rounded, and how much of each one's error the later ones take."""
+
+    def __init__(self, moments: torch.Tensor) -> None:
+        energy = moments.diagonal()
+        if not energy.isfinite().all():
+            raise JobStopped("The text gave activations that are not finite. The model's weights may be damaged.")
+        # The busiest go first, while there are many left to make up for them. The factor runs the other way.
+        rising = energy.argsort(stable=True)
+        size = (energy[rising] + 1e-6 * energy.median() + 1e-30).sqrt()
+        correlations = moments[rising][:, rising].div_(size).div_(size[:, None])
+        damping, failed = DAMPING, True
+        while failed:  # sums of bf16 products can be short of positive definite
+            correlations.diagonal().fill_(1 + damping)
+            factor, failed = torch.linalg.cholesky_ex(correlations)
+            damping *= 4
+        factor.mul_(size[:, None])
+        self.order, self._feedback = rising.flip(0).cpu(), factor.div_(factor.diagonal().clone()).flip(0, 1)
+
+    def to_int4(self, matrix: torch.Tensor, in_out: bool) -> torch.Tensor:
+        """Packed rows, for LEVELS. An input's row gets its scales when its turn comes; an output's, beforehand."""
+        stored = _grouped(matrix.float())
+        if in_out:
+            weights, scales = stored.flatten(1)[self.order], torch.zeros(stored.shape[:2])
+        else:
+            fixed = torch.from_numpy(best_scales(stored.flatten(0, 1).numpy())).view(stored.shape[:2])
+            weights = _grouped(matrix.float().T[self.order]).flatten(1)
+            scales = _grouped(fixed.T).flatten(1)[self.order // GROUP]
+        codes, back = self._round(weights, scales), self.order.argsort()
+        packing = Packing(matrix.shape[1], LEVELS)
+        if in_out:
+            return packing.pack(codes[back].view(stored.shape), scales[back])
+        return packing.pack(_grouped(codes[back].T[: len(matrix)]), fixed)
+
+    def _round(self, weights: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """Codes for [in, out] weights in the order of rounding. `scales` is filled in, unless it has one a weight."""
+        errors, codes = weights.to(self._feedback.device), torch.empty(weights.shape, dtype=torch.int8)
+        for start in range(0, len(weights), BLOCK):
+            block = slice(start, start + BLOCK)
+            own = errors[block].to("cpu", copy=True)
+            wanted = errors[block].addmm(self._feedback[:start, block].T, errors[:start]).cpu()
+            within = np.ascontiguousarray(self._feedback[block, block].cpu().numpy())
+            round_inputs(own.numpy(), wanted.numpy(), within, scales[block].numpy(), codes[block].numpy())
+            errors[block] = own
+        return codes
+
+
+def _grouped(matrix: torch.Tensor) -> torch.Tensor:
+    return functional.pad(matrix, (0, -matrix.shape[1] % GROUP)).contiguous().unflatten(1, (-1, GROUP))

@@ -1,0 +1,165 @@
+"""Vector instructions that turn a group of packed codes into weights, in registers.
+
+The levels go through a register's own lookup: one instruction for 16 weights with AVX-512. That leaves the products in
+fp32, and the inputs unrounded. Integer products would need four live rows interleaved, and their inputs times their
+scales rounded to 8 bits.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from relufy.runtime.backends.cpu import simd
+from relufy.runtime.backends.cpu.simd import INT, LANES, VECTOR, vector
+from relufy.runtime.packing import GROUP
+
+_BYTE = ir.IntType(8)
+_WORDS, _BYTES = ir.VectorType(INT, LANES), ir.VectorType(_BYTE, 4 * LANES)
+_PARTS = range(GROUP // LANES)
+# Without AVX-512, a 4-bit level lands in the top byte of its word. Its scale makes up for that, which saves a shift.
+NIBBLE_UNIT = 1.0 if simd.WIDE else 2.0**-24
+
+
+def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(INT, len(order))(order))
+
+
+def _look_up(builder: Any, table: Any, codes: Any) -> Any:
+    if "+avx2" in simd.FEATURES:
+        return simd.call(builder, "llvm.x86.avx2.pshuf.b", _BYTES, table, codes)
+    found = _BYTES(None)
+    for place in map(INT, range(_BYTES.count)):
+        level = builder.extract_element(table, builder.extract_element(codes, place))
+        found = builder.insert_element(found, level, place)
+    return found
+
+
+def _levels(builder: Any, address: Any, table: Any, bits: int) -> list[Any]:
+    """A group's levels, as fp32 vectors in the order of its columns."""
+    if bits == 8:
+        stored = ir.VectorType(_BYTE, LANES)
+        parts = [simd.fetch(builder, builder.gep(address, [INT(part * LANES)]), stored) for part in _PARTS]
+        return [builder.sitofp(part, VECTOR) for part in parts]
+    words = simd.fetch(builder, address, ir.VectorType(INT, 4))
+    words = _shuffle(builder, words, words, [lane % 4 for lane in range(LANES)])
+    parts = [builder.lshr(words, _WORDS([(part * LANES + lane) // 4 * 4 for lane in range(LANES)])) for part in _PARTS]
+    if simd.WIDE:  # the lookup ignores all but an index's lowest four bits
+        return [simd.call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, part) for part in parts]
+    codes = builder.and_(builder.bitcast(parts[0], _BYTES), _BYTES(15))
+    levels, nothing = _look_up(builder, builder.bitcast(table, _BYTES), codes), _BYTES.count
+    orders = [[place for lane in range(LANES) for place in (*3 * [nothing], 4 * lane + part)] for part in _PARTS]
+    parts = [builder.bitcast(_shuffle(builder, levels, _BYTES(None), order), _WORDS) for order in orders]
+    return [builder.sitofp(part, VECTOR) for part in parts]
+
+
+def _group_of(context: Any, builder: Any, array: Any, value: Any, group: Any) -> list[Any]:
+    """The addresses of a group's vectors in a flat array."""
+    data = context.make_array(array)(context, builder, value).data
+    first = builder.gep(data, [builder.mul(group, group.type(GROUP))])
+    return [builder.gep(first, [INT(part * LANES)]) for part in _PARTS]
+
+
+def _streams(context: Any, builder: Any, signature: Any, args: Any, bits: int) -> Any:
+    """Each stream's levels and repeated factor, from (matrix, starts, offset, table, factors, group, ...)."""
+    factors = context.make_array(signature.args[4])(context, builder, args[4])
+    length = builder.extract_value(factors.shape, 1)
+    for stream, address in enumerate(simd.addresses(context, builder, signature, args)):
+        place = builder.gep(factors.data, [builder.add(args[5], builder.mul(length, length.type(stream)))])
+        yield _levels(builder, address, args[3], bits), simd.repeat(builder, builder.load(place, typ=simd.FLOAT))
+
+
+@intrinsic
+def load_table(typing: Any, levels: Any) -> Any:
+    """The 16 int8 levels, in the form that this CPU's lookup takes."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        table = simd.fetch(
+            builder, context.make_array(levels)(context, builder, args[0]).data, ir.VectorType(_BYTE, 16)
+        )
+        if simd.WIDE:
+            return builder.sitofp(table, VECTOR)
+        return builder.bitcast(_shuffle(builder, table, table, 2 * list(range(16))), VECTOR)
+
+    return vector(levels), build
+
+
+@intrinsic
+def load_scale(typing: Any, matrix: Any, offset: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scale = simd.fetch(builder, simd.address(context, builder, signature, args), ir.HalfType())
+        return builder.fpext(scale, simd.FLOAT)
+
+    return types.float32(matrix, types.intp), build
+
+
+@intrinsic
+def load_scales(typing: Any, matrix: Any, offset: Any, factor: Any) -> Any:
+    """The fp16 scales at a byte of the matrix, times `factor`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        scales = simd.fetch(
+            builder, simd.address(context, builder, signature, args), ir.VectorType(ir.HalfType(), LANES)
+        )
+        return builder.fmul(builder.fpext(scales, VECTOR), simd.repeat(builder, args[2]))
+
+    return vector(matrix, types.intp, types.float32), build
+
+
+@intrinsic(prefer_literal=True)
+def dot_group(
+    typing: Any,
+    matrix: Any,
+    starts: Any,
+    offset: Any,
+    table: Any,
+    factors: Any,
+    group: Any,
+    x: Any,
+    sums: Any,
+    bits: Any,
+) -> Any:
+    """To each stream's sum, add its group's weights times that group of `x`."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        inputs = [simd.fetch(builder, each, VECTOR) for each in _group_of(context, builder, x, args[6], args[5])]
+        added = cgutils.unpack_tuple(builder, args[7])
+        for stream, (levels, scale) in enumerate(_streams(context, builder, signature, args, bits.literal_value)):
+            product = builder.fmul(levels[0], inputs[0])
+            for part in _PARTS[1:]:
+                product = simd.multiply_add(builder, levels[part], inputs[part], product)
+            added[stream] = simd.multiply_add(builder, product, scale, added[stream])
+        return context.make_tuple(builder, sums, added)
+
+    return sums(matrix, starts, types.intp, vector, factors, types.intp, x, sums, bits), build
+
+
+@intrinsic(prefer_literal=True)
+def sum_group(
+    typing: Any, matrix: Any, starts: Any, offset: Any, table: Any, factors: Any, group: Any, y: Any, bits: Any
+) -> Any:
+    """To a group of `y`, add each stream's levels times its factor."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        places = _group_of(context, builder, y, args[6], args[5])
+        sums = [simd.fetch(builder, place, VECTOR) for place in places]
+        for levels, factor in _streams(context, builder, signature, args, bits.literal_value):
+            sums = [simd.multiply_add(builder, levels[part], factor, sums[part]) for part in _PARTS]
+        for place, value in zip(places, sums, strict=True):
+            simd.write(builder, y, place, value)
+
+    return types.void(matrix, starts, types.intp, vector, factors, types.intp, y, bits), build
+
+
+@intrinsic(prefer_literal=True)
+def unpack_group(typing: Any, matrix: Any, offset: Any, table: Any, scale: Any, y: Any, group: Any, bits: Any) -> Any:
+    """Write a group's weights to a group of `y`, which may be of any stored type."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        levels = _levels(builder, simd.address(context, builder, signature, args), args[2], bits.literal_value)
+        for place, part in zip(_group_of(context, builder, y, args[4], args[5]), levels, strict=True):
+            simd.write(builder, y, place, builder.fmul(part, simd.repeat(builder, args[3])))
+
+    return types.void(matrix, types.intp, vector, types.float32, y, types.intp, bits), build

@@ -1,0 +1,124 @@
+"""The loops of rows.py for packed matrices, and the one that unpacks them for prefill.
+
+Vectors must have room for whole groups. Without `levels`, codes have 8 bits. `factors`, [STREAMS, groups + LANES], is
+scratch memory.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from relufy.runtime.backends.cpu.codes import (
+    NIBBLE_UNIT,
+    dot_group,
+    load_scale,
+    load_scales,
+    load_table,
+    sum_group,
+    unpack_group,
+)
+from relufy.runtime.backends.cpu.rows import LINE_BYTES, row_factors, row_starts
+from relufy.runtime.backends.cpu.simd import LANES, STREAMS, kernel, prefetch, store, total, zero
+from relufy.runtime.packing import GROUP
+
+AHEAD_BYTES = 1024
+
+
+@kernel(inline="always")
+def _layout(matrix: np.ndarray, columns: int, levels: np.ndarray) -> Any:
+    """The groups in a row, the bytes of each and of the scales before them, the table, and what a level counts for."""
+    groups, size = (columns + GROUP - 1) // GROUP, GROUP // 2 if len(levels) else GROUP
+    table, unit = (load_table(levels), np.float32(NIBBLE_UNIT)) if len(levels) else (zero(), np.float32(1))
+    return groups, size, matrix.shape[1] - groups * size, table, unit
+
+
+@kernel(inline="always")
+def _widen_scales(matrix: np.ndarray, start: int, groups: int, times: float, factors: np.ndarray, at: int) -> None:
+    """The last load may run on into the codes, but never past the row."""
+    for group in range(0, groups, LANES):
+        store(factors, at + group, load_scales(matrix, start + 2 * group, times))
+
+
+@kernel(inline="always")
+def _look_ahead(matrix: np.ndarray, starts: Any, following: Any, fetched: int, wanted: int) -> int:
+    """Keep the prefetches a steady distance ahead, on into the following rows. Gives how far they have come."""
+    if fetched < wanted:
+        if fetched < matrix.shape[1]:
+            prefetch(matrix, starts, fetched)
+        else:
+            prefetch(matrix, following, fetched - matrix.shape[1])
+        fetched += LINE_BYTES
+    return fetched
+
+
+@kernel()
+def dot_packed(
+    matrix: np.ndarray,
+    columns: int,
+    levels: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    """y[row] = matrix[row] . x, for each listed row. Past `columns`, `x` must be zero."""
+    groups, size, header, table, unit = _layout(matrix, columns, levels)
+    length, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    ahead = min(AHEAD_BYTES, length)
+    for step in range(steps):
+        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        for stream in range(STREAMS):
+            _widen_scales(matrix, starts[stream], groups, unit, factors, stream * factors.shape[1])
+        sums, fetched = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero()), ahead
+        for group in range(groups):
+            fetched = _look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
+            if len(levels):
+                sums = dot_group(matrix, starts, header + group * size, table, factors, group, x, sums, 4)
+            else:
+                sums = dot_group(matrix, starts, header + group * size, table, factors, group, x, sums, 8)
+        for stream in range(STREAMS):
+            y[rows[min(stream * steps + step, len(rows) - 1)]] = total(sums[stream])
+
+
+@kernel()
+def sum_packed(
+    matrix: np.ndarray,
+    columns: int,
+    levels: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    """y = the sum of x[row] * matrix[row] over the listed rows."""
+    groups, size, header, table, unit = _layout(matrix, columns, levels)
+    length, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    ahead = min(AHEAD_BYTES, length)
+    for column in range(groups * GROUP):
+        y[column] = 0
+    for step in range(steps):
+        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        inputs, fetched = row_factors(rows, step, steps, x), ahead
+        for stream in range(STREAMS):
+            _widen_scales(matrix, starts[stream], groups, inputs[stream] * unit, factors, stream * factors.shape[1])
+        for group in range(groups):
+            fetched = _look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
+            if len(levels):
+                sum_group(matrix, starts, header + group * size, table, factors, group, y, 4)
+            else:
+                sum_group(matrix, starts, header + group * size, table, factors, group, y, 8)
+
+
+@kernel()
+def unpack_rows(matrix: np.ndarray, columns: int, levels: np.ndarray, first: int, y: np.ndarray) -> None:
+    """Fill `y` with the weights of the groups from `first` on."""
+    _, size, header, table, unit = _layout(matrix, columns, levels)
+    length, count = matrix.shape[1], y.shape[1] // GROUP
+    for row in range(len(matrix)):
+        for group in range(count):
+            scale = load_scale(matrix, row * length + 2 * (first + group)) * unit
+            offset = row * length + header + (first + group) * size
+            if len(levels):
+                unpack_group(matrix, offset, table, scale, y, row * count + group, 4)
+            else:
+                unpack_group(matrix, offset, table, scale, y, row * count + group, 8)

@@ -1,0 +1,132 @@
+"""A vector times a matrix of any layout and format, shared among the threads."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import prange, types
+from numba.extending import overload
+
+from relufy.runtime.backends.cpu.packed_rows import dot_packed, sum_packed, unpack_rows
+from relufy.runtime.backends.cpu.rows import dot_rows, sum_rows
+from relufy.runtime.backends.cpu.simd import kernel
+from relufy.runtime.backends.cpu.vectors import add
+from relufy.runtime.packing import GROUP
+
+
+class Matrix(NamedTuple):
+    weight: np.ndarray  # packed if it is uint8, and without rows where the model has no such matrix
+    columns: int
+    levels: np.ndarray  # empty, but for 4-bit codes
+    bias: np.ndarray  # empty where it has none
+    in_out: bool
+    threshold: np.float32
+
+
+class Scratch(NamedTuple):
+    """Each vector has room for whole groups."""
+
+    normed: np.ndarray
+    first: np.ndarray  # qkv, or the gate
+    second: np.ndarray  # the mixed values, or up
+    shares: np.ndarray  # a row for each thread
+    factors: np.ndarray  # for each thread, the scales of the packed rows that it is reading
+    live: np.ndarray
+    every: np.ndarray  # 0, 1, 2, ...
+    dense: bool  # read the weights of zeros too, to show what skipping gains
+
+
+def _by_format(plain: Any, packed: Any) -> Any:
+    """One function that takes the arguments of `packed`, and is compiled as the loop that suits the matrix."""
+
+    def loop(matrix: Any, columns: Any, levels: Any, rows: Any, x: Any, y: Any, factors: Any) -> None:
+        plain(matrix, rows, x, y)
+
+    @overload(loop, jit_options=kernel.keywords)
+    def choose(matrix: Any, columns: Any, levels: Any, rows: Any, x: Any, y: Any, factors: Any) -> Any:
+        def unpacking(matrix: Any, columns: Any, levels: Any, rows: Any, x: Any, y: Any, factors: Any) -> None:
+            packed(matrix, columns, levels, rows, x, y, factors)
+
+        return unpacking if matrix.dtype == types.uint8 else loop
+
+    return loop
+
+
+_dot, _sum = _by_format(dot_rows, dot_packed), _by_format(sum_rows, sum_packed)
+
+
+@kernel()
+def project(matrix: Matrix, outputs: np.ndarray, x: np.ndarray, y: np.ndarray, scratch: Scratch) -> None:
+    """Compute at least the listed `outputs`, in the way that the matrix's layout allows."""
+    if matrix.in_out:
+        inputs = nonzero(x, scratch.every[: len(matrix.weight)], matrix.threshold, scratch)
+        skip_inputs(matrix, matrix.bias, inputs, x, y, scratch)
+        return
+    for padding in range(matrix.columns, matrix.columns + -matrix.columns % GROUP):
+        x[padding] = 0
+    _share_outputs(matrix.weight, matrix.columns, matrix.levels, outputs, x, y, scratch.factors)
+    if len(matrix.bias):
+        for row in outputs:
+            y[row] += matrix.bias[row]
+
+
+@kernel()
+def skip_inputs(
+    matrix: Matrix, bias: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray, scratch: Scratch
+) -> None:
+    _share_inputs(matrix.weight, matrix.columns, matrix.levels, rows, x, scratch.shares, scratch.factors)
+    for column in range(matrix.columns):
+        y[column] = scratch.shares[0, column]
+    for thread in range(1, len(scratch.shares)):
+        add(scratch.shares[thread, : matrix.columns], y)
+    add(bias, y)
+
+
+@kernel(inline="always")
+def nonzero(x: np.ndarray, among: np.ndarray, threshold: np.float32, scratch: Scratch) -> np.ndarray:
+    """Zero what is under the threshold, and list the rest. `among` may be the previous list."""
+    # No branch on the value: it would be mispredicted half of the time.
+    count = 0
+    for index in among:
+        value = np.float32(0) if abs(x[index]) < threshold else x[index]
+        x[index], scratch.live[count] = value, index
+        count += (value != 0) | scratch.dense
+    return scratch.live[:count]
+
+
+@kernel(parallel=True)
+def unpack_slab(weight: np.ndarray, columns: int, levels: np.ndarray, first: int, y: np.ndarray, threads: int) -> None:
+    for thread in prange(threads):
+        unpack_rows(_share(weight, thread, threads), columns, levels, first, _share(y, thread, threads))
+
+
+@kernel(parallel=True)
+def _share_outputs(
+    weight: np.ndarray,
+    columns: int,
+    levels: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    for thread in prange(len(factors)):
+        _dot(weight, columns, levels, _share(rows, thread, len(factors)), x, y, factors[thread])
+
+
+@kernel(parallel=True)
+def _share_inputs(
+    weight: np.ndarray,
+    columns: int,
+    levels: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+    shares: np.ndarray,
+    factors: np.ndarray,
+) -> None:
+    for thread in prange(len(factors)):
+        _sum(weight, columns, levels, _share(rows, thread, len(factors)), x, shares[thread], factors[thread])
+
+
+@kernel(inline="always")
+def _share(rows: np.ndarray, thread: int, threads: int) -> np.ndarray:
+    return rows[len(rows) * np.intp(thread) // threads : len(rows) * (np.intp(thread) + 1) // threads]

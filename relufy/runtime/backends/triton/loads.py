@@ -1,0 +1,85 @@
+"""Reading a tile of a matrix in any stored format. packing.py describes the packed one."""
+
+import triton
+import triton.language as tl
+
+from relufy.runtime import packing
+
+GROUP = tl.constexpr(packing.GROUP)
+
+
+@triton.constexpr_function
+def span(columns: int) -> int:
+    """The width of a tile that holds whole rows."""
+    return max(packing.GROUP, 1 << (int(columns) - 1).bit_length())
+
+
+@triton.constexpr_function
+def _row_bytes(columns: int, bits: int) -> int:
+    return packing.row_bytes(int(columns), int(bits))
+
+
+@triton.jit
+def load_weights(
+    weight: tl.tensor,
+    levels: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """COLUMNS of the `live` rows, from `first` on. Both are whole groups. Weights outside the matrix are finite."""
+    rows = rows[:, None].to(tl.int64)  # a head can pass 2**31 weights
+    if weight.dtype.element_ty != tl.uint8:
+        columns = first + tl.arange(0, COLUMNS)[None, :]
+        tile = _load_once(weight + rows * WIDTH + columns, live[:, None] & (columns < WIDTH))
+    else:
+        groups = first // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
+        inside = live[:, None] & (groups * GROUP < WIDTH)
+        BITS: tl.constexpr = 8 if levels is None else 4
+        starts = weight + rows * _row_bytes(WIDTH, BITS)
+        scales = _load_once(starts.to(tl.pointer_type(tl.float16)) + groups, inside).to(tl.float32)
+        codes = starts + _row_bytes(WIDTH, 0) + groups * (GROUP * BITS // 8)
+        if levels is None:
+            bytes_ = codes.to(tl.pointer_type(tl.int8))[:, :, None] + tl.arange(0, GROUP)[None, None, :]
+            tile = _load_once(bytes_, inside[:, :, None]).to(tl.float32) * scales[:, :, None]
+        else:
+            words = codes.to(tl.pointer_type(tl.int32))[:, :, None] + tl.arange(0, 4)[None, None, :]
+            nibbles = _load_once(words, inside[:, :, None])[:, :, None, :] >> 4 * tl.arange(0, 8)[None, None, :, None]
+            tile = _look_up(levels, nibbles).to(tl.float32) * scales[:, :, None, None]
+        tile = tl.reshape(tile, [rows.shape[0], COLUMNS])
+    return tile
+
+
+@triton.jit(do_not_specialize=["first", "height"])
+def unpack(
+    weight: tl.tensor,
+    levels: tl.tensor,
+    y: tl.tensor,
+    first: tl.tensor,
+    height: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Fill `y`, [height, count], with the weights from column `first` on."""
+    rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
+    tile = load_weights(weight, levels, rows, rows < height, first + start, COLUMNS, WIDTH)
+    columns = start + tl.arange(0, COLUMNS)[None, :]
+    tl.store(y + rows[:, None] * count + columns, tile, (rows < height)[:, None] & (columns < count))
+
+
+@triton.jit
+def _look_up(levels: tl.tensor, nibbles: tl.tensor) -> tl.tensor:
+    """By the lowest four bits. The table is held in two registers, since a gather would cost a load a weight."""
+    halves = levels.to(tl.pointer_type(tl.int64))
+    half = tl.where((nibbles & 8) == 0, tl.load(halves), tl.load(halves + 1))
+    return (half >> (nibbles & 7) * 8).to(tl.int8)
+
+
+@triton.jit
+def _load_once(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    # A weight is used once a token, so it should not push the vectors out of the caches.
+    return tl.load(pointers, mask, 0, eviction_policy="evict_first")

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import relufy
+import tiny
+from relufy.hardware import Compute
+from relufy.measuring.cost import multiply_adds
+from relufy.measuring.survey import survey
+from relufy.measuring.traffic import bytes_per_token
+from relufy.models.families import family_of
+from relufy.models.history import history_of
+from relufy.progress import silent
+
+SLOT_BYTES = 2 * 2 * 2 * 10 * 4  # keys and values, layers, heads, head size, fp32
+DENSE_BYTES = 4 * (2 * (60 * 100 + 60 * 60 + 3 * 60 * 172) + 331 * 60)
+
+
+def test_every_variant_has_its_figures(cli, checkpoint):
+    sizes = ["--prompt-tokens", 70, "--max-new-tokens", 4, "--rounds", 2]
+    result = cli("bench", checkpoint("llama", 2), "--baseline", checkpoint(), *sizes)
+    sparse, dense, baseline = (result["variants"][name] for name in ("sparse", "dense", "baseline"))
+    assert dense["bytes_per_token"] == baseline["bytes_per_token"] == DENSE_BYTES + 72 * SLOT_BYTES
+    assert sparse["bytes_per_token"] < 0.8 * dense["bytes_per_token"]
+    for found in (sparse, dense, baseline):
+        assert found["gb_per_s"] == pytest.approx(found["bytes_per_token"] * found["decode_tokens_per_s"] / 1e9)
+        assert found["ttft_s"] > 0 and found["peak_memory_bytes"] > 1e8
+    assert result["bandwidth_gb_per_s"] > 0 and result["prompt_tokens"] == 70
+
+
+@pytest.mark.parametrize(("stage", "activation"), [(1, "relu"), (2, "relu"), (1, "drelu"), (1, "threshold")])
+def test_the_bytes_follow_the_zeros_that_transformers_finds(checkpoint, stage, activation):
+    model, ids = relufy.load_model(path := checkpoint("llama", stage, activation=activation)), tiny.token_ids(90)
+
+    def weights_read(count):
+        zeros = survey(model, [torch.tensor(ids[:count])], Compute.choose("cpu"), silent).zeros.layers()
+        return count * multiply_adds(family_of(model.config), history_of(model.config).plan, zeros)
+
+    decoder = relufy.Engine.load(path)._decoder
+    expected = 4 * (weights_read(90) - weights_read(60)) / 30 + 75.5 * SLOT_BYTES
+    assert bytes_per_token(decoder.weights, decoder.cache, ids, 30, dense=False) == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_text_past_the_context_is_refused(cli, checkpoint):
+    assert "pass the context of 96" in cli.error("bench", checkpoint(), "--prompt-tokens", 90)

@@ -1,0 +1,92 @@
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import relufy
+import tiny
+from relufy.runtime.backends import reference
+from relufy.runtime.storage import open_weights
+
+IDS = tiny.token_ids()
+TRITON = pytest.param("triton", marks=pytest.mark.triton)
+
+
+@pytest.fixture
+def export(cli, text_file, tmp_path):
+    def make(source, weights, *more):
+        options = ["--weights", weights, "--data", text_file, "--tokens", 2000, "--device", "cpu", *more]
+        return cli("export", source, "--out", tmp_path / weights, *options)["out"]
+
+    return make
+
+
+def with_the_weights_of(export, source):
+    """transformers' Llama, holding an export's weights unpacked."""
+    model, weights = relufy.load_model(source), open_weights(export, torch.device("cpu"))
+
+    def put(matrix, *modules):
+        whole = matrix.packing.unpack(matrix.weight)
+        parts = (whole.T if matrix.in_out else whole).split([len(module.weight) for module in modules])
+        for module, part in zip(modules, parts, strict=True):
+            module.weight.data = part
+
+    put(weights.embedding, model.model.embed_tokens)
+    put(weights.head, model.lm_head)
+    for layer, block in zip(weights.layers, model.model.layers, strict=True):
+        put(layer.qkv, block.self_attn.q_proj, block.self_attn.k_proj, block.self_attn.v_proj)
+        put(layer.o, block.self_attn.o_proj)
+        for name in ("gate", "up", "down"):
+            put(getattr(layer, name), getattr(block.mlp, f"{name}_proj"))
+    return model
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
+@pytest.mark.parametrize(
+    ("variant", "stage", "activation", "weights"),
+    [
+        ("llama", 1, "threshold", "int4"),
+        ("llama", 1, "relu", "int4"),
+        ("llama-biased", 2, "relu", "int8"),
+    ],
+)
+def test_it_matches_transformers_on_the_unpacked_weights(
+    checkpoint, export, monkeypatch, backend, variant, stage, activation, weights
+):
+    monkeypatch.setattr(reference, "SLAB", 6000)
+    source = checkpoint(variant, stage, activation=activation)
+    expected = tiny.logits_of(with_the_weights_of(path := export(source, weights), source), IDS)
+    engine = relufy.Engine.load(path, dtype="float32", backend=backend)
+    tiny.assert_near(engine._decoder.prefill(IDS[:-1]), expected[-2])
+    tiny.assert_near(engine._decoder.decode(IDS[-1], len(IDS) - 1), expected[-1])
+    if backend != "triton":
+        tiny.assert_near(engine.logits(IDS), expected)
+
+
+@pytest.mark.parametrize("variant", tiny.VARIANTS)
+def test_every_family_stays_near_its_checkpoint(export, tmp_path, variant):
+    """The usual tiny weights are large, and would blow any rounding up."""
+    source = tiny.make_model(tmp_path / "in", variant, initializer_range=0.06, init_std=0.06)
+    expected = tiny.logits_of(relufy.load_model(source), IDS)
+    for weights, share in (("int8", 0.02), ("int4", 0.2)):
+        found = relufy.Engine.load(export(source, weights), "cpu").logits(IDS)
+        assert (found - expected).norm() < share * expected.norm()
+
+
+def test_fewer_bits_take_fewer_bytes(checkpoint, export):
+    files = [f"{export(checkpoint(), weights)}/layer-000.safetensors" for weights in ("bf16", "int8", "int4")]
+    wide, middle, narrow = (sum(tensor.nbytes for tensor in load_file(file).values()) for file in files)
+    assert narrow < 0.65 * middle and middle < 0.7 * wide
+
+
+def test_int4_needs_nothing_but_the_model(cli, checkpoint, tmp_path):
+    source = shutil.copytree(checkpoint(), tmp_path / "in")
+    assert cli("export", source, "--out", tmp_path / "out", "--weights", "int4", "--tokens", 192)["tokens"] == 192
+    assert cli("run", tmp_path / "out", "--prompt", "a", "--ignore-eos", "--max-new-tokens", 3)["token_ids"]
+
+
+def test_missing_data_is_named_and_nothing_is_written(cli, checkpoint, tmp_path):
+    options = ["--out", tmp_path / "out", "--weights", "int4", "--data", tmp_path / "gone.txt"]
+    assert "gone.txt" in cli.error("export", checkpoint(), *options)
+    assert not list(tmp_path.rglob("*.safetensors"))

@@ -1,0 +1,104 @@
+"""The packed format, and the cpu backend's loops over it."""
+
+import os
+import platform
+import struct
+import subprocess
+import sys
+
+import numba
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tiny
+from relufy.runtime.backends.cpu import vectors
+from relufy.runtime.backends.cpu.backend import as_array
+from relufy.runtime.backends.cpu.packed_rows import dot_packed, sum_packed, unpack_rows
+from relufy.runtime.packing import Packing, count_groups, row_bytes
+
+GUARD = 7.0
+
+
+@st.composite
+def matrices(draw):
+    torch.manual_seed(draw(st.integers(0, 99)))
+    width = draw(st.integers(1, 150) | st.sampled_from([512, 545, 2100]))
+    return tiny.random_packed(draw(st.integers(1, 40)), width, draw(st.sampled_from([4, 8])))
+
+
+def arguments(stored, packing):
+    return stored.numpy(), packing.columns, np.empty(0, np.int8) if packing.bits == 8 else packing.levels.numpy()
+
+
+def test_a_row_has_the_bytes_that_the_format_describes():
+    codes = torch.zeros(1, 2, 32, dtype=torch.int8)
+    codes[0, 0, :6], codes[0, 1, 31] = torch.tensor([1, 2, 3, 4, 5, 6]), 15
+    scales, header = torch.tensor([[1.0, -0.5]]), struct.pack("<2e12x", 1, -0.5)
+    words = struct.pack("<8I", 0x51, 0x62, 3, 4, 0, 0, 0, 0xF0000000)
+    assert Packing(64, torch.zeros(16)).pack(codes, scales).numpy().tobytes() == header + words
+    assert Packing(64).pack(codes, scales).numpy().tobytes() == header + codes.numpy().tobytes()
+
+
+@given(matrices(), st.integers(0, 99))
+def test_packing_round_trips(matrix, group):
+    stored, packing, weights = matrix
+    first = group % count_groups(packing.columns) * 32
+    assert stored.shape == (len(weights), row_bytes(packing.columns, packing.bits))
+    assert torch.equal(packing.unpack(stored), weights)
+    assert torch.equal(packing.unpack(stored, slice(first, first + 40)), weights[:, first : first + 40])
+
+
+@given(matrices(), st.sampled_from([0, 0.1, 0.5, 1]))
+def test_kernels_read_the_listed_rows_alone(matrix, share):
+    stored, packing, weights = matrix
+    (height, width), groups, live = weights.shape, count_groups(packing.columns), torch.rand(len(weights)) < share
+    rows, factors = live.nonzero()[:, 0].contiguous(), np.empty((8, groups + 16), np.float32)
+    stored[~live] = 255  # their scales become NaN
+
+    x, y = torch.randn(32 * groups) * (torch.arange(32 * groups) < width), torch.full((height + 20,), GUARD)
+    expected = y.index_put((rows,), (weights[rows].double() @ x[:width].double()).float())
+    dot_packed(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), factors)
+    tiny.assert_near(y, expected, 1e-5)
+
+    x, y = torch.randn(height), torch.full((32 * groups + 20,), GUARD)
+    sum_packed(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), factors)
+    tiny.assert_near(y[:width], (x[rows].double() @ weights[rows].double()).float(), 1e-5)
+    assert (y[-20:] == GUARD).all()
+
+
+@given(matrices(), st.integers(0, 99), st.sampled_from([torch.float32, torch.bfloat16]))
+def test_kernels_unpack_as_torch_does(matrix, group, dtype):
+    stored, packing, weights = matrix
+    groups = count_groups(packing.columns)
+    slab = torch.empty(len(stored), 32 * (groups - (group := group % groups)), dtype=dtype)
+    unpack_rows(*arguments(stored, packing), group, as_array(slab))
+    assert torch.equal(slab[:, : packing.columns - 32 * group], weights[:, 32 * group :].to(dtype))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64's")
+@pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", "+avx,+f16c"])
+def test_other_cpus_compute_the_same(features):
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "test_kernels_"]
+    assert "2 passed" in subprocess.check_output(command, env=os.environ | target, text=True)
+
+
+@numba.njit
+def exp(x):
+    return vectors.exp(x)
+
+
+@given(st.floats(-50, 50, width=32))
+def test_exp(x):
+    assert exp(np.float32(x)) == pytest.approx(np.exp(x), rel=5e-6)
+
+
+@given(st.lists(st.floats(-1e4, 1e4, width=32), min_size=1, max_size=70))
+def test_softmax(values):
+    scores = torch.tensor([-torch.inf, *values])
+    expected = (scores.double() / 8).softmax(0).float()
+    vectors.softmax(scores.numpy(), np.float32(1 / 8))
+    tiny.assert_near(scores, expected, 1e-5)
