@@ -70,18 +70,22 @@ def _laid_out(model: Any, manifest: Manifest, dtype: torch.dtype | None, progres
 
 
 def _packed(groups: Groups, model: Any, manifest: Manifest, windows: list[torch.Tensor], compute: Compute) -> Groups:
-    """With text, the blocks get 4 bits. The embeddings and the head always keep 8."""
+    """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
     from relufy.quantising.levels import LEVELS
     from relufy.quantising.moments import second_moments
-    from relufy.quantising.rounding import Compensation, to_int8
+    from relufy.quantising.rounding import Compensation, has_massive_input, to_int8
 
     moments = second_moments(model, windows, compute)
     for layouts, (group, tensors) in zip([None, *manifest.layouts], groups, strict=True):
         if not (layouts and windows):
             yield group, {name: to_int8(tensor) if tensor.ndim == 2 else tensor for name, tensor in tensors.items()}
             continue
-        sites = {site: Compensation(sums) for site, sums in next(moments).items()}
-        for name, layout in layouts.items():
-            tensors[name] = sites["up" if name == "gate" else name].to_int4(tensors[name], layout == IN_OUT)
-            tensors[f"{name}.levels"] = LEVELS.clone()
+        for site, sums in next(moments).items():
+            compensation = None if has_massive_input(sums) else Compensation(sums, sum(map(len, windows)))
+            for name in layouts.keys() & ({"gate", "up"} if site == "up" else {site}):
+                if compensation:
+                    tensors[name] = compensation.to_int4(tensors[name], layouts[name] == IN_OUT)
+                    tensors[f"{name}.levels"] = LEVELS.clone()
+                else:
+                    tensors[name] = to_int8(tensors[name])
         yield group, tensors

@@ -12,8 +12,10 @@ from relufy.errors import JobStopped
 from relufy.quantising.levels import LEVELS, best_scales, round_inputs
 from relufy.runtime.packing import GROUP, Packing
 
-# Of each input's own energy, added to its diagonal entry. It stops a short text's chance correlations from being used.
-DAMPING = 0.05
+# Added to the diagonal, so that a short text's chance correlations go unused: a share of the input's own energy, and
+# the median energy times PULL over the tokens per input. At 2 tokens per input, `down` of SmolLM2-135M had up to 1.5x
+# the error of plain rounding on other text without the second, and at most 0.98x with it.
+DAMPING, PULL = 0.05, 3.0
 BLOCK = 128  # inputs rounded between two matrix products
 SLAB_ROWS = 1024
 
@@ -29,16 +31,25 @@ def to_int8(matrix: torch.Tensor) -> torch.Tensor:
     return torch.cat(packed)
 
 
+def has_massive_input(moments: torch.Tensor) -> bool:
+    """Whether one input far outweighs all the ordinary ones together, so that none can make up for its error.
+
+    A few `down` matrices have one, at a text's first token. In SmolLM2-135M, two of them caused half of int4's KL.
+    """
+    energy = moments.diagonal()
+    return bool(energy.max() > 10 * len(energy) * energy.quantile(0.9))
+
+
 class Compensation:
     """For one site: the order in which its inputs are rounded, and how much of each one's error the later ones take."""
 
-    def __init__(self, moments: torch.Tensor) -> None:
+    def __init__(self, moments: torch.Tensor, tokens: int) -> None:
         energy = moments.diagonal()
         if not energy.isfinite().all():
             raise JobStopped("The text gave activations that are not finite. The model's weights may be damaged.")
         # The busiest go first, while there are many left to make up for them. The factor runs the other way.
         rising = energy.argsort(stable=True)
-        size = (energy[rising] + 1e-6 * energy.median() + 1e-30).sqrt()
+        size = (energy[rising] + PULL * len(energy) / tokens * energy.median() + 1e-30).sqrt()
         correlations = moments[rising][:, rising].div_(size).div_(size[:, None])
         damping, failed = DAMPING, True
         while failed:  # sums of bf16 products can be short of positive definite

@@ -17,7 +17,7 @@ sizes = st.integers(1, 150)
 def rounded(weights, sums, in_out):
     """[in, out] weights after a trip through 4 bits, in either layout, and their scales."""
     matrix = weights if in_out else weights.T
-    stored = Compensation(sums).to_int4(matrix, in_out)
+    stored = Compensation(sums, 1000).to_int4(matrix, in_out)
     found = Packing(matrix.shape[1], LEVELS).unpack(stored)
     scales = stored.view(torch.float16).float().repeat_interleave(32, 1)[:, : matrix.shape[1]]
     return (found, scales) if in_out else (found.T, scales.T)
@@ -55,7 +55,7 @@ def test_errors_are_passed_on_as_in_the_gptq_paper(monkeypatch, in_out):
     sums = x.T @ x
     found, scales = rounded(weights, sums, in_out)
     left, wanted = sums.diagonal().argsort(descending=True), weights.double()
-    damped = (sums + rounding.DAMPING * sums.diagonal().diag()).double()
+    damped = (sums + (1.05 * (sums.diagonal() + 3 * 50 / 1000 * sums.diagonal().median()) - sums.diagonal()).diag()).double()
     while len(left):
         options = scales[left[0], :, None].double() * LEVELS
         nearest = options.gather(1, (options - wanted[left[0], :, None]).abs().argmin(1, keepdim=True))[:, 0]

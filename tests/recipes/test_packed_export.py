@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
@@ -90,3 +90,12 @@ def test_missing_data_is_named_and_nothing_is_written(cli, checkpoint, tmp_path)
     options = ["--out", tmp_path / "out", "--weights", "int4", "--data", tmp_path / "gone.txt"]
     assert "gone.txt" in cli.error("export", checkpoint(), *options)
     assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_a_matrix_with_a_massive_input_keeps_8_bits(export, tmp_path):
+    file = tiny.make_model(tmp_path / "in") / "model.safetensors"
+    tensors = load_file(file)
+    tensors["model.layers.1.mlp.up_proj.weight"][7] *= 1000
+    save_file(tensors, file)
+    weights = open_weights(export(file.parent, "int4"), torch.device("cpu"))
+    assert [matrix.packing.bits for matrix in weights.matrices()] == [8, *9 * [4], 8]
