@@ -19,12 +19,14 @@ import torch
 import triton
 from dense_baseline import DenseDecoder, fuse_layers
 from kernel_times import attention_times, copy_gb_per_s, cublas_times, product_times
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
 from relufy.hardware import Compute
 from relufy.measuring.cost import dense_multiply_adds, multiply_adds
 from relufy.measuring.survey import survey
+from relufy.measuring.traffic import bytes_per_token
 from relufy.models.families import family_of
 from relufy.models.history import History
 from relufy.models.plan import Plan
@@ -33,9 +35,11 @@ from relufy.progress import silent
 from relufy.recipes.run import TimedTokens
 from relufy.runtime.backends import make_backend
 from relufy.runtime.cache import Cache
+from relufy.runtime.decoder import Decoder
 from relufy.runtime.graph import GraphDecoder
+from relufy.runtime.packing import GROUP, Packing
 from relufy.runtime.translate import describe, group_tensors
-from relufy.runtime.weights import Weights, assemble
+from relufy.runtime.weights import OUTER, Weights, assemble
 
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
 TOY = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 2, "vocab_size": 100}
@@ -46,6 +50,7 @@ LEVELS = {
     "90%": {"down": 0.9},
     "51/67/65% (stage 2)": {"qkv": 0.51, "up": 0.67, "down": 0.65},
 }
+PACKED_LEVEL = "62% (stage 1)"
 MOST_ERROR = 0.2  # transformers rounds every activation to bf16; a faulty kernel gives about 1
 
 
@@ -66,21 +71,34 @@ def force_zeros(model: Any, zeros: dict[str, float]) -> Plan:
     return plan
 
 
-def lay_out(model: Any) -> Weights:
-    """A whole copy, so that its memory is counted."""
+def lay_out(model: Any, bits: int | None = None) -> Weights:
+    """A whole copy, so that its memory is counted. With `bits`, the blocks are packed, and the rest has 8."""
     manifest = describe(model, None)
 
     def fetch(group: str) -> dict[str, torch.Tensor]:
-        return {name: tensor.clone() for name, tensor in group_tensors(model, manifest, group, model.dtype).items()}
+        tensors = {name: each.clone() for name, each in group_tensors(model, manifest, group, model.dtype).items()}
+        for name in [name for name, tensor in tensors.items() if bits and tensor.ndim == 2]:
+            tensors |= packed(name, tensors[name], 4 if bits == 4 and group != OUTER else 8)
+        return tensors
 
     return assemble(manifest, fetch, model.device)
 
 
-def engine_for(weights: Weights, autotune: bool) -> Engine:
-    cache = Cache(weights.manifest, weights.manifest.shape.context, weights.embedding.weight.dtype, weights.device)
-    return Engine(
-        "random", GraphDecoder(weights, cache, make_backend("triton", weights, cache, False, autotune)), "triton"
-    )
+def packed(name: str, matrix: torch.Tensor, bits: int) -> dict[str, torch.Tensor]:
+    """Rounded plainly, to even levels. The kernels do the same work for any."""
+    groups, most = functional.pad(matrix.float(), (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP)), 2**bits // 2
+    scales = groups.abs().amax(2, keepdim=True) / (most - 1)
+    codes = (groups / scales).round().to(torch.int8)
+    if bits == 8:
+        return {name: Packing(matrix.shape[1]).pack(codes, scales[..., 0])}
+    levels = torch.arange(-most, most, dtype=torch.int8)
+    return {name: Packing(matrix.shape[1], levels).pack(codes + most, scales[..., 0]), f"{name}.levels": levels}
+
+
+def engine_for(weights: Weights, autotune: bool, backend: str = "triton") -> Engine:
+    cache = Cache(weights.manifest, weights.manifest.shape.context, torch.bfloat16, weights.device)
+    kind = GraphDecoder if backend == "triton" else Decoder
+    return Engine("random", kind(weights, cache, make_backend(backend, weights, cache, False, autotune)), backend)
 
 
 class Bench:
@@ -133,6 +151,19 @@ class Bench:
             found[name] |= {"error": error, "kernel_us": kernels, "settings": chosen}
         return found if zeros else found | {"attention_us": attention_times(weights)}
 
+    def packed(self, bits: int) -> dict[str, Any]:
+        """With the zeros of the last level. The error is against the reference backend on the same weights."""
+        engine = engine_for(weights := lay_out(self.model, bits), autotune=self.on_gpu)
+        ours = partial(engine.stream, self.prompt, self.new_tokens + 1, ignore_eos=True)
+        speeds = self._race({"relufy": ours} | self.peers)
+        reference = engine_for(weights, False, "reference")._decoder
+        error = self._error(f"int{bits}", engine.logits(self.prompt)[-1], reference.prefill(self.prompt))
+        size = bytes_per_token(weights, reference.cache, self.prompt, len(self.prompt), dense=False)
+        kernels, chosen = product_times(weights, autotune=self.on_gpu)
+        over_dense = median(speeds["relufy"]) / max(median(speeds[name]) for name in self.peers)
+        found = {"over_dense": over_dense, "error": error, "kernel_us": kernels, "settings": chosen}
+        return self._figures(speeds["relufy"], size) | found
+
     def _race(self, contenders: dict[str, Callable[[], Iterator[int]]]) -> dict[str, list[float]]:
         """Tokens/s of each, in turns, after a round of warming up."""
         speeds: dict[str, Any] = {name: [] for name in contenders}
@@ -159,10 +190,11 @@ class Bench:
         return {"tokens_per_s": median(speeds), "range": [min(speeds), max(speeds)], "gb_per_s": gb_per_s}
 
     @torch.no_grad()
-    def _error(self, name: str, logits: torch.Tensor) -> float | None:
-        """Of the logits after the prompt, relative to transformers'."""
-        expected = self.model(torch.tensor([self.prompt], device=self.model.device)).logits[0, -1].float().cpu()
-        error = ((logits.float().cpu() - expected).norm() / expected.norm()).item()
+    def _error(self, name: str, logits: torch.Tensor, expected: torch.Tensor | None = None) -> float | None:
+        """Of the logits after the prompt, relative to those `expected`, which by default are transformers'."""
+        if expected is None:
+            expected = self.model(torch.tensor([self.prompt], device=self.model.device)).logits[0, -1].float()
+        error = ((logits.float().cpu() - expected.cpu()).norm() / expected.norm().cpu()).item()
         if not error < MOST_ERROR:
             self.failures.append(f"The logits of {name} are off by {error:.2f}.")
         return error if error < torch.inf else None
@@ -192,7 +224,7 @@ def table(result: dict[str, Any]) -> str:
     ours = [
         (f"{name}, {label}", level[name], level["peak_gb"] if name == "relufy" else None)
         for label, level in result["levels"].items()
-        for name in ("relufy", "autotuned")
+        for name in ("relufy", "autotuned", "int8", "int4")
         if name in level
     ]
     lines = [f"{result['device']}: {result['model']}. A copy moves {result['copy_gb_per_s']:.0f} GB/s.", ""]
@@ -233,6 +265,8 @@ def main() -> None:
     for label, zeros in LEVELS.items():
         print(f"Timing {label} zeros", file=sys.stderr)
         result["levels"][label] = bench.level(zeros)
+        if label == PACKED_LEVEL:
+            result["levels"][label] |= {f"int{bits}": bench.packed(bits) for bits in (8, 4)}
         (args.out / "gpu.json").write_text(json.dumps(result, indent=1))  # what is done outlives a time limit
     (args.out / "gpu.md").write_text(table(result) + "\n")
     print(table(result))

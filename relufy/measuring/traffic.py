@@ -5,9 +5,8 @@ from time import perf_counter
 
 import torch
 
-from relufy.models.surgery import zero_small
 from relufy.runtime.backends.cpu.pages import prefer_huge_pages
-from relufy.runtime.backends.reference import ACTIVATIONS, ReferenceBackend
+from relufy.runtime.backends.reference import ACTIVATIONS, ReferenceBackend, thresholded
 from relufy.runtime.cache import Cache
 from relufy.runtime.decoder import Decoder
 from relufy.runtime.weights import Matrix, Weights
@@ -32,7 +31,7 @@ class _Counter(ReferenceBackend):
 
     def __init__(self, weights: Weights, cache: Cache, start: int) -> None:
         super().__init__(weights, cache)
-        self.bytes, self._start = 0, start
+        self.bytes, self._live_neurons, self._start = 0, 0, start
 
     def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
         self._layer, self._counted = self.weights.layers[layer], positions >= self._start
@@ -44,7 +43,7 @@ class _Counter(ReferenceBackend):
     def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         y, layer = super()._project(x, matrix), self._layer
         if matrix.in_out:
-            rows = int(zero_small(x[self._counted], matrix.threshold).count_nonzero())
+            rows = int(thresholded(x[self._counted], matrix).count_nonzero())
         elif layer.up and matrix.weight.is_set_to(layer.up.weight):
             rows = self._live_neurons
         else:

@@ -32,7 +32,7 @@ class Thresholds:
     def zero(self, level: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         (x,) = inputs
         if self._later is None:
-            return zero_small(x, level)
+            return x.masked_fill(x.abs() < level, 0)
         return x.masked_fill((x.abs() < level) & self._later.reshape(*x.shape[:-1], 1), 0)
 
 
@@ -57,10 +57,6 @@ def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Non
     # A set, since Falcon-7B feeds both sites from one norm.
     for norm in {family.norm(block, site) for site in ("qkv", "up") if rules.get(site) == RELU}:
         norm.register_forward_hook(_relu_after)
-
-
-def zero_small(x: torch.Tensor, level: float) -> torch.Tensor:
-    return x.masked_fill(x.abs() < level, 0)
 
 
 def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:

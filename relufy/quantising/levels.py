@@ -30,7 +30,7 @@ def _nearest(value: np.float32) -> tuple[np.int32, np.float32]:
 @njit(fastmath=_FAST, error_model="numpy")
 def _best_scale(group: np.ndarray) -> np.float32:
     """Of a few ways to assign codes, the least-squares scale of the best. It is rounded to fit fp16."""
-    largest, best, most = np.float32(0), 0.0, np.float32(0)
+    largest, best, most = np.float32(0), np.float32(0), np.float32(0)
     for index in range(GROUP):
         largest = group[index] if abs(group[index]) > abs(largest) else largest
     if abs(largest) < 1e-10:

@@ -55,7 +55,9 @@ def test_errors_are_passed_on_as_in_the_gptq_paper(monkeypatch, in_out):
     sums = x.T @ x
     found, scales = rounded(weights, sums, in_out)
     left, wanted = sums.diagonal().argsort(descending=True), weights.double()
-    damped = (sums + (1.05 * (sums.diagonal() + 3 * 50 / 1000 * sums.diagonal().median()) - sums.diagonal()).diag()).double()
+    damped = (
+        sums + (1.05 * (sums.diagonal() + 3 * 50 / 1000 * sums.diagonal().median()) - sums.diagonal()).diag()
+    ).double()
     while len(left):
         options = scales[left[0], :, None].double() * LEVELS
         nearest = options.gather(1, (options - wanted[left[0], :, None]).abs().argmin(1, keepdim=True))[:, 0]

@@ -26,6 +26,14 @@ def test_a_model_gives_the_logits_that_transformers_gave(stored, name, backend):
     tiny.assert_near(found, torch.tensor(expected["logits"]), share=0.02 if name == "export" else 1e-4)
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_packed_export_gives_the_logits_that_transformers_gave_on_its_weights(backend):
+    folder = Path(__file__).parent / "v3"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / "int4", dtype="float32", backend=backend).logits(expected["ids"])[-1, :16]
+    tiny.assert_near(found, torch.tensor(expected["int4_logits"]))
+
+
 def test_an_unfinished_run_resumes_from_its_config(cli, stored, tmp_path, monkeypatch):
     folder, expected = stored
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))

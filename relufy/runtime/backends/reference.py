@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from relufy.hardware import multiplies_natively
 from relufy.models.plan import DRELU, FAT, SHIFTED
-from relufy.models.surgery import zero_small
 from relufy.runtime.cache import Cache
 from relufy.runtime.packing import GROUP, count_groups
 from relufy.runtime.weights import Matrix, Norm, Weights
@@ -27,6 +27,12 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
 SLAB = 1 << 21
 # Fills a slab, whose rows hold whole groups, with a packed matrix's columns from a first one on.
 Unpack = Callable[[Matrix, int, torch.Tensor], None]
+
+
+def thresholded(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """Many times as fast as a mask. hardshrink zeroes a value at its level too, so it gets the float below."""
+    below = float(np.nextafter(np.float32(matrix.threshold), np.float32(0)))
+    return functional.hardshrink(x.float(), below) if matrix.threshold else x
 
 
 def unpack_in_torch(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
@@ -99,7 +105,7 @@ class ReferenceBackend:
         return self._project(x, replace(matrix, weight=matrix.weight[outputs], bias=bias))
 
     def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        x = (zero_small(x, matrix.threshold) if matrix.threshold else x).to(self.dtype)
+        x = thresholded(x, matrix).to(self.dtype)
         y = torch.empty(len(x), matrix.columns if matrix.in_out else len(matrix.weight), device=x.device)
         for first, slab in self._slabs(matrix):
             y[:, first : first + slab.shape[1]] = x @ slab

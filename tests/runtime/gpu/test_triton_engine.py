@@ -90,5 +90,6 @@ def test_the_gpu_check_runs_through_without_datasets_or_pydantic(tmp_path):
     environment = os.environ | {"OUT": str(tmp_path), "PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
     shown = subprocess.check_output([ROOT / "scripts/gpu_check.sh", "--toy"], env=environment, text=True)
     assert "1 passed" in shown and "whose times mean nothing" in shown and "| torch_compile |" in shown
+    assert "| int4, 62%" in shown
     levels = json.loads((tmp_path / "gpu.json").read_text())["levels"]
     assert [level["zeros"]["down"] for level in levels.values()] == pytest.approx([0, 0.5, 0.62, 0.9, 0.65], abs=0.07)

@@ -5,18 +5,13 @@ import triton.language as tl
 
 from relufy.runtime import packing
 
-GROUP = tl.constexpr(packing.GROUP)
+GROUP, ALIGNMENT = tl.constexpr(packing.GROUP), tl.constexpr(packing.ALIGNMENT)
 
 
 @triton.constexpr_function
 def span(columns: int) -> int:
     """The width of a tile that holds whole rows."""
     return max(packing.GROUP, 1 << (int(columns) - 1).bit_length())
-
-
-@triton.constexpr_function
-def _row_bytes(columns: int, bits: int) -> int:
-    return packing.row_bytes(int(columns), int(bits))
 
 
 @triton.jit
@@ -37,10 +32,12 @@ def load_weights(
     else:
         groups = first // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
         inside = live[:, None] & (groups * GROUP < WIDTH)
-        BITS: tl.constexpr = 8 if levels is None else 4
-        starts = weight + rows * _row_bytes(WIDTH, BITS)
+        GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
+        HEADER: tl.constexpr = (2 * GROUPS + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+        GROUP_BYTES: tl.constexpr = GROUP if levels is None else GROUP // 2
+        starts = weight + rows * (HEADER + GROUPS * GROUP_BYTES)
         scales = _load_once(starts.to(tl.pointer_type(tl.float16)) + groups, inside).to(tl.float32)
-        codes = starts + _row_bytes(WIDTH, 0) + groups * (GROUP * BITS // 8)
+        codes = starts + HEADER + groups * GROUP_BYTES
         if levels is None:
             bytes_ = codes.to(tl.pointer_type(tl.int8))[:, :, None] + tl.arange(0, GROUP)[None, None, :]
             tile = _load_once(bytes_, inside[:, :, None]).to(tl.float32) * scales[:, :, None]
@@ -73,10 +70,10 @@ def unpack(
 
 @triton.jit
 def _look_up(levels: tl.tensor, nibbles: tl.tensor) -> tl.tensor:
-    """By the lowest four bits. The table is held in two registers, since a gather would cost a load a weight."""
-    halves = levels.to(tl.pointer_type(tl.int64))
-    half = tl.where((nibbles & 8) == 0, tl.load(halves), tl.load(halves + 1))
-    return (half >> (nibbles & 7) * 8).to(tl.int8)
+    """By the lowest four bits. The table is held in four registers, since a gather would cost a load a weight."""
+    words, odd = levels.to(tl.pointer_type(tl.int32)), (nibbles & 4) != 0
+    low, high = tl.where(odd, tl.load(words + 1), tl.load(words)), tl.where(odd, tl.load(words + 3), tl.load(words + 2))
+    return tl.where((nibbles & 8) != 0, high, low) << (~nibbles & 3) * 8 >> 24
 
 
 @triton.jit
