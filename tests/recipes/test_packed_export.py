@@ -74,6 +74,17 @@ def test_every_family_stays_near_its_checkpoint(export, tmp_path, variant):
         assert (found - expected).norm() < share * expected.norm()
 
 
+@pytest.mark.parametrize(("stage", "weights"), [(1, "int4"), (2, "int4"), (1, "int8")])
+def test_rounded_activations_stay_near_exact_ones(cli, export, tmp_path, stage, weights):
+    """In its default dtype, the cpu backend may multiply in integers."""
+    source = tiny.make_model(tmp_path / "in", "llama-biased", initializer_range=0.06)
+    cli("convert", source, "--out", tmp_path / "relu", "--stage", stage, "--no-repair", "--data", "self")
+    expected = tiny.logits_of(with_the_weights_of(path := export(tmp_path / "relu", weights), tmp_path / "relu"), IDS)
+    decoder = relufy.Engine.load(path, "cpu")._decoder
+    tiny.assert_near(decoder.prefill(IDS[:-1]), expected[-2], 0.03)
+    tiny.assert_near(decoder.decode(IDS[-1], len(IDS) - 1), expected[-1], 0.03)
+
+
 def test_fewer_bits_take_fewer_bytes(checkpoint, export):
     files = [f"{export(checkpoint(), weights)}/layer-000.safetensors" for weights in ("bf16", "int8", "int4")]
     wide, middle, narrow = (sum(tensor.nbytes for tensor in load_file(file).values()) for file in files)

@@ -14,19 +14,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from relufy.runtime.backends.cpu import vectors
+from relufy.runtime.backends.cpu import batch, simd, vectors
 from relufy.runtime.backends.cpu.backend import as_array
+from relufy.runtime.backends.cpu.nibble_rows import dot_nibbles, sum_nibbles
 from relufy.runtime.backends.cpu.packed_rows import dot_packed, sum_packed, unpack_rows
 from relufy.runtime.packing import Packing, count_groups, row_bytes
 
 GUARD = 7.0
+needs_avx2 = pytest.mark.skipif(not simd.AVX2, reason="the integer kernels are for AVX2")
 
 
 @st.composite
-def matrices(draw):
+def matrices(draw, bits=(4, 8), tallest=40):
     torch.manual_seed(draw(st.integers(0, 99)))
     width = draw(st.integers(1, 150) | st.sampled_from([512, 545, 2100]))
-    return tiny.random_packed(draw(st.integers(1, 40)), width, draw(st.sampled_from([4, 8])))
+    return tiny.random_packed(draw(st.integers(1, tallest)), width, draw(st.sampled_from(bits)))
 
 
 def arguments(stored, packing):
@@ -67,6 +69,77 @@ def test_kernels_read_the_listed_rows_alone(matrix, share):
     sum_packed(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), factors)
     tiny.assert_near(y[:width], (x[rows].double() @ weights[rows].double()).float(), 1e-5)
     assert (y[-20:] == GUARD).all()
+
+
+def spare(packing):
+    return np.full((8, 2 * count_groups(packing.columns) + 32), np.nan, np.float32)
+
+
+@needs_avx2
+@given(matrices(bits=[4]), st.sampled_from([0, 0.1, 0.5, 1]))
+def test_integer_kernels_are_within_their_rounding(matrix, share):
+    """An input moves by half a step at most, and a step is at most 2/127 of the largest of the eight that share it."""
+    stored, packing, weights = matrix
+    (height, width), room = weights.shape, packing.columns + -packing.columns % 64
+    live, groups = torch.rand(height) < share, count_groups(width)
+    rows, scales = live.nonzero()[:, 0].contiguous(), stored.view(torch.float16)[:, :groups].float()
+    stored[~live] = 255
+
+    x, y = torch.randn(room) * (torch.arange(room) < width), torch.full((height + 20,), GUARD)
+    expected = y.index_put((rows,), weights[rows] @ x[:width])
+    dot_nibbles(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
+    assert ((y - expected)[rows].abs() <= 3 * weights[rows].norm(dim=1) * x.abs().max() / 127).all()
+    assert (y[:height][~live] == GUARD).all() and (y[height:] == GUARD).all()
+
+    x, y = torch.randn(height), torch.full((room + 20,), GUARD)
+    sum_nibbles(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
+    largest = ((x * live)[:, None] * scales).abs().amax(0).repeat_interleave(32)[:width]
+    assert ((y[:width] - x[rows] @ weights[rows]).abs() <= 2 * len(rows) ** 0.5 * largest).all()
+    assert (y[room:] == GUARD).all()
+
+
+@needs_avx2
+@given(matrices(bits=[4]), st.integers(0, 9999))
+def test_integer_kernels_round_nothing_off_a_single_input(matrix, place):
+    stored, packing, weights = matrix
+    (height, width), rows = weights.shape, np.arange(len(weights))
+    for loop, expected in ((dot_nibbles, weights.T), (sum_nibbles, weights)):
+        x, y = torch.zeros(height + width + 64), torch.zeros(height + width + 64)
+        x[place % len(expected)] = -3
+        loop(*arguments(stored, packing), rows, x.numpy(), y.numpy(), spare(packing))
+        tiny.assert_near(y[: expected.shape[1]], -3 * expected[place % len(expected)], 1e-5)
+
+
+def integer_product(x, stored, packing, in_out, threads=1):
+    outputs = packing.columns if in_out else len(stored)
+    room = batch.make_room(*x.shape, outputs, threads)
+    batch.round_tokens(x.numpy(), room.x, room.x_scales)
+    batch.multiply(*arguments(stored, packing), in_out, *room)
+    return torch.from_numpy(room.y)[: len(x), :outputs]
+
+
+@needs_avx2
+@given(matrices(tallest=600), st.booleans(), st.integers(1, 14), st.integers(1, 3))
+def test_a_batch_in_integers_matches_the_unpacked_weights(matrix, in_out, tokens, threads):
+    stored, packing, weights = matrix
+    weights = weights if in_out else weights.T
+    x = torch.randn(tokens, len(weights))
+    error = integer_product(x, stored, packing, in_out, threads) - x @ weights
+    assert (error.abs() <= 2e-4 * x.norm(dim=1)[:, None] * weights.norm(dim=0)).all()
+
+
+@needs_avx2
+@pytest.mark.parametrize("level", [-128, 127])
+@pytest.mark.parametrize("value", [1e-6, -1e6, np.nan])
+def test_integer_sums_neither_overflow_nor_hide_a_nan(level, value):
+    packing = Packing(512, torch.full((16,), level, dtype=torch.int8))
+    stored, x = packing.pack(torch.zeros(512, 16, 32, dtype=torch.int8), torch.ones(512, 16)), torch.full((512,), value)
+    expected = pytest.approx([512 * level * value] * 512, rel=0.01, nan_ok=True)
+    for loop in (dot_nibbles, sum_nibbles):
+        loop(*arguments(stored, packing), np.arange(512), x.numpy(), y := np.zeros(512, np.float32), spare(packing))
+        assert y.tolist() == expected
+    for in_out in (False, True):
+        assert integer_product(x[None], stored, packing, in_out)[0].tolist() == expected
 
 
 @given(matrices(), st.integers(0, 99), st.sampled_from([torch.float32, torch.bfloat16]))

@@ -85,6 +85,13 @@ class ReferenceBackend:
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         return self._project(self._norm(x[-1:], self.weights.final_norm), self.weights.head)[0]
 
+    def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        x = x.to(self.dtype)
+        y = torch.empty(len(x), matrix.columns if matrix.in_out else len(matrix.weight), device=x.device)
+        for first, slab in self._slabs(matrix):
+            y[:, first : first + slab.shape[1]] = x @ slab
+        return y
+
     def _norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
         if self.shape.rms_norm:
             normed = functional.rms_norm(x, norm.weight.shape, norm.weight, self.shape.norm_eps)
@@ -105,10 +112,7 @@ class ReferenceBackend:
         return self._project(x, replace(matrix, weight=matrix.weight[outputs], bias=bias))
 
     def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        x = thresholded(x, matrix).to(self.dtype)
-        y = torch.empty(len(x), matrix.columns if matrix.in_out else len(matrix.weight), device=x.device)
-        for first, slab in self._slabs(matrix):
-            y[:, first : first + slab.shape[1]] = x @ slab
+        y = self.multiply(thresholded(x, matrix), matrix)
         return y if matrix.bias is None else y.add_(matrix.bias)
 
     def _slabs(self, matrix: Matrix) -> Iterator[tuple[int, torch.Tensor]]:

@@ -4,13 +4,14 @@ import numba
 import numpy as np
 import torch
 
-from relufy.runtime.backends.cpu import halves, products, vectors
+from relufy.runtime.backends.cpu import batch, halves, products, vectors
+from relufy.runtime.backends.cpu.nibbles import PAIR
 from relufy.runtime.backends.cpu.pages import prefer_huge_pages
-from relufy.runtime.backends.cpu.simd import LANES, STREAMS
+from relufy.runtime.backends.cpu.simd import AVX2, STREAMS, WIDE
 from relufy.runtime.backends.reference import ReferenceBackend
 from relufy.runtime.cache import Cache
 from relufy.runtime.manifest import ACTIVATIONS
-from relufy.runtime.packing import GROUP, count_groups
+from relufy.runtime.packing import GROUP
 from relufy.runtime.weights import Matrix, Norm, Weights
 
 # From this many tokens on, one dense product beats a pass of the kernels for each.
@@ -25,20 +26,22 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 class CpuBackend:
     def __init__(self, weights: Weights, cache: Cache, dense: bool) -> None:
-        self._prefill = ReferenceBackend(weights, cache, unpack)
+        # Integers pay where vectors have 256 bits. A user who asks for fp32 gets no rounding.
+        self._integers = AVX2 and not WIDE and cache.keys.dtype != torch.float32
+        self._prefill = (IntegerPrefill if self._integers else ReferenceBackend)(weights, cache, unpack)
         self._shape = shape = weights.manifest.shape
         prefer_huge_pages(matrix.weight for matrix in weights.matrices())
         threads = torch.get_num_threads()
         numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
         torch.set_num_threads(threads)  # starting Numba's pool resets the count in the OpenMP runtime that they share
         longest = max(shape.width, shape.neurons, (shape.heads + 2 * shape.kv_heads) * shape.head_size, cache.slots)
-        longest = count_groups(longest) * GROUP
+        longest += -longest % PAIR
         scratch = products.Scratch(
             normed=torch.zeros(longest).numpy(),
             first=torch.zeros(longest).numpy(),
             second=torch.zeros(longest).numpy(),
             shares=torch.zeros(threads, longest).numpy(),
-            factors=torch.zeros(threads, STREAMS, (longest // GROUP // LANES + 1) * LANES).numpy(),
+            factors=torch.zeros(threads, STREAMS, longest // 16 + 32).numpy(),
             live=np.zeros(shape.width + longest, np.intp),
             every=np.arange(max(longest, shape.vocab)),
             dense=dense,
@@ -49,14 +52,14 @@ class CpuBackend:
             tensors = cache.keys[index], cache.values[index], cache.filled[index], cache.cos, cache.sin
             kv = halves.LayerCache(*map(as_array, tensors))
             up = layer.up or Matrix(layer.gate.weight[:0], None, in_out=False)
-            qkv, o, *feed_forward = map(_matrix, (layer.qkv, layer.o, layer.gate, up, layer.down))
+            qkv, o, *feed_forward = map(self._matrix, (layer.qkv, layer.o, layer.gate, up, layer.down))
             self._attentions.append((self._norm(layer.attention_norm), qkv, o, kv, scratch))
             level = np.float32(layer.level)
             self._mlps.append((self._norm(layer.mlp_norm), *feed_forward, activation, level, scratch))
-        self._head = self._norm(weights.final_norm), _matrix(weights.head), scratch
+        self._head = self._norm(weights.final_norm), self._matrix(weights.head), scratch
         self._logits = torch.zeros(shape.vocab)
-        if weights.head.packing:  # compiled now, so that no prompt waits for it
-            unpack(weights.head, 0, torch.empty(shape.vocab, 0, dtype=self._prefill.dtype))
+        if (matrix := weights.layers[0].o).packing:  # compiled now, so that no prompt waits for it
+            self._prefill.multiply(torch.zeros(1, shape.heads * shape.head_size), matrix)
 
     def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
         if x.shape[0] >= DENSE_TOKENS:
@@ -79,19 +82,32 @@ class CpuBackend:
         halves.head(*self._head, x.numpy()[-1], self._logits.numpy())
         return self._logits
 
+    def _matrix(self, matrix: Matrix) -> products.Matrix:
+        return _matrix(matrix, self._integers and matrix.levels is not None)
+
     def _norm(self, norm: Norm) -> vectors.Norm:
         eps, centred = float(self._shape.norm_eps), not self._shape.rms_norm
         return vectors.Norm(norm.weight.numpy(), _bias(norm.bias), eps, centred, norm.relu)
+
+
+class IntegerPrefill(ReferenceBackend):
+    def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        if not matrix.packing:
+            return super().multiply(x, matrix)
+        (tokens, inputs), outputs = x.shape, matrix.columns if matrix.in_out else len(matrix.weight)
+        room = batch.make_room(tokens, inputs, outputs, torch.get_num_threads())
+        halves.multiply(_matrix(matrix), x.float().contiguous().numpy(), room)
+        return torch.from_numpy(room.y)[:tokens, :outputs]
 
 
 def unpack(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
     halves.unpack(_matrix(matrix), first // GROUP, as_array(slab), torch.get_num_threads())
 
 
-def _matrix(matrix: Matrix) -> products.Matrix:
+def _matrix(matrix: Matrix, integers: bool = False) -> products.Matrix:
     levels = _NO_LEVELS if matrix.levels is None else matrix.levels.numpy()
     weight, threshold = as_array(matrix.weight), np.float32(matrix.threshold)
-    return products.Matrix(weight, matrix.columns, levels, _bias(matrix.bias), matrix.in_out, threshold)
+    return products.Matrix(weight, matrix.columns, levels, _bias(matrix.bias), matrix.in_out, threshold, integers)
 
 
 def _bias(bias: torch.Tensor | None) -> np.ndarray:

@@ -1,8 +1,7 @@
 """Vector instructions that turn a group of packed codes into weights, in registers.
 
 The levels go through a register's own lookup: one instruction for 16 weights with AVX-512. That leaves the products in
-fp32, and the inputs unrounded. Integer products would need four live rows interleaved, and their inputs times their
-scales rounded to 8 bits.
+fp32, and the inputs unrounded.
 """
 
 from typing import Any
@@ -13,45 +12,30 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from relufy.runtime.backends.cpu import simd
-from relufy.runtime.backends.cpu.simd import INT, LANES, VECTOR, vector
+from relufy.runtime.backends.cpu.simd import BYTE, BYTES, INT, LANES, VECTOR, look_up, shuffle, vector
 from relufy.runtime.packing import GROUP
 
-_BYTE = ir.IntType(8)
-_WORDS, _BYTES = ir.VectorType(INT, LANES), ir.VectorType(_BYTE, 4 * LANES)
+_WORDS = ir.VectorType(INT, LANES)
 _PARTS = range(GROUP // LANES)
 # Without AVX-512, a 4-bit level lands in the top byte of its word. Its scale makes up for that, which saves a shift.
 NIBBLE_UNIT = 1.0 if simd.WIDE else 2.0**-24
 
 
-def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    return builder.shuffle_vector(first, second, ir.VectorType(INT, len(order))(order))
-
-
-def _look_up(builder: Any, table: Any, codes: Any) -> Any:
-    if "+avx2" in simd.FEATURES:
-        return simd.call(builder, "llvm.x86.avx2.pshuf.b", _BYTES, table, codes)
-    found = _BYTES(None)
-    for place in map(INT, range(_BYTES.count)):
-        level = builder.extract_element(table, builder.extract_element(codes, place))
-        found = builder.insert_element(found, level, place)
-    return found
-
-
 def _levels(builder: Any, address: Any, table: Any, bits: int) -> list[Any]:
     """A group's levels, as fp32 vectors in the order of its columns."""
     if bits == 8:
-        stored = ir.VectorType(_BYTE, LANES)
+        stored = ir.VectorType(BYTE, LANES)
         parts = [simd.fetch(builder, builder.gep(address, [INT(part * LANES)]), stored) for part in _PARTS]
         return [builder.sitofp(part, VECTOR) for part in parts]
     words = simd.fetch(builder, address, ir.VectorType(INT, 4))
-    words = _shuffle(builder, words, words, [lane % 4 for lane in range(LANES)])
+    words = shuffle(builder, words, [lane % 4 for lane in range(LANES)])
     parts = [builder.lshr(words, _WORDS([(part * LANES + lane) // 4 * 4 for lane in range(LANES)])) for part in _PARTS]
     if simd.WIDE:  # the lookup ignores all but an index's lowest four bits
         return [simd.call(builder, "llvm.x86.avx512.permvar.sf.512", VECTOR, table, part) for part in parts]
-    codes = builder.and_(builder.bitcast(parts[0], _BYTES), _BYTES(15))
-    levels, nothing = _look_up(builder, builder.bitcast(table, _BYTES), codes), _BYTES.count
+    codes = builder.and_(builder.bitcast(parts[0], BYTES), BYTES(15))
+    levels, nothing = look_up(builder, builder.bitcast(table, BYTES), codes), BYTES.count
     orders = [[place for lane in range(LANES) for place in (*3 * [nothing], 4 * lane + part)] for part in _PARTS]
-    parts = [builder.bitcast(_shuffle(builder, levels, _BYTES(None), order), _WORDS) for order in orders]
+    parts = [builder.bitcast(shuffle(builder, levels, order, BYTES(None)), _WORDS) for order in orders]
     return [builder.sitofp(part, VECTOR) for part in parts]
 
 
@@ -76,12 +60,10 @@ def load_table(typing: Any, levels: Any) -> Any:
     """The 16 int8 levels, in the form that this CPU's lookup takes."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        table = simd.fetch(
-            builder, context.make_array(levels)(context, builder, args[0]).data, ir.VectorType(_BYTE, 16)
-        )
+        table = simd.fetch(builder, context.make_array(levels)(context, builder, args[0]).data, ir.VectorType(BYTE, 16))
         if simd.WIDE:
             return builder.sitofp(table, VECTOR)
-        return builder.bitcast(_shuffle(builder, table, table, 2 * list(range(16))), VECTOR)
+        return builder.bitcast(shuffle(builder, table, 2 * list(range(16))), VECTOR)
 
     return vector(levels), build
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import prange
 
+from relufy.runtime.backends.cpu import batch
 from relufy.runtime.backends.cpu.products import Matrix, Scratch, nonzero, project, skip_inputs, unpack_slab
 from relufy.runtime.backends.cpu.rows import dot_rows, sum_rows
 from relufy.runtime.backends.cpu.simd import kernel, store_one
@@ -98,6 +99,12 @@ def head(norm: Norm, matrix: Matrix, scratch: Scratch, x: np.ndarray, logits: np
 @_cached
 def unpack(matrix: Matrix, first_group: int, slab: np.ndarray, threads: int) -> None:
     unpack_slab(matrix.weight, matrix.columns, matrix.levels, first_group, slab, threads)
+
+
+@_cached
+def multiply(matrix: Matrix, x: np.ndarray, room: batch.Room) -> None:
+    batch.round_tokens(x, room.x, room.x_scales)
+    batch.multiply(matrix.weight, matrix.columns, matrix.levels, matrix.in_out, *room[:])
 
 
 @kernel(parallel=True)

@@ -21,7 +21,7 @@ from relufy.runtime.backends.cpu.rows import LINE_BYTES, row_factors, row_starts
 from relufy.runtime.backends.cpu.simd import LANES, STREAMS, kernel, prefetch, store, total, zero
 from relufy.runtime.packing import GROUP
 
-AHEAD_BYTES = 1024
+AHEAD_BYTES = 512
 
 
 @kernel(inline="always")
@@ -40,7 +40,7 @@ def _widen_scales(matrix: np.ndarray, start: int, groups: int, times: float, fac
 
 
 @kernel(inline="always")
-def _look_ahead(matrix: np.ndarray, starts: Any, following: Any, fetched: int, wanted: int) -> int:
+def look_ahead(matrix: np.ndarray, starts: Any, following: Any, fetched: int, wanted: int) -> int:
     """Keep the prefetches a steady distance ahead, on into the following rows. Gives how far they have come."""
     if fetched < wanted:
         if fetched < matrix.shape[1]:
@@ -71,7 +71,7 @@ def dot_packed(
             _widen_scales(matrix, starts[stream], groups, unit, factors, stream * factors.shape[1])
         sums, fetched = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero()), ahead
         for group in range(groups):
-            fetched = _look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
+            fetched = look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
             if len(levels):
                 sums = dot_group(matrix, starts, header + group * size, table, factors, group, x, sums, 4)
             else:
@@ -102,7 +102,7 @@ def sum_packed(
         for stream in range(STREAMS):
             _widen_scales(matrix, starts[stream], groups, inputs[stream] * unit, factors, stream * factors.shape[1])
         for group in range(groups):
-            fetched = _look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
+            fetched = look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
             if len(levels):
                 sum_group(matrix, starts, header + group * size, table, factors, group, y, 4)
             else:
@@ -111,11 +111,12 @@ def sum_packed(
 
 @kernel()
 def unpack_rows(matrix: np.ndarray, columns: int, levels: np.ndarray, first: int, y: np.ndarray) -> None:
-    """Fill `y` with the weights of the groups from `first` on."""
-    _, size, header, table, unit = _layout(matrix, columns, levels)
+    """Fill `y` with the weights of the groups from `first` on, as far as there are any."""
+    groups, size, header, table, unit = _layout(matrix, columns, levels)
     length, count = matrix.shape[1], y.shape[1] // GROUP
     for row in range(len(matrix)):
-        for group in range(count):
+        prefetch(matrix, (2 * first, header + first * size, header + (first + count) * size - 1), (row + 8) * length)
+        for group in range(min(count, groups - first)):
             scale = load_scale(matrix, row * length + 2 * (first + group)) * unit
             offset = row * length + header + (first + group) * size
             if len(levels):

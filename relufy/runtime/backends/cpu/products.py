@@ -6,11 +6,12 @@ import numpy as np
 from numba import prange, types
 from numba.extending import overload
 
+from relufy.runtime.backends.cpu.nibble_rows import dot_nibbles, sum_nibbles
+from relufy.runtime.backends.cpu.nibbles import PAIR
 from relufy.runtime.backends.cpu.packed_rows import dot_packed, sum_packed, unpack_rows
 from relufy.runtime.backends.cpu.rows import dot_rows, sum_rows
-from relufy.runtime.backends.cpu.simd import kernel
+from relufy.runtime.backends.cpu.simd import AVX2, kernel
 from relufy.runtime.backends.cpu.vectors import add
-from relufy.runtime.packing import GROUP
 
 
 class Matrix(NamedTuple):
@@ -20,38 +21,43 @@ class Matrix(NamedTuple):
     bias: np.ndarray  # empty where it has none
     in_out: bool
     threshold: np.float32
+    integers: bool  # whether 4-bit codes are multiplied in integers
 
 
 class Scratch(NamedTuple):
-    """Each vector has room for whole groups."""
+    """Each vector has room for whole pairs of groups."""
 
     normed: np.ndarray
     first: np.ndarray  # qkv, or the gate
     second: np.ndarray  # the mixed values, or up
     shares: np.ndarray  # a row for each thread
-    factors: np.ndarray  # for each thread, the scales of the packed rows that it is reading
+    factors: np.ndarray  # for each thread, what the loops over packed rows keep at hand
     live: np.ndarray
     every: np.ndarray  # 0, 1, 2, ...
     dense: bool  # read the weights of zeros too, to show what skipping gains
 
 
-def _by_format(plain: Any, packed: Any) -> Any:
-    """One function that takes the arguments of `packed`, and is compiled as the loop that suits the matrix."""
+def _by_format(plain: Any, packed: Any, nibbles: Any) -> Any:
+    """One function that is compiled as the loops that suit the matrix."""
+    nibbles = nibbles if AVX2 else packed
 
-    def loop(matrix: Any, columns: Any, levels: Any, rows: Any, x: Any, y: Any, factors: Any) -> None:
+    def loop(matrix: Any, columns: Any, levels: Any, integers: Any, rows: Any, x: Any, y: Any, spare: Any) -> None:
         plain(matrix, rows, x, y)
 
-    @overload(loop, jit_options=kernel.keywords)
-    def choose(matrix: Any, columns: Any, levels: Any, rows: Any, x: Any, y: Any, factors: Any) -> Any:
-        def unpacking(matrix: Any, columns: Any, levels: Any, rows: Any, x: Any, y: Any, factors: Any) -> None:
-            packed(matrix, columns, levels, rows, x, y, factors)
+    def unpacking(matrix: Any, columns: Any, levels: Any, integers: Any, rows: Any, x: Any, y: Any, spare: Any) -> None:
+        if integers:
+            nibbles(matrix, columns, levels, rows, x, y, spare)
+        else:
+            packed(matrix, columns, levels, rows, x, y, spare)
 
+    @overload(loop, jit_options=kernel.keywords)
+    def choose(matrix: Any, columns: Any, levels: Any, integers: Any, rows: Any, x: Any, y: Any, spare: Any) -> Any:
         return unpacking if matrix.dtype == types.uint8 else loop
 
     return loop
 
 
-_dot, _sum = _by_format(dot_rows, dot_packed), _by_format(sum_rows, sum_packed)
+_dot, _sum = _by_format(dot_rows, dot_packed, dot_nibbles), _by_format(sum_rows, sum_packed, sum_nibbles)
 
 
 @kernel()
@@ -61,9 +67,9 @@ def project(matrix: Matrix, outputs: np.ndarray, x: np.ndarray, y: np.ndarray, s
         inputs = nonzero(x, scratch.every[: len(matrix.weight)], matrix.threshold, scratch)
         skip_inputs(matrix, matrix.bias, inputs, x, y, scratch)
         return
-    for padding in range(matrix.columns, matrix.columns + -matrix.columns % GROUP):
+    for padding in range(matrix.columns, matrix.columns + -matrix.columns % PAIR):
         x[padding] = 0
-    _share_outputs(matrix.weight, matrix.columns, matrix.levels, outputs, x, y, scratch.factors)
+    _share_outputs(matrix.weight, matrix.columns, matrix.levels, matrix.integers, outputs, x, y, scratch.factors)
     if len(matrix.bias):
         for row in outputs:
             y[row] += matrix.bias[row]
@@ -73,7 +79,9 @@ def project(matrix: Matrix, outputs: np.ndarray, x: np.ndarray, y: np.ndarray, s
 def skip_inputs(
     matrix: Matrix, bias: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray, scratch: Scratch
 ) -> None:
-    _share_inputs(matrix.weight, matrix.columns, matrix.levels, rows, x, scratch.shares, scratch.factors)
+    _share_inputs(
+        matrix.weight, matrix.columns, matrix.levels, matrix.integers, rows, x, scratch.shares, scratch.factors
+    )
     for column in range(matrix.columns):
         y[column] = scratch.shares[0, column]
     for thread in range(1, len(scratch.shares)):
@@ -104,13 +112,14 @@ def _share_outputs(
     weight: np.ndarray,
     columns: int,
     levels: np.ndarray,
+    integers: bool,
     rows: np.ndarray,
     x: np.ndarray,
     y: np.ndarray,
     factors: np.ndarray,
 ) -> None:
     for thread in prange(len(factors)):
-        _dot(weight, columns, levels, _share(rows, thread, len(factors)), x, y, factors[thread])
+        _dot(weight, columns, levels, integers, _share(rows, thread, len(factors)), x, y, factors[thread])
 
 
 @kernel(parallel=True)
@@ -118,13 +127,14 @@ def _share_inputs(
     weight: np.ndarray,
     columns: int,
     levels: np.ndarray,
+    integers: bool,
     rows: np.ndarray,
     x: np.ndarray,
     shares: np.ndarray,
     factors: np.ndarray,
 ) -> None:
     for thread in prange(len(factors)):
-        _sum(weight, columns, levels, _share(rows, thread, len(factors)), x, shares[thread], factors[thread])
+        _sum(weight, columns, levels, integers, _share(rows, thread, len(factors)), x, shares[thread], factors[thread])
 
 
 @kernel(inline="always")

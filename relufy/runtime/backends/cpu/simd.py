@@ -1,9 +1,10 @@
-"""Vector instructions for Numba, as portable LLVM: it maps them to whatever registers this CPU has.
+"""Vector instructions for Numba, as LLVM: it maps them to whatever registers this CPU has.
 
 Arrays are C-contiguous and indexed flat, without bounds checks. Numba has no 16-bit floats, so the element type says
 how to read them: uint16 holds bf16, and int16 holds fp16.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,11 +14,11 @@ from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic, models, register_model
 
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-WIDE = "+avx512f" in FEATURES
+AVX2, WIDE = "+avx2" in FEATURES, "+avx512f" in FEATURES
 LANES = 16 if WIDE else 8  # one register; on a Skylake server, 16 read about a quarter more GB/s than 8
 STREAMS = 8  # rows read side by side; a vector of sums for each takes half of AVX2's registers
-FLOAT, INT = ir.FloatType(), ir.IntType(32)
-VECTOR = ir.VectorType(FLOAT, LANES)
+FLOAT, INT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(8)
+VECTOR, BYTES, SHORTS = ir.VectorType(FLOAT, LANES), ir.VectorType(BYTE, 32), ir.VectorType(ir.IntType(16), 16)
 
 # Kernels allocate nothing, so they go without Numba's reference counts. Those are atomic, and cost more than unpacking.
 kernel = partial(njit, nogil=True, _nrt=False, error_model="numpy")
@@ -56,8 +57,27 @@ def fetch(builder: Any, place: Any, kind: Any) -> Any:
     return builder.load(builder.bitcast(place, kind.as_pointer()), align=1, typ=kind)
 
 
+def put(builder: Any, place: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(place, value.type.as_pointer()), align=1)
+
+
+def shuffle(builder: Any, first: Any, order: Sequence[int], second: Any = None) -> Any:
+    return builder.shuffle_vector(first, second or first, ir.VectorType(INT, len(order))(list(order)))
+
+
+def look_up(builder: Any, table: Any, codes: Any) -> Any:
+    """32 bytes from a table that holds the same 16 twice."""
+    if AVX2:
+        return call(builder, "llvm.x86.avx2.pshuf.b", BYTES, table, codes)
+    found = BYTES(None)
+    for place in map(INT, range(BYTES.count)):
+        level = builder.extract_element(table, builder.extract_element(codes, place))
+        found = builder.insert_element(found, level, place)
+    return found
+
+
 def repeat(builder: Any, value: Any, lanes: int = LANES) -> Any:
-    first = builder.insert_element(ir.VectorType(FLOAT, lanes)(None), value, INT(0))
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INT, lanes)(None))
 
 
@@ -70,7 +90,7 @@ def write(builder: Any, array: Any, place: Any, value: Any) -> None:
         value = builder.trunc(builder.lshr(builder.add(bits, half), words(16)), halves)
     elif array.dtype == types.int16:
         value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), value.type.count))
-    builder.store(value, builder.bitcast(place, value.type.as_pointer()), align=1)
+    put(builder, place, value)
 
 
 def _read(builder: Any, array: Any, place: Any, lanes: int = LANES) -> Any:
@@ -89,7 +109,24 @@ def _read(builder: Any, array: Any, place: Any, lanes: int = LANES) -> Any:
 
 
 def multiply_add(builder: Any, a: Any, b: Any, addend: Any) -> Any:
-    return call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, addend)
+    return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, addend)
+
+
+def dot_shorts(builder: Any, a: Any, b: Any) -> Any:
+    """Each word's two products, summed. AVX2 alone."""
+    both = builder.bitcast(a, SHORTS), builder.bitcast(b, SHORTS)
+    return call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(INT, 8), *both)
+
+
+def add_scaled(builder: Any, place: Any, sums: Any, scales: Any) -> None:
+    """To the floats at `place`, add integer sums times their scales."""
+    old = fetch(builder, place, scales.type)
+    put(builder, place, multiply_add(builder, builder.sitofp(sums, scales.type), scales, old))
+
+
+def add_lanes(builder: Any, value: Any) -> Any:
+    name = f"llvm.vector.reduce.fadd.v{value.type.count}f32"
+    return call(builder, name, FLOAT, FLOAT(-0.0), value, fastmath=("reassoc",))
 
 
 def per_stream(function: Any) -> Any:
@@ -98,6 +135,11 @@ def per_stream(function: Any) -> Any:
     return kernel(forceinline=True)(
         lambda *a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a), f(4, *a), f(5, *a), f(6, *a), f(7, *a))
     )
+
+
+@intrinsic
+def at(typing: Any, array: Any, index: Any) -> Any:
+    return types.CPointer(array.dtype)(array, types.intp), address
 
 
 @intrinsic
@@ -178,8 +220,7 @@ def zero(typing: Any) -> Any:
 @intrinsic
 def total(typing: Any, value: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return call(builder, name, FLOAT, FLOAT(-0.0), args[0], fastmath=("reassoc",))
+        return add_lanes(builder, args[0])
 
     return types.float32(vector), build
 

@@ -1,0 +1,82 @@
+"""The loops of packed_rows.py for 4-bit codes, in integers. Vectors must have room for whole pairs of groups."""
+
+import numpy as np
+
+from relufy.runtime.backends.cpu import nibbles
+from relufy.runtime.backends.cpu.nibbles import PAIR, ROUNDED, SPAN
+from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, look_ahead
+from relufy.runtime.backends.cpu.rows import row_factors, row_starts
+from relufy.runtime.backends.cpu.simd import STREAMS, at, kernel
+from relufy.runtime.packing import GROUP
+
+CODE_BYTES, SCALE_BYTES = PAIR // 2, 4  # of a pair
+TABLE, SUMS, INPUTS = 0, 8, 8 + 8 * STREAMS  # places in the spare memory
+
+
+@kernel()
+def dot_nibbles(
+    matrix: np.ndarray,
+    columns: int,
+    levels: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    spare: np.ndarray,
+) -> None:
+    """y[row] = matrix[row] . x, for each listed row. Past `columns`, `x` must be zero."""
+    groups, length, steps = (columns + GROUP - 1) // GROUP, matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    header, ahead, table, sums = (
+        length - groups * GROUP // 2,
+        min(AHEAD_BYTES, length),
+        at(spare, TABLE),
+        at(spare, SUMS),
+    )
+    nibbles.make_table(at(levels, 0), table)
+    for lane in range(8 * STREAMS):
+        sums[lane] = 0
+    for pair in range((groups + 1) // 2):
+        nibbles.round_inputs(at(x, pair * PAIR), at(spare, INPUTS + pair * ROUNDED))
+    for step in range(steps):
+        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        fetched = ahead
+        for pair in range(groups // 2):
+            fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
+            codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
+            nibbles.dot_pair(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), sums, False)
+        for pair in range(groups // 2, (groups + 1) // 2):
+            codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
+            nibbles.dot_pair(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), sums, True)
+        for stream in range(STREAMS):
+            y[rows[min(stream * steps + step, len(rows) - 1)]] = nibbles.take_total(at(spare, SUMS + 8 * stream))
+
+
+@kernel()
+def sum_nibbles(
+    matrix: np.ndarray,
+    columns: int,
+    levels: np.ndarray,
+    rows: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    spare: np.ndarray,
+) -> None:
+    """y = the sum of x[row] * matrix[row] over the listed rows."""
+    groups, length, steps = (columns + GROUP - 1) // GROUP, matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    header, ahead, table = length - groups * GROUP // 2, min(AHEAD_BYTES, length), at(spare, TABLE)
+    nibbles.make_table(at(levels, 0), table)
+    for column in range((groups + 1) // 2 * PAIR):
+        y[column] = 0
+    for step in range(steps):
+        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        inputs, fetched = row_factors(rows, step, steps, x), ahead
+        for group in range(0, groups, SPAN):
+            nibbles.round_factors(at(matrix, 2 * group), starts, inputs, at(spare, INPUTS + 4 * group))
+        for pair in range(groups // 2):
+            fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
+            codes, factors = at(matrix, header + pair * CODE_BYTES), at(spare, INPUTS + 8 * pair)
+            nibbles.sum_pair(codes, starts, table, factors, at(y, pair * PAIR), False)
+        for pair in range(groups // 2, (groups + 1) // 2):
+            codes, factors = at(matrix, header + pair * CODE_BYTES), at(spare, INPUTS + 8 * pair)
+            nibbles.sum_pair(codes, starts, table, factors, at(y, pair * PAIR), True)
+    for pair in range((groups + 1) // 2):
+        nibbles.straighten(at(y, pair * PAIR))

@@ -1,0 +1,176 @@
+"""AVX2's integer instructions for 4-bit codes. In fp32 they take half as long again, and a core falls behind memory.
+
+A register holds a pair of groups. Its codes are looked up as bytes, and multiplied by inputs that are rounded to bytes
+too, eight to a scale. That adds about a hundredth of the squared error that the 4-bit weights have already.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from relufy.runtime.backends.cpu import simd
+from relufy.runtime.backends.cpu.simd import BYTE, BYTES, FLOAT, INT, fetch, look_up, put, shuffle
+from relufy.runtime.packing import GROUP
+
+PAIR = 2 * GROUP
+SPAN = 8  # groups whose scales fill a register; a row's scales are padded to whole spans
+ROUNDED = 32  # floats of scratch memory for what `_round` gives
+_WORDS, _FLOATS, _HALF = ir.VectorType(INT, 8), ir.VectorType(FLOAT, 8), ir.HalfType()
+_FIRST_COLUMNS = 0, 8, 16, 24, 4, 12, 20, 28  # of word 0: the low nibbles of its bytes, then the high ones
+_ROUNDER = 1.5 * 2**23  # a sum with it holds a whole number in its low bits
+
+
+def _dot_bytes(builder: Any, unsigned: Any, signed: Any) -> Any:
+    """Each word's four products, summed. AVX2 holds the sum of two neighbours in 16 bits."""
+    both = builder.bitcast(unsigned, BYTES), builder.bitcast(signed, BYTES)
+    pairs = simd.call(builder, "llvm.x86.avx2.pmadd.ub.sw", simd.SHORTS, *both)
+    return simd.dot_shorts(builder, pairs, simd.SHORTS(1))
+
+
+def _round(builder: Any, values: Sequence[Any]) -> Any:
+    """Eight vectors as two of bytes, then what undoes the levels' offset of 128, then the scale of each lane.
+
+    Two neighbours' sizes come to 128 at most, which keeps their products within 16 bits.
+    """
+    sizes, largest = [simd.call(builder, "llvm.fabs.v8f32", _FLOATS, each) for each in values], _FLOATS(1e-30)
+    for first in range(0, 8, 2):  # compared as integers, so that a NaN wins and shows in the result
+        both = builder.bitcast(builder.fadd(sizes[first], sizes[first + 1]), _WORDS)
+        largest = simd.call(builder, "llvm.smax.v8i32", _WORDS, builder.bitcast(largest, _WORDS), both)
+    largest = builder.bitcast(largest, _FLOATS)
+    inverse, packed = builder.fdiv(_FLOATS(127), largest), [_WORDS(0), _WORDS(0)]
+    for index, value in enumerate(values):
+        bits = builder.bitcast(simd.multiply_add(builder, value, inverse, _FLOATS(_ROUNDER)), _WORDS)
+        byte = builder.shl(builder.and_(bits, _WORDS(255)), _WORDS(index % 4 * 8))
+        packed[index // 4] = builder.or_(packed[index // 4], byte)
+    offset = builder.neg(builder.add(*(_dot_bytes(builder, BYTES(128), each) for each in packed)))
+    scale = builder.bitcast(builder.fmul(largest, _FLOATS(1 / 127)), _WORDS)
+    first, second = shuffle(builder, packed[0], range(16), packed[1]), shuffle(builder, offset, range(16), scale)
+    return shuffle(builder, first, range(ROUNDED), second)
+
+
+def _levels(builder: Any, table: Any, codes: Any) -> list[Any]:
+    """Of the low nibbles and of the high ones, plus 128."""
+    table = fetch(builder, table, BYTES)
+    halves = codes, builder.lshr(builder.bitcast(codes, _WORDS), _WORDS(4))
+    return [look_up(builder, table, builder.and_(builder.bitcast(half, BYTES), BYTES(15))) for half in halves]
+
+
+def _twice(builder: Any, place: Any) -> Any:
+    return shuffle(builder, fetch(builder, place, ir.VectorType(BYTE, 16)), 2 * list(range(16)))
+
+
+def _codes(builder: Any, place: Any, starts: Any, lone: bool) -> list[Any]:
+    """Each stream's pair of groups. A row's `lone` last group stands in for its partner, which is not there to read."""
+    rows = [builder.gep(place, [start]) for start in cgutils.unpack_tuple(builder, starts)]
+    return [_twice(builder, row) if lone else fetch(builder, row, BYTES) for row in rows]
+
+
+def _interleave(builder: Any, first: Any, second: Any, size: int, half: int) -> Any:
+    """Runs of `size` bytes from each in turn, out of one half of each group."""
+    runs = [start for group in (0, 16) for start in range(group + 8 * half, group + 8 * half + 8, size)]
+    order = [source + run + byte for run in runs for source in (0, 32) for byte in range(size)]
+    return shuffle(builder, first, order, second)
+
+
+@intrinsic
+def make_table(typing: Any, levels: Any, table: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        put(builder, args[1], builder.xor(_twice(builder, args[0]), BYTES(128)))
+
+    return types.void(levels, table), build
+
+
+@intrinsic
+def round_inputs(typing: Any, x: Any, rounded: Any) -> Any:
+    """A pair of groups of `x`, in the order in which `_levels` gives their weights."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        inputs = fetch(builder, args[0], ir.VectorType(FLOAT, PAIR))
+        columns = [[lane // 4 * GROUP + lane % 4 + first for lane in range(8)] for first in _FIRST_COLUMNS]
+        put(builder, args[1], _round(builder, [shuffle(builder, inputs, each) for each in columns]))
+
+    return types.void(x, rounded), build
+
+
+@intrinsic(prefer_literal=True)
+def dot_pair(typing: Any, codes: Any, scales: Any, starts: Any, table: Any, rounded: Any, sums: Any, lone: Any) -> Any:
+    """To each stream's eight sums, add its weights times the rounded inputs."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        codes, scales, starts, table, rounded, sums, _ = args
+        low, high, offset, scale = (fetch(builder, builder.gep(rounded, [INT(8 * part)]), _WORDS) for part in range(4))
+        for stream, each in enumerate(_codes(builder, codes, starts, lone.literal_value)):
+            total = offset
+            for levels, inputs in zip(_levels(builder, table, each), (low, high), strict=True):
+                total = builder.add(total, _dot_bytes(builder, levels, inputs))
+            own = fetch(builder, builder.gep(scales, [builder.extract_value(starts, stream)]), ir.VectorType(_HALF, 2))
+            own = shuffle(builder, own, 4 * [0] + 4 * [1])
+            both = builder.fmul(builder.fpext(own, _FLOATS), builder.bitcast(scale, _FLOATS))
+            simd.add_scaled(builder, builder.gep(sums, [INT(8 * stream)]), total, both)
+
+    return types.void(codes, scales, starts, table, rounded, sums, lone), build
+
+
+@intrinsic
+def take_total(typing: Any, sums: Any) -> Any:
+    """Of a stream's eight sums, which go back to zero."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        total = simd.add_lanes(builder, fetch(builder, args[0], _FLOATS))
+        put(builder, args[0], _FLOATS(None))
+        return total
+
+    return types.float32(sums), build
+
+
+@intrinsic
+def round_factors(typing: Any, scales: Any, starts: Any, inputs: Any, rounded: Any) -> Any:
+    """Each stream's input times its scales, for a span of groups."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        factors = []
+        for start, value in zip(*(cgutils.unpack_tuple(builder, each) for each in args[1:3]), strict=True):
+            scales = fetch(builder, builder.gep(args[0], [start]), ir.VectorType(_HALF, SPAN))
+            factors.append(builder.fmul(builder.fpext(scales, _FLOATS), simd.repeat(builder, value, SPAN)))
+        by_group = np.arange(ROUNDED).reshape(4, SPAN).T.flatten().tolist()
+        put(builder, args[3], shuffle(builder, _round(builder, factors), by_group))
+
+    return types.void(scales, starts, inputs, rounded), build
+
+
+@intrinsic(prefer_literal=True)
+def sum_pair(typing: Any, codes: Any, starts: Any, table: Any, rounded: Any, y: Any, lone: Any) -> Any:
+    """To a pair of groups of `y`, add each stream's levels times its rounded factor, for `straighten` to order."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        codes, starts, table, rounded, y, _ = args
+        both = fetch(builder, rounded, _WORDS)
+        *factors, offset, scale = (shuffle(builder, both, 4 * [part] + 4 * [4 + part]) for part in range(4))
+        for half in range(2):
+            rows = _codes(builder, codes, starts, lone.literal_value)
+            twos = [_interleave(builder, *rows[first : first + 2], 1, half) for first in range(0, 8, 2)]
+            for word in range(2):  # each lane gets one byte of this word from each of four streams
+                fours = [_interleave(builder, *twos[first : first + 2], 2, word) for first in (0, 2)]
+                for nibble, both in enumerate(zip(*(_levels(builder, table, each) for each in fours), strict=True)):
+                    products = (_dot_bytes(builder, *each) for each in zip(both, factors, strict=True))
+                    place = builder.gep(y, [INT(8 * (4 * half + 2 * word + nibble))])
+                    total = builder.add(builder.add(*products), offset)
+                    simd.add_scaled(builder, place, total, builder.bitcast(scale, _FLOATS))
+
+    return types.void(codes, starts, table, rounded, y, lone), build
+
+
+@intrinsic
+def straighten(typing: Any, y: Any) -> Any:
+    """From the order of `sum_pair`, which is [word, nibble, group, byte], to that of the columns."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        order = np.arange(PAIR).reshape(4, 2, 2, 4).transpose(2, 3, 1, 0).flatten().tolist()
+        put(builder, args[0], shuffle(builder, fetch(builder, args[0], ir.VectorType(FLOAT, PAIR)), order))
+
+    return types.void(y), build
