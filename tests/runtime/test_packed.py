@@ -78,7 +78,7 @@ def spare(packing):
 @needs_avx2
 @given(matrices(bits=[4]), st.sampled_from([0, 0.1, 0.5, 1]))
 def test_integer_kernels_are_within_their_rounding(matrix, share):
-    """An input moves by half a step at most, and a step is at most 2/127 of the largest of the eight that share it."""
+    """A step is at most 4/126 of the largest of the eight inputs that share it, and the errors add up at random."""
     stored, packing, weights = matrix
     (height, width), room = weights.shape, packing.columns + -packing.columns % 64
     live, groups = torch.rand(height) < share, count_groups(width)
@@ -88,13 +88,13 @@ def test_integer_kernels_are_within_their_rounding(matrix, share):
     x, y = torch.randn(room) * (torch.arange(room) < width), torch.full((height + 20,), GUARD)
     expected = y.index_put((rows,), weights[rows] @ x[:width])
     dot_nibbles(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
-    assert ((y - expected)[rows].abs() <= 3 * weights[rows].norm(dim=1) * x.abs().max() / 127).all()
+    assert ((y - expected)[rows].abs() <= 5 * weights[rows].norm(dim=1) * x.abs().max() / 126).all()
     assert (y[:height][~live] == GUARD).all() and (y[height:] == GUARD).all()
 
     x, y = torch.randn(height), torch.full((room + 20,), GUARD)
     sum_nibbles(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
     largest = ((x * live)[:, None] * scales).abs().amax(0).repeat_interleave(32)[:width]
-    assert ((y[:width] - x[rows] @ weights[rows]).abs() <= 2 * len(rows) ** 0.5 * largest).all()
+    assert ((y[:width] - x[rows] @ weights[rows]).abs() <= 3 * len(rows) ** 0.5 * largest).all()
     assert (y[room:] == GUARD).all()
 
 
@@ -134,7 +134,7 @@ def test_a_batch_in_integers_matches_the_unpacked_weights(matrix, in_out, tokens
 def test_integer_sums_neither_overflow_nor_hide_a_nan(level, value):
     packing = Packing(512, torch.full((16,), level, dtype=torch.int8))
     stored, x = packing.pack(torch.zeros(512, 16, 32, dtype=torch.int8), torch.ones(512, 16)), torch.full((512,), value)
-    expected = pytest.approx([512 * level * value] * 512, rel=0.01, nan_ok=True)
+    expected = pytest.approx([512 * level * value] * 512, rel=0.02, nan_ok=True)
     for loop in (dot_nibbles, sum_nibbles):
         loop(*arguments(stored, packing), np.arange(512), x.numpy(), y := np.zeros(512, np.float32), spare(packing))
         assert y.tolist() == expected

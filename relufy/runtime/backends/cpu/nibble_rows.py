@@ -4,8 +4,8 @@ import numpy as np
 
 from relufy.runtime.backends.cpu import nibbles
 from relufy.runtime.backends.cpu.nibbles import PAIR, ROUNDED, SPAN
-from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, look_ahead
-from relufy.runtime.backends.cpu.rows import row_factors, row_starts
+from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, look_ahead, starts_and_following
+from relufy.runtime.backends.cpu.rows import row_factors
 from relufy.runtime.backends.cpu.simd import STREAMS, at, kernel
 from relufy.runtime.packing import GROUP
 
@@ -37,7 +37,7 @@ def dot_nibbles(
     for pair in range((groups + 1) // 2):
         nibbles.round_inputs(at(x, pair * PAIR), at(spare, INPUTS + pair * ROUNDED))
     for step in range(steps):
-        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        starts, following = starts_and_following(rows, step, steps, length)
         fetched = ahead
         for pair in range(groups // 2):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
@@ -67,7 +67,7 @@ def sum_nibbles(
     for column in range((groups + 1) // 2 * PAIR):
         y[column] = 0
     for step in range(steps):
-        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        starts, following = starts_and_following(rows, step, steps, length)
         inputs, fetched = row_factors(rows, step, steps, x), ahead
         for group in range(0, groups, SPAN):
             nibbles.round_factors(at(matrix, 2 * group), starts, inputs, at(spare, INPUTS + 4 * group))

@@ -1,7 +1,7 @@
 """AVX2's integer instructions for 4-bit codes. In fp32 they take half as long again, and a core falls behind memory.
 
 A register holds a pair of groups. Its codes are looked up as bytes, and multiplied by inputs that are rounded to bytes
-too, eight to a scale. That adds about a hundredth of the squared error that the 4-bit weights have already.
+too, eight to a scale. That adds about a fiftieth of the squared error that the 4-bit weights have already.
 """
 
 from collections.abc import Sequence
@@ -25,30 +25,31 @@ _FIRST_COLUMNS = 0, 8, 16, 24, 4, 12, 20, 28  # of word 0: the low nibbles of it
 _ROUNDER = 1.5 * 2**23  # a sum with it holds a whole number in its low bits
 
 
-def _dot_bytes(builder: Any, unsigned: Any, signed: Any) -> Any:
-    """Each word's four products, summed. AVX2 holds the sum of two neighbours in 16 bits."""
-    both = builder.bitcast(unsigned, BYTES), builder.bitcast(signed, BYTES)
-    pairs = simd.call(builder, "llvm.x86.avx2.pmadd.ub.sw", simd.SHORTS, *both)
-    return simd.dot_shorts(builder, pairs, simd.SHORTS(1))
+def _dot_bytes(builder: Any, unsigned: Sequence[Any], signed: Sequence[Any]) -> Any:
+    """Each word's eight products, from two registers of each kind. Four of them at a time must fit in 16 bits."""
+    operands = ([builder.bitcast(each, BYTES) for each in both] for both in zip(unsigned, signed, strict=True))
+    first, second = (simd.call(builder, "llvm.x86.avx2.pmadd.ub.sw", simd.SHORTS, *both) for both in operands)
+    return simd.dot_shorts(builder, builder.add(first, second), simd.SHORTS(1))
 
 
 def _round(builder: Any, values: Sequence[Any]) -> Any:
     """Eight vectors as two of bytes, then what undoes the levels' offset of 128, then the scale of each lane.
 
-    Two neighbours' sizes come to 128 at most, which keeps their products within 16 bits.
+    The sizes of four bytes that `_dot_bytes` adds in 16 bits come to 128 at most.
     """
-    sizes, largest = [simd.call(builder, "llvm.fabs.v8f32", _FLOATS, each) for each in values], _FLOATS(1e-30)
-    for first in range(0, 8, 2):  # compared as integers, so that a NaN wins and shows in the result
-        both = builder.bitcast(builder.fadd(sizes[first], sizes[first + 1]), _WORDS)
-        largest = simd.call(builder, "llvm.smax.v8i32", _WORDS, builder.bitcast(largest, _WORDS), both)
+    sizes = [simd.call(builder, "llvm.fabs.v8f32", _FLOATS, each) for each in values]
+    twos = [builder.fadd(*sizes[first : first + 2]) for first in range(0, 8, 2)]
+    largest = builder.bitcast(_FLOATS(1e-30), _WORDS)
+    for four in map(builder.fadd, twos[:2], twos[2:]):  # compared as integers, so that a NaN wins and shows
+        largest = simd.call(builder, "llvm.smax.v8i32", _WORDS, largest, builder.bitcast(four, _WORDS))
     largest = builder.bitcast(largest, _FLOATS)
-    inverse, packed = builder.fdiv(_FLOATS(127), largest), [_WORDS(0), _WORDS(0)]
+    inverse, packed = builder.fdiv(_FLOATS(126), largest), [_WORDS(0), _WORDS(0)]
     for index, value in enumerate(values):
         bits = builder.bitcast(simd.multiply_add(builder, value, inverse, _FLOATS(_ROUNDER)), _WORDS)
         byte = builder.shl(builder.and_(bits, _WORDS(255)), _WORDS(index % 4 * 8))
         packed[index // 4] = builder.or_(packed[index // 4], byte)
-    offset = builder.neg(builder.add(*(_dot_bytes(builder, BYTES(128), each) for each in packed)))
-    scale = builder.bitcast(builder.fmul(largest, _FLOATS(1 / 127)), _WORDS)
+    offset = builder.neg(_dot_bytes(builder, 2 * [BYTES(128)], packed))
+    scale = builder.bitcast(builder.fmul(largest, _FLOATS(1 / 126)), _WORDS)
     first, second = shuffle(builder, packed[0], range(16), packed[1]), shuffle(builder, offset, range(16), scale)
     return shuffle(builder, first, range(ROUNDED), second)
 
@@ -105,9 +106,7 @@ def dot_pair(typing: Any, codes: Any, scales: Any, starts: Any, table: Any, roun
         codes, scales, starts, table, rounded, sums, _ = args
         low, high, offset, scale = (fetch(builder, builder.gep(rounded, [INT(8 * part)]), _WORDS) for part in range(4))
         for stream, each in enumerate(_codes(builder, codes, starts, lone.literal_value)):
-            total = offset
-            for levels, inputs in zip(_levels(builder, table, each), (low, high), strict=True):
-                total = builder.add(total, _dot_bytes(builder, levels, inputs))
+            total = builder.add(_dot_bytes(builder, _levels(builder, table, each), (low, high)), offset)
             own = fetch(builder, builder.gep(scales, [builder.extract_value(starts, stream)]), ir.VectorType(_HALF, 2))
             own = shuffle(builder, own, 4 * [0] + 4 * [1])
             both = builder.fmul(builder.fpext(own, _FLOATS), builder.bitcast(scale, _FLOATS))
@@ -153,13 +152,12 @@ def sum_pair(typing: Any, codes: Any, starts: Any, table: Any, rounded: Any, y: 
         *factors, offset, scale = (shuffle(builder, both, 4 * [part] + 4 * [4 + part]) for part in range(4))
         for half in range(2):
             rows = _codes(builder, codes, starts, lone.literal_value)
-            twos = [_interleave(builder, *rows[first : first + 2], 1, half) for first in range(0, 8, 2)]
+            twos = [_interleave(builder, rows[first], rows[first + 1], 1, half) for first in range(0, 8, 2)]
             for word in range(2):  # each lane gets one byte of this word from each of four streams
-                fours = [_interleave(builder, *twos[first : first + 2], 2, word) for first in (0, 2)]
+                fours = [_interleave(builder, twos[first], twos[first + 1], 2, word) for first in (0, 2)]
                 for nibble, both in enumerate(zip(*(_levels(builder, table, each) for each in fours), strict=True)):
-                    products = (_dot_bytes(builder, *each) for each in zip(both, factors, strict=True))
                     place = builder.gep(y, [INT(8 * (4 * half + 2 * word + nibble))])
-                    total = builder.add(builder.add(*products), offset)
+                    total = builder.add(_dot_bytes(builder, both, factors), offset)
                     simd.add_scaled(builder, place, total, builder.bitcast(scale, _FLOATS))
 
     return types.void(codes, starts, table, rounded, y, lone), build

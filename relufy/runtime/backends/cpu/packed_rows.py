@@ -21,7 +21,7 @@ from relufy.runtime.backends.cpu.rows import LINE_BYTES, row_factors, row_starts
 from relufy.runtime.backends.cpu.simd import LANES, STREAMS, kernel, prefetch, store, total, zero
 from relufy.runtime.packing import GROUP
 
-AHEAD_BYTES = 512
+AHEAD_BYTES = 1024
 
 
 @kernel(inline="always")
@@ -37,6 +37,12 @@ def _widen_scales(matrix: np.ndarray, start: int, groups: int, times: float, fac
     """The last load may run on into the codes, but never past the row."""
     for group in range(0, groups, LANES):
         store(factors, at + group, load_scales(matrix, start + 2 * group, times))
+
+
+@kernel(inline="always")
+def starts_and_following(rows: np.ndarray, step: int, steps: int, length: int) -> Any:
+    """Of this step's rows, and of those to prefetch. If rows are short, the very next ones would come too late."""
+    return row_starts(rows, step, steps, length), row_starts(rows, step + max(1, AHEAD_BYTES // length), steps, length)
 
 
 @kernel(inline="always")
@@ -66,7 +72,7 @@ def dot_packed(
     length, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
     ahead = min(AHEAD_BYTES, length)
     for step in range(steps):
-        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        starts, following = starts_and_following(rows, step, steps, length)
         for stream in range(STREAMS):
             _widen_scales(matrix, starts[stream], groups, unit, factors, stream * factors.shape[1])
         sums, fetched = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero()), ahead
@@ -97,7 +103,7 @@ def sum_packed(
     for column in range(groups * GROUP):
         y[column] = 0
     for step in range(steps):
-        starts, following = row_starts(rows, step, steps, length), row_starts(rows, step + 1, steps, length)
+        starts, following = starts_and_following(rows, step, steps, length)
         inputs, fetched = row_factors(rows, step, steps, x), ahead
         for stream in range(STREAMS):
             _widen_scales(matrix, starts[stream], groups, inputs[stream] * unit, factors, stream * factors.shape[1])
