@@ -1,5 +1,6 @@
 """convert: give a model the rules that make zeros, repair the damage, and measure it on held-out text."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from relufy.runtime.translate import check_runnable
 from relufy.training.repair import Effort
 from relufy.training.repair import repair as swap_and_repair
 from relufy.training.thresholds import LEVEL_TOKENS, find_thresholds, spread_windows
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_TOKENS = 2048
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8, THRESHOLD: 0.4}
@@ -64,6 +67,11 @@ def convert(
     with open_output(out, name, overwrite=overwrite) as output:
         corpus = Corpus(name, data, text_column, seq_len)
         calibration, held_out = _read(corpus, tokens if reads else 0, seed, compute, progress)
+        if repair and (count := count_tokens(calibration)) < family.shape.neurons:
+            log.warning(
+                f"{count:,} tokens are too few to refit {family.shape.neurons:,} neurons a layer, so expect a poor "
+                "model. Give several tokens for each neuron, or use --activation threshold."
+            )
         model = load_model(name)
         before = after = survey(model, held_out, compute, progress, "Measuring before")
         if rules:

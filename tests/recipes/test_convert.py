@@ -54,6 +54,16 @@ def test_too_little_data_is_said_and_still_held_out(cli, checkpoint, tmp_path):
     assert json.loads(shown.stdout)["held_out_tokens"] == 20
 
 
+@pytest.mark.parametrize(
+    ("tokens", "activation", "warned"), [(96, "relu", True), (192, "relu", False), (96, "threshold", False)]
+)
+def test_fewer_tokens_than_neurons_get_a_warning(cli, checkpoint, text_file, tmp_path, tokens, activation, warned):
+    options = ["--data", text_file, "--tokens", tokens, "--activation", activation]
+    shown = cli.raw("convert", checkpoint(), "--out", tmp_path / "out", *options)
+    assert shown.exit_code == 0
+    assert ("too few to refit 172 neurons" in shown.stderr) == warned
+
+
 def test_a_model_with_relu_is_copied_and_told_so(cli, checkpoint, text_file, tmp_path):
     assert "already" in cli.raw("convert", checkpoint("opt"), "--out", tmp_path / "a", "--data", text_file).stdout
     assert cli("convert", checkpoint("llama", 2), "--out", tmp_path / "b", "--data", text_file)["stage"] == 2
