@@ -17,4 +17,4 @@ def first_line(error: BaseException) -> str:
 def check_version(found: object, newest: int, what: object) -> None:
     """Refuse a stored format that this release does not know."""
     if found not in range(1, newest + 1):
-        raise UserError(f"{what} has format version {found}, and this relufy reads up to {newest}. Upgrade relufy.")
+        raise UserError(f"{what} has format version {found!r}, and this relufy reads up to {newest}. Upgrade relufy.")
