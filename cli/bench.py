@@ -23,6 +23,8 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Timed generations of each variant, after one to warm up.")] = 5,
     backend: options.Backend = None,
     dense: Annotated[bool, Option("--dense", help="Changes nothing: the dense variant is always timed.")] = False,
+    predictors: options.Predictors = True,
+    gpu_budget: options.GpuBudget = None,
     autotune: options.Autotune = False,
     max_context: options.MaxContext = None,
     device: options.Device = None,
@@ -42,7 +44,9 @@ def bench(
             prompt_tokens=prompt_tokens,
             new_tokens=max_new_tokens,
             rounds=rounds,
-            engine_options=options.for_engine(device, dtype, backend, max_context, threads, autotune),
+            engine_options=options.for_engine(
+                device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget
+            ),
             progress=progress,
         )
     if json:

@@ -21,6 +21,8 @@ def evaluate(
     limit: Annotated[int | None, Option(min=1, help="Examples of each task. Default: all.")] = None,
     backend: options.Backend = None,
     dense: options.Dense = False,
+    predictors: options.Predictors = True,
+    gpu_budget: options.GpuBudget = None,
     autotune: options.Autotune = False,
     max_context: options.MaxContext = None,
     device: options.Device = None,
@@ -46,7 +48,9 @@ def evaluate(
             seq_len=seq_len,
             seed=seed or 0,
             compute=options.compute_for(device, dtype, threads),
-            engine_options=options.for_engine(device, dtype, backend, max_context, threads, autotune)
+            engine_options=options.for_engine(
+                device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget
+            )
             | {"dense": dense},
             progress=progress,
         )

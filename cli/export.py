@@ -14,9 +14,12 @@ def export(
     model: options.Model,
     out: options.Out,
     weights: Annotated[
-        Literal["bf16", "fp16", "int8", "int4"],
+        options.WeightFormat,
         Option(help="How the matrices are stored. int4 is rounded to suit --data."),
     ] = "bf16",
+    format: Annotated[
+        Literal["relufy", "powerinfer"], Option(help="powerinfer is fp16, with predictors fitted to --data.")
+    ] = "relufy",
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "16k",
@@ -30,7 +33,10 @@ def export(
 ) -> None:
     """Lay a model out for the runtime, which then maps it without copying."""
     count = parse_count(tokens)
-    from relufy.recipes.export import export
+    if format == "powerinfer":
+        from relufy.recipes.export_powerinfer import export_powerinfer as export
+    else:
+        from relufy.recipes.export import export
 
     with showing_progress() as progress:
         result = export(
@@ -48,6 +54,11 @@ def export(
         )
     if json:
         print_json(result)
+    elif format == "powerinfer":
+        share = sum(layer["predicted_active"] for layer in result["layers"]) / len(result["layers"])
+        print(
+            f"Wrote {result['file']}: {size_text(result['bytes'])}. Its predictors choose {share:.1%} of the neurons."
+        )
     else:
         print(f"Wrote {out}: {size_text(result['bytes'])} in {weights}.")
         print("Next:", shlex.join(["relufy", "run", str(out), "--prompt", "Once upon a time"]))

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from relufy.cli import bench, convert, evaluate, export, finetune, measure_sparsity, run
+from relufy.cli import bench, convert, evaluate, export, finetune, measure_sparsity, run, train_predictors
 from relufy.cli.console import reporting_errors
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ for command in (
     finetune.finetune,
     measure_sparsity.measure_sparsity,
     evaluate.evaluate,
+    train_predictors.train_predictors,
     export.export,
     run.run,
     bench.bench,

@@ -1,7 +1,7 @@
 """The options that commands share."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -30,6 +30,13 @@ Backend = Annotated[str | None, Option(help="triton (the default on a GPU), cpu 
 Dense = Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")]
 Autotune = Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")]
 MaxContext = Annotated[int | None, Option(help="Tokens in the cache. Default: the model's, up to 4096.")]
+Predictors = Annotated[
+    bool, Option(help="Use the model's predictors, if it has any. Without them the result is exact.")
+]
+GpuBudget = Annotated[
+    str | None, Option(help="GPU memory to use, like 8GB. The neurons that do not fit are computed on the CPU.")
+]
+WeightFormat = Literal["bf16", "fp16", "int8", "int4"]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
@@ -47,6 +54,8 @@ def for_engine(
     max_context: int | None,
     threads: int | None,
     autotune: bool,
+    predictors: bool,
+    gpu_budget: str | None,
 ) -> dict[str, Any]:
-    where = {"device": device, "dtype": dtype, "backend": backend}
-    return where | {"max_context": max_context, "threads": threads, "autotune": autotune}
+    where = {"device": device, "dtype": dtype, "backend": backend, "gpu_budget": gpu_budget}
+    return where | {"max_context": max_context, "threads": threads, "autotune": autotune, "predictors": predictors}

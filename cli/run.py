@@ -9,6 +9,7 @@ from typer import Option
 
 from relufy.cli import options
 from relufy.cli.console import print_json
+from relufy.counts import size_text
 from relufy.errors import UserError
 
 
@@ -24,6 +25,8 @@ def run(
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past the end of the text.")] = False,
     backend: options.Backend = None,
     dense: options.Dense = False,
+    predictors: options.Predictors = True,
+    gpu_budget: options.GpuBudget = None,
     autotune: options.Autotune = False,
     max_context: options.MaxContext = None,
     device: options.Device = None,
@@ -43,13 +46,21 @@ def run(
         max_new_tokens=max_new_tokens,
         ignore_eos=ignore_eos,
         sampling={"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed},
-        engine_options=options.for_engine(device, dtype, backend, max_context, threads, autotune) | {"dense": dense},
+        engine_options=options.for_engine(
+            device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget
+        )
+        | {"dense": dense},
         on_text=lambda piece: json or print(piece, end="", flush=True),
     )
     if json:
         print_json(result)
         return
     print(flush=True)
+    if placed := result["placement"]:
+        neurons = ", ".join(map(str, placed["neurons"]))
+        print(f"Neurons on the GPU, of {placed['layer_neurons']} in each layer: {neurons}", file=sys.stderr)
+        share, size = placed["firings_on_gpu"], size_text(placed["gpu_bytes"])
+        print(f"They serve {share:.1%} of the firings. The GPU holds {size} in all.", file=sys.stderr)
     speed = f", then {rate:.1f} tokens/s" if (rate := result["decode_tokens_per_s"]) else ""
     print(f"{result['backend']} backend: first token in {result['ttft_s']:.2f} s{speed}", file=sys.stderr)
 

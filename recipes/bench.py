@@ -22,10 +22,14 @@ from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.run import TimedTokens
 from relufy.runtime.backends.choice import choose_backend
-from relufy.runtime.engine import Engine, make_decoder
+from relufy.runtime.cache import Cache
+from relufy.runtime.engine import Engine
+from relufy.runtime.loading import CPU, Loaded
 from relufy.runtime.outline import outline_of
+from relufy.runtime.storage import open_weights
 from relufy.runtime.text import encode_prompt
 
+SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # the second is the first without its predictors
 PROMPT = "The old lighthouse keeper climbed the stairs one last time, and as the ships came in he began to tell of"
 
 
@@ -51,20 +55,22 @@ def bench(
     backend, device = choose_backend(engine_options["backend"], engine_options["device"])
     threads = use_threads(engine_options["threads"])
     job = _job(name, prompt, prompt_tokens, new_tokens, engine_options)
-    variants = {"sparse": (job, False), "dense": (job, True)}
+    variants = {SPARSE: (job, SPARSE), DENSE: (job, DENSE)}
     if baseline:
-        variants["baseline"] = _job(baseline, prompt, len(job.prompt), new_tokens, engine_options), False
+        variants["baseline"] = _job(baseline, prompt, len(job.prompt), new_tokens, engine_options), SPARSE
     with ExitStack() as stack:
         jobs = dict.fromkeys(job for job, _ in variants.values())
         pools = {job: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for job in jobs}
 
-        def of_each(work: Callable[[_Job, bool], Any]) -> dict[str, Any]:
+        def of_each(work: Callable[[_Job, str], Any]) -> dict[str, Any]:
             try:
                 return {name: pools[each[0]].submit(work, *each).result() for name, each in variants.items()}
             except BrokenProcessPool as error:
                 raise JobStopped("A model's process was killed, most likely for lack of memory.") from error
 
         progress("Timing", 0, rounds + 1)
+        if of_each(_predicts)[SPARSE]:
+            variants[EXACT] = job, EXACT
         of_each(_generate)  # to warm up
         bandwidth, timings, rates = Bandwidth(device), [], []
         for done in range(1, rounds + 1):
@@ -106,28 +112,38 @@ def _job(name: str, prompt: str | None, length: int | None, new_tokens: int, opt
 
 
 @cache
-def _engine(job: _Job, dense: bool) -> Engine:
+def _engine(job: _Job, variant: str) -> Engine:
     options = dict(job.options)
-    if not dense:
+    if variant == SPARSE:
         return Engine.load(job.model, **options)
-    sparse = _engine(job, False)
-    weights, kv = sparse._decoder.weights, sparse._decoder.cache
-    return Engine(job.model, make_decoder(weights, kv, sparse.backend, True, options["autotune"]), sparse.backend)
+    sparse = _engine(job, SPARSE)
+    loaded = sparse._loaded.without_predictors()
+    return Engine(
+        job.model, loaded.decoder(sparse.backend, variant == DENSE, options["autotune"]), sparse.backend, loaded
+    )
 
 
-def _generate(job: _Job, dense: bool) -> tuple[float | None, float | None, list[int]]:
-    tokens = TimedTokens(_engine(job, dense).stream(job.prompt, job.new_tokens, ignore_eos=True))
+def _predicts(job: _Job, variant: str) -> bool:
+    return _engine(job, variant)._decoder.weights.predicts
+
+
+def _generate(job: _Job, variant: str) -> tuple[float | None, float | None, list[int]]:
+    tokens = TimedTokens(_engine(job, variant).stream(job.prompt, job.new_tokens, ignore_eos=True))
     ids = list(tokens)
     return tokens.ttft_s, tokens.decode_tokens_per_s, ids
 
 
-def _peak_memory(job: _Job, dense: bool) -> int:
-    if (device := _engine(job, dense)._decoder.weights.device).type == "cuda":
+def _peak_memory(job: _Job, variant: str) -> int:
+    if (device := _engine(job, variant)._decoder.weights.device).type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _bytes_read(job: _Job, dense: bool) -> float:
-    engine, fed = _engine(job, dense), _generate(job, dense)[2][:-1]
-    decoder, skips = engine._decoder, not dense and engine.backend != "reference"
-    return bytes_per_token(decoder.weights, decoder.cache, [*job.prompt, *fed], len(fed), dense=not skips)
+def _bytes_read(job: _Job, variant: str) -> float:
+    engine, fed = _engine(job, variant), _generate(job, variant)[2][:-1]
+    loaded, skips = engine._loaded, variant != DENSE and engine.backend != "reference"
+    if loaded.cold:  # counting needs the whole model in one place
+        kv = Cache(loaded.weights.manifest, loaded.cache.slots, loaded.cache.keys.dtype, CPU)
+        whole = Loaded(open_weights(job.model, CPU), kv)
+        loaded = whole if loaded.weights.predicts else whole.without_predictors()
+    return bytes_per_token(loaded.weights, loaded.cache, [*job.prompt, *fed], len(fed), dense=not skips)

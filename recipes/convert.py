@@ -17,6 +17,7 @@ from relufy.models.checkpoint import load_config, load_model, save_checkpoint
 from relufy.models.families import SITES, family_of
 from relufy.models.history import history_of
 from relufy.models.plan import DRELU, FAT, LEVELLED, RELU, SHIFTED, THRESHOLD, Plan, Rule
+from relufy.models.predictors import warn_of_leaving
 from relufy.models.surgery import apply_plan
 from relufy.output import open_output
 from relufy.progress import Progress, silent
@@ -61,6 +62,7 @@ def convert(
             f"--sparsity would do nothing here: {kind} has no level, and no repair pass will run. "
             "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
         )
+    warn_of_leaving(name, history)
     if kind == THRESHOLD and list(data) == [SELF]:
         tokens = min(tokens, LEVEL_TOKENS)  # sampling is slow, and more would go unused
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)

@@ -35,7 +35,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """An export goes through the runtime, with `engine_options`. So does a checkpoint, if they name a way to run it."""
     corpus = Corpus(name, data, text_column, seq_len)
-    in_runtime = is_export(name) or any(engine_options[key] for key in ("backend", "dense", "autotune"))
+    in_runtime = is_export(name) or any(engine_options[key] for key in ("backend", "dense", "autotune", "gpu_budget"))
     if (engine_options["max_context"] or corpus.seq_len) < corpus.seq_len:
         raise UserError(f"--max-context is under the window of {corpus.seq_len} tokens. Raise it, or lower --seq-len.")
     if baseline:

@@ -1,5 +1,6 @@
 """export: lay a checkpoint out for the runtime, a layer at a time, in 16, 8 or 4 bits."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,17 @@ import torch
 from relufy.errors import UserError
 from relufy.hardware import Compute, parse_dtype
 from relufy.models.checkpoint import load_config, load_model
+from relufy.models.predictors import LayerPredictors, load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.output import open_output
 from relufy.progress import Progress, silent
 from relufy.runtime.manifest import IN_OUT, Manifest
+from relufy.runtime.packing import WEIGHT_BYTES
 from relufy.runtime.storage import write_export
 from relufy.runtime.translate import check_runnable, describe, group_tensors
 from relufy.runtime.weights import Tensors, group_names
+
+log = logging.getLogger(__name__)
 
 Groups = Iterator[tuple[str, Tensors]]
 _LARGEST_PACKED = 100 * torch.finfo(torch.float16).max  # scales are fp16, and levels reach past 100
@@ -44,22 +49,36 @@ def export(
 
             windows = Corpus(name, data, text_column, seq_len).read("train", tokens, seed, compute, progress)
         model, tokenizer = load_model(name), load_tokenizer(name) if has_tokenizer(name) else None
-        manifest, packed = describe(model, tokenizer), weights in ("int8", "int4")
-        groups = _laid_out(model, manifest, None if packed else parse_dtype(weights), progress)
+        predictors = _paying(load_predictors(name, model), weights)
+        manifest, packed = describe(model, tokenizer, predictors), weights in ("int8", "int4")
+        groups = _laid_out(model, manifest, predictors, None if packed else parse_dtype(weights), progress)
+        if packed:
+            groups = _packed(groups, model, manifest, predictors, windows, compute)
         with output.staged(replace=True) as folder:
-            write_export(
-                folder, manifest, _packed(groups, model, manifest, windows, compute) if packed else groups, tokenizer
-            )
+            write_export(folder, manifest, groups, tokenizer)
         size = sum((out / file).stat().st_size for file in output.written)
-    return {"out": str(out), "weights": weights, "bytes": size, "tokens": sum(map(len, windows))}
+    found = {"tokens": sum(map(len, windows)), "predictors": sum(len(layer.forms) for layer in predictors)}
+    return {"out": str(out), "weights": weights, "bytes": size} | found
 
 
-def _laid_out(model: Any, manifest: Manifest, dtype: torch.dtype | None, progress: Progress) -> Groups:
+def _paying(predictors: list[LayerPredictors], weights: str) -> list[LayerPredictors]:
+    kept = [layer.paying(WEIGHT_BYTES[weights]) for layer in predictors]
+    if dropped := sum(len(old.forms) - len(new.forms) for old, new in zip(predictors, kept, strict=True)):
+        log.warning(
+            f"Left out {dropped} predictors, which cost more than they save beside {weights} weights. "
+            f"`relufy train-predictors --weights {weights}` may find smaller ones that pay."
+        )
+    return kept
+
+
+def _laid_out(
+    model: Any, manifest: Manifest, predictors: list[LayerPredictors], dtype: torch.dtype | None, progress: Progress
+) -> Groups:
     """Without a `dtype`, the tensors are for packing."""
     groups, largest = group_names(manifest), torch.inf if dtype else _LARGEST_PACKED
     for done, group in enumerate(groups):
         progress("Exporting", done, len(groups))
-        tensors = group_tensors(model, manifest, group, dtype or model.dtype)
+        tensors = group_tensors(model, manifest, group, dtype or model.dtype, predictors)
         for name, tensor in tensors.items():
             if not all(abs(extreme.item()) < largest for extreme in tensor.aminmax()):
                 raise UserError(
@@ -69,18 +88,30 @@ def _laid_out(model: Any, manifest: Manifest, dtype: torch.dtype | None, progres
     progress("Exporting", len(groups), len(groups))
 
 
-def _packed(groups: Groups, model: Any, manifest: Manifest, windows: list[torch.Tensor], compute: Compute) -> Groups:
+def _packed(
+    groups: Groups,
+    model: Any,
+    manifest: Manifest,
+    predictors: list[LayerPredictors],
+    windows: list[torch.Tensor],
+    compute: Compute,
+) -> Groups:
     """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
     from relufy.quantising.levels import LEVELS
     from relufy.quantising.moments import second_moments
     from relufy.quantising.rounding import Compensation, has_massive_input, to_int8
 
     moments = second_moments(model, windows, compute)
+    orders = (layer.order for layer in predictors)
     for layouts, (group, tensors) in zip([None, *manifest.layouts], groups, strict=True):
         if not (layouts and windows):
-            yield group, {name: to_int8(tensor) if tensor.ndim == 2 else tensor for name, tensor in tensors.items()}
+            matrices = layouts or [name for name, tensor in tensors.items() if tensor.ndim == 2]
+            yield group, tensors | {name: to_int8(tensors[name]) for name in matrices}
             continue
         for site, sums in next(moments).items():
+            if site == "down" and predictors:
+                order = next(orders).to(sums.device)
+                sums = sums[order][:, order]
             compensation = None if has_massive_input(sums) else Compensation(sums, sum(map(len, windows)))
             for name in layouts.keys() & ({"gate", "up"} if site == "up" else {site}):
                 if compensation:

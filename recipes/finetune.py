@@ -18,6 +18,7 @@ from relufy.models.checkpoint import load_config, load_model, load_without_plan,
 from relufy.models.families import family_of
 from relufy.models.history import history_of
 from relufy.models.location import fingerprint
+from relufy.models.predictors import warn_of_leaving
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
 from relufy.training.estimate import estimate
@@ -95,6 +96,7 @@ def _train(
         needs = estimate(config, settings, corpus.seq_len, compute.dtype, processes.count if processes.sharded else 1)
         advice = "Use --lora, --set gradient_checkpointing=true, or several GPUs with --set fsdp=true."
         check_room(processes.device, {"training": needs["memory_bytes"]}, advice)
+    warn_of_leaving(name, history)
     if not history.plan.kind:
         log.warning(f"{name} has no ReLU, so fine-tuning will make no zeros. Run `relufy convert` first.")
     if not history.plan.stage:  # the penalty works on a ReLU's output

@@ -1,6 +1,7 @@
 """run: continue a prompt, and time it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
@@ -39,6 +40,7 @@ def run(
         "token_ids": timed.ids,
         "prompt_tokens": len(ids),
         "backend": engine.backend,
+        "placement": asdict(placement) if (placement := engine._loaded.placement) else None,
         "ttft_s": timed.ttft_s,
         "decode_tokens_per_s": timed.decode_tokens_per_s,
     }

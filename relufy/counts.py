@@ -1,4 +1,4 @@
-"""Token counts as people type them, and sizes as they read them."""
+"""Token counts and sizes, as people type and read them."""
 
 import re
 from decimal import Decimal
@@ -15,6 +15,14 @@ def parse_count(text: str | int) -> int:
     if count < 2 or count != int(count):
         raise UserError(f"'{text}' is not a count of two tokens or more. Write it like 4096, 500k or 30B.")
     return int(count)
+
+
+def parse_size(text: str | int) -> int:
+    """Read bytes, `500MB`, `8GB` or `7.5GiB`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if not match:
+        raise UserError(f"'{text}' is not a size. Write it like 500MB, 8GB or 7.5GiB.")
+    return int(Decimal(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
 
 
 def size_text(size: float) -> str:

@@ -8,7 +8,8 @@ import gc
 import json
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -18,6 +19,7 @@ from typing import Any
 import torch
 import triton
 from dense_baseline import DenseDecoder, fuse_layers
+from gpu_predicted import ZEROS, force_firing, hybrid, offloaded
 from kernel_times import attention_times, copy_gb_per_s, cublas_times, product_times
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -30,6 +32,7 @@ from relufy.measuring.traffic import bytes_per_token
 from relufy.models.families import family_of
 from relufy.models.history import History
 from relufy.models.plan import Plan
+from relufy.models.predictors import LayerPredictors
 from relufy.models.surgery import apply_plan
 from relufy.progress import silent
 from relufy.recipes.run import TimedTokens
@@ -37,7 +40,9 @@ from relufy.runtime.backends import make_backend
 from relufy.runtime.cache import Cache
 from relufy.runtime.decoder import Decoder
 from relufy.runtime.graph import GraphDecoder
+from relufy.runtime.loading import CPU
 from relufy.runtime.packing import GROUP, Packing
+from relufy.runtime.shares import bytes_in, moved
 from relufy.runtime.translate import describe, group_tensors
 from relufy.runtime.weights import OUTER, Weights, assemble
 
@@ -71,12 +76,13 @@ def force_zeros(model: Any, zeros: dict[str, float]) -> Plan:
     return plan
 
 
-def lay_out(model: Any, bits: int | None = None) -> Weights:
+def lay_out(model: Any, bits: int | None = None, predictors: Sequence[LayerPredictors] = ()) -> Weights:
     """A whole copy, so that its memory is counted. With `bits`, the blocks are packed, and the rest has 8."""
-    manifest = describe(model, None)
+    manifest = describe(model, None, predictors)
 
     def fetch(group: str) -> dict[str, torch.Tensor]:
-        tensors = {name: each.clone() for name, each in group_tensors(model, manifest, group, model.dtype).items()}
+        tensors = group_tensors(model, manifest, group, model.dtype, predictors)
+        tensors = {name: each.clone() for name, each in tensors.items()}
         for name in [name for name, tensor in tensors.items() if bits and tensor.ndim == 2]:
             tensors |= packed(name, tensors[name], 4 if bits == 4 and group != OUTER else 8)
         return tensors
@@ -164,6 +170,42 @@ class Bench:
         found = {"over_dense": over_dense, "error": error, "kernel_us": kernels, "settings": chosen}
         return self._figures(speeds["relufy"], size) | found
 
+    def predicted(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """With predictors, then split at half of the model's size. Errors are against the reference backend."""
+        for name, ahead in (("look-ahead", True), ("predictors", False)):
+            weights = None  # so that the GPU holds one copy at a time
+            gc.collect()
+            weights = lay_out(self.model, None, force_firing(self.model, partial(packed, bits=4), ahead))
+            reference = engine_for(weights, False, "reference")
+            expected = reference.logits(self.prompt)[-1]
+            size = bytes_per_token(weights, reference._decoder.cache, self.prompt, len(self.prompt) - 1, dense=False)
+            yield name, self._against(name, engine_for(weights, self.on_gpu), self.peers, expected, size)
+            del reference
+        assert weights
+        weights, device = moved(weights, CPU), self.model.device
+        gc.collect()
+        # At toy sizes, attention and the embeddings alone are half.
+        budget = int(bytes_in(weights.without_predictors()) * (0.5 if self.on_gpu else 0.9))
+        (ours, placement), peer = hybrid(weights, device, budget), offloaded(weights, device, budget)
+        peers: dict[str, Any] = {
+            "offloaded": partial(peer.stream, self.prompt, self.new_tokens // 4 + 2, ignore_eos=True)
+        }
+        self._error(
+            "offloading",
+            peer.logits(self.prompt)[-1],
+            engine_for(weights.without_predictors(), False, "cpu").logits(self.prompt)[-1],
+        )
+        yield "hybrid", self._against("the hybrid", ours, peers, expected, size) | {"placement": asdict(placement)}
+
+    def _against(self, name: str, engine: Engine, peers: Any, expected: torch.Tensor, size: float) -> dict[str, Any]:
+        speeds = self._race(
+            {"relufy": partial(engine.stream, self.prompt, self.new_tokens + 1, ignore_eos=True)} | peers
+        )
+        strongest = max(median(speeds[peer]) for peer in peers)
+        found: dict[str, Any] = {"over_dense": median(speeds["relufy"]) / strongest, "dense_tokens_per_s": strongest}
+        found["error"] = self._error(name, engine.logits(self.prompt)[-1], expected)
+        return self._figures(speeds["relufy"], size) | found
+
     def _race(self, contenders: dict[str, Callable[[], Iterator[int]]]) -> dict[str, list[float]]:
         """Tokens/s of each, in turns, after a round of warming up."""
         speeds: dict[str, Any] = {name: [] for name in contenders}
@@ -231,6 +273,8 @@ def table(result: dict[str, Any]) -> str:
     lines += [row("", "tokens/s", "over dense", "GB/s", "of the copy", "peak GB", "error"), row(*7 * ["---"])]
     lines += [decoding(name, found, found["peak_gb"]) for name, found in result["dense"]["decoding"].items()]
     lines += [decoding(*each) for each in ours]
+    lines += [decoding(f"{name}, {ZEROS:.0%}", found, None) for name, found in result["predicted"].items()]
+    lines += ["", "The hybrid's ratio is to whole layers offloaded to the CPU, within the same memory."]
     lines += ["", row("Microseconds", *result["dense"]["kernel_us"]), row(*5 * ["---"])]
     lines += [row(name, *found["kernel_us"].values()) for name, found, _ in [("cublas", result["dense"], None), *ours]]
     attention = result["levels"]["0%"]["attention_us"]
@@ -260,6 +304,7 @@ def main() -> None:
         "copy_gb_per_s": copy_gb_per_s(1 << (20 if args.toy else 30), device),
         "dense": bench.dense(),
         "levels": {},
+        "predicted": {},
         "failures": bench.failures,
     }
     for label, zeros in LEVELS.items():
@@ -268,6 +313,13 @@ def main() -> None:
         if label == PACKED_LEVEL:
             result["levels"][label] |= {f"int{bits}": bench.packed(bits) for bits in (8, 4)}
         (args.out / "gpu.json").write_text(json.dumps(result, indent=1))  # what is done outlives a time limit
+    print("Timing predictors, and the hybrid", file=sys.stderr)
+    try:
+        for name, found in bench.predicted():
+            result["predicted"][name] = found
+    except ImportError as error:  # the CPU's share needs Numba, which a GPU machine may lack
+        bench.failures.append(f"The hybrid did not run: {error}")
+    (args.out / "gpu.json").write_text(json.dumps(result, indent=1))
     (args.out / "gpu.md").write_text(table(result) + "\n")
     print(table(result))
     sys.exit(bool(bench.failures))

@@ -32,7 +32,7 @@ class Compiler(Launcher):
             self.built.append(kernel.run(grid=grid(tile), warmup=True, **arguments, **tile))
 
 
-def build(shape, dtype, stages, activation="relu", biased=False, every_tile=False, bits=None):
+def build(shape, dtype, stages, activation="relu", biased=False, every_tile=False, bits=None, predicted=False):
     """Stage 0 stands for thresholds."""
 
     def vector(size):
@@ -49,7 +49,14 @@ def build(shape, dtype, stages, activation="relu", biased=False, every_tile=Fals
     compiler = Compiler(manifest, torch.device("cpu"), dense=False, autotune=every_tile)
     compiler._cores = 132  # an H100's
     compiler.built, x, y = [], vector(shape.width), vector(shape.neurons)
-    compiler.attend(y, torch.zeros(1, dtype=torch.int64), Cache(manifest, 64, dtype, x.device), 0, x)
+    position, cache = torch.zeros(1, dtype=torch.int64), Cache(manifest, 64, dtype, x.device)
+    compiler.attend(y, position, cache, 0, x)
+    if predicted:
+        norm, qkv = Norm(x, x if biased else None, relu=False), matrix(shape.width, 3 * shape.width, False)
+        compiler.project(x, norm, qkv, y > 0)
+        compiler.project(x, norm, qkv, y, mask=y > 0)
+        compiler.fill_gaps(Layer(norm, qkv, *5 * [None]), position, cache, 0, y > 0)
+        compiler.attend(y, position, cache, 0, x, y > 0)
     compiler.project(y, None, matrix(shape.neurons, shape.width, True), x, add=True)
     compiler.project(x, None, matrix(shape.width, shape.width, False), x, add=True)
     if bits:
@@ -89,10 +96,13 @@ def describe(kernel):
 
 if __name__ == "__main__":
     aim_at(int(sys.argv[1]))
-    built = {"bf16": build(LLAMA, torch.bfloat16, (1, 2)), "fp16": build(LLAMA, torch.float16, (1, 2), "silu")}
+    built = {
+        "bf16": build(LLAMA, torch.bfloat16, (1, 2), predicted=True),
+        "fp16": build(LLAMA, torch.float16, (1, 2), "silu"),
+    }
     built["fp32"] = build(LLAMA, torch.float32, (1, 2), "gelu")
-    built |= {f"int{bits}": build(LLAMA, torch.bfloat16, (0, 1), bits=bits) for bits in (8, 4)}
-    built["odd"] = build(ODD, torch.bfloat16, (1, 2), "gelu_tanh", biased=True)
+    built |= {f"int{bits}": build(LLAMA, torch.bfloat16, (0, 1), bits=bits, predicted=bits == 4) for bits in (8, 4)}
+    built["odd"] = build(ODD, torch.bfloat16, (1, 2), "gelu_tanh", biased=True, predicted=True)
     built["odd"] += build(ODD, torch.bfloat16, (0,), "silu")
     for rule in ("shifted-relu", "fatrelu", "drelu"):
         built["odd"] += build(ODD, torch.bfloat16, (1,), rule)

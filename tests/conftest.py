@@ -69,3 +69,17 @@ def checkpoint(tmp_path_factory, cli, text_file):
         return folder
 
     return make
+
+
+@pytest.fixture(scope="session")
+def predicted(tmp_path_factory, cli, checkpoint, text_file):
+    """A tiny model with predictors, whose recall is so low that they skip a lot. The folders are shared."""
+
+    @cache
+    def make(variant="llama", stage=1, *options, activation="relu"):
+        source, folder = checkpoint(variant, stage, activation=activation), tmp_path_factory.mktemp("predicted")
+        data = ["--data", text_file, "--tokens", 4096, "--device", "cpu"]
+        cli("train-predictors", source, "--out", folder, *data, "--recall", 0.6, *options)
+        return folder
+
+    return make

@@ -1,5 +1,6 @@
 """Tiny random models of every family, with odd sizes and weights large enough for faults to show."""
 
+import json
 import os
 import random
 
@@ -57,6 +58,20 @@ def make_tokenizer(bos=False):
     return PreTrainedTokenizerFast(
         tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
     )
+
+
+def make_piece_tokenizer():
+    """Like Llama 2's: pieces of words, and a token for each byte that they do not cover."""
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    specials = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    core.train_from_iterator(
+        documents(), trainers.BpeTrainer(vocab_size=320, special_tokens=specials, show_progress=False)
+    )
+    spec = json.loads(core.to_str())
+    spec["added_tokens"], spec["model"]["byte_fallback"] = spec["added_tokens"][:3], True
+    core = Tokenizer.from_str(json.dumps(spec))
+    return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 
 def make_model(folder, variant="llama", dtype=torch.float32, tokenizer=True, **changes):

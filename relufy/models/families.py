@@ -55,6 +55,7 @@ class Family:
     qkv_by_group: bool = False  # fused as (queries, key, value) for each KV head, not as all queries first
     transposed: bool = False  # matrices are stored [in, out]
     post_norm: bool = False
+    powerinfer: str | None = None  # its name for the architecture
     # Settings that the runtime does not implement, and whether this model has them.
     unsupported: dict[str, bool] = field(default_factory=dict)
 
@@ -114,6 +115,7 @@ def _llama(config: Any) -> Family:
         up="mlp.up_proj",
         activation="mlp.act_fn",
         down="mlp.down_proj",
+        powerinfer="llama",
     )
 
 
@@ -145,6 +147,7 @@ def _falcon(config: Any) -> Family:
         activation="mlp.act",
         down="mlp.dense_4h_to_h",
         qkv_by_group=True,
+        powerinfer="falcon",
         unsupported={"alibi": config.alibi},
     )
 
@@ -164,6 +167,7 @@ def _opt(config: Any) -> Family:
         activation="activation_fn",
         down="fc2",
         position_offset=2,
+        powerinfer="opt",
         post_norm=not config.do_layer_norm_before,
         unsupported={
             "do_layer_norm_before=false": not config.do_layer_norm_before,

@@ -11,6 +11,7 @@ from relufy.models.plan import THRESHOLD, Plan
 FORMAT_VERSION = 3
 # transformers would ignore any plan but plain stage 1. This unknown activation stops it on every route.
 NEEDS_RELUFY = "relu_needs_relufy_load_model"
+PREDICTORS_STEP = "train-predictors"
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class History:
             if not step.get("repaired", step["tokens"]) and step.get("activation") != THRESHOLD:
                 return True
         return False
+
+    @property
+    def predicted(self) -> bool:
+        """Whether predictors were made for the weights as they are."""
+        return bool(self.steps) and self.steps[-1]["step"] == PREDICTORS_STEP
 
     def then(self, step: dict[str, Any], plan: Plan | None = None) -> "History":
         plan = plan or self.plan

@@ -4,6 +4,10 @@ import torch
 
 from relufy.runtime.manifest import Manifest
 
+# Heads that a predictor skips have no keys or values for that token until they are next chosen. The inputs of this many
+# tokens are kept to make them from, so heads that have gone without for one fewer are chosen in any case.
+RECENT = 16
+
 
 class Cache:
     """A token's slot is its position. Each layer records which of its slots are filled, and attends to those alone."""
@@ -15,6 +19,8 @@ class Cache:
         self.keys = torch.empty(shape.layers, shape.kv_heads, slots, shape.head_size, dtype=dtype, device=device)
         self.values = torch.empty_like(self.keys)
         self.filled = torch.zeros(shape.layers, slots, dtype=torch.bool, device=device)
+        self.recent = torch.empty(shape.layers, RECENT, shape.width, device=device)  # by position, in a ring
+        self.known = torch.zeros(shape.layers, shape.kv_heads, dtype=torch.int64, device=device)  # up to which position
         angles = torch.arange(slots, device=device)[:, None] * torch.tensor(manifest.rope_frequencies, device=device)
         self.cos, self.sin = angles.cos() * manifest.rope_scale, angles.sin() * manifest.rope_scale
 

@@ -1,22 +1,28 @@
 """From token ids to the next token's logits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
+from relufy.models.predictors import HEADS, NEURONS
 from relufy.runtime.backends import Backend
-from relufy.runtime.cache import Cache
+from relufy.runtime.cache import RECENT, Cache
 from relufy.runtime.weights import Weights
 
 PREFILL_TOKENS = 512
 
 
 class Decoder:
-    """`first` computes a text's first token, if the plan spares that one."""
+    """`first` computes a text's first token, if the plan spares that one.
+
+    Predictors serve decoding alone: prefill reads every weight anyway, and a first token is unlike any that they know.
+    """
 
     def __init__(self, weights: Weights, cache: Cache, backend: Backend, first: Backend | None = None) -> None:
         self.weights, self.cache, self.backend, self._first = weights, cache, backend, first
-        self._device = weights.device
+        self._device, self._first_differs = weights.device, bool(first) or weights.predicts
+        self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
     def prefill(self, ids: Sequence[int]) -> torch.Tensor:
         """Start a new text. It goes in chunks, so that memory does not grow with its length."""
@@ -27,24 +33,61 @@ class Decoder:
         for start in range(1 if self._first else 0, len(ids), PREFILL_TOKENS):
             chunk = slice(start, start + PREFILL_TOKENS)
             x = self._through_layers(self.backend, tokens[chunk], positions[chunk])
+        self.cache.known.fill_(len(ids))
         return self.backend.logits(x)
 
     def decode(self, token: int, position: int) -> torch.Tensor:
-        backend = self._first if self._first and not position else self.backend
-        return backend.logits(self._through_layers(backend, *torch.tensor([[token], [position]], device=self._device)))
+        if self._first_differs and not position:
+            return self.prefill([token])
+        return self._decode(*torch.tensor([[token], [position]], device=self._device))
 
     def decode_greedily(self, token: int, position: int) -> int:
         logits = self.decode(token, position)[: self.weights.manifest.usable_ids]
         return int(logits.cpu().numpy().argmax())  # ten times as fast as torch's on a CPU
 
-    def _through_layers(self, backend: Backend, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    def _decode(self, token: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
+        return self.backend.logits(self._through_layers(self.backend, token, position, predicting=True))
+
+    def _through_layers(
+        self, backend: Backend, tokens: torch.Tensor, positions: torch.Tensor, predicting: bool = False
+    ) -> torch.Tensor:
         weights, shape = self.weights, self.weights.manifest.shape
         x = weights.embedding.rows(tokens)
         if weights.positions is not None:
             x += weights.positions.rows(positions)
         for layer in range(shape.layers):
-            out = x.clone() if shape.parallel_residual else x
-            backend.attention(layer, x, out, positions)
-            backend.mlp(layer, x, out, range(shape.neurons))
+            predictors = weights.layers[layer].predictors if predicting else {}
+            attend = self._attend_with_some if HEADS in predictors else backend.attention
+            ahead = NEURONS in predictors and predictors[NEURONS].ahead
+            out, mask = x.clone() if shape.parallel_residual or ahead else x, None
+            if ahead:
+                with self._predicting_meanwhile(layer, x) as mask:
+                    attend(layer, x, out, positions)
+            else:
+                attend(layer, x, out, positions)
+            x = x if shape.parallel_residual else out
+            if NEURONS in predictors and not ahead:
+                mask = backend.predict(layer, NEURONS, x)
+            backend.mlp(layer, x, out, range(shape.neurons), mask)
             x = out
         return x
+
+    def _attend_with_some(self, layer: int, x: torch.Tensor, out: torch.Tensor, position: torch.Tensor) -> None:
+        known = self.cache.known[layer]
+        groups = self.backend.predict(layer, HEADS, x)[0] | (known <= position - (RECENT - 1))
+        self.cache.recent[layer].index_copy_(0, position % RECENT, x)
+        self.backend.attention(layer, x, out, position, groups)
+        torch.where(groups, position + 1, known, out=known)
+
+    @contextmanager
+    def _predicting_meanwhile(self, layer: int, x: torch.Tensor) -> Iterator[torch.Tensor]:
+        """On a GPU, a second stream fills the mask while the work inside runs. That must leave `x` alone."""
+        if self._stream is None:
+            yield self.backend.predict(layer, NEURONS, x)
+            return
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            mask = self.backend.predict(layer, NEURONS, x)
+        yield mask
+        main.wait_stream(self._stream)

@@ -4,47 +4,32 @@ import logging
 import operator
 import os
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
+from relufy.counts import parse_size
 from relufy.errors import UserError
-from relufy.hardware import check_room, parse_dtype, use_threads
+from relufy.hardware import parse_dtype, use_threads
 from relufy.models.tokenizer import load_tokenizer
-from relufy.runtime.backends import make_backend
 from relufy.runtime.backends.choice import choose_backend
-from relufy.runtime.cache import Cache
 from relufy.runtime.decoder import Decoder
-from relufy.runtime.graph import GraphDecoder
+from relufy.runtime.loading import Loaded, load
 from relufy.runtime.outline import outline_of
 from relufy.runtime.sampling import Sampler
-from relufy.runtime.storage import open_weights
 from relufy.runtime.text import check_fits, encode_prompt, stream_text
-from relufy.runtime.weights import Weights
 
 log = logging.getLogger(__name__)
-
-
-def make_decoder(weights: Weights, cache: Cache, backend: str, dense: bool = False, autotune: bool = False) -> Decoder:
-    """Ready to be timed: its kernels are compiled, and its libraries started."""
-    make = partial(make_backend, backend, cache=cache, dense=dense, autotune=autotune)
-    with torch.inference_mode(False):  # scratch memory outlives whatever mode the caller is in
-        first = make(weights.without_thresholds()) if weights.manifest.history.plan.spares_first else None
-        decoder = (GraphDecoder if backend == "triton" else Decoder)(weights, cache, make(weights), first)
-    decoder.decode(0, 0)
-    if weights.device.type == "cuda":
-        decoder.prefill([0] * min(cache.slots, 3))  # cuBLAS starts on its first product
-    return decoder
 
 
 class Engine:
     """Runs one text at a time. Make one with `Engine.load`."""
 
-    def __init__(self, name: str, decoder: Decoder, backend: str) -> None:
+    def __init__(self, name: str, decoder: Decoder, backend: str, loaded: Loaded | None = None) -> None:
         self.backend, self.max_context = backend, decoder.cache.slots
         self._name, self._decoder, self._manifest = name, decoder, decoder.weights.manifest
-        self._texts_started = 0
+        self._loaded, self._texts_started = loaded or Loaded(decoder.weights, decoder.cache), 0
 
     @classmethod
     def load(
@@ -58,26 +43,20 @@ class Engine:
         threads: int | None = None,
         dense: bool = False,
         autotune: bool = False,
+        predictors: bool = True,
+        gpu_budget: str | int | None = None,
     ) -> "Engine":
         """Open an export, a checkpoint or a hub model, and compile the kernels if this machine has not yet."""
-        name = os.fspath(path)
+        name, budget = os.fspath(path), None if gpu_budget is None else parse_size(gpu_budget)
         backend, target = choose_backend(backend, device)
         if autotune and (backend, target.type) != ("triton", "cuda"):
             raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {target}.")
         outline = outline_of(name)
         slots = outline.slots(max_context)
         activations = parse_dtype(str(dtype or outline.activations(target)))
-        check_room(target, outline.needs(slots, activations), "Lower --max-context, or use --device cpu.")
         use_threads(threads)
-        weights = open_weights(name, target)
-        if weights.manifest.history.unrecovered:
-            log.warning(
-                f"{name} had its activations swapped but was never repaired or tuned, so its text will be poor. "
-                "Convert it without --no-repair, or run `relufy finetune`."
-            )
-        with torch.inference_mode(False):  # the cache outlives whatever mode the caller is in
-            cache = Cache(weights.manifest, slots, activations, target)
-        return cls(name, make_decoder(weights, cache, backend, dense, autotune), backend)
+        loaded = load(name, outline, slots, activations, target, predictors and not dense, budget)
+        return cls(name, loaded.decoder(backend, dense, autotune), backend, loaded)
 
     def generate(self, prompt: str | Iterable[int], max_new_tokens: int = 64, **options: Any) -> Any:
         """The continuation: a string for a text prompt, a list of ids for ids. The options are those of `stream`."""

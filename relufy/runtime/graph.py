@@ -35,8 +35,8 @@ class GraphDecoder(Decoder):
         self._replay = capture(self._step, self._device)
 
     def decode(self, token: int, position: int) -> torch.Tensor:
-        if self._first and not position:
-            return super().decode(token, position)
+        if self._first_differs and not position:
+            return self.prefill([token])
         self._token.fill_(token)
         self._position.fill_(position)
         self._replay()
@@ -47,5 +47,5 @@ class GraphDecoder(Decoder):
         return int(self._choice)
 
     def _step(self) -> None:
-        self._logits = self.backend.logits(self._through_layers(self.backend, self._token, self._position))
+        self._logits = self._decode(self._token, self._position)
         torch.argmax(self._logits[: self.weights.manifest.usable_ids], 0, keepdim=True, out=self._choice)

@@ -1,5 +1,6 @@
 """What the runtime must know of a model besides its tensors. An export stores it as manifest.json."""
 
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,21 @@ from relufy.models.families import Shape
 from relufy.models.history import History
 from relufy.models.location import read_json_object
 from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
+from relufy.models.predictors import HEADS, NEURONS, Form
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
 
 
-def layouts_for(rules: dict[str, Rule], gated: bool) -> dict[str, str]:
+def layouts_for(rules: dict[str, Rule], gated: bool, predicted: Collection[str] = ()) -> dict[str, str]:
     sites = {"qkv": "qkv", "o": "o", "gate": "up"}
     layouts = {name: IN_OUT if site in rules else OUT_IN for name, site in sites.items()}
+    # What a predictor skips must be whole rows.
+    layouts |= {"gate": OUT_IN} if NEURONS in predicted else {}
+    layouts |= {"qkv": OUT_IN, "o": IN_OUT} if HEADS in predicted else {}
     # `up` and `down` keep a row per neuron, so that a dead neuron's weights are never read. But a threshold at `down`
     # tells which are dead only after `up` has run, so there `up` skips its inputs.
     up = IN_OUT if "up" in rules and rules["up"].kind == THRESHOLD else OUT_IN
@@ -38,6 +43,11 @@ class Manifest:
     stop_ids: list[int]
     usable_ids: int  # the vocabulary may be padded beyond the tokenizer
     checksums: dict[str, int] = field(default_factory=dict)  # CRC-32 by file; before version 3 there are none
+    # Per layer, by kind. A model has this list only if its firings were counted, and then its neurons are sorted.
+    predictors: list[dict[str, Form]] = field(default_factory=list)
+
+    def forms(self, layer: int) -> dict[str, Form]:
+        return self.predictors[layer] if self.predictors else {}
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self), "history": self.history.to_json()}
@@ -50,6 +60,8 @@ class Manifest:
         check_version(version := stored.pop("format_version", None), FORMAT_VERSION, path)
         try:
             shape = Shape(**stored.pop("shape"))
+            forms = stored.get("predictors", [])
+            stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
             manifest = Manifest(shape, History.from_json(stored.pop("history"), shape.layers, path), **stored)
             if not manifest._consistent() or (version > 2 and not manifest.checksums.keys()):
                 raise TypeError("its values do not fit together")
@@ -61,11 +73,16 @@ class Manifest:
         """Kernels do not check bounds, so whatever sizes their loops is checked here."""
         shape, plan = self.shape, self.history.plan
         sizes = (shape.layers, shape.width, shape.neurons, shape.heads, shape.kv_heads, shape.head_size, shape.context)
+        forms = [each for layer in self.predictors for each in layer.items()]
+        gated = "up" in self.layouts[0]
         return (
             all(isinstance(size, int) and size > 0 for size in (*sizes, shape.vocab, self.usable_ids))
             and shape.heads % shape.kv_heads == 0
             and 2 * len(self.rope_frequencies) <= shape.head_size
             and self.activation in ACTIVATIONS
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
-            and self.layouts == [layouts_for(rules, "up" in self.layouts[0]) for rules in plan.layers]
+            and len(self.predictors) in (0, shape.layers if plan.stage else 0)
+            and all(kind in (NEURONS, HEADS) and form.rank in range(shape.width + 1) for kind, form in forms)
+            and self.layouts
+            == [layouts_for(rules, gated, self.forms(index)) for index, rules in enumerate(plan.layers)]
         )

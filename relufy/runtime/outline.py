@@ -10,6 +10,8 @@ from relufy.measuring.cost import count_weights
 from relufy.models.families import Shape, family_of
 from relufy.models.history import History, history_of
 from relufy.models.location import MANIFEST, is_export
+from relufy.runtime.backends.reference import SLAB
+from relufy.runtime.cache import RECENT
 from relufy.runtime.decoder import PREFILL_TOKENS
 from relufy.runtime.manifest import Manifest
 from relufy.runtime.storage import stored_dtype
@@ -43,6 +45,17 @@ class Outline:
         # About what is alive at once, in fp32: attention's scores and their softmax, or the MLP's activations.
         prefill = 4 * chunk * max(2 * shape.heads * slots, 3 * shape.neurons)
         return {"the weights": self.weight_bytes, f"a cache of {slots} tokens": cache, "prefill": prefill}
+
+    def working_bytes(self, slots: int, activations: torch.dtype) -> int:
+        """All but the weights, with room for the rotary table, the kernels' vectors and a slab of widened weights."""
+        shape, needs = self.shape, self.needs(slots, activations)
+        widest = max(shape.neurons, 3 * shape.heads * shape.head_size)
+        vectors = (
+            slots * shape.head_size + shape.layers * (RECENT * shape.width + slots) + 48 * widest + 2 * shape.vocab
+        )
+        streams = 4 * min(slots, PREFILL_TOKENS) * shape.width
+        slab = min(2 * SLAB, shape.width * max(widest, shape.vocab))
+        return sum(needs.values()) - self.weight_bytes + 4 * (vectors + streams + slab)
 
 
 def outline_of(name: str) -> Outline:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 GROUP = 32
 ALIGNMENT = 16
+WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / GROUP}  # by --weights
 
 
 def count_groups(columns: int) -> int:
@@ -43,6 +44,13 @@ class Packing:
         if self.levels is not None:
             nibbles = body.unflatten(2, (4, 2, 4))  # byte in the word, half of the byte, word
             body = (nibbles[..., 0, :] | nibbles[..., 1, :] << 4).mT
+        return torch.cat([functional.pad(header, (0, -header.shape[1] % ALIGNMENT)), body.flatten(1)], dim=1)
+
+    def cut(self, rows: torch.Tensor, columns: range) -> torch.Tensor:
+        """Packed rows of those columns alone. They must start with a group."""
+        groups = slice(columns.start // GROUP, count_groups(columns.stop) if columns else 0)
+        body = rows[:, header_bytes(self.columns) :].unflatten(1, (count_groups(self.columns), -1))[:, groups]
+        header = rows[:, 2 * groups.start : 2 * groups.stop]
         return torch.cat([functional.pad(header, (0, -header.shape[1] % ALIGNMENT)), body.flatten(1)], dim=1)
 
     def unpack(self, rows: torch.Tensor, columns: slice = slice(None)) -> torch.Tensor:

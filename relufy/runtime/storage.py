@@ -13,6 +13,7 @@ from safetensors.torch import save
 
 from relufy.errors import UserError
 from relufy.models.location import MANIFEST, is_export, open_tensors, read_json_object
+from relufy.models.predictors import load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.runtime.manifest import Manifest
 from relufy.runtime.translate import check_runnable, describe, group_tensors
@@ -55,8 +56,9 @@ def open_weights(name: str, device: torch.device) -> Weights:
 
     check_runnable(load_config(name))
     model = load_model(name)
-    manifest = describe(model, load_tokenizer(name) if has_tokenizer(name) else None)
-    return assemble(manifest, lambda group: group_tensors(model, manifest, group, model.dtype), device)
+    predictors = load_predictors(name, model)
+    manifest = describe(model, load_tokenizer(name) if has_tokenizer(name) else None, predictors)
+    return assemble(manifest, lambda group: group_tensors(model, manifest, group, model.dtype, predictors), device)
 
 
 def stored_dtype(folder: Path) -> torch.dtype:

@@ -1,5 +1,6 @@
 """From a transformers model to the runtime's manifest and tensors, one layer at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,6 +8,7 @@ import torch
 from relufy.errors import UserError
 from relufy.models.families import Family, family_of
 from relufy.models.history import history_of
+from relufy.models.predictors import FIRING, NEURONS, LayerPredictors
 from relufy.runtime.manifest import IN_OUT, Manifest, layouts_for
 from relufy.runtime.weights import OUTER, Tensors, layer_group
 
@@ -39,34 +41,42 @@ def check_runnable(config: Any) -> None:
         )
 
 
-def describe(model: Any, tokenizer: Any) -> Manifest:
+def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] = ()) -> Manifest:
     family, history = family_of(model.config), history_of(model.config)
     rotary = model.base_model.get_submodule(family.rotary) if family.rotary else None
     stops: set[Any] = set()
     for eos in (model.generation_config.eos_token_id, getattr(tokenizer, "eos_token_id", None)):
         stops |= set(eos if isinstance(eos, list) else [eos]) - {None}
+    forms = [layer.forms for layer in predictors]
+    kinds = zip(history.plan.layers, forms or [{}] * family.shape.layers, strict=True)
     return Manifest(
         shape=family.shape,
         history=history,
         activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
-        layouts=[layouts_for(rules, gated=bool(family.up)) for rules in history.plan.layers],
+        layouts=[layouts_for(rules, bool(family.up), predicted) for rules, predicted in kinds],
         rope_frequencies=rotary.inv_freq.tolist() if rotary else [],
         rope_scale=float(rotary.attention_scaling) if rotary else 1.0,
         tied_head=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         stop_ids=sorted(stops),
         usable_ids=family.shape.vocab if tokenizer is None else min(len(tokenizer), family.shape.vocab),
+        predictors=forms,
     )
 
 
-def group_tensors(model: Any, manifest: Manifest, group: str, dtype: torch.dtype) -> Tensors:
-    """One group's tensors: matrices in `dtype`, and vectors in fp32."""
-    family = family_of(model.config)
+def group_tensors(
+    model: Any, manifest: Manifest, group: str, dtype: torch.dtype, predictors: Sequence[LayerPredictors] = ()
+) -> Tensors:
+    """One group's tensors: matrices in `dtype`, and vectors in fp32. Predictors stay packed."""
+    family, extras = family_of(model.config), Tensors()
     if group == OUTER:
         tensors = _outer_tensors(model, family, manifest.tied_head)
     else:
         index = [layer_group(index) for index in range(family.shape.layers)].index(group)
-        tensors = _layer_tensors(family.blocks_of(model)[index], family, manifest.layouts[index])
-    return {
+        order = predictors[index].order if predictors else None
+        tensors = _layer_tensors(family.blocks_of(model)[index], family, manifest.layouts[index], order)
+        for name, tensor in predictors[index].tensors.items() if predictors else ():
+            extras[name] = tensor[order] if name in (FIRING, f"{NEURONS}.last", f"{NEURONS}.last.bias") else tensor
+    return extras | {
         name: tensor.detach().to(dtype if tensor.ndim == 2 else torch.float32).contiguous()
         for name, tensor in tensors.items()
         if tensor is not None
@@ -83,14 +93,16 @@ def _outer_tensors(model: Any, family: Family, tied_head: bool) -> dict[str, Any
     return tensors
 
 
-def _layer_tensors(block: Any, family: Family, layouts: dict[str, str]) -> dict[str, Any]:
+def _layer_tensors(block: Any, family: Family, layouts: dict[str, str], neurons: torch.Tensor | None) -> dict[str, Any]:
     tensors = _norm_tensors("attention_norm", family.norm(block, "qkv"))
     tensors |= _norm_tensors("mlp_norm", family.norm(block, "up"))
     for name, layout in layouts.items():
         parts = family.readers(block, "qkv") if name == "qkv" else [block.get_submodule(getattr(family, name))]
         weight, bias = family.stacked(parts)
-        if name == "qkv" and family.qkv_by_group:
-            order = _queries_first(family)
+        order = {"qkv": _queries_first(family) if family.qkv_by_group else None, "o": None}.get(name, neurons)
+        if order is not None and name == "down":
+            weight = weight[:, order]
+        elif order is not None:
             weight, bias = weight[order], None if bias is None else bias[order]
         tensors |= {name: weight.T if layout == IN_OUT else weight, f"{name}.bias": bias}
     return tensors

@@ -1,7 +1,7 @@
 """A model's tensors in the runtime's layout, checked against its manifest."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from relufy.errors import UserError
 from relufy.hardware import DTYPES
 from relufy.models.plan import RELU, THRESHOLD
+from relufy.models.predictors import FIRING, NEURONS, Form
 from relufy.runtime.manifest import IN_OUT, Manifest
 from relufy.runtime.packing import Packing, row_bytes
 
@@ -55,6 +56,19 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class Predictor:
+    """Chooses the neurons, or the groups of heads, for which its matrices give a positive output."""
+
+    norm: Norm
+    first: Matrix | None  # down to a low rank
+    last: Matrix
+    ahead: bool  # it reads the block's input
+
+    def matrices(self) -> list[Matrix]:
+        return [self.first, self.last] if self.first else [self.last]
+
+
+@dataclass(frozen=True)
 class Layer:
     attention_norm: Norm
     qkv: Matrix  # all queries, then all keys, then all values
@@ -64,6 +78,8 @@ class Layer:
     up: Matrix | None
     down: Matrix
     level: float = 0.0  # of a shifted ReLU or a FATReLU
+    predictors: dict[str, Predictor] = field(default_factory=dict)  # by kind
+    firing: torch.Tensor | None = None  # the share of tokens on which each neuron fired, which descends
 
 
 @dataclass(frozen=True)
@@ -81,7 +97,15 @@ class Weights:
 
     def matrices(self) -> list[Matrix]:
         parts = [part for layer in self.layers for part in vars(layer).values()]
+        parts += [matrix for layer in self.layers for each in layer.predictors.values() for matrix in each.matrices()]
         return [self.head, *(part for part in parts if isinstance(part, Matrix))]
+
+    @property
+    def predicts(self) -> bool:
+        return any(layer.predictors for layer in self.layers)
+
+    def without_predictors(self) -> "Weights":
+        return replace(self, layers=[replace(layer, predictors={}) for layer in self.layers])
 
     def without_thresholds(self) -> "Weights":
         """The same tensors, for a token that the plan spares."""
@@ -116,15 +140,25 @@ def _layer(manifest: Manifest, index: int, group: "_Group") -> Layer:
         threshold = thresholds.get("up" if name == "gate" else name, 0.0)
         return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold)
 
+    def predictor(kind: str, form: Form) -> Predictor:
+        norm, units = (mlp_norm, shape.neurons) if kind == NEURONS else (attention_norm, shape.kv_heads)
+        first = group.matrix(f"{kind}.first", form.rank, shape.width) if form.rank else None
+        last = group.matrix(f"{kind}.last", units, form.rank or shape.width)
+        return Predictor(norm, first, replace(last, bias=group.vector(f"{kind}.last.bias", units)), form.ahead)
+
+    attention_norm = group.norm("attention_norm", shape.width, relu=rules.get("qkv") == RELU)
+    mlp_norm = group.norm("mlp_norm", shape.width, relu=rules.get("up") == RELU)
     return Layer(
-        attention_norm=group.norm("attention_norm", shape.width, relu=rules.get("qkv") == RELU),
+        attention_norm=attention_norm,
         qkv=matrix("qkv", shape.width, (shape.heads + 2 * shape.kv_heads) * shape.head_size),
         o=matrix("o", shape.heads * shape.head_size, shape.width),
-        mlp_norm=group.norm("mlp_norm", shape.width, relu=rules.get("up") == RELU),
+        mlp_norm=mlp_norm,
         gate=matrix("gate", shape.width, shape.neurons),
         up=matrix("up", shape.width, shape.neurons) if "up" in layouts else None,
         down=matrix("down", shape.neurons, shape.width),
         level=rules["down"].level if manifest.history.plan.stage else 0.0,
+        predictors={kind: predictor(kind, form) for kind, form in manifest.forms(index).items()},
+        firing=group.vector(FIRING, shape.neurons) if manifest.predictors else None,
     )
 
 
@@ -140,11 +174,14 @@ class _Group:
         weight = self._take(name, [torch.uint8], rows, row_bytes(columns, packing.bits))
         return Matrix(weight, None, in_out=False, packing=packing)
 
+    def vector(self, name: str, size: int) -> torch.Tensor:
+        return self._take(name, [torch.float32], size)
+
     def bias(self, name: str, size: int) -> torch.Tensor | None:
-        return self._take(f"{name}.bias", [torch.float32], size) if f"{name}.bias" in self._tensors else None
+        return self.vector(f"{name}.bias", size) if f"{name}.bias" in self._tensors else None
 
     def norm(self, name: str, size: int, relu: bool) -> Norm:
-        return Norm(self._take(name, [torch.float32], size), self.bias(name, size), relu)
+        return Norm(self.vector(name, size), self.bias(name, size), relu)
 
     def _take(self, name: str, dtypes: Collection[torch.dtype], *size: int) -> torch.Tensor:
         tensor = self._tensors.get(name)

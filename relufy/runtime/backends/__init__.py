@@ -11,8 +11,19 @@ from relufy.runtime.weights import Weights
 class Backend(Protocol):
     """`x` is the residual stream, [tokens, width] in fp32. Each half norms `x` and adds to `out`, which may be `x`."""
 
-    def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
-        """Fill the cache at `positions`, which ascend. A token attends to the filled slots up to its own."""
+    def attention(
+        self,
+        layer: int,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        positions: torch.Tensor,
+        groups: torch.Tensor | None = None,
+    ) -> None:
+        """Fill the cache at `positions`, which ascend. A token attends to the filled slots up to its own.
+
+        A lone token may be held to some `groups` of heads ([KV heads], bool). Those first get the keys and values that
+        they lack, from position `cache.known` on, out of `cache.recent`.
+        """
 
     def mlp(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: torch.Tensor | None = None
@@ -21,6 +32,9 @@ class Backend(Protocol):
 
         The bias of `down` goes with neuron 0, so the shares of ranges that tile the layer add up to the whole.
         """
+
+    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
+        """What the layer's predictor chooses for one token: [1, units] in bool, valid until the next of its kind."""
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         """The last token's, valid until the next call."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import torch
@@ -48,7 +49,15 @@ class ReferenceBackend:
         native = multiplies_natively(cache.keys.device, cache.keys.dtype)
         self.dtype = cache.keys.dtype if native else torch.float32
 
-    def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
+    def attention(
+        self,
+        layer: int,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        positions: torch.Tensor,
+        groups: torch.Tensor | None = None,
+    ) -> None:
+        """Skipped heads get their keys and values at once, which comes to the same as later."""
         weights, shape, cache = self.weights.layers[layer], self.shape, self.cache
         heads = self._project(self._norm(x, weights.attention_norm), weights.qkv)
         heads = heads.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
@@ -64,6 +73,8 @@ class ReferenceBackend:
             attn_mask=slots <= positions[:, None],
             enable_gqa=True,
         )
+        if groups is not None:
+            mixed = mixed * groups.repeat_interleave(shape.heads // shape.kv_heads)[:, None, None]
         out += self._project(mixed[0].transpose(0, 1).flatten(1), weights.o)
 
     def mlp(
@@ -81,6 +92,10 @@ class ReferenceBackend:
             hidden *= mask[:, span]
         bias = weights.down.bias if 0 in neurons else None
         out += self._project(hidden, replace(weights.down, weight=weights.down.weight[span], bias=bias))
+
+    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
+        predictor = self.weights.layers[layer].predictors[kind]
+        return reduce(self._project, predictor.matrices(), self._norm(x, predictor.norm)) > 0
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         return self._project(self._norm(x[-1:], self.weights.final_norm), self.weights.head)[0]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import relufy
-from relufy.runtime import engine
+from relufy.runtime import loading
 from relufy.runtime.backends.choice import choose_backend
 from relufy.runtime.outline import outline_of
 
@@ -61,7 +61,7 @@ def test_without_a_gpu(cli, checkpoint, monkeypatch):
 
 
 def test_a_model_too_large_is_refused_before_it_loads(cli, checkpoint, gpu, monkeypatch):
-    monkeypatch.setattr(engine, "open_weights", None)
+    monkeypatch.setattr(loading, "open_weights", None)
     message = cli.error("run", checkpoint(), "--prompt", "a", code=1)
     assert "0.3 MB free of 8.00 GB" in message and "0.4 MB for the weights" in message and "cache of 96" in message
 

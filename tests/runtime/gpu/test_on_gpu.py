@@ -44,6 +44,20 @@ def test_convert_and_measure_agree_with_the_cpu(cli, checkpoint, text_file, tmp_
     assert found["sparsity"] == pytest.approx(expected["sparsity"], abs=0.01)
 
 
+def test_predictors_made_and_used_on_the_gpu_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path):
+    options = ["--data", text_file, "--tokens", 4096, "--heads", "--look-ahead", "--recall", 0.8]
+    found, expected = (
+        cli("train-predictors", checkpoint("llama", 1), "--out", tmp_path / name, *options, *where)["layers"]
+        for name, where in (("gpu", CUDA), ("cpu", ["--device", "cpu"]))
+    )
+    for key in ("recall", "predicted_active"):
+        assert [layer[key] for layer in found] == pytest.approx([layer[key] for layer in expected], abs=0.03)
+    engine, ids = relufy.Engine.load(tmp_path / "gpu", dtype="float32"), tiny.token_ids(90)
+    first = engine.logits(ids)
+    assert all(torch.equal(engine.logits(ids), first) for _ in range(5))  # a race between the streams would show
+    tiny.assert_near(first, relufy.Engine.load(tmp_path / "gpu", "cpu", backend="reference").logits(ids), 1e-3)
+
+
 def test_thresholds_and_evaluate_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path):
     data = ["--data", text_file, "--tokens", 4096]
     cli("convert", checkpoint(), "--out", tmp_path, "--activation", "threshold", *data, *CUDA)

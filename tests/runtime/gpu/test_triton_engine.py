@@ -41,8 +41,10 @@ def test_graph_equals_eager(checkpoint):
         assert torch.equal(graph.decode(7, length), expected)
 
 
-@pytest.mark.parametrize("variant", ["llama", "falcon", "opt"])
-def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_device(checkpoint, monkeypatch, variant):
+@pytest.mark.parametrize("variant", ["llama", "falcon", "opt", "predicted"])
+def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_device(
+    checkpoint, predicted, monkeypatch, variant
+):
     """Which is what a CUDA graph needs of it."""
     work = []
 
@@ -58,16 +60,21 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
         work.append(("kernel", kernel, grid(choices[0]), outline(arguments.values())))
 
     monkeypatch.setattr(Launcher, "_launch", launch)
-    decoder, steps = relufy.Engine.load(checkpoint(variant, 2), backend="triton")._decoder, []
-    for token, position in ((5, 0), (9, 70)):
+    path = predicted("llama", 1, "--heads", "--look-ahead") if variant == "predicted" else checkpoint(variant, 2)
+    decoder, steps = relufy.Engine.load(path, backend="triton")._decoder, []
+    for token, position in ((5, 1), (9, 70)):
         decoder.decode(token, position)
         work.clear()
         with Recorder():
             decoder._step()
         steps.append(work.copy())
     names = [name for name, *_ in steps[0]]
-    assert steps[0] == steps[1] and names.count("kernel") == 2 * 6 + 1 and names[-1] == "argmax"
-    assert set(names) <= {"kernel", "index_select", "_to_copy", "add_", "clone", "select", "slice", "argmax"}
+    allowed = {"kernel", "index_select", "_to_copy", "add_", "clone", "select", "slice", "argmax"}
+    if variant == "predicted":
+        allowed |= {"sub", "le", "bitwise_or", "remainder", "index_copy_", "add", "where"}
+    else:
+        assert names.count("kernel") == 2 * 6 + 1
+    assert steps[0] == steps[1] and names[-1] == "argmax" and set(names) <= allowed
 
 
 @pytest.mark.parametrize("capability", ["80", "90"])
@@ -77,6 +84,7 @@ def test_every_kernel_compiles_in_every_dtype(capability):
     built = json.loads(subprocess.check_output(command, env=environment))
     for name, kernels in built.items():
         expected = {"attend", "fire_neurons", "pick_outputs", "skip_inputs"} | ({"unpack"} if "int" in name else set())
+        expected |= {"fill_gaps"} if name in ("odd", "bf16", "int4") else set()
         assert {kernel["name"] for kernel in kernels} == expected
         assert {kernel["target"] for kernel in kernels} == {capability}
     for kernel in built["bf16"] + built["fp16"]:
@@ -90,6 +98,6 @@ def test_the_gpu_check_runs_through_without_datasets_or_pydantic(tmp_path):
     environment = os.environ | {"OUT": str(tmp_path), "PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
     shown = subprocess.check_output([ROOT / "scripts/gpu_check.sh", "--toy"], env=environment, text=True)
     assert "1 passed" in shown and "whose times mean nothing" in shown and "| torch_compile |" in shown
-    assert "| int4, 62%" in shown
+    assert all(f"| {name}%" in shown for name in ("int4, 62", "predictors, 90", "look-ahead, 90", "hybrid, 90"))
     levels = json.loads((tmp_path / "gpu.json").read_text())["levels"]
     assert [level["zeros"]["down"] for level in levels.values()] == pytest.approx([0, 0.5, 0.62, 0.9, 0.65], abs=0.07)

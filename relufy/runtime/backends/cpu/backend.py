@@ -43,30 +43,44 @@ class CpuBackend:
             shares=torch.zeros(threads, longest).numpy(),
             factors=torch.zeros(threads, STREAMS, longest // 16 + 32).numpy(),
             live=np.zeros(shape.width + longest, np.intp),
+            heads=np.zeros(shape.heads + 2 * shape.kv_heads, np.intp),
             every=np.arange(max(longest, shape.vocab)),
             dense=dense,
         )
         activation = ACTIVATIONS.index(weights.manifest.activation)
-        self._attentions, self._mlps = [], []
+        self._attentions, self._mlps, self._predictors = [], [], {}
         for index, layer in enumerate(weights.layers):
             tensors = cache.keys[index], cache.values[index], cache.filled[index], cache.cos, cache.sin
-            kv = halves.LayerCache(*map(as_array, tensors))
+            kv = halves.LayerCache(*map(as_array, (*tensors, cache.recent[index], cache.known[index])))
             up = layer.up or Matrix(layer.gate.weight[:0], None, in_out=False)
             qkv, o, *feed_forward = map(self._matrix, (layer.qkv, layer.o, layer.gate, up, layer.down))
             self._attentions.append((self._norm(layer.attention_norm), qkv, o, kv, scratch))
             level = np.float32(layer.level)
             self._mlps.append((self._norm(layer.mlp_norm), *feed_forward, activation, level, scratch))
+            for kind, predictor in layer.predictors.items():
+                first = predictor.first or Matrix(predictor.last.weight[:0], None, in_out=False)
+                matrices = self._matrix(first), self._matrix(predictor.last)
+                chosen = torch.zeros(1, len(predictor.last.weight), dtype=torch.bool)
+                self._predictors[index, kind] = (self._norm(predictor.norm), *matrices, scratch), chosen
         self._head = self._norm(weights.final_norm), self._matrix(weights.head), scratch
         self._logits = torch.zeros(shape.vocab)
         if (matrix := weights.layers[0].o).packing:  # compiled now, so that no prompt waits for it
             self._prefill.multiply(torch.zeros(1, shape.heads * shape.head_size), matrix)
 
-    def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
+    def attention(
+        self,
+        layer: int,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        positions: torch.Tensor,
+        groups: torch.Tensor | None = None,
+    ) -> None:
         if x.shape[0] >= DENSE_TOKENS:
             return self._prefill.attention(layer, x, out, positions)
         inputs, outputs = x.numpy(), out.numpy()
+        chosen = _NO_MASK if groups is None else groups.numpy()
         for token, position in enumerate(positions.tolist()):
-            halves.attention(*self._attentions[layer], inputs[token], outputs[token], position)
+            halves.attention(*self._attentions[layer], inputs[token], outputs[token], position, chosen)
 
     def mlp(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: torch.Tensor | None = None
@@ -77,6 +91,11 @@ class CpuBackend:
         for token in range(len(inputs)):
             allowed = _NO_MASK if mask is None else mask[token].numpy()
             halves.mlp(*self._mlps[layer], inputs[token], outputs[token], neurons.start, neurons.stop, allowed)
+
+    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
+        arguments, chosen = self._predictors[layer, kind]
+        halves.predict(*arguments, x.numpy()[0], chosen.numpy()[0])
+        return chosen
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         halves.head(*self._head, x.numpy()[-1], self._logits.numpy())

@@ -1,4 +1,4 @@
-"""The two halves of the block and the head, for one token. Each is compiled whole, and allocates no arrays."""
+"""The two halves of the block, the predictors and the head, for one token. Each is compiled whole."""
 
 import hashlib
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from numba import prange
 
 from relufy.runtime.backends.cpu import batch
-from relufy.runtime.backends.cpu.products import Matrix, Scratch, nonzero, project, skip_inputs, unpack_slab
+from relufy.runtime.backends.cpu.products import Matrix, Scratch, nonzero, project, share, skip_inputs, unpack_slab
 from relufy.runtime.backends.cpu.rows import dot_rows, sum_rows
 from relufy.runtime.backends.cpu.simd import kernel, store_one
 from relufy.runtime.backends.cpu.vectors import DRELU, Norm, activate, add, normalise, rotate, softmax
@@ -20,6 +20,8 @@ class LayerCache(NamedTuple):
     filled: np.ndarray
     cos: np.ndarray
     sin: np.ndarray
+    recent: np.ndarray
+    known: np.ndarray
 
 
 def _cached(function: Any) -> Any:
@@ -31,24 +33,37 @@ def _cached(function: Any) -> Any:
 
 @_cached
 def attention(
-    norm: Norm, qkv: Matrix, o: Matrix, cache: LayerCache, scratch: Scratch, x: np.ndarray, out: np.ndarray, slot: int
+    norm: Norm,
+    qkv: Matrix,
+    o: Matrix,
+    cache: LayerCache,
+    scratch: Scratch,
+    x: np.ndarray,
+    out: np.ndarray,
+    slot: int,
+    groups: np.ndarray,
 ) -> None:
     kv_heads, _, size = cache.keys.shape
     outputs = qkv.columns if qkv.in_out else len(qkv.weight)
     heads = outputs // size - 2 * kv_heads
-    normalise(norm, x, scratch.normed)
-    project(qkv, scratch.every[:outputs], scratch.normed, scratch.first, scratch)
-    rotate(scratch.first, heads + kv_heads, size, cache.cos[slot], cache.sin[slot])
-    for head in range(kv_heads):
-        for channel in range(size):
-            store_one(cache.keys[head, slot], channel, scratch.first[(heads + head) * size + channel])
-            store_one(cache.values[head, slot], channel, scratch.first[(heads + kv_heads + head) * size + channel])
+    for group in range(len(groups)):
+        for earlier in range(cache.known[group] if groups[group] else slot, slot):
+            scratch.heads[0], scratch.heads[1] = heads + group, heads + kv_heads + group
+            _make_heads(norm, qkv, cache, scratch, cache.recent[earlier % len(cache.recent)], earlier, heads, 2)
+    listed = queries = 0
+    for head in range(heads + 2 * kv_heads):  # of queries, keys and values
+        if not len(groups) or groups[head * kv_heads // heads if head < heads else (head - heads) % kv_heads]:
+            scratch.heads[listed] = head
+            listed, queries = listed + 1, queries + (head < heads)
+    _make_heads(norm, qkv, cache, scratch, x, slot, heads, listed)
     cache.filled[slot] = True
     count = 0
     for earlier in range(slot + 1):
         scratch.live[count] = earlier
         count += cache.filled[earlier]
-    _attend(scratch.first, heads, cache.keys, cache.values, scratch.live[:count], scratch.shares, scratch.second)
+    scratch.second[: heads * size] = 0
+    slots, wanted = scratch.live[:count], scratch.heads[:queries]
+    _attend(scratch.first, wanted, heads // kv_heads, cache.keys, cache.values, slots, scratch.shares, scratch.second)
     project(o, scratch.every[: len(x)], scratch.second, scratch.normed, scratch)
     add(scratch.normed[: len(x)], out)
 
@@ -91,6 +106,18 @@ def mlp(
 
 
 @_cached
+def predict(norm: Norm, first: Matrix, last: Matrix, scratch: Scratch, x: np.ndarray, chosen: np.ndarray) -> None:
+    inputs = scratch.normed
+    normalise(norm, x, inputs)
+    if len(first.weight):
+        project(first, scratch.every[: len(first.weight)], inputs, scratch.second, scratch)
+        inputs = scratch.second
+    project(last, scratch.every[: len(chosen)], inputs, scratch.first, scratch)
+    for unit in range(len(chosen)):
+        chosen[unit] = scratch.first[unit] > 0
+
+
+@_cached
 def head(norm: Norm, matrix: Matrix, scratch: Scratch, x: np.ndarray, logits: np.ndarray) -> None:
     normalise(norm, x, scratch.normed)
     project(matrix, scratch.every[: len(logits)], scratch.normed, logits, scratch)
@@ -107,19 +134,42 @@ def multiply(matrix: Matrix, x: np.ndarray, room: batch.Room) -> None:
     batch.multiply(matrix.weight, matrix.columns, matrix.levels, matrix.in_out, *room[:])
 
 
+@kernel()
+def _make_heads(
+    norm: Norm, qkv: Matrix, cache: LayerCache, scratch: Scratch, x: np.ndarray, slot: int, queries: int, listed: int
+) -> None:
+    """Compute the first `listed` of `scratch.heads`, and put those that are keys or values in the cache."""
+    kv_heads, _, size = cache.keys.shape
+    rows = scratch.live[: listed * size]
+    for index in range(listed):
+        for channel in range(size):
+            rows[index * size + channel] = scratch.heads[index] * size + channel
+    normalise(norm, x, scratch.normed)
+    project(qkv, rows, scratch.normed, scratch.first, scratch)
+    for head in scratch.heads[:listed]:
+        made, is_value = scratch.first[head * size :], head >= queries + kv_heads
+        if not is_value:
+            rotate(made, cache.cos[slot], cache.sin[slot])
+        if head >= queries:
+            kept = (cache.values if is_value else cache.keys)[(head - queries) % kv_heads, slot]
+            for channel in range(size):
+                store_one(kept, channel, made[channel])
+
+
 @kernel(parallel=True)
 def _attend(
     queries: np.ndarray,
-    heads: int,
+    heads: np.ndarray,
+    group: int,
     keys: np.ndarray,
     values: np.ndarray,
     slots: np.ndarray,
     scores: np.ndarray,
     mixed: np.ndarray,
 ) -> None:
-    threads, size, group = len(scores), keys.shape[2], heads // len(keys)
-    for thread in prange(threads):
-        for head in range(heads * np.intp(thread) // threads, heads * (np.intp(thread) + 1) // threads):
+    size = keys.shape[2]
+    for thread in prange(len(scores)):
+        for head in share(heads, thread, len(scores)):
             _attend_one(
                 queries[head * size :],
                 keys[head // group],

@@ -33,6 +33,7 @@ class Scratch(NamedTuple):
     shares: np.ndarray  # a row for each thread
     factors: np.ndarray  # for each thread, what the loops over packed rows keep at hand
     live: np.ndarray
+    heads: np.ndarray  # those that attend
     every: np.ndarray  # 0, 1, 2, ...
     dense: bool  # read the weights of zeros too, to show what skipping gains
 
@@ -104,7 +105,7 @@ def nonzero(x: np.ndarray, among: np.ndarray, threshold: np.float32, scratch: Sc
 @kernel(parallel=True)
 def unpack_slab(weight: np.ndarray, columns: int, levels: np.ndarray, first: int, y: np.ndarray, threads: int) -> None:
     for thread in prange(threads):
-        unpack_rows(_share(weight, thread, threads), columns, levels, first, _share(y, thread, threads))
+        unpack_rows(share(weight, thread, threads), columns, levels, first, share(y, thread, threads))
 
 
 @kernel(parallel=True)
@@ -119,7 +120,7 @@ def _share_outputs(
     factors: np.ndarray,
 ) -> None:
     for thread in prange(len(factors)):
-        _dot(weight, columns, levels, integers, _share(rows, thread, len(factors)), x, y, factors[thread])
+        _dot(weight, columns, levels, integers, share(rows, thread, len(factors)), x, y, factors[thread])
 
 
 @kernel(parallel=True)
@@ -134,9 +135,9 @@ def _share_inputs(
     factors: np.ndarray,
 ) -> None:
     for thread in prange(len(factors)):
-        _sum(weight, columns, levels, integers, _share(rows, thread, len(factors)), x, shares[thread], factors[thread])
+        _sum(weight, columns, levels, integers, share(rows, thread, len(factors)), x, shares[thread], factors[thread])
 
 
 @kernel(inline="always")
-def _share(rows: np.ndarray, thread: int, threads: int) -> np.ndarray:
+def share(rows: np.ndarray, thread: int, threads: int) -> np.ndarray:
     return rows[len(rows) * np.intp(thread) // threads : len(rows) * (np.intp(thread) + 1) // threads]

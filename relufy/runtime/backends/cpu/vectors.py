@@ -61,13 +61,11 @@ def normalise(norm: Norm, x: np.ndarray, y: np.ndarray) -> None:
 
 
 @kernel()
-def rotate(x: np.ndarray, heads: int, size: int, cos: np.ndarray, sin: np.ndarray) -> None:
-    pairs = len(cos)
-    for start in range(0, heads * size, size):
-        first, second = x[start:], x[start + pairs :]
-        for pair in range(pairs):
-            a, b = first[pair], second[pair]
-            first[pair], second[pair] = a * cos[pair] - b * sin[pair], b * cos[pair] + a * sin[pair]
+def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
+    partners = head[len(cos) :]
+    for pair in range(len(cos)):
+        a, b = head[pair], partners[pair]
+        head[pair], partners[pair] = a * cos[pair] - b * sin[pair], b * cos[pair] + a * sin[pair]
 
 
 @kernel(fastmath=REORDER)

@@ -12,6 +12,7 @@ NO_SCORE = tl.constexpr(-1e30)  # finite, so that a block without a filled slot 
 def attend(
     qkv: tl.tensor,
     positions: tl.tensor,
+    groups: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     keys: tl.tensor,
@@ -35,9 +36,15 @@ def attend(
     head, split = tl.program_id(0), tl.program_id(1)
     position = tl.load(positions).to(tl.int32)
     busy = tl.minimum(position // ROWS + 1, SPLITS)
+    kv_head, channels = head // (HEADS // KV_HEADS), tl.arange(0, triton.next_power_of_2(SIZE))
+    inside = channels < SIZE
+    tl.store(filled + position, True, (head == 0) & (split == 0))
+    if groups is not None:
+        skipped = tl.load(groups + kv_head) == 0
+        if skipped:
+            tl.store(y + head * SIZE + channels, 0.0, inside)
+        busy = tl.where(skipped, 0, busy)
     if split < busy:
-        kv_head, channels = head // (HEADS // KV_HEADS), tl.arange(0, triton.next_power_of_2(SIZE))
-        inside = channels < SIZE
         query = _rotated(qkv + head * SIZE, cos, sin, position, SIZE, PAIRS) * SIZE**-0.5
         key = _rotated(qkv + (HEADS + kv_head) * SIZE, cos, sin, position, SIZE, PAIRS).to(keys.dtype.element_ty)
         value = tl.load(qkv + (HEADS + KV_HEADS + kv_head) * SIZE + channels, inside, 0.0).to(values.dtype.element_ty)
@@ -45,7 +52,6 @@ def attend(
         if (split == 0) & (head % (HEADS // KV_HEADS) == 0):
             tl.store(keys + slot_zero + position * SIZE, key, inside)
             tl.store(values + slot_zero + position * SIZE, value, inside)
-            tl.store(filled + position, True, head == 0)
 
         peak, mass, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros_like(query)
         first = split * ROWS

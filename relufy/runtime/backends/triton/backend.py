@@ -1,9 +1,10 @@
-"""The two halves of the block as Triton launches: five a layer at stage 1, six at stage 2, seven with thresholds."""
+"""The two halves of the block, and its predictors, as Triton launches."""
 
 from dataclasses import replace
 
 import torch
 
+from relufy.models.predictors import HEADS, NEURONS
 from relufy.runtime.backends.reference import ReferenceBackend
 from relufy.runtime.backends.triton.launch import Launcher
 from relufy.runtime.cache import Cache
@@ -22,13 +23,31 @@ class TritonBackend:
         self._gate_and_up = torch.zeros(2, shape.neurons, device=device)
         self._hidden = torch.zeros(shape.neurons, device=device)
         self._logits = torch.zeros(shape.vocab, device=device)
+        # Each kind has its own memory, since the two may run at the same time.
+        self._predicted = {
+            kind: (torch.zeros(shape.width, device=device), torch.zeros(1, units, dtype=torch.bool, device=device))
+            for kind, units in ((NEURONS, shape.neurons), (HEADS, shape.kv_heads))
+        }
+        groups = torch.arange(shape.kv_heads, device=device)
+        by_head = torch.cat([groups.repeat_interleave(shape.heads // shape.kv_heads), groups, groups])
+        self._group_of_row = by_head.repeat_interleave(shape.head_size)
 
-    def attention(self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor) -> None:
+    def attention(
+        self,
+        layer: int,
+        x: torch.Tensor,
+        out: torch.Tensor,
+        positions: torch.Tensor,
+        groups: torch.Tensor | None = None,
+    ) -> None:
         if len(x) > 1:
             return self._prefill.attention(layer, x, out, positions)
         weights = self._weights.layers[layer]
-        self._launcher.project(x[0], weights.attention_norm, weights.qkv, self._qkv)
-        self._launcher.attend(self._qkv, positions, self._cache, layer, self._mixed)
+        if groups is not None:
+            self._launcher.fill_gaps(weights, positions, self._cache, layer, groups)
+        wanted = None if groups is None else groups.index_select(0, self._group_of_row)
+        self._launcher.project(x[0], weights.attention_norm, weights.qkv, self._qkv, mask=wanted)
+        self._launcher.attend(self._qkv, positions, self._cache, layer, self._mixed, groups)
         self._launcher.project(self._mixed, None, weights.o, out[0], add=True)
 
     def mlp(
@@ -41,6 +60,15 @@ class TritonBackend:
         self._launcher.fire(x[0], weights, self._gate_and_up, self._hidden, neurons, allowed)
         down = weights.down if 0 in neurons else replace(weights.down, bias=None)
         self._launcher.project(self._hidden, None, down, out[0], add=True, rows=neurons)
+
+    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
+        predictor, (reduced, chosen) = self._weights.layers[layer].predictors[kind], self._predicted[kind]
+        if predictor.first:
+            self._launcher.project(x[0], predictor.norm, predictor.first, reduced)
+            self._launcher.project(reduced, None, predictor.last, chosen)
+        else:
+            self._launcher.project(x[0], predictor.norm, predictor.last, chosen)
+        return chosen
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         self._launcher.project(x[-1], self._weights.final_norm, self._weights.head, self._logits)

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 import triton
 
-from relufy.runtime.backends.triton import attention, loads, products, tiles
+from relufy.runtime.backends.triton import attention, gaps, loads, products, tiles
 from relufy.runtime.backends.triton.tiles import Tile
-from relufy.runtime.cache import Cache
+from relufy.runtime.cache import RECENT, Cache
 from relufy.runtime.manifest import Manifest
 from relufy.runtime.weights import Layer, Matrix, Norm
 
 
 class Launcher:
-    """Owns the scratch memory of the kernels, so launches must stay on one stream."""
+    """Owns the scratch memory of the kernels, so launches must stay on one stream. `pick_outputs` uses none."""
 
     def __init__(self, manifest: Manifest, device: torch.device, dense: bool, autotune: bool) -> None:
         self._shape = shape = manifest.shape
@@ -33,18 +33,22 @@ class Launcher:
         y: torch.Tensor,
         add: bool = False,
         rows: range | None = None,
+        mask: torch.Tensor | None = None,
     ) -> None:
-        """Set `y` to the product, or `add` it. An [in, out] matrix can be held to some `rows`."""
+        """Set `y` to the product, or `add` it. A `y` of bools is told which outputs are positive.
+
+        An [in, out] matrix can be held to some `rows`, and an [out, in] one to those of a `mask`.
+        """
         arguments = self._normed(x, norm) | {"weight": matrix.weight, "levels": matrix.levels}
         arguments |= {"bias": matrix.bias, "y": y, "ADD": add}
         if not matrix.in_out:
             outputs, inputs = len(matrix.weight), matrix.columns
-            arguments |= {"INPUTS": inputs, "OUTPUTS": outputs}
+            arguments |= {"mask": mask, "INPUTS": inputs, "OUTPUTS": outputs}
             choices = tiles.for_rows(inputs, outputs, self._cores)
             return self._launch(products.pick_outputs, _programs, choices, arguments)
         inputs, outputs = len(matrix.weight), matrix.columns
         rows = range(inputs) if rows is None else rows
-        arguments |= {"INPUTS": inputs, "OUTPUTS": outputs, "start": rows.start, "stop": rows.stop}
+        arguments |= {"INPUTS": len(x), "OUTPUTS": outputs, "start": rows.start, "stop": rows.stop}
         arguments |= {"parts": self._parts, "arrivals": self._arrivals, "DENSE": self._dense}
         arguments["threshold"] = float(matrix.threshold)
         self._launch(
@@ -84,27 +88,32 @@ class Launcher:
         }
         self._launch(products.fire_neurons, _programs, tiles.for_rows(len(x), len(y), self._cores), arguments)
 
-    def attend(self, qkv: torch.Tensor, positions: torch.Tensor, cache: Cache, layer: int, y: torch.Tensor) -> None:
-        shape, pairs = self._shape, cache.cos.shape[1]
-        arguments = {
-            "qkv": qkv,
-            "positions": positions,
-            "cos": cache.cos if pairs else None,
-            "sin": cache.sin if pairs else None,
-            "keys": cache.keys[layer],
-            "values": cache.values[layer],
-            "filled": cache.filled[layer],
-            "y": y,
-            "parts": self._parts,
-            "arrivals": self._arrivals,
-            "slots": cache.slots,
-            "HEADS": shape.heads,
-            "KV_HEADS": shape.kv_heads,
-            "SIZE": shape.head_size,
-            "PAIRS": pairs,
-        }
+    def attend(
+        self,
+        qkv: torch.Tensor,
+        positions: torch.Tensor,
+        cache: Cache,
+        layer: int,
+        y: torch.Tensor,
+        groups: torch.Tensor | None = None,
+    ) -> None:
+        shape, arguments = self._shape, self._cached(positions, cache, layer, groups)
+        arguments |= {"qkv": qkv, "filled": cache.filled[layer], "y": y}
+        arguments |= {"parts": self._parts, "arrivals": self._arrivals}
         # Never tuned: that happens at the first position, where attention has nothing to do.
         self._launch(attention.attend, lambda tile: (shape.heads, tile["SPLITS"]), [tiles.ATTENTION], arguments)
+
+    def fill_gaps(
+        self, weights: Layer, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor
+    ) -> None:
+        shape, qkv = self._shape, weights.qkv
+        arguments = self._normed(cache.recent[layer], weights.attention_norm)
+        arguments |= self._cached(positions, cache, layer, groups)
+        arguments |= {"weight": qkv.weight, "levels": qkv.levels, "bias": qkv.bias, "known": cache.known[layer]}
+        arguments |= {"INPUTS": shape.width, "RECENT": RECENT}
+        tile = tiles.for_gaps(shape.width)
+        grid = shape.kv_heads, triton.cdiv(shape.head_size, tile["ROWS"])
+        self._launch(gaps.fill_gaps, lambda _: grid, [tile], arguments)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
         arguments: dict[str, Any] = {
@@ -116,6 +125,22 @@ class Launcher:
         arguments |= {"first": first, "height": len(slab), "count": slab.shape[1]}
         grid = triton.cdiv(len(slab), tiles.UNPACKING["ROWS"]), triton.cdiv(slab.shape[1], tiles.UNPACKING["COLUMNS"])
         self._launch(loads.unpack, lambda _: grid, [tiles.UNPACKING], arguments)
+
+    def _cached(self, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor | None) -> dict[str, Any]:
+        shape, pairs = self._shape, cache.cos.shape[1]
+        return {
+            "positions": positions,
+            "groups": groups,
+            "cos": cache.cos if pairs else None,
+            "sin": cache.sin if pairs else None,
+            "keys": cache.keys[layer],
+            "values": cache.values[layer],
+            "slots": cache.slots,
+            "HEADS": shape.heads,
+            "KV_HEADS": shape.kv_heads,
+            "SIZE": shape.head_size,
+            "PAIRS": pairs,
+        }
 
     def _normed(self, x: torch.Tensor, norm: Norm | None) -> dict[str, Any]:
         return {

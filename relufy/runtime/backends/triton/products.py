@@ -20,6 +20,7 @@ def pick_outputs(
     weight: tl.tensor,
     levels: tl.tensor,
     bias: tl.tensor,
+    mask: tl.tensor,
     y: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -31,13 +32,14 @@ def pick_outputs(
     PROGRAMS: tl.constexpr,
 ) -> None:
     """`weight` is [out, in]. A program holds the whole input in registers, and takes ROWS rows at a time."""
-    columns = tl.arange(0, span(INPUTS))
-    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
-    inputs = _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
+    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
     first = tl.program_id(0) * ROWS
     while first < OUTPUTS:
         rows = first + tl.arange(0, ROWS)
-        _put(y, rows, rows < OUTPUTS, _dot_rows(weight, levels, bias, rows, rows < OUTPUTS, inputs, INPUTS), ADD)
+        wanted = rows < OUTPUTS
+        if mask is not None:
+            wanted &= tl.load(mask + rows, wanted, 0) != 0
+        _put(y, rows, wanted, dot_rows(weight, levels, bias, rows, wanted, inputs, INPUTS), ADD)
         first += PROGRAMS * ROWS
 
 
@@ -72,9 +74,7 @@ def fire_neurons(
 
     `gate` and `up` are [out, in]. One that skips its inputs has run already, and left its outputs.
     """
-    columns = tl.arange(0, span(INPUTS))
-    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
-    inputs = _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
+    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
     first = start + tl.program_id(0) * ROWS
     while first < stop:
         rows = first + tl.arange(0, ROWS)
@@ -82,12 +82,12 @@ def fire_neurons(
         if mask is not None:
             wanted &= tl.load(mask + rows, wanted, 0) != 0
         if gate is not None:
-            hidden = _dot_rows(gate, gate_levels, gate_bias, rows, wanted, inputs, INPUTS)
+            hidden = dot_rows(gate, gate_levels, gate_bias, rows, wanted, inputs, INPUTS)
         else:
             hidden = tl.load(gate_outputs + rows, wanted, 0.0)
         hidden = tl.where(wanted, _activate(hidden, level, ACTIVATION), 0.0)
         if up is not None:
-            factors = _dot_rows(up, up_levels, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS)
+            factors = dot_rows(up, up_levels, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS)
             hidden *= _activate(factors, 0.0, "relu") if ACTIVATION == "drelu" else factors
         if up_outputs is not None:
             hidden *= tl.load(up_outputs + rows, wanted, 0.0)
@@ -149,6 +149,21 @@ def skip_inputs(
 
 
 @triton.jit
+def whole_input(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    INPUTS: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    RELU: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, span(INPUTS))
+    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    return _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
+
+
+@triton.jit
 def _statistics(
     x: tl.tensor, norm_weight: tl.tensor, INPUTS: tl.constexpr, EPS: tl.constexpr, CENTRED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -187,7 +202,7 @@ def _inputs(
 
 
 @triton.jit
-def _dot_rows(
+def dot_rows(
     weight: tl.tensor,
     levels: tl.tensor,
     bias: tl.tensor,
@@ -225,4 +240,4 @@ def _activate(x: tl.tensor, level: tl.tensor, ACTIVATION: tl.constexpr) -> tl.te
 def _put(y: tl.tensor, indices: tl.tensor, inside: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
     if ADD:
         values += tl.load(y + indices, inside, 0.0)
-    tl.store(y + indices, values, inside)
+    tl.store(y + indices, values if y.dtype.element_ty == tl.float32 else values > 0, inside)

@@ -22,7 +22,7 @@ UNPACKING: Tile = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 
 def for_rows(inputs: int, outputs: int, cores: int) -> list[Tile]:
     """The table's choice, then its rivals."""
-    rows, warps, per_core = next(entry for most, entry in _FOR_ROWS.items() if inputs <= most)
+    rows, warps, per_core = _rows_entry(inputs)
 
     def tile(rows: int, warps: int, per_core: int) -> Tile:
         return {"ROWS": rows, "PROGRAMS": min(cores * per_core, cdiv(outputs, rows)), **_resources(warps, per_core)}
@@ -34,6 +34,11 @@ def for_rows(inputs: int, outputs: int, cores: int) -> list[Tile]:
         tile(cdiv(rows, 2), warps, 2 * per_core),
         tile(cdiv(rows, 2), warps // 2, 2 * per_core),
     ]
+
+
+def for_gaps(inputs: int) -> Tile:
+    rows, warps, _ = _rows_entry(inputs)
+    return {"ROWS": rows, "num_warps": warps}
 
 
 def for_strips(inputs: int, outputs: int, cores: int) -> list[Tile]:
@@ -52,6 +57,10 @@ def for_strips(inputs: int, outputs: int, cores: int) -> list[Tile]:
         tile(2 * rows, columns // 2, warps, per_core),
         tile(rows // 2, 2 * columns, warps, per_core),
     ]
+
+
+def _rows_entry(inputs: int) -> tuple[int, int, int]:
+    return next(entry for most, entry in _FOR_ROWS.items() if inputs <= most)
 
 
 def _resources(warps: int, per_core: int) -> Tile:

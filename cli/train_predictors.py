@@ -1,0 +1,72 @@
+"""relufy train-predictors"""
+
+import shlex
+from typing import Annotated, Any
+
+from typer import Option
+
+from relufy.cli import options
+from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.counts import parse_count, size_text
+from relufy.errors import UserError
+
+
+def train_predictors(
+    model: options.Model,
+    out: options.Out,
+    recall: Annotated[float, Option(help="The share of the neurons' squared output to keep, in each layer.")] = 0.995,
+    weights: Annotated[options.WeightFormat, Option(help="Of the export, which decides what pays.")] = "bf16",
+    heads: Annotated[bool, Option("--heads", help="Predict attention heads too.")] = False,
+    look_ahead: Annotated[
+        bool, Option("--look-ahead", help="Predict neurons before attention, so that a GPU does both at once.")
+    ] = False,
+    data: options.Data = None,
+    text_column: options.TextColumn = None,
+    tokens: options.Tokens = "32k",
+    seq_len: options.SeqLen = None,
+    device: options.Device = None,
+    dtype: options.Dtype = None,
+    seed: options.Seed = 0,
+    threads: options.Threads = None,
+    overwrite: options.Overwrite = False,
+    json: options.Json = False,
+) -> None:
+    """Count how often a ReLU model's neurons fire, and learn to tell which will without reading the gate."""
+    if not 0 < recall < 1:
+        raise UserError(f"--recall is {recall}. Give a share between 0 and 1, like 0.995.")
+    count = parse_count(tokens)
+    from relufy.recipes.train_predictors import train_predictors
+
+    with showing_progress() as progress:
+        result = train_predictors(
+            model,
+            out,
+            recall=recall,
+            weights=weights,
+            heads=heads,
+            look_ahead=look_ahead,
+            data=data or ["self"],
+            text_column=text_column,
+            tokens=count,
+            seq_len=seq_len,
+            seed=seed or 0,
+            compute=options.compute_for(device, dtype, threads),
+            overwrite=overwrite,
+            progress=progress,
+        )
+    if json:
+        print_json(result)
+        return
+    header = "layer", "predictor", "size", "recall", "predicted"
+    rows = [(str(index), *_cells(each), f"{each['active']:.1%}") for index, each in enumerate(result["layers"])]
+    print_table((*header, "neurons that fire"), rows)
+    if heads:
+        rows = [(str(index), *_cells(each["heads"])) for index, each in enumerate(result["layers"])]
+        print_table(("layer's heads", *header[1:]), rows)
+    print(f"Wrote {out}, with {size_text(result['size'])} of predictors. A layer has none where none would pay.")
+    print("Next:", shlex.join(["relufy", "export", str(out), "--out", f"{out}-export", "--weights", weights]))
+
+
+def _cells(found: dict[str, Any]) -> tuple[str, ...]:
+    form = {None: "none", 0: "full rank"}.get(found["rank"], f"rank {found['rank']}")
+    return form, size_text(found["size"]), f"{found['recall']:.2%}", f"{found['predicted_active']:.1%}"

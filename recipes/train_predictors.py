@@ -1,0 +1,79 @@
+"""train-predictors: write a checkpoint again, with its neurons' firing rates and the predictors that pay."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from relufy.data.corpus import Corpus
+from relufy.data.windows import count_tokens
+from relufy.errors import UserError
+from relufy.hardware import Compute
+from relufy.models.checkpoint import load_config, load_model, save_checkpoint
+from relufy.models.families import family_of
+from relufy.models.history import PREDICTORS_STEP, history_of
+from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
+from relufy.output import open_output
+from relufy.predicting.cutoffs import Verdict
+from relufy.predicting.evidence import MOST_TOKENS, gather
+from relufy.predicting.fitting import Aim, fit_layer
+from relufy.progress import Progress, silent
+from relufy.runtime.packing import WEIGHT_BYTES
+from relufy.runtime.translate import check_runnable
+
+log = logging.getLogger(__name__)
+
+
+def train_predictors(
+    name: str,
+    out: Path,
+    *,
+    recall: float,
+    weights: str,
+    heads: bool,
+    look_ahead: bool,
+    data: Sequence[str],
+    text_column: str | None,
+    tokens: int,
+    seq_len: int | None,
+    seed: int,
+    compute: Compute,
+    overwrite: bool,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    config = load_config(name)
+    family, history = family_of(config), history_of(config)
+    check_runnable(config)
+    if not history.plan.stage:
+        raise UserError(
+            f"Predictors tell which neurons a ReLU will silence, and {name} has none. "
+            f"Run `relufy convert` on {history.original} first, without --activation threshold."
+        )
+    if tokens > MOST_TOKENS:
+        log.warning(f"Reading {MOST_TOKENS:,} tokens, which is the most that predictors are fitted on.")
+    aim, found, layers = Aim(recall, WEIGHT_BYTES[weights], look_ahead), list[LayerPredictors](), []
+    with open_output(out, name, overwrite=overwrite) as output:
+        corpus = Corpus(name, data, text_column, seq_len)
+        windows = corpus.read("train", min(tokens, MOST_TOKENS), seed, compute, progress)
+        model = load_model(name)
+        progress("Fitting predictors", 0, family.shape.layers)
+        for evidence in gather(model, windows, compute, heads, look_ahead):
+            layer, verdicts = fit_layer(family, evidence, aim)
+            found.append(layer)
+            layers.append(_figures(layer, NEURONS, verdicts) | {"active": layer.tensors[FIRING].mean().item()})
+            if heads:
+                layers[-1][HEADS] = _figures(layer, HEADS, verdicts)
+            progress("Fitting predictors", len(found), family.shape.layers)
+        step = {"step": PREDICTORS_STEP, "tokens": count_tokens(windows), "recall": recall}
+        with output.staged(replace=True) as folder:
+            save_checkpoint(folder, model, history.then(step), corpus.tokenizer)
+            save_predictors(folder, model, found)
+    size = sum(layer.size(kind) for layer in found for kind in layer.forms)
+    return {"out": str(out), "tokens": count_tokens(windows), "size": size, "layers": layers}
+
+
+def _figures(layer: LayerPredictors, kind: str, verdicts: dict[str, Verdict]) -> dict[str, Any]:
+    """Without a predictor, every unit is computed."""
+    verdict, form = verdicts.get(kind, Verdict(1.0, 1.0, 1.0, 1.0)), layer.forms.get(kind)
+    recalls = {"recall": verdict.recall, "firing_recall": verdict.firing_recall}
+    return recalls | {"predicted_active": verdict.chosen, "size": layer.size(kind), "rank": form and form.rank}
