@@ -41,3 +41,13 @@ def test_an_unfinished_run_resumes_from_its_config(cli, stored, tmp_path, monkey
     result = cli("finetune", "checkpoint", "--out", "run", "--config", "config.yaml", "--resume")
     assert result["loss"] == pytest.approx(expected["last_loss"], rel=1e-4)
     assert Path("run/metrics.jsonl").read_text().startswith(first_step)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["checkpoint", "export"])
+def test_predictors_skip_what_they_skipped_in_transformers(name, backend):
+    folder = Path(__file__).parent / "v4"
+    expected = json.loads((folder / "expected.json").read_text())
+    for key, predictors in (("logits", True), ("exact_logits", False)):
+        found = relufy.Engine.load(folder / name, backend=backend, predictors=predictors).logits(expected["ids"])
+        tiny.assert_near(found[-1, :16], torch.tensor(expected[key]), share=0.005 if name == "export" else 1e-4)
