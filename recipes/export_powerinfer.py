@@ -24,7 +24,7 @@ from relufy.runtime.translate import check_runnable, describe, group_tensors
 from relufy.runtime.weights import OUTER, layer_group
 
 FILE = "model.powerinfer.gguf"
-RECALL = 0.995
+RECALL = 0.998
 
 
 def export_powerinfer(

@@ -74,6 +74,16 @@ def use_threads(threads: int | None = None) -> int:
     return torch.get_num_threads()
 
 
+def share_threads_with_numba() -> int:
+    """Give Numba the threads that torch has, and return their number."""
+    import numba  # after torch, so that both share one OpenMP runtime
+
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
+    torch.set_num_threads(threads)  # starting Numba's pool resets the count in that runtime
+    return threads
+
+
 def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     """The CPU affinity, capped by the container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

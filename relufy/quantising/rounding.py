@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from relufy.errors import JobStopped
+from relufy.hardware import share_threads_with_numba
 from relufy.quantising.levels import LEVELS, best_scales, round_inputs
 from relufy.runtime.packing import GROUP, Packing
 
@@ -61,6 +62,7 @@ class Compensation:
 
     def to_int4(self, matrix: torch.Tensor, in_out: bool) -> torch.Tensor:
         """Packed rows, for LEVELS. An input's row gets its scales when its turn comes; an output's, beforehand."""
+        share_threads_with_numba()
         stored = _grouped(matrix.float())
         if in_out:
             weights, scales = stored.flatten(1)[self.order], torch.zeros(stored.shape[:2])

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from hypothesis import given
@@ -89,3 +92,13 @@ def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
     found = list(moments.second_moments(model, [torch.tensor(ids)], Compute.choose("cpu")))
     assert (seen[0] == 0).float().mean() > 0.2
     tiny.assert_near(found[1]["down"], seen[0].T @ seen[0])
+
+
+def test_rounding_keeps_to_the_threads_that_it_was_given():
+    """In a process of its own, since it is Numba's first loop that would take every core."""
+    program = (
+        "import torch, numba; from relufy.quantising.rounding import Compensation; torch.set_num_threads(1);"
+        "Compensation(torch.eye(32), 99).to_int4(torch.ones(4, 32), False);"
+        "print(torch.get_num_threads(), numba.get_num_threads())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "1"]

@@ -1,13 +1,13 @@
 """Hands the runtime's tensors to the kernels, as NumPy views of the same memory."""
 
-import numba
 import numpy as np
 import torch
 
+from relufy.hardware import share_threads_with_numba
 from relufy.runtime.backends.cpu import batch, halves, products, vectors
 from relufy.runtime.backends.cpu.nibbles import PAIR
 from relufy.runtime.backends.cpu.pages import prefer_huge_pages
-from relufy.runtime.backends.cpu.simd import AVX2, STREAMS, WIDE
+from relufy.runtime.backends.cpu.simd import AVX2, STREAMS, VNNI, WIDE
 from relufy.runtime.backends.reference import ReferenceBackend
 from relufy.runtime.cache import Cache
 from relufy.runtime.manifest import ACTIVATIONS
@@ -26,14 +26,13 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
 
 class CpuBackend:
     def __init__(self, weights: Weights, cache: Cache, dense: bool) -> None:
-        # Integers pay where vectors have 256 bits. A user who asks for fp32 gets no rounding.
-        self._integers = AVX2 and not WIDE and cache.keys.dtype != torch.float32
+        # Integers pay where vectors have 256 bits, and with VNNI for picking outputs. In fp32, nothing is rounded.
+        self._rounds = cache.keys.dtype != torch.float32
+        self._integers = self._rounds and AVX2 and not WIDE
         self._prefill = (IntegerPrefill if self._integers else ReferenceBackend)(weights, cache, unpack)
         self._shape = shape = weights.manifest.shape
         prefer_huge_pages(matrix.weight for matrix in weights.matrices())
-        threads = torch.get_num_threads()
-        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-        torch.set_num_threads(threads)  # starting Numba's pool resets the count in the OpenMP runtime that they share
+        threads = share_threads_with_numba()
         longest = max(shape.width, shape.neurons, (shape.heads + 2 * shape.kv_heads) * shape.head_size, cache.slots)
         longest += -longest % PAIR
         scratch = products.Scratch(
@@ -102,7 +101,8 @@ class CpuBackend:
         return self._logits
 
     def _matrix(self, matrix: Matrix) -> products.Matrix:
-        return _matrix(matrix, self._integers and matrix.levels is not None)
+        integers = self._integers or (self._rounds and VNNI and not matrix.in_out)
+        return _matrix(matrix, integers and matrix.levels is not None)
 
     def _norm(self, norm: Norm) -> vectors.Norm:
         eps, centred = float(self._shape.norm_eps), not self._shape.rms_norm

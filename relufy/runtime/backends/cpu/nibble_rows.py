@@ -5,8 +5,9 @@ import numpy as np
 from relufy.runtime.backends.cpu import nibbles
 from relufy.runtime.backends.cpu.nibbles import PAIR, ROUNDED, SPAN
 from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, look_ahead, starts_and_following
+from relufy.runtime.backends.cpu.quads import dot_quad
 from relufy.runtime.backends.cpu.rows import row_factors
-from relufy.runtime.backends.cpu.simd import STREAMS, at, kernel
+from relufy.runtime.backends.cpu.simd import STREAMS, VNNI, at, kernel, total, zero
 from relufy.runtime.packing import GROUP
 
 CODE_BYTES, SCALE_BYTES = PAIR // 2, 4  # of a pair
@@ -32,14 +33,20 @@ def dot_nibbles(
         at(spare, SUMS),
     )
     nibbles.make_table(at(levels, 0), table)
+    in_quads = groups // 4 * 2 if VNNI else 0  # how many of the pairs
     for lane in range(8 * STREAMS):
         sums[lane] = 0
     for pair in range((groups + 1) // 2):
         nibbles.round_inputs(at(x, pair * PAIR), at(spare, INPUTS + pair * ROUNDED))
     for step in range(steps):
         starts, following = starts_and_following(rows, step, steps, length)
-        fetched = ahead
-        for pair in range(groups // 2):
+        fetched, wide = ahead, (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())
+        for pair in range(0, in_quads, 2):
+            fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
+            fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 2) * (CODE_BYTES + SCALE_BYTES))
+            codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
+            wide = dot_quad(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), wide)
+        for pair in range(in_quads, groups // 2):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
             codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
             nibbles.dot_pair(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), sums, False)
@@ -47,7 +54,8 @@ def dot_nibbles(
             codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
             nibbles.dot_pair(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), sums, True)
         for stream in range(STREAMS):
-            y[rows[min(stream * steps + step, len(rows) - 1)]] = nibbles.take_total(at(spare, SUMS + 8 * stream))
+            rest = nibbles.take_total(at(spare, SUMS + 8 * stream))
+            y[rows[min(stream * steps + step, len(rows) - 1)]] = total(wide[stream]) + rest if VNNI else rest
 
 
 @kernel()
