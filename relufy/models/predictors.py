@@ -36,7 +36,7 @@ class LayerPredictors:
 
     tensors: dict[str, torch.Tensor]  # FIRING, the share of tokens on which each neuron fired, and the predictors'
     forms: dict[str, Form]
-    spared: dict[str, float]  # by kind, how many weights a token no longer reads
+    spared: dict[str, float]  # by kind, how many weights a token no longer reads, less the overhead
 
     def size(self, kind: str) -> int:
         return sum(tensor.nbytes for name, tensor in self.tensors.items() if name.startswith(f"{kind}."))

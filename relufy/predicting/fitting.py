@@ -18,6 +18,8 @@ from relufy.training.gram import damped_root
 
 RANK_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2  # of the width
 DAMPING = 0.01
+# A call, and rows that are scattered, take the time of reading about this share of the gate.
+OVERHEAD = 0.2
 
 
 @dataclass(frozen=True)
@@ -104,4 +106,5 @@ def _weights_spared(family: Family, kind: str, layer: LayerEvidence, verdict: Ve
     if kind == HEADS:
         return weights["qkv"] * (layer.density["qkv"] - verdict.chosen) + weights["o"] * (1 - verdict.chosen)
     after_gate = (verdict.firing if family.up else 0) + layer.density["down"]
-    return weights["down"] * (layer.density["up"] - verdict.chosen + (1 - verdict.firing_recall) * after_gate)
+    of_gate = (1 - OVERHEAD) * layer.density["up"] - verdict.chosen
+    return weights["down"] * (of_gate + (1 - verdict.firing_recall) * after_gate)

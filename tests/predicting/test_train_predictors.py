@@ -11,7 +11,7 @@ import tiny
 from relufy.data.corpus import Corpus
 from relufy.hardware import Compute
 from relufy.models.predictors import FILE
-from relufy.predicting import evidence
+from relufy.predicting import evidence, fitting
 from relufy.predicting.cutoffs import find_biases, judge
 from relufy.predicting.evidence import FIT, HELD_OUT, Evidence, Sample
 from relufy.predicting.fitting import factors
@@ -90,6 +90,13 @@ def test_a_layer_gets_none_where_it_would_not_pay(cli, checkpoint, train, tmp_pa
     assert cli("export", tmp_path / "for-bf16", "--out", tmp_path / "bf16")["predictors"] == 2
     shown = cli.raw("export", tmp_path / "for-bf16", "--out", tmp_path / "int4", "--weights", "int4", "--tokens", 512)
     assert "Left out 2 predictors" in shown.stderr and not open_weights(str(tmp_path / "int4"), CPU.device).predicts
+
+
+def test_a_predictor_that_saves_bytes_but_not_its_overhead_is_left_out(checkpoint, train, monkeypatch):
+    source, options = checkpoint("llama", 1), ("--weights", "int8", "--recall", 0.99)
+    assert train(source, *options)["size"] == 0
+    monkeypatch.setattr(fitting, "OVERHEAD", 0)
+    assert train(source, *options, "--overwrite")["size"] > 0
 
 
 def test_a_miss_is_weighed_by_its_size():
