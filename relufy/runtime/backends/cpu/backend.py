@@ -96,7 +96,7 @@ class CpuBackend:
             return self._prefill.mlp(layer, x, out, neurons, mask)
         inputs, outputs = x.numpy(), out.numpy()
         for token in range(len(inputs)):
-            allowed = _NO_MASK if mask is None else mask[token].numpy()
+            allowed = _NO_MASK if mask is None else mask.numpy()[token]
             halves.mlp(*self._mlps[layer], inputs[token], outputs[token], neurons.start, neurons.stop, allowed)
 
     def queries(self, layer: int, x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from relufy.runtime.backends.cpu.simd import (
+    AMD,
     LANES,
     STREAMS,
     WIDE,
@@ -26,7 +27,7 @@ from relufy.runtime.backends.cpu.simd import (
     zero,
 )
 
-AHEAD_BYTES = 256 if WIDE else 512  # the best on a Skylake server, and on a Zen 3
+AHEAD_BYTES = (1024 if AMD else 256) if WIDE else 512  # the best on a Zen 5, a Skylake server and a Zen 3
 LINE_BYTES = 64
 
 

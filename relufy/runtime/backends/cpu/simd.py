@@ -15,6 +15,7 @@ from numba.extending import intrinsic, models, register_model
 
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 AVX2, WIDE = "+avx2" in FEATURES, "+avx512f" in FEATURES
+AMD = "+sse4a" in FEATURES  # which no other maker has
 VNNI = "+avx512vnni" in FEATURES and "+avx512bw" in FEATURES
 LANES = 16 if WIDE else 8  # one register; on a Skylake server, 16 read about a quarter more GB/s than 8
 STREAMS = 8  # rows read side by side; a vector of sums for each takes half of AVX2's registers
