@@ -6,7 +6,7 @@ from relufy.runtime.backends.cpu import nibbles
 from relufy.runtime.backends.cpu.nibbles import PAIR, ROUNDED, SPAN
 from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, look_ahead, starts_and_following
 from relufy.runtime.backends.cpu.quads import dot_quad
-from relufy.runtime.backends.cpu.rows import row_factors
+from relufy.runtime.backends.cpu.rows import TOGETHER, row_factors
 from relufy.runtime.backends.cpu.simd import STREAMS, VNNI, at, kernel, total, zero
 from relufy.runtime.packing import GROUP
 
@@ -25,7 +25,7 @@ def dot_nibbles(
     spare: np.ndarray,
 ) -> None:
     """y[row] = matrix[row] . x, for each listed row. Past `columns`, `x` must be zero."""
-    groups, length, steps = (columns + GROUP - 1) // GROUP, matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    groups, length, steps = (columns + GROUP - 1) // GROUP, matrix.shape[1], (len(rows) + TOGETHER - 1) // TOGETHER
     header, ahead, table, sums = (
         length - groups * GROUP // 2,
         min(AHEAD_BYTES, length),
@@ -34,13 +34,14 @@ def dot_nibbles(
     )
     nibbles.make_table(at(levels, 0), table)
     in_quads = groups // 4 * 2 if VNNI else 0  # how many of the pairs
-    for lane in range(8 * STREAMS):
+    for lane in range(8 * TOGETHER):
         sums[lane] = 0
     for pair in range((groups + 1) // 2):
         nibbles.round_inputs(at(x, pair * PAIR), at(spare, INPUTS + pair * ROUNDED))
     for step in range(steps):
-        starts, following = starts_and_following(rows, step, steps, length)
-        fetched, wide = ahead, (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())
+        all_starts, all_following = starts_and_following(rows, step, steps, length)
+        starts, following = all_starts[:TOGETHER], all_following[:TOGETHER]
+        fetched, wide = ahead, (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())[:TOGETHER]
         for pair in range(0, in_quads, 2):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 2) * (CODE_BYTES + SCALE_BYTES))
@@ -53,7 +54,7 @@ def dot_nibbles(
         for pair in range(groups // 2, (groups + 1) // 2):
             codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
             nibbles.dot_pair(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), sums, True)
-        for stream in range(STREAMS):
+        for stream in range(TOGETHER):
             rest = nibbles.take_total(at(spare, SUMS + 8 * stream))
             y[rows[min(stream * steps + step, len(rows) - 1)]] = total(wide[stream]) + rest if VNNI else rest
 

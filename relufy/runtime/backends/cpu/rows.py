@@ -1,8 +1,8 @@
 """The two loops that read weights, on one thread. Each reads the listed rows of a matrix and no others.
 
-A core gets its full share of the bandwidth only with many reads in flight. So both loops take eight rows at a time,
-one from each eighth of the list, and prefetch along them and on into the next eight, whose start the hardware cannot
-guess. On a Zen 3 that reads 35 GB/s of scattered 4 KB rows, against 30 with four rows and 19 with one and no prefetch.
+A core gets its full share of the bandwidth only with many reads in flight. So both loops take several rows at a time,
+one from each part of the list, and prefetch along them and on into the next ones, whose start the hardware cannot
+guess. On a Zen 3 that reads 35 GB/s of scattered 4 KB rows with eight, 30 with four, and 19 with one and no prefetch.
 """
 
 from typing import Any
@@ -27,7 +27,8 @@ from relufy.runtime.backends.cpu.simd import (
     zero,
 )
 
-AHEAD_BYTES = (1024 if AMD else 256) if WIDE else 512  # the best on a Zen 5, a Skylake server and a Zen 3
+# The best on a Zen 5, a Skylake server and a Zen 3.
+TOGETHER, AHEAD_BYTES = (4, 2048) if WIDE and AMD else (STREAMS, 256) if WIDE else (STREAMS, 512)
 LINE_BYTES = 64
 
 
@@ -40,6 +41,14 @@ def row_starts(stream: int, rows: np.ndarray, step: int, steps: int, width: int)
 @per_stream
 def row_factors(stream: int, rows: np.ndarray, step: int, steps: int, x: np.ndarray) -> np.float32:
     return x[rows[stream * steps + step]] if stream * steps + step < len(rows) else np.float32(0)
+
+
+@kernel(inline="always")
+def _starts_and_following(matrix: np.ndarray, rows: np.ndarray, step: int, steps: int) -> Any:
+    """If rows are short, the very next ones would be prefetched too late."""
+    width = matrix.shape[1]
+    later = step + max(1, AHEAD_BYTES // max(1, width * item_bytes(matrix)))
+    return row_starts(rows, step, steps, width)[:TOGETHER], row_starts(rows, later, steps, width)[:TOGETHER]
 
 
 @kernel(inline="always")
@@ -56,15 +65,15 @@ def _look_ahead(matrix: np.ndarray, starts: Any, following: Any, column: int) ->
 @kernel()
 def dot_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     """y[row] = matrix[row] . x, for each listed row."""
-    width, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    width, steps = matrix.shape[1], (len(rows) + TOGETHER - 1) // TOGETHER
     whole = width - width % LANES
     for step in range(steps):
-        starts, following = row_starts(rows, step, steps, width), row_starts(rows, step + 1, steps, width)
-        sums = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())
+        starts, following = _starts_and_following(matrix, rows, step, steps)
+        sums = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())[:TOGETHER]
         for column in range(0, whole, LANES):
             _look_ahead(matrix, starts, following, column)
             sums = dot_step(matrix, starts, column, load(x, column), sums)
-        for stream in range(STREAMS):
+        for stream in range(TOGETHER):
             row = rows[min(stream * steps + step, len(rows) - 1)]
             y[row] = total(sums[stream])
             for column in range(whole, width):
@@ -74,16 +83,16 @@ def dot_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray)
 @kernel()
 def sum_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray) -> None:
     """y = the sum of x[row] * matrix[row] over the listed rows."""
-    width, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
+    width, steps = matrix.shape[1], (len(rows) + TOGETHER - 1) // TOGETHER
     whole = width - width % LANES
     for column in range(width):
         y[column] = 0
     for step in range(steps):
-        starts, following = row_starts(rows, step, steps, width), row_starts(rows, step + 1, steps, width)
-        factors = row_factors(rows, step, steps, x)
+        starts, following = _starts_and_following(matrix, rows, step, steps)
+        factors = row_factors(rows, step, steps, x)[:TOGETHER]
         for column in range(0, whole, LANES):
             _look_ahead(matrix, starts, following, column)
             store(y, column, sum_step(matrix, starts, column, factors, load(y, column)))
         for column in range(whole, width):
-            for stream in range(STREAMS):
+            for stream in range(TOGETHER):
                 y[column] += factors[stream] * load_one(matrix, starts[stream] + column)
