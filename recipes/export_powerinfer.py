@@ -18,13 +18,14 @@ from relufy.models.tokenizer import load_tokenizer
 from relufy.output import open_output
 from relufy.powerinfer.predictor import fit_predictor
 from relufy.powerinfer.tensors import architecture_of, check_biases, layer_tensors, outer_tensors
-from relufy.predicting import RECALL
 from relufy.predicting.evidence import gather, tokens_to_read
 from relufy.progress import Progress, silent
 from relufy.runtime.assembly import OUTER, layer_group
 from relufy.runtime.translate import check_runnable, describe, group_tensors
 
 FILE = "model.powerinfer.gguf"
+
+RECALL = 0.998  # under that of train-predictors, since these are of low rank and choose many more
 
 
 def export_powerinfer(

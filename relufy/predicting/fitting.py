@@ -59,6 +59,8 @@ def fit_layer(family: Family, layer: LayerEvidence, aim: Aim) -> tuple[LayerPred
             estimates = candidate.estimates(tune.inputs)
             biases = find_biases(estimates, tune, evidence.importance(), aim.recall)
             spared = _weights_spared(family, kind, layer, judge(estimates > -biases, tune))
+            if spared * aim.weight_bytes <= most:  # those to come are coarser, so they would spare less still
+                break
             saving = spared * aim.weight_bytes - sum(each.nbytes for each in candidate.tensors(kind, biases).values())
             if saving > most:
                 best, most = (candidate, biases, spared), saving
@@ -85,19 +87,21 @@ def factors(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _candidates(kind: str, evidence: Evidence) -> Iterator[_Candidate]:
+    """The largest comes first."""
     matrix = evidence.matrix
     width = matrix.shape[1]
     if kind == HEADS:  # a row for each group is too little to be worth shrinking
         yield _Candidate(0, {"last": (to_int8(matrix.cpu()), Packing(width))})
         return
+    rounded = Compensation(evidence.scatter(), evidence.tokens).to_int4(matrix.cpu(), in_out=False)
+    yield _Candidate(0, {"last": (rounded, Packing(width, LEVELS))})
     first, last = (each.cpu() for each in factors(evidence))
-    for rank in sorted({min(width, count_groups(round(share * width)) * GROUP) for share in RANK_SHARES}):
+    ranks = {min(width, count_groups(round(share * width)) * GROUP) for share in RANK_SHARES}
+    for rank in sorted(ranks, reverse=True):
         rounded = Compensation(torch.eye(rank), evidence.tokens).to_int4(last[:, :rank], in_out=False)
         yield _Candidate(
             rank, {"first": (to_int8(first[:rank]), Packing(width)), "last": (rounded, Packing(rank, LEVELS))}
         )
-    rounded = Compensation(evidence.scatter(), evidence.tokens).to_int4(matrix.cpu(), in_out=False)
-    yield _Candidate(0, {"last": (rounded, Packing(width, LEVELS))})
 
 
 def _weights_spared(family: Family, kind: str, layer: LayerEvidence, verdict: Verdict) -> float:
