@@ -86,7 +86,7 @@ def test_a_layer_gets_none_where_it_would_not_pay(cli, checkpoint, train, tmp_pa
     for layer in train(source, "--weights", "int4", "--recall", 0.9999)["layers"]:
         assert (layer["size"], layer["recall"], layer["predicted_active"], layer["rank"]) == (0, 1, 1, None)
     assert cli("export", tmp_path / "out", "--out", tmp_path / "none")["predictors"] == 0
-    train(source, out="for-bf16")
+    train(source, "--recall", 0.99, out="for-bf16")
     assert cli("export", tmp_path / "for-bf16", "--out", tmp_path / "bf16")["predictors"] == 2
     shown = cli.raw("export", tmp_path / "for-bf16", "--out", tmp_path / "int4", "--weights", "int4", "--tokens", 512)
     assert "Left out 2 predictors" in shown.stderr and not open_weights(str(tmp_path / "int4"), CPU.device).predicts
