@@ -4,14 +4,15 @@ import numpy as np
 
 from relufy.runtime.backends.cpu import nibbles
 from relufy.runtime.backends.cpu.nibbles import PAIR, ROUNDED, SPAN
-from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, look_ahead, starts_and_following
+from relufy.runtime.backends.cpu.packed_rows import AHEAD_BYTES, find_rows, look_ahead, row_factors
 from relufy.runtime.backends.cpu.quads import dot_quad
-from relufy.runtime.backends.cpu.rows import TOGETHER, row_factors
-from relufy.runtime.backends.cpu.simd import STREAMS, VNNI, at, kernel, total, zero
+from relufy.runtime.backends.cpu.rows import TOGETHER, row_finder, zero_sums
+from relufy.runtime.backends.cpu.simd import STREAMS, VNNI, at, kernel, total
 from relufy.runtime.packing import GROUP
 
 CODE_BYTES, SCALE_BYTES = PAIR // 2, 4  # of a pair
 TABLE, SUMS, INPUTS = 0, 8, 8 + 8 * STREAMS  # places in the spare memory
+_find_together, _zero_sums = row_finder(TOGETHER, AHEAD_BYTES), zero_sums(TOGETHER)
 
 
 @kernel()
@@ -39,9 +40,8 @@ def dot_nibbles(
     for pair in range((groups + 1) // 2):
         nibbles.round_inputs(at(x, pair * PAIR), at(spare, INPUTS + pair * ROUNDED))
     for step in range(steps):
-        all_starts, all_following = starts_and_following(rows, step, steps, length)
-        starts, following = all_starts[:TOGETHER], all_following[:TOGETHER]
-        fetched, wide = ahead, (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())[:TOGETHER]
+        starts, following = _find_together(matrix, rows, step, steps)
+        fetched, wide = ahead, _zero_sums()
         for pair in range(0, in_quads, 2):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 2) * (CODE_BYTES + SCALE_BYTES))
@@ -76,7 +76,7 @@ def sum_nibbles(
     for column in range((groups + 1) // 2 * PAIR):
         y[column] = 0
     for step in range(steps):
-        starts, following = starts_and_following(rows, step, steps, length)
+        starts, following = find_rows(matrix, rows, step, steps)
         inputs, fetched = row_factors(rows, step, steps, x), ahead
         for group in range(0, groups, SPAN):
             nibbles.round_factors(at(matrix, 2 * group), starts, inputs, at(spare, INPUTS + 4 * group))

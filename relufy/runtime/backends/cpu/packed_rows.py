@@ -18,11 +18,13 @@ from relufy.runtime.backends.cpu.codes import (
     sum_group,
     unpack_group,
 )
-from relufy.runtime.backends.cpu.rows import LINE_BYTES, row_factors, row_starts
-from relufy.runtime.backends.cpu.simd import LANES, STREAMS, kernel, prefetch, store, total, zero
+from relufy.runtime.backends.cpu.rows import LINE_BYTES, row_factor, row_finder, zero_sums
+from relufy.runtime.backends.cpu.simd import LANES, STREAMS, kernel, per_stream, prefetch, store, total, zero
 from relufy.runtime.packing import GROUP, LONE_HEADER
 
 AHEAD_BYTES = 1024
+find_rows, row_factors = row_finder(STREAMS, AHEAD_BYTES), per_stream(row_factor, STREAMS)
+_zero_sums = zero_sums(STREAMS)
 
 
 @kernel(inline="always")
@@ -44,12 +46,6 @@ def _widen_scales(
             store(factors, at + group, repeat_scale(matrix, start, times))
         else:
             store(factors, at + group, load_scales(matrix, start + 2 * group, times))
-
-
-@kernel(inline="always")
-def starts_and_following(rows: np.ndarray, step: int, steps: int, length: int) -> Any:
-    """Of this step's rows, and of those to prefetch. If rows are short, the very next ones would come too late."""
-    return row_starts(rows, step, steps, length), row_starts(rows, step + max(1, AHEAD_BYTES // length), steps, length)
 
 
 @kernel(inline="always")
@@ -79,10 +75,10 @@ def dot_packed(
     length, steps = matrix.shape[1], (len(rows) + STREAMS - 1) // STREAMS
     ahead = min(AHEAD_BYTES, length)
     for step in range(steps):
-        starts, following = starts_and_following(rows, step, steps, length)
+        starts, following = find_rows(matrix, rows, step, steps)
         for stream in range(STREAMS):
             _widen_scales(matrix, starts[stream], header, groups, unit, factors, stream * factors.shape[1])
-        sums, fetched = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero()), ahead
+        sums, fetched = _zero_sums(), ahead
         for group in range(groups):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (group + 1) * (size + 2))
             if size == 16:
@@ -114,7 +110,7 @@ def sum_packed(
     for column in range(groups * GROUP):
         y[column] = 0
     for step in range(steps):
-        starts, following = starts_and_following(rows, step, steps, length)
+        starts, following = find_rows(matrix, rows, step, steps)
         inputs, fetched = row_factors(rows, step, steps, x), ahead
         for stream in range(STREAMS):
             _widen_scales(

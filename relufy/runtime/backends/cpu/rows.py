@@ -32,23 +32,35 @@ TOGETHER, AHEAD_BYTES = (4, 2048) if WIDE and AMD else (STREAMS, 256) if WIDE el
 LINE_BYTES = 64
 
 
-@per_stream
-def row_starts(stream: int, rows: np.ndarray, step: int, steps: int, width: int) -> int:
+def _row_start(stream: int, rows: np.ndarray, step: int, steps: int, width: int) -> int:
     """Where a stream's row starts in the matrix. Past the end of the list, its last row stands in."""
     return rows[min(stream * steps + step, len(rows) - 1)] * width
 
 
-@per_stream
-def row_factors(stream: int, rows: np.ndarray, step: int, steps: int, x: np.ndarray) -> np.float32:
+def row_factor(stream: int, rows: np.ndarray, step: int, steps: int, x: np.ndarray) -> np.float32:
     return x[rows[stream * steps + step]] if stream * steps + step < len(rows) else np.float32(0)
 
 
-@kernel(inline="always")
-def _starts_and_following(matrix: np.ndarray, rows: np.ndarray, step: int, steps: int) -> Any:
-    """If rows are short, the very next ones would be prefetched too late."""
-    width = matrix.shape[1]
-    later = step + max(1, AHEAD_BYTES // max(1, width * item_bytes(matrix)))
-    return row_starts(rows, step, steps, width)[:TOGETHER], row_starts(rows, later, steps, width)[:TOGETHER]
+def zero_sums(streams: int) -> Any:
+    return per_stream(lambda stream: zero(), streams)
+
+
+def row_finder(streams: int, ahead_bytes: int) -> Any:
+    """A compiled function that gives the starts of a step's rows, and of those to prefetch."""
+    starts = per_stream(_row_start, streams)
+
+    @kernel(inline="always")
+    def find(matrix: np.ndarray, rows: np.ndarray, step: int, steps: int) -> Any:
+        width = matrix.shape[1]
+        # If rows are short, the very next ones would be prefetched too late.
+        later = step + max(1, ahead_bytes // max(1, width * item_bytes(matrix)))
+        return starts(rows, step, steps, width), starts(rows, later, steps, width)
+
+    return find
+
+
+_find_rows, _row_factors = row_finder(TOGETHER, AHEAD_BYTES), per_stream(row_factor, TOGETHER)
+_zero_sums = zero_sums(TOGETHER)
 
 
 @kernel(inline="always")
@@ -68,8 +80,8 @@ def dot_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray)
     width, steps = matrix.shape[1], (len(rows) + TOGETHER - 1) // TOGETHER
     whole = width - width % LANES
     for step in range(steps):
-        starts, following = _starts_and_following(matrix, rows, step, steps)
-        sums = (zero(), zero(), zero(), zero(), zero(), zero(), zero(), zero())[:TOGETHER]
+        starts, following = _find_rows(matrix, rows, step, steps)
+        sums = _zero_sums()
         for column in range(0, whole, LANES):
             _look_ahead(matrix, starts, following, column)
             sums = dot_step(matrix, starts, column, load(x, column), sums)
@@ -88,8 +100,8 @@ def sum_rows(matrix: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray)
     for column in range(width):
         y[column] = 0
     for step in range(steps):
-        starts, following = _starts_and_following(matrix, rows, step, steps)
-        factors = row_factors(rows, step, steps, x)[:TOGETHER]
+        starts, following = _find_rows(matrix, rows, step, steps)
+        factors = _row_factors(rows, step, steps, x)
         for column in range(0, whole, LANES):
             _look_ahead(matrix, starts, following, column)
             store(y, column, sum_step(matrix, starts, column, factors, load(y, column)))

@@ -131,11 +131,11 @@ def add_lanes(builder: Any, value: Any) -> Any:
     return call(builder, name, FLOAT, FLOAT(-0.0), value, fastmath=("reassoc",))
 
 
-def per_stream(function: Any) -> Any:
+def per_stream(function: Any, streams: int) -> Any:
     """Turn `function(stream, *args)` into a compiled function of `args` that gives a tuple, with an item a stream."""
     f = kernel(forceinline=True)(function)
     return kernel(forceinline=True)(
-        lambda *a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a), f(4, *a), f(5, *a), f(6, *a), f(7, *a))
+        lambda *a: (f(0, *a), f(1, *a), f(2, *a), f(3, *a), f(4, *a), f(5, *a), f(6, *a), f(7, *a))[:streams]
     )
 
 
