@@ -79,8 +79,9 @@ class Evidence:
         """The one that best gives the values, once all the text is in."""
         return self._ridge.solve(nn.functional.pad(self._matrix, (0, 1)))[:, :-1] if self._ridge else self._matrix
 
+    @cached_property
     def scatter(self) -> torch.Tensor:
-        """The sum of `x x^T`, about the mean."""
+        """The sum of `x x^T`, about the mean, once all the text is in."""
         return mirrored(self._products) - self._sum.outer(self._sum) / self.tokens
 
     def firing(self) -> torch.Tensor:

@@ -77,7 +77,7 @@ def factors(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
 
     The first one's outputs are uncorrelated, and of equal size.
     """
-    covariance = evidence.scatter().double() / evidence.tokens
+    covariance = evidence.scatter.double() / evidence.tokens
     root = damped_root(covariance, DAMPING * covariance.diagonal().mean().item() + 1e-12)
     whitened = evidence.matrix @ root.float()
     weighed = whitened * (evidence.importance() / evidence.importance().mean()).sqrt()[:, None]
@@ -93,7 +93,7 @@ def _candidates(kind: str, evidence: Evidence) -> Iterator[_Candidate]:
     if kind == HEADS:  # a row for each group is too little to be worth shrinking
         yield _Candidate(0, {"last": (to_int8(matrix.cpu()), Packing(width))})
         return
-    rounded = Compensation(evidence.scatter(), evidence.tokens).to_int4(matrix.cpu(), in_out=False)
+    rounded = Compensation(evidence.scatter, evidence.tokens).to_int4(matrix.cpu(), in_out=False)
     yield _Candidate(0, {"last": (rounded, Packing(width, LEVELS))})
     first, last = (each.cpu() for each in factors(evidence))
     ranks = {min(width, count_groups(round(share * width)) * GROUP) for share in RANK_SHARES}
