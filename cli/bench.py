@@ -58,11 +58,13 @@ def bench(
         (
             name,
             "{:.1f} ({:.1f} to {:.1f})".format(found["decode_tokens_per_s"], *found["decode_range"]),
+            "{:.2f}x ({:.2f} to {:.2f})".format(found["sparse_speedup"], *found["sparse_speedup_range"]),
             f"{found['gb_per_s']:.1f}",
             f"{found['ttft_s']:.2f} s",
             size_text(found["peak_memory_bytes"]),
         )
         for name, found in result["variants"].items()
     ]
-    print_table((f"{result['backend']} backend", "tokens/s", "GB/s", "first token", "peak memory"), rows)
+    columns = "tokens/s", "sparse over this", "GB/s", "first token", "peak memory"
+    print_table((f"{result['backend']} backend", *columns), rows)
     print(f"A plain sum over memory read {result['bandwidth_gb_per_s']:.1f} GB/s. `relufy evaluate` gives the quality.")

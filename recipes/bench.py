@@ -85,10 +85,14 @@ def bench(
     found = {}
     for variant, (each, _) in variants.items():
         waits, speeds, _ = zip(*(timing[variant] for timing in timings), strict=True)
+        # Round by round, so that a slow spell of the machine weighs on both sides.
+        speedups = [timing[SPARSE][1] / speed for timing, speed in zip(timings, speeds, strict=True)]
         found[variant] = {
             "model": each.model,
             "decode_tokens_per_s": median(speeds),
             "decode_range": [min(speeds), max(speeds)],
+            "sparse_speedup": median(speedups),
+            "sparse_speedup_range": [min(speedups), max(speedups)],
             "bytes_per_token": sizes[variant],
             "gb_per_s": sizes[variant] * median(speeds) / 1e9,
             "ttft_s": median(waits),

@@ -1,3 +1,5 @@
+from math import prod
+
 import pytest
 import torch
 
@@ -24,6 +26,11 @@ def test_every_variant_has_its_figures(cli, checkpoint):
     for found in (sparse, dense, baseline):
         assert found["gb_per_s"] == pytest.approx(found["bytes_per_token"] * found["decode_tokens_per_s"] / 1e9)
         assert found["ttft_s"] > 0 and found["peak_memory_bytes"] > 1e8
+        # With two rounds, a range holds every figure.
+        ratios = found["sparse_speedup_range"]
+        assert prod(ratios) == pytest.approx(prod(sparse["decode_range"]) / prod(found["decode_range"]))
+        assert found["sparse_speedup"] == pytest.approx(sum(ratios) / 2)
+    assert sparse["sparse_speedup_range"] == [1, 1]
     assert result["bandwidth_gb_per_s"] > 0 and result["prompt_tokens"] == 70
 
 
