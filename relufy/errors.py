@@ -1,5 +1,8 @@
 """The errors that end a command with a message, not a traceback."""
 
+import reprlib
+from numbers import Integral
+
 
 class UserError(ValueError):
     """Bad input. The message says what is wrong, with the value, and how to fix it."""
@@ -7,6 +10,13 @@ class UserError(ValueError):
 
 class JobStopped(RuntimeError):
     """A job could not go on, through no mistake in its input."""
+
+
+class NotFinite(UserError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{what} is not finite. The model may be damaged, or overflow in this format: try float32 or bfloat16."
+        )
 
 
 def first_line(error: BaseException) -> str:
@@ -18,3 +28,10 @@ def check_version(found: object, newest: int, what: object) -> None:
     """Refuse a stored format that this release does not know."""
     if found not in range(1, newest + 1):
         raise UserError(f"{what} has format version {found!r}, and this relufy reads up to {newest}. Upgrade relufy.")
+
+
+def check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    whole = int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
+    if whole is None or whole < least or (most is not None and whole > most):
+        wanted = f"of {least} or more" if most is None else f"from {least} to {most}"
+        raise UserError(f"{name} is {reprlib.repr(value)}. Give a whole number {wanted}.")

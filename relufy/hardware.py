@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 from relufy.counts import size_text
-from relufy.errors import JobStopped, UserError
+from relufy.errors import JobStopped, UserError, check_integer
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+MOST_THREADS = 1024
 _SHORT_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -70,18 +71,10 @@ def check_room(device: torch.device, needs: dict[str, int], advice: str) -> None
 
 def use_threads(threads: int | None = None) -> int:
     """Set the threads of torch, which the cpu backend follows. By default, the cores that this process may use."""
+    if threads is not None:
+        check_integer("threads", threads, 1, MOST_THREADS)
     torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
     return torch.get_num_threads()
-
-
-def share_threads_with_numba() -> int:
-    """Give Numba the threads that torch has, and return their number."""
-    import numba  # after torch, so that both share one OpenMP runtime
-
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
-    torch.set_num_threads(threads)  # starting Numba's pool resets the count in that runtime
-    return threads
 
 
 def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:

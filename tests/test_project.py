@@ -24,7 +24,19 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = ["errors", "progress", "counts", "hardware", "output", "models", "runtime", "data", "measuring", "training"]
+ORDER = [
+    "errors",
+    "progress",
+    "counts",
+    "hardware",
+    "jit",
+    "output",
+    "models",
+    "runtime",
+    "data",
+    "measuring",
+    "training",
+]
 ORDER += ["quantising", "predicting", "clustering", "powerinfer", "__init__", "configs", "recipes", "cli"]
 
 

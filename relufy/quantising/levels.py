@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numba import njit, prange
 
+from relufy.jit import keyed_by_sources
 from relufy.runtime.packing import GROUP
 
 # Lloyd's algorithm on Gaussian groups, each with the scale that `_best_scale` gives it. Their squared error is
@@ -47,6 +48,7 @@ def _best_scale(group: np.ndarray) -> np.float32:
 
 
 @njit(parallel=True, cache=True)
+@keyed_by_sources
 def best_scales(groups: np.ndarray) -> np.ndarray:
     scales = np.empty(len(groups), np.float32)
     for group in prange(len(groups)):
@@ -55,6 +57,7 @@ def best_scales(groups: np.ndarray) -> np.ndarray:
 
 
 @njit(parallel=True, cache=True, fastmath=_FAST, error_model="numpy")
+@keyed_by_sources
 def round_inputs(
     weights: np.ndarray, wanted: np.ndarray, feedback: np.ndarray, scales: np.ndarray, codes: np.ndarray
 ) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from relufy.errors import JobStopped
-from relufy.hardware import share_threads_with_numba
+from relufy.jit import share_threads_with_numba
 from relufy.quantising.levels import LEVELS, best_scales, round_inputs
 from relufy.runtime.packing import GROUP, Packing, in_groups
 from relufy.training.gram import damped_root

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from relufy.hardware import share_threads_with_numba
+from relufy.jit import share_threads_with_numba
 from relufy.runtime.backends.cpu import batch, halves, products, vectors
 from relufy.runtime.backends.cpu.nibbles import PAIR
 from relufy.runtime.backends.cpu.pages import prefer_huge_pages

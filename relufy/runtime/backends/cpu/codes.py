@@ -85,8 +85,8 @@ def load_table(typing: Any, levels: Any) -> Any:
 @intrinsic
 def load_scale(typing: Any, matrix: Any, offset: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scale = simd.fetch(builder, simd.address(context, builder, signature, args), ir.HalfType())
-        return builder.fpext(scale, simd.FLOAT)
+        scale = simd.fetch_fp16(builder, simd.address(context, builder, signature, args), 1)
+        return builder.extract_element(scale, simd.INT(0))
 
     return types.float32(matrix, types.intp), build
 
@@ -96,10 +96,8 @@ def load_scales(typing: Any, matrix: Any, offset: Any, factor: Any) -> Any:
     """The fp16 scales at a byte of the matrix, times `factor`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scales = simd.fetch(
-            builder, simd.address(context, builder, signature, args), ir.VectorType(ir.HalfType(), LANES)
-        )
-        return builder.fmul(builder.fpext(scales, VECTOR), simd.repeat(builder, args[2]))
+        scales = simd.fetch_fp16(builder, simd.address(context, builder, signature, args), LANES)
+        return builder.fmul(scales, simd.repeat(builder, args[2]))
 
     return vector(matrix, types.intp, types.float32), build
 
@@ -109,8 +107,8 @@ def repeat_scale(typing: Any, matrix: Any, offset: Any, factor: Any) -> Any:
     """One scale in every lane, times `factor`."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        scale = simd.fetch(builder, simd.address(context, builder, signature, args), ir.HalfType())
-        return simd.repeat(builder, builder.fmul(builder.fpext(scale, simd.FLOAT), args[2]))
+        scale = simd.fetch_fp16(builder, simd.address(context, builder, signature, args), 1)
+        return simd.repeat(builder, builder.fmul(builder.extract_element(scale, simd.INT(0)), args[2]))
 
     return vector(matrix, types.intp, types.float32), build
 

@@ -1,12 +1,11 @@
 """The two halves of the block, the predictors and the head, for one token. Each is compiled whole."""
 
-import hashlib
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 
+from relufy.jit import keyed_by_sources
 from relufy.runtime.backends.cpu import batch
 from relufy.runtime.backends.cpu.products import Matrix, Scratch, nonzero, project, share, skip_inputs, unpack_slab
 from relufy.runtime.backends.cpu.rows import dot_rows, sum_rows
@@ -33,10 +32,8 @@ class Heads(NamedTuple):
 
 
 def _cached(function: Any) -> Any:
-    """Compile once per machine. Numba would notice changes to this file alone, so the others go into the name."""
-    sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    function.__qualname__ += "_" + hashlib.sha256(sources).hexdigest()[:12]
-    return kernel(cache=True)(function)
+    """Compile once per machine."""
+    return kernel(cache=True)(keyed_by_sources(function))
 
 
 @_cached

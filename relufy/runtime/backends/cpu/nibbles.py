@@ -20,7 +20,7 @@ from relufy.runtime.packing import GROUP
 PAIR = 2 * GROUP
 SPAN = 8  # groups whose scales fill a register; a row's scales are padded to whole spans
 ROUNDED = 32  # floats of scratch memory for what `_round` gives
-_WORDS, _FLOATS, _HALF = ir.VectorType(INT, 8), ir.VectorType(FLOAT, 8), ir.HalfType()
+_WORDS, _FLOATS = ir.VectorType(INT, 8), ir.VectorType(FLOAT, 8)
 _FIRST_COLUMNS = 0, 8, 16, 24, 4, 12, 20, 28  # of word 0: the low nibbles of its bytes, then the high ones
 _ROUNDER = 1.5 * 2**23  # a sum with it holds a whole number in its low bits
 
@@ -107,9 +107,9 @@ def dot_pair(typing: Any, codes: Any, scales: Any, starts: Any, table: Any, roun
         low, high, offset, scale = (fetch(builder, builder.gep(rounded, [INT(8 * part)]), _WORDS) for part in range(4))
         for stream, each in enumerate(_codes(builder, codes, starts, lone.literal_value)):
             total = builder.add(_dot_bytes(builder, _levels(builder, table, each), (low, high)), offset)
-            own = fetch(builder, builder.gep(scales, [builder.extract_value(starts, stream)]), ir.VectorType(_HALF, 2))
+            own = simd.fetch_fp16(builder, builder.gep(scales, [builder.extract_value(starts, stream)]), 2)
             own = shuffle(builder, own, 4 * [0] + 4 * [1])
-            both = builder.fmul(builder.fpext(own, _FLOATS), builder.bitcast(scale, _FLOATS))
+            both = builder.fmul(own, builder.bitcast(scale, _FLOATS))
             simd.add_scaled(builder, builder.gep(sums, [INT(8 * stream)]), total, both)
 
     return types.void(codes, scales, starts, table, rounded, sums, lone), build
@@ -134,8 +134,8 @@ def round_factors(typing: Any, scales: Any, starts: Any, inputs: Any, rounded: A
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         factors = []
         for start, value in zip(*(cgutils.unpack_tuple(builder, each) for each in args[1:3]), strict=True):
-            scales = fetch(builder, builder.gep(args[0], [start]), ir.VectorType(_HALF, SPAN))
-            factors.append(builder.fmul(builder.fpext(scales, _FLOATS), simd.repeat(builder, value, SPAN)))
+            scales = simd.fetch_fp16(builder, builder.gep(args[0], [start]), SPAN)
+            factors.append(builder.fmul(scales, simd.repeat(builder, value, SPAN)))
         by_group = np.arange(ROUNDED).reshape(4, SPAN).T.flatten().tolist()
         put(builder, args[3], shuffle(builder, _round(builder, factors), by_group))
 

@@ -4,6 +4,7 @@ Arrays are C-contiguous and indexed flat, without bounds checks. Numba has no 16
 how to read them: uint16 holds bf16, and int16 holds fp16.
 """
 
+import platform
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,8 @@ FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else c
 AVX2, WIDE = "+avx2" in FEATURES, "+avx512f" in FEATURES
 AMD = "+sse4a" in FEATURES  # which no other maker has
 VNNI = "+avx512vnni" in FEATURES and "+avx512bw" in FEATURES
+# For x86 without F16C, LLVM would convert fp16 by calling functions that no library in the process has.
+CONVERTS_FP16 = "+f16c" in FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
 LANES = 16 if WIDE else 8  # one register; on a Skylake server, 16 read about a quarter more GB/s than 8
 STREAMS = 8  # rows read side by side; a vector of sums for each takes half of AVX2's registers
 FLOAT, INT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(8)
@@ -91,7 +94,7 @@ def write(builder: Any, array: Any, place: Any, value: Any) -> None:
         half = builder.add(builder.and_(builder.lshr(bits, words(16)), words(1)), words(0x7FFF))
         value = builder.trunc(builder.lshr(builder.add(bits, half), words(16)), halves)
     elif array.dtype == types.int16:
-        value = builder.fptrunc(value, ir.VectorType(ir.HalfType(), value.type.count))
+        value = _to_fp16(builder, value)
     put(builder, place, value)
 
 
@@ -106,8 +109,41 @@ def _read(builder: Any, array: Any, place: Any, lanes: int = LANES) -> Any:
     if array.dtype == types.uint16:
         return builder.bitcast(builder.shl(builder.zext(raw, vector_of(INT)), vector_of(INT)(16)), vector_of(FLOAT))
     if array.dtype == types.int16:
-        return builder.fpext(builder.bitcast(raw, vector_of(ir.HalfType())), vector_of(FLOAT))
+        return _from_fp16(builder, raw)
     return raw
+
+
+def fetch_fp16(builder: Any, place: Any, lanes: int) -> Any:
+    """Return the fp16 values at `place` as a vector of fp32."""
+    return _from_fp16(builder, fetch(builder, place, ir.VectorType(ir.IntType(16), lanes)))
+
+
+def _from_fp16(builder: Any, bits: Any) -> Any:
+    words, floats, halves = (ir.VectorType(kind, bits.type.count) for kind in (INT, FLOAT, ir.HalfType()))
+    if CONVERTS_FP16:
+        return builder.fpext(builder.bitcast(bits, halves), floats)
+    bits = builder.zext(bits, words)
+    size, sign = builder.and_(bits, words(0x7FFF)), builder.shl(builder.and_(bits, words(0x8000)), words(16))
+    # The product moves the exponent from one bias to the other, and makes subnormal numbers normal.
+    scaled = builder.fmul(builder.bitcast(builder.shl(size, words(13)), floats), floats(2.0**112))
+    not_finite = builder.select(builder.icmp_unsigned(">=", size, words(0x7C00)), words(0x7F800000), words(0))
+    return builder.bitcast(builder.or_(builder.or_(builder.bitcast(scaled, words), not_finite), sign), floats)
+
+
+def _to_fp16(builder: Any, value: Any) -> Any:
+    words, shorts, halves = (ir.VectorType(kind, value.type.count) for kind in (INT, ir.IntType(16), ir.HalfType()))
+    if CONVERTS_FP16:
+        return builder.fptrunc(value, halves)
+    bits = builder.bitcast(value, words)
+    size, sign = builder.and_(bits, words(0x7FFFFFFF)), builder.and_(builder.lshr(bits, words(16)), words(0x8000))
+    rounding = builder.add(builder.and_(builder.lshr(size, words(13)), words(1)), words(0xFFF - (112 << 23)))
+    result = builder.lshr(builder.add(size, rounding), words(13))
+    # A sum with one half is rounded to multiples of 2**-24, which is the step of fp16's subnormal numbers.
+    summed = builder.bitcast(builder.fadd(builder.bitcast(size, value.type), value.type(0.5)), words)
+    subnormal = builder.sub(summed, words(126 << 23))
+    for relation, edge, other in ("<", 113, subnormal), (">=", 143, words(0x7C00)), (">", 255, words(0x7E00)):
+        result = builder.select(builder.icmp_unsigned(relation, size, words(edge << 23)), other, result)
+    return builder.trunc(builder.or_(result, sign), shorts)
 
 
 def multiply_add(builder: Any, a: Any, b: Any, addend: Any) -> Any:
