@@ -17,7 +17,7 @@ def bench(
         str | None, Option(metavar="MODEL", help="Another model to time, such as the original.")
     ] = None,
     prompt: Annotated[str | None, Option(help="The text to continue. Default: the start of a story.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="A UTF-8 file with the prompt.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A text file with the prompt.")] = None,
     prompt_tokens: Annotated[int | None, Option(min=1, help="Cut or repeat the prompt to this length.")] = None,
     max_new_tokens: Annotated[int, Option(min=2)] = 64,
     rounds: Annotated[int, Option(min=1, help="Timed generations of each variant, after one to warm up.")] = 5,

@@ -1,12 +1,12 @@
 """relufy compress"""
 
-import shlex
-from typing import Annotated
+from functools import partial
+from typing import Annotated, Any
 
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, showing_progress
+from relufy.cli.console import print_next, print_result, showing_progress
 from relufy.counts import size_text
 
 DEFAULTS = {"data": "self", "tokens": "128k", "distill": 1, "match": 10, "train": "blocks"}
@@ -35,7 +35,7 @@ def compress(
     json: options.Json = False,
 ) -> None:
     """Make a small export, by clustering the weights while training against the original."""
-    from relufy.training.settings import load_settings
+    from relufy.training.config import load_settings
 
     text = {"data": data or None, "text_column": text_column, "tokens": tokens, "seq_len": seq_len, "seed": seed}
     steps = {"lr": lr, "batch_tokens": batch_tokens, "save_every": save_every, "keep": keep}
@@ -47,9 +47,12 @@ def compress(
         result = compress(
             model, out, bits, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
         )
-    if result and json:
-        print_json(result)
-    elif result:
-        opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
-        print(f"{opening}: {size_text(result['bytes'])} at {bits} bits, after {result['tokens']:,} tokens.")
-        print("Next:", shlex.join(["relufy", "evaluate", str(out), "--baseline", model]))
+    if result:
+        print_result(result, json, partial(_describe, model))
+
+
+def _describe(model: str, result: dict[str, Any]) -> None:
+    out = result["out"]
+    opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
+    print(f"{opening}: {size_text(result['bytes'])} at {result['bits']} bits, after {result['tokens']:,} tokens.")
+    print_next("evaluate", out, "--baseline", model)

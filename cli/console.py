@@ -4,6 +4,8 @@ import json
 import logging
 import math
 import os
+import re
+import shlex
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +20,7 @@ from rich.console import Console
 from rich.progress import Progress as Bars
 from rich.table import Table
 
-from relufy.errors import JobStopped, UserError, first_line
+from relufy.errors import JobStopped, NotFinite, UserError, first_line
 from relufy.progress import Progress
 
 # torch, safetensors and tokenizers report these with their own exception types, so only the words tell.
@@ -46,7 +48,7 @@ def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
             message = _shortage(error)
             if not message and not isinstance(error, (UserError, JobStopped, PermissionError)):
                 raise
-            print(f"Error: {message or error}", file=sys.stderr)
+            print_error(message or error)
             raise typer.Exit(1 if message or isinstance(error, JobStopped) else 2) from None
 
     return guarded
@@ -61,9 +63,18 @@ def _shortage(error: BaseException | None) -> str | None:
     return None
 
 
+def printable(text: str) -> str:
+    """Return the text with its control characters spelled out, so that a terminal shows them and obeys none."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def print_error(error: object) -> None:
+    print(f"Error: {printable(str(error))}", file=sys.stderr)
+
+
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"Warning: {record.getMessage()}", file=sys.stderr)
+        print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
 @contextmanager
@@ -115,15 +126,11 @@ class _ProgressLines:
 
 
 def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(_finite(result), allow_nan=False))
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    try:
+        text = json.dumps(result, allow_nan=False)
+    except ValueError as error:
+        raise NotFinite(f"A figure in the result, {result},") from error
+    print(text)
 
 
 def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
@@ -131,5 +138,29 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     for column in table.columns[1:]:
         column.justify = "right"
     for row in rows:
-        table.add_row(*row)
+        table.add_row(*map(printable, row))
     Console(markup=False, emoji=False, highlight=False).print(table)
+
+
+def print_result(result: dict[str, Any], json: bool, describe: Callable[[dict[str, Any]], None]) -> None:
+    """Say what data was read, if any was, and then print the result as JSON or in words."""
+    if data := result.get("data"):
+        sources = [f"{data['files']:,} of {_counted(data['files_found'], 'file')}"] * bool(data["files_found"])
+        sources += ["text that the original model wrote"] * data["sampled"]
+        skipped = f", and skipped {_counted(data['blank_rows'], 'row')} with no text" * bool(data["blank_rows"])
+        print(f"Read {_counted(data['documents'], 'document')} from {' and '.join(sources)}{skipped}.", file=sys.stderr)
+    (print_json if json else describe)(result)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def print_next(*words: str) -> None:
+    print("Next:", shlex.join(["relufy", *words]))
+
+
+def print_next_for_checkpoint(result: dict[str, Any]) -> None:
+    """Suggest an export, unless the model is not worth one."""
+    out = result["out"]
+    print_next(*(("export", out, "--out", f"{out}-export") if result["usable"] else ("evaluate", out)))

@@ -1,12 +1,12 @@
 """relufy convert"""
 
-import shlex
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.cli.console import print_next, print_next_for_checkpoint, print_result, print_table, showing_progress
 from relufy.counts import parse_count
 from relufy.errors import UserError
 
@@ -60,13 +60,10 @@ def convert(
             overwrite=overwrite,
             progress=progress,
         )
-    if json:
-        print_json(result)
-    else:
-        _describe(model, result, data or ["self"])
+    print_result(result, json, partial(_describe, model, data or ["self"]))
 
 
-def _describe(model: str, result: dict[str, Any], data: list[str]) -> None:
+def _describe(model: str, data: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     if not result["changed"]:
         print(f"{model} has ReLU at every site of this stage already. Copied it to {out} unchanged.")
@@ -83,6 +80,7 @@ def _describe(model: str, result: dict[str, Any], data: list[str]) -> None:
     print_table((f"{result['held_out_tokens']:,} held-out tokens", "before", "after"), rows)
     if result["needs_relufy"]:
         print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")
+    if not result["stage"]:
+        return print_next_for_checkpoint(result)
     sources = [word for name in data for word in ("--data", name)]
-    tune = ["finetune", out, "--out", f"{out}-tuned", "--config", "quick", *sources, "--tokens", "128k"]
-    print("Next:", shlex.join(["relufy", *(tune if result["stage"] else ["export", out, "--out", f"{out}-export"])]))
+    print_next("finetune", out, "--out", f"{out}-tuned", "--config", "quick", *sources, "--tokens", "128k")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.cli.console import print_result, print_table, showing_progress
 from relufy.counts import parse_count
 
 
@@ -56,7 +56,7 @@ def evaluate(
             | {"dense": dense},
             progress=progress,
         )
-    (print_json if json else _describe)(result)
+    print_result(result, json, _describe)
 
 
 def _describe(result: dict[str, Any]) -> None:

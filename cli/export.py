@@ -1,12 +1,11 @@
 """relufy export"""
 
-import shlex
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, showing_progress
+from relufy.cli.console import print_next, print_result, showing_progress
 from relufy.counts import parse_count, size_text
 
 
@@ -52,13 +51,14 @@ def export(
             overwrite=overwrite,
             progress=progress,
         )
-    if json:
-        print_json(result)
-    elif format == "powerinfer":
-        share = sum(layer["predicted_active"] for layer in result["layers"]) / len(result["layers"])
-        print(
-            f"Wrote {result['file']}: {size_text(result['bytes'])}. Its predictors choose {share:.1%} of the neurons."
-        )
-    else:
-        print(f"Wrote {out}: {size_text(result['bytes'])} in {weights}.")
-        print("Next:", shlex.join(["relufy", "run", str(out), "--prompt", "Once upon a time"]))
+    print_result(result, json, _describe_powerinfer if format == "powerinfer" else _describe)
+
+
+def _describe(result: dict[str, Any]) -> None:
+    print(f"Wrote {result['out']}: {size_text(result['bytes'])} in {result['weights']}.")
+    print_next("run", result["out"], "--prompt", "Once upon a time")
+
+
+def _describe_powerinfer(result: dict[str, Any]) -> None:
+    share = sum(layer["predicted_active"] for layer in result["layers"]) / len(result["layers"])
+    print(f"Wrote {result['file']}: {size_text(result['bytes'])}. Its predictors choose {share:.1%} of the neurons.")

@@ -1,12 +1,11 @@
 """relufy finetune"""
 
-import shlex
 from typing import Annotated, Any
 
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, showing_progress
+from relufy.cli.console import print_next_for_checkpoint, print_result, showing_progress
 from relufy.counts import size_text
 
 
@@ -34,7 +33,7 @@ def finetune(
     json: options.Json = False,
 ) -> None:
     """Win back quality by training on text."""
-    from relufy.training.settings import load_settings
+    from relufy.training.config import load_settings
 
     given = {
         "data": data or None,
@@ -61,7 +60,7 @@ def finetune(
                 model, out, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
             )
     if result is not None:
-        (print_json if json else _describe_estimate if dry_run else _describe)(result)
+        print_result(result, json, _describe_estimate if dry_run else _describe)
 
 
 def _describe_estimate(result: dict[str, Any]) -> None:
@@ -76,4 +75,4 @@ def _describe(result: dict[str, Any]) -> None:
     out = result["out"]
     opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
     print(f"{opening}: {result['tokens']:,} tokens in {result['steps']:,} steps, last loss {result['loss']:.3f}.")
-    print("Next:", shlex.join(["relufy", "export", out, "--out", f"{out}-export"]))
+    print_next_for_checkpoint(result)

@@ -1,9 +1,11 @@
 """The `relufy` command."""
 
 import sys
+from typing import Annotated
 
 import typer
 
+from relufy import __version__
 from relufy.cli import bench, compress, convert, evaluate, export, finetune, measure_sparsity, run, train_predictors
 from relufy.cli.console import reporting_errors
 
@@ -26,6 +28,13 @@ for command in (
     bench.bench,
 ):
     app.command()(reporting_errors(command))
+
+
+@app.callback(invoke_without_command=True)
+def _version(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"relufy {__version__}")
+        raise typer.Exit
 
 
 def main() -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.cli.console import print_result, print_table, showing_progress
 from relufy.counts import parse_count
 
 
@@ -39,7 +39,7 @@ def measure_sparsity(
             report=report,
             progress=progress,
         )
-    (print_json if json else _describe)(result)
+    print_result(result, json, _describe)
 
 
 def _describe(result: dict[str, Any]) -> None:

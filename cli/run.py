@@ -1,6 +1,5 @@
 """relufy run"""
 
-import os
 import sys
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json
+from relufy.cli.console import print_error, print_json, printable
 from relufy.counts import size_text
+from relufy.encoding import decode
 from relufy.errors import UserError
 
 MOST_PROMPT_BYTES = 64_000_000
@@ -19,14 +19,17 @@ MOST_PROMPT_BYTES = 64_000_000
 def run(
     model: options.Runnable,
     prompt: Annotated[str | None, Option(help="The text to continue. Default: standard input.")] = None,
-    prompt_file: Annotated[Path | None, Option(help="A UTF-8 file with the prompt.")] = None,
+    prompt_file: Annotated[Path | None, Option(help="A text file with the prompt.")] = None,
     chat: Annotated[
         bool, Option("--chat", help="Use the chat template. On a terminal and with no prompt, hold a conversation.")
     ] = False,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="Default: 64, or 1024 in a conversation.")] = None,
+    max_new_tokens: Annotated[int | None, Option(min=1, help="Default: 64, or with --chat the whole reply.")] = None,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, Option(min=0, max=1, help="Sample from the likeliest tokens with this much mass.")] = 1.0,
     top_k: Annotated[int, Option(min=0, help="Sample from this many of the likeliest tokens. 0 is all.")] = 0,
+    repetition_penalty: Annotated[
+        float | None, Option(help="1 is none. Default: that of the model's generation_config.json.")
+    ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past the end of the text.")] = False,
     backend: options.Backend = None,
     dense: options.Dense = False,
@@ -48,9 +51,10 @@ def run(
         device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget, lazy_schedule or lazy
     )
     settings: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens or (1024 if conversing else 64),
+        "max_new_tokens": max_new_tokens,
         "ignore_eos": ignore_eos,
-        "sampling": {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed},
+        "sampling": {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        | {"repetition_penalty": repetition_penalty},
         "engine_options": engine_options | {"dense": dense},
     }
     if conversing:
@@ -58,11 +62,14 @@ def run(
     text = read_prompt(prompt, prompt_file)
     from relufy.recipes.run import run
 
-    result = run(model, text, chat=chat, on_text=lambda piece: json or print(piece, end="", flush=True), **settings)
+    result = run(model, text, chat=chat, on_text=(lambda _: None) if json else _show, **settings)
     if json:
         print_json(result)
         return
     print(flush=True)
+    # The engine itself warns of a reply that is cut, and of a full context.
+    if result["finish_reason"] == "length" and not chat and len(result["token_ids"]) == (max_new_tokens or 64):
+        print(f"Cut after {len(result['token_ids']):,} tokens (see --max-new-tokens).", file=sys.stderr)
     if placed := result["placement"]:
         neurons = ", ".join(map(str, placed["neurons"]))
         print(f"Neurons on the GPU, of {placed['layer_neurons']} in each layer: {neurons}", file=sys.stderr)
@@ -76,6 +83,11 @@ def run(
         )
     speed = f", then {rate:.1f} tokens/s" if (rate := result["decode_tokens_per_s"]) else ""
     print(f"{result['backend']} backend: first token in {result['ttft_s']:.2f} s{speed}", file=sys.stderr)
+
+
+def _show(piece: str) -> None:
+    """A terminal would obey the control characters that a model writes. A pipe gets the text as it is."""
+    print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
 def _converse(model: str, settings: dict[str, Any]) -> None:
@@ -92,10 +104,10 @@ def _converse(model: str, settings: dict[str, Any]) -> None:
             try:
                 with suppress(KeyboardInterrupt), closing(conversation.reply(read_prompt(message, None))) as pieces:
                     for piece in pieces:
-                        print(piece, end="", flush=True)
+                        _show(piece)
                 print("\n")
             except UserError as error:
-                print(f"Error: {error}", file=sys.stderr)
+                print_error(error)
     print()
 
 
@@ -104,21 +116,19 @@ def read_prompt(prompt: str | None, file: Path | None) -> str:
         raise UserError("Give --prompt or --prompt-file, not both.")
     if prompt is None and file is None and sys.stdin.isatty():
         raise UserError("There is no prompt. Give --prompt or --prompt-file, or pipe text in.")
-    try:
-        if prompt is not None:
-            content = os.fsencode(prompt)
-        else:
-            with file.open("rb") if file else nullcontext(sys.stdin.buffer) as source:
-                content = source.read(MOST_PROMPT_BYTES + 1)
-        if len(content) > MOST_PROMPT_BYTES:
-            raise UserError(
-                f"{file or 'The prompt'} is over {size_text(MOST_PROMPT_BYTES)}, past any context. Shorten it."
-            )
-        text = content.decode("utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise UserError(f"Cannot read --prompt-file {file}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
-        raise UserError(f"{file or 'The prompt'} is not UTF-8 text. Save it as UTF-8.") from error
+    text = (_read(file) if prompt is None else prompt.removeprefix("\ufeff")).replace("\r\n", "\n")
     if not text:
         raise UserError(f"{file or 'The prompt'} is empty. Give some text to continue.")
     return text
+
+
+def _read(file: Path | None) -> str:
+    name = file or "The prompt"
+    try:
+        with file.open("rb") if file else nullcontext(sys.stdin.buffer) as source:
+            content = source.read(MOST_PROMPT_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"Cannot read --prompt-file {file}: {error.strerror}.") from error
+    if len(content) > MOST_PROMPT_BYTES:
+        raise UserError(f"{name} is over {size_text(MOST_PROMPT_BYTES)}, past any context. Shorten it.")
+    return decode(content, str(name))

@@ -1,12 +1,12 @@
 """relufy train-predictors"""
 
-import shlex
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_json, print_table, showing_progress
+from relufy.cli.console import print_next, print_result, print_table, showing_progress
 from relufy.counts import parse_count, size_text
 from relufy.errors import UserError
 from relufy.predicting import RECALL
@@ -55,9 +55,11 @@ def train_predictors(
             overwrite=overwrite,
             progress=progress,
         )
-    if json:
-        print_json(result)
-        return
+    print_result(result, json, partial(_describe, heads, weights))
+
+
+def _describe(heads: bool, weights: str, result: dict[str, Any]) -> None:
+    out = result["out"]
     header = "layer", "predictor", "size", "recall", "predicted"
     rows = [(str(index), *_cells(each), f"{each['active']:.1%}") for index, each in enumerate(result["layers"])]
     print_table((*header, "neurons that fire"), rows)
@@ -65,7 +67,7 @@ def train_predictors(
         rows = [(str(index), *_cells(each["heads"])) for index, each in enumerate(result["layers"])]
         print_table(("layer's heads", *header[1:]), rows)
     print(f"Wrote {out}, with {size_text(result['size'])} of predictors. A layer has none where none would pay.")
-    print("Next:", shlex.join(["relufy", "export", str(out), "--out", f"{out}-export", "--weights", weights]))
+    print_next("export", out, "--out", f"{out}-export", "--weights", weights)
 
 
 def _cells(found: dict[str, Any]) -> tuple[str, ...]:

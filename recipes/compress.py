@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from relufy.clustering.student import ClusteredStudent, starting_clusters
-from relufy.data.corpus import Corpus
+from relufy.data.corpus import Corpus, check_calibration
 from relufy.errors import UserError
 from relufy.hardware import Compute
 from relufy.models.checkpoint import load_config, load_model
@@ -56,9 +56,8 @@ class _Compressing(Run):
     def _student(self, corpus: Corpus) -> ClusteredStudent:
         settings, model = self._settings, load_model(self._name)
         assert self._bits
-        if not all(weight.isfinite().all() for weight in model.parameters()):
-            raise UserError(f"{self._name} has weights that are not finite, so it cannot be clustered.")
         windows = corpus.read("train", min(settings.tokens, STARTING_TOKENS), settings.seed, self._compute, silent)
+        check_calibration(sum(map(len, windows)), "compress")
         clusters = starting_clusters(model, self._bits, windows, self._compute, self._progress)
         return ClusteredStudent(model, clusters, settings, self._compute.dtype)
 

@@ -1,14 +1,13 @@
 """convert: give a model the rules that make zeros, repair the damage, and measure it on held-out text."""
 
 import logging
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from relufy.data.corpus import SELF, Corpus
+from relufy.data.corpus import SELF, Corpus, check_calibration
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
@@ -21,8 +20,8 @@ from relufy.models.history import history_of
 from relufy.models.plan import DRELU, FAT, LEVELLED, RELU, SHIFTED, THRESHOLD, Plan, Rule
 from relufy.models.predictors import warn_of_leaving
 from relufy.models.surgery import apply_plan
-from relufy.output import open_output
 from relufy.progress import Progress, silent
+from relufy.recipes.destination import open_destination
 from relufy.runtime.translate import check_runnable
 from relufy.training.repair import Effort
 from relufy.training.repair import repair as swap_and_repair
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 
 HELD_OUT_TOKENS = 2048
 TOKENS_PER_NEURON = 2  # under this, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x
+MOST_THRESHOLD_RATIO = 3  # of the perplexities after and before
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8, THRESHOLD: 0.4}
 
 
@@ -69,9 +69,11 @@ def convert(
     if kind == THRESHOLD and list(data) == [SELF]:
         tokens = min(tokens, LEVEL_TOKENS)  # sampling is slow, and more would go unused
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
-    with open_output(out, name, overwrite=overwrite) as output:
+    with open_destination(out, name, data, overwrite) as output:
         corpus = Corpus(name, data, text_column, seq_len)
         calibration, held_out = _read(corpus, tokens if reads else 0, seed, compute, progress)
+        if reads:
+            check_calibration(count_tokens(calibration), "repair" if repair else "finding levels")
         if repair and (count := count_tokens(calibration)) < TOKENS_PER_NEURON * family.shape.neurons:
             log.warning(
                 f"{count:,} tokens are too few to refit {family.shape.neurons:,} neurons a layer, so expect a poor "
@@ -96,12 +98,15 @@ def convert(
             after = survey(model, held_out, compute, progress, "Measuring after")
             found = {"perplexity_before": before.perplexity, "perplexity_after": after.perplexity}
             found |= {"blocks_skipped": blocks_skipped(family, plan, after.zeros.layers())}
-            if all(map(math.isfinite, found.values())):  # JSON has no infinity
-                step["held_out"] = found | {"tokens": count_tokens(held_out)}
+            step["held_out"] = found | {"tokens": count_tokens(held_out)}
             history = history.then(step, plan)
         with output.staged(replace=True) as folder:
             save_checkpoint(folder, model, history, corpus.tokenizer)
+    if not (usable := kind != THRESHOLD or after.perplexity < MOST_THRESHOLD_RATIO * before.perplexity):
+        log.warning(f"The perplexity is {after.perplexity / before.perplexity:,.1f}x what it was. Lower --sparsity.")
     return {
+        "data": corpus.report(),
+        "usable": usable,
         "out": str(out),
         "stage": history.plan.stage,
         "activation": kind,

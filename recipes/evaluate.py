@@ -57,6 +57,7 @@ def evaluate(
     ours, *theirs = (_scorer(model, compute) for model in models.values())
     result: dict[str, Any] = {
         **compare(ours, theirs[0] if theirs else None, windows, progress, LAZY_PROMPT if lazy else 0),
+        "data": corpus.report(),
         "tokens": count_tokens(windows),
         "backend": models[""].backend if in_runtime else "transformers",
     }

@@ -12,8 +12,8 @@ from relufy.hardware import Compute, parse_dtype
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.predictors import LayerPredictors, load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
-from relufy.output import open_output
 from relufy.progress import Progress, silent
+from relufy.recipes.destination import open_destination
 from relufy.runtime.assembly import Tensors, group_names
 from relufy.runtime.manifest import IN_OUT, Manifest
 from relufy.runtime.packing import WEIGHT_BYTES
@@ -42,13 +42,19 @@ def export(
 ) -> dict[str, Any]:
     """Only int4 reads the data."""
     check_runnable(load_config(name))
-    compute, windows = compute or Compute.choose(), []
-    with open_output(out, name, overwrite=overwrite) as output:
+    compute, windows, read = compute or Compute.choose(), [], None
+    with open_destination(out, name, data, overwrite) as output:
         if weights == "int4":
-            from relufy.data.corpus import Corpus  # the other formats work without the data libraries
+            from relufy.data.corpus import Corpus, check_calibration  # The other formats need no data libraries.
 
-            windows = Corpus(name, data, text_column, seq_len).read("train", tokens, seed, compute, progress)
+            corpus = Corpus(name, data, text_column, seq_len)
+            windows, read = corpus.read("train", tokens, seed, compute, progress), corpus.report()
+            check_calibration(sum(map(len, windows)), "int4")
+        elif list(data) != ["self"]:
+            log.warning(f"--data is not read, since only int4 is rounded to suit a text, and this is {weights}.")
         model, tokenizer = load_model(name), load_tokenizer(name) if has_tokenizer(name) else None
+        if tokenizer is None:
+            log.warning(f"{name} has no tokenizer, so its export will take token ids alone.")
         predictors = _paying(load_predictors(name, model), weights)
         manifest, packed = describe(model, tokenizer, predictors), weights in ("int8", "int4")
         groups = _laid_out(model, manifest, predictors, None if packed else parse_dtype(weights), progress)
@@ -58,7 +64,7 @@ def export(
             write_export(folder, manifest, groups, tokenizer)
         size = sum((out / file).stat().st_size for file in output.written)
     found = {"tokens": sum(map(len, windows)), "predictors": sum(len(layer.forms) for layer in predictors)}
-    return {"out": str(out), "weights": weights, "bytes": size} | found
+    return {"out": str(out), "weights": weights, "bytes": size, "data": read} | found
 
 
 def _paying(predictors: list[LayerPredictors], weights: str) -> list[LayerPredictors]:

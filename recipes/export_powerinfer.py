@@ -15,11 +15,11 @@ from relufy.models.checkpoint import load_config, load_model
 from relufy.models.families import family_of
 from relufy.models.predictors import NEURONS
 from relufy.models.tokenizer import load_tokenizer
-from relufy.output import open_output
 from relufy.powerinfer.predictor import fit_predictor
 from relufy.powerinfer.tensors import architecture_of, check_biases, layer_tensors, outer_tensors
 from relufy.predicting.evidence import gather, tokens_to_read
 from relufy.progress import Progress, silent
+from relufy.recipes.destination import open_destination
 from relufy.runtime.assembly import OUTER, layer_group
 from relufy.runtime.translate import check_runnable, describe, group_tensors
 
@@ -67,7 +67,7 @@ def export_powerinfer(
             progress("Exporting", index + 1, len(blocks))
 
     layers: list[dict[str, float]] = []
-    with open_output(out, name, overwrite=overwrite) as output:
+    with open_destination(out, name, data, overwrite) as output:
         corpus, model = Corpus(name, data, text_column, seq_len), load_model(name)
         check_biases(model, architecture)
         with output.staged(replace=True) as folder:
@@ -75,5 +75,5 @@ def export_powerinfer(
             windows = corpus.read("train", tokens_to_read(tokens), seed, compute, progress)
             write_tensors(writer, tensors(folder))
         size = sum((out / file).stat().st_size for file in output.written)
-    found = {"tokens": count_tokens(windows), "file": str(out / FILE), "layers": layers}
+    found = {"tokens": count_tokens(windows), "file": str(out / FILE), "layers": layers, "data": corpus.report()}
     return {"out": str(out), "weights": "fp16", "bytes": size} | found

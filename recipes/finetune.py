@@ -24,7 +24,7 @@ def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[
     """Reads no weights and no data, and writes nothing."""
     config = load_config(name)
     needs = estimate(config, settings, window_length(family_of(config).shape.context, settings.seq_len), compute.dtype)
-    return {"out": str(out), "tokens": settings.tokens, "loss": None, **needs, "settings": settings.model_dump()}
+    return {"out": str(out), "tokens": settings.tokens, "loss": None, **needs, "settings": settings.to_json()}
 
 
 def finetune(

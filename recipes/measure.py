@@ -35,7 +35,8 @@ def measure_sparsity(
     config = load_config(name)
     if report:
         check_report_path(report)
-    windows = Corpus(name, data, text_column, seq_len).read("held-out", tokens, seed, compute, progress)
+    corpus = Corpus(name, data, text_column, seq_len)
+    windows = corpus.read("held-out", tokens, seed, compute, progress)
     neurons = NeuronWatcher(model := load_model(name))
     with neurons.watching() if report else nullcontext():
         found = survey(model, windows, compute, progress, spans=SPANS)
@@ -44,6 +45,7 @@ def measure_sparsity(
     result = {
         "sparsity": found.zeros.sites(),
         "layers": layers,
+        "data": corpus.report(),
         "tokens": count_tokens(windows),
         "perplexity": found.perplexity,
         "weights_read": sparse / dense,

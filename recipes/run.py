@@ -5,12 +5,13 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
-from relufy.models.tokenizer import encode_chat, load_tokenizer
+from relufy.models.chat_template import ChatTemplate
+from relufy.models.tokenizer import load_tokenizer
 from relufy.runtime.chat import Conversation
 from relufy.runtime.engine import Engine
 from relufy.runtime.outline import outline_of
 from relufy.runtime.sampling import Sampler
-from relufy.runtime.text import check_fits, encode_prompt, stream_text
+from relufy.runtime.text import check_fits, encode_prompt
 
 
 def run(
@@ -18,36 +19,38 @@ def run(
     prompt: str,
     *,
     chat: bool,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     ignore_eos: bool,
     sampling: dict[str, Any],
     engine_options: dict[str, Any],
     on_text: Callable[[str], object],
 ) -> dict[str, Any]:
-    """`sampling` goes to `Engine.stream`, and `engine_options` to `Engine.load`."""
-    Sampler(**sampling)  # like the prompt, it is checked before the weights load
+    """`sampling` goes to `Sampler`, and `engine_options` to `Engine.load`."""
+    sampler = Sampler(**sampling)  # like the prompt, it is checked before the weights load
     limit = outline_of(name).slots(engine_options.get("max_context"))
     tokenizer = load_tokenizer(name)
     ids = encode_prompt(tokenizer, prompt, chat, limit)
     check_fits(ids, limit)
     engine = Engine.load(name, **engine_options)
+    engine._tokenizer = tokenizer
     shares: list[float] = []
 
     def tokens() -> Iterator[int]:
-        for token in engine.stream(ids, max_new_tokens, ignore_eos=ignore_eos, **sampling):
+        for token in engine._continue(ids, max_new_tokens, sampler, ignore_eos, chat):
             if not shares:
                 shares.append(engine._latest.share_computed())
             yield token
 
     timed = TimedTokens(tokens())
     text = ""
-    for piece in stream_text(tokenizer, ids, timed):
+    for piece in engine._text_of(ids, timed, chat):
         on_text(piece)
         text += piece
     lazy = {"schedule": str(engine._schedule), "first_token_share": shares[0], "share": engine._latest.share_computed()}
     return {
         "text": text,
         "token_ids": timed.ids,
+        "finish_reason": "stop" if not ignore_eos and timed.ids[-1] in engine._stops(chat) else "length",
         "prompt_tokens": len(ids),
         "backend": engine.backend,
         "placement": asdict(placement) if (placement := engine._loaded.placement) else None,
@@ -58,11 +61,11 @@ def run(
 
 
 def open_conversation(
-    name: str, *, max_new_tokens: int, ignore_eos: bool, sampling: dict[str, Any], engine_options: dict[str, Any]
+    name: str, *, max_new_tokens: int | None, ignore_eos: bool, sampling: dict[str, Any], engine_options: dict[str, Any]
 ) -> Conversation:
     sampler = Sampler(**sampling)
     outline_of(name)  # these two refuse a wrong model before its weights load
-    encode_chat(load_tokenizer(name), [{"role": "user", "content": "Hello"}], open_reply=True)
+    ChatTemplate(load_tokenizer(name)).render([{"role": "user", "content": "Hello"}], open_reply=True)
     return Conversation(Engine.load(name, **engine_options), max_new_tokens, sampler, ignore_eos)
 
 

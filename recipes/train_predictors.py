@@ -12,11 +12,11 @@ from relufy.models.checkpoint import load_config, load_model, save_checkpoint
 from relufy.models.families import family_of
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
-from relufy.output import open_output
 from relufy.predicting.cutoffs import Verdict
 from relufy.predicting.evidence import gather, tokens_to_read
 from relufy.predicting.fitting import Aim, fit_layer
 from relufy.progress import Progress, silent
+from relufy.recipes.destination import open_destination
 from relufy.runtime.packing import WEIGHT_BYTES
 from relufy.runtime.translate import check_runnable
 
@@ -47,7 +47,7 @@ def train_predictors(
             f"Run `relufy convert` on {history.original} first, without --activation threshold."
         )
     aim, found, layers = Aim(recall, WEIGHT_BYTES[weights], look_ahead), list[LayerPredictors](), []
-    with open_output(out, name, overwrite=overwrite) as output:
+    with open_destination(out, name, data, overwrite) as output:
         corpus = Corpus(name, data, text_column, seq_len)
         windows = corpus.read("train", tokens_to_read(tokens), seed, compute, progress)
         model = load_model(name)
@@ -64,7 +64,7 @@ def train_predictors(
             save_checkpoint(folder, model, history.then(step), corpus.tokenizer)
             save_predictors(folder, model, found)
     size = sum(layer.size(kind) for layer in found for kind in layer.forms)
-    return {"out": str(out), "tokens": count_tokens(windows), "size": size, "layers": layers}
+    return {"out": str(out), "tokens": count_tokens(windows), "size": size, "layers": layers, "data": corpus.report()}
 
 
 def _figures(layer: LayerPredictors, kind: str, verdicts: dict[str, Verdict]) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """What finetune and compress share: a run that starts or resumes in its --out, on any number of processes."""
 
-import hashlib
+import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,18 @@ from relufy.hardware import Compute, check_room
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.families import family_of
 from relufy.models.history import History, history_of
-from relufy.models.location import fingerprint
+from relufy.models.originals import find_original
 from relufy.models.predictors import warn_of_leaving
+from relufy.models.tokenizer import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
+from relufy.recipes.destination import inputs_of
+from relufy.training.budget import count_available
 from relufy.training.estimate import estimate
+from relufy.training.identity import changes, files_before_version_3, identity_before_version_3, identity_of
 from relufy.training.loop import Loop
 from relufy.training.processes import Processes
-from relufy.training.run_folder import RunWriter, check_same_run, has_run, newest_state, read_run
+from relufy.training.run_folder import METRICS, RUN, RunWriter, first_loss, has_run, newest_state, read_run
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 from relufy.training.tracking import check_trackers, start_trackers, track
@@ -33,6 +38,9 @@ from relufy.training.trainer import Trainer
 # The data is dealt into at least this many lanes, so that 1, 2, 4 and 8 processes see the very same batches.
 LANES = 8
 HINT = "--resume to continue its run, or --overwrite to replace it"
+# A model is of no use past this loss, a perplexity of 1,000, or if training raised its loss by more than the second.
+MOST_LOSS, MOST_RISE = math.log(1000), 2
+log = logging.getLogger(__name__)
 
 
 class Run(ABC):
@@ -48,7 +56,7 @@ class Run(ABC):
         self._identity = {"bits": bits} | settings.identity()
         # The penalty works on a ReLU's output.
         has_relu = history_of(self._config).plan.stage
-        self._settings = settings if has_relu else settings.model_copy(update={"sparsity": None})
+        self._settings = settings if has_relu else replace(settings, sparsity=None)
         check_trackers(settings.trackers)
         self._processes = Processes(compute, settings.fsdp)
         self._progress = progress if self._processes.main else silent
@@ -65,105 +73,135 @@ class Run(ABC):
         """Of what the run left in --out."""
 
     def finish(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
-        out, processes, resuming = self._out, self._processes, resume and has_run(self._out)
-        check_output(out, self._name, overwrite=overwrite or resuming, hint=HINT)
-        if resuming:
-            check_same_run(out, self._identity)
-        done = resuming and (out / self.marker).exists()
-        processes.accelerator.wait_for_everyone()
-        if not done:
-            with open_output(out, self._name, overwrite=True) if processes.main else nullcontext() as output:
-                self._train(output, resuming)
-        processes.finish()
-        if not processes.main:
-            return None
-        step = self._history().steps[-1]
-        return {"out": str(out), **{key: step[key] for key in ("tokens", "steps", "loss", "lr")}, "already_done": done}
-
-    def _train(self, output: Output | None, resuming: bool) -> None:
-        name, out, settings, processes = self._name, self._out, self._settings, self._processes
-        history, accelerator = history_of(self._config), processes.accelerator
-        corpus = Corpus(name, settings.data, settings.text_column, settings.seq_len)
+        out, settings, processes = self._out, self._settings, self._processes
+        aside, inputs = Output(out).replacement.path, inputs_of(self._name, settings.data, out, settings.teacher)
+        runs = [folder for folder in (out, aside) if resume and has_run(folder)][::-1]
+        check_output(out, inputs, overwrite=overwrite or bool(runs), hint=HINT)
+        corpus = Corpus(self._name, settings.data, settings.text_column, settings.seq_len)
         teacher = _teacher(self._config, settings)
-        lanes = read_run(out)["lanes"] if resuming else processes.count * math.ceil(LANES / processes.count)
-        identity = self._identity | {
-            "model_files": fingerprint(name),
-            "teacher_files": teacher and fingerprint(teacher),
-            "data_files": _data_fingerprint(corpus),
-            "lanes": lanes,
-        }
-        if resuming:
-            check_same_run(out, identity)
-        warn_of_leaving(name, history)
-        loop, student = self._loop(corpus, teacher, lanes)
-        if resuming and (state := newest_state(out)):
+        if runs:
+            folder, stored = self._run_to_resume(runs, corpus, teacher)
+        else:  # Earlier results stay whole until this run is, so it then works in a folder of its own.
+            folder, stored = aside if Output(out).written - {RUN, METRICS} else out, None
+        done = bool(runs) and (folder / self.marker).exists()
+        processes.wait()
+        if not done or folder != out:
+            with open_output(out, inputs, overwrite=True) if processes.main else nullcontext() as output:
+                if not done:
+                    self._train(folder, stored, corpus, teacher)
+                if output and folder != out:
+                    output.promote()
+        processes.finish()
+        return self._result(done) if processes.main else None
+
+    def _run_to_resume(self, runs: list[Path], corpus: Corpus, teacher: str | None) -> tuple[Path, dict[str, Any]]:
+        """Return the first of the folders that holds this very run, and its run.json."""
+        refusals = []
+        for folder in runs:
+            if earlier := (stored := read_run(folder))["format_version"] < 3:
+                files = identity_before_version_3(self._name, teacher, corpus, self._settings.data)
+            else:
+                files = identity_of(self._name, teacher, corpus, self._compute)
+            if changed := changes(stored, self._identity | files):
+                refusals.append("; ".join(changed))
+                continue
+            for name, source in corpus.sources.items() if earlier else ():
+                if (shards := files_before_version_3(name, source)) != source.shards:
+                    log.warning(
+                        f"An earlier relufy began this run, so it keeps the {len(shards)} files of {name} it had."
+                    )
+                    source.shards = shards
+            return folder, stored
+        raise UserError(f"Cannot resume {self._out}: {refusals[0]}. Put it back, or choose another --out.")
+
+    def _train(self, folder: Path, stored: dict[str, Any] | None, corpus: Corpus, teacher: str | None) -> None:
+        """`stored` is the run.json of the run in `folder`, if that resumes."""
+        settings, processes, history = self._settings, self._processes, history_of(self._config)
+        warn_of_leaving(self._name, history)
+        self._check_room(corpus.seq_len)
+        with processes.main_first():
+            sources = corpus.shards(
+                "train", settings.tokens, settings.seed, self._compute, self._progress, shuffle=True
+            )
+        run: dict[str, Any] = stored or self._identity | identity_of(self._name, teacher, corpus, self._compute)
+        lanes = run.setdefault("lanes", processes.count * math.ceil(LANES / processes.count))
+        windows, counted = (Windows(corpus.streams(sources, lanes), corpus.seq_len, processes) for _ in range(2))
+        processes.wait()
+        if not stored:
+            run["tokens_found"] = count_available(counted, settings.tokens, self._progress)
+        corpus.check_enough(found := run.get("tokens_found", settings.tokens), settings.tokens)
+        loop, student = self._loop(corpus, windows, teacher, replace(settings, tokens=found))
+        if stored and (state := newest_state(folder)):
             loop.restore(state)
             del state
-        accelerator.wait_for_everyone()
-        writer = RunWriter(output, settings.keep) if output else None
-        if writer and resuming:
+        processes.wait()
+        writer = RunWriter(Output(folder), settings.keep) if processes.main else None
+        if writer and stored:
             writer.rewind(loop.step)
         elif writer:
-            writer.start(identity)
-        start_trackers(accelerator, settings, out)
+            writer.start(run)
+        start_trackers(processes.accelerator, settings, self._out)
 
         def record(metrics: dict[str, Any]) -> None:
             if writer:
                 writer.log(metrics)
-                track(accelerator, metrics)
+                track(processes.accelerator, metrics)
 
-        def save(final: bool = False) -> None:
-            step = {"step": self.command, **loop.summary(), "teacher": teacher}
+        def save(final: bool) -> None:
+            if final and loop.tokens < 0.99 * found:  # Data that was too large to count can still end early.
+                corpus.check_enough(loop.tokens, found)
+            step = {"step": self.command, **loop.summary(), "teacher": teacher, "data": corpus.report(windows)}
             step |= {"bits": self._bits} if self._bits else {"lora": settings.lora}
             write = self._gathered(student, history.then(step), corpus.tokenizer, final)
             state = None if final else loop.state()
             if writer:
                 writer.save(write, state)
+            processes.wait()
 
         loop.run(self.title, record, save, self._progress)
-        corpus.check_enough(loop.tokens, settings.tokens)
-        save(final=True)
         if writer and not self.keeps_saves:
             writer.drop_saves()
 
-    def _loop(self, corpus: Corpus, teacher: str | None, lanes: int) -> tuple[Loop, Student]:
-        settings, compute, processes = self._settings, self._compute, self._processes
-        if processes.device.type == "cuda":
+    def _check_room(self, seq_len: int) -> None:
+        if (processes := self._processes).device.type == "cuda":
             shares = processes.count if processes.sharded else 1
-            needs = estimate(self._config, settings, corpus.seq_len, compute.dtype, shares)["memory_bytes"]
+            needs = estimate(self._config, self._settings, seq_len, self._compute.dtype, shares)["memory_bytes"]
             advice = "--set gradient_checkpointing=true, or several GPUs with --set fsdp=true."
             check_room(processes.device, {"training": needs}, f"Use {'' if self._bits else '--lora, '}{advice}")
-        with processes.accelerator.main_process_first():
-            sources = corpus.shards("train", settings.tokens, settings.seed, compute, self._progress, shuffle=True)
-        windows = Windows(corpus.streams(sources, lanes), corpus.seq_len, processes)
+
+    def _loop(self, corpus: Corpus, windows: Windows, teacher: str | None, settings: Settings) -> tuple[Loop, Student]:
         torch.manual_seed(settings.seed)
-        student = self._student(corpus)
-        frozen = load_model(teacher, dtype=compute.dtype).requires_grad_(False) if teacher else None
+        student, processes = self._student(corpus), self._processes
+        frozen = load_model(teacher, dtype=self._compute.dtype).requires_grad_(False) if teacher else None
+        processes.wait()  # Some load much faster than others, and wrapping the model is a collective.
         return Loop(Trainer(student, frozen, settings, processes), windows, settings, processes), student
+
+    def _result(self, already_done: bool) -> dict[str, Any]:
+        step = self._history().steps[-1]
+        first, last = first_loss(self._out) or step["loss"], step["loss"]
+        if not (usable := last <= min(MOST_LOSS, first + MOST_RISE)):
+            advice = "Lower --lr." if last > first else "It needs far more --tokens, or a better start."
+            log.warning(f"The loss went from {first:.2f} to {last:.2f}, so this model's text will be poor. {advice}")
+        found = {key: step.get(key) for key in ("tokens", "steps", "loss", "lr", "data")}
+        return {"out": str(self._out), **found, "usable": usable, "already_done": already_done}
 
 
 def _teacher(config: Any, settings: Settings) -> str | None:
     if not settings.taught:
+        if settings.teacher:
+            log.warning(f"The teacher {settings.teacher} is not used, since the settings `distill` and `match` are 0.")
         return None
-    name = settings.teacher or history_of(config).original
     try:
+        name = settings.teacher or find_original(history_of(config), config.name_or_path)
         ours, theirs = family_of(config).shape, family_of(load_config(name)).shape
     except UserError as error:
-        raise UserError(f"Distillation needs its teacher. {error} Name it with --set teacher=MODEL.") from error
+        raise UserError(f"Distillation needs its teacher. {error} Or name it with --set teacher=MODEL.") from error
     for size in ("vocab", "width", "layers") if settings.match else ("vocab",):
         if getattr(ours, size) != getattr(theirs, size):
             raise UserError(
                 f"The teacher {name} does not fit the model: its {size} is {getattr(theirs, size)}, not "
                 f"{getattr(ours, size)}. `distill` needs the same vocabulary, and `match` the same shape too."
             )
+    if not same_tokens(config.name_or_path, name):
+        raise UserError(f"The teacher {name} has another tokenizer than the model, so its odds are of other tokens.")
     return name
-
-
-def _data_fingerprint(corpus: Corpus) -> str:
-    """A hub address names its revision; a local file is known by its name and size."""
-    files = [
-        shard.address if shard.remote else (Path(shard.address).name, Path(shard.address).stat().st_size)
-        for shards in corpus.files.values()
-        for shard in shards
-    ]
-    return hashlib.sha256(repr(files).encode()).hexdigest()[:15]

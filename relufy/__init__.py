@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from relufy.models.checkpoint import load_model
     from relufy.runtime.engine import Engine
 
+__version__ = "0.2.0"
 __all__ = ["Engine", "UserError", "load_model"]
 
 _HOMES = {"Engine": "relufy.runtime.engine", "load_model": "relufy.models.checkpoint"}

@@ -14,6 +14,8 @@ def parse_count(text: str | int) -> int:
     count = Decimal(match[1]) * _UNITS[match[2]] if match else Decimal(0)
     if count < 2 or count != int(count):
         raise UserError(f"'{text}' is not a count of two tokens or more. Write it like 4096, 500k or 30B.")
+    if count > 10**18:
+        raise UserError(f"{count:.1e} tokens are more than there is text.")
     return int(count)
 
 

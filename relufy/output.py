@@ -1,10 +1,12 @@
-"""An output folder that never looks finished too early, and never loses a file that relufy did not write."""
+"""An output folder that never looks finished too early, and loses neither the user's files nor its last result."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -12,9 +14,13 @@ from relufy.errors import UserError, check_version
 
 BOOKKEEPING = ".relufy"
 RECORD_VERSION = 1
+# Inside the bookkeeping folder: files that are being written, and a training run that will replace the output.
+STAGING, REPLACEMENT = "partial", "replacement"
 # A folder is a model only while it has one of these, so they are the last to arrive and the first to go.
 MARKERS = ("config.json", "manifest.json")
 CARD = "README.md"  # a user's own stays, and ours is then left out
+# What a job reads, as (what it is, its path or name).
+Inputs = Iterable[tuple[str, str]]
 
 
 class Output:
@@ -23,19 +29,16 @@ class Output:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._record = path / BOOKKEEPING / "files.json"
-        self._staging = path / BOOKKEEPING / "partial"
+        self._journal = path / BOOKKEEPING / "moving.json"
 
     @property
     def written(self) -> set[str]:
-        if not self._record.exists():
-            return set()
-        try:
-            record = json.loads(self._record.read_bytes())
-            version, names = record["format_version"], record["files"]
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._record} is damaged. Choose another --out.") from error
-        check_version(version, RECORD_VERSION, self._record)
-        return {name for name in names if (self.path / name).parent.resolve().is_relative_to(self.path.resolve())}
+        return self._inside(self._read(self._record, "files")[0]) if self._record.exists() else set()
+
+    @property
+    def replacement(self) -> "Output":
+        """The folder in which a long job works while the old output stays whole. `promote` ends that."""
+        return Output(self.path / BOOKKEEPING / REPLACEMENT)
 
     def claim(self, names: Iterable[str]) -> None:
         """Record files that are about to be written."""
@@ -43,49 +46,110 @@ class Output:
         for name in sorted(names - written):
             if (self.path / name).exists():
                 raise UserError(f"{self.path / name} is in the way, and relufy did not write it. Move it elsewhere.")
-        self._write_record(written | names)
+        self._write(self._record, files=sorted(written | names))
 
     def remove(self, names: Iterable[str]) -> None:
         """Delete those of `names` that relufy wrote, and the folders that this leaves empty."""
         written = self.written
         doomed = written & set(names)
-        for name in sorted(doomed, key=lambda name: Path(name).name not in MARKERS):
+        for name in sorted(doomed, key=_is_marker, reverse=True):
             (self.path / name).unlink(missing_ok=True)
             for folder in Path(name).parents[:-1]:
                 with suppress(OSError):
                     (self.path / folder).rmdir()
-        self._write_record(written - doomed)
+        self._write(self._record, files=sorted(written - doomed))
 
     @contextmanager
     def staged(self, *, replace: bool = False) -> Iterator[Path]:
         """Yield a hidden folder, and move its files in once all are whole. `replace` drops all earlier output."""
-        shutil.rmtree(self._staging, ignore_errors=True)
-        self._staging.mkdir()
+        staging = self.path / BOOKKEEPING / STAGING
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
         try:
-            yield self._staging
-            names = {file.relative_to(self._staging).as_posix() for file in self._staging.rglob("*") if file.is_file()}
-            if (self.path / CARD).exists() and CARD not in self.written:
-                names.discard(CARD)
-            stale = self.written if replace else self.written & names
-            self.claim(names)
-            self.remove(stale)
-            self.claim(names)
-            for name in sorted(names, key=lambda name: Path(name).name in MARKERS):
-                (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (self._staging / name).replace(self.path / name)
+            yield staging
+            names = {file.relative_to(staging).as_posix() for file in staging.rglob("*") if file.is_file()}
+            self._move_in(STAGING, names, replace)
         finally:
-            shutil.rmtree(self._staging, ignore_errors=True)
+            if not self._journal.exists():
+                shutil.rmtree(staging, ignore_errors=True)
 
-    def _write_record(self, names: set[str]) -> None:
-        draft = self._record.with_suffix(".draft")
-        draft.write_text(json.dumps({"format_version": RECORD_VERSION, "files": sorted(names)}))
-        draft.replace(self._record)
+    def promote(self) -> None:
+        """Put the finished `replacement` in the place of all earlier output."""
+        self._move_in(REPLACEMENT, self.replacement.written, replace=True)
+
+    def finish_moving(self) -> None:
+        """Carry out the journal, if there is one. Every step can be repeated, so a kill at any point loses nothing."""
+        if not self._journal.exists():
+            return
+        folder, new, stale, replace = self._read(self._journal, "folder", "new", "stale", "replace")
+        source, new = self.path / BOOKKEEPING / Path(folder).name, self._inside(new)
+        waiting = sorted((name for name in new if (source / name).exists()), key=_is_marker)
+        for name in filter(_is_marker, waiting):
+            (self.path / name).unlink(missing_ok=True)
+        self.remove(set(stale) - new)
+        for name in waiting:
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (source / name).replace(self.path / name)
+        for leftover in [source, self.replacement.path] if replace else [source]:
+            shutil.rmtree(leftover, ignore_errors=True)
+        self._journal.unlink()
+
+    def _move_in(self, folder: str, names: set[str], replace: bool) -> None:
+        written = self.written
+        if (self.path / CARD).exists() and CARD not in written:
+            names = names - {CARD}
+        for name in names:  # They must be on the disk before the old ones go, in case the power fails.
+            with (self.path / BOOKKEEPING / folder / name).open("r+b") as file:
+                os.fsync(file.fileno())
+        self.claim(names)
+        self._write(self._journal, folder=folder, new=sorted(names), stale=sorted(written) * replace, replace=replace)
+        self.finish_moving()
+
+    def _inside(self, names: Iterable[str]) -> set[str]:
+        root = self.path.resolve()
+        return {name for name in names if (self.path / name).parent.resolve().is_relative_to(root)}
+
+    @staticmethod
+    def _read(path: Path, *keys: str) -> list[Any]:
+        try:
+            stored = json.loads(path.read_bytes())
+            version, *values = (stored[key] for key in ("format_version", *keys))
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
+            raise UserError(f"{path} is damaged. Choose another --out.") from error
+        check_version(version, RECORD_VERSION, path)
+        return values
+
+    @staticmethod
+    def _write(path: Path, **values: Any) -> None:
+        draft = path.with_suffix(".draft")
+        draft.write_text(json.dumps({"format_version": RECORD_VERSION, **values}))
+        draft.replace(path)
 
 
-def check_output(path: Path, source: str, *, overwrite: bool, hint: str = "--overwrite") -> None:
+def _is_marker(name: str) -> bool:
+    return Path(name).name in MARKERS
+
+
+def _lock_of(path: Path) -> FileLock:
+    return FileLock(path / BOOKKEEPING / "lock")
+
+
+def recover(path: Path) -> None:
+    """Complete an output whose command was killed while it moved the finished files in."""
+    if os.path.exists((output := Output(path))._journal):
+        with suppress(Timeout), _lock_of(path).acquire(blocking=False):
+            output.finish_moving()
+
+
+def check_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--overwrite") -> None:
     """Refuse an `--out` that writing to would harm."""
-    if Path(source).exists() and Path(source).resolve().is_relative_to(path.resolve()):
-        raise UserError(f"--out {path} holds the input model. Choose another folder.")
+    root = path.resolve()
+    for what, name in inputs:
+        # A folder's files may be links that lead into --out.
+        links = filter(Path.is_symlink, Path(name).iterdir()) if os.path.isdir(name) else ()
+        if os.path.exists(name) and any(each.resolve().is_relative_to(root) for each in (Path(name), *links)):
+            raise UserError(f"--out {path} holds the {what} ({name}). Choose another folder.")
+    recover(path)
     if not path.exists():
         return
     if not path.is_dir():
@@ -99,13 +163,13 @@ def check_output(path: Path, source: str, *, overwrite: bool, hint: str = "--ove
 
 
 @contextmanager
-def open_output(path: Path, source: str, *, overwrite: bool, hint: str = "--overwrite") -> Iterator[Output]:
+def open_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--overwrite") -> Iterator[Output]:
     """Check and lock `path`. A job that fails before writing anything leaves nothing behind."""
-    check_output(path, source, overwrite=overwrite, hint=hint)
+    check_output(path, inputs, overwrite=overwrite, hint=hint)
     existed = path.exists()
     try:
         (path / BOOKKEEPING).mkdir(parents=True, exist_ok=True)
-        lock = FileLock(path / BOOKKEEPING / "lock").acquire(blocking=False)
+        lock = _lock_of(path).acquire(blocking=False)
     except Timeout:
         raise UserError(f"Another relufy command is writing to {path}. Wait for it, or choose another --out.") from None
     except (PermissionError, NotADirectoryError, FileExistsError) as error:

@@ -23,7 +23,8 @@ from relufy.hardware import Compute, use_threads
 from relufy.measuring.compare import compare
 from relufy.measuring.scorers import through_runtime, through_transformers
 from relufy.measuring.traffic import Bandwidth
-from relufy.models.location import fingerprint
+from relufy.models.fingerprint import fingerprint
+from relufy.models.originals import find_original
 from relufy.progress import silent
 from relufy.recipes.run import TimedTokens
 from relufy.runtime.outline import outline_of
@@ -140,7 +141,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
 
-    threads, original = use_threads(args.threads), outline_of(args.exports[0]).history.original
+    threads, original = use_threads(args.threads), find_original(outline_of(args.exports[0]).history, args.exports[0])
     length = max(args.context, PREFILL_TOKENS)
     texts = Corpus(original, [args.text], None, length).read("held-out", args.rounds * length, 0, CPU, silent)
     contenders: dict[str, Relufy | LlamaCpp] = {

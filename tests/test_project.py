@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -24,20 +25,19 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = [
-    "errors",
-    "progress",
-    "counts",
-    "hardware",
-    "jit",
-    "output",
-    "models",
-    "runtime",
-    "data",
+ORDER = ["errors", "progress", "counts", "encoding", "hardware", "jit", "output", "models", "runtime", "data"]
+ORDER += [
     "measuring",
     "training",
+    "quantising",
+    "predicting",
+    "clustering",
+    "powerinfer",
+    "__init__",
+    "configs",
+    "recipes",
+    "cli",
 ]
-ORDER += ["quantising", "predicting", "clustering", "powerinfer", "__init__", "configs", "recipes", "cli"]
 
 
 def imported_parts(file):
@@ -84,7 +84,8 @@ def test_the_page_of_options_is_that_of_the_commands():
     assert shown == (ROOT / "docs/options.md").read_text("utf-8"), "Run scripts/list_options.py > docs/options.md"
 
 
-def test_help_needs_no_torch():
+def test_help_and_the_version_need_no_torch():
+    assert run_without(["torch"], "--version") == f"relufy {version('relufy')}\n"
     assert "measure-sparsity" in run_without(["torch", "transformers"], "--help")
 
 

@@ -47,6 +47,7 @@ AWKWARD = {
     "mistral": ("mistral", GATED | {"sliding_window": 7}),
     "ministral": ("ministral", GATED | {"sliding_window": 7, "head_dim": 10, "layer_types": MIXED}),
     "qwen2": ("qwen2", GATED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "gemma": ("gemma", GATED | {"head_dim": 18, "hidden_act": "gelu"}),
     "gemma3-all-windows": ("gemma3_text", GEMMA),
     "phi3-longrope": ("phi3", GATED | {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}),
     "falcon-11b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}),

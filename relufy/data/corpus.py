@@ -1,15 +1,21 @@
-"""Everything that --data names, checked before any weights load."""
+"""Everything that --data names, checked before any weights load, and an account of what was read."""
 
 import logging
+import os
 import random
+from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 
-from relufy.data.readers import check_shards
-from relufy.data.sampled import sampled_shards
-from relufy.data.shards import Shard, find_shards
-from relufy.data.windows import TokenStream, Windows, count_tokens
+from relufy.data.documents import Chat
+from relufy.data.readers import read_pieces
+from relufy.data.sampled import SampledText
+from relufy.data.shards import Shard, Source, find_source
+from relufy.data.stream import Encoder, Position, TokenStream
+from relufy.data.windows import Windows, count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
@@ -18,6 +24,11 @@ from relufy.runtime.outline import outline_of
 
 SELF = "self"
 DEFAULT_SEQ_LEN = 512
+CHECKED_CHARS = 1 << 23
+MOST_TOKENS = 10**8  # To sample, or to hold in memory from a stream that may have no end.
+# Under the first, calibration has next to nothing to go on. Under the second, its result is poor.
+FEWEST_TO_CALIBRATE, FEW_TO_CALIBRATE = 64, 1000
+FILES_NAMED = 3  # For each remark. The rest are counted.
 log = logging.getLogger(__name__)
 
 
@@ -27,15 +38,33 @@ def window_length(context: int, seq_len: int | None) -> int:
     return seq_len or min(DEFAULT_SEQ_LEN, context)
 
 
+def check_calibration(tokens: int, job: str) -> None:
+    if tokens < FEWEST_TO_CALIBRATE:
+        raise UserError(
+            f"{tokens} tokens are too few for {job}, which takes {FEWEST_TO_CALIBRATE} at the very least and wants "
+            "thousands. Give more --tokens, or more --data."
+        )
+    if tokens < FEW_TO_CALIBRATE:
+        log.warning(f"{tokens} tokens are few for {job}, so expect a poor result. Give several thousand.")
+
+
 class Corpus:
     def __init__(self, model: str, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
-        outline = outline_of(model)
-        self.seq_len = window_length(outline.shape.context, seq_len)
-        self.names, self._column, self._original = list(names), column, outline.history.original
-        self.files = {name: find_shards(name) for name in names if name != SELF}
-        for shards in self.files.values():
-            check_shards(shards, column)
-        self.tokenizer = load_tokenizer(model) if self.files or has_tokenizer(model) else None
+        self._model, self._column, self._outline = model, column, outline_of(model)
+        self.seq_len = window_length(self._outline.shape.context, seq_len)
+        self.names, self._noted = list(names), defaultdict[str, set[str]](set)
+        self.sources = {name: find_source(name) for name in names if name != SELF}
+        for source in self.sources.values():
+            self._check(source)
+        self.left_out = {address: why for source in self.sources.values() for address, why in source.left_out.items()}
+        self.names = [name for name in names if name == SELF or self.sources[name].shards]
+        self._say_what_is_left_out()
+        self.tokenizer = load_tokenizer(model) if self.sources or has_tokenizer(model) else None
+        self._opened: list[Windows] = []
+
+    @cached_property
+    def sampled(self) -> SampledText:
+        return SampledText(self._model, self._outline.history)
 
     def shards(
         self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress, *, shuffle: bool = False
@@ -44,26 +73,30 @@ class Corpus:
         sources = []
         for name in self.names:
             if name == SELF:
-                sources.append(sampled_shards(self._original, split, tokens, seed, compute, progress))
+                _check_bounded(tokens, "--data self")
+                sources.append(self.sampled.shards(split, tokens, seed, compute, progress))
             else:
-                sources.append(list(self.files[name]))
+                sources.append(list(self.sources[name].shards))
                 if shuffle:
                     random.Random(seed).shuffle(sources[-1])
         return sources
 
     def streams(self, sources: list[list[Shard]], lanes: int = 1) -> list[TokenStream]:
         """Each source, dealt into lanes. A lane has files of its own, or if there are too few, its part of one."""
-        streams = []
+        streams, encoder = [], Encoder(self.tokenizer, self._outline.shape.vocab)
         for lane in range(lanes):
             for shards in sources:
                 sharers = range(lane % len(shards), lanes, len(shards))
                 own, part = shards[lane % len(shards) :: lanes], (sharers.index(lane), len(sharers))
-                streams.append(TokenStream(own, self.tokenizer, self._column, part))
+                streams.append(TokenStream(own, encoder, self._column, part, self._note))
         return streams
 
     def windows(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> Windows:
-        """Open the data at its start, to be read in order."""
-        return Windows(self.streams(self.shards(split, tokens, seed, compute, progress)), self.seq_len)
+        """Open the data at its start, to be read in order and held in memory."""
+        if any(shard.remote for source in self.sources.values() for shard in source.shards[:1]):
+            _check_bounded(tokens, "a stream from the hub, which this command holds in memory")
+        self._opened.append(Windows(self.streams(self.shards(split, tokens, seed, compute, progress)), self.seq_len))
+        return self._opened[-1]
 
     def read(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> list[torch.Tensor]:
         """The first `tokens` ids, in order."""
@@ -76,3 +109,59 @@ class Corpus:
             raise UserError(f"{', '.join(self.names)} holds too little text: not even two tokens.")
         if found < wanted - 1:
             log.warning(f"The data ends after {found:,} tokens, short of the {wanted:,} asked for.")
+
+    def report(self, *windows: Windows) -> dict[str, Any]:
+        """Return what was read of `windows`, by default of all that it opened. Every process must call this."""
+        opened = windows or self._opened
+        positions = [Position(*at) for each in opened for at in each.state()["positions"]]
+        pairs = zip((stream for each in opened for stream in each.streams), positions, strict=True)
+        files = {shard for stream, at in pairs if at.token for shard in stream.shards[: at.shard + 1]}
+        found = {shard for source in self.sources.values() for shard in source.shards}
+        counts = {key: sum(getattr(at, key) for at in positions) for key in ("documents", "blank_rows")}
+        counts |= {"files": len(files & found), "files_found": len(found), "files_left_out": len(self.left_out)}
+        return counts | {"sampled": SELF in self.names}
+
+    def _check(self, source: Source) -> None:
+        """Read the start of each file, and small files whole, so that most faults show before a job begins."""
+        # Of thousands of downloads, the first stands for the rest.
+        remote = source.shards[0].remote
+        for shard in source.shards[:1] if remote else source.shards:
+            left, has_text = 0 if remote else CHECKED_CHARS // len(source.shards), False
+            for content, _ in read_pieces(shard, self._column, partial(self._note, shard.address)):
+                has_text |= content is not None
+                texts = [turn["content"] for turn in content.messages] if isinstance(content, Chat) else [content or ""]
+                if (left := left - 1 - sum(map(len, texts))) < 0 and has_text:
+                    break
+            if not has_text:
+                empty = not remote and not os.path.getsize(shard.address)
+                source.left_out[shard.address] = "it is empty" if empty else "it holds no text"
+        source.shards = [shard for shard in source.shards if shard.address not in source.left_out]
+
+    def _say_what_is_left_out(self) -> None:
+        by_reason = defaultdict(list)
+        for address, why in self.left_out.items():
+            by_reason[why].append(address)
+        lines = [f"Left out {_some_of(addresses)}: {why}." for why, addresses in by_reason.items()]
+        if not self.names:
+            raise UserError(f"--data holds no text. {' '.join(lines)}")
+        for line in lines:
+            log.warning(line)
+
+    def _note(self, address: str, remark: str, details: str) -> None:
+        if address not in (files := self._noted[remark]):
+            files.add(address)
+            if len(files) <= FILES_NAMED:
+                log.warning(f"{address} {remark}{f' ({details})' if details else ''}.")
+            elif len(files) == FILES_NAMED + 1:
+                log.warning(f"The same goes for {address}, and for any further files like it.")
+
+
+def _some_of(addresses: list[str]) -> str:
+    more = len(addresses) - FILES_NAMED
+    kinds = ", ".join(sorted({f".{Shard(each).extension}" for each in addresses[FILES_NAMED:]} - {"."})[:8])
+    return ", ".join(addresses[:FILES_NAMED]) + (f" and {more:,} more{f' ({kinds})' * bool(kinds)}" if more > 0 else "")
+
+
+def _check_bounded(tokens: int, what: str) -> None:
+    if tokens > MOST_TOKENS:
+        raise UserError(f"--tokens is {tokens:,}, and the most is {MOST_TOKENS:,} for {what}. Lower it, or give files.")

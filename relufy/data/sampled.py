@@ -3,22 +3,28 @@
 import math
 import os
 import zlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import torch
 
 from relufy.data.shards import Shard
-from relufy.errors import UserError
+from relufy.errors import NotFinite, UserError
 from relufy.hardware import Compute, check_room
+from relufy.models.chat_template import DATA_DATE, ChatTemplate
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.cost import count_weights
 from relufy.models.families import family_of
-from relufy.models.location import fingerprint
-from relufy.models.tokenizer import chat_text, has_tokenizer, load_tokenizer
+from relufy.models.fingerprint import digest, fingerprint
+from relufy.models.history import History
+from relufy.models.originals import find_original
+from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
 CACHE_VERSION = 1
@@ -30,37 +36,64 @@ _MARK = "QUESTION0GOES0HERE"
 Row = Generator[int, int, None]
 
 
-def sampled_shards(
-    original: str, split: str, tokens: int, seed: int, compute: Compute, progress: Progress
-) -> list[Shard]:
-    """Files with at least `tokens` ids. The splits are drawn apart, so nothing is measured on what it trained on."""
-    try:
-        config = load_config(original)
-    except UserError as error:
-        raise UserError(f"--data self samples from the original model. {error} Give --data your own text.") from error
-    shape = BATCHES[split], min(SAMPLE_TOKENS, family_of(config).shape.context)
-    chat = _ChatFrame.of(original, shape[1])
-    folder = _cache_folder(original, chat)
-    files = [folder / f"{split}-{seed}-{index}.npy" for index in range(math.ceil(tokens / math.prod(shape)))]
-    if missing := [file for file in files if not file.exists()]:
+class SampledText:
+    """The text of the model that `model` was made from."""
+
+    def __init__(self, model: str, history: History) -> None:
+        try:
+            self._original = find_original(history, model)
+            self._config = load_config(self._original)
+        except UserError as error:
+            raise UserError(
+                f"--data self samples from the original model. {error} Or give --data your own text."
+            ) from error
+        self._length = min(SAMPLE_TOKENS, family_of(self._config).shape.context)
+        self._chat = _ChatFrame.of(self._original, self._length)
+
+    def key(self, compute: Compute) -> str:
+        """Return a hash of all that decides the text, other than its split and its seed."""
+        how = CACHE_VERSION, BATCHES, self._length, repr(self._chat), str(compute.dtype), compute.device.type
+        return digest(fingerprint(self._original), *how)
+
+    def shards(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> list[Shard]:
+        """Return files with `tokens` ids or more. The splits are drawn apart, so none is measured and trained on."""
+        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        folder, shape = root / "relufy" / "self" / self.key(compute), (BATCHES[split], self._length)
+        files = [folder / f"{split}-{seed}-{index}.npy" for index in range(math.ceil(tokens / math.prod(shape)))]
+        if missing := [file for file in files if not _is_whole(file, shape)]:
+            self._sample(missing, shape, compute, partial(progress, f"Sampling {split} text"))
+        return [Shard(str(file)) for file in files]
+
+    def _sample(
+        self, files: list[Path], shape: tuple[int, int], compute: Compute, progress: Callable[[int, int], None]
+    ) -> None:
+        config, chat = self._config, self._chat
         needs = {"sampling its own text": count_weights(config) * compute.dtype.itemsize}
         check_room(compute.device, needs, "Give --data your own text.")
-        model = load_model(original, dtype=compute.dtype, device=str(compute.device))
-        folder.mkdir(parents=True, exist_ok=True)
-        for index, file in enumerate(missing):
+        model = load_model(self._original, dtype=compute.dtype, device=str(compute.device))
+        files[0].parent.mkdir(parents=True, exist_ok=True)
+        for index, file in enumerate(files):
             generator = torch.Generator(compute.device).manual_seed(zlib.crc32(file.name.encode()))
             # In pairs, which make up one window of the default length.
             rows = [chat.row() if chat and row // 2 % 2 else _plain_row(config) for row in range(shape[0])]
             ids, cache = [[next(row) for row in rows]], dict[str, Any]()
             for position in range(1, shape[1]):
+                if (highest := max(ids[-1])) >= config.vocab_size:
+                    raise UserError(
+                        f"The chat template of {self._original} has the id {highest}, which its model lacks."
+                    )
                 drawn, cache = _next_tokens(model, torch.tensor(ids[-1], device=compute.device), cache, generator)
                 ids.append([row.send(token) for row, token in zip(rows, drawn.tolist(), strict=True)])
-                done = (index * shape[1] + position + 1) * shape[0]
-                progress(f"Sampling {split} text", done, len(missing) * math.prod(shape))
-            draft = file.with_suffix(f".{os.getpid()}.npy")
+                progress((index * shape[1] + position + 1) * shape[0], len(files) * math.prod(shape))
+            draft = file.with_suffix(f".{uuid4().hex}.npy")
             np.save(draft, np.array(ids, np.int32).T)
             draft.replace(file)
-    return [Shard(str(file)) for file in files]
+
+
+def _is_whole(file: Path, shape: tuple[int, int]) -> bool:
+    with suppress(OSError, ValueError, EOFError):
+        return np.load(file, mmap_mode="r").shape == shape
+    return False
 
 
 def _plain_row(config: Any) -> Row:
@@ -83,9 +116,11 @@ class _ChatFrame:
     def of(original: str, length: int) -> "_ChatFrame | None":
         if not has_tokenizer(original) or not (tokenizer := load_tokenizer(original)).chat_template:
             return None
-        text = chat_text(tokenizer, [{"role": "user", "content": _MARK}], open_reply=True)
+        template = ChatTemplate(tokenizer, DATA_DATE)
+        text = template.render([{"role": "user", "content": _MARK}], open_reply=True)
         opening, _, to_reply = (tokenizer.encode(part, add_special_tokens=False) for part in text.partition(_MARK))
         special = [token for token, added in tokenizer.added_tokens_decoder.items() if added.special]
+        special += [end] if (end := template.turn_end()) is not None and end not in special else []
         return _ChatFrame(opening, to_reply, special, length // 4) if opening and to_reply else None
 
     def row(self) -> Row:
@@ -108,12 +143,8 @@ def _next_tokens(
     output = model(last[:, None], use_cache=True, **cache)
     # Inverting the cumulative sum takes one random number a row, where torch.multinomial takes one a logit.
     cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
+    if not cumulative[:, -1].isfinite().all():
+        raise NotFinite("A logit of the original model")
     draw = torch.rand(len(last), 1, generator=generator, device=last.device) * cumulative[:, -1:]
     # transformers is renaming the cache; it takes it back under the name that it gives it.
     return torch.searchsorted(cumulative, draw)[:, 0], {key: output[key] for key in output if key != "logits"}
-
-
-def _cache_folder(original: str, chat: _ChatFrame | None) -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    template = f"-{zlib.crc32(repr(chat).encode()):08x}" if chat else ""
-    return root / "relufy" / f"self-v{CACHE_VERSION}" / (fingerprint(original) + template)

@@ -1,13 +1,24 @@
-"""From a name given to --data to a list of files."""
+"""From a name given to --data to the files that are read, and to those that are left out."""
 
 import glob
-from dataclasses import dataclass
-from pathlib import Path
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
 
-from relufy.errors import UserError, first_line
+from relufy.data import hub
+from relufy.errors import UserError
+from relufy.output import BOOKKEEPING
 
-FORMATS = ("parquet", "jsonl", "json", "csv", "txt")
+FORMATS = {name: name for name in ("parquet", "arrow", "csv", "tsv")}  # By extension.
+FORMATS |= dict.fromkeys(("jsonl", "ndjson", "json"), "json")
+FORMATS |= dict.fromkeys(("txt", "text", "md", "markdown", "rst"), "txt")
+COMPRESSIONS = "gz", "zst", "zstd", "bz2", "xz"
 HUB_ALIASES = {"refinedweb": "tiiuae/falcon-refinedweb"}
+# Beside files of rows, these describe the data and are no part of it.
+ABOUT = "it describes the data"
+_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)\.(md|txt|rst)|(dataset_(infos?|dict)|state)\.json")
 
 
 @dataclass(frozen=True)
@@ -17,61 +28,92 @@ class Shard:
     address: str
 
     @property
-    def gzipped(self) -> bool:
-        return self.address.lower().endswith(".gz")
+    def compression(self) -> str | None:
+        extension = self.address.lower().rpartition(".")[2]
+        return extension if extension in COMPRESSIONS else None
 
     @property
-    def format(self) -> str:
-        return self.address.lower().removesuffix(".gz").rpartition(".")[2]
+    def extension(self) -> str:
+        return PurePath(self.address.lower().removesuffix(f".{self.compression}")).suffix[1:]
+
+    @property
+    def format(self) -> str | None:
+        return FORMATS.get(self.extension)
 
     @property
     def remote(self) -> bool:
         return self.address.startswith("hf://")
 
 
-def find_shards(name: str) -> list[Shard]:
+@dataclass
+class Source:
+    """What one --data names."""
+
+    shards: list[Shard] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)  # The reason, by address.
+
+
+def find_source(name: str) -> Source:
     """A path that exists is taken literally; then `name` is tried as a glob, then as a hub data set."""
-    path = Path(name).expanduser()
-    if path.is_file():
-        files = [path]
-    elif name and path.is_dir():
-        files = [file for file in path.rglob("*") if not any(part[0] in "._" for part in file.relative_to(path).parts)]
+    source, path = Source(), Path(os.path.expanduser(name))
+    if name.startswith("hf://"):
+        addresses = hub.matching_files(name)
+    elif "://" in name:  # The rest of it may hold a password or a token, so it is not repeated.
+        raise UserError(f"--data takes no {name.partition(':')[0]}:// address. Download the file, or use hf://.")
+    elif name and os.path.exists(path):
+        addresses = list(_files([path], source.left_out, set()))
     elif glob.has_magic(name):
-        files = [Path(match) for match in glob.glob(_literal_folder(path), recursive=True)]
-    elif not name or name[0] in "./~" or name.count("/") > 1 or Shard(name).format in FORMATS:
+        addresses = list(_files(_matches(path, source.left_out), source.left_out, set()))
+    elif not name or name[0] in "./~" or name.count("/") > 1 or Shard(name).format:
         raise UserError(f"--data '{name}' does not exist.")
     else:
-        return _readable(name, _hub_addresses(HUB_ALIASES.get(name, name)))
-    shards = _readable(name, sorted(str(file.absolute()) for file in files if file.is_file()))
+        addresses = hub.train_split(HUB_ALIASES.get(name, name))
+    shards = list(map(Shard, addresses))
+    if shards and not shards[0].remote:
+        shards.sort(key=lambda shard: shard.address)
+    about = {shard for shard in shards if _ABOUT_DATA.fullmatch(PurePath(shard.address).name.lower())}
+    has_rows = any(shard.format not in (None, "txt") and shard not in about for shard in shards)
     for shard in shards:
-        if Path(shard.address).stat().st_size == 0:
-            raise UserError(f"{shard.address} is empty. Remove it, or fetch it again.")
-    return shards
-
-
-def _literal_folder(pattern: Path) -> str:
-    """Escape the part of a glob that exists, since folder names may hold brackets."""
-    folder = next(parent for parent in (*pattern.parents, Path()) if parent.is_dir())
-    return str(glob.escape(str(folder)) / pattern.relative_to(folder))
-
-
-def _readable(name: str, addresses: list[str]) -> list[Shard]:
-    shards = [shard for shard in map(Shard, addresses) if shard.format in FORMATS]
-    if not shards:
-        raise UserError(f"--data {name} names no file in a known format ({', '.join(FORMATS)}; each may be gzipped).")
-    return shards
-
-
-def _hub_addresses(repository: str) -> list[str]:
-    from datasets import load_dataset_builder
-
-    try:
-        splits = load_dataset_builder(repository).config.data_files
-    except Exception as error:  # datasets passes on the errors of the hub's client and its HTTP library
+        if not shard.format:
+            source.left_out[shard.address] = "it is not in a known format"
+        elif has_rows and shard in about:
+            source.left_out[shard.address] = ABOUT
+        else:
+            source.shards.append(shard)
+    if not source.shards:
+        found = "".join(f" {address} is left out: {why}." for address, why in list(source.left_out.items())[:1])
         raise UserError(
-            f"--data {repository} is not a file here, and cannot be read from the hub ({first_line(error)}). "
-            "Give local files, or use --data self."
-        ) from error
-    if "train" not in splits:
-        raise UserError(f"The data set {repository} has no train split, only {', '.join(splits)}. Give its files.")
-    return list(splits["train"])
+            f"--data {name} names no file in a known format ({', '.join(FORMATS)}; "
+            f"each may be compressed as {', '.join(COMPRESSIONS)}).{found}"
+        )
+    return source
+
+
+def _files(paths: Iterable[Path], left_out: dict[str, str], seen: set[str]) -> Iterator[str]:
+    """Yield the files among and under `paths`. Links are followed, and what is reached twice is read once."""
+    for path in sorted((path.absolute() for path in paths), key=lambda path: (path.is_symlink(), path)):
+        if (real := os.path.realpath(path)) in seen:
+            if path.is_symlink():
+                left_out[str(path)] = "it is a link to what is read already"
+            continue
+        seen.add(real)
+        if os.path.isfile(path):
+            yield str(path)
+        elif not os.path.isdir(path):
+            left_out[str(path)] = "it is a broken link, a pipe or a device"
+        elif (path / BOOKKEEPING).is_dir():
+            left_out[str(path)] = "it is an output of relufy"
+        else:
+            entries = list(path.iterdir())
+            left_out |= {str(entry): "it is hidden" for entry in entries if entry.name[0] == "."}
+            yield from _files((entry for entry in entries if entry.name[0] != "."), left_out, seen)
+
+
+def _matches(pattern: Path, left_out: dict[str, str]) -> Iterator[Path]:
+    """The part of the glob that exists is taken literally, since folder names may hold brackets."""
+    root = next(parent for parent in (*pattern.parents, Path()) if parent.is_dir())
+    for match in map(Path, glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)):
+        if outputs := [root / each for each in match.parents[:-1] if (root / each / BOOKKEEPING).is_dir()]:
+            left_out[str(outputs[-1].absolute())] = "it is an output of relufy"
+        else:
+            yield root / match

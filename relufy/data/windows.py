@@ -1,80 +1,15 @@
 """Packing documents end to end into windows of token ids, from a position that can be saved."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
-from itertools import groupby, islice
+from collections.abc import Sequence
+from dataclasses import astuple, replace
+from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 
-from relufy.data.readers import read_pieces
-from relufy.data.shards import Shard
-from relufy.models.tokenizer import encode_chat, leading_token
-
-
-@dataclass
-class Position:
-    shard: int = 0
-    piece: int = 0
-    token: int = 0
-
-
-class TokenStream:
-    """The ids of one --data source, with EOS between documents. `part` (k, n) takes every nth piece, from the kth."""
-
-    def __init__(self, shards: list[Shard], tokenizer: Any, column: str | None, part: tuple[int, int] = (0, 1)) -> None:
-        self.shards, self._tokenizer, self._column, self._part = shards, tokenizer, column, part
-        self._bos = None if tokenizer is None else leading_token(tokenizer)
-        self.seek(Position())
-
-    def seek(self, position: Position) -> None:
-        self.position = position
-        self._pieces = self._encoded_pieces(position.shard, position.piece)
-        self._ids: list[int] | None = None
-
-    def window(self, length: int) -> list[int]:
-        """The next `length` ids, or all that are left. Exactly one BOS leads them if the model expects it."""
-        ids = self._take(1)
-        if ids and self._bos not in (None, ids[0]):
-            ids.insert(0, self._bos)  # type: ignore[arg-type]
-        return ids + self._take(length - len(ids))
-
-    def _take(self, count: int) -> list[int]:
-        taken: list[int] = []
-        while len(taken) < count:
-            if self._ids is None or self.position.token >= len(self._ids):
-                if (following := next(self._pieces, None)) is None:
-                    break
-                token = self.position.token if self._ids is None else 0
-                shard, piece, self._ids = following
-                self.position = Position(shard, piece, token)
-            part = self._ids[self.position.token : self.position.token + count - len(taken)]
-            self.position.token += len(part)
-            taken += part
-        return taken
-
-    def _encoded_pieces(self, first_shard: int, first_piece: int) -> Iterator[tuple[int, int, list[int]]]:
-        part, parts = self._part
-        for index, shard in islice(enumerate(self.shards), first_shard, None):
-            if shard.format == "npy":
-                yield index, 0, np.array_split(np.load(shard.address), parts)[part].ravel().tolist()
-                continue
-            starts_document = True
-            for number, piece in enumerate(read_pieces(shard, self._column)):
-                if number % parts == part and (index > first_shard or number >= first_piece):
-                    yield index, number, self._encode(piece.content, starts_document, piece.ends_document)
-                starts_document = piece.ends_document
-
-    def _encode(self, content: str | list[dict[str, str]], starts: bool, ends: bool) -> list[int]:
-        if isinstance(content, str):
-            ids = self._tokenizer.encode(content, add_special_tokens=False, verbose=False)
-        else:
-            ids = encode_chat(self._tokenizer, content, open_reply=False)
-        eos = self._tokenizer.eos_token_id
-        if starts and self._bos not in (None, eos, *ids[:1]):
-            ids.insert(0, self._bos)
-        return [*ids, eos] if ends and eos is not None else ids
+from relufy.data.stream import Position, TokenStream
+from relufy.errors import JobStopped, UserError
 
 
 class Readers(Protocol):
@@ -107,13 +42,31 @@ class Windows:
         return self.take_share(tokens)[0]
 
     def take_share(self, tokens: int) -> tuple[list[torch.Tensor], int]:
-        """This process's windows, and the ids in those of all: `tokens`, or fewer if the data ends."""
+        """This process's windows, and the ids in those of all: `tokens`, or fewer if the data ends.
+
+        If any process fails to read, all raise, and the position stays where it was, so that it can be saved.
+        """
+        turn, positions = self._turn, [replace(stream.position) for stream in self.streams]
+        try:
+            return self._read(tokens)
+        except (UserError, JobStopped):
+            self.restore({"turn": turn, "positions": map(astuple, positions)})
+            raise
+
+    def _read(self, tokens: int) -> tuple[list[torch.Tensor], int]:
         windows, dry, left = [], set[int](), tokens
         while left >= 2 and len(dry) < len(self.streams):  # a window of one id predicts nothing
             turns = self._turns(left, dry)
-            read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in turns]
+            try:
+                read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in turns]
+            except (UserError, JobStopped):
+                self._readers.total([1, *[0] * len(turns)])
+                raise
+            failures, *lengths = self._readers.total([0, *map(len, read)])
+            if failures:
+                raise JobStopped("Another process could not read its data.")
             windows += [torch.tensor(ids) for ids in read if len(ids) >= 2]
-            for (stream, length), found in zip(turns, self._readers.total([len(ids) for ids in read]), strict=True):
+            for (stream, length), found in zip(turns, lengths, strict=True):
                 left -= int(found) if found >= 2 else 0
                 if found < length:
                     dry.add(stream)

@@ -1,5 +1,6 @@
 """Perplexity, and how far a model is from a baseline on the same text."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 
+from relufy.errors import NotFinite
 from relufy.measuring.loss import CHUNK_TOKENS, perplexity
 from relufy.measuring.scorers import Scorer
 from relufy.progress import Progress
@@ -34,6 +36,8 @@ def compare(
     found = {"perplexity": perplexity(sums["loss"], predictions)}
     if not baseline:
         return found
+    if not math.isfinite(sums["kl"]):
+        raise NotFinite("The KL from the baseline")
     return found | {
         "baseline_perplexity": perplexity(sums["baseline"], predictions),
         "ratio": perplexity(sums["loss"] - sums["baseline"], predictions),

@@ -1,11 +1,13 @@
 """Next-token loss, without ever holding the logits of a whole batch."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.nn import functional
 
+from relufy.errors import NotFinite
 from relufy.models.families import family_of
 from relufy.models.family import capped
 
@@ -25,4 +27,6 @@ def summed_loss(model: Any, ids: torch.Tensor) -> float:
 
 
 def perplexity(summed: float, predictions: int) -> float:
-    return torch.tensor(summed / predictions, dtype=torch.float64).exp().item()  # math.exp would raise on overflow
+    if not -math.inf < (loss := summed / predictions) < 700:  # Past that, its exponential overflows.
+        raise NotFinite(f"The perplexity, at a loss of {loss:.3g},")
+    return math.exp(loss)

@@ -13,6 +13,7 @@ from jinja2 import Environment, StrictUndefined
 from relufy.errors import UserError
 from relufy.measuring.neurons import NeuronWatcher
 from relufy.models.family import SITES
+from relufy.models.location import public_name
 from relufy.models.plan import Plan
 from relufy.runtime.packing import WEIGHT_BYTES
 
@@ -53,8 +54,8 @@ def write_report(
     ).from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
     served = neurons.served()
     page = template.render(
-        name=name,
-        data=", ".join(data),
+        name=public_name(name),
+        data=", ".join(public_name(os.path.expanduser(each)) for each in data),
         plan=plan,
         found=found,
         sites=SITES,

@@ -8,6 +8,7 @@ import torch
 from relufy.hardware import Compute
 from relufy.measuring.loss import CHUNK_TOKENS, logits_in_chunks
 from relufy.models.offload import computing_on
+from relufy.runtime.decoder import finite
 from relufy.runtime.engine import Engine
 
 
@@ -22,7 +23,7 @@ def through_transformers(model: Any, compute: Compute) -> Scorer:
         for _ in range(first, len(ids), CHUNK_TOKENS):
             with computing_on(model, compute):  # never across a yield, since it switches gradients off
                 logits, _ = next(chunks)
-            yield logits.log_softmax(-1).cpu()
+            yield finite(logits).log_softmax(-1).cpu()
 
     return log_odds
 

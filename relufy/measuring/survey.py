@@ -36,6 +36,7 @@ def survey(
         for batch in batches(windows, BATCH_TOKENS):
             with zeros.watching(batch.shape[1]):
                 loss += summed_loss(model, batch.to(compute.device))
+            perplexity(loss, total)  # A loss that is not finite is an error at once.
             done += batch.numel()
             progress(task, done, total)
     return Survey(perplexity(loss, total - len(windows)), zeros)

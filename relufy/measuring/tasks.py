@@ -1,5 +1,6 @@
 """lm-eval's tasks, on a checkpoint or through the runtime. Importing this needs the `tasks` extra."""
 
+import math
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -12,7 +13,8 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from relufy.errors import UserError, first_line
+from relufy.errors import NotFinite, UserError, first_line
+from relufy.runtime.decoder import finite
 from relufy.runtime.engine import Engine
 
 NEW_TOKENS = 256  # lm-eval's default
@@ -33,14 +35,21 @@ class Tasks:
     def scores(self, model: Any, tokenizer: Any) -> dict[str, dict[str, float]]:
         """Of an `Engine`, or a transformers model."""
         harness = _EngineLM(model, tokenizer) if isinstance(model, Engine) else HFLM(model, tokenizer=tokenizer)
+        if not isinstance(model, Engine):  # An accuracy would hide a NaN.
+            model.get_output_embeddings().register_forward_hook(lambda _, __, logits: finite(logits))
         with redirect_stdout(sys.stderr):
             found = simple_evaluate(
                 harness, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False
             )
-        return {
-            task: {name.removesuffix(",none"): value for name, value in metrics.items() if isinstance(value, float)}
-            for task, metrics in found["results"].items()
-        }
+        return {task: _figures(task, metrics) for task, metrics in found["results"].items()}
+
+
+def _figures(task: str, metrics: dict[str, Any]) -> dict[str, float]:
+    """One example has no standard error, so that figure is then left out."""
+    figures = {name.removesuffix(",none"): value for name, value in metrics.items() if isinstance(value, float)}
+    for name in (name for name, value in figures.items() if not math.isfinite(value) and "stderr" not in name):
+        raise NotFinite(f"The {name} of {task}")
+    return {name: value for name, value in figures.items() if math.isfinite(value)}
 
 
 class _EngineLM(TemplateLM):

@@ -2,7 +2,6 @@
 
 import json
 import re
-from pathlib import PurePath
 from typing import Any
 
 from relufy.models.history import PREDICTORS_STEP, History
@@ -10,8 +9,7 @@ from relufy.models.plan import THRESHOLD
 
 
 def model_card(history: History) -> str:
-    on_hub = not PurePath(history.original).is_absolute()
-    original = history.original if on_hub else PurePath(history.original).name  # a path tells of its machine
+    on_hub, original = not history.original_fingerprint, history.original
     lines = ["---", "tags: [relufy]", *([f"base_model: {json.dumps(original)}"] if on_hub else []), "---", ""]
     lines += [f"# {_code(original)}, made sparse by relufy", "", "The original's licence and limits still apply.", ""]
     lines += ["## What was done, and what it cost", ""]

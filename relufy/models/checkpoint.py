@@ -1,21 +1,26 @@
 """Loading and saving checkpoints: ordinary Hugging Face folders with a `relufy` block in config.json."""
 
 import os
+import re
 import shutil
+import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.activations import ACT2FN
 
-from relufy.errors import UserError, first_line
+from relufy.errors import NotFinite, UserError, check_integer, first_line
 from relufy.hardware import parse_device, parse_dtype
+from relufy.models.adapter import merge_adapter
 from relufy.models.card import model_card
 from relufy.models.families import FAMILIES, family_of
 from relufy.models.fused import part_fused, rejoined
 from relufy.models.history import History, history_of
-from relufy.models.location import config_path, open_tensors, read_json_object
+from relufy.models.location import adapter_path, base_of, config_path, open_tensors, read_json_object, weight_files
+from relufy.models.originals import without_paths
 from relufy.models.public import PUBLIC, as_llama
 from relufy.models.surgery import apply_plan
 from relufy.output import CARD
@@ -25,6 +30,13 @@ _REFUSED = {
     "multimodal": ("vision_config", "audio_config"),
     "already quantised": ("quantization_config",),
 }
+MOST_LAYERS = 4096
+# transformers patches its own classes while it loads, so two loads at once can leave weights untied for good.
+_LOADING = threading.Lock()
+# Older files hold these buffers, which the model computes from its config.
+_OLD_BUFFERS = re.compile(
+    r"\.(inv_freq|position_ids|masked_bias|causal_mask|cos_cached|sin_cached|(attn|attention)\.bias)$"
+)
 
 
 def load_config(name: str) -> Any:
@@ -39,16 +51,24 @@ def load_config(name: str) -> Any:
                 )
     if (kind := str(stored.get("model_type"))) not in (known := [*FAMILIES, *PUBLIC]):
         raise UserError(f"{name} is of the unknown family '{kind}'. Known: {', '.join(known)}.")
+    for key in stored.keys() & {"num_hidden_layers", "n_layer"}:  # transformers makes lists of this length.
+        check_integer(f"{key} in {path}", stored[key], 1, MOST_LAYERS)
     try:
         if kind in PUBLIC:
             config = AutoConfig.for_model("llama", **as_llama(stored, name))
-            config.name_or_path = name
         else:
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
+        config.name_or_path, shape = name, family_of(config).shape
     except UserError:
         raise
     except Exception as error:  # validation errors share no narrower base
         raise UserError(f"transformers cannot read {path}: {' '.join(str(error).split())}") from error
+    for size in ("width", "neurons", "heads", "kv_heads", "head_size", "vocab", "context"):
+        check_integer(f"The size '{size}' in {path}", getattr(shape, size), 1)
+    if (pad := getattr(config, "pad_token_id", None)) and pad >= shape.vocab:
+        raise UserError(
+            f"{path} has pad_token_id {pad}, past the model's {shape.vocab} embeddings. Resize them, or set it to null."
+        )
     vars(config).pop("auto_map", None)  # it names remote code, which relufy neither runs nor copies
     if (activation := history_of(config).activation) not in ACT2FN:
         raise UserError(f"{path} names the unknown activation '{activation}'.")
@@ -68,35 +88,76 @@ def load_without_plan(name: str, dtype: str | torch.dtype | None = None) -> Any:
     config = load_config(name)
     family, history = family_of(config), history_of(config)
     setattr(config, family.activation_key, history.activation)
-    for file in Path(name).glob("model*.safetensors"):
-        open_tensors(file)
+    with _LOADING:
+        model = _load_weights(base_of(name), config, parse_dtype(str(dtype)) if dtype else "auto")
+    if adapter_path(name):
+        model = merge_adapter(model, name)
+    model.config.name_or_path = name
+    check_finite(model.named_parameters(), name)
+    part_fused(model)
+    if history.steps or history.needs_relufy:
+        history.guard(model.config)  # so that a copy made with save_pretrained is guarded too
+    return model
+
+
+def check_finite(weights: Iterable[tuple[str, torch.Tensor]], owner: str) -> None:
+    for name, weight in weights:
+        if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+            raise NotFinite(f"The weight {name} of {owner}")
+
+
+def _load_weights(name: str, config: Any, dtype: str | torch.dtype) -> Any:
+    """Load the model without any adapter. transformers would report on the adapter's weights alone."""
+    # transformers passes over one that it cannot read.
+    if os.path.exists(generation := Path(name) / "generation_config.json"):
+        read_json_object(generation)
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
             name,
             config=config,
-            dtype=parse_dtype(str(dtype)) if dtype else "auto",
-            attn_implementation="eager" if family.shape.score_cap else None,  # torch's fused attention has no cap
-            trust_remote_code=False,
+            dtype=dtype,
+            # torch's fused attention has no cap.
+            attn_implementation="eager" if family_of(config).shape.score_cap else None,
+            adapter_kwargs={"subfolder": "no-adapter-here"},
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
-    except (OSError, ValueError) as error:
-        if getattr(error, "errno", None):
+    except Exception as error:  # A damaged file raises whatever torch, pickle or zipfile meets first.
+        if isinstance(error, PermissionError):
             raise
+        for file in weight_files(config_path(name)):
+            _check_opens(file)
         raise UserError(f"Cannot load the weights of {name}: {first_line(error)}") from error
     # transformers fills these with random numbers and carries on.
     if faulty := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UserError(f"{len(faulty)} weights of {name} are missing or do not fit its config, first {faulty[0]}.")
-    part_fused(model)
-    if history.steps or history.needs_relufy:
-        history.write_to(model.config)  # so that a copy made with save_pretrained is guarded too
+    unused = sorted(key for key in report["unexpected_keys"] if not _OLD_BUFFERS.search(key))
+    if read_json_object(config_path(name)).get("model_type") in PUBLIC:  # Their own predictors only save time.
+        unused = [key for key in unused if ".predictor." not in key]
+    if unused:
+        raise UserError(
+            f"{name} has {len(unused)} tensors that its config does not ask for, so it would run as another model: "
+            f"{', '.join(unused[:4])}{', ...' * (len(unused) > 4)}. Correct config.json, or remove them."
+        )
     return model
+
+
+def _check_opens(file: Path) -> None:
+    if file.suffix == ".safetensors":
+        open_tensors(file)
+        return
+    try:
+        torch.load(file, map_location="meta", weights_only=True)
+    except Exception as error:  # It comes from torch, pickle or zipfile.
+        raise UserError(f"{file} is missing, cut off or damaged. Copy or download it again.") from error
 
 
 def save_checkpoint(
     folder: Path, model: Any, history: History, tokenizer: Any, weights: dict[str, torch.Tensor] | None = None
 ) -> None:
     """Write `model`, or `weights` in its shape."""
+    check_finite(weights.items() if weights else model.named_parameters(), "the result")
+    history = without_paths(history)
     history.write_to(model.config)
     # Many published generation configs set a temperature without do_sample, which load but refuse to save.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()

@@ -72,25 +72,30 @@ def _qwen3(config: Any) -> Family:
 
 
 def _gemma(config: Any, **flags: Any) -> Family:
-    flags |= {"output_norms": True, "embedding_scale": config.hidden_size**0.5}
-    flags |= {"score_divisor": config.query_pre_attn_scalar, "logit_cap": config.final_logit_softcapping or 0.0}
     return replace(
-        _llama_like(config, windows=_windows(config), **flags),
-        activation_key="hidden_activation",
-        after_attention_norm="post_attention_layernorm",
-        mlp_norm="pre_feedforward_layernorm",
-        after_mlp_norm="post_feedforward_layernorm",
+        _llama_like(config, embedding_scale=config.hidden_size**0.5, **flags),
         norm_offset=1.0,
         unsupported={"use_bidirectional_attention": bool(getattr(config, "use_bidirectional_attention", False))},
     )
 
 
+def _later_gemma(config: Any, **flags: Any) -> Family:
+    flags |= {"score_divisor": config.query_pre_attn_scalar, "logit_cap": config.final_logit_softcapping or 0.0}
+    return replace(
+        _gemma(config, windows=_windows(config), output_norms=True, **flags),
+        activation_key="hidden_activation",
+        after_attention_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        after_mlp_norm="post_feedforward_layernorm",
+    )
+
+
 def _gemma2(config: Any) -> Family:
-    return _gemma(config, score_cap=config.attn_logit_softcapping or 0.0)
+    return _later_gemma(config, score_cap=config.attn_logit_softcapping or 0.0)
 
 
 def _gemma3(config: Any) -> Family:
-    gemma = _gemma(config, head_norms=True)
+    gemma = _later_gemma(config, head_norms=True)
     return replace(
         gemma,
         query_norm="self_attn.q_norm",
@@ -220,6 +225,7 @@ def _gpt2(config: Any) -> Family:
 
 FAMILIES: dict[str, Callable[[Any], Family]] = {
     "falcon": _falcon,
+    "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
     "gpt2": _gpt2,

@@ -8,7 +8,7 @@ from relufy.models.families import family_of
 from relufy.models.location import address_of
 from relufy.models.plan import THRESHOLD, Plan
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # transformers would ignore any plan but plain stage 1. This unknown activation stops it on every route.
 NEEDS_RELUFY = "relu_needs_relufy_load_model"
 PREDICTORS_STEP = "train-predictors"
@@ -17,9 +17,10 @@ PREDICTORS_STEP = "train-predictors"
 @dataclass(frozen=True)
 class History:
     plan: Plan
-    original: str
+    original: str  # A hub id or a path. With `original_fingerprint`, it is the name of a folder: see originals.py.
     activation: str | None  # transformers' name for what the MLP has under the plan. Version 1 did not store it
     steps: tuple[dict[str, Any], ...] = ()
+    original_fingerprint: str | None = None
 
     @property
     def needs_relufy(self) -> bool:
@@ -49,6 +50,7 @@ class History:
             "format_version": FORMAT_VERSION,
             "plan": self.plan.to_json(),
             "original": self.original,
+            "original_fingerprint": self.original_fingerprint,
             "activation": self.activation,
             "steps": list(self.steps),
         }
@@ -59,7 +61,10 @@ class History:
             check_version(block["format_version"], FORMAT_VERSION, source)
             plan = Plan.from_json(block["plan"], layers)
             activation = "relu" if plan.stage else block.get("activation")
-            return History(plan, block["original"], activation, tuple(block["steps"]))
+            original, steps, fingerprint = block["original"], tuple(block["steps"]), block.get("original_fingerprint")
+            if not all(isinstance(each, str) for each in (original, fingerprint or "", *(s["step"] for s in steps))):
+                raise TypeError("a name is not text")
+            return History(plan, original, activation, steps, fingerprint)
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -67,6 +72,10 @@ class History:
 
     def write_to(self, config: Any) -> None:
         config.relufy = self.to_json()
+        self.guard(config)
+
+    def guard(self, config: Any) -> None:
+        """Name the activation that the config must have in a file."""
         setattr(config, family_of(config).activation_key, NEEDS_RELUFY if self.needs_relufy else self.activation)
 
 
@@ -76,5 +85,6 @@ def history_of(config: Any) -> History:
     activation = getattr(config, family.activation_key)
     if hasattr(config, "relufy"):
         history = History.from_json(config.relufy, family.shape.layers, name)
-        return replace(history, activation=history.activation or activation)
+        original = history.original or address_of(name)  # A public ReLU model is its own original.
+        return replace(history, original=original, activation=history.activation or activation)
     return History(Plan.for_stage(int(activation == "relu"), family.shape.layers), address_of(name), activation)

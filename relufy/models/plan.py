@@ -76,7 +76,7 @@ class Plan:
         kinds = [{site: rule.kind for site, rule in rules.items()} for rules in plan.layers]
         every, spares = [rule for rules in plan.layers for rule in rules.values()], plan.spares_first
         sound = plan.to_json() == stored and all(rule.sound and rule.spares_first == spares for rule in every)
-        if not sound or not any(kinds == [known] * layers for known in _KNOWN):
+        if not sound or len(kinds) != layers or not any(kinds == [known] * layers for known in _KNOWN):
             raise UserError(f"The model's plan is not one that this relufy knows for {layers} layers. Upgrade relufy.")
         return plan
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from relufy.errors import UserError
 from relufy.models.history import NEEDS_RELUFY, History
-from relufy.models.location import address_of
 from relufy.models.plan import DRELU, FAT, SHIFTED, Plan, Rule
 
 # By model type, the rule that each `hidden_act` means. ProSparse is the first; Bamboo and TurboSparse, the second.
@@ -18,7 +17,7 @@ def as_llama(stored: dict[str, Any], name: str) -> dict[str, Any]:
     if activation not in kinds:
         raise UserError(f"{name} has the activation '{activation}'. Known for its family: {', '.join(kinds)}.")
     rule = Rule(kinds[activation], float(keys.pop("hidden_act_param", 0)))
-    history = History(Plan.for_stage(1, keys["num_hidden_layers"], rule), address_of(name), "relu")
+    history = History(Plan.for_stage(1, keys["num_hidden_layers"], rule), "", "relu")
     # Bamboo is a Mistral, which computes as a Llama does until the text outgrows its sliding window.
     if window := keys.pop("sliding_window", None):
         keys["max_position_embeddings"] = min(window, keys.get("max_position_embeddings", window))

@@ -1,6 +1,8 @@
 """Applying a plan to transformers' own modules, without renaming a weight."""
 
+import inspect
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -25,22 +27,25 @@ class Thresholds:
     """Pre-hooks for one block and its projections, which are not told their tokens' positions."""
 
     def __init__(self) -> None:
-        self._later: torch.Tensor | None = None
+        # By thread, since several may share a model. A backward pass on a GPU has its own, and takes the latest.
+        self._later: dict[int | None, torch.Tensor] = {}
 
     def note_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._later = kwargs["position_ids"].expand(args[0].shape[:2]) > 0
+        self._later[get_ident()] = self._later[None] = kwargs["position_ids"].expand(args[0].shape[:2]) > 0
 
     def zero(self, level: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         (x,) = inputs
-        if self._later is None:
+        if (later := self._later.get(get_ident(), self._later.get(None))) is None:
             return x.masked_fill(x.abs() < level, 0)
-        return x.masked_fill((x.abs() < level) & self._later.reshape(*x.shape[:-1], 1), 0)
+        return x.masked_fill((x.abs() < level) & later.reshape(*x.shape[:-1], 1), 0)
 
 
 def apply_plan(model: Any, plan: Plan) -> None:
     family = family_of(model.config)
     for block, rules in zip(family.blocks_of(model), plan.layers, strict=True):
         apply_rules(family, block, rules)
+    if plan.spares_first:
+        model.base_model.register_forward_pre_hook(_positions_from_mask, with_kwargs=True)
 
 
 def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> None:
@@ -62,3 +67,13 @@ def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Non
 
 def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:
     return output.relu()
+
+
+def _positions_from_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Number a padded text from its own first token, as `generate` does. A plain call would count the padding."""
+    given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+    mask, ids = given.get("attention_mask"), given.get("input_ids")
+    if given.get("position_ids") is None and isinstance(mask, torch.Tensor) and mask.ndim == 2:
+        length = (given["inputs_embeds"] if ids is None else ids).shape[1]
+        return (), given | {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)[:, -length:]}
+    return None

@@ -1,58 +1,78 @@
 """A model's tokenizer, which a model fed with ids can do without."""
 
+import os
 from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
-
 from relufy.errors import UserError, first_line
+from relufy.models.fingerprint import digest
+from relufy.models.location import MANIFEST, base_of, is_export, read_json_object
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
 
 
 def has_tokenizer(name: str | Path) -> bool:
-    return not Path(name).is_dir() or any((Path(name) / file).exists() for file in _VOCABULARIES)
+    return any(not os.path.isdir(each) or _has_vocabulary(each) for each in (str(name), base_of(str(name))))
 
 
 def load_tokenizer(name: str | Path) -> Any:
+    """An adapter without a tokenizer of its own has that of its base model."""
     from transformers import AutoTokenizer
 
     # Without the files, transformers would make up an empty tokenizer.
     if not has_tokenizer(name):
         raise UserError(f"{name} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
+    source = str(name) if (base := base_of(str(name))) == str(name) or _has_vocabulary(str(name)) else base
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exception
-        raise UserError(f"The tokenizer files of {name} are cut off or damaged: {first_line(error)}") from error
+        raise UserError(
+            f"Cannot load the tokenizer of {source}, whose files may be damaged: {first_line(error)}"
+        ) from error
+    if is_export(name) and not _belongs(tokenizer, read_json_object(Path(name) / MANIFEST)):
+        raise UserError(f"The tokenizer in {name} is not the one that it was exported with. Export the model again.")
+    return tokenizer
+
+
+def count_ids(tokenizer: Any) -> int:
+    """Return one more than the highest id. `len` gives less where the ids have holes."""
+    return max(tokenizer.get_vocab().values()) + 1
+
+
+def vocabulary_hash(tokenizer: Any, ids: int) -> str:
+    """Return a hash of what the first `ids` ids stand for."""
+    return digest({token: index for token, index in tokenizer.get_vocab().items() if index < ids})
+
+
+def same_tokens(one: str, other: str) -> bool:
+    """Return whether no id stands for different tokens in the two models. One may have added tokens of its own."""
+    if not (has_tokenizer(one) and has_tokenizer(other)):
+        return True
+    tokenizers = load_tokenizer(one), load_tokenizer(other)
+    ours, theirs = ({index: token for token, index in each.get_vocab().items()} for each in tokenizers)
+    renamed = set().union(*(each.added_tokens_decoder for each in tokenizers))  # Chat models name reserved ids anew.
+    return all(theirs.get(index, token) == token for index, token in ours.items() if index not in renamed)
 
 
 def leading_token(tokenizer: Any) -> int | None:
     """The BOS that the tokenizer puts before every text, if it does."""
     marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-    return marked[0] if len(marked) > len(plain) and marked[0] == tokenizer.bos_token_id else None
+    return marked[0] if len(marked) > len(plain) > 0 and marked[0] != plain[0] else None
 
 
-def turn_end(tokenizer: Any) -> int | None:
-    """The special token with which the chat template closes a reply. Some models' configs leave it out."""
-    mark = "REPLY0GOES0HERE"
-    try:
-        turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": mark}]
-        closing = chat_text(tokenizer, turns, open_reply=False).partition(mark)[2].lstrip()
-    except UserError:
-        return None
-    added = tokenizer.added_tokens_decoder.items()
-    return next((token for token, each in added if each.special and closing.startswith(each.content)), None)
+def _has_vocabulary(name: str) -> bool:
+    if os.path.isdir(name):
+        return any(any(Path(name).glob(pattern)) for pattern in _VOCABULARIES)
+
+    from transformers.utils import cached_file
+
+    return bool(cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False))
 
 
-def encode_chat(tokenizer: Any, messages: list[dict[str, str]], *, open_reply: bool) -> list[int]:
-    text = chat_text(tokenizer, messages, open_reply=open_reply)
-    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
-
-
-def chat_text(tokenizer: Any, messages: list[dict[str, str]], *, open_reply: bool) -> str:
-    if not tokenizer.chat_template:
-        raise UserError(f"{tokenizer.name_or_path} has no chat template. Give it plain text, or use an instruct model.")
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_reply)
-    except TemplateError as error:
-        raise UserError(f"The chat template refuses the chat that starts {str(messages)[:80]}: {error}") from error
+def _belongs(tokenizer: Any, manifest: dict[str, Any]) -> bool:
+    usable = manifest["usable_ids"]
+    if manifest.get("vocabulary_hash"):
+        return manifest["vocabulary_hash"] == vocabulary_hash(tokenizer, usable)
+    # Without a hash, the manifest still tells the tokenizer's stop id, and its size if the vocabulary is padded.
+    sized = usable in (manifest["shape"]["vocab"], len(tokenizer))
+    return sized and tokenizer.eos_token_id in (None, *manifest["stop_ids"])

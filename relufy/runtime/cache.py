@@ -40,3 +40,15 @@ class Cache:
 
     def clear(self, kept: int = 0) -> None:
         self.filled[:, kept:] = False
+
+    def save(self, tokens: int) -> list[torch.Tensor]:
+        """Return a copy of all that the cache knows of its first `tokens`."""
+        return [part.clone() for part in self._parts(tokens)]
+
+    def restore(self, saved: list[torch.Tensor]) -> None:
+        self.clear()
+        for part, old in zip(self._parts(saved[0].shape[2]), saved, strict=True):
+            part.copy_(old)
+
+    def _parts(self, tokens: int) -> list[torch.Tensor]:
+        return [self.keys[:, :, :tokens], self.values[:, :, :tokens], self.filled[:, :tokens], self.recent, self.known]

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Generator, Iterator
 
 from relufy.errors import UserError
-from relufy.models.tokenizer import encode_chat
+from relufy.models.chat_template import ChatTemplate
 from relufy.runtime.engine import Engine
 from relufy.runtime.sampling import Sampler
-from relufy.runtime.text import encode_prompt, stream_text
+from relufy.runtime.text import check_text
 
 log = logging.getLogger(__name__)
 
@@ -15,8 +15,9 @@ log = logging.getLogger(__name__)
 class Conversation:
     """It must have the engine to itself."""
 
-    def __init__(self, engine: Engine, max_new_tokens: int, sampler: Sampler, ignore_eos: bool = False) -> None:
+    def __init__(self, engine: Engine, max_new_tokens: int | None, sampler: Sampler, ignore_eos: bool = False) -> None:
         self._engine, self._count, self._sampler, self._ignore_eos = engine, max_new_tokens, sampler, ignore_eos
+        self._template = ChatTemplate(engine._tokenizer)
         self._messages: list[dict[str, str]] = []
         self._cached: list[int] = []
 
@@ -24,19 +25,20 @@ class Conversation:
         """Pieces of text. A reply that is broken off counts as far as it came."""
         prompt, pieces = self._prompt_for(message), []
         try:
-            for piece in stream_text(self._engine._tokenizer, prompt, self._tokens(prompt)):
+            for piece in self._engine._text_of(prompt, self._tokens(prompt), chat=True):
                 pieces.append(piece)
                 yield piece
         finally:
             self._messages.append({"role": "assistant", "content": "".join(pieces).strip()})
 
     def _prompt_for(self, message: str) -> list[int]:
-        tokenizer, limit = self._engine._tokenizer, self._engine.max_context
-        if len(encode_prompt(tokenizer, message, chat=True, limit=limit)) > limit:
+        turn, limit = {"role": "user", "content": message}, self._engine.max_context
+        check_text(message, limit)
+        if len(self._template.encode([turn], open_reply=True)) > limit:
             raise UserError(f"That message is past the context of {limit:,} tokens. Shorten it.")
-        messages, room = [*self._messages, {"role": "user", "content": message}], limit - min(self._count, limit // 4)
+        messages, room = [*self._messages, turn], limit - min(self._count or limit, limit // 4)
         for dropped in range(0, len(messages), 2):
-            if len(prompt := encode_chat(tokenizer, messages[dropped:], open_reply=True)) <= room:
+            if len(prompt := self._template.encode(messages[dropped:], open_reply=True)) <= room:
                 break
         if dropped:
             log.warning(f"The context of {limit:,} tokens is full, so the oldest turns are forgotten.")
@@ -48,7 +50,7 @@ class Conversation:
         same = [old == new for old, new in zip(self._cached, prompt[:-1], strict=False)]
         shared = [*same, False].index(False)
         self._cached, made = [], list[int]()  # a prefill that is broken off leaves nothing to rely on
-        for token in self._engine._continue(prompt, self._count, self._sampler, self._ignore_eos, shared):
+        for token in self._engine._continue(prompt, self._count, self._sampler, self._ignore_eos, True, shared):
             self._cached = prompt + made  # the newest token has not been through the model
             made.append(token)
             yield token

@@ -1,10 +1,12 @@
 """From token ids to the next token's logits."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
+from relufy.errors import NotFinite
 from relufy.models.family import capped
 from relufy.models.predictors import HEADS, NEURONS
 from relufy.runtime.backends import Backend
@@ -12,6 +14,12 @@ from relufy.runtime.cache import RECENT, Cache
 from relufy.runtime.weights import Norm, Weights, normed
 
 PREFILL_TOKENS = 512
+
+
+def finite(logits: torch.Tensor) -> torch.Tensor:
+    if not logits.isfinite().all():
+        raise NotFinite("A logit")
+    return logits
 
 
 class Decoder:
@@ -50,11 +58,17 @@ class Decoder:
 
     def decode_greedily(self, token: int, position: int) -> int:
         logits = self.decode(token, position)[: self.weights.manifest.usable_ids]
-        return int(logits.cpu().numpy().argmax())  # ten times as fast as torch's on a CPU
+        return self._checked(int(logits.cpu().numpy().argmax()), logits)  # ten times as fast as torch's on a CPU
 
     def share_computed(self) -> float:
         """Of the prompt's token-layers, so far."""
         return 1.0
+
+    def _checked(self, likeliest: int, logits: torch.Tensor) -> int:
+        """One logit tells of all, since a NaN counts as the highest."""
+        if not math.isfinite(logits[likeliest]):
+            raise NotFinite("A logit")
+        return likeliest
 
     def _step(self, token: int, position: int) -> torch.Tensor:
         return self._decode(*torch.tensor([[token], [position]], device=self._device))

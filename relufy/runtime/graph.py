@@ -35,8 +35,10 @@ class GraphDecoder(Decoder):
         self._replay = capture(self._captured, self._device)
 
     def decode_greedily(self, token: int, position: int) -> int:
-        self.decode(token, position)
-        return int(self._choice)
+        if not position:  # A first token may go around the graph.
+            return super().decode_greedily(token, position)
+        logits = self.decode(token, position)
+        return self._checked(int(self._choice), logits)
 
     def _step(self, token: int, position: int) -> torch.Tensor:
         self._token.fill_(token)

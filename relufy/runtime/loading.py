@@ -1,16 +1,20 @@
 """From a model's name and the runtime's options to its tensors on their devices, and from those to a decoder."""
 
 import logging
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from relufy.hardware import check_room
+from relufy.jit import kernel_lock
 from relufy.runtime.backends import Backend, make_backend
 from relufy.runtime.backends.hybrid import HybridBackend
 from relufy.runtime.cache import Cache
 from relufy.runtime.decoder import Decoder
+from relufy.runtime.generation_config import warn_of_unapplied
 from relufy.runtime.graph import GraphDecoder
 from relufy.runtime.outline import Outline
 from relufy.runtime.placement import Placement, place
@@ -34,6 +38,14 @@ class Loaded:
 
     def decoder(self, backend: str, dense: bool = False, autotune: bool = False) -> Decoder:
         """Ready to be timed: its kernels are compiled, and its libraries started."""
+        with self.lock(backend):
+            return self._warm_decoder(backend, dense, autotune)
+
+    def lock(self, backend: str) -> AbstractContextManager[Any]:
+        """Return what keeps other engines' kernels out of the way while this one's run."""
+        return kernel_lock() if backend == "cpu" or self.cold else nullcontext()
+
+    def _warm_decoder(self, backend: str, dense: bool, autotune: bool) -> Decoder:
         weights, make = self.weights, partial(self._backend, backend, dense, autotune)
         with torch.inference_mode(False):  # scratch memory outlives whatever mode the caller is in
             first = make(spared=True) if weights.manifest.history.plan.spares_first else None
@@ -74,6 +86,7 @@ def load(
             f"{name} had its activations swapped but was never repaired or tuned, so its text will be poor. "
             "Convert it without --no-repair, or run `relufy finetune`."
         )
+    warn_of_unapplied(weights.manifest.generation, name)
     placement, cold = None, None
     if budget is not None:
         placement = place(weights, budget, outline.working_bytes(slots, dtype))

@@ -13,7 +13,7 @@ from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 from relufy.models.predictors import HEADS, NEURONS, Form
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -48,6 +48,8 @@ class Manifest:
     # For the layers with a sliding window, if theirs differ.
     window_rope_frequencies: list[float] = field(default_factory=list)
     window_rope_scale: float = 1.0
+    vocabulary_hash: str | None = None  # of the tokenizer, if the model has one
+    generation: dict[str, Any] = field(default_factory=dict)  # what generation_config.json changes about decoding
 
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}

@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch.nn import functional
 
+from relufy.errors import NotFinite
+
 GROUP = 32
 ALIGNMENT = 16  # of the codes after the groups' scales
 LONE_HEADER = 4  # the bytes before the codes, in a row with one scale
@@ -49,6 +51,8 @@ class Packing:
 
     def pack(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
         """From int8 codes, [rows, groups, GROUP], and scales, [rows, groups or 1]."""
+        if not scales.half().isfinite().all():
+            raise NotFinite("The scale of a packed matrix")
         body = codes.view(torch.uint8)
         if self.levels is not None:
             words = (codes.unflatten(2, (8, 4)).int() << self._shifts(codes.device)).sum(2, dtype=torch.int32)

@@ -4,6 +4,7 @@ import json
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from safetensors.torch import save
 
 from relufy.errors import UserError
 from relufy.models.location import MANIFEST, is_export, open_tensors, read_json_object
+from relufy.models.originals import without_paths
 from relufy.models.predictors import load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.runtime.assembly import OUTER, Tensors, assemble, group_names
@@ -28,7 +30,7 @@ def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, T
         _write_aligned(_file(folder, group), tensors)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-    stored = manifest.to_json()
+    stored = replace(manifest, history=without_paths(manifest.history)).to_json()
     stored["checksums"] = _checksums(folder, manifest, stored)
     (folder / MANIFEST).write_text(json.dumps(stored, indent=1))
 

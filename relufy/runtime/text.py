@@ -4,19 +4,32 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.tokenizer import encode_chat, leading_token
+from relufy.models.chat_template import ChatTemplate
+from relufy.models.tokenizer import leading_token
 
 # No vocabulary averages more characters to a token, so a longer prompt is refused without tokenizing it.
 MOST_CHARS_PER_TOKEN = 64
 
 
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool, limit: int) -> list[int]:
-    if len(prompt) > limit * MOST_CHARS_PER_TOKEN:
-        raise too_long(f"{len(prompt):,} characters", limit)
+    """A raw prompt gets the ids that transformers gives it, except that a BOS which it spells is not doubled."""
+    check_text(prompt, limit)
     if chat:
-        return encode_chat(tokenizer, [{"role": "user", "content": prompt}], open_reply=True)
-    ids, bos = tokenizer.encode(prompt, add_special_tokens=False, verbose=False), leading_token(tokenizer)
-    return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+        return ChatTemplate(tokenizer).encode([{"role": "user", "content": prompt}], open_reply=True)
+    ids = tokenizer.encode(prompt, verbose=False)
+    return ids[1:] if ids[:2] == 2 * [leading_token(tokenizer)] else ids
+
+
+def check_text(text: str, limit: int) -> None:
+    if len(text) > limit * MOST_CHARS_PER_TOKEN:
+        raise too_long(f"{len(text):,} characters", limit)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"Character {error.start + 1:,} of the prompt, {text[error.start]!a}, is not valid Unicode. "
+            "It may be half of an emoji, or a byte in another encoding."
+        ) from error
 
 
 def check_fits(ids: list[int], limit: int) -> None:

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 
 from relufy.errors import UserError
+from relufy.models.chat_template import ChatTemplate
 from relufy.models.families import family_of
 from relufy.models.family import Family
 from relufy.models.history import history_of
 from relufy.models.predictors import FIRING, NEURONS, LayerPredictors
-from relufy.models.tokenizer import turn_end
+from relufy.models.tokenizer import count_ids, vocabulary_hash
 from relufy.runtime.assembly import OUTER, Tensors, layer_group, layer_norms
+from relufy.runtime.generation_config import settings_of
 from relufy.runtime.manifest import IN_OUT, Manifest, layouts_for
 
 _ACTIVATIONS = {
@@ -55,6 +57,7 @@ def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] =
     )
     forms = [layer.forms for layer in predictors]
     kinds = zip(history.plan.layers, forms or [{}] * family.shape.layers, strict=True)
+    usable_ids = family.shape.vocab if tokenizer is None else min(count_ids(tokenizer), family.shape.vocab)
     return Manifest(
         shape=family.shape,
         history=history,
@@ -66,7 +69,9 @@ def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] =
         window_rope_scale=window_scale,
         tied_head=model.get_output_embeddings().weight is model.get_input_embeddings().weight and not family.project_in,
         stop_ids=_stop_ids(model, tokenizer),
-        usable_ids=family.shape.vocab if tokenizer is None else min(len(tokenizer), family.shape.vocab),
+        usable_ids=usable_ids,
+        vocabulary_hash=None if tokenizer is None else vocabulary_hash(tokenizer, usable_ids),
+        generation=settings_of(model.generation_config),
         predictors=forms,
     )
 
@@ -104,7 +109,7 @@ def weights_of(matrix: torch.Tensor, family: Family, name: str, layout: str) -> 
 
 def _stop_ids(model: Any, tokenizer: Any) -> list[int]:
     named = [model.generation_config.eos_token_id, model.config.eos_token_id]
-    named += [] if tokenizer is None else [tokenizer.eos_token_id, turn_end(tokenizer)]
+    named += [] if tokenizer is None else [tokenizer.eos_token_id, ChatTemplate(tokenizer).turn_end()]
     return sorted({token for each in named for token in (each if isinstance(each, list) else [each])} - {None})
 
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from relufy.errors import NotFinite
+
 BAND = 512
 
 
@@ -21,6 +23,8 @@ def mirrored(gram: torch.Tensor) -> torch.Tensor:
 
 def damped_root(matrix: torch.Tensor, damping: float) -> torch.Tensor:
     """With `damping` on the diagonal, or more: sums of bf16 products can be short of positive definite."""
+    if not matrix.isfinite().all():  # No damping would help, and the loop would never end.
+        raise NotFinite("An activation on this text")
     diagonal, failed = matrix.diagonal().clone(), True
     while failed:
         matrix.diagonal().copy_(diagonal + damping)

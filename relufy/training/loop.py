@@ -1,5 +1,6 @@
 """The steps of a training run: its schedule, its saves, and stopping when told to."""
 
+import logging
 import math
 import signal
 from collections.abc import Callable, Iterator
@@ -8,11 +9,13 @@ from time import perf_counter
 from typing import Any
 
 from relufy.data.windows import Windows
-from relufy.errors import JobStopped
+from relufy.errors import JobStopped, UserError
 from relufy.progress import Progress
 from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.trainer import Trainer
+
+_GO_ON = "Continue with --resume."
 
 
 class Loop:
@@ -24,17 +27,26 @@ class Loop:
         self.step, self.tokens, self._loss = 0, 0, math.nan
 
     def run(
-        self, title: str, log: Callable[[dict[str, Any]], None], save: Callable[[], None], progress: Progress
+        self, title: str, log: Callable[[dict[str, Any]], None], save: Callable[[bool], None], progress: Progress
     ) -> None:
+        """Train to the end of the budget or of the data. `save` is told whether it is the final one."""
         settings, batch = self._settings, self._settings.step_tokens(self._windows.length)
-        steps = math.ceil(settings.tokens / batch)
+        steps, saved = math.ceil(settings.tokens / batch), self.step
         progress(title, self.tokens, settings.tokens)
-        with _noting_sigterm() as signals:
+        with _noting_signals() as signals:
             while self.step < steps:
                 started = perf_counter()
-                windows, tokens = self._windows.take_share(min(batch, settings.tokens - self.tokens))
+                try:
+                    windows, tokens = self._windows.take_share(min(batch, settings.tokens - self.tokens))
+                except (UserError, JobStopped) as error:
+                    if not self.step:
+                        raise
+                    if self.step > saved:
+                        save(False)
+                    advice = f" {_GO_ON}" * isinstance(error, JobStopped)  # Mended data would be other data.
+                    raise JobStopped(f"{error} The run is saved at step {self.step}.{advice}") from error
                 if not tokens:
-                    return
+                    break
                 rate = self._peak_rate * settings.rate_factor(self.step, steps)
                 metrics = self._trainer.step(windows, rate, (self.step + 1) / steps)
                 self.step, self.tokens, self._loss = self.step + 1, self.tokens + tokens, metrics["loss"]
@@ -44,10 +56,11 @@ class Loop:
                 progress(title, self.tokens, settings.tokens, note)
                 (stop,) = self._processes.total([len(signals)])
                 if self.step < steps and (stop or self.step % settings.save_every == 0):
-                    save()
-                    self._processes.accelerator.wait_for_everyone()
+                    save(False)
+                    saved = self.step
                     if stop:
-                        raise JobStopped(f"Told to stop, and saved at step {self.step}. Continue with --resume.")
+                        raise JobStopped(f"Told to stop, and saved at step {self.step}. {_GO_ON}")
+            save(True)
 
     def summary(self) -> dict[str, Any]:
         return {"tokens": self.tokens, "steps": self.step, "loss": self._loss, "lr": self._peak_rate}
@@ -62,11 +75,21 @@ class Loop:
 
 
 @contextmanager
-def _noting_sigterm() -> Iterator[list[int]]:
-    """A scheduler's SIGTERM waits for the end of the step, where the run can be saved."""
-    signals: list[int] = []
-    previous = signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+def _noting_signals() -> Iterator[list[float]]:
+    """Ctrl-C and a scheduler's SIGTERM wait for the end of the step, where the run can be saved."""
+    times: list[float] = []
+
+    def note(number: int, _: object) -> None:
+        # Launchers pass a signal on, so one Ctrl-C can arrive twice within a moment.
+        if number == signal.SIGINT and times and perf_counter() - times[0] > 1:
+            raise KeyboardInterrupt
+        times.append(perf_counter())
+        if number == signal.SIGINT and len(times) == 1:
+            logging.getLogger(__name__).warning("Saving at the end of this step. Ctrl-C again leaves without a save.")
+
+    previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        yield signals
+        yield times
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

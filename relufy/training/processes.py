@@ -2,7 +2,9 @@
 
 import gc
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -10,6 +12,8 @@ from accelerate import Accelerator, DistributedType
 from relufy.errors import UserError
 from relufy.hardware import Compute
 
+# Collectives time out in ten minutes, so that a process that hangs is noticed. Sampling or a save can take longer.
+LONG_WAIT = timedelta(days=7)
 _PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -28,6 +32,23 @@ class Processes:
         self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
         self.device, self.main = self.accelerator.device, self.accelerator.is_main_process
         self.sharded = fsdp and self.count > 1
+        self._patient = torch.distributed.new_group(timeout=LONG_WAIT) if self.count > 1 else None
+
+    def wait(self) -> None:
+        """Return when all have come here, however long one of them works alone."""
+        if self._patient:
+            torch.distributed.barrier(
+                self._patient, device_ids=[self.device.index] if self.device.type == "cuda" else None
+            )
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        if not self.main:
+            self.wait()
+        yield
+        if self.main:
+            self.wait()
+        self.wait()
 
     def total(self, values: Sequence[float]) -> list[float]:
         """Each value, summed over the processes. All must call this."""
@@ -44,6 +65,8 @@ class Processes:
     def finish(self) -> None:
         # DDP must go before its process group. As the last owner, it would join gloo's threads while it holds the GIL,
         # and hang if one of them still has a tensor to free.
+        self.wait()
+        self._patient = None
         self.accelerator.free_memory()
         gc.collect()
         self.accelerator.end_training()

@@ -4,22 +4,24 @@ import json
 import logging
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from relufy.errors import UserError, check_version, first_line
+from relufy.errors import check_version, first_line
 from relufy.models.location import read_json_object
-from relufy.output import Output
+from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RUN, METRICS, SAVES, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
 log = logging.getLogger(__name__)
 
 
 def has_run(folder: Path) -> bool:
+    recover(folder)
     return RUN in Output(folder).written and (folder / RUN).exists()
 
 
@@ -27,14 +29,13 @@ def read_run(folder: Path) -> dict[str, Any]:
     """What decides the run's result. A setting that is newer than the run was at its default."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
-    return Settings.model_validate({}).identity() | {"lanes": 1} | stored
+    return Settings().identity() | {"lanes": 1} | stored
 
 
-def check_same_run(folder: Path, identity: dict[str, Any]) -> None:
-    stored = read_run(folder)
-    changes = [f"{key} was {stored.get(key)} and is {now}" for key, now in identity.items() if stored.get(key) != now]
-    if changes:
-        raise UserError(f"Cannot resume {folder}: {'; '.join(changes)}. Put it back, or choose another --out.")
+def first_loss(folder: Path) -> float | None:
+    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
+        return json.loads(file.readline())["loss"]
+    return None
 
 
 def newest_state(folder: Path) -> dict[str, Any] | None:

@@ -17,6 +17,7 @@ from relufy.measuring.loss import CHUNK_TOKENS
 from relufy.models.families import family_of
 from relufy.models.family import SITES, Family, capped
 from relufy.progress import Progress
+from relufy.runtime.decoder import finite
 from relufy.training.walk import Batch, enter, multiplying_in, visiting
 
 STEPS = 100
@@ -72,7 +73,7 @@ def sorted_sizes(values: torch.Tensor) -> torch.Tensor:
 @torch.enable_grad()
 def _at_head(head: nn.Module, cap: float, generator: torch.Generator, hidden: torch.Tensor) -> torch.Tensor:
     logits = capped(head(hidden.requires_grad_()).float(), cap)
-    drawn = torch.multinomial(logits.detach().softmax(-1).cpu(), 1, generator=generator)[:, 0]
+    drawn = torch.multinomial(finite(logits.detach()).softmax(-1).cpu(), 1, generator=generator)[:, 0]
     loss = nn.functional.cross_entropy(logits, drawn.to(logits.device), reduction="sum")
     return torch.autograd.grad(loss, hidden)[0].cpu()
 

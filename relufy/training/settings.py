@@ -1,52 +1,111 @@
-"""Fine-tuning's settings: the defaults, under a config, under --set, under the options."""
+"""The settings of a training run. config.py reads them from what the user wrote."""
 
+import json
 import math
-from collections.abc import Sequence
-from importlib.resources import files
-from pathlib import Path
-from typing import Annotated, Any, Literal
-
-import yaml
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+import operator
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from typing import Annotated, Any
 
 from relufy.counts import parse_count
-from relufy.errors import UserError
 
-Count = Annotated[int, BeforeValidator(parse_count)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+# Each setting is annotated with a parser, which returns its value or raises a ValueError that says what it takes.
+Parser = Callable[[Any], Any]
+_RELATIONS = {"above": operator.gt, "least": operator.ge, "below": operator.lt, "most": operator.le}
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+def _number(kind: type = float, **bounds: float) -> Parser:
+    def parse(value: Any) -> Any:
+        try:  # YAML reads 1e-3 as text.
+            number = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError, OverflowError):
+            number = math.nan
+        inside = math.isfinite(number) and all(_RELATIONS[word](number, bound) for word, bound in bounds.items())
+        if not inside or kind(number) != number:
+            limits = " and ".join(f"{'at ' * word.endswith('st')}{word} {bound}" for word, bound in bounds.items())
+            raise ValueError(f"Give a {'whole ' * (kind is int)}number, {limits}.")
+        return kind(number)
 
-    format_version: Literal[1] = 1
-    data: Names = Field(["refinedweb"], min_length=1)
-    text_column: str | None = None
-    tokens: Count = 10**6
-    seq_len: Count | None = None
-    batch_tokens: Count | None = None
-    lr: float | None = Field(None, gt=0)
-    lr_scale: float = Field(1.0, gt=0)
-    schedule: Literal["linear", "constant"] = "linear"
-    warmup: Share = 0.1
-    betas: tuple[Share, Share] = (0.9, 0.95)
-    weight_decay: float = Field(0.0, ge=0)
-    clip_norm: float = Field(1.0, gt=0)
-    distill: float = Field(0.0, ge=0, le=1)
-    match: float = Field(0.0, ge=0)
-    teacher: str | None = None
-    sparsity: Share | None = None
-    train: Literal["all", "blocks", "mlp"] = "all"
-    lora: bool = False
-    lora_rank: int = Field(16, ge=1)
-    seed: int = Field(0, ge=0, lt=2**32)
-    micro_batch_tokens: Count = 1024
-    gradient_checkpointing: bool = False
-    fsdp: bool = False
-    trackers: Names = []
-    save_every: int = Field(200, ge=1)
-    keep: int = Field(2, ge=1)
+    return parse
+
+
+def _one_of(*choices: Any) -> Parser:
+    def parse(value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"Give {' or '.join(map(str, choices))}.")
+        return value
+
+    return parse
+
+
+def _flag(value: Any) -> bool:
+    yes, no = ("true", "yes", "on", "y", "t", "1"), ("false", "no", "off", "n", "f", "0")
+    if isinstance(value, list | dict) or str(value).lower() not in yes + no:
+        raise ValueError("Give true or false.")
+    return str(value).lower() in yes
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("Give a name, in quotes if it looks like something else.")
+    return value
+
+
+def _names(value: Any) -> list[str]:
+    return [_name(each) for each in (value if isinstance(value, list) else [value])]
+
+
+def _sources(value: Any) -> list[str]:
+    if not (names := _names(value)):
+        raise ValueError("Give at least one source.")
+    return names
+
+
+def _count(value: Any) -> int:
+    return parse_count("a list" if isinstance(value, list | dict) else value)
+
+
+def _two_shares(value: Any) -> tuple[float, ...]:
+    if not isinstance(value, list) or len(value) != 2:
+        raise ValueError("Give two numbers, like [0.9, 0.95].")
+    return tuple(map(_share, value))
+
+
+_share, _positive, _whole = _number(least=0, below=1), _number(above=0), _number(int, least=1)
+
+
+@dataclass(frozen=True)
+class Settings:
+    format_version: Annotated[int, _one_of(1)] = 1
+    data: Annotated[list[str], _sources] = field(default_factory=lambda: ["refinedweb"])
+    text_column: Annotated[str | None, _name] = None
+    tokens: Annotated[int, _count] = 10**6
+    seq_len: Annotated[int | None, _count] = None
+    batch_tokens: Annotated[int | None, _count] = None
+    lr: Annotated[float | None, _positive] = None
+    lr_scale: Annotated[float, _positive] = 1.0
+    schedule: Annotated[str, _one_of("linear", "constant")] = "linear"
+    warmup: Annotated[float, _share] = 0.1
+    betas: Annotated[tuple[float, float], _two_shares] = (0.9, 0.95)
+    weight_decay: Annotated[float, _number(least=0)] = 0.0
+    clip_norm: Annotated[float, _positive] = 1.0
+    distill: Annotated[float, _number(least=0, most=1)] = 0.0
+    match: Annotated[float, _number(least=0)] = 0.0
+    teacher: Annotated[str | None, _name] = None
+    sparsity: Annotated[float | None, _share] = None
+    train: Annotated[str, _one_of("all", "blocks", "mlp")] = "all"
+    lora: Annotated[bool, _flag] = False
+    lora_rank: Annotated[int, _whole] = 16
+    seed: Annotated[int, _number(int, least=0, below=2**32)] = 0
+    micro_batch_tokens: Annotated[int, _count] = 1024
+    gradient_checkpointing: Annotated[bool, _flag] = False
+    fsdp: Annotated[bool, _flag] = False
+    trackers: Annotated[list[str], _names] = field(default_factory=list)
+    save_every: Annotated[int, _whole] = 200
+    keep: Annotated[int, _whole] = 2
+
+    def to_json(self) -> dict[str, Any]:
+        return json.loads(json.dumps(asdict(self)))
 
     @property
     def taught(self) -> bool:
@@ -60,8 +119,8 @@ class Settings(BaseModel):
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result. The rest may change when a run resumes."""
         free = {"format_version", "micro_batch_tokens", "gradient_checkpointing", "fsdp", "trackers", "save_every"}
-        # The teacher is known by its files, so it may move.
-        return self.model_dump(mode="json", exclude=free | {"keep", "teacher"})
+        # The teacher and the data are known by what their files hold, so they may move.
+        return {key: value for key, value in self.to_json().items() if key not in free | {"keep", "teacher", "data"}}
 
     def step_tokens(self, seq_len: int) -> int:
         """By default the batch grows with the root of the budget: 1,024 tokens for 64k, 700k for 30B."""
@@ -74,42 +133,3 @@ class Settings(BaseModel):
         if step < warmup:
             return (step + 1) / warmup
         return 1.0 if self.schedule == "constant" else (steps - step) / (steps - warmup)
-
-
-def load_settings(
-    config: str | None, assignments: Sequence[str], options: dict[str, Any], defaults: dict[str, Any] | None = None
-) -> Settings:
-    values = (defaults or {}) | (_read_config(config) if config else {})
-    for assignment in assignments:
-        key, equals, value = assignment.partition("=")
-        if not equals:
-            raise UserError(f"--set {assignment} has no value. Write it as KEY=VALUE.")
-        values[key.strip().replace("-", "_")] = _parse_yaml(value.encode(), f"--set {assignment}")
-    values |= {key: value for key, value in options.items() if value is not None}
-    try:
-        return Settings.model_validate(values)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        setting = fault["loc"][0]
-        if fault["type"] == "extra_forbidden":
-            raise UserError(f"There is no setting '{setting}'. Known: {', '.join(Settings.model_fields)}.") from None
-        reason = fault["msg"].removeprefix("Value error, ")
-        raise UserError(f"The setting {setting} cannot be {fault['input']!r}: {reason}") from None
-
-
-def _read_config(name: str) -> dict[str, Any]:
-    shipped = {file.name[:-5]: file for file in files("relufy.configs").iterdir() if file.name.endswith(".yaml")}
-    file = Path(name) if Path(name).is_file() else shipped.get(name)
-    if file is None:
-        raise UserError(f"--config {name} is neither a file nor a shipped config ({', '.join(sorted(shipped))}).")
-    values = _parse_yaml(file.read_bytes(), name)
-    if not isinstance(values, dict):
-        raise UserError(f"The config {name} is empty, or is not lines of `key: value`.")
-    return values
-
-
-def _parse_yaml(content: bytes, source: str) -> Any:
-    try:
-        return yaml.safe_load(content)
-    except yaml.YAMLError as error:
-        raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error

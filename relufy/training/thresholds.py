@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from relufy.data.windows import batches, count_tokens
+from relufy.errors import NotFinite
 from relufy.hardware import Compute
 from relufy.models.cost import site_weights
 from relufy.models.families import family_of
@@ -36,6 +37,8 @@ def find_thresholds(
     """A plan that skips `sparsity` of the blocks' weights. The model is left as it is."""
     family = family_of(model.config)
     curves = damage_curves(model, spread_windows(windows, WEIGHING_TOKENS), compute, progress)
+    if not curves.isfinite().all():
+        raise NotFinite("A gradient on this text")
     weights = torch.tensor([site_weights(family)[site] for site in SITES] * family.shape.layers, dtype=torch.float64)
     shares = allot(curves, weights, sparsity).view(-1, len(SITES))
     return _levels(model, windows, [dict(zip(SITES, each, strict=True)) for each in shares.tolist()], compute, progress)
@@ -63,6 +66,8 @@ def _levels(
     def hold(levels: list[float], share: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         if len(levels) == done:  # the site's other readers share the first one's level
             sizes = sorted_sizes(inputs[0].reshape(*ids.shape, -1)[:, 1:])
+            if not sizes[-1].isfinite():
+                raise NotFinite("An activation on this text")
             levels.append(sizes[int(share * len(sizes))].item() if share else 0.0)
         return thresholds.zero(levels[-1], reader, inputs)
 

@@ -54,3 +54,13 @@ def test_only_a_bare_swap_is_warned_of(cli, checkpoint, text_file, tmp_path):
 )
 def test_mistakes_are_named(cli, checkpoint, options, cause):
     assert cause in cli.error("run", checkpoint(), *options)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_a_prompt_file_in_another_encoding(cli, checkpoint, tmp_path, encoding):
+    (tmp_path / "prompt.txt").write_text("the café and then", encoding)
+    found, expected = (
+        cli("run", checkpoint(), *way)
+        for way in (["--prompt-file", tmp_path / "prompt.txt"], ["--prompt", "the café and then"])
+    )
+    assert found["token_ids"] == expected["token_ids"]

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tiny
+from jobs import metrics
 
 REPOSITORY, COMMIT = "tiiuae/falcon-refinedweb", "c0ffee" + "0" * 34
 CARD = b"---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: data/train-*\n---\n"
@@ -32,6 +33,7 @@ FILES = {
     "README.md": CARD,
     "data/train-00000-of-05534-b8fc5348cbe605a5.parquet": shard(0),
     "data/train-00001-of-05534-9bca3ce859516338.parquet": shard(1),
+    "rows.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in tiny.documents(200)).encode(),
 }
 ENTRIES = [{"type": "directory", "path": "data", "oid": COMMIT}]
 ENTRIES += [{"type": "file", "path": name, "size": len(content), "oid": COMMIT} for name, content in FILES.items()]
@@ -41,7 +43,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         api, files = f"/api/datasets/{REPOSITORY}", f"/datasets/{REPOSITORY}/resolve/"
-        if path.startswith(f"{api}/tree/"):
+        if path.startswith("/gated/"):
+            self.reply({}, 401, {"X-Error-Code": "GatedRepo"})
+        elif path.startswith(f"{api}/tree/"):
             folder = path.removeprefix(f"{api}/tree/").partition("/")[2]
             deep = "recursive=true" in self.path.lower()
             parents = [(entry, entry["path"].rpartition("/")[0]) for entry in ENTRIES]
@@ -52,7 +56,9 @@ class Hub(BaseHTTPRequestHandler):
             self.reply({}, 404, {"X-Error-Code": "EntryNotFound"})
         elif span := self.headers["Range"]:
             self.server.ranges_read.append(path)
-            if len(self.server.ranges_read) > 1:  # the first connection is dropped
+            if self.server.is_down():
+                self.reply({}, 501)  # The hub's client does not try this one again, so the test need not wait for it.
+            elif len(self.server.ranges_read) > 1:  # the first connection is dropped
                 start, stop = span.removeprefix("bytes=").split("-")
                 self.reply(FILES[name][int(start) : int(stop) + 1], 206)
         else:
@@ -81,24 +87,56 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub():
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.ranges_read = []
+        server.ranges_read, server.is_down = [], bool
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
-def test_refinedweb_streams_from_one_revision_and_trains_as_a_local_copy_does(cli, checkpoint, hub, tmp_path):
-    for name, content in FILES.items():
-        (tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "copy" / name).write_bytes(content)
-    command = ["finetune", str(checkpoint("llama", 1)), "--tokens", "10k"]
-    local = cli(*command, "--out", tmp_path / "local", "--data", tmp_path / "copy")
+# Small buffers make many requests, and short waits make a quick test.
+IMPATIENT = """
+from relufy.cli.main import main
+from relufy.data import hub, readers
+hub.PATIENCE_S, hub.PAUSE_S, readers.BUFFER_BYTES = 1, 0.05, 256
+main()
+"""
 
-    environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path / "home")}
+
+def online(hub, home, *command, program=("-m", "relufy.cli")):
+    environment = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(home / "home")}
     environment |= {"HF_HUB_OFFLINE": "0", "HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    streaming = [sys.executable, "-m", "relufy.cli", *command, "--out", tmp_path / "streamed", "--json"]
-    done = subprocess.run(streaming, env=os.environ | environment, stdout=subprocess.PIPE, check=True, timeout=300)
+    words = [sys.executable, *program, *map(str, command), "--json"]
+    return subprocess.run(words, env=os.environ | environment, capture_output=True, text=True, timeout=300)
 
-    streamed = json.loads(done.stdout)
+
+@pytest.mark.parametrize("data", ["refinedweb", f"hf://datasets/{REPOSITORY}/data/*.parquet"])
+def test_a_stream_keeps_to_one_revision_and_trains_as_a_local_copy_does(cli, checkpoint, hub, tmp_path, data):
+    for name in list(FILES)[:3]:
+        (tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "copy" / name).write_bytes(FILES[name])
+    command = ["finetune", checkpoint("llama", 1), "--tokens", "10k"]
+    local = cli(*command, "--out", tmp_path / "local", "--data", tmp_path / "copy")
+    streamed = json.loads(online(hub, tmp_path, *command, "--out", tmp_path / "streamed", "--data", data).stdout)
     assert streamed["tokens"] == local["tokens"] and streamed["loss"] == pytest.approx(local["loss"], rel=1e-5)
     assert len(set(hub.ranges_read)) == 2 and all(COMMIT in path for path in hub.ranges_read)
+
+
+def test_a_short_outage_is_waited_out_and_a_long_one_ends_in_a_save(cli, checkpoint, hub, tmp_path):
+    (tmp_path / "rows.jsonl").write_bytes(FILES["rows.jsonl"])
+    out, failures = tmp_path / "out", iter(range(3))
+    command = ["finetune", checkpoint("llama", 1), "--tokens", 2048, "--batch-tokens", 256, "--seq-len", 32, "--resume"]
+    streaming = [*command, "--out", out, "--data", f"hf://datasets/{REPOSITORY}/rows.jsonl"]
+    hub.is_down = lambda: (out / "metrics.jsonl").exists() and len(metrics(out, "step")) > 1
+    stopped = online(hub, tmp_path, *streaming, program=("-c", IMPATIENT))
+    assert stopped.returncode == 1 and "out of reach for 1 s" in stopped.stderr and "Traceback" not in stopped.stderr
+    assert f"saved at step {len(metrics(out, 'step'))}" in stopped.stderr and any(out.glob("checkpoints/*"))
+    hub.is_down = lambda: next(failures, None) is not None
+    resumed = online(hub, tmp_path, *streaming, program=("-c", IMPATIENT))
+    assert resumed.returncode == 0 and "Trying again" in resumed.stderr
+    cli(*command, "--out", tmp_path / "local", "--data", tmp_path / "rows.jsonl")
+    assert metrics(out, "loss") == pytest.approx(metrics(tmp_path / "local", "loss"), rel=1e-5)
+
+
+def test_a_gated_model_is_called_gated(hub, tmp_path):
+    refused = online(hub, tmp_path, "run", "gated/model", "--prompt", "a")
+    assert refused.returncode == 2 and "is a gated model" in refused.stderr and "HF_TOKEN" in refused.stderr

@@ -2,6 +2,7 @@ import json
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from itertools import chain
 
 import pytest
@@ -12,9 +13,11 @@ from hypothesis import strategies as st
 import relufy
 import tiny
 from relufy.data import readers
+from relufy.data import sampled as sampling
 from relufy.data.corpus import Corpus
-from relufy.data.shards import find_shards
-from relufy.data.windows import TokenStream, Windows
+from relufy.data.shards import find_source
+from relufy.data.stream import Encoder, TokenStream
+from relufy.data.windows import Windows
 from relufy.hardware import Compute
 from relufy.progress import silent
 
@@ -31,7 +34,9 @@ def folder(tmp_path_factory):
 
 
 def open_windows(names, length, tokenizer=PLAIN):
-    return Windows([TokenStream(find_shards(str(name)), tokenizer, None) for name in names], length)
+    return Windows(
+        [TokenStream(find_source(str(name)).shards, Encoder(tokenizer, tiny.VOCAB), None) for name in names], length
+    )
 
 
 def as_lists(windows):
@@ -57,6 +62,7 @@ def test_a_restored_position_continues_exactly(folder, length, first, bos):
         original.take(first)
         resumed.restore(json.loads(json.dumps(original.state())))
         assert as_lists(resumed.take(10**6)) == as_lists(original.take(10**6))
+        assert resumed.state() == original.state()
 
 
 @given(length=st.integers(3, 90))
@@ -75,9 +81,9 @@ def test_chat_rows_go_through_the_template(tmp_path):
     assert WITH_BOS.decode(window) == "<s>user: a cat\n</s>"
 
 
-def sampled(path, split="train", seed=0):
+def sampled(path, split="train", seed=0, dtype=None):
     corpus = Corpus(str(path), ["self"], None, None)
-    return torch.stack(corpus.read(split, 16 * tiny.CONTEXT, seed, Compute.choose(), silent))
+    return torch.stack(corpus.read(split, 16 * tiny.CONTEXT, seed, Compute.choose(dtype=dtype), silent))
 
 
 def test_self_text_follows_the_original_models_distribution(checkpoint):
@@ -116,7 +122,7 @@ def test_lanes_hold_each_document_once_and_batches_ignore_the_number_of_processe
     checkpoint, folder, lanes, count, length, batch
 ):
     corpus = Corpus(str(checkpoint()), [str(folder)], None, length)
-    sources = list(corpus.files.values())
+    sources = [source.shards for source in corpus.sources.values()]
     documents = "".join(PLAIN.decode(stream.window(10**6)) for stream in corpus.streams(sources, lanes))
     assert sorted(documents.split("</s>")[:-1]) == sorted(TEXTS)
 
@@ -131,7 +137,7 @@ def test_lanes_hold_each_document_once_and_batches_ignore_the_number_of_processe
         shares, states = zip(*pool.map(read, [Together(rank, shared, barrier) for rank in range(count)]), strict=True)
     alone, state = read()
     assert [sorted(chain(*each)) for each in zip(*shares, strict=True)] == list(map(sorted, alone))
-    assert list(states) == [state] * count
+    assert list(states) == [state] * count and sum(position[3] for position in state["positions"]) == len(TEXTS)
 
 
 def test_self_text_is_cached_and_differs_by_split_and_seed(checkpoint, monkeypatch):
@@ -146,3 +152,28 @@ def test_self_says_so_when_the_original_is_gone(cli, text_file, tmp_path):
     cli("convert", tiny.make_model(tmp_path / "in"), "--out", tmp_path / "out", "--no-repair", "--data", text_file)
     shutil.rmtree(tmp_path / "in")
     assert "samples from the original model" in cli.error("measure-sparsity", tmp_path / "out")
+
+
+def test_a_long_chat_is_tokenized_only_as_far_as_it_is_read(tmp_path, monkeypatch):
+    messages, tokenizer, seen = [{"role": "user", "content": "the cat " * 10**6}], tiny.make_tokenizer(), []
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": messages}))
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda text, **options: seen.append(len(text)) or encode(text, **options))
+    (window,) = open_windows([tmp_path], 90, tokenizer).take(90)
+    assert window.tolist() == encode("<s>user: " + "the cat " * 90)[:90] and sum(seen) < 2 * readers.PIECE_CHARS
+
+
+def test_self_text_is_sampled_again_for_another_dtype_or_a_damaged_file_but_not_on_another_day(tmp_path, monkeypatch):
+    class Later(datetime):
+        now = classmethod(lambda cls: cls(2099, 9, 9))
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    model, loads, load = tiny.make_model(tmp_path / "model"), [], sampling.load_model
+    (model / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE)
+    monkeypatch.setattr(sampling, "load_model", lambda *args, **options: loads.append(1) or load(*args, **options))
+    first = sampled(model)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Later)
+    assert torch.equal(sampled(model), first) and len(loads) == 1
+    next(tmp_path.rglob("*.npy")).write_bytes(b"")
+    assert torch.equal(sampled(model), first) and len(loads) == 2
+    assert not torch.equal(sampled(model, dtype="bf16"), first)

@@ -29,6 +29,7 @@ def test_the_figures_are_those_of_transformers_logits(cli, checkpoint, tmp_path,
     command = ["evaluate", paths[0], "--baseline", paths[1], "--data", tmp_path / "a.txt", "--tokens", 120]
     for backend, options in (("transformers", []), ("cpu", ["--backend", "cpu"])):
         found = cli(*command, "--seq-len", 40, *options)
+        assert found.pop("data")["documents"] == 1
         assert found.pop("backend") == backend and found == pytest.approx(expected, rel=1e-4)
 
 

@@ -32,7 +32,7 @@ def test_the_page_has_the_figures_fetches_nothing_and_keeps_names_as_text(
     data, report = shutil.copy(text_file, tmp_path / "<img src=x>.jsonl"), tmp_path / "my report.html"
     result = cli("measure-sparsity", model, "--data", data, "--tokens", 500, "--report", report)
     page = Page(report)
-    assert str(model) in page.text and str(data) in page.text and result["report"] == str(report)
+    assert model.name in page.text and data.name in page.text and result["report"] == str(report)
     assert not {"script", "img", "link"} & set(page.tags) and not {"src", "href"} & page.attributes
     assert page.tags.count("figure") == 2
     for share in (result["weights_read"], *result["layers"][1].values()):

@@ -34,8 +34,11 @@ def test_its_way_to_load_the_model_works(checkpoint, stage):
 
 def test_names_stay_text(checkpoint):
     history = history_of(load_config(str(checkpoint("llama", 1))))
-    assert ModelCard(model_card(replace(history, original="org/no"))).data.base_model == "org/no"
-    shown = MarkdownIt().render(ModelCard(model_card(replace(history, original="/a/`<b>*x*"))).text)
+    assert (
+        ModelCard(model_card(replace(history, original="org/no", original_fingerprint=None))).data.base_model
+        == "org/no"
+    )
+    shown = MarkdownIt().render(ModelCard(model_card(replace(history, original="`<b>*x*"))).text)
     assert "<code>`&lt;b&gt;*x*</code>" in shown
 
 

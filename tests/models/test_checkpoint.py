@@ -74,7 +74,7 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
         assert (generation.eos_token_id, generation.temperature) == ([1, 7], 0.6)
         assert "auto_map" not in (folder / "config.json").read_text() and not list(folder.glob("*.py"))
     block = AutoConfig.from_pretrained(tmp_path / "c").relufy
-    assert (block["format_version"], block["original"]) == (3, str(source))
+    assert (block["format_version"], block["original"]) == (4, "a")
     assert block["plan"] == [{"down": {"kind": "relu"}}] * 2
     assert [(step["step"], step["tokens"]) for step in block["steps"]] == [("convert", 512), ("finetune", 256)]
 
@@ -82,13 +82,17 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "unknown family 'mamba'. Known: falcon, gemma2, gemma3_text, gpt2"),
+        ({"model_type": "mamba"}, "unknown family 'mamba'. Known: falcon, gemma, gemma2, gemma3_text, gpt2"),
         ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
         ({"model_type": "llava", "vision_config": {"depth": 1}}, "multimodal"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "fancy"}, "unknown activation 'fancy'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 100}, "do not fit its config"),
+        ({"num_hidden_layers": 10**10}, "num_hidden_layers"),
+        ({"num_hidden_layers": 1}, "does not ask for, so it would run as another model: model.layers.1."),
+        ({"num_key_value_heads": 0}, "kv_heads"),
+        ({"pad_token_id": 331}, "pad_token_id 331"),
         ({"relufy": {"format_version": 99}}, "format version 99"),
         ({"relufy": {"format_version": 1}}, "damaged"),
         ({"relufy": {"format_version": 1, "plan": [{"o": {"kind": "new"}}], "original": "", "steps": []}}, "plan"),

@@ -112,7 +112,7 @@ def test_a_smaller_matrix_is_refused(cli, export, cut):
     assert "'down' of layer-000 does not fit" in cli.error("run", export, "--prompt", "a")
 
 
-@pytest.mark.parametrize(("weights", "factor"), [("fp16", 1e6), ("int8", 1e8), ("int8", torch.nan)])
+@pytest.mark.parametrize(("weights", "factor"), [("fp16", 1e6), ("int8", 1e8)])
 def test_weights_too_large_for_the_format_are_refused(cli, tmp_path, weights, factor):
     file = tiny.make_model(tmp_path / "in") / "model.safetensors"
     save_file({name: tensor * factor for name, tensor in load_file(file).items()}, file)

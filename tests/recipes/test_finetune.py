@@ -134,6 +134,10 @@ def test_too_little_data_is_said(cli, checkpoint, tmp_path):
     (tmp_path / "short.txt").write_text("#" * 39)
     shown = cli.raw("finetune", checkpoint("llama", 1), "--out", tmp_path / "out", "--data", tmp_path / "short.txt")
     assert shown.exit_code == 0 and "data ends after 40 tokens" in shown.stderr
+
+
+def test_progress_gives_the_loss_the_zeros_and_the_time_left(cli, twelve_steps, tmp_path):
+    shown = cli.raw(*twelve_steps, "--out", tmp_path)
     assert "loss" in shown.stderr and "zeros" in shown.stderr and "left" in shown.stderr
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import relufy
@@ -55,6 +55,10 @@ def test_generation_ends_with_a_warning_when_the_context_is_full(cli, checkpoint
         ([], "empty"),
         ([331], "331 is outside"),
         ([-1], "-1 is outside"),
+        (b"text", "flat list of token ids"),
+        ([[5, 6]], "flat list"),
+        ([5.0], "flat list"),
+        (None, "flat list"),
         ([5] * 97, "97 tokens, past the context of 96"),
     ],
 )
@@ -62,14 +66,6 @@ def test_bad_ids_never_reach_a_kernel(engine, prompt, cause):
     for call in (engine.logits, engine.stream):
         with pytest.raises(relufy.UserError, match=cause):
             call(prompt)
-
-
-def test_a_stream_whose_cache_was_taken_says_so(engine):
-    first = engine.stream([5], ignore_eos=True)
-    next(first)
-    engine.generate([6], 2)
-    with pytest.raises(relufy.UserError, match="another text"):
-        next(first)
 
 
 def test_ids_need_no_tokenizer(cli, tmp_path):
@@ -113,3 +109,73 @@ def test_streamed_text_keeps_the_spaces_of_sentencepiece():
 def test_a_prompt_gets_exactly_one_bos(prompt, chat):
     ids = encode_prompt(tiny.make_tokenizer(bos=True), prompt, chat, 96)
     assert TOKENIZER.decode(ids) == ("<s>user: a cat\nassistant:" if chat else "<s>a cat")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([5], {"chat": True}, "chat=True takes"),
+        ("a\ud83d", {}, "Character 2"),
+        ("a\ud83d", {"chat": True}, "Character 2"),
+        ("a", {"seed": 2**64}, "seed is"),
+        ("a", {"max_new_tokens": 2.5}, "max_new_tokens is 2.5"),
+        ("a", {"top_k": 1.5}, "top-k"),
+        ("a", {"temperature": "1"}, "temperature"),
+        ("a", {"repetition_penalty": 0}, "repetition penalty"),
+    ],
+    ids=ascii,
+)
+def test_bad_options_are_named(engine, prompt, options, cause):
+    with pytest.raises(relufy.UserError, match=cause):
+        engine.generate(prompt, **options)
+
+
+@pytest.mark.parametrize("option", ["threads", "max_context", "lazy"])
+@pytest.mark.parametrize("value", [-1, 1.5])
+def test_bad_options_of_loading_are_named(checkpoint, option, value):
+    with pytest.raises(relufy.UserError, match=f"{option.replace('_', '-')} is {value}"):
+        relufy.Engine.load(checkpoint(), **{option: value})
+
+
+@pytest.mark.parametrize("template", ["$A </s>", "</s> <s> $A", "</s> $A"])
+def test_a_raw_prompt_gets_what_the_tokenizer_adds(template):
+    tokenizer, specials = tiny.make_tokenizer(), [("<s>", 0), ("</s>", 1)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
+    assert encode_prompt(tokenizer, "a</s>cat", False, 96) == tokenizer("a</s>cat").input_ids
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda plain: {"repetition_penalty": 3.0},
+        lambda plain: {"no_repeat_ngram_size": 1},
+        lambda plain: {"bad_words_ids": [plain[1:3]], "begin_suppress_tokens": [7]},
+        lambda plain: {"sequence_bias": [[[plain[0]], -50.0]], "forced_eos_token_id": 1},
+        lambda plain: {"eos_token_id": plain[2], "min_new_tokens": 9},
+        lambda plain: {"suppress_tokens": plain[:4]},
+    ],
+)
+def test_the_generation_config_applies_as_in_transformers(cli, tmp_path, settings):
+    model, ids = tiny.make_model(tmp_path / "model", vocab_size=290), [5, 6, 7]
+    plain = relufy.Engine.load(model).generate(ids, 30)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | settings(plain)))
+    expected = AutoModelForCausalLM.from_pretrained(model).generate(torch.tensor([ids]), max_new_tokens=30)[0, 3:]
+    assert relufy.Engine.load(model).generate(ids, 30) == expected.tolist() != plain
+
+
+def test_an_export_keeps_the_penalty_and_tells_of_what_it_cannot_apply(cli, checkpoint, tmp_path):
+    model, out = shutil.copytree(checkpoint(), tmp_path / "model"), tmp_path / "out"
+    (model / "generation_config.json").write_text('{"repetition_penalty": 3, "num_beams": 4}')
+    cli("export", model, "--out", out)
+    shown, run = cli.raw("run", out, "--prompt", "a", "--json"), ["run", out, "--prompt", "a", "--repetition-penalty"]
+    assert json.loads(shown.stdout)["token_ids"] == cli(*run, 3)["token_ids"] != cli(*run, 1)["token_ids"]
+    assert "does not implement num_beams" in shown.stderr
+
+
+def test_ids_past_a_hole_in_the_vocabulary_can_be_chosen(tmp_path):
+    model, core = (
+        tiny.make_model(tmp_path, tokenizer=False),
+        Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 300}, "a")),
+    )
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(model)
+    assert relufy.Engine.load(model)._manifest.usable_ids == 301

@@ -11,9 +11,9 @@ import relufy
 import tiny
 
 
-@pytest.fixture(params=["v1", "v2", "v3"])
+@pytest.fixture(params=["v1", "v2", "v3", "v6"])
 def stored(request):
-    """The model of version 1 is at stage 2. The others have thresholds, which in version 3 spare the first token."""
+    """The model of version 1 is at stage 2. The others have thresholds, which from version 3 spare the first token."""
     folder = Path(__file__).parent / request.param
     return folder, json.loads((folder / "expected.json").read_text())
 
@@ -79,3 +79,21 @@ def test_exports_with_the_flags_of_version_5_give_the_logits_that_transformers_g
     expected = json.loads((folder / "expected.json").read_text())
     found = relufy.Engine.load(folder / family, backend=backend).logits(expected["ids"])[-1]
     tiny.assert_near(found, torch.tensor(expected["logits"][family]), share=0.003)  # OPT's embeddings are rounded anew
+
+
+def test_an_export_of_version_6_applies_its_penalty_and_finds_its_original(cli):
+    folder = Path(__file__).parent / "v6"
+    expected = json.loads((folder / "expected.json").read_text())
+    assert relufy.Engine.load(folder / "export").generate(expected["ids"][:4], 20) == expected["continuation"]
+    assert cli("evaluate", folder / "export", "--tokens", 64)["data"]["sampled"]
+
+
+def test_a_run_of_version_2_keeps_its_files_though_its_folder_now_gives_more(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v3", tmp_path / "copy"))
+    Path("data").mkdir()
+    Path("text.txt").rename("data/text.txt")
+    for name in "a.md", "_b.txt":
+        Path("data", name).write_text("the dog " * 99)
+    Path("run/run.json").write_text(json.dumps(json.loads(Path("run/run.json").read_text()) | {"data": ["data"]}))
+    result = cli("finetune", "checkpoint", "--out", "run", "--config", "config.yaml", "--data", "data", "--resume")
+    assert result["loss"] == pytest.approx(json.loads(Path("expected.json").read_text())["last_loss"], rel=1e-4)

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 
 from relufy import UserError
 from relufy.counts import parse_count
-from relufy.training.settings import Settings, load_settings
+from relufy.training.config import load_settings
+from relufy.training.settings import Settings
 
 
 @given(st.integers(2, 10**6), st.sampled_from([("", 1), ("k", 10**3), ("K", 10**3), ("M", 10**6), ("B", 10**9)]))
@@ -40,8 +41,17 @@ def test_options_beat_set_which_beats_the_config(tmp_path):
         (None, "lr", "KEY=VALUE"),
         (None, "tokens=many", "500k"),
         (None, "data=[a", "not valid YAML"),
+        (None, "keep=1.5", "whole number, at least 1"),
+        (None, "seed=18446744073709551616", "below 4294967296"),
+        (None, "lora=maybe", "true or false"),
+        (None, "tokens=null", "tokens cannot be None"),
+        (None, "betas=[0.9, 1]", "below 1"),
+        (None, "data=[]", "at least one"),
+        (None, "data=" + "[" * 5000, "nested too deeply"),
+        (None, "lr=!!float x", "not valid YAML"),
         ("fast", "lr=1", "paper-stage1, paper-stage2"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_bad_settings_are_named(config, assignment, cause):
     with pytest.raises(UserError, match=cause):
@@ -53,5 +63,18 @@ def test_the_rate_warms_up_and_decays():
 
 
 def test_the_batch_follows_the_budget():
-    assert [Settings(tokens=tokens).step_tokens(512) for tokens in (100, "64k", "1M")] == [100, 1024, 4096]
-    assert Settings(tokens=300, batch_tokens="4M").step_tokens(512) == 300
+    assert [Settings(tokens=tokens).step_tokens(512) for tokens in (100, 64_000, 10**6)] == [100, 1024, 4096]
+    assert Settings(tokens=300, batch_tokens=4 * 10**6).step_tokens(512) == 300
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+def test_a_config_is_read_as_it_was_typed(tmp_path, encoding):
+    (tmp_path / "a.yaml").write_text("data: [2024-13-45, 2024-01-31, café.txt]\nlr: null\nlora: yes\n", encoding)
+    settings = load_settings(str(tmp_path / "a.yaml"), [], {})
+    assert (settings.data, settings.lr, settings.lora) == (["2024-13-45", "2024-01-31", "café.txt"], None, True)
+
+
+def test_a_setting_given_twice_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("data: a.txt\nlr: 0.1\ndata: b.txt\n")
+    with pytest.raises(UserError, match="line 3 sets 'data' a second time"):
+        load_settings(str(tmp_path / "a.yaml"), [], {})

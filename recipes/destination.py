@@ -1,0 +1,23 @@
+"""A job's --out, which may hold nothing that the job reads."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from relufy.models.checkpoint import load_config
+from relufy.models.history import history_of
+from relufy.models.location import base_of
+from relufy.models.originals import originals_within
+from relufy.output import Inputs, Output, open_output
+
+
+def inputs_of(name: str, data: Sequence[str], out: Path, teacher: str | None = None) -> Inputs:
+    inputs = [("input model", name), ("base model", base_of(name))]
+    inputs += [("teacher", teacher), ("teacher's base model", base_of(teacher))] if teacher else []
+    inputs += [("original model", each) for each in originals_within(out, history_of(load_config(name)), name)]
+    return inputs + [("data", os.path.expanduser(each)) for each in data if each != "self"]
+
+
+def open_destination(out: Path, name: str, data: Sequence[str], overwrite: bool) -> AbstractContextManager[Output]:
+    return open_output(out, inputs_of(name, data, out), overwrite=overwrite)

@@ -1,0 +1,142 @@
+"""Finding the text or the chat in each row of a file."""
+
+import ast
+import json
+import math
+import reprlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from relufy.errors import UserError
+from relufy.models.chat_template import Messages
+
+TEXT_COLUMNS = ("content", "text", "messages")
+ROWS_TO_FIND_A_COLUMN = 10_000
+Row = tuple[str, Any]  # Its place, like "line 3", and its value.
+# Tells the user something about a file: a remark that other files may share, and the details.
+Note = Callable[[str, str], None]
+
+
+class Chat(NamedTuple):
+    messages: Messages
+    tools: list[Any] | None = None
+
+
+def documents(rows: Iterable[Row], wanted: str | None, note: Note) -> Iterator[str | Chat | None]:
+    """Yield each row's document, or None if it is blank.
+
+    A row may leave the column out, as writers do for nulls. But if it then fills a column that no row with text fills,
+    it is a document of another kind, and an error.
+    """
+    found, names, usual, unusual = False, dict[str, None](), set[str](), dict[str, Row]()
+    for count, (place, row) in enumerate(rows):
+        row = row if isinstance(row, dict) else {wanted or "text": row}
+        columns, filled = text_columns(row, wanted), {name for name, value in row.items() if _holds_text(value)}
+        if columns:
+            found, usual = True, usual | filled
+        elif not wanted:
+            unusual = dict.fromkeys(filled, (place, row)) | unusual
+        if not found:
+            names |= dict.fromkeys(row)
+            if count >= ROWS_TO_FIND_A_COLUMN:
+                break
+        elif unusual := {name: each for name, each in unusual.items() if name not in usual}:
+            place, row = next(iter(unusual.values()))
+            raise UserError(
+                f"{place} has no column {_sought(wanted)}, only {_listed(row)}. "
+                "Give every row one of them, or name a column with --text-column to skip the rows without it"
+            )
+        if column := next((name for name in columns if not _is_blank(row[name])), None):
+            yield _document(row, column, place, note)
+        else:
+            if found:
+                note("has rows with no text, which are skipped", f"first {place}, with the columns {_listed(row)}")
+            yield None
+    if names and not found:
+        raise UserError(f"it has no column {_sought(wanted)}, only {_listed(names)}. Name one with --text-column")
+
+
+def text_columns(names: Iterable[str], wanted: str | None) -> list[str]:
+    """Return those that may hold the text, best first. Letter case and spaces around a name do not count."""
+    if wanted in (names := list(names)):
+        return [wanted]
+    sought = [wanted.strip().lower()] if wanted else TEXT_COLUMNS
+    return [name for each in sought for name in names if name.strip().lower() == each]
+
+
+def is_chat(value: Any) -> bool:
+    return bool(value) and isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)
+
+
+def _document(row: dict[str, Any], column: str, place: str, note: Note) -> str | Chat:
+    value, name = row[column], column.strip().lower()
+    if isinstance(value, str) and name not in ("content", "text") and value.lstrip().startswith("["):
+        parsed = _parsed(value)
+        if name == "messages" and not is_chat(parsed):
+            raise UserError(f"{place} has messages as a string that is not a JSON list of turns with a role each")
+        value = parsed if is_chat(parsed) else value
+    if isinstance(value, str):
+        return _mended(value, place, note)
+    if not is_chat(value):
+        raise UserError(
+            f"in {place}, the column holds {reprlib.repr(value)}, not text or chat messages. "
+            "Name another with --text-column"
+        )
+    tools = _parsed(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
+    messages = [_message(turn, place) for turn in _mended(value, place, note)]
+    return Chat(messages, _mended(tools, place, note) if tools and isinstance(tools, list) else None)
+
+
+def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
+    """Return a turn as chat templates expect it: with its content as one string, and calls' arguments as objects."""
+    content, calls = turn.get("content", ""), turn.get("tool_calls")
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        content = "".join(str(part["text"]) for part in content)
+    if not isinstance(content, str) or not isinstance(turn.get("role"), str):
+        raise UserError(f"{place} has a message that is not a role with text: {reprlib.repr(turn)}")
+    if not content and (others := [key for key in ("text", "value", "message", "parts") if turn.get(key)]):
+        raise UserError(f"{place} has a message with '{others[0]}' and no 'content'. Rename that key")
+    for call in calls if isinstance(calls, list) else ():
+        function = call.get("function", call) if isinstance(call, dict) else None
+        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+            function["arguments"] = parsed if isinstance(parsed := _parsed(arguments), dict) else arguments
+    return turn | {"content": content}
+
+
+def _mended(value: Any, place: str, note: Note) -> Any:
+    """Return a copy without half emoji, which tokenizers reject, and without the nulls that tables fill gaps with."""
+    if isinstance(value, dict):
+        return {key: _mended(each, place, note) for key, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [_mended(each, place, note) for each in value]
+    if isinstance(value, str) and not value.isascii() and (whole := value.encode(errors="replace").decode()) != value:
+        note("has half of an emoji, which is read as '?'", f"first in {place}")
+        return whole
+    return value
+
+
+def _parsed(text: str) -> Any:
+    """Return the value of JSON, or of the Python literal that pandas writes into a CSV, or None."""
+    for parse in json.loads, ast.literal_eval:
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text)  # type: ignore[operator]
+    return None
+
+
+def _is_blank(value: Any) -> bool:
+    if isinstance(value, float):
+        return math.isnan(value)  # pandas writes a null so.
+    return value is None or value == [] or (isinstance(value, str) and (not value or value.isspace()))
+
+
+def _holds_text(value: Any) -> bool:
+    return isinstance(value, str | list | dict) and not _is_blank(value)
+
+
+def _sought(wanted: str | None) -> str:
+    return " or ".join(f"'{name}'" for name in ([wanted] if wanted else TEXT_COLUMNS))
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(names)[:200]

@@ -1,0 +1,106 @@
+"""Data on the hub: finding its files at one revision, and reading them through an outage."""
+
+import io
+import logging
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from relufy.errors import JobStopped, UserError, first_line
+
+PATIENCE_S, PAUSE_S = 120, 5
+log = logging.getLogger(__name__)
+
+
+def train_split(repository: str) -> list[str]:
+    from datasets import load_dataset_builder
+
+    try:
+        splits = load_dataset_builder(repository).config.data_files
+    except Exception as error:  # datasets passes on the errors of the hub's client and its HTTP library
+        raise _unreadable(repository, error) from error
+    if "train" not in splits:
+        raise UserError(
+            f"The data set {repository} has no train split, only {', '.join(splits)}. "
+            f"Name its files, like hf://datasets/{repository}/*.parquet."
+        )
+    return list(splits["train"])
+
+
+def matching_files(address: str) -> list[str]:
+    """Return the files that an hf:// file, folder or glob names, each pinned to the commit that it has now."""
+    from huggingface_hub import HfApi
+
+    try:
+        place = _file_system().resolve_path(address)
+        commit = HfApi().repo_info(place.repo_id, repo_type=place.repo_type, revision=place.revision).sha
+        pinned = f"{place.root.partition('@')[0]}@{commit}/{place.path_in_repo}".rstrip("/")
+        found = _file_system().glob(pinned, detail=True)
+        for folder in [name for name, details in found.items() if details["type"] == "directory"]:
+            found |= _file_system().find(folder, detail=True)
+    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        raise _unreadable(address, error) from error
+    return sorted(f"hf://{name}" for name, details in found.items() if details["type"] == "file")
+
+
+def total_bytes(addresses: Iterable[str]) -> int:
+    """Listing the folders takes a request for many files at a time."""
+    names = {address.removeprefix("hf://") for address in addresses}
+    folders = {name.rpartition("/")[0] for name in names}
+    entries = (entry for folder in folders for entry in _patiently(_file_system().ls, folder))
+    return sum(entry["size"] for entry in entries if entry["name"] in names)
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, address: str) -> None:
+        self._address, self._position, self._size = address, 0, _patiently(_file_system().size, address)
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        start, end = self._position, min(self._position + len(buffer), self._size)
+        content = _patiently(_file_system().cat_file, self._address, start=start, end=end) if start < end else b""
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def _patiently(request: Callable[..., Any], address: str, **options: Any) -> Any:
+    """The hub's client gives up after some 20 seconds, which is short beside a run of days."""
+    started, warned = time.monotonic(), False
+    while True:
+        try:
+            return request(address, **options)
+        except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+            if status in (401, 403, 404):
+                raise UserError(f"The hub refuses {address}: {' '.join(str(error).split())}") from error
+            if time.monotonic() - started > PATIENCE_S:
+                raise JobStopped(
+                    f"{address} has been out of reach for {PATIENCE_S} s ({first_line(error)})."
+                ) from error
+            if not warned:
+                log.warning(f"{address} is out of reach ({first_line(error)}). Trying again, for up to {PATIENCE_S} s.")
+            warned = True
+            time.sleep(PAUSE_S)
+
+
+def _file_system() -> Any:
+    from huggingface_hub import HfFileSystem
+
+    return HfFileSystem()  # fsspec keeps one instance, with its listings.
+
+
+def _unreadable(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"--data {name} is not a file here, and cannot be read from the hub ({' '.join(str(error).split())[:400]}). "
+        "Give local files, or use --data self."
+    )

@@ -1,0 +1,125 @@
+"""The token ids of a list of files, from a position that can be saved."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from relufy.data.documents import Chat
+from relufy.data.readers import Piece, read_pieces, split_text
+from relufy.data.shards import Shard
+from relufy.errors import UserError
+from relufy.models.chat_template import DATA_DATE, ChatTemplate
+from relufy.models.tokenizer import leading_token
+
+
+@dataclass
+class Position:
+    shard: int = 0
+    piece: int = 0  # Blank rows are not numbered.
+    token: int = 0
+    documents: int = 0  # How many were begun so far.
+    blank_rows: int = 0
+
+
+class Encoder:
+    """Turns pieces into ids for a model with `vocab` embeddings, with BOS and EOS around each document."""
+
+    def __init__(self, tokenizer: Any, vocab: int) -> None:
+        self._tokenizer, self._vocab = tokenizer, vocab
+        self.bos = None if tokenizer is None else leading_token(tokenizer)
+
+    def ids(self, piece: Piece, starts_document: bool) -> Iterator[int]:
+        """A long chat is tokenized only as far as it is read."""
+        encode: Callable[[str], list[int]] = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        parts: Any = [piece]
+        if isinstance(piece.content, Chat):
+            text, encode = self._template.prepare(piece.content.messages, open_reply=False, tools=piece.content.tools)
+            parts = split_text(text)
+        eos = self._tokenizer.eos_token_id
+        for index, part in enumerate(parts):
+            ids = encode(part.content)
+            needs_bos = starts_document and not index and self.bos not in (None, eos, *ids[:1])
+            yield from self._known([self.bos, *ids] if needs_bos and self.bos is not None else ids)
+        yield from self._known([eos] if piece.ends_document and eos is not None else [])
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer, DATA_DATE)
+
+    def _known(self, ids: list[int]) -> list[int]:
+        if (highest := max(ids, default=0)) >= self._vocab:
+            raise UserError(
+                f"It has the token {self._tokenizer.convert_ids_to_tokens(highest)!r}, whose id {highest} is outside "
+                f"the model's vocabulary of {self._vocab}. Take it out of the data, or resize the model's embeddings."
+            )
+        return ids
+
+
+class TokenStream:
+    """`part` (k, n) takes every nth piece of each file, from the kth. `note` is told of a file, as a `Note` is."""
+
+    def __init__(
+        self,
+        shards: list[Shard],
+        encoder: Encoder,
+        column: str | None,
+        part: tuple[int, int] = (0, 1),
+        note: Callable[[str, str, str], None] = lambda *_: None,
+    ) -> None:
+        self.shards, self._encoder, self._column, self._part, self._note = shards, encoder, column, part, note
+        self.seek(Position())
+
+    def seek(self, position: Position) -> None:
+        self.position, self._ids = replace(position), self._ids_from(position)
+
+    def window(self, length: int) -> list[int]:
+        """The next `length` ids, or all that are left. Exactly one BOS leads them if the model expects it."""
+        ids, bos = list(islice(self._ids, 1)), self._encoder.bos
+        if ids and bos is not None and ids[0] != bos:
+            ids.insert(0, bos)
+        return [*ids, *islice(self._ids, length - len(ids))]
+
+    def _ids_from(self, start: Position) -> Iterator[int]:
+        position = self.position
+        for index, shard in islice(enumerate(self.shards), start.shard, None):
+            piece, token = (start.piece, start.token) if index == start.shard else (0, 0)
+            pieces = self._samples(shard, token) if shard.extension == "npy" else self._pieces(shard, piece, token)
+            for number, ids in pieces:
+                position.shard, position.piece = index, number
+                skipped = position.token = token if number == piece else 0
+                for each in islice(ids, skipped, None):
+                    position.token += 1
+                    yield each
+
+    def _pieces(self, shard: Shard, first: int, token: int) -> Iterator[tuple[int, Iterator[int]]]:
+        """Yield the number and the ids of each piece from the `first`, of which `token` ids were read before."""
+        (part, parts), number, starts = self._part, 0, True
+        for piece in read_pieces(shard, self._column, partial(self._note, shard.address)):
+            unread = number > first or (number == first and not token)
+            if piece.content is None:
+                self.position.blank_rows += unread and not part
+                continue
+            if number % parts == part and number >= first:
+                self.position.documents += unread and starts
+                yield number, self._encoded(shard, piece, starts)
+            number, starts = number + 1, piece.ends_document
+
+    def _encoded(self, shard: Shard, piece: Piece, starts: bool) -> Iterator[int]:
+        try:
+            yield from self._encoder.ids(piece, starts)
+        except UserError as error:
+            raise UserError(f"Cannot use {shard.address}. {error}") from error
+
+    def _samples(self, shard: Shard, token: int) -> Iterator[tuple[int, Iterator[int]]]:
+        """A file of sampled text is one piece, with a document in each row."""
+
+        def ids() -> Iterator[int]:
+            for index, row in enumerate(np.array_split(np.load(shard.address), self._part[1])[self._part[0]]):
+                self.position.documents += index * len(row) >= token
+                yield from row.tolist()
+
+        yield 0, ids()

@@ -1,0 +1,42 @@
+"""Telling one model from another by what its files hold."""
+
+import hashlib
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+
+from relufy.errors import UserError
+from relufy.models.location import adapter_path, base_of, config_path, read_json_object, weight_files
+
+
+def digest(*values: object) -> str:
+    """Return a short hash of values that JSON can hold."""
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:15]
+
+
+def fingerprint(name: str) -> str:
+    """Return a hash of a folder's config, weights and adapter. A hub model is known by its commit."""
+    config, adapter = config_path(name), adapter_path(name)
+    parts = [_of_files(config, weight_files(config)) if os.path.exists(base_of(name)) else config.parent.name]
+    if adapter:
+        weights = sorted(adapter.parent.glob("adapter_model.*"))
+        parts.append(_of_files(adapter, weights) if os.path.exists(name) else adapter.parent.name)
+    return digest(*parts)
+
+
+def _of_files(config: Path, weights: list[Path]) -> str:
+    try:
+        stamps = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, weights)]
+    except FileNotFoundError as error:
+        raise UserError(f"{error.filename} is missing. Copy or download the model again.") from error
+    with ThreadPoolExecutor(4) as pool:
+        return digest(read_json_object(config), *pool.map(_of_bytes, map(Path.resolve, weights), stamps))
+
+
+@cache
+def _of_bytes(path: Path, stamp: tuple[int, ...]) -> str:
+    """The `stamp` changes when the file does, so that a process hashes each file once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
