@@ -116,7 +116,7 @@ def read_prompt(prompt: str | None, file: Path | None) -> str:
         raise UserError("Give --prompt or --prompt-file, not both.")
     if prompt is None and file is None and sys.stdin.isatty():
         raise UserError("There is no prompt. Give --prompt or --prompt-file, or pipe text in.")
-    text = (_read(file) if prompt is None else prompt.removeprefix("\ufeff")).replace("\r\n", "\n")
+    text = (_read(file) if prompt is None else prompt.removeprefix("\ufeff")).replace("\r\n", "\n").replace("\r", "\n")
     if not text:
         raise UserError(f"{file or 'The prompt'} is empty. Give some text to continue.")
     return text

@@ -101,7 +101,7 @@ def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
             function["arguments"] = parsed if isinstance(parsed := _parsed(arguments), dict) else arguments
-    return turn | {"content": content}
+    return turn | {"role": turn["role"].strip().lower(), "content": content}
 
 
 def _mended(value: Any, place: str, note: Note) -> Any:

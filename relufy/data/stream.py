@@ -38,6 +38,7 @@ class Encoder:
         parts: Any = [piece]
         if isinstance(piece.content, Chat):
             text, encode = self._template.prepare(piece.content.messages, open_reply=False, tools=piece.content.tools)
+            _check_shown(piece.content, text)
             parts = split_text(text)
         eos = self._tokenizer.eos_token_id
         for index, part in enumerate(parts):
@@ -57,6 +58,14 @@ class Encoder:
                 f"the model's vocabulary of {self._vocab}. Take it out of the data, or resize the model's embeddings."
             )
         return ids
+
+
+def _check_shown(chat: Chat, text: str) -> None:
+    """Many templates pass over a role that they do not know."""
+    for turn in chat.messages:
+        start = turn["content"].strip()[:40].partition("\n")[0].strip()
+        if turn["role"] not in ("user", "assistant", "tool", "ipython") and start not in text:
+            raise UserError(f"The model's chat template drops messages of the role '{turn['role']}'. Rename that role.")
 
 
 class TokenStream:

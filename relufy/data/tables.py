@@ -47,6 +47,8 @@ def csv_rows(text: IO[str], wanted: str | None, tabs: bool, note: Note) -> Itera
     if title := [line.strip() for line in start[:above] if line.strip(',;"\t\n ') and not _declared(line)]:
         note("has a title above its header, which is left out", repr(" ".join(title)[:80]))
     quoted = delimiter != "\t" or _quotes_as_csv(start[above:])
+    if not any(delimiter in line for line in start[above : above + 1]):
+        delimiter = "\x1f"  # A lone column has nothing to separate, so a comma in it need not be quoted.
     reader = csv.reader(
         chain(start[above:], text),
         delimiter=delimiter,

@@ -83,3 +83,10 @@ def test_no_escape_byte_or_password_reaches_the_terminal(cli, checkpoint, text_f
     (tmp_path / "\x1b[2J.pdf").touch()
     assert "\\x1b[2J.pdf" in measure(cli, checkpoint(), tmp_path, tokens=8)[1]
     assert "secret" not in cli.error("evaluate", checkpoint(), "--data", "https://me:secret@127.0.0.1/a.txt")
+
+
+def test_a_role_that_the_template_drops_is_named(cli, tmp_path):
+    template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
+    (tiny.make_model(tmp_path / "model") / "chat_template.jinja").write_text(template)
+    (tmp_path / "a.jsonl").write_text('[{"role": "human", "content": "a cat"}, {"role": "assistant", "content": "a"}]')
+    assert "role 'human'" in cli.error("evaluate", tmp_path / "model", "--data", tmp_path / "a.jsonl")

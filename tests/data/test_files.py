@@ -88,7 +88,7 @@ def test_files_as_people_save_them(tmp_path, extension):
         ("a.jsonl", b'[{"role": "user", "value": "a"}]', "'value' and no 'content'"),
         ("a.jsonl.zst", pa.compress(encoded("jsonl"), "zstd", True)[:-9], "cut off"),
         ("a.csv", b'text\n"cut o', "cut off"),
-        ("a.csv", b"text\nwell, now\n", "line 2 has more fields"),
+        ("a.csv", b"id,text\n1,well, now\n", "line 2 has more fields"),
         ("a.jsonl", b'{"text": 5}', "holds 5, not text"),
         ("a.jsonl", encoded("jsonl")[:-9], "line 4 is cut off"),
         ("a.json", encoded("json")[:-9], "cut off"),
@@ -109,7 +109,9 @@ def test_a_spreadsheets_other_separators(tmp_path, separator):
     assert read(tmp_path / "a.csv", f"id{separator}text\n1{separator}well, now\n".encode()) == ["well, now"]
 
 
-@pytest.mark.parametrize("content", [b"sep=;\r\nid;text\r\n1;well, now\r\n", b'id, text\n1, "well, now"\n'])
+@pytest.mark.parametrize(
+    "content", [b"sep=;\r\nid;text\r\n1;well, now\r\n", b'id, text\n1, "well, now"\n', b"text\nwell, now\n"]
+)
 def test_a_declared_separator_and_a_typed_one(tmp_path, content):
     assert read(tmp_path / "a.csv", content) == ["well, now"]
 
@@ -184,6 +186,7 @@ def test_a_row_may_leave_out_its_null_text(tmp_path):
     [
         ("jsonl", CHAT),
         ("jsonl", {"messages": json.dumps(CHAT)}),
+        ("jsonl", [turn | {"role": turn["role"].title()} for turn in CHAT]),
         ("csv", {"messages": str(CHAT)}),
         ("jsonl", {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]}),
     ],
