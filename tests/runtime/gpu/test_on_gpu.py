@@ -1,84 +1,246 @@
-"""What only a GPU can show. scripts/gpu_check.sh runs these."""
+"""Every command with --device cuda: on the real GPU from scripts/gpu_check.sh, and otherwise on a pretended one."""
+
+from concurrent.futures import Future
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import relufy
 import tiny
-from relufy.training import repair
+from pretend_gpu import using_gpu
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(tiny.TRITON_DEVICE.type != "cuda", reason="needs a GPU")]
-CUDA = ["--device", "cuda", "--dtype", "float32"]
-
-
-@pytest.mark.parametrize("stage", [1, 2])
-def test_many_programs_give_the_same_bits_on_every_run(cli, tmp_path, stage):
-    """A race between programs would show as a change."""
-    sizes = {"hidden_size": 1536, "intermediate_size": 4000, "max_position_embeddings": 1024, "initializer_range": 0.03}
-    cli(
-        "convert", tiny.make_model(tmp_path / "in", **sizes), "--out", tmp_path / "out", "--stage", stage, "--no-repair"
-    )
-    engine, ids = relufy.Engine.load(tmp_path / "out"), tiny.token_ids(700)
-    first = engine.logits(ids)
-    assert engine.backend == "triton" and all(torch.equal(engine.logits(ids), first) for _ in range(5))
-    tiny.assert_near(first, tiny.logits_of(relufy.load_model(tmp_path / "out"), ids), 1e-3)
+pytest.importorskip("triton")
+pytestmark = pytest.mark.gpu
+REAL = tiny.TRITON_DEVICE.type == "cuda"
+FP32 = ["--dtype", "float32"]
+# Triton's interpreter takes a second for a token, so without a GPU most cases use the other backend that runs on one.
+BACKEND = ["--backend", "triton" if REAL else "reference"]
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_convert_and_measure_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path, monkeypatch, family):
-    original, run, on_gpu = checkpoint(family), repair._Walk.repair, []
-    data = ["--data", text_file, "--tokens", 4096]
-    expected = cli("measure-sparsity", checkpoint(family, 2), *data, "--device", "cpu")
-    earlier = []
+@pytest.fixture
+def gpu(cli):
+    def run(*args):
+        with using_gpu():
+            return cli(*args, "--device", "cuda")
 
-    def watched(self, block, rules):
-        earlier.append(block)
-        on_gpu.append([next(each.parameters()).is_cuda for each in earlier])
-        return run(self, block, rules)
-
-    monkeypatch.setattr(repair._Walk, "repair", watched)
-    cli("convert", original, "--out", tmp_path, "--stage", 2, *data, *CUDA)
-    found = cli("measure-sparsity", tmp_path, *data, *CUDA)
-    assert on_gpu == [[True], [False, True]]
-    assert found["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
-    assert found["sparsity"] == pytest.approx(expected["sparsity"], abs=0.01)
+    return run
 
 
-def test_predictors_made_and_used_on_the_gpu_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path):
-    options = ["--data", text_file, "--tokens", 4096, "--heads", "--look-ahead", "--recall", 0.8]
-    found, expected = (
-        cli("train-predictors", checkpoint("llama", 1), "--out", tmp_path / name, *options, *where)["layers"]
-        for name, where in (("gpu", CUDA), ("cpu", ["--device", "cpu"]))
-    )
-    for key in ("recall", "predicted_active"):
-        assert [layer[key] for layer in found] == pytest.approx([layer[key] for layer in expected], abs=0.03)
-    engine, ids = relufy.Engine.load(tmp_path / "gpu", dtype="float32"), tiny.token_ids(90)
-    first = engine.logits(ids)
-    assert all(torch.equal(engine.logits(ids), first) for _ in range(5))  # a race between the streams would show
-    tiny.assert_near(first, relufy.Engine.load(tmp_path / "gpu", "cpu", backend="reference").logits(ids), 1e-3)
+@pytest.fixture
+def cpu(cli):
+    return lambda *args: cli(*args, "--device", "cpu")
 
 
-def test_thresholds_and_evaluate_agree_with_the_cpu(cli, checkpoint, text_file, tmp_path):
-    data = ["--data", text_file, "--tokens", 4096]
-    cli("convert", checkpoint(), "--out", tmp_path, "--activation", "threshold", *data, *CUDA)
-    expected = cli("evaluate", checkpoint("llama", 1, activation="threshold"), *data, "--device", "cpu")
-    assert cli("evaluate", tmp_path, *data, *CUDA)["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
+@pytest.fixture
+def data(text_file):
+    return ["--data", text_file, "--tokens", 1024]
 
 
-def test_compress_agrees_with_the_cpu(cli, checkpoint, text_file, tmp_path):
-    pytest.importorskip("pydantic")
-    data, found = ["--data", text_file, "--tokens", 4096], []
-    for name, where in (("gpu", CUDA), ("cpu", ["--device", "cpu"])):
-        cli("compress", checkpoint("llama", 1), "--out", tmp_path / name, *data, *where)
-        found.append(cli("evaluate", tmp_path / name, "--baseline", checkpoint(), *data, *where)["kl"])
-    assert found[0] == pytest.approx(found[1], rel=0.1)
+@pytest.fixture
+def on_both(gpu, cpu, data, text_file, tmp_path):
+    """Run a command that writes a model on each device, and give each model's KL from the original."""
+
+    def run(command, model, *options, original=None, on_gpu=FP32):
+        gpu(command, model, "--out", tmp_path / "gpu", *data, *options, *on_gpu)
+        cpu(command, model, "--out", tmp_path / "cpu", *data, *options)
+        judging = ["--baseline", original or model, "--data", text_file, "--tokens", 384]
+        judging += [] if command == "convert" else ["--backend", "reference"]  # which has nothing to compile
+        return [cpu("evaluate", tmp_path / name, *judging)["kl"] for name in ("gpu", "cpu")]
+
+    return run
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--lora"], ["--dtype", "float16"], ["--set", "distill=0.2", "--set", "match=1"]], ids=str
+    ("family", "options"),
+    [
+        *((family, ["--stage", 2]) for family in tiny.FAMILIES),
+        ("llama", ["--no-repair"]),
+        ("llama", ["--activation", "drelu"]),
+        ("llama", ["--activation", "shifted-relu", "--sparsity", 0.7]),
+        ("llama", ["--activation", "fatrelu", "--sparsity", 0.7]),
+        ("llama", ["--activation", "threshold"]),
+    ],
+    ids=str,
 )
-def test_finetune_learns(cli, checkpoint, text_file, tmp_path, options):
-    pytest.importorskip("pydantic")
-    start, data = checkpoint("llama", 1), ["--data", text_file, "--tokens", 8192]
-    cli("finetune", start, "--out", tmp_path, *data, "--lr", 0.01, "--device", "cuda", *options)
-    assert cli("measure-sparsity", tmp_path, *data)["perplexity"] < cli("measure-sparsity", start, *data)["perplexity"]
+def test_convert_agrees_with_the_cpu(on_both, checkpoint, family, options):
+    found, expected = on_both("convert", checkpoint(family), *options)
+    assert found == pytest.approx(expected, rel=0.1)
+
+
+def test_convert_in_the_gpus_own_precision_is_near_the_cpu(on_both, checkpoint):
+    found, expected = on_both("convert", checkpoint(), on_gpu=[])
+    assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_convert_keeps_one_block_on_the_gpu(gpu, checkpoint, data, tmp_path):
+    model, blocks, together = checkpoint(), {}, set()
+
+    def watch(module, _):
+        if hasattr(module, "self_attn"):
+            blocks.setdefault(module.self_attn.layer_idx, module)
+        together.add(tuple(index for index, block in blocks.items() if all(p.is_cuda for p in block.parameters())))
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(watch):
+        gpu("convert", model, "--out", tmp_path, *data)
+    assert together - {()} == {(0,), (1,)}
+
+
+def test_text_is_sampled_on_the_gpu(gpu, cpu, tmp_path):
+    model = tiny.make_model(tmp_path / "new", intermediate_size=100)  # so that no text of its own is cached
+    options = ["--data", "self", "--tokens", 1024]
+    sampled_on = set()
+
+    def watch(module, _, output):
+        if getattr(output, "past_key_values", None) is not None:  # measuring keeps no cache
+            sampled_on.add(output[0].device.type)
+
+    with torch.nn.modules.module.register_module_forward_hook(watch):
+        found = gpu("measure-sparsity", model, *options, *FP32)
+    assert sampled_on == {"cuda"}
+    assert found["perplexity"] == pytest.approx(cpu("measure-sparsity", model, *options)["perplexity"], rel=0.25)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_measure_sparsity_agrees_with_the_cpu(gpu, cpu, checkpoint, data, tmp_path, family):
+    command = ["measure-sparsity", checkpoint(family, 2), *data]
+    found, expected = gpu(*command, *FP32, "--report", tmp_path / "report.html"), cpu(*command)
+    assert found["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
+    assert found["sparsity"] == pytest.approx(expected["sparsity"], abs=0.01)
+    assert "<html" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("options", [[], BACKEND], ids=str)
+def test_evaluate_agrees_with_the_cpu(gpu, cpu, checkpoint, text_file, options):
+    model = checkpoint("llama", 1, activation="threshold")
+    command = ["evaluate", model, "--baseline", checkpoint(), "--data", text_file, "--tokens", 96]
+    found, expected = gpu(*command, *FP32, *options), cpu(*command)
+    assert [found["perplexity"], found["kl"]] == pytest.approx([expected["perplexity"], expected["kl"]], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        [],
+        ["--lora", "--set", "gradient_checkpointing=true"],
+        ["--dtype", "float16"],
+        ["--set", "distill=0.2", "--set", "match=1", "--set", "sparsity=0.6"],
+    ],
+    ids=str,
+)
+def test_finetune_learns(gpu, cpu, checkpoint, text_file, tmp_path, options):
+    start, data = checkpoint("llama", 1), ["--data", text_file, "--tokens", 4096]
+    gpu("finetune", start, "--out", tmp_path, *data, "--lr", 0.01, *options)
+    assert cpu("measure-sparsity", tmp_path, *data)["perplexity"] < cpu("measure-sparsity", start, *data)["perplexity"]
+
+
+def test_finetune_resumes_where_it_would_have_gone(gpu, checkpoint, data, tmp_path):
+    command = ["finetune", checkpoint("llama", 1), "--out", tmp_path, *data, "--batch-tokens", 192, *FP32]
+    whole = gpu(*command, "--save-every", 2)
+    (tmp_path / "config.json").unlink()  # which is written last, so the run looks as if it was killed
+    resumed = gpu(*command, "--resume")
+    assert not resumed["already_done"] and resumed["loss"] == pytest.approx(whole["loss"], rel=1e-3)
+
+
+def test_compress_agrees_with_the_cpu(on_both, checkpoint):
+    found, expected = on_both("compress", checkpoint("llama", 1), original=checkpoint())
+    assert found == pytest.approx(expected, rel=0.1)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_int4_agrees_with_the_cpu(on_both, checkpoint, stage):
+    found, expected = on_both("export", checkpoint("llama", stage), "--weights", "int4")
+    assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_powerinfers_file_agrees_with_the_cpu(gpu, cpu, data, tmp_path):
+    gguf = pytest.importorskip("gguf")
+    model, found = tiny.make_model(tmp_path / "in", hidden_size=96, hidden_act="relu"), []
+    for name, run in (("gpu", gpu), ("cpu", cpu)):
+        run("export", model, "--out", tmp_path / name, "--format", "powerinfer", *data, *FP32)
+        (file,) = (tmp_path / name).glob("*.gguf")
+        file.write_bytes(b"GGUF" + file.read_bytes()[4:])  # PowerInfer has its own magic
+        tensors = {each.name: torch.tensor(each.data).float() for each in gguf.GGUFReader(file).tensors}
+        # A predictor's factors may differ in sign, so they are compared by their size.
+        found.append({key: each.norm() if "fc" in key else each for key, each in tensors.items()})
+    torch.testing.assert_close(*found, rtol=0.02, atol=0)
+
+
+def test_predictors_made_and_used_on_the_gpu_agree_with_the_cpu(gpu, cpu, checkpoint, text_file, tmp_path):
+    options = ["--data", text_file, "--tokens", 4096, "--heads", "--look-ahead", "--recall", 0.8, *FP32]
+    found, expected = (
+        run("train-predictors", checkpoint("llama", 1), "--out", tmp_path / name, *options)["layers"]
+        for name, run in (("gpu", gpu), ("cpu", cpu))
+    )
+    for key in ("recall", "predicted_active"):
+        assert [layer[key] for layer in found] == pytest.approx([layer[key] for layer in expected], abs=0.03)
+    ids = tiny.token_ids(90 if REAL else 2)
+    with using_gpu():
+        engine = relufy.Engine.load(tmp_path / "gpu", dtype="float32")
+        first = engine.logits(ids)
+        # A race between the streams would show as a change.
+        assert all(torch.equal(engine.logits(ids), first) for _ in range(5 if REAL else 1))
+    tiny.assert_near(first, relufy.Engine.load(tmp_path / "gpu", "cpu", backend="reference").logits(ids), 1e-3)
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_many_programs_give_the_same_bits_on_every_run(cpu, data, tmp_path, stage):
+    """A race between programs would show as a change. Only a real GPU has races, so a pretended one does little."""
+    sizes = {"hidden_size": 1536, "intermediate_size": 4000, "max_position_embeddings": 1024, "initializer_range": 0.03}
+    model = tiny.make_model(tmp_path / "in", **(sizes if REAL else {"num_hidden_layers": 1}))
+    cpu("convert", model, "--out", tmp_path / "out", "--stage", stage, "--no-repair", *data)
+    ids = tiny.token_ids(700 if REAL else 1)
+    with using_gpu():
+        engine = relufy.Engine.load(tmp_path / "out")
+        first = engine.logits(ids)
+        assert engine.backend == "triton" and all(torch.equal(engine.logits(ids), first) for _ in range(5 * REAL))
+    tiny.assert_near(first, tiny.logits_of(relufy.load_model(tmp_path / "out"), ids), 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("weights", "options"),
+    [
+        ("bf16", []),
+        ("int4", []),
+        ("int8", BACKEND),
+        ("fp16", [*BACKEND, "--temperature", 1, "--top-k", 20, "--top-p", 0.9, "--seed", 0]),
+    ],
+    ids=str,
+)
+def test_run_gives_the_tokens_of_the_cpu(gpu, cpu, cli, checkpoint, data, tmp_path, weights, options):
+    model = checkpoint("llama", 1, activation="threshold")
+    with using_gpu():  # only int4 computes anything as it exports
+        cli("export", model, "--out", tmp_path, "--weights", weights, *data, "--device", "cuda")
+        command = ["run", tmp_path, "--prompt", "the cat sat", "--max-new-tokens", 2, "--ignore-eos", *FP32, *options]
+        found = cli(*command, "--device", "cuda")
+    assert found["token_ids"] == cpu(*command, "--backend", "reference")["token_ids"]
+
+
+def test_lazy_gives_the_tokens_of_the_cpu(gpu, cpu, tmp_path):
+    model = tiny.make_model(tmp_path, max_position_embeddings=1024, num_hidden_layers=4)
+    command = ["run", model, "--prompt", " ".join(tiny.documents(4)), "--max-new-tokens", 4, "--ignore-eos", *FP32]
+    command += ["--lazy-schedule", "2:0.2"]
+    found, expected = gpu(*command, *BACKEND), cpu(*command, "--backend", "reference")
+    assert found["token_ids"] == expected["token_ids"] and found["lazy"]["share"] < 1
+
+
+def test_a_model_split_by_a_budget_gives_the_tokens_of_the_cpu(gpu, cpu, tmp_path):
+    model = tiny.make_model(tmp_path, hidden_size=192, intermediate_size=4096, hidden_act="relu")
+    command = ["run", model, "--prompt", "the cat", "--max-new-tokens", 4, "--ignore-eos", *FP32]
+    whole = cpu(*command, "--backend", "reference", "--gpu-budget", "1GB")
+    found = gpu(*command, *BACKEND, "--gpu-budget", whole["placement"]["gpu_bytes"] - 5 * 10**6)
+    assert found["token_ids"] == whole["token_ids"] and 0 < sum(found["placement"]["neurons"]) < 2 * 4096
+
+
+def test_bench_counts_the_bytes_that_the_cpu_counts(gpu, cpu, checkpoint, monkeypatch):
+    def submit(work, *args):
+        future = Future()
+        future.set_result(work(*args))
+        return future
+
+    here = nullcontext(SimpleNamespace(submit=submit))  # another process would not have the pretended GPU
+    monkeypatch.setattr("relufy.recipes.bench.ProcessPoolExecutor", lambda *_: here)
+    command = ["bench", checkpoint("llama", 1), "--max-new-tokens", 4, "--rounds", 1, *FP32]
+    found, expected = gpu(*command, *BACKEND), cpu(*command, "--backend", "reference")
+    assert found["variants"]["dense"]["bytes_per_token"] == expected["variants"]["dense"]["bytes_per_token"]

@@ -1,0 +1,154 @@
+"""A GPU for machines without one. Its tensors live on the CPU, but say that they are on CUDA and follow its rules.
+
+That shows a missing `.to()`. It cannot show one in a backward pass, which autograd runs outside the mode.
+"""
+
+from contextlib import contextmanager, nullcontext
+from unittest.mock import Mock
+
+import pytest
+import torch
+from accelerate import PartialState
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
+# These take only a shape or a dtype from their other tensor, or copy between devices.
+ACROSS_DEVICES = {"copy_", "view_as", "reshape_as", "expand_as", "__set__", "_has_compatible_shallow_copy_type"}
+_Generator = torch.Generator
+
+
+class Generator(_Generator):
+    def __new__(cls, device=CPU):
+        return super().__new__(cls)
+
+    def __init__(self, device=CPU):
+        self.on_gpu = torch.device(device).type == "cuda"
+
+
+def on_gpu(tensor):
+    """The tag is on the storage, so views and `.data` share it."""
+    return hasattr(tensor.untyped_storage(), "on_gpu")
+
+
+def placed_like(tensor, gradient):
+    if gradient is not None and on_gpu(tensor):
+        gradient.untyped_storage().on_gpu = True
+    return gradient
+
+
+def tensors_in(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+class PretendedGpu(TorchFunctionMode):
+    operations = 0  # that had a tensor on the GPU
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
+        if name == "__get__":
+            return self._attribute(function, args[0])
+        if name in ("_parse_to", "device"):
+            return function(*args, **kwargs)
+        if name in ("to", "cpu", "cuda", "type_as"):
+            return self._moved(name, *args, **kwargs)
+        if function is torch.autograd.grad:
+            return tuple(map(placed_like, args[1], function(*args, **kwargs)))
+        inputs, target = tensors_in(args, kwargs), None
+        if kwargs.get("device") is not None and (target := torch.device(kwargs["device"])).type == "cuda":
+            kwargs["device"] = CPU
+        kwargs.pop("pin_memory", None)
+        involved = any(map(on_gpu, inputs))
+        tagged = target.type == "cuda" if target else involved
+        if involved and not target:
+            self.operations += 1
+            self._check(name, args, inputs)
+        if kwargs.get("generator") and getattr(kwargs["generator"], "on_gpu", False) != tagged:
+            raise RuntimeError(f"{name} got a generator of another device.")
+        result = function(*args, **kwargs)
+        if target and any(result is each and on_gpu(each) != tagged for each in inputs):
+            result = result.clone()
+        given = [each.untyped_storage() for each in inputs]
+        for tensor in tensors_in(result) if tagged else ():
+            if all(tensor.untyped_storage() is not storage for storage in given):
+                tensor.untyped_storage().on_gpu = True
+        return result
+
+    def _attribute(self, getter, tensor):
+        name, value = getattr(getter.__self__, "__name__", ""), getter(tensor)
+        if name == "grad":
+            return placed_like(tensor, value)
+        return {"device": GPU, "is_cuda": True, "is_cpu": False}.get(name, value) if on_gpu(tensor) else value
+
+    def _moved(self, name, tensor, *args, copy=False, **kwargs):
+        if name in ("cpu", "cuda"):
+            device, dtype = torch.device(name), None
+        elif args and isinstance(args[0], Tensor):
+            device, dtype = GPU if on_gpu(args[0]) else args[0].device, args[0].dtype
+        else:
+            device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        tagged = device.type == "cuda" if device else on_gpu(tensor)
+        result = tensor.to(CPU if tagged else device, dtype, copy=copy or tagged != on_gpu(tensor))
+        if tagged:
+            result.untyped_storage().on_gpu = True
+        return result
+
+    def _check(self, name, args, inputs):
+        if name in ("numpy", "__array__"):
+            raise TypeError("A tensor on the GPU cannot become a NumPy array.")
+        if name in ("__getitem__", "__setitem__"):
+            if not any(index.ndim for index in tensors_in(args[1])):
+                return  # a slice is filled by `copy_`
+            if on_gpu(args[0]):  # its indices may be on the CPU
+                inputs = tensors_in(args[2:])
+        changed = args[0] if args and name.endswith("_") and not name.endswith("__") else None
+        if name not in ACROSS_DEVICES and any(not on_gpu(each) and (each.ndim or each is changed) for each in inputs):
+            raise RuntimeError(f"{name} mixes tensors on the GPU and on the CPU.")
+
+
+@contextmanager
+def pretending():
+    """Inside, there is one GPU with 80 GB. Triton's interpreter runs its kernels, and a graph is not captured."""
+    from triton.runtime.interpreter import GridExecutor
+
+    launch, enter_autocast = GridExecutor.__call__, torch.autocast.__init__
+
+    def checked_launch(self, *args, **kwargs):
+        if not all(tensor.is_cuda for tensor in tensors_in(args, kwargs)):
+            raise RuntimeError(f"The kernel {self.fn.__name__} got a tensor on the CPU.")
+        with torch._C.DisableTorchFunction():
+            launch(self, *args, **kwargs)
+
+    answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": (9, 0)}
+    answers |= {"is_bf16_supported": True, "is_current_stream_capturing": False, "mem_get_info": (80 * 10**9,) * 2}
+    answers |= dict.fromkeys(["memory_reserved", "memory_allocated", "max_memory_allocated"], 0)
+    answers |= dict.fromkeys(["device", "device_of", "stream"], nullcontext())
+    answers |= dict.fromkeys(["set_device", "synchronize", "empty_cache"])
+    answers |= dict.fromkeys(["Stream", "current_stream", "get_device_properties"], Mock(multi_processor_count=1))
+    with pytest.MonkeyPatch.context() as patch:
+        for name, answer in answers.items():
+            patch.setattr(torch.cuda, name, lambda *_, answer=answer, **__: answer)
+        patch.setattr(torch, "Generator", Generator)
+        patch.setattr(
+            torch.autocast, "__init__", lambda self, device_type, *a, **k: enter_autocast(self, "cpu", *a, **k)
+        )
+        patch.setattr(PartialState, "default_device", GPU)
+        patch.setattr(GridExecutor, "__call__", checked_launch)
+        patch.setattr("relufy.runtime.backends.choice._triton_obstacle", lambda device: None)
+        patch.setattr("relufy.runtime.graph.capture", lambda step, device: step)
+        with PretendedGpu() as mode:
+            yield mode
+
+
+@contextmanager
+def using_gpu():
+    """Give the work inside the real GPU if there is one, or else a pretended one, and assert that it was used."""
+    if torch.cuda.is_available():
+        before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+        yield
+        assert torch.cuda.memory_stats()["allocation.all.allocated"] > before, "Nothing ran on the GPU."
+    else:
+        with pretending() as mode:
+            yield
+        assert mode.operations, "Nothing ran on the GPU."
