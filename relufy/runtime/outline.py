@@ -11,7 +11,7 @@ from relufy.models.families import family_of
 from relufy.models.family import Shape
 from relufy.models.history import History, history_of
 from relufy.models.location import MANIFEST, is_export
-from relufy.runtime.backends.reference import SLAB
+from relufy.runtime.backends.reference import GPU_SLAB
 from relufy.runtime.cache import RECENT
 from relufy.runtime.decoder import PREFILL_TOKENS
 from relufy.runtime.manifest import Manifest
@@ -42,23 +42,28 @@ class Outline:
         return self.dtype if device.type == "cuda" else torch.float32
 
     def needs(self, slots: int, activations: torch.dtype) -> dict[str, int]:
+        """Return the bytes that a GPU must have, by purpose."""
         shape, chunk = self.shape, min(slots, PREFILL_TOKENS)
         cache = 2 * shape.layers * shape.kv_heads * slots * shape.head_size * activations.itemsize
-        # About what is alive at once, in fp32: attention's scores and their softmax, or the MLP's activations.
-        prefill = 4 * chunk * max(2 * shape.heads * slots, 3 * shape.neurons)
+        qkv = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+        # Two copies of the scores cover capped attention, and a fused kernel's mask. No fused kernel takes heads whose
+        # size is not a multiple of 8, and torch's plain attention holds more.
+        copies = 4 if shape.head_size % 8 else 2
+        attention = chunk * ((copies * shape.heads + 1) * slots + 3 * qkv) + 2 * slots * shape.heads * shape.head_size
+        slab = min(GPU_SLAB, shape.width * max(qkv, shape.neurons, shape.vocab))
+        # About what is alive at once, in fp32: the residual stream, with attention or with a product.
+        prefill = 4 * (4 * chunk * shape.width + max(attention, 3 * chunk * max(qkv, shape.neurons) + slab))
         if self.lazy:  # every prompt token's hidden state, and one layer's keys in fp32
             prefill += 4 * slots * (shape.width + 2 * shape.kv_heads * shape.head_size)
         return {"the weights": self.weight_bytes, f"a cache of {slots} tokens": cache, "prefill": prefill}
 
     def working_bytes(self, slots: int, activations: torch.dtype) -> int:
-        """All but the weights, with room for the rotary table, the kernels' vectors and a slab of widened weights."""
+        """All but the weights, with room for the rotary table and the kernels' vectors."""
         shape, needs = self.shape, self.needs(slots, activations)
         widest = max(shape.neurons, 3 * shape.heads * shape.head_size)
         rotary = slots * shape.head_size * (2 if any(shape.windows) else 1)
         vectors = rotary + shape.layers * (RECENT * shape.width + slots) + 48 * widest + 2 * shape.vocab
-        streams = 4 * min(slots, PREFILL_TOKENS) * shape.width
-        slab = min(2 * SLAB, shape.width * max(widest, shape.vocab))
-        return sum(needs.values()) - self.weight_bytes + 4 * (vectors + streams + slab)
+        return sum(needs.values()) - self.weight_bytes + 4 * vectors
 
 
 def outline_of(name: str) -> Outline:

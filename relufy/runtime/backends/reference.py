@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import torch
 from torch.nn import functional
 
 from relufy.hardware import multiplies_natively
-from relufy.models.family import capped
 from relufy.models.plan import DRELU, FAT, SHIFTED
 from relufy.runtime.cache import Cache
 from relufy.runtime.packing import GROUP, count_groups
@@ -26,7 +25,8 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     DRELU: lambda x, _: x.relu(),
 }
 # Weights stored in another format are widened this many at a time, so that no second copy of a matrix exists.
-SLAB = 1 << 21
+# A CPU's slab stays in its caches. On a GPU a slab costs three launches, whatever its size.
+SLAB, GPU_SLAB = 1 << 21, 1 << 25
 # Fills a slab, whose rows hold whole groups, with a packed matrix's columns from a first one on.
 Unpack = Callable[[Matrix, int, torch.Tensor], None]
 
@@ -38,9 +38,12 @@ def thresholded(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
 
 
 def unpack_in_torch(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
+    """Fill the slab a few rows at a time, since torch's temporaries take many times the memory of their result."""
     assert matrix.packing
-    weights = matrix.packing.unpack(matrix.weight, slice(first, first + slab.shape[1]))
-    slab[:, : weights.shape[1]] = weights
+    step = max(1, SLAB // slab.shape[1])
+    for rows, part in zip(matrix.weight.split(step), slab.split(step), strict=True):
+        weights = matrix.packing.unpack(rows, slice(first, first + slab.shape[1]))
+        part[:, : weights.shape[1]] = weights
 
 
 class ReferenceBackend:
@@ -112,6 +115,7 @@ class ReferenceBackend:
         y = torch.empty(len(x), matrix.columns if matrix.in_out else len(matrix.weight), device=x.device)
         for first, slab in self._slabs(matrix):
             y[:, first : first + slab.shape[1]] = x @ slab
+            del slab  # or it would still be held while the next is filled
         return y
 
     def _attend(self, layer: int, queries: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
@@ -121,13 +125,19 @@ class ReferenceBackend:
         slots = slots[slots > positions[0] - window]
         seen = (slots <= positions[:, None]) & (slots > positions[:, None] - window)
         keys, values = (each[layer][:, slots].to(self.dtype) for each in (cache.keys, cache.values))
-        if not shape.score_cap:
-            return functional.scaled_dot_product_attention(
-                queries[None].to(self.dtype), keys[None], values[None], seen, scale=shape.score_scale, enable_gqa=True
-            )[0]
-        scores = queries.unflatten(0, (shape.kv_heads, -1)) @ keys[:, None].float().mT
-        scores = capped(scores.mul_(shape.score_scale), shape.score_cap).masked_fill_(~seen, -torch.inf)
-        return (scores.softmax(-1).to(self.dtype) @ values[:, None]).flatten(0, 1)
+        if shape.score_cap:
+            scores = queries.unflatten(0, (shape.kv_heads, -1)) @ keys[:, None].float().mT
+            scores.mul_(shape.score_scale / shape.score_cap).tanh_().mul_(shape.score_cap)
+            scores = scores.masked_fill_(~seen, -torch.inf).softmax(-1)
+            return (scores.to(self.dtype) @ values[:, None]).flatten(0, 1)
+        attend = partial(functional.scaled_dot_product_attention, scale=shape.score_scale)
+        if not queries.is_cuda:
+            return attend(queries[None].to(self.dtype), keys[None], values[None], seen, enable_gqa=True)[0]
+        # CUDA's flash kernel takes no mask, and its memory-efficient one no grouped queries. Given both, torch holds
+        # all the scores three times over. So the heads of a group go in as further tokens of one head.
+        folded = queries.to(self.dtype).reshape(1, shape.kv_heads, -1, shape.head_size)
+        mixed = attend(folded, keys[None], values[None], seen.repeat(shape.heads // shape.kv_heads, 1))
+        return mixed.reshape(queries.shape)
 
     def _project_some(self, x: torch.Tensor, matrix: Matrix, outputs: slice) -> torch.Tensor:
         if matrix.in_out:
@@ -143,7 +153,8 @@ class ReferenceBackend:
         """Runs of outputs: the first of each, and their [in, out] weights in the dtype of the products."""
         weight = matrix.weight if matrix.in_out else matrix.weight.T
         inputs, outputs = (len(weight), matrix.columns) if matrix.in_out else (matrix.columns, len(matrix.weight))
-        step = outputs if weight.dtype == self.dtype else count_groups(max(1, SLAB // inputs)) * GROUP
+        size = GPU_SLAB if weight.is_cuda else SLAB
+        step = outputs if weight.dtype == self.dtype else count_groups(max(1, size // inputs)) * GROUP
         for first in range(0, outputs, step):
             count = min(step, outputs - first)
             if not matrix.packing:
