@@ -1,12 +1,14 @@
-"""Compile, without a GPU, whatever the triton backend would launch at Llama-2-7B's sizes. Prints what came out.
+"""Compile, without a GPU, what the triton backend would launch on one, and print what the assembler made of it.
+
+    python tests/compile_kernels.py 86 7B:int4 70B:bf16
 
 Triton fixes its mode on import, so the tests, which use the interpreter, run this in a process of its own.
 """
 
+import argparse
 import json
 import re
 import subprocess
-import sys
 from dataclasses import replace
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
@@ -21,58 +23,88 @@ from relufy.runtime.cache import Cache
 from relufy.runtime.packing import Packing
 from relufy.runtime.weights import Layer, Matrix, Norm
 
-LLAMA = Shape(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True)
-ODD = Shape(1, 60, 171, 6, 2, 18, 331, 96, 1e-5, windows=(20,), score_cap=3.0)
+SHAPES = {
+    "7B": Shape(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True),
+    "70B": Shape(1, 8192, 28672, 64, 8, 128, 32000, 4096, 1e-5, rms_norm=True),
+    "1B": Shape(1, 2048, 8192, 32, 8, 64, 128256, 4096, 1e-5, rms_norm=True),
+    "odd": Shape(1, 60, 171, 6, 2, 18, 331, 96, 1e-5, windows=(20,), score_cap=3.0),
+}
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+BITS = {"int8": 8, "int4": 4, "4-bit": 4, "3-bit": 3, "2-bit": 2}
+# By compute capability: the multiprocessors of a T4, an A100, an RTX 3090, an RTX 4090 and an H100.
+CORES = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132}
 
 
 class Compiler(Launcher):
-    """Goes through Triton's own launch path, which specialises on the arguments, and stops short of running."""
+    """Launches a model's kernels through Triton's own path, which specialises on the arguments, but runs none."""
+
+    def __init__(self, capability, shape, form, activation="relu", rivals=False):
+        self.form, self.biased, self.built, self.rivals = form, not shape.rms_norm, {}, rivals
+        self.dtype = DTYPES.get(form, torch.bfloat16)
+        manifest = SimpleNamespace(shape=shape, activation=activation, rope_scale=1.0, window_rope_frequencies=[])
+        manifest.rope_frequencies = [1.0] * (shape.head_size // (6 if self.biased else 2))
+        super().__init__(manifest, torch.device("cpu"), dense=False, autotune=False)
+        self._cores = CORES[capability]
+        self.cache = Cache(manifest, 64, self.dtype, torch.device("cpu"))
+
+    def matrix(self, inputs, outputs, in_out):
+        height, width = (inputs, outputs) if in_out else (outputs, inputs)
+        bias = torch.empty(outputs) if self.biased else None
+        if not (bits := BITS.get(self.form)):
+            return Matrix(torch.empty(height, width, dtype=self.dtype), bias, in_out)
+        packing = Packing(width, torch.empty(2**bits, dtype=torch.int8) if bits < 8 else None)
+        if self.form.endswith("-bit"):  # `compress` writes these, with a scale for each row and one for each column
+            packing = replace(packing, grouped=False, column_scales=torch.empty(width))
+        return Matrix(torch.empty(height, packing.row_bytes, dtype=torch.uint8), bias, in_out, packing=packing)
+
+    def build(self, every_use):
+        """Launch each kernel once, as at stage 1, or in every way that a plan or a predictor can ask for it."""
+        shape, position = self._shape, torch.zeros(1, dtype=torch.int64)
+        x, y, neurons = torch.empty(shape.width), torch.empty(shape.neurons), range(shape.neurons)
+        plain, chosen = Norm(x, x if self.biased else None, relu=False), y > 0
+        rectified, of_heads = replace(plain, relu=True), plain if self.biased else None
+        qkv_size = (shape.heads + 2 * shape.kv_heads) * shape.head_size
+        qkv, sparse_qkv = (self.matrix(shape.width, qkv_size, in_out) for in_out in (False, True))
+        wide, sparse_wide = (self.matrix(shape.width, shape.neurons, in_out) for in_out in (False, True))
+
+        def fire(norm, gate, up, mask=None):
+            self.fire(x, Layer(None, None, None, norm, gate, up, None), (y, y), y, neurons, mask)
+
+        self.project(x, plain, qkv, y)
+        self.attend(y, position, self.cache, 0, x)
+        fire(plain, wide, wide)
+        self.project(y, None, self.matrix(shape.neurons, shape.width, True), x, add=True)
+        self.fill_gaps(Layer(plain, qkv, *5 * [None], key_norm=of_heads), position, self.cache, 0, chosen)
+        if qkv.packing:
+            self.unpack(qkv, 0, torch.empty(qkv_size, 512, dtype=self.dtype))
+        if not every_use:
+            return self.built.values()
+        self.project(x, None, self.matrix(shape.width, shape.width, False), x, add=True)
+        if qkv.packing:  # the head has 8 bits whatever the blocks have
+            packing = Packing(shape.width, grouped=qkv.packing.grouped)
+            head = torch.empty(shape.vocab, packing.row_bytes, dtype=torch.uint8)
+            self.project(x, plain, Matrix(head, None, False, packing=packing), y)
+        # Stage 2, and then thresholds.
+        self.project(x, rectified, sparse_qkv, y)
+        fire(rectified, sparse_wide, wide)
+        fire(plain, sparse_wide, sparse_wide)
+        # Predictors.
+        self.project(x, plain, wide, chosen)
+        fire(plain, wide, wide, chosen)
+        self.project(x, plain, qkv, y, mask=chosen)
+        self.attend(y, position, self.cache, 0, x, chosen, of_heads, of_heads)
+        return self.built.values()
 
     def _launch(self, kernel, grid, choices, arguments):
-        for tile in choices if self._autotune else choices[:1]:
-            self.built.append(kernel.run(grid=grid(tile), warmup=True, **arguments, **tile))
+        class Warmup:
+            def __getitem__(_, grid):
+                return lambda **given: self._keep(kernel.run(grid=grid, warmup=True, **given), given)
 
+        for tile in choices if self.rivals else choices[:1]:
+            super()._launch(Warmup(), grid, [tile], arguments)
 
-def build(shape, dtype, stages, activation="relu", biased=False, every_tile=False, bits=None, predicted=False):
-    """Stage 0 stands for thresholds."""
-
-    def vector(size):
-        return torch.empty(size)
-
-    def matrix(inputs, outputs, in_out):
-        height, width = (inputs, outputs) if in_out else (outputs, inputs)
-        packing = (
-            Packing(width, torch.empty(2**bits, dtype=torch.int8) if bits < 8 else None, bits > 3) if bits else None
-        )
-        packing = replace(packing, column_scales=vector(width)) if bits in (2, 3) else packing
-        weight = torch.empty(height, packing.row_bytes if bits else width, dtype=torch.uint8 if bits else dtype)
-        return Matrix(weight, vector(outputs) if biased else None, in_out, packing=packing)
-
-    manifest = SimpleNamespace(shape=shape, activation=activation, rope_scale=1.0, window_rope_frequencies=[])
-    manifest.rope_frequencies = [1.0] * (shape.head_size // (6 if biased else 2))
-    compiler = Compiler(manifest, torch.device("cpu"), dense=False, autotune=every_tile)
-    compiler._cores = 132  # an H100's
-    compiler.built, x, y = [], vector(shape.width), vector(shape.neurons)
-    position, cache = torch.zeros(1, dtype=torch.int64), Cache(manifest, 64, dtype, x.device)
-    compiler.attend(y, position, cache, 0, x)
-    if predicted:
-        norm, qkv = Norm(x, x if biased else None, relu=False), matrix(shape.width, 3 * shape.width, False)
-        compiler.project(x, norm, qkv, y > 0)
-        compiler.project(x, norm, qkv, y, mask=y > 0)
-        of_heads = norm if biased else None
-        compiler.fill_gaps(Layer(norm, qkv, *5 * [None], key_norm=of_heads), position, cache, 0, y > 0)
-        compiler.attend(y, position, cache, 0, x, y > 0, of_heads, of_heads)
-    compiler.project(y, None, matrix(shape.neurons, shape.width, True), x, add=True)
-    compiler.project(x, None, matrix(shape.width, shape.width, False), x, add=True)
-    if bits:
-        compiler.unpack(matrix(shape.width, shape.width, True), 0, torch.empty(shape.width, 512, dtype=dtype))
-    for stage in stages:
-        norm = Norm(x, x if biased else None, relu=stage == 2)
-        gate, up = (matrix(shape.width, shape.neurons, in_out) for in_out in (stage != 1, stage == 0))
-        compiler.project(x, norm, matrix(shape.width, 3 * shape.width, stage != 1), y)
-        layer = Layer(norm, None, None, norm, gate, up, None)
-        compiler.fire(x, layer, (y, y), y, range(shape.neurons), y > 0 if biased else None)
-    return compiler.built
+    def _keep(self, kernel, arguments):
+        self.built[kernel.hash] = kernel, arguments
 
 
 def aim_at(capability):
@@ -82,34 +114,35 @@ def aim_at(capability):
     triton.runtime.driver.set_active(driver)
 
 
-def describe(kernel):
+def describe(kernel, arguments):
     with NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = kernel.asm["ptx"]
     return {
         "name": kernel.name,
-        "target": re.search(r"\.target sm_(\d+)", kernel.asm["ptx"])[1],
+        "tile": {name: arguments[name] for name in ("ROWS", "COLUMNS", "SPLITS", "maxnreg") if name in arguments},
+        "target": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
+        "threads": 32 * kernel.metadata.num_warps,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": kernel.metadata.shared,
-        "weight_loads": sorted(
-            set(re.findall(r"(@%p)?\d* ?ld\.global\.L1::evict_first\S*?\.((?:v\d\.)?b\d+)", kernel.asm["ptx"]))
-        ),
+        "fused": kernel.metadata.enable_fp_fusion,
+        "weight_loads": sorted(set(re.findall(r"(@%p)?\d* ?ld\.global\.L1::evict_first\S*?\.((?:v\d\.)?b\d+)", ptx))),
     }
 
 
 if __name__ == "__main__":
-    aim_at(int(sys.argv[1]))
-    built = {
-        "bf16": build(LLAMA, torch.bfloat16, (1, 2), predicted=True),
-        "fp16": build(LLAMA, torch.float16, (1, 2), "silu"),
-    }
-    built["fp32"] = build(LLAMA, torch.float32, (1, 2), "gelu")
-    built |= {f"int{bits}": build(LLAMA, torch.bfloat16, (0, 1), bits=bits, predicted=bits == 4) for bits in (8, 4)}
-    built["odd"] = build(ODD, torch.bfloat16, (1, 2), "gelu_tanh", biased=True, predicted=True)
-    built["odd"] += build(ODD, torch.bfloat16, (0,), "silu")
-    built |= {f"{bits} bits": build(LLAMA, torch.bfloat16, (1,), bits=bits) for bits in (3, 2)}
-    for rule in ("shifted-relu", "fatrelu", "drelu"):
-        built["odd"] += build(ODD, torch.bfloat16, (1,), rule)
-    print(json.dumps({name: list(map(describe, kernels)) for name, kernels in built.items()}))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("capability", type=int, choices=CORES)
+    parser.add_argument("cases", nargs="+", metavar="SHAPE:FORM[:ACTIVATION]")
+    parser.add_argument("--rivals", action="store_true", help="also the settings that autotuning tries")
+    parser.add_argument("--every-use", action="store_true", help="also as stage 2, thresholds and predictors use them")
+    args, built = parser.parse_args(), {}
+    aim_at(args.capability)
+    for case in args.cases:
+        size, *rest = case.split(":")
+        kernels = Compiler(args.capability, SHAPES[size], *rest, rivals=args.rivals).build(args.every_use)
+        built[case] = [describe(*each) for each in kernels]
+    print(json.dumps(built))

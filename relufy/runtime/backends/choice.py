@@ -8,7 +8,8 @@ from relufy.errors import UserError, first_line
 from relufy.hardware import parse_device
 
 BACKENDS = ("reference", "cpu", "triton")
-OLDEST_GPU = (8, 0)  # Triton's own limit, and the first with bf16
+# Triton itself supports 8.0 and later. What it gave up below that is tensor cores, and these kernels use none.
+OLDEST_GPU = (7, 5)
 log = logging.getLogger(__name__)
 
 

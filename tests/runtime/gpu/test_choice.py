@@ -39,11 +39,16 @@ def test_a_gpu_is_the_default(gpu, backend, device, expected):
     assert choose_backend(backend, device) == (expected[0], torch.device(expected[1]))
 
 
-@pytest.mark.parametrize("cause", ["not installed", "this GPU has 7.5", "C compiler", "TRITON_INTERPRET is set"])
+def test_a_turing_gpu_runs_the_kernels(gpu):
+    gpu["get_device_capability"] = 7, 5
+    assert choose_backend(None, None) == ("triton", torch.device("cuda"))
+
+
+@pytest.mark.parametrize("cause", ["not installed", "this GPU has 7.0", "C compiler", "TRITON_INTERPRET is set"])
 def test_an_obstacle_is_an_error_if_triton_was_asked_for_and_else_a_warning(gpu, monkeypatch, caplog, cause):
     {
         "not installed": lambda: monkeypatch.setitem(sys.modules, "triton", None),
-        "this GPU has 7.5": lambda: gpu.update(get_device_capability=(7, 5)),
+        "this GPU has 7.0": lambda: gpu.update(get_device_capability=(7, 0)),
         "C compiler": lambda: monkeypatch.setattr(triton.runtime, "driver", None),
         "TRITON_INTERPRET is set": lambda: monkeypatch.setenv("TRITON_INTERPRET", "1"),
     }[cause]()

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from pretend_gpu import using_gpu
 
 import relufy
 import tiny
-from pretend_gpu import using_gpu
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.gpu

@@ -7,13 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from pretend_gpu import tensors_in, using_gpu
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import relufy
 import tiny
-from pretend_gpu import tensors_in, using_gpu
 from relufy.runtime.backends import reference
 from relufy.runtime.outline import outline_of
 from relufy.runtime.packing import Packing

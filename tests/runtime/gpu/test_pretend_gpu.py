@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from pretend_gpu import pretending, using_gpu
 
 import tiny
-from pretend_gpu import pretending, using_gpu
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(tiny.TRITON_DEVICE.type == "cuda", reason="there is a real one")

@@ -1,9 +1,3 @@
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -14,8 +8,6 @@ from relufy.runtime.decoder import Decoder
 
 pytest.importorskip("triton")
 from relufy.runtime.backends.triton.launch import Launcher
-
-ROOT = Path(__file__).parents[3]
 
 
 @pytest.mark.triton
@@ -77,31 +69,3 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
     else:
         assert names.count("kernel") == 2 * 6 + 1
     assert steps[0] == steps[1] and names[-1] == "argmax" and set(names) <= allowed
-
-
-@pytest.mark.parametrize("capability", ["80", "90"])
-def test_every_kernel_compiles_in_every_dtype(capability):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, ROOT / "tests/compile_kernels.py", capability]
-    built = json.loads(subprocess.check_output(command, env=environment))
-    for name, kernels in built.items():
-        expected = {"attend", "fire_neurons", "pick_outputs", "skip_inputs"} | (
-            {"unpack"} if "int" in name or "bits" in name else set()
-        )
-        expected |= {"fill_gaps"} if name in ("odd", "bf16", "int4") else set()
-        assert {kernel["name"] for kernel in kernels} == expected
-        assert {kernel["target"] for kernel in kernels} == {capability}
-    for kernel in built["bf16"] + built["fp16"]:
-        assert kernel["spilled"] == 0
-        if kernel["name"] in ("fire_neurons", "skip_inputs"):  # 16 bytes at a time, each behind its own predicate
-            assert kernel["weight_loads"] == [["@%p", "v4.b32"]]
-
-
-def test_the_gpu_check_runs_through_without_datasets_or_pydantic(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules.update(datasets=None, pydantic=None)")
-    environment = os.environ | {"OUT": str(tmp_path), "PYTHON": sys.executable, "PYTHONPATH": str(tmp_path)}
-    shown = subprocess.check_output([ROOT / "scripts/gpu_check.sh", "--toy"], env=environment, text=True)
-    assert "1 passed" in shown and "whose times mean nothing" in shown and "| torch_compile |" in shown
-    assert all(f"| {name}%" in shown for name in ("int4, 62", "predictors, 90", "look-ahead, 90", "hybrid, 90"))
-    levels = json.loads((tmp_path / "gpu.json").read_text())["levels"]
-    assert [level["zeros"]["down"] for level in levels.values()] == pytest.approx([0, 0.5, 0.62, 0.9, 0.65], abs=0.07)

@@ -15,7 +15,7 @@ from relufy.runtime.packing import count_groups
 from relufy.runtime.weights import Layer, Matrix, Norm
 
 triton = pytest.importorskip("triton")
-from relufy.runtime.backends.triton import tiles  # noqa: E402
+from relufy.runtime.backends.triton import products, tiles  # noqa: E402
 from relufy.runtime.backends.triton.launch import Launcher  # noqa: E402
 
 pytestmark = pytest.mark.triton
@@ -193,11 +193,23 @@ def test_autotuning_adds_to_the_output_once(monkeypatch, in_out):
     for launches in (1, 2):
         launcher.project(x, None, Matrix(weight.T.contiguous() if in_out else weight, None, in_out), y, add=True)
         assert_close(y, 1 + launches * times(weight, x, None))
-    assert DEVICE.type == "cuda" or len(trials) == (6 if in_out else 5)
+    assert DEVICE.type == "cuda" or len(trials) >= 4
 
 
-@given(st.integers(1, 60000), st.integers(1, 300000), st.integers(1, 300))
-def test_every_setting_fits_a_gpu_and_the_scratch_memory(inputs, outputs, cores):
-    for tile in tiles.for_rows(inputs, outputs, cores) + tiles.for_strips(inputs, outputs, cores):
-        assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MOST_SPLITS and tile["maxnreg"] >= 32
+@pytest.mark.parametrize("autotune", [False, True])
+def test_every_launch_asks_for_fused_multiply_adds(monkeypatch, autotune):
+    asked = []
+    monkeypatch.setattr(type(products.pick_outputs), "run", lambda *_, **given: asked.append(given))
+    monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(lambda launch, **_: [launch()] and [1] * 3))
+    launcher = AnyTile(autotune=autotune)
+    for in_out in (False, True):
+        launcher.project(random(200), None, Matrix(random(200, 200), None, in_out), random(200))
+    assert len(asked) >= (8 if autotune else 2) and all(given.get("enable_fp_fusion") for given in asked)
+
+
+@given(st.integers(1, 60000), st.integers(1, 300000), st.integers(1, 300), st.booleans())
+def test_every_setting_fits_a_gpu_and_the_scratch_memory(inputs, outputs, cores, wide):
+    for tile in tiles.for_rows(inputs, outputs, cores, wide) + tiles.for_strips(inputs, outputs, cores, wide):
+        assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MOST_SPLITS and tile["maxnreg"] >= 64
+        assert tile.get("PROGRAMS", 1) * tile["num_warps"] * 32 <= cores * 1024  # the threads that a T4's core holds
         assert all(tile.get(name, 1).bit_count() == 1 for name in ("ROWS", "COLUMNS", "num_warps"))

@@ -12,6 +12,8 @@ from relufy.runtime.cache import RECENT, Cache
 from relufy.runtime.manifest import Manifest
 from relufy.runtime.weights import Layer, Matrix, Norm
 
+TUNED_APART = ("INPUTS", "OUTPUTS", "FORM", "GATE_FORM", "UP_FORM", "ACTIVATION", "DENSE")
+
 
 class Launcher:
     """Owns the scratch memory of the kernels, so launches must stay on one stream. `pick_outputs` uses none."""
@@ -43,7 +45,7 @@ class Launcher:
         if not matrix.in_out:
             outputs, inputs = len(matrix.weight), matrix.columns
             arguments |= {"mask": mask, "INPUTS": inputs, "OUTPUTS": outputs}
-            choices = tiles.for_rows(inputs, outputs, self._cores)
+            choices = tiles.for_rows(inputs, outputs, self._cores, _wide(matrix))
             return self._launch(products.pick_outputs, _programs, choices, arguments)
         inputs, outputs = len(matrix.weight), matrix.columns
         rows = range(inputs) if rows is None else rows
@@ -53,7 +55,7 @@ class Launcher:
         self._launch(
             products.skip_inputs,
             lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]),
-            tiles.for_strips(inputs, outputs, self._cores),
+            tiles.for_strips(inputs, outputs, self._cores, _wide(matrix)),
             arguments,
         )
 
@@ -87,7 +89,8 @@ class Launcher:
             "ACTIVATION": self._activation,
             "DENSE": self._dense,
         }
-        self._launch(products.fire_neurons, _programs, tiles.for_rows(len(x), len(y), self._cores), arguments)
+        choices = tiles.for_rows(len(x), len(y), self._cores, _wide(layer.gate))
+        self._launch(products.fire_neurons, _programs, choices, arguments)
 
     def attend(
         self,
@@ -116,7 +119,7 @@ class Launcher:
         arguments |= self._cached(positions, cache, layer, groups)
         arguments |= _stored(qkv) | {"bias": qkv.bias, "known": cache.known[layer]}
         arguments |= {"INPUTS": shape.width, "RECENT": RECENT, "key_norm": weights.key_norm and weights.key_norm.weight}
-        tile = tiles.for_gaps(shape.width)
+        tile = tiles.for_gaps(shape.width, _wide(qkv))
         grid = shape.kv_heads, triton.cdiv(shape.head_size, tile["ROWS"])
         self._launch(gaps.fill_gaps, lambda _: grid, [tile], arguments)
 
@@ -156,6 +159,8 @@ class Launcher:
     def _launch(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], choices: list[Tile], arguments: dict[str, Any]
     ) -> None:
+        # From 3.10 on, Triton fuses a product with its sum only when it is asked to.
+        arguments = arguments | {"enable_fp_fusion": True}
         with torch.cuda.device_of(self._parts):  # Triton launches on the current device, wherever the tensors are
             if self._autotune and len(choices) > 1:
                 self._tuner(kernel, choices)[grid](**arguments)
@@ -171,7 +176,7 @@ class Launcher:
                 )
                 for tile in choices
             ]
-            cases = [name for name in ("INPUTS", "OUTPUTS", "FORM", "ACTIVATION", "DENSE") if name in kernel.arg_names]
+            cases = [name for name in TUNED_APART if name in kernel.arg_names]
             # A trial adds to `y` like any launch, so `y` is put back after each.
             self.tuners[key] = triton.autotune(configs, cases, restore_value=["y"], cache_results=True)(kernel)
         return self.tuners[key]
@@ -180,6 +185,10 @@ class Launcher:
 def _stored(matrix: Matrix) -> dict[str, Any]:
     tensors = {"weight": matrix.weight, "levels": matrix.levels, "column_scales": matrix.column_scales}
     return tensors | {"FORM": loads.form_of(matrix.packing)}
+
+
+def _wide(matrix: Matrix) -> bool:
+    return matrix.weight.dtype not in (torch.bfloat16, torch.float16)
 
 
 def _programs(tile: Tile) -> tuple[int, ...]:

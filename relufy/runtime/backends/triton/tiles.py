@@ -1,66 +1,84 @@
-"""Launch settings: a table by shape, and the rivals that autotuning tries beside it.
+"""Launch settings: a table by shape and format, and the rivals that autotuning tries beside it.
 
-The table comes from the compiler's register counts, not from timings. Each thread has 128 or 256 bytes of weights in
-flight, and the programs fill the GPU's cores (its multiprocessors) in one wave, so that none starts late.
+The table comes from the compiler's register counts, not from timings. A thread holds as many weights as it can without
+spilling, and the programs fill the GPU's cores (its multiprocessors) in one wave, so that none starts late.
+
+Two 16-bit weights share a register. A `wide` weight, which is fp32 or is unpacked to it, takes one of its own.
 """
 
 import math
+from collections.abc import Iterable
 
 from triton import cdiv
 
 Tile = dict[str, int]
 
 # The kernels that take whole rows, by the most inputs that an entry serves: rows at a time, warps, programs a core.
-_FOR_ROWS = {128: (64, 4, 4), 1024: (8, 4, 6), 2048: (4, 4, 6), 4096: (4, 8, 3), 8192: (2, 8, 2), math.inf: (1, 16, 1)}
+_ROWS = {128: (64, 4, 4), 1024: (8, 4, 6), 2048: (4, 4, 6), 4096: (4, 8, 3), 8192: (2, 8, 2), math.inf: (1, 16, 1)}
+_WIDE_ROWS = {128: (32, 4, 4), 1024: (8, 4, 3), 2048: (4, 4, 3), 4096: (2, 4, 3), 8192: (1, 8, 2), math.inf: (1, 16, 1)}
 # skip_inputs, by the most outputs: rows at a time, columns in a strip, warps, programs a core.
-_FOR_STRIPS = {2048: (128, 64, 4, 4), math.inf: (128, 128, 4, 4)}
-CORE_REGISTERS = 65536
+_STRIPS = {2048: (128, 64, 4, 4), math.inf: (128, 128, 4, 4)}
+_WIDE_STRIPS = {2048: (128, 64, 4, 3), math.inf: (64, 128, 4, 3)}
+# Every core from compute capability 7.5 on has this many registers. Those of 7.5 hold the fewest threads.
+CORE_REGISTERS, CORE_THREADS = 65536, 1024
 MOST_SPLITS = 32  # one program adds up the parts of all
 ATTENTION: Tile = {"ROWS": 32, "SPLITS": 16, "num_warps": 4}
 UNPACKING: Tile = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 
 
-def for_rows(inputs: int, outputs: int, cores: int) -> list[Tile]:
-    """The table's choice, then its rivals."""
-    rows, warps, per_core = _rows_entry(inputs)
-
-    def tile(rows: int, warps: int, per_core: int) -> Tile:
-        return {"ROWS": rows, "PROGRAMS": min(cores * per_core, cdiv(outputs, rows)), **_resources(warps, per_core)}
-
-    return [
-        tile(rows, warps, per_core),
-        tile(rows, warps, per_core + 1),
-        tile(2 * rows, warps, cdiv(per_core, 2)),
-        tile(cdiv(rows, 2), warps, 2 * per_core),
-        tile(cdiv(rows, 2), warps // 2, 2 * per_core),
+def for_rows(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
+    """Return the table's choice, then its rivals."""
+    rows, warps, per_core = _rows_entry(inputs, wide)
+    settings = [
+        (rows, warps, per_core),
+        (rows, warps, per_core - 1),
+        (rows // 2, warps, per_core + 1),
+        (2 * rows, warps, per_core // 2),
+        (2 * rows, 2 * warps, per_core // 2),
     ]
+    return _distinct(
+        {"ROWS": rows, "PROGRAMS": min(cores * per_core, cdiv(outputs, rows)), **_resources(warps, per_core)}
+        for rows, warps, per_core in settings
+        if rows and _fits(warps, per_core)
+    )
 
 
-def for_gaps(inputs: int) -> Tile:
-    rows, warps, _ = _rows_entry(inputs)
+def for_gaps(inputs: int, wide: bool) -> Tile:
+    rows, warps, _ = _rows_entry(inputs, wide)
     return {"ROWS": rows, "num_warps": warps}
 
 
-def for_strips(inputs: int, outputs: int, cores: int) -> list[Tile]:
-    """The table's choice, then its rivals."""
-    rows, columns, warps, per_core = next(entry for most, entry in _FOR_STRIPS.items() if outputs <= most)
+def for_strips(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
+    """Return the table's choice, then its rivals."""
+    table = _WIDE_STRIPS if wide else _STRIPS
+    rows, columns, warps, per_core = next(entry for most, entry in table.items() if outputs <= most)
 
     def tile(rows: int, columns: int, warps: int, per_core: int) -> Tile:
         splits = min(cores * per_core // cdiv(outputs, columns), cdiv(inputs, rows), MOST_SPLITS)
         return {"ROWS": rows, "COLUMNS": columns, "SPLITS": max(splits, 1), **_resources(warps, per_core)}
 
-    return [
-        tile(rows, columns, warps, per_core),
-        tile(rows, columns, warps, per_core // 2),
-        tile(rows // 2, columns, warps, 2 * per_core - 1),
-        tile(rows, columns, 2 * warps, per_core - 1),
-        tile(2 * rows, columns // 2, warps, per_core),
-        tile(rows // 2, 2 * columns, warps, per_core),
+    settings = [
+        (rows, columns, warps, per_core),
+        (rows, columns, warps, 2),
+        (rows // 2, columns, warps, per_core + 1),
+        (rows, columns, 2 * warps, 2),
+        (2 * rows, columns // 2, warps, per_core),
+        (rows // 2, 2 * columns, warps, per_core),
     ]
+    return _distinct(tile(*each) for each in settings if _fits(*each[2:]))
 
 
-def _rows_entry(inputs: int) -> tuple[int, int, int]:
-    return next(entry for most, entry in _FOR_ROWS.items() if inputs <= most)
+def _rows_entry(inputs: int, wide: bool) -> tuple[int, int, int]:
+    return next(entry for most, entry in (_WIDE_ROWS if wide else _ROWS).items() if inputs <= most)
+
+
+def _fits(warps: int, per_core: int) -> bool:
+    """Whether every GPU can keep that many programs on a core. If so, each thread also has 64 registers or more."""
+    return 0 < per_core * warps * 32 <= CORE_THREADS
+
+
+def _distinct(tiles: Iterable[Tile]) -> list[Tile]:
+    return list({repr(tile): tile for tile in tiles}.values())
 
 
 def _resources(warps: int, per_core: int) -> Tile:

@@ -1,0 +1,62 @@
+"""What Triton and NVIDIA's assembler make of the kernels. Neither needs a GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+KERNELS = {"attend", "fill_gaps", "fire_neurons", "pick_outputs", "skip_inputs"}
+FLOATS, PACKED = ["bf16", "fp16"], ["int8", "int4", "4-bit", "3-bit", "2-bit"]
+# By compute capability, the bytes of shared memory in a multiprocessor.
+SHARED = {75: 64 << 10, 80: 164 << 10, 86: 100 << 10, 89: 100 << 10, 90: 228 << 10}
+REGISTERS = 65536
+
+
+def compiled(capability, *arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # as it is from Triton 3.10 on
+    command = [sys.executable, Path(__file__).parents[2] / "compile_kernels.py", str(capability), *arguments]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def assert_fit(built, capability):
+    for case, kernels in built.items():
+        packed = case.split(":")[1] in PACKED
+        assert {kernel["name"] for kernel in kernels} == KERNELS | ({"unpack"} if packed else set()), case
+        for kernel in kernels:
+            assert (kernel["spilled"], kernel["target"], kernel["fused"]) == (0, capability, True), (case, kernel)
+            # As many programs as the table means a multiprocessor to hold must find room in it.
+            programs = REGISTERS // (kernel["threads"] * kernel["tile"].get("maxnreg", 255))
+            assert programs >= 1 and programs * kernel["threads"] <= 1024, (case, kernel)
+            assert programs * kernel["shared"] <= SHARED[capability], (case, kernel)
+            assert all(predicate for predicate, _ in kernel["weight_loads"]), (case, kernel)
+
+
+@pytest.mark.parametrize("capability", SHARED)
+def test_no_kernel_spills_at_7b_or_70b(capability):
+    built = compiled(capability, *(f"{size}:{form}" for size in ("7B", "70B") for form in FLOATS + PACKED))
+    assert_fit(built, capability)
+    for case in (f"{size}:{form}" for size in ("7B", "70B") for form in FLOATS):
+        loads = {width for kernel in built[case] for _, width in kernel["weight_loads"]}
+        assert loads == {"v4.b32"}, case  # 16 bytes at a time
+
+
+def test_no_rival_that_autotuning_tries_spills():
+    assert_fit(compiled(90, "--rivals", "7B:bf16", "7B:int4"), 90)
+
+
+@pytest.mark.parametrize(("capability", "cases"), [(86, ["7B:int4", "70B:bf16"]), (90, ["7B:bf16", "70B:int4"])])
+def test_no_other_use_of_a_kernel_spills(capability, cases):
+    assert_fit(compiled(capability, "--every-use", *cases), capability)
+
+
+@pytest.mark.parametrize("capability", [75, 90])
+def test_every_activation_and_flag_compiles(capability):
+    rules = ["silu", "gelu", "gelu_tanh", "shifted-relu", "fatrelu", "drelu"]
+    assert_fit(compiled(capability, "7B:fp32", *(f"odd:bf16:{rule}" for rule in rules)), capability)
+    assert_fit(compiled(capability, "--every-use", "odd:bf16"), capability)
