@@ -1,12 +1,14 @@
 """finetune: train a converted model on text, alone or against the original."""
 
 import logging
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
+from relufy.errors import UserError
 from relufy.hardware import Compute
 from relufy.models.checkpoint import load_config, load_without_plan, save_checkpoint
 from relufy.models.families import family_of
@@ -21,9 +23,13 @@ log = logging.getLogger(__name__)
 
 
 def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[str, Any]:
-    """Reads no weights and no data, and writes nothing."""
-    config = load_config(name)
-    needs = estimate(config, settings, window_length(family_of(config).shape.context, settings.seq_len), compute.dtype)
+    """Reads no weights and no data, and writes nothing. WORLD_SIZE, which torchrun sets, counts the processes."""
+    config, processes = load_config(name), os.environ.get("WORLD_SIZE", "1")
+    if not processes.isdecimal() or not int(processes):
+        raise UserError(f"WORLD_SIZE is '{processes}'. Set it to the number of processes.")
+    fsdp = settings.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+    seq_len = window_length(family_of(config).shape.context, settings.seq_len)
+    needs = estimate(config, settings, seq_len, compute.dtype, int(processes) if fsdp else 1)
     return {"out": str(out), "tokens": settings.tokens, "loss": None, **needs, "settings": settings.to_json()}
 
 

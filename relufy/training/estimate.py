@@ -14,9 +14,9 @@ from relufy.training.settings import Settings
 
 
 def estimate(
-    config: Any, settings: Settings, seq_len: int, compute_dtype: torch.dtype, shards: int = 1
+    config: Any, settings: Settings, seq_len: int, compute_dtype: torch.dtype, shards: int = 1, clustered: bool = False
 ) -> dict[str, int]:
-    """Memory is for each process, and leaves out the libraries' own."""
+    """Memory is for each process, and leaves out the libraries' own. `shards` is the number of processes under FSDP."""
     family, stored_dtype = family_of(config), config.dtype or torch.float32
     shape, blank = family.shape, copy.deepcopy(config)
     setattr(blank, family.activation_key, "relu")
@@ -33,13 +33,30 @@ def estimate(
         modules = [block] if settings.train == "blocks" else readers
         trainable = shape.layers * sum(weight.numel() for module in modules for weight in module.parameters())
     frozen = parameters if settings.lora else parameters - trainable
-    weights = frozen * (stored_dtype.itemsize if stored_dtype == compute_dtype else 4)
+    frozen_size = stored_dtype.itemsize if stored_dtype == compute_dtype else 4
+    weights = frozen * frozen_size
     weights += 16 * trainable  # each in fp32, with its gradient and Adam's two moments
     if settings.taught:
         weights += parameters * compute_dtype.itemsize
     weights //= shards
+    in_block = sum(weight.numel() for weight in block.parameters())
+    outside = parameters - shape.layers * in_block  # the embeddings and the head
+    learning_outside = outside if settings.train == "all" and not settings.lora else 0
+    learning_in_block = (trainable - learning_outside) // shape.layers
+    if shards > 1:
+        # FSDP gathers the block in use and the next, and what lies outside the blocks. Their gradients are whole too.
+        weights += 2 * in_block * compute_dtype.itemsize + learning_in_block * (4 + compute_dtype.itemsize)
+        weights += 8 * outside if learning_outside else frozen_size * outside
+        weights += outside * compute_dtype.itemsize if settings.taught else 0
     if compute_dtype != torch.float32:
-        weights += trainable * compute_dtype.itemsize  # autocast's copy
+        # Autocast copies each fp32 weight that it multiplies by. It caches the copies of those that learn, and
+        # autograd keeps the others' until their block's backward pass. FSDP gathers copies instead.
+        casts = shape.vocab * shape.width if learning_outside or frozen_size == 4 else 0
+        if shards == 1 or clustered:
+            frozen_in_block = in_block if settings.lora else in_block - learning_in_block
+            held_blocks = 1 if settings.gradient_checkpointing else shape.layers
+            casts += shape.layers * learning_in_block + (held_blocks * frozen_in_block if frozen_size == 4 else 0)
+        weights += casts * compute_dtype.itemsize
 
     batch = settings.step_tokens(seq_len)
     steps = math.ceil(settings.tokens / batch)

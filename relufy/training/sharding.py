@@ -6,17 +6,22 @@ torch's `fully_shard` is called directly. accelerate ignores its own FSDP plugin
 from collections.abc import Iterable
 
 import torch
+from accelerate.state import AcceleratorState
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def shard(root: nn.Module, blocks: Iterable[nn.Module], device: torch.device) -> None:
     """Blocks move to the device one at a time, so the whole model is never there."""
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),))
+    # Blocks are gathered in the dtype of the products. Left to autocast, each would be cast after its gathering, and
+    # autograd would keep the casts of all blocks. Clustering needs its parameters in fp32.
+    narrow = AcceleratorState().mixed_precision == "bf16"
     for block in blocks:
-        fully_shard(block, mesh=mesh)
+        dtype = torch.bfloat16 if narrow and not hasattr(block, "clustered") else None
+        fully_shard(block, mesh=mesh, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32))
     fully_shard(root, mesh=mesh)
 
 
