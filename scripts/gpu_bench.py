@@ -25,12 +25,13 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
+from relufy.errors import first_line
 from relufy.hardware import Compute
 from relufy.measuring.survey import survey
 from relufy.measuring.traffic import bytes_per_token
 from relufy.models.cost import dense_multiply_adds, multiply_adds
 from relufy.models.families import family_of
-from relufy.models.history import History
+from relufy.models.history import History, history_of
 from relufy.models.plan import Plan
 from relufy.models.predictors import LayerPredictors
 from relufy.models.surgery import apply_plan
@@ -56,6 +57,7 @@ LEVELS = {
     "90%": {"down": 0.9},
     "51/67/65% (stage 2)": {"qkv": 0.51, "up": 0.67, "down": 0.65},
 }
+PEERS = ("cublas_graph", "torch_compile")
 PACKED_LEVEL = "62% (stage 1)"
 MOST_ERROR = 0.2  # transformers rounds every activation to bf16; a faulty kernel gives about 1
 
@@ -109,31 +111,29 @@ def engine_for(weights: Weights, autotune: bool, backend: str = "triton") -> Eng
 
 
 class Bench:
-    def __init__(self, model: Any, prompt_tokens: int, new_tokens: int, rounds: int) -> None:
+    def __init__(self, model: Any, prompt_tokens: int, new_tokens: int, rounds: int, failures: list[str]) -> None:
         self.model, self.new_tokens, self.rounds, self.on_gpu = model, new_tokens, rounds, model.device.type == "cuda"
         self.prompt = torch.randint(model.config.vocab_size, (prompt_tokens,)).tolist()
         self.dense_bytes = dense_multiply_adds(family_of(model.config)) * model.dtype.itemsize
         self.peers: dict[str, Callable[[], Iterator[int]]] = {}
-        self.failures: list[str] = []
+        self.failures, self.autotune, self.layers = failures, self.on_gpu, fuse_layers(model)
 
-    def dense(self) -> dict[str, Any]:
-        """Build the peers and measure each alone. Their peaks include the model's weights, which they share."""
-        layers, weights = fuse_layers(self.model), self.model.get_memory_footprint()
-        before = self._start_counting()
+    def transformers(self) -> dict[str, Any]:
+        """Time `generate`. Its peak, like a peer's, includes the model's weights, which they share."""
+        others = self._start_counting() - self.model.get_memory_footprint()
         speeds = [self._generate_speed() for _ in range(self.rounds + 1)][1:]
-        found = {"transformers": self._figures(speeds) | {"peak_gb": self._peak_gb(before - weights)}}
-        for name, compiled in (("cublas_graph", False), ("torch_compile", True)):
-            try:
-                peer = DenseDecoder(self.model, layers, len(self.prompt) + self.new_tokens, compiled)
-            except Exception:  # a peer that does not build must not cost the other figures
-                self.failures.append(f"{name} did not build: {traceback.format_exc(limit=-1)}")
-                continue
-            before = self._start_counting()
-            next(peer.stream(self.prompt, 1))
-            found[name] = {"peak_gb": self._peak_gb(before - weights), "error": self._error(name, peer.logits)}
-            self.peers[name] = partial(peer.stream, self.prompt, self.new_tokens + 1)
-            found[name] |= self._figures(self._race({name: self.peers[name]})[name])
-        return {"decoding": found, "kernel_us": cublas_times(layers)}
+        return self._figures(speeds) | {"peak_gb": self._peak_gb(others)}
+
+    def peer(self, name: str) -> dict[str, Any]:
+        """Build a dense peer for the later races, and measure it alone."""
+        peer = DenseDecoder(self.model, self.layers, len(self.prompt) + self.new_tokens, name == "torch_compile")
+        others = self._start_counting() - self.model.get_memory_footprint()
+        next(peer.stream(self.prompt, 1))
+        found = {"peak_gb": self._peak_gb(others), "error": self._error(name, peer.logits)}
+        start = partial(peer.stream, self.prompt, self.new_tokens + 1)
+        found |= self._figures(self._race({name: start})[name])
+        self.peers[name] = start
+        return found
 
     def level(self, zeros: dict[str, float]) -> dict[str, Any]:
         plan, before = force_zeros(self.model, zeros), self._start_counting()
@@ -141,65 +141,77 @@ class Bench:
         engines = {"relufy": engine_for(weights, autotune=False)}
         text = self.prompt + engines["relufy"].generate(self.prompt, self.new_tokens, ignore_eos=True)
         peak = self._peak_gb(before)
-        if self.on_gpu:
-            engines["autotuned"] = engine_for(weights, autotune=True)
+        if self.autotune:
+            try:
+                engines["autotuned"] = engine_for(weights, autotune=True)
+            except Exception as error:  # the table's settings can still be timed, here and in later parts
+                self.autotune = False
+                self.note_failure("Autotuning", error)
         measured = survey(self.model, [torch.tensor(text)], Compute(self.model.device, self.model.dtype), silent).zeros
         size = multiply_adds(family_of(self.model.config), plan, measured.layers()) * self.model.dtype.itemsize
         ours = {
             name: partial(engines[name].stream, self.prompt, self.new_tokens + 1, ignore_eos=True) for name in engines
         }
         speeds = self._race(ours | self.peers)
-        strongest = max(median(speeds[name]) for name in self.peers)
+        strongest = max((median(speeds[name]) for name in self.peers), default=None)
         found: dict[str, Any] = {"zeros": measured.sites(), "peak_gb": peak, "dense_tokens_per_s": strongest}
         for name, engine in engines.items():
             kernels, chosen = product_times(weights, autotune=name == "autotuned")
-            error = self._error(f"{name} at {zeros}", engine.logits(self.prompt)[-1])
-            found[name] = self._figures(speeds[name], size) | {"over_dense": median(speeds[name]) / strongest}
-            found[name] |= {"error": error, "kernel_us": kernels, "settings": chosen}
+            off = self._error(f"{name} at {zeros}", engine.logits(self.prompt)[-1])
+            found[name] = self._figures(speeds[name], size)
+            found[name]["over_dense"] = strongest and median(speeds[name]) / strongest
+            found[name] |= {"error": off, "kernel_us": kernels, "settings": chosen}
         return found if zeros else found | {"attention_us": attention_times(weights)}
 
     def packed(self, bits: int) -> dict[str, Any]:
-        """With the zeros of the last level. The error is against the reference backend on the same weights."""
-        engine = engine_for(weights := lay_out(self.model, bits), autotune=self.on_gpu)
+        """Time packed weights. The error is against the reference backend on the same weights."""
+        force_zeros(self.model, LEVELS[PACKED_LEVEL])
+        engine = engine_for(weights := lay_out(self.model, bits), self.autotune)
         reference = engine_for(weights, False, "reference")._decoder
         size = bytes_per_token(weights, reference.cache, self.prompt, len(self.prompt), dense=False)
         found = self._against(f"int{bits}", engine, self.peers, reference.prefill(self.prompt), size)
-        kernels, chosen = product_times(weights, autotune=self.on_gpu)
+        kernels, chosen = product_times(weights, self.autotune)
         return found | {"kernel_us": kernels, "settings": chosen}
 
-    def predicted(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """With predictors, then split at half of the model's size. Errors are against the reference backend."""
-        for name, ahead in (("look-ahead", True), ("predictors", False)):
-            weights = None  # so that the GPU holds one copy at a time
-            gc.collect()
-            weights = lay_out(self.model, None, force_firing(self.model, partial(packed, bits=4), ahead))
-            reference = engine_for(weights, False, "reference")
-            expected = reference.logits(self.prompt)[-1]
-            size = bytes_per_token(weights, reference._decoder.cache, self.prompt, len(self.prompt) - 1, dense=False)
-            yield name, self._against(name, engine_for(weights, self.on_gpu), self.peers, expected, size)
-            del reference
-        assert weights
+    def predicted(self, name: str) -> dict[str, Any]:
+        weights, expected, size = self._with_predictors(ahead=name == "look-ahead")
+        return self._against(name, engine_for(weights, self.autotune), self.peers, expected, size)
+
+    def split(self) -> dict[str, Any]:
+        """Time the model with predictors when half of it is on the CPU."""
+        weights, expected, size = self._with_predictors(ahead=False)
         weights, device = moved(weights, CPU), self.model.device
         gc.collect()
         # At toy sizes, attention and the embeddings alone are half.
         budget = int(bytes_in(weights.without_predictors()) * (0.5 if self.on_gpu else 0.9))
         (ours, placement), peer = hybrid(weights, device, budget), offloaded(weights, device, budget)
-        peers: dict[str, Any] = {
-            "offloaded": partial(peer.stream, self.prompt, self.new_tokens // 4 + 2, ignore_eos=True)
-        }
+        peers = {"offloaded": partial(peer.stream, self.prompt, self.new_tokens // 4 + 2, ignore_eos=True)}
         self._error(
             "offloading",
             peer.logits(self.prompt)[-1],
             engine_for(weights.without_predictors(), False, "cpu").logits(self.prompt)[-1],
         )
-        yield "hybrid", self._against("the hybrid", ours, peers, expected, size) | {"placement": asdict(placement)}
+        return self._against("the hybrid", ours, peers, expected, size) | {"placement": asdict(placement)}
+
+    def note_failure(self, name: str, error: Exception) -> None:
+        traceback.print_exception(error)
+        self.failures.append(f"{name} raised {type(error).__name__}: {first_line(error)}")
+
+    def _with_predictors(self, ahead: bool) -> tuple[Weights, torch.Tensor, float]:
+        """Return such weights, the reference backend's logits after the prompt, and the bytes that a token reads."""
+        if not history_of(self.model.config).plan.stage:
+            force_zeros(self.model, {"down": ZEROS})
+        weights = lay_out(self.model, None, force_firing(self.model, partial(packed, bits=4), ahead))
+        reference = engine_for(weights, False, "reference")
+        expected, cache = reference.logits(self.prompt)[-1], reference._decoder.cache
+        return weights, expected, bytes_per_token(weights, cache, self.prompt, len(self.prompt) - 1, dense=False)
 
     def _against(self, name: str, engine: Engine, peers: Any, expected: torch.Tensor, size: float) -> dict[str, Any]:
         speeds = self._race(
             {"relufy": partial(engine.stream, self.prompt, self.new_tokens + 1, ignore_eos=True)} | peers
         )
-        strongest = max(median(speeds[peer]) for peer in peers)
-        found: dict[str, Any] = {"over_dense": median(speeds["relufy"]) / strongest, "dense_tokens_per_s": strongest}
+        strongest = max((median(speeds[peer]) for peer in peers), default=None)
+        found = {"over_dense": strongest and median(speeds["relufy"]) / strongest, "dense_tokens_per_s": strongest}
         found["error"] = self._error(name, engine.logits(self.prompt)[-1], expected)
         return self._figures(speeds["relufy"], size) | found
 
@@ -263,20 +275,63 @@ def table(result: dict[str, Any]) -> str:
     ours = [
         (f"{name}, {label}", level[name], level["peak_gb"] if name == "relufy" else None)
         for label, level in result["levels"].items()
-        for name in ("relufy", "autotuned", "int8", "int4")
+        for name in ("relufy", "autotuned")
         if name in level
     ]
+    ours += [(f"{name}, {PACKED_LEVEL}", found, None) for name, found in result["packed"].items()]
     lines = [f"{result['device']}: {result['model']}. A copy moves {result['copy_gb_per_s']:.0f} GB/s.", ""]
     lines += [row("", "tokens/s", "over dense", "GB/s", "of the copy", "peak GB", "error"), row(*7 * ["---"])]
-    lines += [decoding(name, found, found["peak_gb"]) for name, found in result["dense"]["decoding"].items()]
+    lines += [decoding(name, found, found["peak_gb"]) for name, found in result["dense"].items()]
     lines += [decoding(*each) for each in ours]
     lines += [decoding(f"{name}, {ZEROS:.0%}", found, None) for name, found in result["predicted"].items()]
     lines += ["", "The hybrid's ratio is to whole layers offloaded to the CPU, within the same memory."]
-    lines += ["", row("Microseconds", *result["dense"]["kernel_us"]), row(*5 * ["---"])]
-    lines += [row(name, *found["kernel_us"].values()) for name, found, _ in [("cublas", result["dense"], None), *ours]]
-    attention = result["levels"]["0%"]["attention_us"]
-    lines += ["", "Attention: " + ", ".join(f"{time:.1f} us at {tokens} tokens" for tokens, time in attention.items())]
+    lines += ["", row("Microseconds", "qkv", "o", "gate_up", "down"), row(*5 * ["---"])]
+    lines += [row(name, *times.values()) for name, times in result["kernel_us"].items()]
+    lines += [row(name, *found["kernel_us"].values()) for name, found, _ in ours]
+    if attention := result["levels"].get("0%", {}).get("attention_us"):
+        lines += ["", "Attention: " + ", ".join(f"{us:.1f} us at {tokens} tokens" for tokens, us in attention.items())]
     return "\n".join([*lines, *(f"FAILED: {failure}" for failure in result["failures"])])
+
+
+def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], dict[str, Any]]]]:
+    """Yield each part's section of the results, its name there, and its work. Stages cannot be undone, so they rise."""
+    yield "dense", "transformers", bench.transformers
+    for name in PEERS:
+        yield "dense", name, partial(bench.peer, name)
+    yield "kernel_us", "cublas", partial(cublas_times, bench.layers)
+    for label, zeros in LEVELS.items():
+        yield "levels", label, partial(bench.level, zeros)
+        for bits in (8, 4) if label == PACKED_LEVEL else ():
+            yield "packed", f"int{bits}", partial(bench.packed, bits)
+    for name in ("look-ahead", "predictors"):
+        yield "predicted", name, partial(bench.predicted, name)
+    yield "predicted", "hybrid", bench.split
+
+
+def measure(bench: Bench, result: dict[str, Any], out: Path) -> None:
+    """Try each part that has not been tried. The files are written as it goes, so they outlive a crash."""
+
+    def save(running: str | None) -> None:
+        result["running"] = running
+        (out / "gpu.json").write_text(json.dumps(result, indent=1))
+        (out / "gpu.md").write_text(table(result) + "\n")
+
+    for section, name, work in parts(bench):
+        if name not in result["tried"]:
+            result["tried"].append(name)
+        elif name not in PEERS or name not in result[section]:  # a new process needs its own peers
+            continue
+        print(f"Timing {name}", file=sys.stderr)
+        save(running=name)
+        gc.collect()  # so that the GPU holds one copy of the weights at a time
+        try:
+            result[section][name] = work()
+        except Exception as error:
+            bench.note_failure(name, error)
+        save(running=None)
+        torch.get_device_module(bench.model.device).synchronize()  # raises if a kernel has broken CUDA for good
+    result["finished"] = True
+    save(running=None)
 
 
 def main() -> None:
@@ -284,6 +339,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--layers", type=int, default=32, help="32 need about 36 GB on the GPU; 16 fit in 24 GB")
     parser.add_argument("--toy", action="store_true", help="tiny sizes in Triton's interpreter, to check this script")
+    parser.add_argument("--resume", action="store_true", help="go on with the parts that --out has not tried")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -292,34 +348,25 @@ def main() -> None:
     config = LlamaConfig(**sizes, num_hidden_layers=layers, eos_token_id=None)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    bench = Bench(model, 2, 1, 1) if args.toy else Bench(model, prompt_tokens=32, new_tokens=128, rounds=5)
     shapes = "toy sizes, whose times mean nothing" if args.toy else f"Llama-2-7B's shapes with {layers} layers"
     result: dict[str, Any] = {
         "device": "Triton's interpreter" if args.toy else torch.cuda.get_device_name(),
         "model": f"random bf16 weights with forced zeros, at {shapes}",
         "versions": {"torch": torch.__version__, "triton": triton.__version__},
         "copy_gb_per_s": copy_gb_per_s(1 << (20 if args.toy else 30), device),
-        "dense": bench.dense(),
-        "levels": {},
-        "predicted": {},
-        "failures": bench.failures,
+        **{section: {} for section in ("dense", "kernel_us", "levels", "packed", "predicted")},
+        "tried": [],
+        "failures": [],
+        "finished": False,
     }
-    for label, zeros in LEVELS.items():
-        print(f"Timing {label} zeros", file=sys.stderr)
-        result["levels"][label] = bench.level(zeros)
-        if label == PACKED_LEVEL:
-            result["levels"][label] |= {f"int{bits}": bench.packed(bits) for bits in (8, 4)}
-        (args.out / "gpu.json").write_text(json.dumps(result, indent=1))  # what is done outlives a time limit
-    print("Timing predictors, and the hybrid", file=sys.stderr)
-    try:
-        for name, found in bench.predicted():
-            result["predicted"][name] = found
-    except ImportError as error:  # the CPU's share needs Numba, which a GPU machine may lack
-        bench.failures.append(f"The hybrid did not run: {error}")
-    (args.out / "gpu.json").write_text(json.dumps(result, indent=1))
-    (args.out / "gpu.md").write_text(table(result) + "\n")
+    if args.resume:
+        result = json.loads((args.out / "gpu.json").read_text())
+        if result["running"]:
+            result["failures"].append(f"{result['running']} ended its process.")
+            result["dense"].pop(result["running"], None)
+    measure(Bench(model, *((2, 1, 1) if args.toy else (32, 128, 5)), result["failures"]), result, args.out)
     print(table(result))
-    sys.exit(bool(bench.failures))
+    sys.exit(bool(result["failures"]))
 
 
 if __name__ == "__main__":
