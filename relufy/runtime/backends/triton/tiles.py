@@ -18,7 +18,7 @@ _ROWS = {128: (64, 4, 4), 1024: (8, 4, 6), 2048: (4, 4, 6), 4096: (4, 8, 3), 819
 _WIDE_ROWS = {128: (32, 4, 4), 1024: (8, 4, 3), 2048: (4, 4, 3), 4096: (2, 4, 3), 8192: (1, 8, 2), math.inf: (1, 16, 1)}
 # skip_inputs, by the most outputs: rows at a time, columns in a strip, warps, programs a core.
 _STRIPS = {2048: (128, 64, 4, 4), math.inf: (128, 128, 4, 4)}
-_WIDE_STRIPS = {2048: (128, 64, 4, 3), math.inf: (64, 128, 4, 3)}
+_WIDE_STRIPS = {2048: (128, 64, 4, 2), math.inf: (64, 128, 4, 2)}
 # Every core from compute capability 7.5 on has this many registers. Those of 7.5 hold the fewest threads.
 CORE_REGISTERS, CORE_THREADS = 65536, 1024
 MOST_SPLITS = 32  # one program adds up the parts of all
@@ -44,8 +44,9 @@ def for_rows(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
 
 
 def for_gaps(inputs: int, wide: bool) -> Tile:
+    """This kernel has three tiles in flight: keys, their partners in the rotation, and values."""
     rows, warps, _ = _rows_entry(inputs, wide)
-    return {"ROWS": rows, "num_warps": warps}
+    return {"ROWS": cdiv(rows, 2) if wide else rows, **_resources(warps, 1)}
 
 
 def for_strips(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
