@@ -165,7 +165,8 @@ class Run(ABC):
     def _check_room(self, seq_len: int) -> None:
         if (processes := self._processes).device.type == "cuda":
             shares = processes.count if processes.sharded else 1
-            needs = estimate(self._config, self._settings, seq_len, self._compute.dtype, shares)["memory_bytes"]
+            found = estimate(self._config, self._settings, seq_len, self._compute.dtype, shares, bool(self._bits))
+            needs = found["memory_bytes"]
             advice = "--set gradient_checkpointing=true, or several GPUs with --set fsdp=true."
             check_room(processes.device, {"training": needs}, f"Use {'' if self._bits else '--lora, '}{advice}")
 
