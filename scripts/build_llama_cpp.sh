@@ -17,4 +17,3 @@ cmake -S "$tree" -B "$tree/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
 cmake --build "$tree/build" --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-bench llama-quantize
 "${CXX:-c++}" -O2 scripts/peer_loss.cpp -I"$tree/include" -I"$tree/ggml/include" -L"$tree/build/bin" -lllama \
   -Wl,-rpath,"$PWD/$tree/build/bin" -o "$tree/build/bin/peer_loss"
-.venv/bin/python -m pip install --quiet sentencepiece # llama.cpp's converter imports it

@@ -47,8 +47,10 @@ def documents(rows: Iterable[Row], wanted: str | None, note: Note) -> Iterator[s
                 f"{place} has no column {_sought(wanted)}, only {_listed(row)}. "
                 "Give every row one of them, or name a column with --text-column to skip the rows without it"
             )
-        if column := next((name for name in columns if not _is_blank(row[name])), None):
-            yield _document(row, column, place, note)
+        if usable := [name for name in columns if not _is_blank(row[name])]:
+            if len(usable) > 1:
+                note(f"has rows with both '{usable[0]}' and '{usable[1]}', of which the first is read", f"see {place}")
+            yield _document(row, usable[0], place, note)
         else:
             if found:
                 note("has rows with no text, which are skipped", f"first {place}, with the columns {_listed(row)}")

@@ -2,12 +2,31 @@
 
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
 
 from relufy.errors import UserError, first_line
+from relufy.models.location import ADAPTER, adapter_path
+
+
+@contextmanager
+def without_adapter(name: str) -> Iterator[str]:
+    """Yield a name for the model's own weights. With an adapter, transformers would not tell if any were missing."""
+    if not adapter_path(name):
+        yield name
+        return
+    if not os.path.isdir(name):
+        raise UserError(f"The base model {name} is an adapter itself. Merge it into its own base first.")
+    with TemporaryDirectory() as folder:
+        for file in Path(name).absolute().iterdir():
+            if file.name != ADAPTER:
+                Path(folder, file.name).symlink_to(file)
+        yield folder
 
 
 def merge_adapter(model: Any, name: str) -> Any:

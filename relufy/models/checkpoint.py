@@ -1,5 +1,6 @@
 """Loading and saving checkpoints: ordinary Hugging Face folders with a `relufy` block in config.json."""
 
+import json
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ from transformers.activations import ACT2FN
 
 from relufy.errors import NotFinite, UserError, check_integer, first_line
 from relufy.hardware import parse_device, parse_dtype
-from relufy.models.adapter import merge_adapter
+from relufy.models.adapter import merge_adapter, without_adapter
 from relufy.models.card import model_card
 from relufy.models.families import FAMILIES, family_of
 from relufy.models.fused import part_fused, rejoined
@@ -51,6 +52,10 @@ def load_config(name: str) -> Any:
                 )
     if (kind := str(stored.get("model_type"))) not in (known := [*FAMILIES, *PUBLIC]):
         raise UserError(f"{name} is of the unknown family '{kind}'. Known: {', '.join(known)}.")
+    try:
+        json.dumps(stored, allow_nan=False)
+    except ValueError:
+        raise UserError(f"{path} holds a number that is not finite. Correct it.") from None
     for key in stored.keys() & {"num_hidden_layers", "n_layer"}:  # transformers makes lists of this length.
         check_integer(f"{key} in {path}", stored[key], 1, MOST_LAYERS)
     try:
@@ -88,8 +93,8 @@ def load_without_plan(name: str, dtype: str | torch.dtype | None = None) -> Any:
     config = load_config(name)
     family, history = family_of(config), history_of(config)
     setattr(config, family.activation_key, history.activation)
-    with _LOADING:
-        model = _load_weights(base_of(name), config, parse_dtype(str(dtype)) if dtype else "auto")
+    with _LOADING, without_adapter(base := base_of(name)) as folder:
+        model = _load_weights(base, folder, config, parse_dtype(str(dtype)) if dtype else "auto")
     if adapter_path(name):
         model = merge_adapter(model, name)
     model.config.name_or_path = name
@@ -106,19 +111,18 @@ def check_finite(weights: Iterable[tuple[str, torch.Tensor]], owner: str) -> Non
             raise NotFinite(f"The weight {name} of {owner}")
 
 
-def _load_weights(name: str, config: Any, dtype: str | torch.dtype) -> Any:
-    """Load the model without any adapter. transformers would report on the adapter's weights alone."""
+def _load_weights(name: str, folder: str, config: Any, dtype: str | torch.dtype) -> Any:
+    """Load the model `name` from `folder`, which is the same or stands for it."""
     # transformers passes over one that it cannot read.
     if os.path.exists(generation := Path(name) / "generation_config.json"):
         read_json_object(generation)
     try:
         model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-            name,
+            folder,
             config=config,
             dtype=dtype,
             # torch's fused attention has no cap.
             attn_implementation="eager" if family_of(config).shape.score_cap else None,
-            adapter_kwargs={"subfolder": "no-adapter-here"},
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )

@@ -64,6 +64,8 @@ class History:
             original, steps, fingerprint = block["original"], tuple(block["steps"]), block.get("original_fingerprint")
             if not all(isinstance(each, str) for each in (original, fingerprint or "", *(s["step"] for s in steps))):
                 raise TypeError("a name is not text")
+            if not all(isinstance(step["tokens"], int) for step in steps):
+                raise TypeError("a step's tokens are not a count")
             return History(plan, original, activation, steps, fingerprint)
         except UserError:
             raise

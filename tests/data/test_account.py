@@ -36,11 +36,12 @@ def test_a_folder_as_people_keep_one(cli, checkpoint, tmp_path):
 
 
 def test_a_data_sets_card_and_its_blank_rows_are_left_out_aloud(cli, checkpoint, tmp_path):
-    rows = [{"text": TEXTS[0]}, *[{"text": None, "instruction": "a"}] * 3, {"text": TEXTS[1]}, {"text": " "}]
+    rows = [{"text": TEXTS[0]}, *[{"text": None, "instruction": "a"}] * 3, {"text": "b", "content": "c"}, {"text": " "}]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "README.md").write_text("About")
     _, told = measure(cli, checkpoint(), tmp_path)
     assert "README.md: it describes the data" in told and "line 2, with the columns text, instruction" in told
+    assert "both 'content' and 'text', of which the first is read (see line 5)" in told
     assert "Read 2 documents from 1 of 1 file, and skipped 4 rows with no text." in told
 
 

@@ -92,6 +92,7 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
         ({"num_hidden_layers": 10**10}, "num_hidden_layers"),
         ({"num_hidden_layers": 1}, "does not ask for, so it would run as another model: model.layers.1."),
         ({"num_key_value_heads": 0}, "kv_heads"),
+        ({"rms_norm_eps": float("nan")}, "not finite"),
         ({"pad_token_id": 331}, "pad_token_id 331"),
         ({"relufy": {"format_version": 99}}, "format version 99"),
         ({"relufy": {"format_version": 1}}, "damaged"),

@@ -129,6 +129,7 @@ def test_a_model_with_only_a_sentencepiece_file(cli, tmp_path):
     expected = SentencePieceProcessor(model_proto=file.getvalue()).encode("the cat sat")
     assert AutoTokenizer.from_pretrained(tmp_path / "out").encode("the cat sat", add_special_tokens=False) == expected
     assert cli("run", tmp_path / "out", "--prompt", "the cat sat")["token_ids"]
+    assert str(tmp_path) not in (tmp_path / "out/tokenizer_config.json").read_text()
 
 
 @pytest.mark.parametrize("variant", tiny.FAMILIES)
