@@ -25,8 +25,7 @@ from relufy.runtime.backends.choice import choose_backend
 from relufy.runtime.cache import Cache
 from relufy.runtime.engine import Engine
 from relufy.runtime.loading import CPU, Loaded
-from relufy.runtime.outline import outline_of
-from relufy.runtime.storage import open_weights
+from relufy.runtime.storage import metadata_of, open_weights
 from relufy.runtime.text import encode_prompt
 
 SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # the second is the first without predictors or --lazy
@@ -103,12 +102,12 @@ def bench(
 
 
 def _job(name: str, prompt: str | None, length: int | None, new_tokens: int, options: dict[str, Any]) -> _Job:
-    outline = outline_of(name)
-    limit = outline.slots(options["max_context"])
+    metadata = metadata_of(name)
+    limit = metadata.slots(options["max_context"])
     if prompt or has_tokenizer(name):
         ids = encode_prompt(load_tokenizer(name), prompt or PROMPT, False, limit)
     else:
-        ids = list(range(min(outline.shape.vocab, 16)))
+        ids = list(range(min(metadata.shape.vocab, 16)))
     length = length or len(ids)
     if length + new_tokens - 1 > limit:
         raise UserError(

@@ -22,6 +22,7 @@ from relufy.models.predictors import warn_of_leaving
 from relufy.models.surgery import apply_plan
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.translate import check_runnable
 from relufy.training.repair import Effort
 from relufy.training.repair import repair as swap_and_repair
@@ -70,7 +71,7 @@ def convert(
         tokens = min(tokens, LEVEL_TOKENS)  # sampling is slow, and more would go unused
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
     with open_destination(out, name, data, overwrite) as output:
-        corpus = Corpus(name, data, text_column, seq_len)
+        corpus = Corpus(metadata_of(name), data, text_column, seq_len)
         calibration, held_out = _read(corpus, tokens if reads else 0, seed, compute, progress)
         if reads:
             check_calibration(count_tokens(calibration), "repair" if repair else "finding levels")

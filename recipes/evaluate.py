@@ -15,7 +15,7 @@ from relufy.models.location import is_export
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.runtime.engine import Engine
-from relufy.runtime.outline import outline_of
+from relufy.runtime.storage import metadata_of
 
 LAZY_PROMPT = 7 / 8  # --lazy works on prompts, so this much of each window is one, and the rest is scored
 
@@ -36,7 +36,7 @@ def evaluate(
     progress: Progress = silent,
 ) -> dict[str, Any]:
     """An export goes through the runtime, with `engine_options`. So does a checkpoint, if they name a way to run it."""
-    corpus = Corpus(name, data, text_column, seq_len)
+    corpus = Corpus(metadata_of(name), data, text_column, seq_len)
     ways = "backend", "dense", "autotune", "gpu_budget", "lazy"
     in_runtime, lazy = is_export(name) or any(engine_options[key] for key in ways), engine_options["lazy"]
     if (engine_options["max_context"] or corpus.seq_len) < corpus.seq_len:
@@ -47,7 +47,7 @@ def evaluate(
     windows = corpus.read("held-out", tokens, seed, compute, progress)
 
     def load_engine(path: str, lazy: bool | str = False) -> Engine:
-        slots = engine_options["max_context"] or max(corpus.seq_len, outline_of(path).slots(None))
+        slots = engine_options["max_context"] or max(corpus.seq_len, metadata_of(path).slots(None))
         options: dict[str, Any] = {**engine_options, "max_context": slots, "lazy": lazy}
         return Engine.load(path, **options)
 
@@ -71,7 +71,7 @@ def _scorer(model: Any, compute: Compute) -> Scorer:
 
 
 def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
-    ours, theirs = outline_of(name).shape, outline_of(baseline).shape
+    ours, theirs = metadata_of(name).shape, metadata_of(baseline).shape
     window_length(theirs.context, corpus.seq_len)
     words = [load_tokenizer(each).get_vocab() for each in (name, baseline) if has_tokenizer(each)]
     if ours.vocab != theirs.vocab or any(each != words[0] for each in words):

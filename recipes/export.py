@@ -17,7 +17,7 @@ from relufy.recipes.destination import open_destination
 from relufy.runtime.assembly import Tensors, group_names
 from relufy.runtime.manifest import IN_OUT, Manifest
 from relufy.runtime.packing import WEIGHT_BYTES
-from relufy.runtime.storage import write_export
+from relufy.runtime.storage import metadata_of, write_export
 from relufy.runtime.translate import check_runnable, describe, group_tensors
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def export(
         if weights == "int4":
             from relufy.data.corpus import Corpus, check_calibration  # The other formats need no data libraries.
 
-            corpus = Corpus(name, data, text_column, seq_len)
+            corpus = Corpus(metadata_of(name), data, text_column, seq_len)
             windows, read = corpus.read("train", tokens, seed, compute, progress), corpus.report()
             check_calibration(sum(map(len, windows)), "int4")
         elif list(data) != ["self"]:

@@ -21,6 +21,7 @@ from relufy.predicting.evidence import gather, tokens_to_read
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
 from relufy.runtime.assembly import OUTER, layer_group
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.translate import check_runnable, describe, group_tensors
 
 FILE = "model.powerinfer.gguf"
@@ -68,7 +69,7 @@ def export_powerinfer(
 
     layers: list[dict[str, float]] = []
     with open_destination(out, name, data, overwrite) as output:
-        corpus, model = Corpus(name, data, text_column, seq_len), load_model(name)
+        corpus, model = Corpus(metadata_of(name), data, text_column, seq_len), load_model(name)
         check_biases(model, architecture)
         with output.staged(replace=True) as folder:
             writer = describe_model(folder / FILE, architecture, config, load_tokenizer(name))

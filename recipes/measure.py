@@ -16,6 +16,7 @@ from relufy.models.cost import blocks_skipped, dense_multiply_adds, multiply_add
 from relufy.models.families import family_of
 from relufy.models.history import history_of
 from relufy.progress import Progress, silent
+from relufy.runtime.storage import metadata_of
 
 SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
 
@@ -35,7 +36,7 @@ def measure_sparsity(
     config = load_config(name)
     if report:
         check_report_path(report)
-    corpus = Corpus(name, data, text_column, seq_len)
+    corpus = Corpus(metadata_of(name), data, text_column, seq_len)
     windows = corpus.read("held-out", tokens, seed, compute, progress)
     neurons = NeuronWatcher(model := load_model(name))
     with neurons.watching() if report else nullcontext():

@@ -9,8 +9,8 @@ from relufy.models.chat_template import ChatTemplate
 from relufy.models.tokenizer import load_tokenizer
 from relufy.runtime.chat import Conversation
 from relufy.runtime.engine import Engine
-from relufy.runtime.outline import outline_of
 from relufy.runtime.sampling import Sampler
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.text import check_fits, encode_prompt
 
 
@@ -27,7 +27,7 @@ def run(
 ) -> dict[str, Any]:
     """`sampling` goes to `Sampler`, and `engine_options` to `Engine.load`."""
     sampler = Sampler(**sampling)  # like the prompt, it is checked before the weights load
-    limit = outline_of(name).slots(engine_options.get("max_context"))
+    limit = metadata_of(name).slots(engine_options.get("max_context"))
     tokenizer = load_tokenizer(name)
     ids = encode_prompt(tokenizer, prompt, chat, limit)
     check_fits(ids, limit)
@@ -64,7 +64,7 @@ def open_conversation(
     name: str, *, max_new_tokens: int | None, ignore_eos: bool, sampling: dict[str, Any], engine_options: dict[str, Any]
 ) -> Conversation:
     sampler = Sampler(**sampling)
-    outline_of(name)  # these two refuse a wrong model before its weights load
+    metadata_of(name)  # these two refuse a wrong model before its weights load
     ChatTemplate(load_tokenizer(name)).render([{"role": "user", "content": "Hello"}], open_reply=True)
     return Conversation(Engine.load(name, **engine_options), max_new_tokens, sampler, ignore_eos)
 

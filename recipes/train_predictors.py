@@ -18,6 +18,7 @@ from relufy.predicting.fitting import Aim, fit_layer
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
 from relufy.runtime.packing import WEIGHT_BYTES
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.translate import check_runnable
 
 
@@ -48,7 +49,7 @@ def train_predictors(
         )
     aim, found, layers = Aim(recall, WEIGHT_BYTES[weights], look_ahead), list[LayerPredictors](), []
     with open_destination(out, name, data, overwrite) as output:
-        corpus = Corpus(name, data, text_column, seq_len)
+        corpus = Corpus(metadata_of(name), data, text_column, seq_len)
         windows = corpus.read("train", tokens_to_read(tokens), seed, compute, progress)
         model = load_model(name)
         progress("Fitting predictors", 0, family.shape.layers)

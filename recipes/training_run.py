@@ -24,6 +24,7 @@ from relufy.models.tokenizer import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import inputs_of
+from relufy.runtime.storage import metadata_of
 from relufy.training.budget import count_available
 from relufy.training.estimate import estimate
 from relufy.training.identity import changes, files_before_version_3, identity_before_version_3, identity_of
@@ -77,7 +78,7 @@ class Run(ABC):
         aside, inputs = Output(out).replacement.path, inputs_of(self._name, settings.data, out, settings.teacher)
         runs = [folder for folder in (out, aside) if resume and has_run(folder)][::-1]
         check_output(out, inputs, overwrite=overwrite or bool(runs), hint=HINT)
-        corpus = Corpus(self._name, settings.data, settings.text_column, settings.seq_len)
+        corpus = Corpus(metadata_of(self._name), settings.data, settings.text_column, settings.seq_len)
         teacher = _teacher(self._config, settings)
         if runs:
             folder, stored = self._run_to_resume(runs, corpus, teacher)

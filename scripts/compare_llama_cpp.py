@@ -27,7 +27,7 @@ from relufy.models.fingerprint import fingerprint
 from relufy.models.originals import find_original
 from relufy.progress import silent
 from relufy.recipes.run import TimedTokens
-from relufy.runtime.outline import outline_of
+from relufy.runtime.storage import metadata_of
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER = ROOT / ".peer"
@@ -41,7 +41,7 @@ CPU = Compute(torch.device("cpu"), torch.float32)
 
 class Relufy:
     def __init__(self, export: str, dense: bool) -> None:
-        self.engine, self.size = Engine.load(export, "cpu", dense=dense), outline_of(export).weight_bytes
+        self.engine, self.size = Engine.load(export, "cpu", dense=dense), metadata_of(export).weight_bytes
 
     def warm_up(self, text: list[int], context: int) -> None:
         self.engine.generate(text[:PREFILL_TOKENS], 8, ignore_eos=True)
@@ -141,9 +141,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
 
-    threads, original = use_threads(args.threads), find_original(outline_of(args.exports[0]).history, args.exports[0])
+    threads, original = use_threads(args.threads), find_original(metadata_of(args.exports[0]).history, args.exports[0])
     length = max(args.context, PREFILL_TOKENS)
-    texts = Corpus(original, [args.text], None, length).read("held-out", args.rounds * length, 0, CPU, silent)
+    texts = Corpus(metadata_of(original), [args.text], None, length).read(
+        "held-out", args.rounds * length, 0, CPU, silent
+    )
     contenders: dict[str, Relufy | LlamaCpp] = {
         f"relufy {Path(name).name}": Relufy(name, False) for name in args.exports
     }
@@ -159,7 +161,9 @@ def main() -> None:
 
     windows, reference, rows = [], math.nan, []
     if args.windows:
-        windows = Corpus(original, [args.text], None, WINDOW).read("held-out", args.windows * WINDOW, 0, CPU, silent)
+        windows = Corpus(metadata_of(original), [args.text], None, WINDOW).read(
+            "held-out", args.windows * WINDOW, 0, CPU, silent
+        )
         reference = compare(through_transformers(load_model(original), CPU), None, windows, silent)["perplexity"]
     for name, contender in contenders.items():
         decode, prefill = zip(*(each[name] for each in rounds), strict=True)

@@ -19,6 +19,7 @@ from relufy.models.families import family_of
 from relufy.models.family import SITES
 from relufy.progress import silent
 from relufy.recipes.compress import STARTING_TOKENS
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.translate import describe, projections_of, weights_of
 
 
@@ -58,8 +59,10 @@ def main() -> None:
     args = parser.parse_args()
 
     exact, compute = Compute.choose(dtype="float32"), Compute.choose(dtype=args.dtype)
-    held_out = Corpus(args.model, [args.text], None, None).read("held-out", args.tokens, 0, exact, silent)
-    windows = Corpus(args.model, [args.data], None, None).read("train", STARTING_TOKENS, 0, compute, silent)
+    held_out = Corpus(metadata_of(args.model), [args.text], None, None).read("held-out", args.tokens, 0, exact, silent)
+    windows = Corpus(metadata_of(args.model), [args.data], None, None).read(
+        "train", STARTING_TOKENS, 0, compute, silent
+    )
 
     def models() -> Iterator[tuple[str, Any]]:
         round_plainly(model := load_model(args.model, dtype=torch.float32), args.bits)

@@ -18,9 +18,9 @@ from relufy.data.stream import Encoder, Position, TokenStream
 from relufy.data.windows import Windows, count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
+from relufy.models.metadata import Metadata
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
-from relufy.runtime.outline import outline_of
 
 SELF = "self"
 DEFAULT_SEQ_LEN = 512
@@ -49,9 +49,9 @@ def check_calibration(tokens: int, job: str) -> None:
 
 
 class Corpus:
-    def __init__(self, model: str, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
-        self._model, self._column, self._outline = model, column, outline_of(model)
-        self.seq_len = window_length(self._outline.shape.context, seq_len)
+    def __init__(self, model: Metadata, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
+        self._model, self._column = model, column
+        self.seq_len = window_length(model.shape.context, seq_len)
         self.names, self._noted = list(names), defaultdict[str, set[str]](set)
         self.sources = {name: find_source(name) for name in names if name != SELF}
         for source in self.sources.values():
@@ -59,12 +59,12 @@ class Corpus:
         self.left_out = {address: why for source in self.sources.values() for address, why in source.left_out.items()}
         self.names = [name for name in names if name == SELF or self.sources[name].shards]
         self._say_what_is_left_out()
-        self.tokenizer = load_tokenizer(model) if self.sources or has_tokenizer(model) else None
+        self.tokenizer = load_tokenizer(model.name) if self.sources or has_tokenizer(model.name) else None
         self._opened: list[Windows] = []
 
     @cached_property
     def sampled(self) -> SampledText:
-        return SampledText(self._model, self._outline.history)
+        return SampledText(self._model.name, self._model.history)
 
     def shards(
         self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress, *, shuffle: bool = False
@@ -83,7 +83,7 @@ class Corpus:
 
     def streams(self, sources: list[list[Shard]], lanes: int = 1) -> list[TokenStream]:
         """Each source, dealt into lanes. A lane has files of its own, or if there are too few, its part of one."""
-        streams, encoder = [], Encoder(self.tokenizer, self._outline.shape.vocab)
+        streams, encoder = [], Encoder(self.tokenizer, self._model.shape.vocab)
         for lane in range(lanes):
             for shards in sources:
                 sharers = range(lane % len(shards), lanes, len(shards))

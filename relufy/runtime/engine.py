@@ -5,7 +5,6 @@ import operator
 import os
 import reprlib
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,12 +18,12 @@ from relufy.models.location import address_of
 from relufy.models.tokenizer import load_tokenizer
 from relufy.runtime.backends.choice import choose_backend
 from relufy.runtime.decoder import Decoder, finite
-from relufy.runtime.generation_config import processor_for
 from relufy.runtime.lazy import decoder_for
 from relufy.runtime.loading import Loaded, load
-from relufy.runtime.outline import outline_of
+from relufy.runtime.logits_processors import processor_for
 from relufy.runtime.sampling import Sampler
 from relufy.runtime.schedule import Schedule
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.text import check_fits, encode_prompt, stream_text
 from relufy.runtime.turns import Text, Turns
 
@@ -67,14 +66,14 @@ class Engine:
             raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {target}.")
         if not isinstance(lazy, bool | str | None):
             raise UserError(f"lazy is {lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
-        outline = replace(outline_of(name), lazy=bool(lazy))
-        schedule = Schedule.parse(None if lazy is True else lazy, outline.shape.layers) if lazy else None
+        metadata = metadata_of(name)
+        schedule = Schedule.parse(None if lazy is True else lazy, metadata.shape.layers) if lazy else None
         if max_context is not None:
             check_integer("--max-context", max_context, 1)
-        slots = outline.slots(max_context)
-        activations = parse_dtype(str(dtype or outline.activations(target)))
+        slots = metadata.slots(max_context)
+        activations = parse_dtype(str(dtype or metadata.activations(target)))
         use_threads(threads)
-        loaded = load(name, outline, slots, activations, target, predictors and not dense, budget)
+        loaded = load(metadata, slots, activations, target, predictors and not dense, budget, bool(lazy))
         return cls(address_of(name), loaded.decoder(backend, dense, autotune), backend, loaded, schedule)
 
     def generate(self, prompt: str | Iterable[int], max_new_tokens: int | None = None, **options: Any) -> Any:

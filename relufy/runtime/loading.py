@@ -10,13 +10,14 @@ import torch
 
 from relufy.hardware import check_room
 from relufy.jit import kernel_lock
+from relufy.models.metadata import Metadata
 from relufy.runtime.backends import Backend, make_backend
 from relufy.runtime.backends.hybrid import HybridBackend
 from relufy.runtime.cache import Cache
 from relufy.runtime.decoder import Decoder
-from relufy.runtime.generation_config import warn_of_unapplied
 from relufy.runtime.graph import GraphDecoder
-from relufy.runtime.outline import Outline
+from relufy.runtime.logits_processors import warn_of_unapplied
+from relufy.runtime.memory import needs, working_bytes
 from relufy.runtime.placement import Placement, place
 from relufy.runtime.shares import moved, share_of
 from relufy.runtime.storage import open_weights
@@ -70,16 +71,19 @@ class Loaded:
 
 
 def load(
-    name: str,
-    outline: Outline,
+    metadata: Metadata,
     slots: int,
     dtype: torch.dtype,
     device: torch.device,
     predictors: bool,
     budget: int | None,
+    lazy: bool,
 ) -> Loaded:
+    name = metadata.name
     if budget is None:
-        check_room(device, outline.needs(slots, dtype), "Lower --max-context, or use --gpu-budget or --device cpu.")
+        check_room(
+            device, needs(metadata, slots, dtype, lazy), "Lower --max-context, or use --gpu-budget or --device cpu."
+        )
     weights = open_weights(name, device if budget is None else CPU, predictors)
     if weights.manifest.history.unrecovered:
         log.warning(
@@ -89,7 +93,7 @@ def load(
     warn_of_unapplied(weights.manifest.generation, name)
     placement, cold = None, None
     if budget is not None:
-        placement = place(weights, budget, outline.working_bytes(slots, dtype))
+        placement = place(weights, budget, working_bytes(metadata, slots, dtype, lazy))
         check_room(device, {"what --gpu-budget places there": placement.gpu_bytes}, "Lower --gpu-budget.")
         if device.type != "cuda":
             log.warning("No GPU is in use, so the CPU stands in for it: --gpu-budget gives a placement, but no speed.")

@@ -13,7 +13,11 @@ import torch
 from safetensors.torch import save
 
 from relufy.errors import UserError
+from relufy.models.cost import count_weights
+from relufy.models.families import family_of
+from relufy.models.history import history_of
 from relufy.models.location import MANIFEST, is_export, open_tensors, read_json_object
+from relufy.models.metadata import Metadata
 from relufy.models.originals import without_paths
 from relufy.models.predictors import load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
@@ -66,7 +70,20 @@ def open_weights(name: str, device: torch.device, predictors: bool = True) -> We
     )
 
 
-def stored_dtype(folder: Path) -> torch.dtype:
+def metadata_of(name: str) -> Metadata:
+    if is_export(name):
+        manifest = Manifest.read(Path(name) / MANIFEST)
+        size = sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
+        return Metadata(name, manifest.shape, manifest.history, _stored_dtype(Path(name)), size)
+
+    from relufy.models.checkpoint import load_config
+
+    config = load_config(name)
+    dtype = config.dtype or torch.float32
+    return Metadata(name, family_of(config).shape, history_of(config), dtype, count_weights(config) * dtype.itemsize)
+
+
+def _stored_dtype(folder: Path) -> torch.dtype:
     """uint8 if the export is packed."""
     return _map(folder, OUTER).get("embedding", torch.empty(0)).dtype  # `assemble` reports it, if it is missing
 

@@ -20,6 +20,7 @@ from relufy.data.stream import Encoder, TokenStream
 from relufy.data.windows import Windows
 from relufy.hardware import Compute
 from relufy.progress import silent
+from relufy.runtime.storage import metadata_of
 
 PLAIN, WITH_BOS = tiny.make_tokenizer(), tiny.make_tokenizer(bos=True)
 TEXTS = tiny.documents(6)
@@ -82,7 +83,7 @@ def test_chat_rows_go_through_the_template(tmp_path):
 
 
 def sampled(path, split="train", seed=0, dtype=None):
-    corpus = Corpus(str(path), ["self"], None, None)
+    corpus = Corpus(metadata_of(str(path)), ["self"], None, None)
     return torch.stack(corpus.read(split, 16 * tiny.CONTEXT, seed, Compute.choose(dtype=dtype), silent))
 
 
@@ -121,7 +122,7 @@ class Together:
 def test_lanes_hold_each_document_once_and_batches_ignore_the_number_of_processes(
     checkpoint, folder, lanes, count, length, batch
 ):
-    corpus = Corpus(str(checkpoint()), [str(folder)], None, length)
+    corpus = Corpus(metadata_of(str(checkpoint())), [str(folder)], None, length)
     sources = [source.shards for source in corpus.sources.values()]
     documents = "".join(PLAIN.decode(stream.window(10**6)) for stream in corpus.streams(sources, lanes))
     assert sorted(documents.split("</s>")[:-1]) == sorted(TEXTS)

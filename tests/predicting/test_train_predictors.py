@@ -16,7 +16,7 @@ from relufy.predicting.cutoffs import find_biases, judge
 from relufy.predicting.evidence import FIT, HELD_OUT, Evidence, Sample
 from relufy.predicting.fitting import factors
 from relufy.progress import silent
-from relufy.runtime.storage import open_weights
+from relufy.runtime.storage import metadata_of, open_weights
 
 CPU = Compute.choose("cpu")
 
@@ -39,7 +39,7 @@ def test_the_figures_are_those_of_transformers_on_held_out_tokens(checkpoint, tr
     result, model, seen = train(source, "--recall", 0.9), relufy.load_model(source), {}
     block, windows = (
         model.model.layers[1],
-        Corpus(str(source), [str(text_file)], None, None).read("train", 6000, 0, CPU, silent),
+        Corpus(metadata_of(str(source)), [str(text_file)], None, None).read("train", 6000, 0, CPU, silent),
     )
     block.mlp.down_proj.register_forward_hook(lambda _, inputs, __: seen.setdefault("hidden", []).append(inputs[0][0]))
     block.mlp.register_forward_hook(lambda _, inputs, __: seen.setdefault("inputs", []).append(inputs[0][0]))

@@ -9,7 +9,8 @@ import torch
 import relufy
 from relufy.runtime import loading
 from relufy.runtime.backends.choice import choose_backend
-from relufy.runtime.outline import outline_of
+from relufy.runtime.memory import needs
+from relufy.runtime.storage import metadata_of
 
 triton = pytest.importorskip("triton")
 
@@ -75,7 +76,7 @@ def test_a_model_too_large_is_refused_before_it_loads(cli, checkpoint, gpu, monk
 def test_the_sizes_are_those_of_the_tensors(cli, checkpoint, tmp_path, variant):
     cli("export", checkpoint(variant), "--out", tmp_path)
     matrices = sum(each.nbytes for each in relufy.load_model(checkpoint(variant)).parameters() if each.ndim == 2)
-    export, cache = outline_of(str(tmp_path)), relufy.Engine.load(tmp_path, dtype="bf16")._decoder.cache
-    assert outline_of(str(checkpoint(variant))).weight_bytes == matrices
+    export, cache = metadata_of(str(tmp_path)), relufy.Engine.load(tmp_path, dtype="bf16")._decoder.cache
+    assert metadata_of(str(checkpoint(variant))).weight_bytes == matrices
     assert export.dtype == torch.bfloat16 and export.weight_bytes == pytest.approx(matrices / 2, rel=0.06)
-    assert export.needs(96, torch.bfloat16)["a cache of 96 tokens"] == cache.keys.nbytes + cache.values.nbytes
+    assert needs(export, 96, torch.bfloat16)["a cache of 96 tokens"] == cache.keys.nbytes + cache.values.nbytes

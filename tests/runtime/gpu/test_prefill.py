@@ -15,8 +15,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import relufy
 import tiny
 from relufy.runtime.backends import reference
-from relufy.runtime.outline import outline_of
+from relufy.runtime.memory import needs, working_bytes
 from relufy.runtime.packing import Packing
+from relufy.runtime.storage import metadata_of
 from relufy.runtime.weights import Matrix
 
 pytest.importorskip("triton")
@@ -65,7 +66,7 @@ def test_a_full_context_stays_within_the_estimate(tmp_path, variant, head_size, 
         decoder = relufy.Engine.load(model, "cuda", dtype, "reference")._decoder
         with Peak() as peak:
             logits = decoder.prefill(ids).cpu()
-    assert 0 < peak.bytes <= outline_of(str(model)).needs(1024, getattr(torch, dtype))["prefill"]
+    assert 0 < peak.bytes <= needs(metadata_of(str(model)), 1024, getattr(torch, dtype))["prefill"]
     if dtype == "float32":
         tiny.assert_near(logits, tiny.logits_of(relufy.load_model(model), ids)[-1], 1e-3)
 
@@ -85,12 +86,12 @@ def test_a_packed_7b_block_is_unpacked_in_a_few_slabs_that_the_estimate_counts(c
         for sizes in ((4096, 12288), (4096, 4096), (4096, 11008), (4096, 11008), (11008, 4096)):
             packed_product(*sizes, sizes[0] > 4096, lambda matrix, first, slab: slabs.append(slab.numel()))
     assert len(slabs) == 9 and sum(slabs) == 4096 * (12288 + 4096 + 3 * 11008)
-    outline = outline_of(str(checkpoint()))
-    shape = replace(outline.shape, width=4096, neurons=11008, heads=32, kv_heads=32, head_size=128)
-    outline = replace(outline, shape=shape)
+    metadata = metadata_of(str(checkpoint()))
+    shape = replace(metadata.shape, width=4096, neurons=11008, heads=32, kv_heads=32, head_size=128)
+    metadata = replace(metadata, shape=shape)
     # With so short a context, the slab is nearly all that prefill needs.
-    prefill = outline.needs(16, torch.float32)["prefill"]
-    assert 0.9 * prefill < peak.bytes <= prefill < outline.working_bytes(16, torch.float32)
+    prefill = needs(metadata, 16, torch.float32)["prefill"]
+    assert 0.9 * prefill < peak.bytes <= prefill < working_bytes(metadata, 16, torch.float32)
 
 
 def test_unpacking_in_torch_takes_less_than_another_slab():
