@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from relufy.calibration.predictors import RECALL
 from relufy.cli import options
 from relufy.cli.console import print_next, print_result, print_table, showing_progress
 from relufy.counts import parse_count, size_text
 from relufy.errors import UserError
-from relufy.predicting import RECALL
 
 
 def train_predictors(

@@ -15,18 +15,18 @@ from typing import Any
 
 import torch
 
+from relufy.engine.engine import Engine
+from relufy.engine.loading import CPU, Loaded
+from relufy.engine.text import encode_prompt
 from relufy.errors import JobStopped, UserError
+from relufy.evaluation.bytes_read import Bandwidth, bytes_per_token
+from relufy.formats.storage import metadata_of, open_weights
 from relufy.hardware import use_threads
-from relufy.measuring.traffic import Bandwidth, bytes_per_token
+from relufy.kernels.cache import Cache
+from relufy.kernels.choice import choose_backend
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.run import TimedTokens
-from relufy.runtime.backends.choice import choose_backend
-from relufy.runtime.cache import Cache
-from relufy.runtime.engine import Engine
-from relufy.runtime.loading import CPU, Loaded
-from relufy.runtime.storage import metadata_of, open_weights
-from relufy.runtime.text import encode_prompt
 
 SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # the second is the first without predictors or --lazy
 PROMPT = "The old lighthouse keeper climbed the stairs one last time, and as the ships came in he began to tell of"

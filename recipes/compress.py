@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 
-from relufy.clustering.student import ClusteredStudent, starting_clusters
+from relufy.calibration.gptq import to_int8
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.errors import UserError
+from relufy.formats.assembly import Tensors, group_names
+from relufy.formats.manifest import Manifest
+from relufy.formats.storage import write_export
+from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.history import History
 from relufy.models.location import MANIFEST
 from relufy.progress import Progress, silent
-from relufy.quantising.rounding import to_int8
 from relufy.recipes.training_run import Run
-from relufy.runtime.assembly import Tensors, group_names
-from relufy.runtime.manifest import Manifest
-from relufy.runtime.storage import write_export
-from relufy.runtime.translate import check_runnable, describe, group_tensors
+from relufy.training.dkm.student import ClusteredStudent, starting_clusters
 from relufy.training.settings import Settings
 
 STARTING_TOKENS = 16_000  # for the rounding that training starts from

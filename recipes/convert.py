@@ -7,11 +7,16 @@ from typing import Any
 
 import torch
 
+from relufy.calibration.repair import Effort
+from relufy.calibration.repair import repair as swap_and_repair
+from relufy.calibration.thresholds import LEVEL_TOKENS, find_thresholds, spread_windows
 from relufy.data.corpus import SELF, Corpus, check_calibration
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
+from relufy.evaluation.survey import survey
+from relufy.formats.storage import metadata_of
+from relufy.formats.translate import check_runnable
 from relufy.hardware import Compute
-from relufy.measuring.survey import survey
 from relufy.models.checkpoint import load_config, load_model, save_checkpoint
 from relufy.models.cost import blocks_skipped
 from relufy.models.families import family_of
@@ -22,11 +27,6 @@ from relufy.models.predictors import warn_of_leaving
 from relufy.models.surgery import apply_plan
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
-from relufy.runtime.storage import metadata_of
-from relufy.runtime.translate import check_runnable
-from relufy.training.repair import Effort
-from relufy.training.repair import repair as swap_and_repair
-from relufy.training.thresholds import LEVEL_TOKENS, find_thresholds, spread_windows
 
 log = logging.getLogger(__name__)
 

@@ -6,16 +6,16 @@ from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
 from relufy.data.windows import count_tokens
+from relufy.engine.engine import Engine
 from relufy.errors import UserError
+from relufy.evaluation.compare import compare
+from relufy.evaluation.scorers import Scorer, through_runtime, through_transformers
+from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
-from relufy.measuring.compare import compare
-from relufy.measuring.scorers import Scorer, through_runtime, through_transformers
 from relufy.models.checkpoint import load_model
 from relufy.models.location import is_export
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
-from relufy.runtime.engine import Engine
-from relufy.runtime.storage import metadata_of
 
 LAZY_PROMPT = 7 / 8  # --lazy works on prompts, so this much of each window is one, and the rest is scored
 
@@ -81,7 +81,7 @@ def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
 def _load_tasks(names: list[str], limit: int | None) -> Any:
     if not find_spec("lm_eval"):
         raise UserError("--tasks needs lm-eval. Install relufy with its `tasks` extra, or `pip install lm-eval`.")
-    from relufy.measuring.tasks import Tasks
+    from relufy.evaluation.tasks import Tasks
 
     return Tasks(names, limit)
 

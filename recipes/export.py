@@ -8,17 +8,17 @@ from typing import Any
 import torch
 
 from relufy.errors import UserError
+from relufy.formats.assembly import Tensors, group_names
+from relufy.formats.manifest import IN_OUT, Manifest
+from relufy.formats.packing import WEIGHT_BYTES
+from relufy.formats.storage import metadata_of, write_export
+from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute, parse_dtype
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.predictors import LayerPredictors, load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
-from relufy.runtime.assembly import Tensors, group_names
-from relufy.runtime.manifest import IN_OUT, Manifest
-from relufy.runtime.packing import WEIGHT_BYTES
-from relufy.runtime.storage import metadata_of, write_export
-from relufy.runtime.translate import check_runnable, describe, group_tensors
 
 log = logging.getLogger(__name__)
 
@@ -103,9 +103,9 @@ def _packed(
     compute: Compute,
 ) -> Groups:
     """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
-    from relufy.quantising.levels import LEVELS
-    from relufy.quantising.moments import second_moments
-    from relufy.quantising.rounding import Compensation, has_massive_input, to_int8
+    from relufy.calibration.codebook import LEVELS
+    from relufy.calibration.gptq import Compensation, has_massive_input, to_int8
+    from relufy.calibration.hessians import second_moments
 
     moments = second_moments(model, windows, compute)
     orders = (layer.order for layer in predictors)

@@ -7,22 +7,22 @@ from typing import Any
 
 import torch
 
+from relufy.calibration.predictors.evidence import gather, tokens_to_read
+from relufy.calibration.predictors.powerinfer import fit_predictor
 from relufy.data.corpus import Corpus
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
+from relufy.formats.assembly import OUTER, layer_group
+from relufy.formats.powerinfer.tensors import architecture_of, check_biases, layer_tensors, outer_tensors
+from relufy.formats.storage import metadata_of
+from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.families import family_of
 from relufy.models.predictors import NEURONS
 from relufy.models.tokenizer import load_tokenizer
-from relufy.powerinfer.predictor import fit_predictor
-from relufy.powerinfer.tensors import architecture_of, check_biases, layer_tensors, outer_tensors
-from relufy.predicting.evidence import gather, tokens_to_read
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
-from relufy.runtime.assembly import OUTER, layer_group
-from relufy.runtime.storage import metadata_of
-from relufy.runtime.translate import check_runnable, describe, group_tensors
 
 FILE = "model.powerinfer.gguf"
 
@@ -50,7 +50,7 @@ def export_powerinfer(
         raise UserError(f"--format powerinfer writes fp16, not {weights}. PowerInfer's `quantize` makes Q4_0 of that.")
     if not find_spec("gguf"):
         raise UserError("--format powerinfer needs gguf. Install relufy's `powerinfer` extra, or `pip install gguf`.")
-    from relufy.powerinfer.writer import describe_model, write_tensors
+    from relufy.formats.powerinfer.writer import describe_model, write_tensors
 
     def tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         manifest, blocks = describe(model, None), family.blocks_of(model)

@@ -7,16 +7,16 @@ from typing import Any
 
 from relufy.data.corpus import Corpus
 from relufy.data.windows import count_tokens
+from relufy.evaluation.neurons import NeuronWatcher
+from relufy.evaluation.report import check_report_path, write_report
+from relufy.evaluation.survey import survey
+from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
-from relufy.measuring.neurons import NeuronWatcher
-from relufy.measuring.report import check_report_path, write_report
-from relufy.measuring.survey import survey
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.cost import blocks_skipped, dense_multiply_adds, multiply_adds
 from relufy.models.families import family_of
 from relufy.models.history import history_of
 from relufy.progress import Progress, silent
-from relufy.runtime.storage import metadata_of
 
 SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
 

@@ -5,13 +5,13 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
+from relufy.engine.chat import Conversation
+from relufy.engine.engine import Engine
+from relufy.engine.sampler import Sampler
+from relufy.engine.text import check_fits, encode_prompt
+from relufy.formats.storage import metadata_of
 from relufy.models.chat_template import ChatTemplate
 from relufy.models.tokenizer import load_tokenizer
-from relufy.runtime.chat import Conversation
-from relufy.runtime.engine import Engine
-from relufy.runtime.sampling import Sampler
-from relufy.runtime.storage import metadata_of
-from relufy.runtime.text import check_fits, encode_prompt
 
 
 def run(

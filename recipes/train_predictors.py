@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from relufy.calibration.predictors.cutoffs import Verdict
+from relufy.calibration.predictors.evidence import gather, tokens_to_read
+from relufy.calibration.predictors.fitting import Aim, fit_layer
 from relufy.data.corpus import Corpus
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
+from relufy.formats.packing import WEIGHT_BYTES
+from relufy.formats.storage import metadata_of
+from relufy.formats.translate import check_runnable
 from relufy.hardware import Compute
 from relufy.models.checkpoint import load_config, load_model, save_checkpoint
 from relufy.models.families import family_of
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
-from relufy.predicting.cutoffs import Verdict
-from relufy.predicting.evidence import gather, tokens_to_read
-from relufy.predicting.fitting import Aim, fit_layer
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
-from relufy.runtime.packing import WEIGHT_BYTES
-from relufy.runtime.storage import metadata_of
-from relufy.runtime.translate import check_runnable
 
 
 def train_predictors(

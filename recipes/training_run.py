@@ -14,6 +14,7 @@ import torch
 from relufy.data.corpus import Corpus
 from relufy.data.windows import Windows
 from relufy.errors import UserError
+from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, check_room
 from relufy.models.checkpoint import load_config, load_model
 from relufy.models.families import family_of
@@ -24,7 +25,6 @@ from relufy.models.tokenizer import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import inputs_of
-from relufy.runtime.storage import metadata_of
 from relufy.training.budget import count_available
 from relufy.training.estimate import estimate
 from relufy.training.identity import changes, files_before_version_3, identity_before_version_3, identity_of

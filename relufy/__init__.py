@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from relufy.errors import UserError
 
 if TYPE_CHECKING:
+    from relufy.engine.engine import Engine
     from relufy.models.checkpoint import load_model
-    from relufy.runtime.engine import Engine
 
 __version__ = "0.2.0"
 __all__ = ["Engine", "UserError", "load_model"]
 
-_HOMES = {"Engine": "relufy.runtime.engine", "load_model": "relufy.models.checkpoint"}
+_HOMES = {"Engine": "relufy.engine.engine", "load_model": "relufy.models.checkpoint"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,15 +19,15 @@ from huggingface_hub import snapshot_download
 
 from relufy import Engine, load_model
 from relufy.data.corpus import Corpus
+from relufy.evaluation.bytes_read import Bandwidth
+from relufy.evaluation.compare import compare
+from relufy.evaluation.scorers import through_runtime, through_transformers
+from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, use_threads
-from relufy.measuring.compare import compare
-from relufy.measuring.scorers import through_runtime, through_transformers
-from relufy.measuring.traffic import Bandwidth
 from relufy.models.fingerprint import fingerprint
 from relufy.models.originals import find_original
 from relufy.progress import silent
 from relufy.recipes.run import TimedTokens
-from relufy.runtime.storage import metadata_of
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER = ROOT / ".peer"

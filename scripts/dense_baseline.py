@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from relufy.runtime.graph import capture
+from relufy.engine.graph import capture
 
 
 class DenseLayer(NamedTuple):

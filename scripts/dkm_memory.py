@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from relufy.clustering.dkm import ITERATIONS, soft_weights
+from relufy.training.dkm.kmeans import ITERATIONS, soft_weights
 
 
 def naive(

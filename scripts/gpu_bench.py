@@ -25,10 +25,20 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
+from relufy.engine.decoder import Decoder
+from relufy.engine.graph import GraphDecoder
+from relufy.engine.loading import CPU
+from relufy.engine.partitions import bytes_in, moved
 from relufy.errors import first_line
+from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.evaluation.survey import survey
+from relufy.formats.assembly import OUTER, assemble
+from relufy.formats.packing import GROUP, Packing
+from relufy.formats.translate import describe, group_tensors
+from relufy.formats.weights import Weights
 from relufy.hardware import Compute
-from relufy.measuring.survey import survey
-from relufy.measuring.traffic import bytes_per_token
+from relufy.kernels import make_backend
+from relufy.kernels.cache import Cache
 from relufy.models.cost import dense_multiply_adds, multiply_adds
 from relufy.models.families import family_of
 from relufy.models.history import History, history_of
@@ -37,16 +47,6 @@ from relufy.models.predictors import LayerPredictors
 from relufy.models.surgery import apply_plan
 from relufy.progress import silent
 from relufy.recipes.run import TimedTokens
-from relufy.runtime.assembly import OUTER, assemble
-from relufy.runtime.backends import make_backend
-from relufy.runtime.cache import Cache
-from relufy.runtime.decoder import Decoder
-from relufy.runtime.graph import GraphDecoder
-from relufy.runtime.loading import CPU
-from relufy.runtime.packing import GROUP, Packing
-from relufy.runtime.shares import bytes_in, moved
-from relufy.runtime.translate import describe, group_tensors
-from relufy.runtime.weights import Weights
 
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
 TOY = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 2, "vocab_size": 100}

@@ -116,7 +116,7 @@ def run_python(words: Sequence[object], environment: dict[str, str], seconds: fl
 
 def files_with_gpu_tests(toy: bool) -> list[Path]:
     if toy:  # the others run in the interpreter with the rest of the tests
-        return [Path("tests/runtime/gpu/test_triton_engine.py")]
+        return [Path("tests/kernels/gpu/test_triton_engine.py")]
     files = sorted(Path("tests").rglob("test_*.py"), key=lambda file: (file.parent.name != "gpu", file))
     return [file for file in files if re.search(r"pytest\.mark\.(triton|gpu)\b", file.read_text("utf-8"))]
 

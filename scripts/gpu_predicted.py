@@ -6,16 +6,16 @@ from typing import Any
 import torch
 
 from relufy import Engine
+from relufy.engine.decoder import Decoder
+from relufy.engine.loading import CPU, Loaded, split
+from relufy.engine.partitions import bytes_in, moved
+from relufy.engine.placement import Placement, place
+from relufy.formats.weights import Weights
+from relufy.kernels import make_backend
+from relufy.kernels.cache import Cache
 from relufy.models.history import History
 from relufy.models.plan import Plan
 from relufy.models.predictors import FIRING, NEURONS, Form, LayerPredictors
-from relufy.runtime.backends import make_backend
-from relufy.runtime.cache import Cache
-from relufy.runtime.decoder import Decoder
-from relufy.runtime.loading import CPU, Loaded, split
-from relufy.runtime.placement import Placement, place
-from relufy.runtime.shares import bytes_in, moved
-from relufy.runtime.weights import Weights
 
 ZEROS = 0.9
 # The spread of the gates' biases, over that of their outputs. The busiest quarter of the neurons then has about three

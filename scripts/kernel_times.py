@@ -9,10 +9,10 @@ import torch
 from dense_baseline import DenseLayer
 from torch.nn import functional
 
-from relufy.runtime.backends.triton.launch import Launcher
-from relufy.runtime.cache import Cache
-from relufy.runtime.graph import capture
-from relufy.runtime.weights import Weights
+from relufy.engine.graph import capture
+from relufy.formats.weights import Weights
+from relufy.kernels.cache import Cache
+from relufy.kernels.triton.launch import Launcher
 
 
 def microseconds(work: Callable[[Any], object], items: Sequence[Any], device: torch.device) -> float:

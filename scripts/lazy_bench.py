@@ -17,9 +17,9 @@ from typing import Any
 import torch
 
 from relufy import Engine
-from relufy.runtime.decoder import Decoder
-from relufy.runtime.lazy import LATEST, LazyDecoder
-from relufy.runtime.schedule import Schedule
+from relufy.engine.decoder import Decoder
+from relufy.engine.lazy_prefill import LATEST, LazyDecoder
+from relufy.engine.lazy_schedule import Schedule
 
 THINGS = "lighthouse", "orchard", "library", "harbour", "observatory", "bakery", "museum", "vineyard"
 NAMES = "Zorvath", "Quillon", "Bexmoor", "Tarnwick", "Velmira", "Ondrask", "Pellucia", "Grimsholt"

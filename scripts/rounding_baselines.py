@@ -10,17 +10,17 @@ from typing import Any
 import torch
 
 from relufy import load_model
-from relufy.clustering.student import starting_clusters
 from relufy.data.corpus import Corpus
+from relufy.evaluation.compare import compare
+from relufy.evaluation.scorers import through_transformers
+from relufy.formats.storage import metadata_of
+from relufy.formats.translate import describe, projections_of, weights_of
 from relufy.hardware import Compute
-from relufy.measuring.compare import compare
-from relufy.measuring.scorers import through_transformers
 from relufy.models.families import family_of
 from relufy.models.family import SITES
 from relufy.progress import silent
 from relufy.recipes.compress import STARTING_TOKENS
-from relufy.runtime.storage import metadata_of
-from relufy.runtime.translate import describe, projections_of, weights_of
+from relufy.training.dkm.student import starting_clusters
 
 
 def round_plainly(model: Any, bits: int, group: int = 64) -> None:

@@ -17,11 +17,11 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from relufy.formats.packing import Packing
+from relufy.formats.weights import Layer, Matrix, Norm
+from relufy.kernels.cache import Cache
+from relufy.kernels.triton.launch import Launcher
 from relufy.models.family import Shape
-from relufy.runtime.backends.triton.launch import Launcher
-from relufy.runtime.cache import Cache
-from relufy.runtime.packing import Packing
-from relufy.runtime.weights import Layer, Matrix, Norm
 
 SHAPES = {
     "7B": Shape(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True),

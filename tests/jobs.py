@@ -8,7 +8,7 @@ import sys
 import torch
 
 import relufy
-from relufy.runtime.storage import open_weights
+from relufy.formats.storage import open_weights
 from relufy.training.trainer import Trainer
 
 

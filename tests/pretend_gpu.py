@@ -135,8 +135,8 @@ def pretending():
         )
         patch.setattr(PartialState, "default_device", GPU)
         patch.setattr(GridExecutor, "__call__", checked_launch)
-        patch.setattr("relufy.runtime.backends.choice._triton_obstacle", lambda device: None)
-        patch.setattr("relufy.runtime.graph.capture", lambda step, device: step)
+        patch.setattr("relufy.kernels.choice._triton_obstacle", lambda device: None)
+        patch.setattr("relufy.engine.graph.capture", lambda step, device: step)
         with PretendedGpu() as mode:
             yield mode
 

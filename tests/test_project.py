@@ -25,19 +25,8 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = ["errors", "progress", "counts", "encoding", "hardware", "jit", "output", "models", "runtime", "data"]
-ORDER += [
-    "measuring",
-    "training",
-    "quantising",
-    "predicting",
-    "clustering",
-    "powerinfer",
-    "__init__",
-    "configs",
-    "recipes",
-    "cli",
-]
+ORDER = ["errors", "progress", "counts", "encoding", "hardware", "jit", "output", "models", "data", "formats"]
+ORDER += ["kernels", "engine", "evaluation", "calibration", "training", "__init__", "configs", "recipes", "cli"]
 
 
 def imported_parts(file):
@@ -91,7 +80,8 @@ def test_help_and_the_version_need_no_torch():
 
 @pytest.mark.parametrize(("command", "key"), [("run", "token_ids"), ("bench", "variants")])
 def test_running_needs_no_training_code(checkpoint, command, key):
-    absent = ["datasets", "pydantic", "accelerate", "peft", "pyarrow", "relufy.training", "relufy.data"]
+    absent = ["datasets", "pydantic", "accelerate", "peft", "pyarrow", "relufy.data"]
+    absent += ["relufy.calibration", "relufy.training"]
     assert json.loads(run_without(absent, command, checkpoint("llama", 2), "--prompt", "a", "--json"))[key]
 
 

@@ -9,7 +9,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from relufy.runtime.packing import Packing, count_groups
+from relufy.formats.packing import Packing, count_groups
 
 TRITON_DEVICE = torch.device(os.environ["RELUFY_TEST_DEVICE"])
 VOCAB, CONTEXT = 331, 96

@@ -1,1 +1,1 @@
-"""Winning back quality: repair and fine-tuning."""
+"""All that takes gradient steps on the whole model: fine-tuning and DKM."""

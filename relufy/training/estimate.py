@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from relufy.measuring.loss import CHUNK_TOKENS
+from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.families import family_of
 from relufy.models.fused import part_fused
 from relufy.training.settings import Settings

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relufy.measuring.loss import CHUNK_TOKENS
+from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.family import capped
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from relufy.calibration.penalty import density
 from relufy.models.families import family_of
 from relufy.training.head_loss import Head, head_loss
-from relufy.training.penalty import density
 from relufy.training.settings import Settings
 
 

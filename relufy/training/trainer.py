@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
+from relufy.calibration.penalty import Steering
 from relufy.data.windows import batches, count_tokens
 from relufy.errors import JobStopped
-from relufy.measuring.zeros import ZeroCounter
+from relufy.evaluation.sparsity import ZeroCounter
 from relufy.models.families import family_of
 from relufy.models.family import SITES
 from relufy.training.objective import Objective
-from relufy.training.penalty import Steering
 from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.sharding import shard, sliced_like, whole

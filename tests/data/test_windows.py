@@ -18,9 +18,9 @@ from relufy.data.corpus import Corpus
 from relufy.data.shards import find_source
 from relufy.data.stream import Encoder, TokenStream
 from relufy.data.windows import Windows
+from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.progress import silent
-from relufy.runtime.storage import metadata_of
 
 PLAIN, WITH_BOS = tiny.make_tokenizer(), tiny.make_tokenizer(bos=True)
 TEXTS = tiny.documents(6)

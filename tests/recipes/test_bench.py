@@ -5,9 +5,9 @@ import torch
 
 import relufy
 import tiny
+from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.evaluation.survey import survey
 from relufy.hardware import Compute
-from relufy.measuring.survey import survey
-from relufy.measuring.traffic import bytes_per_token
 from relufy.models.cost import multiply_adds
 from relufy.models.families import family_of
 from relufy.models.history import history_of

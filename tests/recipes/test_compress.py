@@ -11,9 +11,9 @@ import torch
 import relufy
 import tiny
 from jobs import before_step, launch, metrics, with_the_weights_of
-from relufy.runtime.cache import Cache
-from relufy.runtime.loading import CPU, Loaded, split
-from relufy.runtime.storage import open_weights
+from relufy.engine.loading import CPU, Loaded, split
+from relufy.formats.storage import open_weights
+from relufy.kernels.cache import Cache
 
 IDS = tiny.token_ids(20)
 

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tiny
-from relufy.runtime.storage import open_weights
+from relufy.formats.storage import open_weights
 
 
 @pytest.fixture(scope="module", params=["bf16", "int4"])

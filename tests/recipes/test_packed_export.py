@@ -7,8 +7,8 @@ from safetensors.torch import load_file, save_file
 import relufy
 import tiny
 from jobs import with_the_weights_of
-from relufy.runtime.backends import reference
-from relufy.runtime.storage import open_weights
+from relufy.formats.storage import open_weights
+from relufy.kernels import reference
 
 IDS = tiny.token_ids()
 TRITON = pytest.param("triton", marks=pytest.mark.triton)

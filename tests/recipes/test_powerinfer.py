@@ -55,7 +55,9 @@ def export(cli, text_file, tmp_path):
 def test_the_predictors_work_on_the_stream_before_the_norm(
     converted, export, tmp_path, monkeypatch, variant, activation, architecture, names
 ):
-    monkeypatch.setattr("relufy.powerinfer.predictor.VITAL_WORTH", 1e9)  # random weights make most neurons vital
+    monkeypatch.setattr(
+        "relufy.calibration.predictors.powerinfer.VITAL_WORTH", 1e9
+    )  # random weights make most neurons vital
     monkeypatch.setattr("relufy.recipes.export_powerinfer.RECALL", 0.9)
     fields, tensors, result = export(source := converted(variant, "--activation", activation))
     assert fields["general.architecture"] == architecture and fields["powerinfer.sparse_threshold"] == 0

@@ -13,10 +13,10 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
+from relufy.calibration.sensitivity import damage_curve, damage_curves
+from relufy.calibration.thresholds import allot
 from relufy.hardware import Compute
 from relufy.progress import silent
-from relufy.training.sensitivity import damage_curve, damage_curves
-from relufy.training.thresholds import allot
 
 IDS = tiny.token_ids()
 

@@ -1,0 +1,1 @@
+"""All that goes block by block over a little text: thresholds, repair, GPTQ and predictors."""

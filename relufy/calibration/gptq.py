@@ -1,0 +1,97 @@
+"""Rounding a matrix to 8 bits, or to fewer with each input's error made up for by the inputs that follow.
+
+The second is GPTQ (Frantar et al., arXiv 2210.17323) in the form of QuIP's LDLQ (Chee et al., arXiv 2307.13304), which
+needs one Cholesky factor and no inverse.
+"""
+
+import numpy as np
+import torch
+
+from relufy.calibration.codebook import LEVELS, best_scales, round_inputs
+from relufy.calibration.gram import damped_root
+from relufy.errors import JobStopped
+from relufy.formats.packing import GROUP, Packing, in_groups
+from relufy.jit import share_threads_with_numba
+
+# Added to the diagonal, so that a short text's chance correlations go unused: a share of the input's own energy, and
+# the median energy times PULL over the tokens per input. At 2 tokens per input, `down` of SmolLM2-135M had up to 1.5x
+# the error of plain rounding on other text without the second, and at most 0.98x with it.
+DAMPING, PULL = 0.05, 3.0
+BLOCK = 128  # inputs rounded between two matrix products
+SLAB_ROWS = 1024
+
+
+def to_int8(matrix: torch.Tensor, grouped: bool = True) -> torch.Tensor:
+    """Packed rows. Plain rounding loses next to nothing at 8 bits."""
+    packing, packed = Packing(matrix.shape[1], grouped=grouped), []
+    for slab in matrix.split(SLAB_ROWS):
+        groups = in_groups(slab.float())
+        scales = (groups.abs().amax(2 if grouped else (1, 2), keepdim=True) / 127).half()
+        codes = (groups / scales).nan_to_num(0).round().clamp(-127, 127)
+        packed.append(packing.pack(codes.to(torch.int8), scales[..., 0]))
+    return torch.cat(packed)
+
+
+def has_massive_input(moments: torch.Tensor) -> bool:
+    """Whether one input far outweighs all the ordinary ones together, so that none can make up for its error.
+
+    A few `down` matrices have one, at a text's first token. In SmolLM2-135M, two of them caused half of int4's KL.
+    """
+    energy = moments.diagonal()
+    return bool(energy.max() > 10 * len(energy) * energy.quantile(0.9))
+
+
+class Compensation:
+    """For one site: the order in which its inputs are rounded, and how much of each one's error the later ones take."""
+
+    def __init__(self, moments: torch.Tensor, tokens: int) -> None:
+        energy = moments.diagonal()
+        if not energy.isfinite().all():
+            raise JobStopped("The text gave activations that are not finite. The model's weights may be damaged.")
+        # The busiest go first, while there are many left to make up for them. The factor runs the other way.
+        rising = energy.argsort(stable=True)
+        size = (energy[rising] + PULL * len(energy) / tokens * energy.median() + 1e-30).sqrt()
+        correlations = moments[rising][:, rising].div_(size).div_(size[:, None])
+        correlations.diagonal().fill_(1)
+        factor = damped_root(correlations, DAMPING).mul_(size[:, None])
+        self.order, self._feedback = rising.flip(0).cpu(), factor.div_(factor.diagonal().clone()).flip(0, 1)
+
+    def to_int4(self, matrix: torch.Tensor, in_out: bool) -> torch.Tensor:
+        """Packed rows, for LEVELS. An input's row gets its scales when its turn comes; an output's, beforehand."""
+        share_threads_with_numba()
+        stored = in_groups(matrix.float())
+        if in_out:
+            weights, scales = stored.flatten(1)[self.order], torch.zeros(stored.shape[:2])
+        else:
+            fixed = torch.from_numpy(best_scales(stored.flatten(0, 1).numpy())).view(stored.shape[:2])
+            weights = in_groups(matrix.float().T[self.order]).flatten(1)
+            scales = in_groups(fixed.T).flatten(1)[self.order // GROUP]
+        codes, back = self._round(weights, scales), self.order.argsort()
+        packing = Packing(matrix.shape[1], LEVELS)
+        if in_out:
+            return packing.pack(codes[back].view(stored.shape), scales[back])
+        return packing.pack(in_groups(codes[back].T[: len(matrix)]), fixed)
+
+    def moved(self, weights: torch.Tensor, scales: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
+        """[in, out] weights over their scales, each as it stands when it is rounded to the nearest of any `levels`."""
+        errors, scales, edges = weights[self.order], scales[self.order], (levels[1:] + levels[:-1]) / 2
+        moved = torch.empty_like(errors)
+        for start in range(0, len(errors), BLOCK):
+            block = slice(start, start + BLOCK)
+            wanted = errors[block].addmm(self._feedback[:start, block].T, errors[:start])
+            for row, own in enumerate(wanted, start):
+                moved[row] = own.addmv(errors[start:row].T, self._feedback[start:row, row]) / scales[row]
+                errors[row] -= levels[torch.bucketize(moved[row], edges)] * scales[row]
+        return moved[self.order.argsort()]
+
+    def _round(self, weights: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """Codes for [in, out] weights in the order of rounding. `scales` is filled in, unless it has one a weight."""
+        errors, codes = weights.to(self._feedback.device), torch.empty(weights.shape, dtype=torch.int8)
+        for start in range(0, len(weights), BLOCK):
+            block = slice(start, start + BLOCK)
+            own = errors[block].to("cpu", copy=True)
+            wanted = errors[block].addmm(self._feedback[:start, block].T, errors[:start]).cpu()
+            within = np.ascontiguousarray(self._feedback[block, block].cpu().numpy())
+            round_inputs(own.numpy(), wanted.numpy(), within, scales[block].numpy(), codes[block].numpy())
+            errors[block] = own
+        return codes

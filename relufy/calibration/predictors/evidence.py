@@ -1,0 +1,177 @@
+"""One pass over the text, a block at a time, for what predictors are fitted to and judged on.
+
+A unit is a neuron, or the heads that share a key and a value. Its worth to a token is the squared size of what it adds
+to the residual stream, over that of the stream.
+"""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from relufy.calibration.gram import add_gram, mirrored
+from relufy.calibration.ridge import Ridge
+from relufy.calibration.sequential import Batch, enter, multiplying_in, product_dtype, visiting
+from relufy.errors import JobStopped, UserError
+from relufy.hardware import Compute
+from relufy.models.families import family_of
+from relufy.models.family import SITES, Family
+from relufy.models.history import history_of
+from relufy.models.predictors import HEADS, NEURONS
+
+# A window's first token is kept apart: it is unlike any other, and the runtime computes it whole.
+FIRST, FIT, TUNE, HELD_OUT = range(4)
+SAMPLE_TOKENS = 2048  # for TUNE, and for HELD_OUT
+FEWEST_WINDOWS = 8
+MOST_TOKENS = 128_000  # the fits are linear, so more would cost memory and gain nothing
+log = logging.getLogger(__name__)
+
+
+def tokens_to_read(wanted: int) -> int:
+    if wanted > MOST_TOKENS:
+        log.warning(f"Reading {MOST_TOKENS:,} tokens, which is the most that predictors are fitted on.")
+    return min(wanted, MOST_TOKENS)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row for each token."""
+
+    inputs: torch.Tensor
+    values: torch.Tensor  # what a predictor estimates: a gate above its level, or the root of a group's worth
+    worth: torch.Tensor
+
+
+class Evidence:
+    """On one layer's neurons or heads. `matrix`, [units, width], gives the values, or is the start of a fit to them."""
+
+    def __init__(self, matrix: torch.Tensor, exact: bool) -> None:
+        units, width = matrix.shape
+        self._matrix, self._ridge = matrix, None if exact else Ridge(width + 1, units, matrix.device)
+        self.tokens, self._samples = 0, {role: list[Sample]() for role in (FIRST, TUNE, HELD_OUT)}
+        self._sum, self._products = matrix.new_zeros(width), matrix.new_zeros(width, width)
+        self._fired, self._worth, self._energy = matrix.new_zeros(3, units)
+
+    def add(self, batch: Sample, roles: torch.Tensor, compute: Compute) -> None:
+        for role, samples in self._samples.items():
+            samples.append(Sample(*(each[roles == role] for each in vars(batch).values())))
+        inputs, values, worth = (each[roles == FIT] for each in vars(batch).values())
+        self.tokens += len(inputs)
+        self._sum += inputs.sum(0)
+        add_gram(self._products, inputs.to(product_dtype(compute)))
+        self._fired += (values > 0).sum(0)
+        self._worth += worth.sum(0)
+        self._energy += values.relu().square_().sum(0)
+        if self._ridge:
+            self._ridge.add(nn.functional.pad(inputs, (0, 1), value=1.0), values, inputs.new_ones(1))
+
+    def sample(self, role: int) -> Sample:
+        parts = [vars(each).values() for each in self._samples[role]]
+        return Sample(*(torch.cat(each) for each in zip(*parts, strict=True)))
+
+    @cached_property
+    def matrix(self) -> torch.Tensor:
+        """The one that best gives the values, once all the text is in."""
+        return self._ridge.solve(nn.functional.pad(self._matrix, (0, 1)))[:, :-1] if self._ridge else self._matrix
+
+    @cached_property
+    def scatter(self) -> torch.Tensor:
+        """The sum of `x x^T`, about the mean, once all the text is in."""
+        return mirrored(self._products) - self._sum.outer(self._sum) / self.tokens
+
+    def firing(self) -> torch.Tensor:
+        return self._fired / self.tokens
+
+    def importance(self) -> torch.Tensor:
+        """A unit's worth over its squared value. One that hardly fired is taken to be like the rest."""
+        return (self._worth + self._worth.mean() / 100 + 1e-30) / (self._energy + self._energy.mean() / 100 + 1e-30)
+
+
+@dataclass(frozen=True)
+class LayerEvidence:
+    kinds: dict[str, Evidence]
+    density: dict[str, float]  # by site, the share of its inputs that are not zero
+
+
+@torch.no_grad()
+def gather(
+    model: Any, windows: Sequence[torch.Tensor], compute: Compute, heads: bool = False, ahead: bool = False
+) -> Iterator[LayerEvidence]:
+    """With `ahead`, the neurons' inputs are taken from the stream before attention."""
+    family, (windows, roles) = family_of(model.config), _deal(windows)
+    (hidden, by_layer), plan = enter(model, windows, compute.device), history_of(model.config).plan
+    for block, rules, batches in zip(family.blocks_of(model), plan.layers, by_layer, strict=True):
+        with visiting(block, compute.device):
+            watcher = _Watcher(family, block, rules["down"].level, heads, ahead)
+            for batch in batches:
+                hidden[batch.rows] = watcher.through(batch, hidden[batch.rows], roles[batch.rows], compute)
+        if not hidden.isfinite().all():
+            raise JobStopped("The text gave activations that are not finite. The model's weights may be damaged.")
+        yield LayerEvidence(watcher.kinds, {site: float(count / len(hidden)) for site, count in watcher.live.items()})
+
+
+def _deal(windows: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor]:
+    """The windows, cut up if they are few, and each token's role. The samples come from all over the text."""
+    if len(windows) < FEWEST_WINDOWS:
+        windows = [part for window in windows for part in window.chunk(FEWEST_WINDOWS) if len(part) > 2]
+    if len(windows) < FEWEST_WINDOWS:
+        raise UserError("There is too little text to fit predictors on and to judge them on. Give more --tokens.")
+    stride = max(FEWEST_WINDOWS, len(windows) * len(windows[0]) // SAMPLE_TOKENS)
+    special = {1: TUNE, stride // 2: HELD_OUT}
+    roles = [[FIRST] + [special.get(index % stride, FIT)] * (len(each) - 1) for index, each in enumerate(windows)]
+    return list(windows), torch.cat([torch.tensor(each) for each in roles])
+
+
+class _Watcher:
+    def __init__(self, family: Family, block: nn.Module, level: float, heads: bool, ahead: bool) -> None:
+        self._family, self._block, self._level, self._ahead = family, block, level, ahead
+        gate, o, down = (family.matrix(family.readers(block, site)[0]) for site in ("up", "o", "down"))
+        o, down = (
+            matrix if (gains := family.output_gains(block, site)) is None else matrix * gains[:, None]
+            for site, matrix in (("o", o), ("down", down))
+        )
+        self.kinds, self.live = {NEURONS: Evidence(gate, exact=not ahead)}, {site: gate.new_zeros(()) for site in SITES}
+        self._down_sizes = down.square().sum(0)
+        if heads:
+            self.kinds[HEADS] = Evidence(gate.new_zeros(family.shape.kv_heads, family.shape.width), exact=False)
+            groups = o.T.unflatten(0, (family.shape.kv_heads, -1))
+            self._overlaps = groups @ groups.mT  # with these, a group's share of `o` is sized without being made
+
+    def through(self, batch: Batch, hidden: torch.Tensor, roles: torch.Tensor, compute: Compute) -> torch.Tensor:
+        with self._watching() as seen, multiplying_in(compute):
+            after = batch.through(self._block, hidden)
+        for site in SITES:
+            self.live[site] += seen[site].count_nonzero() / seen[site].shape[1]
+        per_stream, roles = 1 / after.square().sum(1, keepdim=True).clamp(min=1e-12), roles.to(after.device)
+        inputs = self._family.norm(self._block, "up")(hidden.to(after.device)) if self._ahead else seen["up"]
+        worth = seen["down"].square().mul_(self._down_sizes).mul_(per_stream * seen.get("down scale", 1))
+        self.kinds[NEURONS].add(Sample(inputs, seen["gate"] - self._level, worth), roles, compute)
+        if HEADS in self.kinds:
+            mixed = seen["o"].unflatten(1, (len(self._overlaps), -1)).transpose(0, 1)
+            worth = (mixed @ self._overlaps * mixed).sum(2).T.relu() * per_stream * seen.get("o scale", 1)
+            self.kinds[HEADS].add(Sample(seen["qkv"], worth.sqrt(), worth), roles, compute)
+        return after
+
+    @contextmanager
+    def _watching(self) -> Iterator[dict[str, torch.Tensor]]:
+        """Each site's inputs, the gate's outputs, and the squared scale of any norm that follows `o` or `down`."""
+        seen: dict[str, torch.Tensor] = {}
+
+        def note(site: str, reader: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+            seen[site] = inputs[0].flatten(0, -2).float()
+            if site == "up":
+                seen["gate"] = output.flatten(0, -2).float()
+            elif site != "qkv" and self._family.shape.output_norms:
+                squares = output.flatten(0, -2).float().square().mean(1, keepdim=True)
+                seen[f"{site} scale"] = 1 / (squares + self._family.shape.norm_eps)
+
+        with ExitStack() as hooks:
+            for site in SITES:
+                reader = self._family.readers(self._block, site)[0]
+                hooks.enter_context(reader.register_forward_hook(partial(note, site)))
+            yield seen

@@ -1,0 +1,211 @@
+"""Repair: swap a block's activations, fit it to do what it did before, and move to the next.
+
+The swapped model (the student) is fed its own hidden states, so each block also mends the errors of those before it.
+"""
+
+import copy
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from relufy.calibration.descent import STEP_TOKENS, Examples, mixed_batches, mlp_hidden, mlp_output, train_mlp
+from relufy.calibration.ridge import Ridge
+from relufy.calibration.sequential import Batch, enter, multiplying_in, spread, visiting
+from relufy.hardware import Compute
+from relufy.models.families import family_of
+from relufy.models.family import Family
+from relufy.models.history import history_of
+from relufy.models.plan import FAT, LEVELLED, Plan, Rule
+from relufy.models.surgery import apply_rules
+from relufy.progress import Progress
+
+# Where descent follows, least squares only has to give it a start.
+START_TOKENS_PER_NEURON = 8
+LEVEL_TOKENS = 4096
+
+
+@dataclass(frozen=True)
+class Effort:
+    sparsity: float | None  # at `down`: sets a rule's level, and is the floor for descent
+    refit: bool
+    passes: int
+    seed: int
+
+
+@torch.no_grad()
+def repair(
+    model: Any,
+    rules: dict[str, Rule],
+    windows: Sequence[torch.Tensor],
+    effort: Effort,
+    compute: Compute,
+    progress: Progress,
+) -> Plan:
+    """Add `rules` to every block, and refit its weights in place. Returns the plan, with the levels the text gave."""
+    family, task = family_of(model.config), "Repairing" if effort.refit else "Finding levels"
+    blocks, layers = family.blocks_of(model), list[dict[str, Rule]]()
+    hidden, by_layer = enter(model, windows, compute.device)
+    walk = _Walk(family, hidden, effort, model.dtype)
+    for block, old, batches in zip(blocks, history_of(model.config).plan.layers, by_layer, strict=True):
+        progress(task, len(layers), len(blocks))
+        with visiting(block, compute.device), multiplying_in(compute):
+            layers.append(old | walk.repair(block, rules, batches))
+    progress(task, len(blocks), len(blocks))
+    return Plan(tuple(layers))
+
+
+class _Walk:
+    """Holds both models' hidden states between two blocks."""
+
+    def __init__(self, family: Family, hidden: torch.Tensor, effort: Effort, stored: torch.dtype) -> None:
+        self.family, self.effort, self.stored = family, effort, stored
+        self.student, self.teacher, self.mlp_inputs = hidden, hidden.clone(), torch.empty_like(hidden)
+        self.generator = torch.Generator().manual_seed(effort.seed)
+
+    def repair(self, block: nn.Module, rules: dict[str, Rule], batches: list[Batch]) -> dict[str, Rule]:
+        family, effort, original, self.batches = self.family, self.effort, copy.deepcopy(block), batches
+        at_norms = {site: rule for site, rule in rules.items() if site != "down"}
+        for site in at_norms if effort.refit else ():
+            self.flip_channels(block, site)
+        apply_rules(family, block, at_norms)
+        for site in ("qkv", "o", "up") if at_norms and effort.refit else ():
+            self.refit_readers(block, original, site)
+
+        examples, unswapped = self.advance_to_mlp(block, original), copy.deepcopy(block) if at_norms else original
+        if rule := rules.get("down"):
+            rules = rules | {"down": self.swap_activation(block, rule)}
+        if effort.refit and effort.passes:
+            self.refit_down(block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.shape.neurons))
+            self.descend(block, unswapped, examples)
+            block.to(self.stored).float()  # so that the next block makes up for the rounding too
+            if rule and rule.kind in LEVELLED:  # descent has moved the gates
+                rules = rules | {"down": self.swap_activation(block, rule)}
+                self.refit_down(block, examples, self.batches)
+        elif effort.refit:
+            self.refit_down(block, examples, self.batches)
+        norm = block.get_submodule(family.after_mlp_norm) if family.after_mlp_norm else nn.Identity()
+        for batch in self.batches:
+            added = norm(mlp_output(family, block, self.mlp_inputs[batch.rows].to(batch.device)))
+            self.student[batch.rows] += added.cpu()
+        return rules
+
+    def flip_channels(self, block: nn.Module, site: str) -> None:
+        """Negate the norm's channels whose larger side is negative, so that it survives the ReLU.
+
+        Their readers' columns are negated too, so the block computes the same until the ReLU is added.
+        """
+        family, norm = self.family, self.family.norm(block, site)
+        if not list(norm.parameters()):
+            return
+        reader = family.readers(block, site)[0]
+        balance = torch.zeros(family.shape.width, device=self.batches[0].device)
+        for batch in spread(self.batches, LEVEL_TOKENS):
+            values = batch.input_of(reader, block, self.student[batch.rows])
+            balance += (values * values.abs()).sum(0)
+        signs = torch.where(balance < 0, -1.0, 1.0)
+        for parameter in norm.parameters():
+            parameter.add_(family.norm_offset).mul_(signs).sub_(family.norm_offset)
+        for fed in ("qkv", "up"):
+            if family.norm(block, fed) is norm:  # Falcon-7B feeds both sites from one norm
+                for projection in family.readers(block, fed):
+                    family.matrix(projection).mul_(signs)
+
+    def refit_readers(self, block: nn.Module, original: nn.Module, site: str) -> None:
+        """Make the site's projections give the teacher's outputs from the student's inputs."""
+        readers, originals = self.family.readers(block, site), self.family.readers(original, site)
+        with self.refitting(readers) as add:
+            for batch in self.batches:
+                clean = batch.input_of(originals[0], original, self.teacher[batch.rows])
+                targets = torch.cat([projection(clean) for projection in originals], dim=-1)
+                add(batch.input_of(readers[0], block, self.student[batch.rows]), targets, _relative_to(targets))
+
+    def advance_to_mlp(self, block: nn.Module, original: nn.Module) -> Examples:
+        """Take the teacher through the block, and the student through all but its MLP, which should supply the rest.
+
+        An MLP whose output is normed cannot set its size, so it is asked for what the teacher's gave before that norm.
+        """
+        unnormed: list[torch.Tensor] = []
+        with _without_mlp(self.family, block) as call, ExitStack() as hooks:
+            if self.family.shape.output_norms:
+                (down,) = self.family.readers(original, "down")
+                hook = down.register_forward_hook(lambda _, __, out: unnormed.append(out.flatten(0, -2).float().cpu()))
+                hooks.enter_context(hook)
+            for batch in self.batches:
+                self.teacher[batch.rows] = batch.through(original, self.teacher[batch.rows])
+                self.student[batch.rows] = batch.through(block, self.student[batch.rows])
+                self.mlp_inputs[batch.rows] = call["input"]
+        if unnormed:
+            return Examples(self.mlp_inputs, targets := torch.cat(unnormed), _relative_to(targets))
+        return Examples(self.mlp_inputs, self.teacher - self.student, _relative_to(self.teacher))
+
+    def swap_activation(self, block: nn.Module, rule: Rule) -> Rule:
+        """A rule with a level gets the one under which the wanted share of the pre-activations lie."""
+        if rule.kind in LEVELLED and self.effort.sparsity:
+            inputs = self.mlp_inputs[torch.randperm(len(self.mlp_inputs), generator=self.generator)[:LEVEL_TOKENS]]
+            values = block.get_submodule(self.family.gate)(inputs.to(self.batches[0].device)).flatten()
+            level = values.kthvalue(max(1, round(self.effort.sparsity * len(values)))).values.item()
+            rule = replace(rule, level=max(level, 0.0) if rule.kind == FAT else level)
+        apply_rules(self.family, block, {"down": rule})
+        return rule
+
+    def descend(self, block: nn.Module, unswapped: nn.Module, examples: Examples) -> None:
+        passes, guide = self.effort.passes, partial(mlp_output, self.family, unswapped)
+        batches = mixed_batches(examples, guide, passes, self.batches[0].device, self.generator)
+        steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
+        train_mlp(self.family, block, batches, steps, self.effort.sparsity)
+
+    def refit_down(self, block: nn.Module, examples: Examples, batches: list[Batch]) -> None:
+        with self.refitting(self.family.readers(block, "down")) as add:
+            for batch in batches:
+                inputs, targets, weights = (each[batch.rows].to(batch.device) for each in vars(examples).values())
+                add(mlp_hidden(self.family, block, inputs)[1], targets, weights)
+
+    @contextmanager
+    def refitting(self, projections: list[Any]) -> Iterator[Any]:
+        """Yield `add(inputs, targets, weights)`, then set the projections, which share an input, to the best fit."""
+        weight, bias = self.family.stacked(projections)
+        biased = bias is not None
+        old = weight if bias is None else torch.column_stack([weight, bias])
+        ridge = Ridge(old.shape[1], old.shape[0], old.device)
+
+        def add(inputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> None:
+            ridge.add(nn.functional.pad(inputs, (0, 1), value=1.0) if biased else inputs, targets, weights)
+
+        yield add
+        matrices = [self.family.matrix(projection) for projection in projections]
+        fits = ridge.solve(old).to(self.stored).split([len(matrix) for matrix in matrices])
+        for projection, matrix, fit in zip(projections, matrices, fits, strict=True):
+            matrix.copy_(fit[:, : matrix.shape[1]])
+            if biased:
+                projection.bias.copy_(fit[:, -1])
+
+
+def _relative_to(wanted: torch.Tensor) -> torch.Tensor:
+    """Each token's weight. Errors count relative to what is wanted, or the huge values of first tokens would rule."""
+    return wanted.shape[-1] ** 0.5 / wanted.float().norm(dim=-1, keepdim=True).clamp(min=1e-6)
+
+
+@contextmanager
+def _without_mlp(family: Family, block: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
+    """Inside, the MLP's projections give zeros at no cost, and its latest input is kept."""
+    call: dict[str, torch.Tensor] = {}
+    gate, other = nn.Identity(), nn.Identity()
+    gate.register_forward_pre_hook(lambda _, inputs: call.update(input=inputs[0].flatten(0, -2)))
+    other.register_forward_hook(lambda _, inputs, output: torch.zeros_like(output))
+    with ExitStack() as undo:
+        for path, stand_in in (
+            (family.gate, gate),
+            (family.activation, other),
+            (family.up, other),
+            (family.down, other),
+        ):
+            if path:
+                undo.callback(block.set_submodule, path, block.get_submodule(path))
+                block.set_submodule(path, stand_in)
+        yield call

@@ -1,0 +1,90 @@
+"""Thresholds with no training: how many of its inputs each site can spare, and the level that zeroes that many."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from relufy.calibration.sensitivity import damage_curves, sorted_sizes
+from relufy.calibration.sequential import BATCH_TOKENS
+from relufy.data.windows import batches, count_tokens
+from relufy.errors import NotFinite
+from relufy.hardware import Compute
+from relufy.models.cost import site_weights
+from relufy.models.families import family_of
+from relufy.models.family import SITES
+from relufy.models.offload import computing_on
+from relufy.models.plan import THRESHOLD, Plan, Rule
+from relufy.models.surgery import Thresholds
+from relufy.progress import Progress
+
+WEIGHING_TOKENS, LEVEL_TOKENS = 4096, 8192
+
+
+def spread_windows(windows: Sequence[torch.Tensor], tokens: int = LEVEL_TOKENS) -> list[torch.Tensor]:
+    """About `tokens`, from all over the text."""
+    count = max(1, tokens // len(windows[0]))
+    return list(windows[:: max(1, len(windows) // count)][:count])
+
+
+@torch.no_grad()
+def find_thresholds(
+    model: Any, windows: Sequence[torch.Tensor], sparsity: float, compute: Compute, progress: Progress
+) -> Plan:
+    """A plan that skips `sparsity` of the blocks' weights. The model is left as it is."""
+    family = family_of(model.config)
+    curves = damage_curves(model, spread_windows(windows, WEIGHING_TOKENS), compute, progress)
+    if not curves.isfinite().all():
+        raise NotFinite("A gradient on this text")
+    weights = torch.tensor([site_weights(family)[site] for site in SITES] * family.shape.layers, dtype=torch.float64)
+    shares = allot(curves, weights, sparsity).view(-1, len(SITES))
+    return _levels(model, windows, [dict(zip(SITES, each, strict=True)) for each in shares.tolist()], compute, progress)
+
+
+def allot(curves: torch.Tensor, weights: torch.Tensor, sparsity: float) -> torch.Tensor:
+    """Each site's share of zeros, cheapest steps first. A curve has the damage at 0, 1, 2... equal steps."""
+    count, steps = curves.shape[1], torch.arange(curves.shape[1])
+    # Measured curves are rough, so each step is priced at the slope of the convex hull under its curve.
+    chords = (curves[:, None, 1:] - curves[:, :-1, None]) / (steps[1:] - steps[:-1, None])  # [site, from, to]
+    cheapest = chords.flip(2).cummin(2).values.flip(2)
+    slopes = cheapest.masked_fill(steps[:-1, None] > steps[:-1], -torch.inf).amax(1)
+    owners = (slopes / weights[:, None]).flatten().argsort(stable=True) // (count - 1)
+    taken = weights[owners].cumsum(0) <= (sparsity + 1e-9) * weights.sum() * count
+    return torch.bincount(owners[taken], minlength=len(curves)) / count
+
+
+def _levels(
+    model: Any, windows: Sequence[torch.Tensor], shares: list[dict[str, float]], compute: Compute, progress: Progress
+) -> Plan:
+    """Each batch is held to the shares as it passes, so that a site sees the zeros of those before it."""
+    family, texts, thresholds = family_of(model.config), batches(windows, BATCH_TOKENS), Thresholds()
+    found: list[dict[str, list[float]]] = [{site: [] for site in SITES} for _ in shares]
+
+    def hold(levels: list[float], share: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        if len(levels) == done:  # the site's other readers share the first one's level
+            sizes = sorted_sizes(inputs[0].reshape(*ids.shape, -1)[:, 1:])
+            if not sizes[-1].isfinite():
+                raise NotFinite("An activation on this text")
+            levels.append(sizes[int(share * len(sizes))].item() if share else 0.0)
+        return thresholds.zero(levels[-1], reader, inputs)
+
+    with computing_on(model, compute), ExitStack() as hooks:
+        for block, wanted, levels in zip(family.blocks_of(model), shares, found, strict=True):
+            hooks.enter_context(block.register_forward_pre_hook(thresholds.note_positions, with_kwargs=True))
+            for site in SITES:
+                for reader in family.readers(block, site):
+                    hooks.enter_context(reader.register_forward_pre_hook(partial(hold, levels[site], wanted[site])))
+        for done, ids in enumerate(texts):
+            progress("Finding levels", done, len(texts))
+            model.base_model(input_ids=ids.to(compute.device), use_cache=False)
+    progress("Finding levels", len(texts), len(texts))
+    parts = torch.tensor([ids.numel() / count_tokens(windows) for ids in texts])
+    return Plan(
+        tuple(
+            {site: Rule(THRESHOLD, float(torch.tensor(each) @ parts), True) for site, each in levels.items()}
+            for levels in found
+        )
+    )

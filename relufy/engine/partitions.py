@@ -1,0 +1,60 @@
+"""Cutting a model's MLPs into the shares of two devices, and moving one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass, replace
+from typing import Any
+
+import torch
+
+from relufy.formats.weights import Layer, Matrix, Weights
+
+
+def share_of(weights: Weights, neurons: Sequence[range]) -> Weights:
+    """With each MLP cut to its range, which starts with a group. The bias of `down` goes with neuron 0."""
+
+    def cut(layer: Layer, span: range) -> Layer:
+        down = replace(layer.down, weight=layer.down.weight[span.start : span.stop])
+        down = down if 0 in span else replace(down, bias=None)
+        gate, up = _outputs(layer.gate, span), layer.up and _outputs(layer.up, span)
+        return replace(layer, gate=gate, up=up, down=down, firing=None)
+
+    return replace(weights, layers=[cut(*each) for each in zip(weights.layers, neurons, strict=True)])
+
+
+def moved(weights: Weights, device: torch.device) -> Weights:
+    """What is shared, like a tied head, stays so."""
+    copies = {id(tensor): tensor.to(device) for tensor in _tensors(weights)}
+    return _mapped(weights, lambda tensor: copies[id(tensor)])
+
+
+def _outputs(matrix: Matrix, span: range) -> Matrix:
+    part = slice(span.start, span.stop)
+    matrix = replace(matrix, bias=None if matrix.bias is None else matrix.bias[part])
+    if not matrix.in_out:
+        return replace(matrix, weight=matrix.weight[part])
+    if not matrix.packing:
+        return replace(matrix, weight=matrix.weight[:, part].contiguous())
+    weight, packing = matrix.packing.cut(matrix.weight, span)
+    return replace(matrix, weight=weight, packing=packing)
+
+
+def bytes_in(part: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(part))
+
+
+def _tensors(part: Any) -> list[torch.Tensor]:
+    found: dict[int, torch.Tensor] = {}
+    _mapped(part, lambda tensor: found.setdefault(id(tensor), tensor))
+    return list(found.values())
+
+
+def _mapped(part: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(part, torch.Tensor):
+        return change(part)
+    if isinstance(part, list):
+        return [_mapped(each, change) for each in part]
+    if isinstance(part, dict):
+        return {key: _mapped(each, change) for key, each in part.items()}
+    if is_dataclass(part) and not isinstance(part, type):
+        return replace(part, **_mapped(vars(part), change))
+    return part

@@ -1,0 +1,99 @@
+"""lm-eval's tasks, on a checkpoint or through the runtime. Importing this needs the `tasks` extra."""
+
+import math
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from lm_eval import simple_evaluate
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from relufy.engine.decoder import finite
+from relufy.engine.engine import Engine
+from relufy.errors import NotFinite, UserError, first_line
+
+NEW_TOKENS = 256  # lm-eval's default
+
+
+class Tasks:
+    """Loaded, with their data, before any weights are."""
+
+    def __init__(self, names: list[str], limit: int | None) -> None:
+        self._names, self._limit = names, limit
+        self._manager = TaskManager(include_defaults=not all(Path(name).is_file() for name in names))
+        try:
+            with redirect_stdout(sys.stderr):
+                self._manager.load(names)
+        except Exception as error:  # from lm-eval, YAML, datasets or the hub
+            raise UserError(f"Cannot load --tasks {','.join(names)}: {first_line(error)}") from error
+
+    def scores(self, model: Any, tokenizer: Any) -> dict[str, dict[str, float]]:
+        """Of an `Engine`, or a transformers model."""
+        harness = _EngineLM(model, tokenizer) if isinstance(model, Engine) else HFLM(model, tokenizer=tokenizer)
+        if not isinstance(model, Engine):  # An accuracy would hide a NaN.
+            model.get_output_embeddings().register_forward_hook(lambda _, __, logits: finite(logits))
+        with redirect_stdout(sys.stderr):
+            found = simple_evaluate(
+                harness, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False
+            )
+        return {task: _figures(task, metrics) for task, metrics in found["results"].items()}
+
+
+def _figures(task: str, metrics: dict[str, Any]) -> dict[str, float]:
+    """One example has no standard error, so that figure is then left out."""
+    figures = {name.removesuffix(",none"): value for name, value in metrics.items() if isinstance(value, float)}
+    for name in (name for name, value in figures.items() if not math.isfinite(value) and "stderr" not in name):
+        raise NotFinite(f"The {name} of {task}")
+    return {name: value for name, value in figures.items() if math.isfinite(value)}
+
+
+class _EngineLM(TemplateLM):
+    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+        super().__init__()
+        self._engine, self.tokenizer = engine, tokenizer
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.tokenizer.eos_token_id
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self.tokenizer.bos_token_id is None else self.tokenizer.bos_token_id
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        return self.tokenizer.encode(string, add_special_tokens=add_special_tokens is not False, verbose=False)
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        return [self._score(context, continuation) for _, context, continuation in requests]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        texts = (self.tok_encode(request.args[0]) for request in requests)
+        windows = (get_rolling_token_windows(ids, self.prefix_token_id, self._engine.max_context, 1) for ids in texts)
+        return [sum(self._score(*make_disjoint_window(window))[0] for window in each) for each in windows]
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        return [self._continue(*request.args) for request in requests]
+
+    def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
+        ids = (context + continuation)[-self._engine.max_context - 1 : -1]
+        prompt = max(0, len(ids) - len(continuation)) if self._engine._schedule else 0
+        logits = self._engine._logits_after(self._engine._checked(ids), prompt)
+        log_odds, wanted = logits[-len(continuation) :].log_softmax(-1), torch.tensor(continuation)
+        return log_odds.gather(1, wanted[:, None]).sum().item(), torch.equal(log_odds.argmax(-1), wanted)
+
+    def _continue(self, prompt: str, options: dict[str, Any]) -> str:
+        count, stops = options.get("max_gen_toks", NEW_TOKENS), options.get("until") or []
+        ids = self.tok_encode(prompt)[-max(1, self._engine.max_context - count) :]
+        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
+        made, text = [], ""
+        for token in self._engine.stream(ids, count, temperature=temperature, seed=0):
+            made.append(token)
+            text = self.tokenizer.decode(made, skip_special_tokens=True)
+            if ends := [text.index(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop in text]:
+                return text[: min(ends)]
+        return text

@@ -1,0 +1,1 @@
+"""An export on disk: its manifest, its packed matrices, and reading and writing it."""

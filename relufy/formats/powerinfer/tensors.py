@@ -1,0 +1,99 @@
+"""Which models PowerInfer can compute, and their tensors under its names."""
+
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from relufy.errors import UserError
+from relufy.formats.assembly import Tensors
+from relufy.models.families import family_of
+from relufy.models.family import SITES, Family, Shape
+from relufy.models.history import history_of
+from relufy.models.plan import DRELU
+
+OPT_POSITIONS = 2050  # its reader takes no other number
+_NAMES = {
+    "embedding": "token_embd",
+    "positions": "position_embd",
+    "final_norm": "output_norm",
+    "head": "output",
+    "attention_norm": "attn_norm",
+    "qkv": "attn_qkv",
+    "o": "attn_output",
+    "mlp_norm": "ffn_norm",
+    "gate": "ffn_gate",
+    "up": "ffn_up",
+    "down": "ffn_down_t",
+}
+
+
+def architecture_of(config: Any) -> str:
+    """Refuses, by name, whatever PowerInfer would compute wrongly."""
+    family, plan = family_of(config), history_of(config).plan
+    shape, name = family.shape, family.powerinfer
+    faults = {
+        f"the {config.model_type} family": not name and not any(shape.windows),
+        "sliding windows": any(shape.windows),
+        "post-norm, or no final norm": not shape.final_norm,
+        "word_embed_proj_dim": bool(family.project_in),
+        "a model without ReLU": not plan.stage,
+        "stage 2": plan.stage == 2,
+        str(plan.kind): plan.kind not in (None, "relu", DRELU),
+        **{f"rope_type={rope}": rope != "default" for rope in family.rope_types(config)},
+        "heads that do not add up to the width": shape.heads * shape.head_size != shape.width,
+        "a width that is not a multiple of 8": shape.width % 8 != 0,
+        "parallel_attn=false": name == "falcon" and not shape.parallel_residual,
+        "a head apart from the embeddings": name == "opt" and not config.tie_word_embeddings,
+        "a context past 2,048": name == "opt" and shape.context + family.position_offset > OPT_POSITIONS,
+    }
+    _refuse(config.name_or_path, [fault for fault, present in faults.items() if present])
+    return "bamboo" if plan.kind == DRELU else str(name)
+
+
+def check_biases(model: Any, architecture: str) -> None:
+    family = family_of(model.config)
+    block = family.blocks_of(model)[0]
+    biased = [site for site in SITES if family.readers(block, site)[0].bias is not None]
+    if (architecture == "opt") != bool(biased):
+        _refuse(model.config.name_or_path, [f"biases at {', '.join(biased)}" if biased else "OPT without biases"])
+
+
+def outer_tensors(tensors: Tensors, family: Family) -> Tensors:
+    """From the runtime's."""
+    if family.positions:
+        rows = family.position_offset, OPT_POSITIONS - family.position_offset - family.shape.context
+        tensors = tensors | {"positions": functional.pad(tensors["positions"], (0, 0, *rows))}
+    else:
+        tensors = {"head": tensors["embedding"]} | tensors
+    return _renamed(tensors, _NAMES)
+
+
+def layer_tensors(tensors: Tensors, family: Family) -> Tensors:
+    """From the runtime's at stage 1, where only `down` is [in, out]."""
+    shape, names, tensors = family.shape, _NAMES | ({} if family.up else {"gate": "ffn_up"}), dict(tensors)
+    if family.powerinfer == "falcon":  # its first norm feeds the MLP, and attention too unless there is a second
+        return _renamed(tensors, names | {"mlp_norm": "attn_norm", "attention_norm": "attn_norm_2"})
+    sizes = [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    for suffix in [suffix for suffix in ("", ".bias") if f"qkv{suffix}" in tensors]:
+        for name, part in zip("qkv", tensors.pop(f"qkv{suffix}").split(sizes), strict=True):
+            tensors[f"attn_{name}{suffix}"] = _pairs_adjacent(part, shape) if family.rotary and name != "v" else part
+    return _renamed(tensors, names)
+
+
+def _pairs_adjacent(rows: torch.Tensor, shape: Shape) -> torch.Tensor:
+    """Its Llama rotates neighbouring channels, where transformers pairs the two halves of a head."""
+    return rows.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:
+    parts = ((*name.partition("."), tensor) for name, tensor in tensors.items())
+    return {f"{names.get(stem, stem)}.{suffix or 'weight'}": tensor for stem, _, suffix, tensor in parts}
+
+
+def _refuse(name: str, faults: list[str]) -> None:
+    if faults:
+        raise UserError(
+            f"PowerInfer's format cannot express {', '.join(faults)}, so it cannot hold {name}. "
+            "It takes Llama, Falcon and OPT at stage 1, with relu or drelu. Use --format relufy."
+        )

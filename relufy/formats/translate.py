@@ -1,0 +1,166 @@
+"""From a transformers model to the runtime's manifest and tensors, one layer at a time."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from relufy.errors import UserError
+from relufy.formats.assembly import OUTER, Tensors, layer_group, layer_norms
+from relufy.formats.generation_config import settings_of
+from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
+from relufy.models.chat_template import ChatTemplate
+from relufy.models.families import family_of
+from relufy.models.family import Family
+from relufy.models.history import history_of
+from relufy.models.predictors import FIRING, NEURONS, LayerPredictors
+from relufy.models.tokenizer import count_ids, vocabulary_hash
+
+_ACTIVATIONS = {
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+# The others' tables change with the length of the text. So does longrope's, but not within `Shape.context`.
+_FIXED_ROPE = {"default", "linear", "llama3", "yarn", "longrope"}
+log = logging.getLogger(__name__)
+
+
+def check_runnable(config: Any) -> None:
+    """Refuse, by name, any setting that the runtime would otherwise ignore."""
+    family = family_of(config)
+    settings = [name for name, present in family.unsupported.items() if present]
+    if (activation := history_of(config).activation) not in _ACTIVATIONS:
+        settings.append(f"{family.activation_key}={activation}")
+    settings += [f"rope_type={rope}" for rope in sorted(family.rope_types(config) - _FIXED_ROPE)]
+    if settings:
+        raise UserError(
+            f"The runtime does not implement {', '.join(settings)}, which {config.name_or_path} uses. "
+            "relufy.load_model can still run it through transformers."
+        )
+    if family.shape.context < config.max_position_embeddings:
+        log.warning(f"The runtime has only longrope's short table, so the context is {family.shape.context:,} tokens.")
+
+
+def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] = ()) -> Manifest:
+    family, history = family_of(model.config), history_of(model.config)
+    windowed = [bool(family.shape.window(layer)) for layer in range(family.shape.layers)]
+    frequencies, scale = _rope(model, family, all(windowed))
+    window_frequencies, window_scale = (
+        _rope(model, family, True) if family.rope_by_window and any(windowed) else ([], 1.0)
+    )
+    forms = [layer.forms for layer in predictors]
+    kinds = zip(history.plan.layers, forms or [{}] * family.shape.layers, strict=True)
+    usable_ids = family.shape.vocab if tokenizer is None else min(count_ids(tokenizer), family.shape.vocab)
+    return Manifest(
+        shape=family.shape,
+        history=history,
+        activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
+        layouts=[layouts_for(rules, bool(family.up), predicted) for rules, predicted in kinds],
+        rope_frequencies=frequencies,
+        rope_scale=scale,
+        window_rope_frequencies=window_frequencies,
+        window_rope_scale=window_scale,
+        tied_head=model.get_output_embeddings().weight is model.get_input_embeddings().weight and not family.project_in,
+        stop_ids=_stop_ids(model, tokenizer),
+        usable_ids=usable_ids,
+        vocabulary_hash=None if tokenizer is None else vocabulary_hash(tokenizer, usable_ids),
+        generation=settings_of(model.generation_config),
+        predictors=forms,
+    )
+
+
+def group_tensors(
+    model: Any, manifest: Manifest, group: str, dtype: torch.dtype, predictors: Sequence[LayerPredictors] = ()
+) -> Tensors:
+    """One group's tensors: matrices in `dtype`, and vectors in fp32. Predictors stay packed."""
+    family, extras = family_of(model.config), Tensors()
+    if group == OUTER:
+        tensors = _outer_tensors(model, family, manifest.tied_head)
+    else:
+        index = [layer_group(index) for index in range(family.shape.layers)].index(group)
+        order = predictors[index].order if predictors else None
+        tensors = _layer_tensors(family.blocks_of(model)[index], family, manifest.layouts[index], order)
+        for name, tensor in predictors[index].tensors.items() if predictors else ():
+            extras[name] = tensor[order] if name in (FIRING, f"{NEURONS}.last", f"{NEURONS}.last.bias") else tensor
+    return extras | {
+        name: tensor.detach().to(dtype if tensor.ndim == 2 else torch.float32).contiguous()
+        for name, tensor in tensors.items()
+        if tensor is not None
+    }
+
+
+def projections_of(block: Any, family: Family, name: str) -> list[Any]:
+    """Those that the runtime's matrix of that name stacks."""
+    return family.readers(block, "qkv") if name == "qkv" else [block.get_submodule(getattr(family, name))]
+
+
+def weights_of(matrix: torch.Tensor, family: Family, name: str, layout: str) -> torch.Tensor:
+    """The way back: from one of the runtime's matrices to its projections' stacked [out, in] weights."""
+    weights = matrix.T if layout == IN_OUT else matrix
+    return weights[_queries_first(family).argsort()] if name == "qkv" and family.qkv_by_group else weights
+
+
+def _stop_ids(model: Any, tokenizer: Any) -> list[int]:
+    named = [model.generation_config.eos_token_id, model.config.eos_token_id]
+    named += [] if tokenizer is None else [tokenizer.eos_token_id, ChatTemplate(tokenizer).turn_end()]
+    return sorted({token for each in named for token in (each if isinstance(each, list) else [each])} - {None})
+
+
+def _rope(model: Any, family: Family, windowed: bool) -> tuple[list[float], float]:
+    if not family.rotary:
+        return [], 1.0
+    rotary = model.base_model.get_submodule(family.rotary)
+    kind = ("sliding_attention_" if windowed else "full_attention_") if family.rope_by_window else ""
+    return getattr(rotary, f"{kind}inv_freq").tolist(), float(getattr(rotary, f"{kind}attention_scaling"))
+
+
+def _outer_tensors(model: Any, family: Family, tied_head: bool) -> dict[str, Any]:
+    tensors = _norm_tensors(model.base_model, family, ["final_norm"])
+    tensors["embedding"] = model.get_input_embeddings().weight
+    if not tied_head:
+        tensors["head"] = model.get_output_embeddings().weight
+    if family.project_in and family.project_out:  # multiplied in, so that the runtime has no such step
+        inward, outward = (
+            model.base_model.get_submodule(path).weight for path in (family.project_in, family.project_out)
+        )
+        tensors["embedding"] = tensors["embedding"].float() @ inward.float().T
+        tensors["head"] = tensors["head"].float() @ outward.float()
+    if family.positions:
+        tensors["positions"] = model.base_model.get_submodule(family.positions).weight[family.position_offset :]
+    return tensors
+
+
+def _layer_tensors(block: Any, family: Family, layouts: dict[str, str], neurons: torch.Tensor | None) -> dict[str, Any]:
+    tensors = _norm_tensors(block, family, layer_norms(family.shape))
+    for name, layout in layouts.items():
+        weight, bias = family.stacked(projections_of(block, family, name))
+        order = {"qkv": _queries_first(family) if family.qkv_by_group else None, "o": None}.get(name, neurons)
+        if order is not None and name == "down":
+            weight = weight[:, order]
+        elif order is not None:
+            weight, bias = weight[order], None if bias is None else bias[order]
+        tensors |= {name: weight.T if layout == IN_OUT else weight, f"{name}.bias": bias}
+    return tensors
+
+
+def _norm_tensors(owner: Any, family: Family, names: Iterable[str]) -> dict[str, Any]:
+    """Copies, because two sites may share a norm, and safetensors refuses shared memory."""
+    tensors: dict[str, Any] = {}
+    for name in names:
+        if path := getattr(family, name):
+            norm = owner.get_submodule(path)
+            tensors |= {name: family.gains(norm), f"{name}.bias": norm.bias.clone() if hasattr(norm, "bias") else None}
+    return tensors
+
+
+def _queries_first(family: Family) -> torch.Tensor:
+    shape = family.shape
+    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(shape.kv_heads, -1, shape.head_size)
+    return torch.cat([rows[:, :-2].flatten(), rows[:, -2].flatten(), rows[:, -1].flatten()])

@@ -1,0 +1,1 @@
+"""What depends on an instruction set."""

@@ -1,0 +1,255 @@
+"""The kernels that read weights, for one token. A masked load fetches nothing, so a dead row costs no bandwidth.
+
+Vectors and sums are fp32, whatever the weights are. A pointer that is None compiles its step away: with `norm_weight`,
+a kernel norms `x` as it reads it, and with ADD it adds to `y`, which is then the residual stream. Loops use `while`,
+because the interpreter of Triton 3.6 cannot take a `range` of run-time values under NumPy 2.4.
+"""
+
+import triton
+import triton.language as tl
+
+from relufy.kernels.triton.loads import load_weights, span
+from relufy.kernels.triton.split_k import arrives_last, load_parts
+
+
+@triton.jit
+def pick_outputs(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    weight: tl.tensor,
+    levels: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
+    mask: tl.tensor,
+    y: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FORM: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    RELU: tl.constexpr,
+    ADD: tl.constexpr,
+    ROWS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+) -> None:
+    """`weight` is [out, in]. A program holds the whole input in registers, and takes ROWS rows at a time."""
+    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
+    first = tl.program_id(0) * ROWS
+    while first < OUTPUTS:
+        rows = first + tl.arange(0, ROWS)
+        wanted = rows < OUTPUTS
+        if mask is not None:
+            wanted &= tl.load(mask + rows, wanted, 0) != 0
+        _put(y, rows, wanted, dot_rows(weight, levels, column_scales, bias, rows, wanted, inputs, INPUTS, FORM), ADD)
+        first += PROGRAMS * ROWS
+
+
+@triton.jit(do_not_specialize=["start", "stop"])
+def fire_neurons(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    gate: tl.tensor,
+    gate_levels: tl.tensor,
+    gate_scales: tl.tensor,
+    gate_bias: tl.tensor,
+    gate_outputs: tl.tensor,
+    up: tl.tensor,
+    up_levels: tl.tensor,
+    up_scales: tl.tensor,
+    up_bias: tl.tensor,
+    up_outputs: tl.tensor,
+    level: tl.tensor,
+    mask: tl.tensor,
+    y: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    INPUTS: tl.constexpr,
+    GATE_FORM: tl.constexpr,
+    UP_FORM: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    RELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    DENSE: tl.constexpr,
+    ROWS: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+) -> None:
+    """The input of `down`, gate first: `up` is read for live neurons alone.
+
+    `gate` and `up` are [out, in]. One that skips its inputs has run already, and left its outputs.
+    """
+    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
+    first = start + tl.program_id(0) * ROWS
+    while first < stop:
+        rows = first + tl.arange(0, ROWS)
+        wanted = rows < stop
+        if mask is not None:
+            wanted &= tl.load(mask + rows, wanted, 0) != 0
+        if gate is not None:
+            hidden = dot_rows(gate, gate_levels, gate_scales, gate_bias, rows, wanted, inputs, INPUTS, GATE_FORM)
+        else:
+            hidden = tl.load(gate_outputs + rows, wanted, 0.0)
+        hidden = tl.where(wanted, _activate(hidden, level, ACTIVATION), 0.0)
+        if up is not None:
+            factors = dot_rows(
+                up, up_levels, up_scales, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS, UP_FORM
+            )
+            hidden *= _activate(factors, 0.0, "relu") if ACTIVATION == "drelu" else factors
+        if up_outputs is not None:
+            hidden *= tl.load(up_outputs + rows, wanted, 0.0)
+        tl.store(y + rows, hidden, rows < stop)
+        first += PROGRAMS * ROWS
+
+
+@triton.jit(do_not_specialize=["start", "stop"])
+def skip_inputs(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    weight: tl.tensor,
+    levels: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
+    y: tl.tensor,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
+    threshold: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    FORM: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    RELU: tl.constexpr,
+    ADD: tl.constexpr,
+    DENSE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """`weight` is [in, out]. SPLITS programs share the inputs from `start` to `stop`, for each strip of COLUMNS."""
+    strip, split = tl.program_id(0), tl.program_id(1)
+    columns = strip * COLUMNS + tl.arange(0, COLUMNS)
+    inside = columns < OUTPUTS
+    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    first = start + split * ROWS
+    rows = first + tl.arange(0, ROWS)
+    inputs = _inputs(x, rows, rows < stop, norm_weight, norm_bias, mean, scale, RELU)
+    total = tl.zeros([COLUMNS], tl.float32)
+    while first < stop:
+        rows = first + tl.arange(0, ROWS)
+        inputs = tl.where(tl.abs(inputs) < threshold, 0.0, inputs)
+        live = rows < stop if DENSE else inputs != 0
+        tile = load_weights(weight, levels, column_scales, rows, live, strip * COLUMNS, COLUMNS, OUTPUTS, FORM)
+        # The next inputs decide the next loads, so they travel together with this tile.
+        first, rows = first + SPLITS * ROWS, rows + SPLITS * ROWS
+        following = _inputs(x, rows, rows < stop, norm_weight, norm_bias, mean, scale, RELU)
+        total += tl.sum(tile.to(tl.float32) * inputs[:, None], 0)
+        inputs = following
+    tl.store(parts + split * OUTPUTS + columns, total, inside)
+    if arrives_last(arrivals + strip, SPLITS):
+        splits = tl.arange(0, triton.next_power_of_2(SPLITS))[:, None]
+        total = tl.sum(load_parts(parts + splits * OUTPUTS + columns, (splits < SPLITS) & inside[None, :], 0.0), 0)
+        if bias is not None:
+            total += tl.load(bias + columns, inside, 0.0)
+        _put(y, columns, inside, total, ADD)
+
+
+@triton.jit
+def whole_input(
+    x: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    INPUTS: tl.constexpr,
+    EPS: tl.constexpr,
+    CENTRED: tl.constexpr,
+    RELU: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, span(INPUTS))
+    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    return _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
+
+
+@triton.jit
+def _statistics(
+    x: tl.tensor, norm_weight: tl.tensor, INPUTS: tl.constexpr, EPS: tl.constexpr, CENTRED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The norm's mean and scale. Every program finds them for itself, which costs less than a launch."""
+    mean, scale = 0.0, 1.0
+    if norm_weight is not None:
+        columns = tl.arange(0, triton.next_power_of_2(INPUTS))
+        values = tl.load(x + columns, columns < INPUTS, 0.0)
+        if CENTRED:
+            mean = tl.sum(values) / INPUTS
+            values = tl.where(columns < INPUTS, values - mean, 0.0)
+        scale = tl.rsqrt(tl.sum(values * values) / INPUTS + EPS)
+    return mean, scale
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    indices: tl.tensor,
+    inside: tl.tensor,
+    norm_weight: tl.tensor,
+    norm_bias: tl.tensor,
+    mean: tl.tensor,
+    scale: tl.tensor,
+    RELU: tl.constexpr,
+) -> tl.tensor:
+    """`x` after the norm and its rule, and zero where not `inside`."""
+    values = tl.load(x + indices, inside, 0.0)
+    if norm_weight is not None:
+        values = (values - mean) * scale * tl.load(norm_weight + indices, inside, 0.0)
+    if norm_bias is not None:
+        values += tl.load(norm_bias + indices, inside, 0.0)
+    if RELU:
+        values = _activate(values, 0.0, "relu")
+    return values
+
+
+@triton.jit
+def dot_rows(
+    weight: tl.tensor,
+    levels: tl.tensor,
+    column_scales: tl.tensor,
+    bias: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    inputs: tl.tensor,
+    INPUTS: tl.constexpr,
+    FORM: tl.constexpr,
+) -> tl.tensor:
+    tile = load_weights(weight, levels, column_scales, rows, live, 0, span(INPUTS), INPUTS, FORM)
+    outputs = tl.sum(tile.to(tl.float32) * inputs[None, :], 1)
+    if bias is not None:
+        outputs += tl.load(bias + rows, live, 0.0)
+    return outputs
+
+
+@triton.jit
+def _activate(x: tl.tensor, level: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "relu" or ACTIVATION == "drelu":
+        y = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN
+    elif ACTIVATION == "shifted-relu":
+        y = tl.where(x < level, 0.0, x - level)
+    elif ACTIVATION == "fatrelu":
+        y = tl.where(x < level, 0.0, x)
+    elif ACTIVATION == "silu":
+        y = x * tl.sigmoid(x)
+    elif ACTIVATION == "gelu":
+        y = x / 2 * (1 + tl.erf(x * 0.5**0.5))
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    return y
+
+
+@triton.jit
+def _put(y: tl.tensor, indices: tl.tensor, inside: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
+    if ADD:
+        values += tl.load(y + indices, inside, 0.0)
+    tl.store(y + indices, values if y.dtype.element_ty == tl.float32 else values > 0, inside)

@@ -1,1 +1,0 @@
-"""From weights to the codes and scales of the packed format."""

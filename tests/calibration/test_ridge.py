@@ -1,0 +1,29 @@
+import numpy as np
+import torch
+
+from relufy.calibration.gram import BAND
+from relufy.calibration.ridge import PULL, Ridge
+
+
+def test_it_matches_numpy_on_the_stacked_system():
+    torch.manual_seed(0)
+    size = BAND + 37
+    inputs, targets, weights = torch.randn(900, size), torch.randn(900, 5), torch.rand(900, 1) + 0.5
+    inputs[:, 3] = 0
+    old = torch.randn(5, size)
+    ridge = Ridge(size, 5, torch.device("cpu"))
+    for part in zip(inputs.split(256), targets.split(256), weights.split(256), strict=True):
+        ridge.add(*part)
+    found = ridge.solve(old)
+
+    energy = (inputs * weights).square().sum(0)
+    root = (PULL * size / 900 * energy[energy > 0].median()).sqrt()
+    system = torch.cat([inputs * weights, root * torch.eye(size)]), torch.cat([targets * weights, root * old.T])
+    np.testing.assert_allclose(found, np.linalg.lstsq(*(side.double() for side in system))[0].T, atol=1e-4)
+    torch.testing.assert_close(found[:, 3], old[:, 3])
+
+
+def test_a_layer_that_never_fires_keeps_its_weights():
+    ridge, old = Ridge(4, 2, torch.device("cpu")), torch.ones(2, 4)
+    ridge.add(torch.zeros(3, 4), torch.ones(3, 2), torch.ones(3, 1))
+    assert torch.equal(ridge.solve(old), old)

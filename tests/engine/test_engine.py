@@ -1,0 +1,181 @@
+import json
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+
+import relufy
+import tiny
+from relufy.engine.sampler import Sampler
+from relufy.engine.text import encode_prompt, stream_text
+
+TOKENIZER = tiny.make_tokenizer()
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    return relufy.Engine.load(checkpoint("llama", 1))
+
+
+def test_greedy_generation_is_that_of_transformers(checkpoint, engine):
+    prompt, padding = "the cat sat on the mat and then slept under a tree", list(range(len(TOKENIZER), tiny.VOCAB))
+    ids = TOKENIZER.encode(prompt)
+    model = AutoModelForCausalLM.from_pretrained(checkpoint("llama", 1))
+    expected = model.generate(torch.tensor([ids]), max_new_tokens=30, suppress_tokens=padding)[0, len(ids) :].tolist()
+    assert engine.generate(ids, max_new_tokens=30) == expected
+    text = TOKENIZER.decode(expected, skip_special_tokens=True)
+    assert engine.generate(prompt, max_new_tokens=30) == "".join(engine.stream(prompt, max_new_tokens=30)) == text
+
+
+def test_any_stop_id_ends_the_text(checkpoint, engine, tmp_path):
+    free = engine.generate([5, 6], 8, temperature=2, seed=0)
+    folder = shutil.copytree(checkpoint("llama", 1), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, free[3]]}))
+    stopping = relufy.Engine.load(folder)
+    assert stopping.generate([5, 6], 8, temperature=2, seed=0) == free[:4]
+    assert stopping.generate([5, 6], 8, temperature=2, seed=0, ignore_eos=True) == free
+
+
+def test_no_id_outside_the_tokenizer_is_sampled(engine):
+    assert max(engine.generate([5], 90, temperature=100, seed=0, ignore_eos=True)) < len(TOKENIZER)
+
+
+def test_generation_ends_with_a_warning_when_the_context_is_full(cli, checkpoint):
+    shown = cli.raw("run", checkpoint(), "--prompt", "###", "--max-context", 8, "--ignore-eos", "--json")
+    assert len(json.loads(shown.stdout)["token_ids"]) == 6 and "context of 8 is full" in shown.stderr
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [
+        ([], "empty"),
+        ([331], "331 is outside"),
+        ([-1], "-1 is outside"),
+        (b"text", "flat list of token ids"),
+        ([[5, 6]], "flat list"),
+        ([5.0], "flat list"),
+        (None, "flat list"),
+        ([5] * 97, "97 tokens, past the context of 96"),
+    ],
+)
+def test_bad_ids_never_reach_a_kernel(engine, prompt, cause):
+    for call in (engine.logits, engine.stream):
+        with pytest.raises(relufy.UserError, match=cause):
+            call(prompt)
+
+
+def test_ids_need_no_tokenizer(cli, tmp_path):
+    cli("export", tiny.make_model(tmp_path / "in", tokenizer=False), "--out", tmp_path / "out")
+    engine = relufy.Engine.load(tmp_path / "out")
+    assert len(engine.generate([5, 6], 4, ignore_eos=True)) == 4
+    with pytest.raises(relufy.UserError, match="no tokenizer"):
+        engine.generate("a cat")
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_p", "top_k", "expected"),
+    [
+        (1, 1, 0, [0.1, 0.4, 0.2, 0.3]),
+        (0.5, 1, 0, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        (1, 1, 3, [0, 4 / 9, 2 / 9, 3 / 9]),
+        (1, 0.6, 0, [0, 4 / 7, 0, 3 / 7]),
+        (1e-300, 1, 9, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_frequencies(temperature, top_p, top_k, expected):
+    sampler, logits = Sampler(temperature, top_p, top_k, seed=0), torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+    found = torch.tensor([sampler.choose(logits) for _ in range(3000)]).bincount(minlength=4) / 3000
+    assert found.tolist() == pytest.approx(expected, abs=0.025)
+    assert [share == 0 for share in found] == [share == 0 for share in expected]
+
+
+@given(st.text(st.sampled_from("ab .,\n'é猫🙂"), max_size=20))
+def test_streamed_text_never_breaks_a_character(text):
+    assert "".join(stream_text(TOKENIZER, TOKENIZER.encode("猫"), TOKENIZER.encode(text))) == text
+
+
+def test_streamed_text_keeps_the_spaces_of_sentencepiece():
+    core = Tokenizer(models.WordLevel({"▁a": 0, "▁cat": 1, "s": 2, "</s>": 3}, unk_token="</s>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    assert list(stream_text(tokenizer, [0], [1, 2, 3, 0])) == [" cat", "s", " a"]
+
+
+@pytest.mark.parametrize(("prompt", "chat"), [("a cat", False), ("<s>a cat", False), ("a cat", True)])
+def test_a_prompt_gets_exactly_one_bos(prompt, chat):
+    ids = encode_prompt(tiny.make_tokenizer(bos=True), prompt, chat, 96)
+    assert TOKENIZER.decode(ids) == ("<s>user: a cat\nassistant:" if chat else "<s>a cat")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "cause"),
+    [
+        ([5], {"chat": True}, "chat=True takes"),
+        ("a\ud83d", {}, "Character 2"),
+        ("a\ud83d", {"chat": True}, "Character 2"),
+        ("a", {"seed": 2**64}, "seed is"),
+        ("a", {"max_new_tokens": 2.5}, "max_new_tokens is 2.5"),
+        ("a", {"top_k": 1.5}, "top-k"),
+        ("a", {"temperature": "1"}, "temperature"),
+        ("a", {"repetition_penalty": 0}, "repetition penalty"),
+    ],
+    ids=ascii,
+)
+def test_bad_options_are_named(engine, prompt, options, cause):
+    with pytest.raises(relufy.UserError, match=cause):
+        engine.generate(prompt, **options)
+
+
+@pytest.mark.parametrize("option", ["threads", "max_context", "lazy"])
+@pytest.mark.parametrize("value", [-1, 1.5])
+def test_bad_options_of_loading_are_named(checkpoint, option, value):
+    with pytest.raises(relufy.UserError, match=f"{option.replace('_', '-')} is {value}"):
+        relufy.Engine.load(checkpoint(), **{option: value})
+
+
+@pytest.mark.parametrize("template", ["$A </s>", "</s> <s> $A", "</s> $A"])
+def test_a_raw_prompt_gets_what_the_tokenizer_adds(template):
+    tokenizer, specials = tiny.make_tokenizer(), [("<s>", 0), ("</s>", 1)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
+    assert encode_prompt(tokenizer, "a</s>cat", False, 96) == tokenizer("a</s>cat").input_ids
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        lambda plain: {"repetition_penalty": 3.0},
+        lambda plain: {"no_repeat_ngram_size": 1},
+        lambda plain: {"bad_words_ids": [plain[1:3]], "begin_suppress_tokens": [7]},
+        lambda plain: {"sequence_bias": [[[plain[0]], -50.0]], "forced_eos_token_id": 1},
+        lambda plain: {"eos_token_id": plain[2], "min_new_tokens": 9},
+        lambda plain: {"suppress_tokens": plain[:4]},
+    ],
+)
+def test_the_generation_config_applies_as_in_transformers(cli, tmp_path, settings):
+    model, ids = tiny.make_model(tmp_path / "model", vocab_size=290), [5, 6, 7]
+    plain = relufy.Engine.load(model).generate(ids, 30)
+    (model / "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | settings(plain)))
+    expected = AutoModelForCausalLM.from_pretrained(model).generate(torch.tensor([ids]), max_new_tokens=30)[0, 3:]
+    assert relufy.Engine.load(model).generate(ids, 30) == expected.tolist() != plain
+
+
+def test_an_export_keeps_the_penalty_and_tells_of_what_it_cannot_apply(cli, checkpoint, tmp_path):
+    model, out = shutil.copytree(checkpoint(), tmp_path / "model"), tmp_path / "out"
+    (model / "generation_config.json").write_text('{"repetition_penalty": 3, "num_beams": 4}')
+    cli("export", model, "--out", out)
+    shown, run = cli.raw("run", out, "--prompt", "a", "--json"), ["run", out, "--prompt", "a", "--repetition-penalty"]
+    assert json.loads(shown.stdout)["token_ids"] == cli(*run, 3)["token_ids"] != cli(*run, 1)["token_ids"]
+    assert "does not implement num_beams" in shown.stderr
+
+
+def test_ids_past_a_hole_in_the_vocabulary_can_be_chosen(tmp_path):
+    model, core = (
+        tiny.make_model(tmp_path, tokenizer=False),
+        Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 300}, "a")),
+    )
+    PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(model)
+    assert relufy.Engine.load(model)._manifest.usable_ids == 301

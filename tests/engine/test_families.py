@@ -1,0 +1,89 @@
+"""Every family and awkward setting, against transformers' eager attention. The windows are shorter than the text."""
+
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+import relufy
+import tiny
+from relufy.calibration.sequential import enter
+from relufy.engine import decoder
+
+IDS = tiny.token_ids(40)
+INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
+EVERY = [*tiny.VARIANTS, *tiny.AWKWARD]
+IN_TRITON = ["gemma2", "gemma3", "opt-350m"] if INTERPRETED else EVERY
+
+
+@cache
+def eager_logits(path):
+    return tiny.logits_of(AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager"), IDS)
+
+
+@pytest.mark.parametrize("variant", EVERY)
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_decode_and_prefill(checkpoint, monkeypatch, variant, backend):
+    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 16)
+    engine, expected = relufy.Engine.load(checkpoint(variant), backend=backend), eager_logits(checkpoint(variant))
+    tiny.assert_near(engine.logits(IDS), expected)
+    for length in (40, 35):
+        tiny.assert_near(engine._decoder.prefill(IDS[:length]), expected[length - 1])
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("variant", IN_TRITON)
+def test_triton_decodes_past_the_window(checkpoint, variant):
+    engine = relufy.Engine.load(checkpoint(variant), dtype="float32", backend="triton")
+    tiny.assert_near(engine._logits_after(IDS, 37), eager_logits(checkpoint(variant))[37:])
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m"])
+def test_every_command_takes_it(cli, checkpoint, text_file, tmp_path, variant):
+    source, data = checkpoint(variant), ["--data", text_file, "--tokens", 1024]
+    zeros, tuned, predicted, small = (tmp_path / name for name in ("zeros", "tuned", "predicted", "small"))
+    cli("convert", source, "--out", zeros, *data, "--activation", "threshold", "--sparsity", 0.2)
+    assert cli("measure-sparsity", zeros, *data)["blocks_skipped"] == pytest.approx(0.2, abs=0.03)
+    cli("finetune", zeros, "--out", tuned, *data, "--lora", "--set", "distill=0.5")
+    cli("export", tuned, "--out", tmp_path / "int8", "--weights", "int8")
+    assert cli("evaluate", tmp_path / "int8", "--baseline", tuned, *data[:2], "--tokens", 192)["kl"] < 0.1
+    assert cli("bench", tmp_path / "int8", "--rounds", 1, "--prompt-tokens", 12)["variants"]["sparse"]["gb_per_s"] > 0
+    cli("compress", source, "--out", small, *data, "--bits", 4)
+    assert cli("evaluate", small, "--baseline", source, *data[:2], "--tokens", 192)["kl"] < 0.6
+    cli("train-predictors", checkpoint(variant, 1), "--out", predicted, *data, "--recall", 0.9, "--heads")
+    found, expected = (relufy.Engine.load(predicted, backend=name).logits(IDS) for name in ("cpu", "reference"))
+    tiny.assert_near(found, expected)
+
+
+@pytest.mark.parametrize("variant", ["gemma2", "gemma3", "opt-350m"])
+def test_evaluate_gives_the_loss_of_transformers(cli, checkpoint, tmp_path, variant):
+    (tmp_path / "a.txt").write_text(text := " ".join(tiny.documents(3)))
+    ids = torch.tensor([tiny.make_tokenizer().encode(text)[:40]])
+    loss = AutoModelForCausalLM.from_pretrained(checkpoint(variant), attn_implementation="eager")(ids, labels=ids).loss
+    found = cli("evaluate", checkpoint(variant), "--data", tmp_path / "a.txt", "--tokens", 40)["perplexity"]
+    assert found == pytest.approx(loss.exp().item(), rel=1e-4)
+
+
+def test_walking_block_by_block_gives_each_layer_its_own_window_and_rotary_table(checkpoint):
+    model, ids = relufy.load_model(checkpoint("gemma3")).requires_grad_(False), torch.tensor(IDS)
+    hidden, by_layer = enter(model, [ids], torch.device("cpu"))
+    for block, (batch,) in zip(model.model.layers, by_layer, strict=True):
+        hidden = batch.through(block, hidden)
+    tiny.assert_near(model.lm_head(model.model.norm(hidden)), eager_logits(checkpoint("gemma3")))
+
+
+def test_a_fused_gate_keeps_its_name_in_files_and_state_dicts(checkpoint, tmp_path):
+    model, plain = relufy.load_model(checkpoint("phi3", 1)), AutoModelForCausalLM.from_pretrained(checkpoint("phi3"))
+    assert model.state_dict().keys() == plain.state_dict().keys()
+    model.save_pretrained(tmp_path)
+    tiny.assert_near(eager_logits(tmp_path), tiny.logits_of(model, IDS))
+    model.load_state_dict(plain.state_dict())
+    assert torch.equal(
+        model.model.layers[1].mlp.gate_up_proj.up.weight, plain.model.layers[1].mlp.gate_up_proj.weight[172:]
+    )
+
+
+def test_longrope_is_held_to_its_short_table(cli, checkpoint):
+    assert "longrope" in cli.raw("run", checkpoint("phi3-longrope"), "--prompt", "a").stderr
+    assert "context of 64" in cli.error("run", checkpoint("phi3-longrope"), "--prompt", "#" * 65)

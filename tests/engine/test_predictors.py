@@ -1,0 +1,224 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+import relufy
+import tiny
+from relufy.engine.loading import Loaded
+from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.formats.packing import Packing
+from relufy.formats.storage import open_weights
+from relufy.kernels import make_backend
+from relufy.kernels.cache import RECENT, Cache
+from relufy.models.families import family_of
+from relufy.models.predictors import HEADS, NEURONS, load_predictors
+
+INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
+TRITON = pytest.param("triton", marks=pytest.mark.triton)
+IDS, ALL = tiny.token_ids(), ("--heads", "--look-ahead")
+
+
+def ids_for(backend, interpreted=4):
+    return IDS[:interpreted] if backend == "triton" and INTERPRETED else IDS
+
+
+def weights_for(path, backend):
+    return open_weights(str(path), tiny.TRITON_DEVICE if backend == "triton" else torch.device("cpu"))
+
+
+def logits_with(weights, backend, ids):
+    cache = Cache(weights.manifest, 64, torch.float32, weights.device)
+    decoder = Loaded(weights, cache).decoder(backend)
+    for tensor in (cache.keys, cache.values, cache.recent):
+        tensor.fill_(torch.nan)
+    return torch.stack([decoder.decode(token, position).cpu().clone() for position, token in enumerate(ids)])
+
+
+def masked_transformers(path):
+    """Hooks that do what the stored predictors say, in the checkpoint's order of neurons."""
+    model = relufy.load_model(path)
+    family, width = family_of(model.config), model.config.hidden_size
+
+    def choose(layer, kind, x):
+        for name in ["first"] * bool(layer.forms[kind].rank) + ["last"]:
+            packing = Packing(x.shape[-1], layer.tensors.get(f"{kind}.{name}.levels"))
+            x = x @ packing.unpack(layer.tensors[f"{kind}.{name}"]).T
+        chosen = (x + layer.tensors[f"{kind}.last.bias"] > 0).flatten(0, -2)
+        chosen[0] = True
+        for token in range(RECENT, len(chosen)) if kind == HEADS else ():
+            chosen[token] |= ~chosen[token - RECENT + 1 : token].any(0)
+        return chosen
+
+    def attach(block, layer):
+        seen = {}
+        block.register_forward_pre_hook(lambda _, args: seen.update(early=family.norm(block, "up")(args[0])))
+        for site in ("qkv", "up"):
+            family.readers(block, site)[0].register_forward_pre_hook(lambda _, x, site=site: seen.update({site: x[0]}))
+
+        def mask(kind, source):
+            def hook(_, inputs):
+                chosen = choose(layer, kind, seen[source].view(-1, width))
+                skipped.append(1 - chosen.float().mean())
+                return inputs[0] * chosen.repeat_interleave(inputs[0].shape[-1] // chosen.shape[1], 1)
+
+            family.readers(block, "o" if kind == HEADS else "down")[0].register_forward_pre_hook(hook)
+
+        for kind, form in layer.forms.items():
+            mask(kind, "qkv" if kind == HEADS else "early" if form.ahead else "up")
+
+    skipped = []
+    for block, layer in zip(family.blocks_of(model), load_predictors(str(path), model), strict=True):
+        attach(block, layer)
+    logits = tiny.logits_of(model, IDS)
+    assert max(skipped) > 0.2
+    return logits
+
+
+CASES = [(variant, 1, ALL, "relu") for variant in tiny.VARIANTS]
+CASES += [("llama", 1, (), rule) for rule in ("relu", "drelu", "fatrelu", "shifted-relu")]
+CASES += [(variant, 2, ("--heads",), "relu") for variant in ("llama-biased", "gpt2")]
+IN_TRITON = [case for case in CASES if not INTERPRETED or case[0] in ("llama-biased", "gpt_neox", "qwen3")]
+
+
+@pytest.mark.parametrize(
+    ("variant", "stage", "options", "activation", "backend"),
+    [(*case, backend) for case in CASES for backend in ("reference", "cpu")]
+    + [pytest.param(*case, "triton", marks=pytest.mark.triton) for case in IN_TRITON],
+)
+def test_decoding_matches_transformers_with_the_same_units_zeroed(
+    predicted, variant, stage, options, activation, backend
+):
+    path, ids = predicted(variant, stage, *options, activation=activation), ids_for(backend)
+    tiny.assert_near(logits_with(weights_for(path, backend), backend, ids), masked_transformers(path)[: len(ids)])
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_with_every_unit_predicted_or_no_predictors_the_logits_are_exact(predicted, backend, stage):
+    path, ids = predicted("llama-biased", stage, *ALL[: 3 - stage]), ids_for(backend, 2)
+    weights, expected = weights_for(path, backend), tiny.logits_of(relufy.load_model(path), ids)
+    assert {kind for layer in weights.layers for kind in layer.predictors} == {NEURONS, HEADS}
+    for layer in weights.layers:
+        for kind, each in layer.predictors.items():
+            layer.predictors[kind] = replace(each, last=replace(each.last, bias=each.last.bias + 1e9))
+    found = logits_with(weights, backend, ids)
+    assert torch.equal(found, logits_with(weights.without_predictors(), backend, ids))
+    tiny.assert_near(found, expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize("stage", [1, 2])
+def test_no_row_of_a_skipped_unit_is_read(predicted, backend, stage):
+    weights = weights_for(predicted("llama-biased", stage, *ALL[: 3 - stage]), backend)
+    index = next(index for index, layer in enumerate(weights.layers) if len(layer.predictors) == 2)
+    layer, device = weights.layers[index], weights.device
+    x, mask = torch.randn(1, 60, device=device), torch.rand(1, 171, device=device) < 0.4
+    groups, start = torch.arange(6, device=device) % 3 == 1, torch.zeros(1, dtype=torch.int64, device=device)
+
+    def halves(name):
+        made, out = make_backend(name, weights, Cache(weights.manifest, 4, torch.float32, device)), torch.zeros_like(x)
+        made.attention(index, x, out, start, groups)
+        made.mlp(index, x, out, range(171), mask)
+        return out
+
+    expected, by_head = halves("reference"), groups.repeat(3)
+    kept = dict.fromkeys(["gate", "up", "down"], mask[0])
+    kept |= {"qkv": by_head.repeat_interleave(18), "o": by_head[:6].repeat_interleave(18)}
+    for name, rows in kept.items():
+        getattr(layer, name).weight[~rows] = torch.nan
+    tiny.assert_near(halves(backend), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize("variant", ["llama", "qwen3"])
+def test_heads_that_are_never_predicted_catch_up_before_their_inputs_are_lost(predicted, variant, backend):
+    weights = weights_for(predicted(variant, 1, *ALL), backend).without_thresholds()
+    layer = next(layer for layer in weights.layers if HEADS in layer.predictors)
+    heads = layer.predictors[HEADS]
+    layer.predictors[HEADS] = replace(heads, last=replace(heads.last, bias=heads.last.bias - 1e9))
+    alone = replace(weights.manifest, shape=replace(weights.manifest.shape, layers=1))
+    weights, caches = replace(weights, manifest=alone, layers=[layer]), []
+    for name in (backend, "reference"):
+        caches.append(cache := Cache(alone, 32, torch.float32, weights.device))
+        decoder = Loaded(weights, cache).decoder(name)
+        cache.keys.fill_(torch.nan)
+        decoder.prefill(IDS[:9])
+        for position in range(9, 9 + RECENT):
+            assert cache.known.tolist() == [[9, 9]]
+            assert name == "reference" or cache.keys[0, :, 9:].isnan().all()
+            decoder._attend_with_some(
+                0,
+                *2 * [weights.embedding.rows(torch.tensor([IDS[position]], device=weights.device))],
+                torch.tensor([position], device=weights.device),
+            )
+    for name in ("keys", "values"):
+        tiny.assert_near(*(getattr(cache, name)[:, :, : 9 + RECENT] for cache in caches))
+
+
+@pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
+def test_every_format_matches_the_reference(cli, predicted, text_file, tmp_path, monkeypatch, backend, weights):
+    from relufy.formats.packing import WEIGHT_BYTES
+
+    monkeypatch.setitem(WEIGHT_BYTES, weights, 2)  # or rows this short would make no predictor pay
+    source, ids = predicted("llama", 1, *ALL), ids_for(backend)
+    result = cli("export", source, "--out", tmp_path, "--weights", weights, "--data", text_file, "--tokens", 2000)
+    assert result["predictors"] >= 3
+    found, expected = (logits_with(weights_for(tmp_path, backend), name, ids) for name in (backend, "reference"))
+    tiny.assert_near(found, expected)
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int4"])
+@pytest.mark.parametrize(("variant", "stage"), [("llama-biased", 1), ("gpt2", 2)])
+def test_sorting_the_neurons_costs_nothing(cli, checkpoint, predicted, text_file, tmp_path, variant, stage, weights):
+    errors, exact = [], tiny.logits_of(relufy.load_model(checkpoint(variant, stage)), IDS)
+    for source in (checkpoint(variant, stage), predicted(variant, stage)):
+        cli(
+            "export",
+            source,
+            "--out",
+            tmp_path,
+            "--overwrite",
+            "--weights",
+            weights,
+            "--data",
+            text_file,
+            "--tokens",
+            "4k",
+        )
+        errors.append(
+            (relufy.Engine.load(tmp_path, dtype="float32", predictors=False).logits(IDS) - exact).norm().item()
+        )
+    assert errors[1] == pytest.approx(errors[0], rel=0.01 if weights == "bf16" else 0.25)
+    for layer in open_weights(str(tmp_path), torch.device("cpu")).layers:
+        assert (layer.firing.diff() <= 0).all() and layer.firing[0] > layer.firing[-1]
+
+
+def test_the_commands_use_them_unless_told_not_to(cli, checkpoint, predicted, text_file, tmp_path):
+    cli("export", predicted(), "--out", tmp_path / "with")
+    cli("export", checkpoint("llama", 1), "--out", tmp_path / "without")
+    for command in (["run", "--prompt", "the cat", "--ignore-eos"], ["evaluate", "--data", text_file, "--tokens", 200]):
+        key = "token_ids" if command[0] == "run" else "perplexity"
+        used, off, dense, never = (
+            cli(command[0], tmp_path / name, *command[1:], *flags)[key]
+            for name, *flags in (["with"], ["with", "--no-predictors"], ["with", "--dense"], ["without"])
+        )
+        assert off == pytest.approx(never, rel=1e-4) == dense and used != pytest.approx(never, rel=1e-3)
+    variants = cli("bench", tmp_path / "with", "--rounds", 1, "--max-new-tokens", 8, "--prompt", "a")["variants"]
+    assert (
+        variants["sparse"]["bytes_per_token"]
+        < variants["exact"]["bytes_per_token"]
+        < variants["dense"]["bytes_per_token"]
+    )
+
+
+def test_the_bytes_of_a_predictor_that_chooses_nothing_by_hand(predicted):
+    weights = weights_for(predicted(), "cpu")
+    for layer in weights.layers:
+        layer.predictors[NEURONS].last.bias.fill_(-1e9)
+    own = sum(each.weight.nbytes for layer in weights.layers for each in layer.predictors[NEURONS].matrices())
+    found = bytes_per_token(
+        weights, Cache(weights.manifest, 16, torch.float32, weights.device), IDS[:9], 1, dense=False
+    )
+    assert found == own + 4 * (2 * (60 * 100 + 60 * 60) + 331 * 60) + 9 * 2 * 2 * 2 * 10 * 4
