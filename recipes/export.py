@@ -104,24 +104,24 @@ def _packed(
 ) -> Groups:
     """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
     from relufy.calibration.codebook import LEVELS
-    from relufy.calibration.gptq import Compensation, has_massive_input, to_int8
-    from relufy.calibration.hessians import second_moments
+    from relufy.calibration.gptq import Gptq, has_massive_input, to_int8
+    from relufy.calibration.hessians import layer_hessians
 
-    moments = second_moments(model, windows, compute)
+    hessians = layer_hessians(model, windows, compute)
     orders = (layer.order for layer in predictors)
     for layouts, (group, tensors) in zip([None, *manifest.layouts], groups, strict=True):
         if not (layouts and windows):
             matrices = layouts or [name for name, tensor in tensors.items() if tensor.ndim == 2]
             yield group, tensors | {name: to_int8(tensors[name]) for name in matrices}
             continue
-        for site, sums in next(moments).items():
+        for site, hessian in next(hessians).items():
             if site == "down" and predictors:
-                order = next(orders).to(sums.device)
-                sums = sums[order][:, order]
-            compensation = None if has_massive_input(sums) else Compensation(sums, sum(map(len, windows)))
+                order = next(orders).to(hessian.device)
+                hessian = hessian[order][:, order]
+            gptq = None if has_massive_input(hessian) else Gptq(hessian, sum(map(len, windows)))
             for name in layouts.keys() & ({"gate", "up"} if site == "up" else {site}):
-                if compensation:
-                    tensors[name] = compensation.to_int4(tensors[name], layouts[name] == IN_OUT)
+                if gptq:
+                    tensors[name] = gptq.to_int4(tensors[name], layouts[name] == IN_OUT)
                     tensors[f"{name}.levels"] = LEVELS.clone()
                 else:
                     tensors[name] = to_int8(tensors[name])

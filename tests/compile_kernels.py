@@ -74,7 +74,7 @@ class Compiler(Launcher):
         self.attend(y, position, self.cache, 0, x)
         fire(plain, wide, wide)
         self.project(y, None, self.matrix(shape.neurons, shape.width, True), x, add=True)
-        self.fill_gaps(Layer(plain, qkv, *5 * [None], key_norm=of_heads), position, self.cache, 0, chosen)
+        self.backfill_kv(Layer(plain, qkv, *5 * [None], key_norm=of_heads), position, self.cache, 0, chosen)
         if qkv.packing:
             self.unpack(qkv, 0, torch.empty(qkv_size, 512, dtype=self.dtype))
         if not every_use:

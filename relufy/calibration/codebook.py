@@ -1,4 +1,4 @@
-"""The 4-bit levels, and the loops that choose a group's scale and codes. These run on the CPU."""
+"""The int4 codebook, and the loops that choose a group's scale and codes. These run on the CPU."""
 
 from itertools import pairwise
 

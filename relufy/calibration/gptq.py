@@ -32,26 +32,26 @@ def to_int8(matrix: torch.Tensor, grouped: bool = True) -> torch.Tensor:
     return torch.cat(packed)
 
 
-def has_massive_input(moments: torch.Tensor) -> bool:
+def has_massive_input(hessian: torch.Tensor) -> bool:
     """Whether one input far outweighs all the ordinary ones together, so that none can make up for its error.
 
     A few `down` matrices have one, at a text's first token. In SmolLM2-135M, two of them caused half of int4's KL.
     """
-    energy = moments.diagonal()
+    energy = hessian.diagonal()
     return bool(energy.max() > 10 * len(energy) * energy.quantile(0.9))
 
 
-class Compensation:
+class Gptq:
     """For one site: the order in which its inputs are rounded, and how much of each one's error the later ones take."""
 
-    def __init__(self, moments: torch.Tensor, tokens: int) -> None:
-        energy = moments.diagonal()
+    def __init__(self, hessian: torch.Tensor, tokens: int) -> None:
+        energy = hessian.diagonal()
         if not energy.isfinite().all():
             raise JobStopped("The text gave activations that are not finite. The model's weights may be damaged.")
         # The busiest go first, while there are many left to make up for them. The factor runs the other way.
         rising = energy.argsort(stable=True)
         size = (energy[rising] + PULL * len(energy) / tokens * energy.median() + 1e-30).sqrt()
-        correlations = moments[rising][:, rising].div_(size).div_(size[:, None])
+        correlations = hessian[rising][:, rising].div_(size).div_(size[:, None])
         correlations.diagonal().fill_(1)
         factor = damped_root(correlations, DAMPING).mul_(size[:, None])
         self.order, self._feedback = rising.flip(0).cpu(), factor.div_(factor.diagonal().clone()).flip(0, 1)

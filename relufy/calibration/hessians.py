@@ -1,4 +1,4 @@
-"""How each site's inputs vary together on some text, with the plan's zeros applied. One block is held at a time."""
+"""The Hessian of each site's projections on some text, with the plan's zeros applied. One block is held at a time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from relufy.models.family import SITES
 
 
 @torch.no_grad()
-def second_moments(model: Any, windows: Sequence[torch.Tensor], compute: Compute) -> Iterator[dict[str, torch.Tensor]]:
+def layer_hessians(model: Any, windows: Sequence[torch.Tensor], compute: Compute) -> Iterator[dict[str, torch.Tensor]]:
     """For each block, each site's sum over tokens of `x x^T`."""
     family, (hidden, by_layer) = family_of(model.config), enter(model, windows, compute.device)
     for block, batches in zip(family.blocks_of(model), by_layer, strict=True):

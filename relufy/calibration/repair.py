@@ -51,16 +51,16 @@ def repair(
     family, task = family_of(model.config), "Repairing" if effort.refit else "Finding levels"
     blocks, layers = family.blocks_of(model), list[dict[str, Rule]]()
     hidden, by_layer = enter(model, windows, compute.device)
-    walk = _Walk(family, hidden, effort, model.dtype)
+    repairing = _Repair(family, hidden, effort, model.dtype)
     for block, old, batches in zip(blocks, history_of(model.config).plan.layers, by_layer, strict=True):
         progress(task, len(layers), len(blocks))
         with visiting(block, compute.device), multiplying_in(compute):
-            layers.append(old | walk.repair(block, rules, batches))
+            layers.append(old | repairing.repair(block, rules, batches))
     progress(task, len(blocks), len(blocks))
     return Plan(tuple(layers))
 
 
-class _Walk:
+class _Repair:
     """Holds both models' hidden states between two blocks."""
 
     def __init__(self, family: Family, hidden: torch.Tensor, effort: Effort, stored: torch.dtype) -> None:

@@ -1,4 +1,4 @@
-"""Taking text through a model one block at a time, so that only one block is ever on the device, and in fp32."""
+"""Sequential calibration: text goes through one block at a time, so that only one is on the device, in fp32."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress

@@ -1,4 +1,7 @@
-"""Thresholds with no training: how many of its inputs each site can spare, and the level that zeroes that many."""
+"""Thresholds with no training: how many of its inputs each site can spare, and the level that zeroes that many.
+
+Magnitude thresholds at the input of every projection are the method of TEAL (Liu et al., arXiv 2408.14690).
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack

@@ -117,7 +117,7 @@ class Decoder:
         return x
 
     def _target(self, x: torch.Tensor, spare: bool = False) -> torch.Tensor:
-        """What a half adds its output to: the stream, unless that output is normed first."""
+        """Return what a sublayer adds its output to: the stream, unless that output is normed first."""
         return torch.zeros_like(x) if self._shape.output_norms else x.clone() if spare else x
 
     def _stream_after(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> torch.Tensor:

@@ -12,7 +12,7 @@ from relufy.engine.decoder import Decoder
 from relufy.engine.graph import GraphDecoder
 from relufy.engine.logits_processors import warn_of_unapplied
 from relufy.engine.memory import needs, working_bytes
-from relufy.engine.partitions import moved, share_of
+from relufy.engine.partitions import moved, partition_of
 from relufy.engine.placement import Placement, place
 from relufy.formats.storage import open_weights
 from relufy.formats.weights import Weights
@@ -107,5 +107,5 @@ def load(
 def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weights, Weights | None]:
     """The weights on `device` with each layer's first `hot` neurons, and the other neurons, if there are any."""
     neurons = weights.manifest.shape.neurons
-    cold = share_of(weights, [range(count, neurons) for count in hot]) if min(hot) < neurons else None
-    return moved(share_of(weights, [range(count) for count in hot]), device), cold
+    cold = partition_of(weights, [range(count, neurons) for count in hot]) if min(hot) < neurons else None
+    return moved(partition_of(weights, [range(count) for count in hot]), device), cold

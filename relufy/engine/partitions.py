@@ -1,4 +1,4 @@
-"""Cutting a model's MLPs into the shares of two devices, and moving one."""
+"""Cutting a model's MLPs into a GPU's and a CPU's partitions, and moving one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass, replace
@@ -9,7 +9,7 @@ import torch
 from relufy.formats.weights import Layer, Matrix, Weights
 
 
-def share_of(weights: Weights, neurons: Sequence[range]) -> Weights:
+def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
     """With each MLP cut to its range, which starts with a group. The bias of `down` goes with neuron 0."""
 
     def cut(layer: Layer, span: range) -> Layer:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from relufy.engine.partitions import bytes_in, share_of
+from relufy.engine.partitions import bytes_in, partition_of
 from relufy.errors import UserError
 from relufy.formats.packing import GROUP, count_groups
 from relufy.formats.weights import Layer, Matrix, Weights
@@ -36,7 +36,7 @@ class Choices:
 
 def place(weights: Weights, budget: int, besides: int) -> Placement:
     """`besides` is what the GPU needs other than weights. All weights but the MLPs' go there first."""
-    fixed = besides + bytes_in(share_of(weights, [range(0)] * len(weights.layers)))
+    fixed = besides + bytes_in(partition_of(weights, [range(0)] * len(weights.layers)))
     if budget < fixed:
         raise UserError(
             f"--gpu-budget is {budget / 1e6:,.1f} MB, too little for attention, the head, predictors and the cache. "

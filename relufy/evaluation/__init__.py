@@ -1,1 +1,1 @@
-"""Zeros, perplexity, and what a token costs."""
+"""Activation sparsity, perplexity, KL, and the bytes that a token reads."""

@@ -16,7 +16,7 @@ from relufy.models.predictors import HEADS, NEURONS
 def bytes_per_token(weights: Weights, cache: Cache, ids: Sequence[int], decoded: int, dense: bool) -> float:
     """Of the weights and the cache, averaged over the last `decoded` of `ids`. It overwrites the cache.
 
-    The whole cache counts, though skipped heads leave some unread. Filling their gaps does not.
+    The whole cache counts, though skipped heads leave some unread. Their KV backfill does not.
     """
     slot = 2 * cache.keys[:, :, 0].nbytes
     attended = slot * (len(ids) - (decoded - 1) / 2)

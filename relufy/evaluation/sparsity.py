@@ -1,4 +1,4 @@
-"""Counting the exact zeros that reach each site."""
+"""Measuring activation sparsity: the share of exact zeros that reach each site."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

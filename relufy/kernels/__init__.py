@@ -1,4 +1,4 @@
-"""A backend computes the two halves of the block, and the head."""
+"""A backend computes a block's attention and MLP sublayers, and the head."""
 
 from typing import Protocol
 
@@ -9,7 +9,7 @@ from relufy.kernels.cache import Cache
 
 
 class Backend(Protocol):
-    """`x` is the residual stream, [tokens, width] in fp32. Each half norms `x` and adds to `out`, which may be `x`."""
+    """`x` is the residual stream, [tokens, width] in fp32. A sublayer norms it and adds to `out`, which may be `x`."""
 
     def attention(
         self,

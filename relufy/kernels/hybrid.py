@@ -1,4 +1,4 @@
-"""A GPU and a CPU that compute their shares of each MLP at the same time. No weights pass between them."""
+"""A GPU and a CPU that compute their partitions of each MLP at the same time. No weights pass between them."""
 
 from collections.abc import Sequence
 

@@ -24,8 +24,8 @@ class Shape:
     norm_eps: float
     rms_norm: bool = False
     parallel_residual: bool = False  # attention and the MLP both read the block's input
-    post_norm: bool = False  # each half is followed by a norm of the stream, and not led by one
-    output_norms: bool = False  # what each half adds is normed first
+    post_norm: bool = False  # each sublayer is followed by a norm of the stream, and not led by one
+    output_norms: bool = False  # what each sublayer adds is normed first
     final_norm: bool = True
     head_norms: bool = False  # each query and key is normed before it is rotated
     windows: tuple[int, ...] = ()  # by layer, how many tokens one attends to, itself among them. 0 is all

@@ -10,7 +10,7 @@ import relufy
 import tiny
 from relufy.calibration import gptq, hessians
 from relufy.calibration.codebook import LEVELS
-from relufy.calibration.gptq import Compensation, to_int8
+from relufy.calibration.gptq import Gptq, to_int8
 from relufy.formats.packing import Packing
 from relufy.hardware import Compute
 
@@ -20,7 +20,7 @@ sizes = st.integers(1, 150)
 def rounded(weights, sums, in_out):
     """[in, out] weights after a trip through 4 bits, in either layout, and their scales."""
     matrix = weights if in_out else weights.T
-    stored = Compensation(sums, 1000).to_int4(matrix, in_out)
+    stored = Gptq(sums, 1000).to_int4(matrix, in_out)
     found = Packing(matrix.shape[1], LEVELS).unpack(stored)
     scales = stored.view(torch.float16).float().repeat_interleave(32, 1)[:, : matrix.shape[1]]
     return (found, scales) if in_out else (found.T, scales.T)
@@ -89,7 +89,7 @@ def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
     model, ids, seen = relufy.load_model(checkpoint("llama", 1, activation="threshold")), tiny.token_ids(), []
     with model.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][0])):
         tiny.logits_of(model, ids)
-    found = list(hessians.second_moments(model, [torch.tensor(ids)], Compute.choose("cpu")))
+    found = list(hessians.layer_hessians(model, [torch.tensor(ids)], Compute.choose("cpu")))
     assert (seen[0] == 0).float().mean() > 0.2
     tiny.assert_near(found[1]["down"], seen[0].T @ seen[0])
 
@@ -97,8 +97,8 @@ def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
 def test_rounding_keeps_to_the_threads_that_it_was_given():
     """In a process of its own, since it is Numba's first loop that would take every core."""
     program = (
-        "import torch, numba; from relufy.calibration.gptq import Compensation; torch.set_num_threads(1);"
-        "Compensation(torch.eye(32), 99).to_int4(torch.ones(4, 32), False);"
+        "import torch, numba; from relufy.calibration.gptq import Gptq; torch.set_num_threads(1);"
+        "Gptq(torch.eye(32), 99).to_int4(torch.ones(4, 32), False);"
         "print(torch.get_num_threads(), numba.get_num_threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "1"]

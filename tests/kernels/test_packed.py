@@ -18,7 +18,7 @@ import tiny
 from relufy.formats.packing import Packing, count_groups
 from relufy.kernels.cpu import gemm, vectors
 from relufy.kernels.cpu.backend import as_array
-from relufy.kernels.cpu.gemv_int4 import dot_nibbles, sum_nibbles
+from relufy.kernels.cpu.gemv_int4 import dot_int4, sum_int4
 from relufy.kernels.cpu.gemv_packed import dot_packed, sum_packed, unpack_rows
 from relufy.kernels.cpu.isa import generic
 
@@ -96,12 +96,12 @@ def test_integer_kernels_are_within_their_rounding(matrix, share):
 
     x, y = torch.randn(room) * (torch.arange(room) < width), torch.full((height + 20,), GUARD)
     expected = y.index_put((rows,), weights[rows] @ x[:width])
-    dot_nibbles(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
+    dot_int4(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
     assert ((y - expected)[rows].abs() <= 5 * weights[rows].norm(dim=1) * x.abs().max() / 126).all()
     assert (y[:height][~live] == GUARD).all() and (y[height:] == GUARD).all()
 
     x, y = torch.randn(height), torch.full((room + 20,), GUARD)
-    sum_nibbles(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
+    sum_int4(*arguments(stored, packing), rows.numpy(), x.numpy(), y.numpy(), spare(packing))
     largest = ((x * live)[:, None] * scales).abs().amax(0).repeat_interleave(32)[:width]
     assert ((y[:width] - x[rows] @ weights[rows]).abs() <= 3 * len(rows) ** 0.5 * largest).all()
     assert (y[room:] == GUARD).all()
@@ -112,7 +112,7 @@ def test_integer_kernels_are_within_their_rounding(matrix, share):
 def test_integer_kernels_round_nothing_off_a_single_input(matrix, place):
     stored, packing, weights = matrix
     (height, width), rows = weights.shape, np.arange(len(weights))
-    for loop, expected in ((dot_nibbles, weights.T), (sum_nibbles, weights)):
+    for loop, expected in ((dot_int4, weights.T), (sum_int4, weights)):
         x, y = torch.zeros(height + width + 64), torch.zeros(height + width + 64)
         x[place % len(expected)] = -3
         loop(*arguments(stored, packing), rows, x.numpy(), y.numpy(), spare(packing))
@@ -144,7 +144,7 @@ def test_integer_sums_neither_overflow_nor_hide_a_nan(level, value):
     packing = Packing(512, torch.full((16,), level, dtype=torch.int8))
     stored, x = packing.pack(torch.zeros(512, 16, 32, dtype=torch.int8), torch.ones(512, 16)), torch.full((512,), value)
     expected = pytest.approx([512 * level * value] * 512, rel=0.02, nan_ok=True)
-    for loop in (dot_nibbles, sum_nibbles):
+    for loop in (dot_int4, sum_int4):
         loop(*arguments(stored, packing), np.arange(512), x.numpy(), y := np.zeros(512, np.float32), spare(packing))
         assert y.tolist() == expected
     for in_out in (False, True):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from relufy.calibration.gptq import Compensation
+from relufy.calibration.gptq import Gptq
 from relufy.training.dkm.kmeans import ITERATIONS, soft_weights
 from relufy.training.dkm.matrix import ClusteredMatrix
 
@@ -54,7 +54,7 @@ def test_the_backward_pass_keeps_nothing_but_its_arguments():
 
 def clustered(matrix, x, in_out=False, bits=3):
     moments = x.T @ x
-    return ClusteredMatrix(matrix, in_out, bits, moments.diagonal(), Compensation(moments, len(x)))
+    return ClusteredMatrix(matrix, in_out, bits, moments.diagonal(), Gptq(moments, len(x)))
 
 
 def hardened(matrix):

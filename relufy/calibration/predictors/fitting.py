@@ -7,7 +7,7 @@ from functools import reduce
 import torch
 
 from relufy.calibration.codebook import LEVELS
-from relufy.calibration.gptq import Compensation, to_int8
+from relufy.calibration.gptq import Gptq, to_int8
 from relufy.calibration.gram import damped_root
 from relufy.calibration.predictors.cutoffs import Verdict, find_biases, judge
 from relufy.calibration.predictors.evidence import HELD_OUT, TUNE, Evidence, LayerEvidence
@@ -93,12 +93,12 @@ def _candidates(kind: str, evidence: Evidence) -> Iterator[_Candidate]:
     if kind == HEADS:  # a row for each group is too little to be worth shrinking
         yield _Candidate(0, {"last": (to_int8(matrix.cpu()), Packing(width))})
         return
-    rounded = Compensation(evidence.scatter, evidence.tokens).to_int4(matrix.cpu(), in_out=False)
+    rounded = Gptq(evidence.scatter, evidence.tokens).to_int4(matrix.cpu(), in_out=False)
     yield _Candidate(0, {"last": (rounded, Packing(width, LEVELS))})
     first, last = (each.cpu() for each in factors(evidence))
     ranks = {min(width, count_groups(round(share * width)) * GROUP) for share in RANK_SHARES}
     for rank in sorted(ranks, reverse=True):
-        rounded = Compensation(torch.eye(rank), evidence.tokens).to_int4(last[:, :rank], in_out=False)
+        rounded = Gptq(torch.eye(rank), evidence.tokens).to_int4(last[:, :rank], in_out=False)
         yield _Candidate(
             rank, {"first": (to_int8(first[:rank]), Packing(width)), "last": (rounded, Packing(rank, LEVELS))}
         )

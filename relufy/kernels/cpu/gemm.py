@@ -1,4 +1,4 @@
-"""A batch of tokens times a packed matrix, in 16-bit integers, of which AVX2 multiplies twice as many as of fp32.
+"""GEMM of a packed matrix, in 16-bit integers, of which AVX2 multiplies twice as many as of fp32.
 
 Inputs and weights are rounded in runs of DEPTH, each scaled to a length of LENGTH. So no value overflows 16 bits, no
 sum of products overflows 32, and the error is about 0.02%.

@@ -1,4 +1,4 @@
-"""A vector times a matrix of any layout and format, shared among the threads."""
+"""GEMV: a vector times a matrix of any layout and format, shared among the threads."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from numba import prange, types
 from numba.extending import overload
 
 from relufy.kernels.cpu.gemv_float import dot_rows, sum_rows
-from relufy.kernels.cpu.gemv_int4 import dot_nibbles, sum_nibbles
+from relufy.kernels.cpu.gemv_int4 import dot_int4, sum_int4
 from relufy.kernels.cpu.gemv_packed import dot_packed, sum_packed, unpack_rows
 from relufy.kernels.cpu.isa.avx2 import PAIR
 from relufy.kernels.cpu.isa.generic import AVX2, kernel
@@ -39,16 +39,16 @@ class Scratch(NamedTuple):
     dense: bool  # read the weights of zeros too, to show what skipping gains
 
 
-def _by_format(plain: Any, packed: Any, nibbles: Any) -> Any:
+def _by_format(plain: Any, packed: Any, int4: Any) -> Any:
     """One function that is compiled as the loops that suit the matrix."""
-    nibbles = nibbles if AVX2 else packed
+    int4 = int4 if AVX2 else packed
 
     def loop(matrix: Any, columns: Any, levels: Any, integers: Any, rows: Any, x: Any, y: Any, spare: Any) -> None:
         plain(matrix, rows, x, y)
 
     def unpacking(matrix: Any, columns: Any, levels: Any, integers: Any, rows: Any, x: Any, y: Any, spare: Any) -> None:
         if integers:
-            nibbles(matrix, columns, levels, rows, x, y, spare)
+            int4(matrix, columns, levels, rows, x, y, spare)
         else:
             packed(matrix, columns, levels, rows, x, y, spare)
 
@@ -59,7 +59,7 @@ def _by_format(plain: Any, packed: Any, nibbles: Any) -> Any:
     return loop
 
 
-_dot, _sum = _by_format(dot_rows, dot_packed, dot_nibbles), _by_format(sum_rows, sum_packed, sum_nibbles)
+_dot, _sum = _by_format(dot_rows, dot_packed, dot_int4), _by_format(sum_rows, sum_packed, sum_int4)
 
 
 @kernel()
@@ -67,7 +67,7 @@ def project(matrix: Matrix, outputs: np.ndarray, x: np.ndarray, y: np.ndarray, s
     """Compute at least the listed `outputs`, in the way that the matrix's layout allows."""
     if matrix.in_out:
         inputs = nonzero(x, scratch.every[: len(matrix.weight)], matrix.threshold, scratch)
-        skip_inputs(matrix, matrix.bias, inputs, x, y, scratch)
+        input_sparse_gemv(matrix, matrix.bias, inputs, x, y, scratch)
         return
     if len(matrix.column_scales):  # into a copy, since the gate and `up` share their input
         scaled = scratch.shares[0]
@@ -83,7 +83,7 @@ def project(matrix: Matrix, outputs: np.ndarray, x: np.ndarray, y: np.ndarray, s
 
 
 @kernel()
-def skip_inputs(
+def input_sparse_gemv(
     matrix: Matrix, bias: np.ndarray, rows: np.ndarray, x: np.ndarray, y: np.ndarray, scratch: Scratch
 ) -> None:
     _share_inputs(

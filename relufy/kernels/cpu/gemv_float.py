@@ -1,4 +1,4 @@
-"""The two loops that read weights, on one thread. Each reads the listed rows of a matrix and no others.
+"""The inner loops of output-sparse and input-sparse GEMV. Each reads the listed rows of a matrix and no others.
 
 A core gets its full share of the bandwidth only with many reads in flight. So both loops take several rows at a time,
 one from each part of the list, and prefetch along them and on into the next ones, whose start the hardware cannot

@@ -7,7 +7,7 @@ from relufy.kernels.cpu.gemv_float import TOGETHER, row_finder, zero_sums
 from relufy.kernels.cpu.gemv_packed import AHEAD_BYTES, find_rows, look_ahead, row_factors
 from relufy.kernels.cpu.isa import avx2
 from relufy.kernels.cpu.isa.avx2 import PAIR, ROUNDED, SPAN
-from relufy.kernels.cpu.isa.avx512 import dot_quad
+from relufy.kernels.cpu.isa.avx512 import dot_vnni
 from relufy.kernels.cpu.isa.generic import STREAMS, VNNI, at, kernel, total
 
 CODE_BYTES, SCALE_BYTES = PAIR // 2, 4  # of a pair
@@ -16,7 +16,7 @@ _find_together, _zero_sums = row_finder(TOGETHER, AHEAD_BYTES), zero_sums(TOGETH
 
 
 @kernel()
-def dot_nibbles(
+def dot_int4(
     matrix: np.ndarray,
     columns: int,
     levels: np.ndarray,
@@ -34,7 +34,7 @@ def dot_nibbles(
         at(spare, SUMS),
     )
     avx2.make_table(at(levels, 0), table)
-    in_quads = groups // 4 * 2 if VNNI else 0  # how many of the pairs
+    in_vnni = groups // 4 * 2 if VNNI else 0  # how many of the pairs
     for lane in range(8 * TOGETHER):
         sums[lane] = 0
     for pair in range((groups + 1) // 2):
@@ -42,12 +42,12 @@ def dot_nibbles(
     for step in range(steps):
         starts, following = _find_together(matrix, rows, step, steps)
         fetched, wide = ahead, _zero_sums()
-        for pair in range(0, in_quads, 2):
+        for pair in range(0, in_vnni, 2):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 2) * (CODE_BYTES + SCALE_BYTES))
             codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
-            wide = dot_quad(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), wide)
-        for pair in range(in_quads, groups // 2):
+            wide = dot_vnni(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), wide)
+        for pair in range(in_vnni, groups // 2):
             fetched = look_ahead(matrix, starts, following, fetched, ahead + (pair + 1) * (CODE_BYTES + SCALE_BYTES))
             codes, scales = at(matrix, header + pair * CODE_BYTES), at(matrix, pair * SCALE_BYTES)
             avx2.dot_pair(codes, scales, starts, table, at(spare, INPUTS + pair * ROUNDED), sums, False)
@@ -60,7 +60,7 @@ def dot_nibbles(
 
 
 @kernel()
-def sum_nibbles(
+def sum_int4(
     matrix: np.ndarray,
     columns: int,
     levels: np.ndarray,

@@ -1,4 +1,4 @@
-"""The two halves of the block, the predictors and the head, for one token. Each is compiled whole."""
+"""The attention and MLP sublayers, the predictors and the head, for one token. Each is compiled whole."""
 
 from typing import Any, NamedTuple
 
@@ -7,7 +7,7 @@ from numba import prange
 
 from relufy.jit import keyed_by_sources
 from relufy.kernels.cpu import gemm
-from relufy.kernels.cpu.gemv import Matrix, Scratch, nonzero, project, share, skip_inputs, unpack_slab
+from relufy.kernels.cpu.gemv import Matrix, Scratch, input_sparse_gemv, nonzero, project, share, unpack_slab
 from relufy.kernels.cpu.gemv_float import dot_rows, sum_rows
 from relufy.kernels.cpu.isa.generic import kernel, store_one
 from relufy.kernels.cpu.vectors import DRELU, Norm, activate, add, normalise, rotate, soft_cap, softmax
@@ -118,7 +118,7 @@ def mlp(
             factor = scratch.second[neuron]
             hidden[neuron] *= max(factor, np.float32(0)) if activation == DRELU else factor
     live = nonzero(hidden, live, down.threshold, scratch)
-    skip_inputs(down, down.bias[: 0 if start else len(x)], live, hidden, scratch.normed, scratch)
+    input_sparse_gemv(down, down.bias[: 0 if start else len(x)], live, hidden, scratch.normed, scratch)
     add(scratch.normed[: len(x)], out)
 
 

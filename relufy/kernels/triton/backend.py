@@ -1,4 +1,4 @@
-"""The two halves of the block, and its predictors, as Triton launches."""
+"""The attention and MLP sublayers, and the predictors, as Triton launches."""
 
 from dataclasses import replace
 
@@ -44,7 +44,7 @@ class TritonBackend:
             return self._prefill.attention(layer, x, out, positions)
         weights = self._weights.layers[layer]
         if groups is not None:
-            self._launcher.fill_gaps(weights, positions, self._cache, layer, groups)
+            self._launcher.backfill_kv(weights, positions, self._cache, layer, groups)
         wanted = None if groups is None else groups.index_select(0, self._group_of_row)
         self._launcher.project(x[0], weights.attention_norm, weights.qkv, self._qkv, mask=wanted)
         self._launcher.attend(

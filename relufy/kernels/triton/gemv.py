@@ -1,4 +1,4 @@
-"""The kernels that read weights, for one token. A masked load fetches nothing, so a dead row costs no bandwidth.
+"""Sparse GEMV for one token. A masked load fetches nothing, so a dead row costs no bandwidth.
 
 Vectors and sums are fp32, whatever the weights are. A pointer that is None compiles its step away: with `norm_weight`,
 a kernel norms `x` as it reads it, and with ADD it adds to `y`, which is then the residual stream. Loops use `while`,
@@ -13,7 +13,7 @@ from relufy.kernels.triton.split_k import arrives_last, load_parts
 
 
 @triton.jit
-def pick_outputs(
+def output_sparse_gemv(
     x: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
@@ -104,7 +104,7 @@ def fire_neurons(
 
 
 @triton.jit(do_not_specialize=["start", "stop"])
-def skip_inputs(
+def input_sparse_gemv(
     x: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,

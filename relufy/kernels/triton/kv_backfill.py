@@ -1,4 +1,4 @@
-"""The keys and values that a group of heads went without while a predictor skipped it."""
+"""KV backfill: the keys and values that a group of heads went without while a predictor skipped it."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from relufy.kernels.triton.gemv import dot_rows, whole_input
 
 
 @triton.jit
-def fill_gaps(
+def backfill_kv(
     x: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,

@@ -16,7 +16,7 @@ TUNED_APART = ("INPUTS", "OUTPUTS", "FORM", "GATE_FORM", "UP_FORM", "ACTIVATION"
 
 
 class Launcher:
-    """Owns the scratch memory of the kernels, so launches must stay on one stream. `pick_outputs` uses none."""
+    """Owns the scratch memory of the kernels, so launches must stay on one stream. `output_sparse_gemv` uses none."""
 
     def __init__(self, manifest: Manifest, device: torch.device, dense: bool, autotune: bool) -> None:
         self._shape = shape = manifest.shape
@@ -46,14 +46,14 @@ class Launcher:
             outputs, inputs = len(matrix.weight), matrix.columns
             arguments |= {"mask": mask, "INPUTS": inputs, "OUTPUTS": outputs}
             choices = tiles.for_rows(inputs, outputs, self._cores, _wide(matrix))
-            return self._launch(gemv.pick_outputs, _programs, choices, arguments)
+            return self._launch(gemv.output_sparse_gemv, _programs, choices, arguments)
         inputs, outputs = len(matrix.weight), matrix.columns
         rows = range(inputs) if rows is None else rows
         arguments |= {"INPUTS": len(x), "OUTPUTS": outputs, "start": rows.start, "stop": rows.stop}
         arguments |= {"parts": self._parts, "arrivals": self._arrivals, "DENSE": self._dense}
         arguments["threshold"] = float(matrix.threshold)
         self._launch(
-            gemv.skip_inputs,
+            gemv.input_sparse_gemv,
             lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]),
             tiles.for_strips(inputs, outputs, self._cores, _wide(matrix)),
             arguments,
@@ -111,7 +111,7 @@ class Launcher:
         # Never tuned: that happens at the first position, where attention has nothing to do.
         self._launch(attention.attend, lambda tile: (shape.heads, tile["SPLITS"]), [tiles.ATTENTION], arguments)
 
-    def fill_gaps(
+    def backfill_kv(
         self, weights: Layer, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor
     ) -> None:
         shape, qkv = self._shape, weights.qkv
@@ -119,9 +119,9 @@ class Launcher:
         arguments |= self._cached(positions, cache, layer, groups)
         arguments |= _stored(qkv) | {"bias": qkv.bias, "known": cache.known[layer]}
         arguments |= {"INPUTS": shape.width, "RECENT": RECENT, "key_norm": weights.key_norm and weights.key_norm.weight}
-        tile = tiles.for_gaps(shape.width, _wide(qkv))
+        tile = tiles.for_backfill(shape.width, _wide(qkv))
         grid = shape.kv_heads, triton.cdiv(shape.head_size, tile["ROWS"])
-        self._launch(kv_backfill.fill_gaps, lambda _: grid, [tile], arguments)
+        self._launch(kv_backfill.backfill_kv, lambda _: grid, [tile], arguments)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
         arguments = _stored(matrix) | {"y": slab, "WIDTH": matrix.columns}

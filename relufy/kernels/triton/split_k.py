@@ -1,4 +1,4 @@
-"""How the programs that share a sum finish it within one launch.
+"""Split-K reduction: how the programs that share a sum finish it within one launch.
 
 Each stores its part and counts itself in. The last to arrive adds the parts, in a fixed order. Atomic adds would need
 a zeroed output, and would round differently on every run.

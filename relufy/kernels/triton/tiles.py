@@ -16,7 +16,7 @@ Tile = dict[str, int]
 # The kernels that take whole rows, by the most inputs that an entry serves: rows at a time, warps, programs a core.
 _ROWS = {128: (64, 4, 4), 1024: (8, 4, 6), 2048: (4, 4, 6), 4096: (4, 8, 3), 8192: (2, 8, 2), math.inf: (1, 16, 1)}
 _WIDE_ROWS = {128: (32, 4, 4), 1024: (8, 4, 3), 2048: (4, 4, 3), 4096: (2, 4, 3), 8192: (1, 8, 2), math.inf: (1, 16, 1)}
-# skip_inputs, by the most outputs: rows at a time, columns in a strip, warps, programs a core.
+# input_sparse_gemv, by the most outputs: rows at a time, columns in a strip, warps, programs a core.
 _STRIPS = {2048: (128, 64, 4, 4), math.inf: (128, 128, 4, 4)}
 _WIDE_STRIPS = {2048: (128, 64, 4, 2), math.inf: (64, 128, 4, 2)}
 # Every core from compute capability 7.5 on has this many registers. Those of 7.5 hold the fewest threads.
@@ -43,7 +43,7 @@ def for_rows(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
     )
 
 
-def for_gaps(inputs: int, wide: bool) -> Tile:
+def for_backfill(inputs: int, wide: bool) -> Tile:
     """This kernel has three tiles in flight: keys, their partners in the rotation, and values."""
     rows, warps, _ = _rows_entry(inputs, wide)
     return {"ROWS": cdiv(rows, 2) if wide else rows, **_resources(warps, 1)}

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from relufy.calibration.gptq import Compensation
+from relufy.calibration.gptq import Gptq
 from relufy.formats.packing import Packing, in_groups
 from relufy.training.dkm.kmeans import nearest, settled, soft_weights
 
@@ -27,18 +27,16 @@ class ClusteredMatrix(nn.Module):
 
     centroids: torch.Tensor  # from which each k-means starts
 
-    def __init__(
-        self, matrix: torch.Tensor, in_out: bool, bits: int, energy: torch.Tensor, compensation: Compensation
-    ) -> None:
+    def __init__(self, matrix: torch.Tensor, in_out: bool, bits: int, energy: torch.Tensor, gptq: Gptq) -> None:
         super().__init__()
         columns = _sizes(matrix / _sizes(matrix, 1), 0)
         rows = _sizes(matrix / columns, 1)
         centroids = _lloyd(matrix / rows / columns, bits)
         rows *= _best_factors(matrix / rows / columns, centroids, columns.square() * (1 if in_out else energy))
         if in_out:
-            moved = compensation.moved(matrix, rows * columns, centroids)
+            moved = gptq.moved(matrix, rows * columns, centroids)
         else:
-            moved = compensation.moved(matrix.T, (rows * columns).T, centroids).T.contiguous()
+            moved = gptq.moved(matrix.T, (rows * columns).T, centroids).T.contiguous()
         levels, reach = centroids[nearest(moved, centroids)], REACH * centroids.diff().min()
         self.weights = nn.Parameter((levels + (moved - levels).clamp(-reach, reach)).cpu())
         self.log_rows, self.log_columns = (

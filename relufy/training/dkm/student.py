@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.calibration.gptq import Compensation, has_massive_input
-from relufy.calibration.hessians import second_moments
+from relufy.calibration.gptq import Gptq, has_massive_input
+from relufy.calibration.hessians import layer_hessians
 from relufy.formats.assembly import Tensors, layer_group
 from relufy.formats.manifest import IN_OUT
 from relufy.formats.translate import describe, group_tensors, projections_of, weights_of
@@ -28,16 +28,16 @@ def starting_clusters(
 ) -> list[dict[str, ClusteredMatrix]]:
     """For each layer, by the runtime's names. A matrix with one massive input is left out, and gets 8 bits."""
     manifest, tokens, found = describe(model, None), sum(map(len, windows)), list[dict[str, ClusteredMatrix]]()
-    for layouts, moments in zip(manifest.layouts, second_moments(model, windows, compute), strict=True):
+    for layouts, hessians in zip(manifest.layouts, layer_hessians(model, windows, compute), strict=True):
         progress("Rounding", len(found), len(manifest.layouts))
         tensors, layer = group_tensors(model, manifest, layer_group(len(found)), torch.float32), {}
-        for site, sums in moments.items():
-            if has_massive_input(sums):
+        for site, hessian in hessians.items():
+            if has_massive_input(hessian):
                 continue
-            compensation = Compensation(sums, tokens)
+            gptq = Gptq(hessian, tokens)
             for name in (name for name in layouts if name in (("gate", "up") if site == "up" else (site,))):
-                matrix, in_out = tensors[name].to(sums.device), layouts[name] == IN_OUT
-                layer[name] = ClusteredMatrix(matrix, in_out, bits, sums.diagonal(), compensation)
+                matrix, in_out = tensors[name].to(hessian.device), layouts[name] == IN_OUT
+                layer[name] = ClusteredMatrix(matrix, in_out, bits, hessian.diagonal(), gptq)
         found.append(layer)
     progress("Rounding", len(found), len(found))
     return found

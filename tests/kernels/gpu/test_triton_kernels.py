@@ -202,7 +202,7 @@ def test_autotuning_adds_to_the_output_once(monkeypatch, in_out):
 @pytest.mark.parametrize("autotune", [False, True])
 def test_every_launch_asks_for_fused_multiply_adds(monkeypatch, autotune):
     asked = []
-    monkeypatch.setattr(type(gemv.pick_outputs), "run", lambda *_, **given: asked.append(given))
+    monkeypatch.setattr(type(gemv.output_sparse_gemv), "run", lambda *_, **given: asked.append(given))
     monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(lambda launch, **_: [launch()] and [1] * 3))
     launcher = AnyTile(autotune=autotune)
     for in_out in (False, True):

@@ -17,7 +17,7 @@ _BYTES, _WORDS, _FLOATS = ir.VectorType(BYTE, 64), ir.VectorType(INT, 16), ir.Ve
 
 
 @intrinsic
-def dot_quad(typing: Any, codes: Any, scales: Any, starts: Any, table: Any, rounded: Any, sums: Any) -> Any:
+def dot_vnni(typing: Any, codes: Any, scales: Any, starts: Any, table: Any, rounded: Any, sums: Any) -> Any:
     """To each stream's vector of sums, add its weights times two pairs of rounded inputs."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
