@@ -142,7 +142,8 @@ def input_sparse_gemv(
     while first < stop:
         rows = first + tl.arange(0, ROWS)
         inputs = tl.where(tl.abs(inputs) < threshold, 0.0, inputs)
-        live = rows < stop if DENSE else inputs != 0
+        # If the norm gives NaN, so do the inputs past the end, and their rows must not be read.
+        live = rows < stop if DENSE else (inputs != 0) & (rows < stop)
         tile = load_weights(weight, levels, column_scales, rows, live, strip * COLUMNS, COLUMNS, OUTPUTS, FORM)
         # The next inputs decide the next loads, so they travel together with this tile.
         first, rows = first + SPLITS * ROWS, rows + SPLITS * ROWS

@@ -216,3 +216,20 @@ def test_every_setting_fits_a_gpu_and_the_scratch_memory(inputs, outputs, cores,
         assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MOST_SPLITS and tile["maxnreg"] >= 64
         assert tile.get("PROGRAMS", 1) * tile["num_warps"] * 32 <= cores * 1024  # the threads that a T4's core holds
         assert all(tile.get(name, 1).bit_count() == 1 for name in ("ROWS", "COLUMNS", "num_warps"))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter shows the addresses")
+def test_a_nan_input_reads_nothing_past_the_matrix(monkeypatch):
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    load, addresses, whole = InterpreterBuilder.create_masked_load, [], random(600, 40)
+
+    def noting(self, pointers, mask, *args):
+        addresses.extend(pointers.data[mask.data].tolist())
+        return load(self, pointers, mask, *args)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", noting)
+    x, y = torch.full((50,), torch.nan), torch.zeros(40)
+    AnyTile().project(x, Norm(random(50), None, False), Matrix(whole[:50], None, True), y)
+    rows = {(address - whole.data_ptr()) // whole[0].nbytes for address in addresses}
+    assert y.isnan().all() and rows & set(range(600)) == set(range(50))
