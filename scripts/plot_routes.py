@@ -1,20 +1,18 @@
-"""Draw docs/routes.svg from the table in docs/routes.md. Needs the plots extra."""
+"""Draw docs/routes.svg from docs/routes.csv. Needs the plots extra."""
 
-import re
+import csv
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parent.parent / "docs"
-# Model, route, ..., the share of the blocks' weights skipped, the perplexity over the original's.
-ROW = re.compile(r"^\| (\S+) \| ([^|]+) \|.* \| ([\d.]+)% \| ([\d.]+)x \|$", re.MULTILINE)
 
 
 def main() -> None:
     axes = (figure := Figure(figsize=(7.5, 4.2), layout="constrained")).subplots()
     models: dict[str, list[tuple[float, float]]] = {}
-    rows = ROW.findall((DOCS / "routes.md").read_text())
+    _, *rows = csv.reader((DOCS / "routes.csv").read_text("utf-8").splitlines())
     for index, (model, route, skipped, ratio) in enumerate(sorted(rows, key=lambda row: float(row[3]))):
         models.setdefault(model, []).append(point := (float(skipped), float(ratio)))
         rise = 4 if index % 2 else -9  # in turns, so that close points keep their labels apart

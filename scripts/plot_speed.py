@@ -1,21 +1,20 @@
-"""Draw docs/speed.svg from the README's table, which compare_llama_cpp.py prints. Needs the plots extra."""
+"""Draw docs/speed.svg from docs/speed.csv, which holds compare_llama_cpp.py's figures. Needs the plots extra."""
 
-import re
+import csv
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
 
-ROOT = Path(__file__).parent.parent
-# Runtime, format, MB, decoding with its range, ..., the perplexity over the original's.
-ROW = re.compile(r"^\| (\S+) ([^|]+) \| [\d,]+ \| (\S+) \((\S+) to (\S+)\) \|.* \| ([\d.]+)x \|$", re.MULTILINE)
+DOCS = Path(__file__).parent.parent / "docs"
 MARKERS = {"relufy": "oC0", "llama.cpp": "sC1"}
 
 
 def main() -> None:
     axes = (figure := Figure(figsize=(7.5, 4.2), layout="constrained")).subplots()
     series = {}
-    for runtime, name, *numbers in ROW.findall((ROOT / "README.md").read_text()):
+    _, *rows = csv.reader((DOCS / "speed.csv").read_text("utf-8").splitlines())
+    for runtime, name, *numbers in rows:
         speed, slowest, fastest, ratio = map(float, numbers)
         spread = [[speed - slowest], [fastest - speed]]
         series[runtime] = axes.errorbar(speed, ratio, xerr=spread, fmt=MARKERS[runtime], elinewidth=0.8)
@@ -26,7 +25,7 @@ def main() -> None:
     axes.grid(alpha=0.3)
     axes.legend(series.values(), series, loc="upper left")
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "relufy"}):
-        figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None})
+        figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 
 
 if __name__ == "__main__":
