@@ -5,11 +5,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from relufy.calibration.predictors import RECALL
 from relufy.cli import options
 from relufy.cli.console import print_next, print_result, print_table, showing_progress
 from relufy.counts import parse_count, size_text
 from relufy.errors import UserError
+
+RECALL = 0.9995  # docs/benchmarks.md has what others cost.
 
 
 def train_predictors(

@@ -7,6 +7,7 @@ if os.environ.setdefault("RELUFY_TEST_DEVICE", "cpu") == "cpu":  # scripts/gpu_c
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 
 import pytest
+import torch
 from accelerate.state import AcceleratorState
 from hypothesis import settings
 from typer.testing import CliRunner
@@ -16,6 +17,14 @@ from relufy.cli.main import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Triton's interpreter takes seconds for a model's token, so those tests are all slow."""
+    for item in items:
+        if item.get_closest_marker("triton"):
+            item.add_marker(pytest.mark.slow)
 
 
 class Command:
@@ -42,6 +51,16 @@ class Command:
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(autouse=True)
+def threads_for_kernels(request):
+    """The kernels' tests share their work between two threads, whatever the others have."""
+    before = torch.get_num_threads()
+    if request.path.parent.name in ("kernels", "engine"):
+        torch.set_num_threads(max(2, before))
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="session")

@@ -79,12 +79,14 @@ def test_help_and_the_version_need_no_torch():
 
 
 @pytest.mark.parametrize(("command", "key"), [("run", "token_ids"), ("bench", "variants")])
+@pytest.mark.slow
 def test_running_needs_no_training_code(checkpoint, command, key):
     absent = ["datasets", "pydantic", "accelerate", "peft", "pyarrow", "relufy.data"]
     absent += ["relufy.calibration", "relufy.training"]
     assert json.loads(run_without(absent, command, checkpoint("llama", 2), "--prompt", "a", "--json"))[key]
 
 
+@pytest.mark.slow
 def test_the_wheel_holds_everything_and_works_outside_the_checkout(checkpoint, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in FOLDERS:
@@ -114,6 +116,7 @@ def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, limit,
     assert usable_cores(tmp_path / "cpu.max") == cores
 
 
+@pytest.mark.slow
 def test_the_demo_runs_through(checkpoint, tmp_path):
     sizes = ["--repair-tokens", "1k", "--tune-tokens", "1k", "--runs", "1"]
     command = [sys.executable, ROOT / "scripts/demo.py", "--model", checkpoint(), "--out", tmp_path, *sizes]

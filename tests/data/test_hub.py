@@ -19,6 +19,7 @@ from jobs import metrics
 
 REPOSITORY, COMMIT = "tiiuae/falcon-refinedweb", "c0ffee" + "0" * 34
 CARD = b"---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: data/train-*\n---\n"
+pytestmark = pytest.mark.slow
 
 
 def shard(seed):

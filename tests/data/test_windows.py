@@ -150,7 +150,8 @@ def test_self_text_is_cached_and_differs_by_split_and_seed(checkpoint, monkeypat
 
 
 def test_self_says_so_when_the_original_is_gone(cli, text_file, tmp_path):
-    cli("convert", tiny.make_model(tmp_path / "in"), "--out", tmp_path / "out", "--no-repair", "--data", text_file)
+    original = tiny.make_model(tmp_path / "in", initializer_range=0.22)  # No other test has a copy that would do.
+    cli("convert", original, "--out", tmp_path / "out", "--no-repair", "--data", text_file)
     shutil.rmtree(tmp_path / "in")
     assert "samples from the original model" in cli.error("measure-sparsity", tmp_path / "out")
 

@@ -95,6 +95,7 @@ def test_the_token_that_closes_a_turn_stops_a_reply_though_no_config_names_it(ch
     assert relufy.Engine.load(folder)._manifest.stop_ids == [1, tokenizer.convert_tokens_to_ids("<end>")]
 
 
+@pytest.mark.slow
 def test_a_terminal_holds_a_conversation(roomy):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, f"a cat\n\n{'#' * 400}\na dog\n\x04".encode())

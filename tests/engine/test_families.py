@@ -40,6 +40,7 @@ def test_triton_decodes_past_the_window(checkpoint, variant):
 
 
 @pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m"])
+@pytest.mark.slow
 def test_every_command_takes_it(cli, checkpoint, text_file, tmp_path, variant):
     source, data = checkpoint(variant), ["--data", text_file, "--tokens", 1024]
     zeros, tuned, predicted, small = (tmp_path / name for name in ("zeros", "tuned", "predicted", "small"))

@@ -97,6 +97,7 @@ def test_with_everything_kept_the_logits_are_the_plain_ones(checkpoint, family):
     assert len(passes) == 2 * len(IDS)
 
 
+@pytest.mark.slow
 def test_it_combines_with_predictors_packed_weights_and_a_split(cli, predicted, text_file, tmp_path):
     cli("export", predicted("llama", 1, "--heads"), "--out", tmp_path, "--weights", "int8")
 
@@ -138,6 +139,7 @@ def test_evaluate_scores_what_follows_a_prompt(cli, deep, text_file):
     assert whole["baseline_perplexity"] != cli(*command[:-1])["baseline_perplexity"]
 
 
+@pytest.mark.slow
 def test_bench_times_the_whole_prompt_too(cli, checkpoint):
     assert "exact" in cli("bench", checkpoint(), "--lazy", "--max-new-tokens", 2, "--rounds", 1)["variants"]
 
@@ -168,6 +170,7 @@ def test_the_default_schedule_follows_the_depth(layers):
         assert abs(schedule.stages[1].start - 3 / 8 * layers) <= 0.5 and schedule.shares[0] == 0.2
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs_through(tmp_path):
     model = tiny.make_model(tmp_path / "model", num_hidden_layers=4, max_position_embeddings=1024)
     (tmp_path / "text.txt").write_text(" \n".join(tiny.documents()), "utf-8")

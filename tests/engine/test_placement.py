@@ -97,6 +97,7 @@ def test_the_busiest_go_first_and_a_share_pays_for_itself(predicted, monkeypatch
         assert found.firings_on_gpu == pytest.approx(served / 75)
 
 
+@pytest.mark.slow
 def test_run_prints_the_placement_and_the_least_budget_will_do(cli, tmp_path, text_file):
     sizes = {"hidden_size": 192, "intermediate_size": 4096, "hidden_act": "relu"}
     cli(

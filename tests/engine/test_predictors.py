@@ -158,6 +158,7 @@ def test_heads_that_are_never_predicted_catch_up_before_their_inputs_are_lost(pr
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
 @pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
+@pytest.mark.slow
 def test_every_format_matches_the_reference(cli, predicted, text_file, tmp_path, monkeypatch, backend, weights):
     from relufy.formats.packing import WEIGHT_BYTES
 

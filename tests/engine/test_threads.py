@@ -69,9 +69,11 @@ def python(program, model, **environment):
     return subprocess.run(words, env=os.environ | environment, capture_output=True, text=True, check=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_two_engines_share_numbas_own_pool_without_aborting(checkpoint):
     assert "slower pool" in python(TWO_ENGINES, checkpoint(), NUMBA_THREADING_LAYER="workqueue").stderr
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_is_not_killed(checkpoint):
     assert python(FORKING, checkpoint(), NUMBA_THREADING_LAYER="omp").stdout.count("'spawn'") == 2

@@ -48,6 +48,7 @@ def test_decode_and_prefill_match_transformers(checkpoint, monkeypatch, variant,
     ("family", "weights", "backend"),
     [*on_each_backend(product(tiny.FAMILIES, ["bf16", "fp16"]), lambda family, _: family == "llama")],
 )
+@pytest.mark.slow
 def test_an_export_matches_transformers_on_rounded_weights(
     cli, checkpoint, tmp_path, monkeypatch, family, weights, backend
 ):
@@ -63,6 +64,7 @@ def test_an_export_matches_transformers_on_rounded_weights(
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.08), ("float16", 0.01)])
+@pytest.mark.slow
 def test_narrow_activations_stay_close(checkpoint, backend, dtype, share):
     path, ids = checkpoint("llama", 1), ids_for(backend)
     engine, expected = (

@@ -16,6 +16,7 @@ from relufy.calibration.codebook import round_inputs
 from relufy.kernels.cpu.sublayers import mlp
 print(mlp.py_func.__qualname__, round_inputs.py_func.__qualname__)
 """
+pytestmark = pytest.mark.slow
 
 
 def test_a_constant_from_another_module_is_part_of_the_caches_key(tmp_path):

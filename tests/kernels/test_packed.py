@@ -162,6 +162,7 @@ def test_kernels_unpack_as_torch_does(matrix, group, dtype):
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these targets are x86-64's")
 @pytest.mark.parametrize("features", ["+avx2,+fma,+f16c", "+avx,+f16c"])
+@pytest.mark.slow
 def test_other_cpus_compute_the_same(features):
     target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "test_kernels_"]

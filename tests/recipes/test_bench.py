@@ -1,4 +1,5 @@
-from math import prod
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,11 +13,13 @@ from relufy.models.cost import multiply_adds
 from relufy.models.families import family_of
 from relufy.models.history import history_of
 from relufy.progress import silent
+from relufy.recipes import bench
 
 SLOT_BYTES = 2 * 2 * 2 * 10 * 4  # keys and values, layers, heads, head size, fp32
 DENSE_BYTES = 4 * (2 * (60 * 100 + 60 * 60 + 3 * 60 * 172) + 331 * 60)
 
 
+@pytest.mark.slow
 def test_every_variant_has_its_figures(cli, checkpoint):
     sizes = ["--prompt-tokens", 70, "--max-new-tokens", 4, "--rounds", 2]
     result = cli("bench", checkpoint("llama", 2), "--baseline", checkpoint(), *sizes)
@@ -24,14 +27,21 @@ def test_every_variant_has_its_figures(cli, checkpoint):
     assert dense["bytes_per_token"] == baseline["bytes_per_token"] == DENSE_BYTES + 72 * SLOT_BYTES
     assert sparse["bytes_per_token"] < 0.8 * dense["bytes_per_token"]
     for found in (sparse, dense, baseline):
-        assert found["gb_per_s"] == pytest.approx(found["bytes_per_token"] * found["decode_tokens_per_s"] / 1e9)
         assert found["ttft_s"] > 0 and found["peak_memory_bytes"] > 1e8
-        # With two rounds, a range holds every figure.
-        ratios = found["sparse_speedup_range"]
-        assert prod(ratios) == pytest.approx(prod(sparse["decode_range"]) / prod(found["decode_range"]))
-        assert found["sparse_speedup"] == pytest.approx(sum(ratios) / 2)
-    assert sparse["sparse_speedup_range"] == [1, 1]
     assert result["bandwidth_gb_per_s"] > 0 and result["prompt_tokens"] == 70
+
+
+def test_the_figures_follow_from_the_rounds_timings(cli, checkpoint, monkeypatch):
+    # The first of each is the warm-up, and the last is the run whose bytes are counted.
+    speeds = {"sparse": iter([1, 30, 10, 24, 1]), "dense": iter([1, 10, 20, 12, 1])}
+    monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(bench, "Bandwidth", lambda _: SimpleNamespace(gb_per_s=lambda: 5.0))
+    monkeypatch.setattr(bench, "_generate", lambda _, variant: (0.25, next(speeds[variant]), [5, 6, 7, 8]))
+    sizes = ["--prompt-tokens", 70, "--max-new-tokens", 4, "--rounds", 3]
+    sparse, dense = cli("bench", checkpoint("llama", 2), *sizes)["variants"].values()
+    assert (sparse["decode_tokens_per_s"], sparse["decode_range"], sparse["ttft_s"]) == (24, [10, 30], 0.25)
+    assert (dense["sparse_speedup"], dense["sparse_speedup_range"]) == (2, [0.5, 3])
+    assert dense["gb_per_s"] == pytest.approx(12 * (DENSE_BYTES + 72 * SLOT_BYTES) / 1e9)
 
 
 @pytest.mark.parametrize(("stage", "activation"), [(1, "relu"), (2, "relu"), (1, "drelu"), (1, "threshold")])

@@ -52,6 +52,7 @@ def tensor_files(folder):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
 @pytest.mark.parametrize(("bits", "stage", "activation"), [(2, 0, "relu"), (3, 1, "threshold"), (4, 2, "relu")])
+@pytest.mark.slow
 def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage, activation):
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
     assert [matrix.packing.bits for matrix in open_weights(export, CPU).matrices()] == [8, *10 * [bits]]
@@ -63,6 +64,7 @@ def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage
     tiny.assert_near(engine._decoder.decode(IDS[-1], len(IDS) - 1), expected[-1])
 
 
+@pytest.mark.slow
 def test_the_default_dtype_and_a_split_read_it_too(checkpoint, compressed):
     export = compressed(checkpoint("llama", 2), 4)
     expected = relufy.Engine.load(export, "cpu", "float32").logits(IDS)
@@ -117,6 +119,7 @@ def test_a_stopped_run_ends_as_one_left_alone_and_keeps_no_saves(cli, six_steps,
 
 
 @pytest.mark.parametrize("fsdp", ["false", "true"])
+@pytest.mark.slow
 def test_two_processes_cluster_as_one(cli, six_steps, tmp_path, fsdp):
     cli(*six_steps, "--out", tmp_path / "one")
     launch(*six_steps, "--set", f"fsdp={fsdp}", out=tmp_path / "two")
@@ -136,6 +139,7 @@ def test_what_it_cannot_do_is_refused(cli, six_steps, checkpoint, compressed, tm
     assert cli.raw(*six_steps, "--out", tmp_path, "--bits", 5).exit_code == 2
 
 
+@pytest.mark.slow
 def test_the_baselines_run_through(checkpoint, text_file):
     script = Path(__file__).parents[2] / "scripts/rounding_baselines.py"
     command = [sys.executable, script, checkpoint("gpt2"), "--data", text_file, "--text", text_file, "--tokens", "200"]

@@ -91,7 +91,8 @@ def test_only_the_chosen_weights_learn(cli, checkpoint, text_file, tmp_path, tra
 
 
 def test_a_teacher_that_is_gone_or_does_not_fit_is_named(cli, text_file, tmp_path):
-    cli("convert", tiny.make_model(tmp_path / "in"), "--out", tmp_path / "a", "--no-repair", "--data", text_file)
+    original = tiny.make_model(tmp_path / "in", initializer_range=0.21)  # No other test has a copy that would do.
+    cli("convert", original, "--out", tmp_path / "a", "--no-repair", "--data", text_file)
     command = ["finetune", tmp_path / "a", "--out", tmp_path / "b", "--data", text_file, "--tokens", 200]
     shutil.move(tmp_path / "in", tmp_path / "moved")
     assert "--set teacher=" in cli.error(*command, "--set", "distill=1")

@@ -32,6 +32,7 @@ def twelve_steps(checkpoint, text_file):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("mode", ["--no-lora", "--lora"])
+@pytest.mark.slow
 def test_the_defaults_improve_a_repaired_model(cli, checkpoint, text_file, tmp_path, family, mode):
     (tmp_path / "other.txt").write_text(" ".join(tiny.documents(5, seed=9)))
     source, out = checkpoint(family, 2), tmp_path / "out"
@@ -156,6 +157,7 @@ def test_dry_run_writes_nothing_and_foresees_the_disk(cli, twelve_steps, tmp_pat
 @pytest.mark.parametrize(
     "options", [[], ["--set", "fsdp=true"], ["--set", "fsdp=true", "--lora", "--set", "gradient_checkpointing=true"]]
 )
+@pytest.mark.slow
 def test_two_processes_train_as_one_and_either_resumes_the_others_save(
     cli, twelve_steps, tmp_path, monkeypatch, options
 ):
@@ -197,6 +199,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_twice_ends_with_the_very_weights_of_one_left_alone(cli, twelve_steps, tmp_path):
     command = [*map(str, twelve_steps), "--save-every", "2", "--threads", str(torch.get_num_threads()), "--resume"]
     cli(*command, "--out", tmp_path / "a")

@@ -124,7 +124,7 @@ def test_a_damaged_level_is_refused(cli, checkpoint, tmp_path, level):
     config = json.loads((folder / "config.json").read_text())
     config["relufy"]["plan"][1]["o"]["level"] = level
     (folder / "config.json").write_text(json.dumps(config))
-    assert "relufy" in cli.error("run", folder, "--prompt", "a")
+    assert ("relufy" if level == level else "not finite") in cli.error("run", folder, "--prompt", "a")
 
 
 @pytest.mark.parametrize(

@@ -144,6 +144,7 @@ main()
 """
 
 
+@pytest.mark.slow
 def test_other_processes_outwait_a_slow_save(four_steps, tmp_path):
     (tmp_path / "slow.py").write_text(SLOW_SAVE)
     result = launch("finetune", *four_steps, "--save-every", 3, out=tmp_path / "out", program=[tmp_path / "slow.py"])

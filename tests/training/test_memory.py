@@ -56,6 +56,7 @@ def test_lora_on_llama_2_7b_in_fp16_needs_46_gb(cli, tmp_path):
     assert foreseen(cli, tmp_path, "--lora", "--set", "gradient_checkpointing=true")["memory_bytes"] < 30e9
 
 
+@pytest.mark.slow
 def test_fsdp_is_foreseen_to_hold_a_few_blocks_of_70b(cli, tmp_path, monkeypatch):
     LlamaConfig(**LLAMA_70B, num_key_value_heads=8, dtype="bfloat16").save_pretrained(tmp_path)
     options = ["--set", "gradient_checkpointing=true", "--tokens", "1B"]
@@ -67,6 +68,7 @@ def test_fsdp_is_foreseen_to_hold_a_few_blocks_of_70b(cli, tmp_path, monkeypatch
     assert "WORLD_SIZE is 'many'" in cli.error("finetune", tmp_path, "--out", tmp_path / "unused", "--dry-run")
 
 
+@pytest.mark.slow
 def test_fsdp_keeps_no_copy_of_a_block_for_the_backward_pass(tmp_path):
     model = AutoModelForCausalLM.from_pretrained(tiny.make_model(tmp_path, **WIDE))
     blocks = model.model.layers
@@ -86,6 +88,7 @@ def test_fsdp_keeps_no_copy_of_a_block_for_the_backward_pass(tmp_path):
 @pytest.mark.parametrize(
     ("variant", "options"), [("gpt_neox", []), ("llama", ["--lora", "--set", "gradient_checkpointing=true"])], ids=str
 )
+@pytest.mark.slow
 def test_fsdp_in_bf16_learns_as_one_process_does(cli, checkpoint, text_file, tmp_path, variant, options):
     command = ["finetune", checkpoint(variant, 1), "--data", text_file, "--tokens", 2304, "--batch-tokens", 384]
     command += ["--lr", 0.01, "--dtype", "bfloat16", "--set", "distill=0.1", "--set", "match=1", *options]

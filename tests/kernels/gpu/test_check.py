@@ -23,6 +23,7 @@ if "scripts/gpu_bench.py" in sys.orig_argv:
     import dense_baseline, kernel_times
     dense_baseline.DenseDecoder, kernel_times.attention_times = None, crash
 """
+pytestmark = pytest.mark.slow
 
 
 def check(folder, on_start, *options):

@@ -15,6 +15,7 @@ FLOATS, PACKED = ["bf16", "fp16"], ["int8", "int4", "4-bit", "3-bit", "2-bit"]
 # By compute capability, the bytes of shared memory in a multiprocessor.
 SHARED = {75: 64 << 10, 80: 164 << 10, 86: 100 << 10, 89: 100 << 10, 90: 228 << 10}
 REGISTERS = 65536
+pytestmark = pytest.mark.slow
 
 
 def compiled(capability, *arguments):

@@ -12,7 +12,7 @@ import relufy
 import tiny
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 REAL = tiny.TRITON_DEVICE.type == "cuda"
 FP32 = ["--dtype", "float32"]
 # Triton's interpreter takes a second for a token, so without a GPU most cases use the other backend that runs on one.

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,9 +22,31 @@ def test_run_gives_the_tokens_of_the_reference(cli, checkpoint, tmp_path, stage)
         assert (found["backend"], found["token_ids"]) == ("triton", expected["token_ids"])
 
 
+def recorded(step, device):
+    """Stands in for a CUDA graph: it repeats the step's operations on the same tensors, and none of its Python."""
+    calls, launch = [], Launcher._launch
+
+    def again(function, args, kwargs, result):
+        if torch.is_tensor(found := function(*args, **kwargs)) and found.data_ptr() != result.data_ptr():
+            result.copy_(found)
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            calls.append(partial(again, function, args, kwargs or {}, result))
+            return result
+
+    with pytest.MonkeyPatch.context() as patch, Recorder():
+        patch.setattr(Launcher, "_launch", lambda *args: calls.append(partial(launch, *args)))
+        step()
+    return lambda: [call() for call in calls]
+
+
 @pytest.mark.triton
-def test_graph_equals_eager(checkpoint):
+def test_graph_equals_eager(checkpoint, monkeypatch):
     """To the bit, since no sum depends on the order in which programs finish."""
+    if tiny.TRITON_DEVICE.type == "cpu":
+        monkeypatch.setattr("relufy.engine.graph.capture", recorded)
     graph = relufy.Engine.load(checkpoint("gpt_neox", 2), backend="triton")._decoder
     eager = Decoder(graph.weights, graph.cache, graph.backend)
     for length in (40, 3):
