@@ -82,7 +82,11 @@ class Output:
         if not self._journal.exists():
             return
         folder, new, stale, replace = self._read(self._journal, "folder", "new", "stale", "replace")
-        source, new = self.path / BOOKKEEPING / Path(folder).name, self._inside(new)
+        source, new = self.path / BOOKKEEPING / str(folder), self._inside(new)
+        # Readers call this too, on folders from anywhere, so the journal may reach nothing outside.
+        moved = {f"{BOOKKEEPING}/{folder}/{name}" for name in (*new, "any")}
+        if folder not in (STAGING, REPLACEMENT) or self._inside(moved) != moved:
+            raise UserError(f"{self._journal} leads outside its folder. Delete it.")
         waiting = sorted((name for name in new if (source / name).exists()), key=_is_marker)
         for name in filter(_is_marker, waiting):
             (self.path / name).unlink(missing_ok=True)

@@ -137,3 +137,15 @@ def test_no_input_can_be_the_output(cli, checkpoint, text_file, tmp_path, comman
     if command in ("finetune", "compress"):
         assert "holds the teacher" in cli.error(command, other, *options, text_file, "--set", f"teacher={out}")
     assert visible(out) == before
+
+
+@pytest.mark.parametrize("folder", ["..", "partial"])
+def test_a_journal_cannot_reach_outside_its_folder(tmp_path, folder):
+    write(tmp_path / "out", config="old")
+    (tmp_path / "precious").write_text("mine")
+    (tmp_path / "out/.relufy/partial").symlink_to(tmp_path)
+    journal = {"format_version": 1, "folder": folder, "new": ["precious"], "stale": [], "replace": True}
+    (tmp_path / "out/.relufy/moving.json").write_text(json.dumps(journal))
+    with pytest.raises(UserError, match="leads outside"):
+        recover(tmp_path / "out")
+    assert (tmp_path / "precious").exists() and visible(tmp_path / "out") == {"config.json": b"old"}
