@@ -107,7 +107,7 @@ def _job(name: str, prompt: str | None, length: int | None, new_tokens: int, opt
     if prompt or has_tokenizer(name):
         ids = encode_prompt(load_tokenizer(name), prompt or PROMPT, False, limit)
     else:
-        ids = list(range(min(metadata.shape.vocab, 16)))
+        ids = list(range(min(metadata.config.vocab, 16)))
     length = length or len(ids)
     if length + new_tokens - 1 > limit:
         raise UserError(

@@ -9,7 +9,7 @@ import torch
 
 from relufy.calibration.repair import Effort
 from relufy.calibration.repair import repair as swap_and_repair
-from relufy.calibration.thresholds import LEVEL_TOKENS, find_thresholds, spread_windows
+from relufy.calibration.thresholds import THRESHOLD_TOKENS, find_thresholds, spread_windows
 from relufy.data.corpus import SELF, Corpus, check_calibration
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
@@ -22,7 +22,7 @@ from relufy.models.cost import blocks_skipped
 from relufy.models.families import family_of
 from relufy.models.family import SITES
 from relufy.models.history import history_of
-from relufy.models.plan import DRELU, FAT, LEVELLED, RELU, SHIFTED, THRESHOLD, Plan, Rule
+from relufy.models.plan import DRELU, FAT, RELU, SHIFTED, THRESHOLD, WITH_THRESHOLD, Plan, Rule
 from relufy.models.predictors import warn_of_leaving
 from relufy.models.surgery import apply_plan
 from relufy.progress import Progress, silent
@@ -59,26 +59,26 @@ def convert(
     kind = activation or history.plan.kind or "relu"
     rules = _new_rules(history.plan, stage, kind, sparsity)
     repair = repair and bool(rules) and kind != THRESHOLD
-    reads = repair or ("down" in rules and kind in LEVELLED)
+    reads = repair or ("down" in rules and kind in WITH_THRESHOLD)
     _check(config, stage, kind, rules, repair)
-    if sparsity and kind not in LEVELLED and not (repair and passes):
+    if sparsity and kind not in WITH_THRESHOLD and not (repair and passes):
         raise UserError(
-            f"--sparsity would do nothing here: {kind} has no level, and no repair pass will run. "
+            f"--sparsity would do nothing here: {kind} has no threshold, and no repair pass will run. "
             "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
         )
     warn_of_leaving(name, history)
     if kind == THRESHOLD and list(data) == [SELF]:
-        tokens = min(tokens, LEVEL_TOKENS)  # sampling is slow, and more would go unused
+        tokens = min(tokens, THRESHOLD_TOKENS)  # sampling is slow, and more would go unused
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
     with open_destination(out, name, data, overwrite) as output:
         corpus = Corpus(metadata_of(name), data, text_column, seq_len)
         calibration, held_out = _read(corpus, tokens if reads else 0, seed, compute, progress)
         if reads:
-            check_calibration(count_tokens(calibration), "repair" if repair else "finding levels")
-        if repair and (count := count_tokens(calibration)) < TOKENS_PER_NEURON * family.shape.neurons:
+            check_calibration(count_tokens(calibration), "repair" if repair else "finding thresholds")
+        if repair and (count := count_tokens(calibration)) < TOKENS_PER_NEURON * family.config.intermediate_size:
             log.warning(
-                f"{count:,} tokens are too few to refit {family.shape.neurons:,} neurons a layer, so expect a poor "
-                "model. Give several tokens for each neuron, or use --activation threshold."
+                f"{count:,} tokens are too few to refit {family.config.intermediate_size:,} neurons a layer, so expect "
+                "a poor model. Give several tokens for each neuron, or use --activation threshold."
             )
         model = load_model(name)
         before = after = survey(model, held_out, compute, progress, "Measuring before")
@@ -91,7 +91,7 @@ def convert(
                 effort = Effort(sparsity, repair, passes, seed)
                 plan = swap_and_repair(model, rules, calibration, effort, compute, progress)
             else:
-                apply_plan(model, Plan((rules,) * family.shape.layers))
+                apply_plan(model, Plan((rules,) * family.config.layers))
                 plan = Plan(tuple(old | rules for old in history.plan.layers))
             step: dict[str, Any] = {"step": "convert", "stage": plan.stage, "activation": kind, "sparsity": sparsity}
             step |= {"repaired": repair, "tokens": count_tokens(calibration)}
@@ -125,11 +125,11 @@ def convert(
 
 
 def _new_rules(plan: Plan, stage: int, kind: str, sparsity: float | None) -> dict[str, Rule]:
-    """What every layer gains, levels aside. Nothing, if the model has it all."""
+    """What every layer gains, thresholds aside. Nothing, if the model has it all."""
     if kind == THRESHOLD:
         return dict.fromkeys(SITES, Rule(THRESHOLD))
     at_norms = {"qkv": RELU, "up": RELU} if stage == 2 and plan.stage < 2 else {}
-    return at_norms | ({"down": Rule(kind)} if kind != plan.kind or (sparsity and kind in LEVELLED) else {})
+    return at_norms | ({"down": Rule(kind)} if kind != plan.kind or (sparsity and kind in WITH_THRESHOLD) else {})
 
 
 def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: bool) -> None:
@@ -144,9 +144,9 @@ def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: b
         check_runnable(config)
     if kind == DRELU and not family.up:
         raise UserError(f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu.")
-    if family.shape.post_norm and rules and (stage == 2 or repair or kind in (SHIFTED, FAT)):
+    if family.config.post_norm and rules and (stage == 2 or repair or kind in (SHIFTED, FAT)):
         raise UserError(
-            f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, levels nor "
+            f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, thresholds nor "
             "repair. Use --activation threshold, or --stage 1 --no-repair."
         )
 
@@ -165,7 +165,7 @@ def _read(
             calibration = list(calibration[0].chunk(2))
         if len(calibration) < 2:
             raise UserError(f"{', '.join(corpus.names)} holds too little text to repair on and to measure on.")
-        spared = max(1, len(calibration) // 8)
-        calibration, held_out = calibration[:-spared], calibration[-spared:]
+        kept_back = max(1, len(calibration) // 8)
+        calibration, held_out = calibration[:-kept_back], calibration[-kept_back:]
     corpus.check_enough(count_tokens(calibration), tokens)
     return calibration, held_out

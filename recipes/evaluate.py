@@ -71,7 +71,7 @@ def _scorer(model: Any, compute: Compute) -> Scorer:
 
 
 def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
-    ours, theirs = metadata_of(name).shape, metadata_of(baseline).shape
+    ours, theirs = metadata_of(name).config, metadata_of(baseline).config
     window_length(theirs.context, corpus.seq_len)
     words = [load_tokenizer(each).get_vocab() for each in (name, baseline) if has_tokenizer(each)]
     if ours.vocab != theirs.vocab or any(each != words[0] for each in words):

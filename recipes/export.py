@@ -23,7 +23,7 @@ from relufy.recipes.destination import open_destination
 log = logging.getLogger(__name__)
 
 Groups = Iterator[tuple[str, Tensors]]
-_LARGEST_PACKED = 100 * torch.finfo(torch.float16).max  # scales are fp16, and levels reach past 100
+_LARGEST_PACKED = 100 * torch.finfo(torch.float16).max  # scales are fp16, and codebook entries reach past 100
 
 
 def export(
@@ -103,7 +103,7 @@ def _packed(
     compute: Compute,
 ) -> Groups:
     """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
-    from relufy.calibration.codebook import LEVELS
+    from relufy.calibration.codebook import CODEBOOK
     from relufy.calibration.gptq import Gptq, has_massive_input, to_int8
     from relufy.calibration.hessians import layer_hessians
 
@@ -122,7 +122,7 @@ def _packed(
             for name in layouts.keys() & ({"gate", "up"} if site == "up" else {site}):
                 if gptq:
                     tensors[name] = gptq.to_int4(tensors[name], layouts[name] == IN_OUT)
-                    tensors[f"{name}.levels"] = LEVELS.clone()
+                    tensors[f"{name}.levels"] = CODEBOOK.clone()
                 else:
                     tensors[name] = to_int8(tensors[name])
         yield group, tensors

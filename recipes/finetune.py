@@ -28,7 +28,7 @@ def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[
     if not processes.isdecimal() or not int(processes):
         raise UserError(f"WORLD_SIZE is '{processes}'. Set it to the number of processes.")
     fsdp = settings.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-    seq_len = window_length(family_of(config).shape.context, settings.seq_len)
+    seq_len = window_length(family_of(config).config.context, settings.seq_len)
     needs = estimate(config, settings, seq_len, compute.dtype, int(processes) if fsdp else 1)
     return {"out": str(out), "tokens": settings.tokens, "loss": None, **needs, "settings": settings.to_json()}
 

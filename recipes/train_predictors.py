@@ -52,14 +52,14 @@ def train_predictors(
         corpus = Corpus(metadata_of(name), data, text_column, seq_len)
         windows = corpus.read("train", tokens_to_read(tokens), seed, compute, progress)
         model = load_model(name)
-        progress("Fitting predictors", 0, family.shape.layers)
+        progress("Fitting predictors", 0, family.config.layers)
         for evidence in gather(model, windows, compute, heads, look_ahead):
             layer, verdicts = fit_layer(family, evidence, aim)
             found.append(layer)
             layers.append(_figures(layer, NEURONS, verdicts) | {"active": layer.tensors[FIRING].mean().item()})
             if heads:
                 layers[-1][HEADS] = _figures(layer, HEADS, verdicts)
-            progress("Fitting predictors", len(found), family.shape.layers)
+            progress("Fitting predictors", len(found), family.config.layers)
         step = {"step": PREDICTORS_STEP, "tokens": count_tokens(windows), "recall": recall}
         with output.staged(replace=True) as folder:
             save_checkpoint(folder, model, history.then(step), corpus.tokenizer)

@@ -36,8 +36,8 @@ from relufy.training.student import Student
 from relufy.training.tracking import check_trackers, start_trackers, track
 from relufy.training.trainer import Trainer
 
-# The data is dealt into at least this many lanes, so that 1, 2, 4 and 8 processes see the very same batches.
-LANES = 8
+# The data is dealt into at least this many shards, so that 1, 2, 4 and 8 processes see the very same batches.
+DATA_SHARDS = 8
 HINT = "--resume to continue its run, or --overwrite to replace it"
 # A model is of no use past this loss, a perplexity of 1,000, or if training raised its loss by more than the second.
 MOST_LOSS, MOST_RISE = math.log(1000), 2
@@ -125,8 +125,8 @@ class Run(ABC):
                 "train", settings.tokens, settings.seed, self._compute, self._progress, shuffle=True
             )
         run: dict[str, Any] = stored or self._identity | identity_of(self._name, teacher, corpus, self._compute)
-        lanes = run.setdefault("lanes", processes.count * math.ceil(LANES / processes.count))
-        windows, counted = (Windows(corpus.streams(sources, lanes), corpus.seq_len, processes) for _ in range(2))
+        data_shards = run.setdefault("lanes", processes.count * math.ceil(DATA_SHARDS / processes.count))
+        windows, counted = (Windows(corpus.streams(sources, data_shards), corpus.seq_len, processes) for _ in range(2))
         processes.wait()
         if not stored:
             run["tokens_found"] = count_available(counted, settings.tokens, self._progress)
@@ -195,10 +195,10 @@ def _teacher(config: Any, settings: Settings) -> str | None:
         return None
     try:
         name = settings.teacher or find_original(history_of(config), config.name_or_path)
-        ours, theirs = family_of(config).shape, family_of(load_config(name)).shape
+        ours, theirs = family_of(config).config, family_of(load_config(name)).config
     except UserError as error:
         raise UserError(f"Distillation needs its teacher. {error} Or name it with --set teacher=MODEL.") from error
-    for size in ("vocab", "width", "layers") if settings.match else ("vocab",):
+    for size in ("vocab", "hidden_size", "layers") if settings.match else ("vocab",):
         if getattr(ours, size) != getattr(theirs, size):
             raise UserError(
                 f"The teacher {name} does not fit the model: its {size} is {getattr(theirs, size)}, not "

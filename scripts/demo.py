@@ -28,7 +28,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
     parser.add_argument("--activation", default="threshold", help="or relu, which needs far more --tokens")
-    parser.add_argument("--tokens", "--repair-tokens", default="8k", help="for the levels, or for repair")
+    parser.add_argument("--tokens", "--repair-tokens", default="8k", help="for the thresholds, or for repair")
     parser.add_argument("--tune-tokens", help="also fine-tune, on this many")
     parser.add_argument("--runs", type=int, default=3, help="timed generations of each model")
     args = parser.parse_args()

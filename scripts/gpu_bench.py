@@ -105,7 +105,7 @@ def packed(name: str, matrix: torch.Tensor, bits: int) -> dict[str, torch.Tensor
 
 
 def engine_for(weights: Weights, autotune: bool, backend: str = "triton") -> Engine:
-    cache = Cache(weights.manifest, weights.manifest.shape.context, torch.bfloat16, weights.device)
+    cache = Cache(weights.manifest, weights.manifest.config.context, torch.bfloat16, weights.device)
     kind = GraphDecoder if backend == "triton" else Decoder
     return Engine("random", kind(weights, cache, make_backend(backend, weights, cache, False, autotune)), backend)
 
@@ -300,7 +300,7 @@ def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], dict[str, Any]]
         yield "dense", name, partial(bench.peer, name)
     yield "kernel_us", "cublas", partial(cublas_times, bench.layers)
     for label, zeros in LEVELS.items():
-        yield "levels", label, partial(bench.level, zeros)
+        yield "levels", label, partial(bench.threshold, zeros)
         for bits in (8, 4) if label == PACKED_LEVEL else ():
             yield "packed", f"int{bits}", partial(bench.packed, bits)
     for name in ("look-ahead", "predictors"):

@@ -60,7 +60,7 @@ def offloaded(weights: Weights, device: torch.device, budget: int) -> Engine:
 
 
 def _cache(weights: Weights, device: torch.device) -> Cache:
-    return Cache(weights.manifest, min(SLOTS, weights.manifest.shape.context), torch.bfloat16, device)
+    return Cache(weights.manifest, min(SLOTS, weights.manifest.config.context), torch.bfloat16, device)
 
 
 class _WholeLayers:

@@ -46,9 +46,15 @@ def cublas_times(layers: list[DenseLayer]) -> dict[str, float]:
 
 def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], dict[str, str]]:
     """Microseconds of the same four products, with what is fused into them, and the settings that autotuning chose."""
-    shape, device = weights.manifest.shape, weights.device
-    launcher, neurons = Launcher(weights.manifest, device, False, autotune), range(shape.neurons)
-    sizes = shape.width, shape.width, 3 * shape.width, (2, shape.neurons), shape.neurons
+    config, device = weights.manifest.config, weights.device
+    launcher, neurons = Launcher(weights.manifest, device, False, autotune), range(config.intermediate_size)
+    sizes = (
+        config.hidden_size,
+        config.hidden_size,
+        3 * config.hidden_size,
+        (2, config.intermediate_size),
+        config.intermediate_size,
+    )
     x, out, qkv, gate, hidden = (torch.randn(size, device=device) for size in sizes)
     kernels = {
         "qkv": lambda layer: launcher.project(x, layer.attention_norm, layer.qkv, qkv),
@@ -67,16 +73,16 @@ def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], d
 
 def attention_times(weights: Weights) -> dict[int, float]:
     """Microseconds by the tokens in the cache, whose size stays the model's whole context."""
-    shape, device = weights.manifest.shape, weights.device
+    config, device = weights.manifest.config, weights.device
     launcher = Launcher(weights.manifest, device, False, False)
-    cache = Cache(weights.manifest, shape.context, weights.embedding.weight.dtype, device)
+    cache = Cache(weights.manifest, config.context, weights.embedding.weight.dtype, device)
     for tensor in (cache.keys, cache.values):
         tensor.normal_()
     cache.filled.fill_(True)
-    qkv, y = torch.randn(3 * shape.width, device=device), torch.empty(shape.width, device=device)
+    qkv, y = torch.randn(3 * config.hidden_size, device=device), torch.empty(config.hidden_size, device=device)
 
     def time(tokens: int) -> float:
         position = torch.tensor([tokens - 1], device=device)
-        return microseconds(lambda layer: launcher.attend(qkv, position, cache, layer, y), range(shape.layers), device)
+        return microseconds(lambda layer: launcher.attend(qkv, position, cache, layer, y), range(config.layers), device)
 
-    return {tokens: time(tokens) for tokens in (shape.context // 32, shape.context // 4, shape.context)}
+    return {tokens: time(tokens) for tokens in (config.context // 32, config.context // 4, config.context)}

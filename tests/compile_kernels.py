@@ -21,13 +21,13 @@ from relufy.formats.packing import Packing
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.cache import Cache
 from relufy.kernels.triton.launch import Launcher
-from relufy.models.family import Shape
+from relufy.models.family import ModelConfig
 
 SHAPES = {
-    "7B": Shape(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True),
-    "70B": Shape(1, 8192, 28672, 64, 8, 128, 32000, 4096, 1e-5, rms_norm=True),
-    "1B": Shape(1, 2048, 8192, 32, 8, 64, 128256, 4096, 1e-5, rms_norm=True),
-    "odd": Shape(1, 60, 171, 6, 2, 18, 331, 96, 1e-5, windows=(20,), score_cap=3.0),
+    "7B": ModelConfig(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True),
+    "70B": ModelConfig(1, 8192, 28672, 64, 8, 128, 32000, 4096, 1e-5, rms_norm=True),
+    "1B": ModelConfig(1, 2048, 8192, 32, 8, 64, 128256, 4096, 1e-5, rms_norm=True),
+    "odd": ModelConfig(1, 60, 171, 6, 2, 18, 331, 96, 1e-5, windows=(20,), score_cap=3.0),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 BITS = {"int8": 8, "int4": 4, "4-bit": 4, "3-bit": 3, "2-bit": 2}
@@ -38,11 +38,11 @@ CORES = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132}
 class Compiler(Launcher):
     """Launches a model's kernels through Triton's own path, which specialises on the arguments, but runs none."""
 
-    def __init__(self, capability, shape, form, activation="relu", rivals=False):
-        self.form, self.biased, self.built, self.rivals = form, not shape.rms_norm, {}, rivals
+    def __init__(self, capability, config, form, activation="relu", rivals=False):
+        self.form, self.biased, self.built, self.rivals = form, not config.rms_norm, {}, rivals
         self.dtype = DTYPES.get(form, torch.bfloat16)
-        manifest = SimpleNamespace(shape=shape, activation=activation, rope_scale=1.0, window_rope_frequencies=[])
-        manifest.rope_frequencies = [1.0] * (shape.head_size // (6 if self.biased else 2))
+        manifest = SimpleNamespace(config=config, activation=activation, rope_scale=1.0, window_rope_frequencies=[])
+        manifest.rope_frequencies = [1.0] * (config.head_size // (6 if self.biased else 2))
         super().__init__(manifest, torch.device("cpu"), dense=False, autotune=False)
         self._cores = CORES[capability]
         self.cache = Cache(manifest, 64, self.dtype, torch.device("cpu"))
@@ -59,13 +59,19 @@ class Compiler(Launcher):
 
     def build(self, every_use):
         """Launch each kernel once, as at stage 1, or in every way that a plan or a predictor can ask for it."""
-        shape, position = self._shape, torch.zeros(1, dtype=torch.int64)
-        x, y, neurons = torch.empty(shape.width), torch.empty(shape.neurons), range(shape.neurons)
+        config, position = self._config, torch.zeros(1, dtype=torch.int64)
+        x, y, neurons = (
+            torch.empty(config.hidden_size),
+            torch.empty(config.intermediate_size),
+            range(config.intermediate_size),
+        )
         plain, chosen = Norm(x, x if self.biased else None, relu=False), y > 0
         rectified, of_heads = replace(plain, relu=True), plain if self.biased else None
-        qkv_size = (shape.heads + 2 * shape.kv_heads) * shape.head_size
-        qkv, sparse_qkv = (self.matrix(shape.width, qkv_size, in_out) for in_out in (False, True))
-        wide, sparse_wide = (self.matrix(shape.width, shape.neurons, in_out) for in_out in (False, True))
+        qkv_size = (config.heads + 2 * config.kv_heads) * config.head_size
+        qkv, sparse_qkv = (self.matrix(config.hidden_size, qkv_size, in_out) for in_out in (False, True))
+        wide, sparse_wide = (
+            self.matrix(config.hidden_size, config.intermediate_size, in_out) for in_out in (False, True)
+        )
 
         def fire(norm, gate, up, mask=None):
             self.fire(x, Layer(None, None, None, norm, gate, up, None), (y, y), y, neurons, mask)
@@ -73,16 +79,16 @@ class Compiler(Launcher):
         self.project(x, plain, qkv, y)
         self.attend(y, position, self.cache, 0, x)
         fire(plain, wide, wide)
-        self.project(y, None, self.matrix(shape.neurons, shape.width, True), x, add=True)
+        self.project(y, None, self.matrix(config.intermediate_size, config.hidden_size, True), x, add=True)
         self.backfill_kv(Layer(plain, qkv, *5 * [None], key_norm=of_heads), position, self.cache, 0, chosen)
         if qkv.packing:
             self.unpack(qkv, 0, torch.empty(qkv_size, 512, dtype=self.dtype))
         if not every_use:
             return self.built.values()
-        self.project(x, None, self.matrix(shape.width, shape.width, False), x, add=True)
+        self.project(x, None, self.matrix(config.hidden_size, config.hidden_size, False), x, add=True)
         if qkv.packing:  # the head has 8 bits whatever the blocks have
-            packing = Packing(shape.width, grouped=qkv.packing.grouped)
-            head = torch.empty(shape.vocab, packing.row_bytes, dtype=torch.uint8)
+            packing = Packing(config.hidden_size, grouped=qkv.packing.grouped)
+            head = torch.empty(config.vocab, packing.row_bytes, dtype=torch.uint8)
             self.project(x, plain, Matrix(head, None, False, packing=packing), y)
         # Stage 2, and then thresholds.
         self.project(x, rectified, sparse_qkv, y)

@@ -11,9 +11,9 @@ from relufy.jit import keyed_by_sources
 
 # Lloyd's algorithm on Gaussian groups, each with the scale that `_best_scale` gives it. Their squared error is
 # 0.0053 of the weights' variance, where even steps from the largest weight give 0.0074.
-_LEVELS = np.array([-127, -95, -75, -59, -45, -32, -20, -8, 3, 15, 27, 40, 55, 71, 91, 117], np.float32)
-LEVELS = torch.from_numpy(_LEVELS).to(torch.int8)
-_STEPS = tuple((np.float32((low + high) / 2), np.float32(high - low)) for low, high in pairwise(_LEVELS))
+_CODEBOOK = np.array([-127, -95, -75, -59, -45, -32, -20, -8, 3, 15, 27, 40, 55, 71, 91, 117], np.float32)
+CODEBOOK = torch.from_numpy(_CODEBOOK).to(torch.int8)
+_STEPS = tuple((np.float32((low + high) / 2), np.float32(high - low)) for low, high in pairwise(_CODEBOOK))
 # Where a group's largest weight may land. The scale takes whichever sign that needs.
 _AIMS = tuple(np.float32(aim) for aim in (-142, -134, -127, -120, 130, 122, 114))
 _FAST = {"reassoc", "contract", "nnan"}
@@ -21,11 +21,11 @@ _FAST = {"reassoc", "contract", "nnan"}
 
 @njit(fastmath=_FAST, forceinline=True)
 def _nearest(value: np.float32) -> tuple[np.int32, np.float32]:
-    """A code and its level. Comparisons vectorise, where a search would not."""
-    code, level = np.int32(0), _LEVELS[0]
+    """A code and its entry. Comparisons vectorise, where a search would not."""
+    code, entry = np.int32(0), _CODEBOOK[0]
     for edge, step in _STEPS:
-        code, level = np.int32(code + (value > edge)), level + (step if value > edge else np.float32(0))
-    return code, level
+        code, entry = np.int32(code + (value > edge)), entry + (step if value > edge else np.float32(0))
+    return code, entry
 
 
 @njit(fastmath=_FAST, error_model="numpy")
@@ -39,8 +39,8 @@ def _best_scale(group: np.ndarray) -> np.float32:
     for aim in _AIMS:
         inverse, overlap, energy = aim / largest, np.float32(0), np.float32(0)
         for index in range(len(group)):
-            level = _nearest(group[index] * inverse)[1]
-            overlap, energy = overlap + level * group[index], energy + level * level
+            entry = _nearest(group[index] * inverse)[1]
+            overlap, energy = overlap + entry * group[index], energy + entry * entry
         if overlap * overlap / energy > most:
             best, most = overlap / energy, overlap * overlap / energy
     unit = 2.0 ** max(np.floor(np.log2(abs(best))) - 10, -24)
@@ -72,8 +72,8 @@ def round_inputs(
                 scale[:] = scales[row, group] = _best_scale(tile[row])
             for index in range(GROUP):
                 column = group * GROUP + index
-                codes[row, column], level = _nearest(tile[row, index] / scale[index] if scale[index] else np.float32(0))
-                weights[row, column] = error[index] = weights[row, column] - level * scale[index]
+                codes[row, column], entry = _nearest(tile[row, index] / scale[index] if scale[index] else np.float32(0))
+                weights[row, column] = error[index] = weights[row, column] - entry * scale[index]
             for later in range(row + 1, len(tile)):
                 share = feedback[row, later]
                 for index in range(GROUP):

@@ -68,7 +68,7 @@ def mixed_batches(
 def train_mlp(family: Family, block: nn.Module, batches: Iterator[Examples], steps: int, floor: float | None) -> None:
     """The share of zeros at `down` is kept at `floor` or more."""
     *readers, down = *family.readers(block, "up"), *family.readers(block, "down")
-    rate = RATE * math.sqrt(min(1, steps / FULL_RATE_STEPS) / family.shape.width)
+    rate = RATE * math.sqrt(min(1, steps / FULL_RATE_STEPS) / family.config.hidden_size)
     groups: list[dict[str, Any]] = [
         {"params": list(projection.parameters()), "lr": rate * family.matrix(projection).square().mean().sqrt().item()}
         for projection in (*readers, down)

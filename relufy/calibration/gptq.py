@@ -7,7 +7,7 @@ needs one Cholesky factor and no inverse.
 import numpy as np
 import torch
 
-from relufy.calibration.codebook import LEVELS, best_scales, round_inputs
+from relufy.calibration.codebook import CODEBOOK, best_scales, round_inputs
 from relufy.calibration.gram import damped_root
 from relufy.errors import JobStopped
 from relufy.formats.packing import GROUP, Packing, in_groups
@@ -57,7 +57,7 @@ class Gptq:
         self.order, self._feedback = rising.flip(0).cpu(), factor.div_(factor.diagonal().clone()).flip(0, 1)
 
     def to_int4(self, matrix: torch.Tensor, in_out: bool) -> torch.Tensor:
-        """Packed rows, for LEVELS. An input's row gets its scales when its turn comes; an output's, beforehand."""
+        """Packed rows, for CODEBOOK. An input's row gets its scales when its turn comes; an output's, beforehand."""
         share_threads_with_numba()
         stored = in_groups(matrix.float())
         if in_out:
@@ -67,21 +67,21 @@ class Gptq:
             weights = in_groups(matrix.float().T[self.order]).flatten(1)
             scales = in_groups(fixed.T).flatten(1)[self.order // GROUP]
         codes, back = self._round(weights, scales), self.order.argsort()
-        packing = Packing(matrix.shape[1], LEVELS)
+        packing = Packing(matrix.shape[1], CODEBOOK)
         if in_out:
             return packing.pack(codes[back].view(stored.shape), scales[back])
         return packing.pack(in_groups(codes[back].T[: len(matrix)]), fixed)
 
-    def moved(self, weights: torch.Tensor, scales: torch.Tensor, levels: torch.Tensor) -> torch.Tensor:
-        """[in, out] weights over their scales, each as it stands when it is rounded to the nearest of any `levels`."""
-        errors, scales, edges = weights[self.order], scales[self.order], (levels[1:] + levels[:-1]) / 2
+    def moved(self, weights: torch.Tensor, scales: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
+        """Return [in, out] weights over their scales, each as it stands just before it is rounded to `codebook`."""
+        errors, scales, edges = weights[self.order], scales[self.order], (codebook[1:] + codebook[:-1]) / 2
         moved = torch.empty_like(errors)
         for start in range(0, len(errors), BLOCK):
             block = slice(start, start + BLOCK)
             wanted = errors[block].addmm(self._feedback[:start, block].T, errors[:start])
             for row, own in enumerate(wanted, start):
                 moved[row] = own.addmv(errors[start:row].T, self._feedback[start:row, row]) / scales[row]
-                errors[row] -= levels[torch.bucketize(moved[row], edges)] * scales[row]
+                errors[row] -= codebook[torch.bucketize(moved[row], edges)] * scales[row]
         return moved[self.order.argsort()]
 
     def _round(self, weights: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

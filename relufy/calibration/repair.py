@@ -21,18 +21,18 @@ from relufy.hardware import Compute
 from relufy.models.families import family_of
 from relufy.models.family import Family
 from relufy.models.history import history_of
-from relufy.models.plan import FAT, LEVELLED, Plan, Rule
+from relufy.models.plan import FAT, WITH_THRESHOLD, Plan, Rule
 from relufy.models.surgery import apply_rules
 from relufy.progress import Progress
 
 # Where descent follows, least squares only has to give it a start.
 START_TOKENS_PER_NEURON = 8
-LEVEL_TOKENS = 4096
+THRESHOLD_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Effort:
-    sparsity: float | None  # at `down`: sets a rule's level, and is the floor for descent
+    sparsity: float | None  # at `down`: sets a rule's threshold, and is the floor for descent
     refit: bool
     passes: int
     seed: int
@@ -47,8 +47,8 @@ def repair(
     compute: Compute,
     progress: Progress,
 ) -> Plan:
-    """Add `rules` to every block, and refit its weights in place. Returns the plan, with the levels the text gave."""
-    family, task = family_of(model.config), "Repairing" if effort.refit else "Finding levels"
+    """Add `rules` to every block, and refit its weights in place. Return the plan, with its thresholds."""
+    family, task = family_of(model.config), "Repairing" if effort.refit else "Finding thresholds"
     blocks, layers = family.blocks_of(model), list[dict[str, Rule]]()
     hidden, by_layer = enter(model, windows, compute.device)
     repairing = _Repair(family, hidden, effort, model.dtype)
@@ -81,10 +81,12 @@ class _Repair:
         if rule := rules.get("down"):
             rules = rules | {"down": self.swap_activation(block, rule)}
         if effort.refit and effort.passes:
-            self.refit_down(block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.shape.neurons))
+            self.refit_down(
+                block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.config.intermediate_size)
+            )
             self.descend(block, unswapped, examples)
             block.to(self.stored).float()  # so that the next block makes up for the rounding too
-            if rule and rule.kind in LEVELLED:  # descent has moved the gates
+            if rule and rule.kind in WITH_THRESHOLD:  # descent has moved the gates
                 rules = rules | {"down": self.swap_activation(block, rule)}
                 self.refit_down(block, examples, self.batches)
         elif effort.refit:
@@ -104,8 +106,8 @@ class _Repair:
         if not list(norm.parameters()):
             return
         reader = family.readers(block, site)[0]
-        balance = torch.zeros(family.shape.width, device=self.batches[0].device)
-        for batch in spread(self.batches, LEVEL_TOKENS):
+        balance = torch.zeros(family.config.hidden_size, device=self.batches[0].device)
+        for batch in spread(self.batches, THRESHOLD_TOKENS):
             values = batch.input_of(reader, block, self.student[batch.rows])
             balance += (values * values.abs()).sum(0)
         signs = torch.where(balance < 0, -1.0, 1.0)
@@ -132,7 +134,7 @@ class _Repair:
         """
         unnormed: list[torch.Tensor] = []
         with _without_mlp(self.family, block) as call, ExitStack() as hooks:
-            if self.family.shape.output_norms:
+            if self.family.config.output_norms:
                 (down,) = self.family.readers(original, "down")
                 hook = down.register_forward_hook(lambda _, __, out: unnormed.append(out.flatten(0, -2).float().cpu()))
                 hooks.enter_context(hook)
@@ -145,12 +147,12 @@ class _Repair:
         return Examples(self.mlp_inputs, self.teacher - self.student, _relative_to(self.teacher))
 
     def swap_activation(self, block: nn.Module, rule: Rule) -> Rule:
-        """A rule with a level gets the one under which the wanted share of the pre-activations lie."""
-        if rule.kind in LEVELLED and self.effort.sparsity:
-            inputs = self.mlp_inputs[torch.randperm(len(self.mlp_inputs), generator=self.generator)[:LEVEL_TOKENS]]
+        """A rule with a threshold gets the one under which the wanted share of the pre-activations lie."""
+        if rule.kind in WITH_THRESHOLD and self.effort.sparsity:
+            inputs = self.mlp_inputs[torch.randperm(len(self.mlp_inputs), generator=self.generator)[:THRESHOLD_TOKENS]]
             values = block.get_submodule(self.family.gate)(inputs.to(self.batches[0].device)).flatten()
-            level = values.kthvalue(max(1, round(self.effort.sparsity * len(values)))).values.item()
-            rule = replace(rule, level=max(level, 0.0) if rule.kind == FAT else level)
+            threshold = values.kthvalue(max(1, round(self.effort.sparsity * len(values)))).values.item()
+            rule = replace(rule, threshold=max(threshold, 0.0) if rule.kind == FAT else threshold)
         apply_rules(self.family, block, {"down": rule})
         return rule
 

@@ -38,7 +38,7 @@ def damage_curves(model: Any, windows: Sequence[torch.Tensor], compute: Compute,
                 outputs = [batch.through(block, inputs[-1][batch.rows]).cpu() for batch in batches[layer]]
                 inputs.append(torch.cat(outputs))
         with visiting(head := family.head_of(model), device):
-            at_head = partial(_at_head, head, family.shape.logit_cap, torch.Generator().manual_seed(0))
+            at_head = partial(_at_head, head, family.config.logit_cap, torch.Generator().manual_seed(0))
             gradient = torch.cat([at_head(x.to(device)) for x in inputs.pop().split(CHUNK_TOKENS)])
         for layer, block in reversed(list(enumerate(blocks))):
             hidden = inputs.pop()
@@ -55,7 +55,7 @@ def damage_curve(values: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
     sizes = sorted_sizes(values)
     edges = sizes[torch.arange(STEPS, device=sizes.device) * len(sizes) // STEPS]
     edges[0] = 0
-    # The first step whose level is over the value. Those over every level fall in a last one, which is dropped.
+    # The first step whose threshold is over the value. Those over every threshold fall in a last one, which is dropped.
     steps = torch.bucketize(values.abs(), edges, right=True)
     changes = values.new_zeros(len(values), STEPS + 1).scatter_add_(1, steps, values * gradient)
     return changes[:, :-1].cumsum(1).square().sum(0).cpu() / 2
@@ -81,7 +81,7 @@ def _at_head(head: nn.Module, cap: float, generator: torch.Generator, hidden: to
 def _at_block(
     family: Family, block: nn.Module, batch: Batch, hidden: torch.Tensor, gradient: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient at the block's input, and its sites' curves. First tokens are spared, so they cost nothing."""
+    """The gradient at the block's input, and its sites' curves. Attention sinks stay dense, so they cost nothing."""
     seen: dict[str, torch.Tensor] = {}
 
     def alias(site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:

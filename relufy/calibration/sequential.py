@@ -44,9 +44,9 @@ class Batch:
 def enter(model: Any, windows: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, list[list[Batch]]]:
     """The first block's input for every token, on the CPU, and for each layer the batches that it divides into."""
     family = family_of(model.config)
-    hidden, start = torch.empty(count_tokens(windows), family.shape.width), 0
+    hidden, start = torch.empty(count_tokens(windows), family.config.hidden_size), 0
     # Layers with the same sliding window get the same mask and rotary table.
-    kinds = [family.shape.window(layer) for layer in range(family.shape.layers)]
+    kinds = [family.config.window(layer) for layer in range(family.config.layers)]
     found, arguments = {kind: list[Batch]() for kind in kinds}, dict[tuple[int, torch.Size], Any]()
 
     def call_of(layer: int, ids: torch.Tensor) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Thresholds with no training: how many of its inputs each site can spare, and the level that zeroes that many.
+"""Thresholds with no training: how many of its inputs each site can spare, and the threshold that zeroes that many.
 
 Magnitude thresholds at the input of every projection are the method of TEAL (Liu et al., arXiv 2408.14690).
 """
@@ -24,10 +24,10 @@ from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.models.surgery import Thresholds
 from relufy.progress import Progress
 
-WEIGHING_TOKENS, LEVEL_TOKENS = 4096, 8192
+WEIGHING_TOKENS, THRESHOLD_TOKENS = 4096, 8192
 
 
-def spread_windows(windows: Sequence[torch.Tensor], tokens: int = LEVEL_TOKENS) -> list[torch.Tensor]:
+def spread_windows(windows: Sequence[torch.Tensor], tokens: int = THRESHOLD_TOKENS) -> list[torch.Tensor]:
     """About `tokens`, from all over the text."""
     count = max(1, tokens // len(windows[0]))
     return list(windows[:: max(1, len(windows) // count)][:count])
@@ -42,9 +42,11 @@ def find_thresholds(
     curves = damage_curves(model, spread_windows(windows, WEIGHING_TOKENS), compute, progress)
     if not curves.isfinite().all():
         raise NotFinite("A gradient on this text")
-    weights = torch.tensor([site_weights(family)[site] for site in SITES] * family.shape.layers, dtype=torch.float64)
+    weights = torch.tensor([site_weights(family)[site] for site in SITES] * family.config.layers, dtype=torch.float64)
     shares = allot(curves, weights, sparsity).view(-1, len(SITES))
-    return _levels(model, windows, [dict(zip(SITES, each, strict=True)) for each in shares.tolist()], compute, progress)
+    return _find_values(
+        model, windows, [dict(zip(SITES, each, strict=True)) for each in shares.tolist()], compute, progress
+    )
 
 
 def allot(curves: torch.Tensor, weights: torch.Tensor, sparsity: float) -> torch.Tensor:
@@ -59,35 +61,35 @@ def allot(curves: torch.Tensor, weights: torch.Tensor, sparsity: float) -> torch
     return torch.bincount(owners[taken], minlength=len(curves)) / count
 
 
-def _levels(
+def _find_values(
     model: Any, windows: Sequence[torch.Tensor], shares: list[dict[str, float]], compute: Compute, progress: Progress
 ) -> Plan:
     """Each batch is held to the shares as it passes, so that a site sees the zeros of those before it."""
     family, texts, thresholds = family_of(model.config), batches(windows, BATCH_TOKENS), Thresholds()
     found: list[dict[str, list[float]]] = [{site: [] for site in SITES} for _ in shares]
 
-    def hold(levels: list[float], share: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        if len(levels) == done:  # the site's other readers share the first one's level
+    def hold(values: list[float], share: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        if len(values) == done:  # the site's other readers share the first one's threshold
             sizes = sorted_sizes(inputs[0].reshape(*ids.shape, -1)[:, 1:])
             if not sizes[-1].isfinite():
                 raise NotFinite("An activation on this text")
-            levels.append(sizes[int(share * len(sizes))].item() if share else 0.0)
-        return thresholds.zero(levels[-1], reader, inputs)
+            values.append(sizes[int(share * len(sizes))].item() if share else 0.0)
+        return thresholds.zero(values[-1], reader, inputs)
 
     with computing_on(model, compute), ExitStack() as hooks:
-        for block, wanted, levels in zip(family.blocks_of(model), shares, found, strict=True):
+        for block, wanted, values in zip(family.blocks_of(model), shares, found, strict=True):
             hooks.enter_context(block.register_forward_pre_hook(thresholds.note_positions, with_kwargs=True))
             for site in SITES:
                 for reader in family.readers(block, site):
-                    hooks.enter_context(reader.register_forward_pre_hook(partial(hold, levels[site], wanted[site])))
+                    hooks.enter_context(reader.register_forward_pre_hook(partial(hold, values[site], wanted[site])))
         for done, ids in enumerate(texts):
-            progress("Finding levels", done, len(texts))
+            progress("Finding thresholds", done, len(texts))
             model.base_model(input_ids=ids.to(compute.device), use_cache=False)
-    progress("Finding levels", len(texts), len(texts))
+    progress("Finding thresholds", len(texts), len(texts))
     parts = torch.tensor([ids.numel() / count_tokens(windows) for ids in texts])
     return Plan(
         tuple(
-            {site: Rule(THRESHOLD, float(torch.tensor(each) @ parts), True) for site, each in levels.items()}
-            for levels in found
+            {site: Rule(THRESHOLD, float(torch.tensor(each) @ parts), True) for site, each in values.items()}
+            for values in found
         )
     )

@@ -51,7 +51,7 @@ def check_calibration(tokens: int, job: str) -> None:
 class Corpus:
     def __init__(self, model: Metadata, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
         self._model, self._column = model, column
-        self.seq_len = window_length(model.shape.context, seq_len)
+        self.seq_len = window_length(model.config.context, seq_len)
         self.names, self._noted = list(names), defaultdict[str, set[str]](set)
         self.sources = {name: find_source(name) for name in names if name != SELF}
         for source in self.sources.values():
@@ -81,13 +81,13 @@ class Corpus:
                     random.Random(seed).shuffle(sources[-1])
         return sources
 
-    def streams(self, sources: list[list[Shard]], lanes: int = 1) -> list[TokenStream]:
-        """Each source, dealt into lanes. A lane has files of its own, or if there are too few, its part of one."""
-        streams, encoder = [], Encoder(self.tokenizer, self._model.shape.vocab)
-        for lane in range(lanes):
-            for shards in sources:
-                sharers = range(lane % len(shards), lanes, len(shards))
-                own, part = shards[lane % len(shards) :: lanes], (sharers.index(lane), len(sharers))
+    def streams(self, sources: list[list[Shard]], count: int = 1) -> list[TokenStream]:
+        """Deal each source into `count` data shards. Each has files of its own, or if they are few, a part of one."""
+        streams, encoder = [], Encoder(self.tokenizer, self._model.config.vocab)
+        for index in range(count):
+            for files in sources:
+                sharers = range(index % len(files), count, len(files))
+                own, part = files[index % len(files) :: count], (sharers.index(index), len(sharers))
                 streams.append(TokenStream(own, encoder, self._column, part, self._note))
         return streams
 

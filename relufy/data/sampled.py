@@ -47,7 +47,7 @@ class SampledText:
             raise UserError(
                 f"--data self samples from the original model. {error} Or give --data your own text."
             ) from error
-        self._length = min(SAMPLE_TOKENS, family_of(self._config).shape.context)
+        self._length = min(SAMPLE_TOKENS, family_of(self._config).config.context)
         self._chat = _ChatFrame.of(self._original, self._length)
 
     def key(self, compute: Compute) -> str:

@@ -30,7 +30,7 @@ class Decoder:
 
     def __init__(self, weights: Weights, cache: Cache, backend: Backend, first: Backend | None = None) -> None:
         self.weights, self.cache, self.backend, self.first = weights, cache, backend, first
-        self._shape, self._device = weights.manifest.shape, weights.device
+        self._config, self._device = weights.manifest.config, weights.device
         self._first_differs = bool(first) or weights.predicts
         self._stream = torch.cuda.Stream(self._device) if self._device.type == "cuda" else None
 
@@ -78,12 +78,12 @@ class Decoder:
         return self._logits_of(x)
 
     def _logits_of(self, x: torch.Tensor) -> torch.Tensor:
-        return capped(self.backend.logits(x), self._shape.logit_cap)
+        return capped(self.backend.logits(x), self._config.logit_cap)
 
     def _embedded(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         x = self.weights.embedding.rows(tokens)
-        if self._shape.embedding_scale != 1:
-            x *= self._shape.embedding_scale
+        if self._config.embedding_scale != 1:
+            x *= self._config.embedding_scale
         return x if self.weights.positions is None else x.add_(self.weights.positions.rows(positions))
 
     def _through_layers(
@@ -95,34 +95,34 @@ class Decoder:
         predicting: bool = False,
     ) -> torch.Tensor:
         """By default, all. `x` may be overwritten."""
-        shape = self._shape
-        for layer in layers or range(shape.layers):
+        config = self._config
+        for layer in layers or range(config.layers):
             weights = self.weights.layers[layer]
             predictors = weights.predictors if predicting else {}
             attend = self._attend_with_some if HEADS in predictors else backend.attention
             ahead = NEURONS in predictors and predictors[NEURONS].ahead
-            out, mask = self._target(x, spare=shape.parallel_residual or ahead), None
+            out, mask = self._target(x, spare=config.parallel_residual or ahead), None
             if ahead:
                 with self._predicting_meanwhile(layer, x) as mask:
                     attend(layer, x, out, positions)
             else:
                 attend(layer, x, out, positions)
-            if not shape.parallel_residual:
+            if not config.parallel_residual:
                 x = self._stream_after(x, out, weights.after_attention_norm)
                 out = self._target(x)
             if NEURONS in predictors and not ahead:
                 mask = backend.predict(layer, NEURONS, x)
-            backend.mlp(layer, x, out, range(shape.neurons), mask)
+            backend.mlp(layer, x, out, range(config.intermediate_size), mask)
             x = self._stream_after(x, out, weights.after_mlp_norm)
         return x
 
     def _target(self, x: torch.Tensor, spare: bool = False) -> torch.Tensor:
         """Return what a sublayer adds its output to: the stream, unless that output is normed first."""
-        return torch.zeros_like(x) if self._shape.output_norms else x.clone() if spare else x
+        return torch.zeros_like(x) if self._config.output_norms else x.clone() if spare else x
 
     def _stream_after(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> torch.Tensor:
-        out = normed(out, norm, self._shape)
-        return out.add_(x) if self._shape.output_norms else out
+        out = normed(out, norm, self._config)
+        return out.add_(x) if self._config.output_norms else out
 
     def _attend_with_some(self, layer: int, x: torch.Tensor, out: torch.Tensor, position: torch.Tensor) -> None:
         known = self.cache.known[layer]

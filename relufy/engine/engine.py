@@ -67,7 +67,7 @@ class Engine:
         if not isinstance(lazy, bool | str | None):
             raise UserError(f"lazy is {lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
         metadata = metadata_of(name)
-        schedule = Schedule.parse(None if lazy is True else lazy, metadata.shape.layers) if lazy else None
+        schedule = Schedule.parse(None if lazy is True else lazy, metadata.config.layers) if lazy else None
         if max_context is not None:
             check_integer("--max-context", max_context, 1)
         slots = metadata.slots(max_context)
@@ -117,7 +117,7 @@ class Engine:
     def _logits_after(self, ids: list[int], start: int) -> torch.Tensor:
         """From position `start` on. Unless that is 0, the ids up to it are a prompt, and only the rest are decoded."""
         with self._turns.turn(Text()):
-            decoder, logits = self._start(start + 1), torch.empty(len(ids) - start, self._manifest.shape.vocab)
+            decoder, logits = self._start(start + 1), torch.empty(len(ids) - start, self._manifest.config.vocab)
             decoder.cache.clear()
             logits[0] = decoder.prefill(ids[: start + 1]) if start else decoder.decode(ids[0], 0)
             for position in range(start + 1, len(ids)):
@@ -154,7 +154,7 @@ class Engine:
             shown = reprlib.repr(token_ids)
             raise UserError(f"The prompt is {shown}. Give a flat list of token ids, or to generate, a str.") from None
         check_fits(ids, self.max_context)
-        vocab = self._manifest.shape.vocab
+        vocab = self._manifest.config.vocab
         for token in ids:
             if not 0 <= token < vocab:
                 raise UserError(f"Token id {token} is outside the model's vocabulary of {vocab}.")

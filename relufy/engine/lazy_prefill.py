@@ -61,7 +61,7 @@ class LazyDecoder(Decoder):
             passed = (self._stages_passed > index).nonzero()[:, 0]
             scores = torch.zeros(len(self._waiting), device=self._device)
             # Layers that see the whole text are preferred.
-            scoring = sorted(stage, key=lambda layer: not 0 < self._shape.window(layer) <= position)[-SCORING_LAYERS:]
+            scoring = sorted(stage, key=lambda layer: not 0 < self._config.window(layer) <= position)[-SCORING_LAYERS:]
             for layer in stage:
                 if layer in scoring:
                     scores[passed] = scores[passed].maximum(self._attention_paid(layer, x, positions, passed))
@@ -73,8 +73,8 @@ class LazyDecoder(Decoder):
         """By the head that pays each slot most. It takes one row of the attention matrix."""
         keys = self.cache.keys[layer].index_select(1, slots).float()
         queries = self.backend.queries(layer, x, position).reshape(len(keys), -1, keys.shape[2])
-        scores = capped(queries @ keys.mT * self._shape.score_scale, self._shape.score_cap)
-        if window := self._shape.window(layer):
+        scores = capped(queries @ keys.mT * self._config.score_scale, self._config.score_cap)
+        if window := self._config.window(layer):
             scores.masked_fill_(slots <= position - window, -torch.inf)
         return scores.softmax(2).nan_to_num_().amax((0, 1))  # the window may have left the whole prompt behind
 

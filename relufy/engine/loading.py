@@ -49,7 +49,7 @@ class Loaded:
     def _warm_decoder(self, backend: str, dense: bool, autotune: bool) -> Decoder:
         weights, make = self.weights, partial(self._backend, backend, dense, autotune)
         with torch.inference_mode(False):  # scratch memory outlives whatever mode the caller is in
-            first = make(spared=True) if weights.manifest.history.plan.spares_first else None
+            first = make(spared=True) if weights.manifest.history.plan.dense_sink else None
             # A graph cannot wait for the CPU.
             kind = GraphDecoder if backend == "triton" and not self.cold else Decoder
             decoder = kind(weights, self.cache, make(spared=False), first)
@@ -106,6 +106,6 @@ def load(
 
 def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weights, Weights | None]:
     """The weights on `device` with each layer's first `hot` neurons, and the other neurons, if there are any."""
-    neurons = weights.manifest.shape.neurons
+    neurons = weights.manifest.config.intermediate_size
     cold = partition_of(weights, [range(count, neurons) for count in hot]) if min(hot) < neurons else None
     return moved(partition_of(weights, [range(count) for count in hot]), device), cold

@@ -47,7 +47,7 @@ def place(weights: Weights, budget: int, besides: int) -> Placement:
     served, every = sum(layer.firings[pick] for layer, pick in picks), sum(layer.firings[-1] for layer in layers)
     size = fixed + sum(int(layer.size[pick]) for layer, pick in picks)
     neurons = [int(layer.neurons[pick]) for layer, pick in picks]
-    return Placement(neurons, weights.manifest.shape.neurons, float(served / every), size)
+    return Placement(neurons, weights.manifest.config.intermediate_size, float(served / every), size)
 
 
 def solve(layers: Sequence[Choices], room: int) -> list[int]:

@@ -22,7 +22,7 @@ def bytes_per_token(weights: Weights, cache: Cache, ids: Sequence[int], decoded:
     attended = slot * (len(ids) - (decoded - 1) / 2)
     if dense or not any(weights.manifest.history.plan.layers):
         return attended + sum(matrix.weight.nbytes for matrix in weights.matrices())
-    spared = weights.manifest.history.plan.spares_first
+    spared = weights.manifest.history.plan.dense_sink
     counter = _Counter(weights, cache, len(ids) - decoded)
     Decoder(weights, cache, counter, ReferenceBackend(weights.without_thresholds(), cache) if spared else None).prefill(
         ids
@@ -73,7 +73,7 @@ class _Counter(ReferenceBackend):
         else:
             rows = int(self._chosen[self._counted].sum()) if is_gate else int(self._counted.sum()) * len(matrix.weight)
         if is_gate:
-            fired = ACTIVATIONS[self.weights.manifest.activation](y, layer.level) * self._chosen
+            fired = ACTIVATIONS[self.weights.manifest.activation](y, layer.threshold) * self._chosen
             self._live_neurons = int(fired[self._counted].count_nonzero())
         self.bytes += (
             rows * matrix.weight[0].nbytes * (self._heads_chosen if matrix is layer.qkv or matrix is layer.o else 1)

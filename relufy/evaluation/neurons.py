@@ -27,7 +27,7 @@ class NeuronWatcher:
     def __init__(self, model: Any) -> None:
         self._model, self._family = model, family_of(model.config)
         self.histograms: list[Histogram] = []
-        self._used = torch.zeros(self._family.shape.layers, self._family.shape.neurons, dtype=torch.float64)
+        self._used = torch.zeros(self._family.config.layers, self._family.config.intermediate_size, dtype=torch.float64)
 
     @contextmanager
     def watching(self) -> Iterator[None]:

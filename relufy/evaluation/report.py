@@ -61,7 +61,7 @@ def write_report(
         sites=SITES,
         by_layer=_by_layer(found["layers"]),
         histograms=[
-            (each, each.counts.tolist(), rules["down"].level if plan.stage else 0.0)
+            (each, each.counts.tolist(), rules["down"].threshold if plan.stage else 0.0)
             for each, rules in zip(neurons.histograms, plan.layers, strict=True)
         ],
         hot_and_cold=_hot_and_cold(served),

@@ -10,7 +10,7 @@ from relufy.formats.manifest import IN_OUT, Manifest
 from relufy.formats.packing import Packing
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
 from relufy.hardware import DTYPES
-from relufy.models.family import Shape
+from relufy.models.family import ModelConfig
 from relufy.models.plan import RELU, THRESHOLD
 from relufy.models.predictors import FIRING, NEURONS, Form
 
@@ -24,36 +24,36 @@ def layer_group(index: int) -> str:
 
 
 def group_names(manifest: Manifest) -> list[str]:
-    return [OUTER, *map(layer_group, range(manifest.shape.layers))]
+    return [OUTER, *map(layer_group, range(manifest.config.layers))]
 
 
-def layer_norms(shape: Shape) -> dict[str, int]:
+def layer_norms(config: ModelConfig) -> dict[str, int]:
     """The size of each norm that a layer has, by its name in `Family`, in `Layer` and in an export."""
-    sizes = {} if shape.post_norm else dict.fromkeys(("attention_norm", "mlp_norm"), shape.width)
-    if shape.post_norm or shape.output_norms:
-        sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), shape.width)
-    return sizes | (dict.fromkeys(("query_norm", "key_norm"), shape.head_size) if shape.head_norms else {})
+    sizes = {} if config.post_norm else dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size)
+    if config.post_norm or config.output_norms:
+        sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), config.hidden_size)
+    return sizes | (dict.fromkeys(("query_norm", "key_norm"), config.head_size) if config.head_norms else {})
 
 
 def assemble(
     manifest: Manifest, fetch: Callable[[str], Tensors], device: torch.device, predictors: bool = True
 ) -> Weights:
     """Gather the groups that `fetch` returns by name. On the CPU nothing is copied."""
-    shape = manifest.shape
+    config = manifest.config
     layers = [
-        _layer(manifest, index, _Group(layer_group(index), fetch, device), predictors) for index in range(shape.layers)
+        _layer(manifest, index, _Group(layer_group(index), fetch, device), predictors) for index in range(config.layers)
     ]
     outer = _Group(OUTER, fetch, device)
-    embedding = outer.matrix("embedding", shape.vocab, shape.width)
-    head = embedding if manifest.tied_head else outer.matrix("head", shape.vocab, shape.width)
-    positions = None if manifest.rope_frequencies else outer.matrix("positions", shape.context, shape.width)
-    final_norm = outer.norm("final_norm", shape.width, relu=False) if shape.final_norm else None
+    embedding = outer.matrix("embedding", config.vocab, config.hidden_size)
+    head = embedding if manifest.tied_head else outer.matrix("head", config.vocab, config.hidden_size)
+    positions = None if manifest.rope_frequencies else outer.matrix("positions", config.context, config.hidden_size)
+    final_norm = outer.norm("final_norm", config.hidden_size, relu=False) if config.final_norm else None
     return Weights(manifest, embedding, positions, layers, final_norm, head)
 
 
 def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) -> Layer:
-    shape, layouts, rules = manifest.shape, manifest.layouts[index], manifest.history.plan.layers[index]
-    thresholds = {site: rule.level for site, rule in rules.items() if rule.kind == THRESHOLD}
+    config, layouts, rules = manifest.config, manifest.layouts[index], manifest.history.plan.layers[index]
+    thresholds = {site: rule.threshold for site, rule in rules.items() if rule.kind == THRESHOLD}
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
         in_out = layouts[name] == IN_OUT
@@ -62,25 +62,25 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
         return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold)
 
     def predictor(kind: str, form: Form) -> Predictor:
-        norm, units = (mlp_norm, shape.neurons) if kind == NEURONS else (attention_norm, shape.kv_heads)
-        first = group.matrix(f"{kind}.first", form.rank, shape.width) if form.rank else None
-        last = group.matrix(f"{kind}.last", units, form.rank or shape.width)
+        norm, units = (mlp_norm, config.intermediate_size) if kind == NEURONS else (attention_norm, config.kv_heads)
+        first = group.matrix(f"{kind}.first", form.rank, config.hidden_size) if form.rank else None
+        last = group.matrix(f"{kind}.last", units, form.rank or config.hidden_size)
         return Predictor(norm, first, replace(last, bias=group.vector(f"{kind}.last.bias", units)), form.ahead)
 
     relu = {"attention_norm": rules.get("qkv") == RELU, "mlp_norm": rules.get("up") == RELU}
-    norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(shape).items()}
+    norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config).items()}
     attention_norm, mlp_norm = norms.pop("attention_norm", None), norms.pop("mlp_norm", None)
     return Layer(
         attention_norm=attention_norm,
-        qkv=matrix("qkv", shape.width, (shape.heads + 2 * shape.kv_heads) * shape.head_size),
-        o=matrix("o", shape.heads * shape.head_size, shape.width),
+        qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
+        o=matrix("o", config.heads * config.head_size, config.hidden_size),
         mlp_norm=mlp_norm,
-        gate=matrix("gate", shape.width, shape.neurons),
-        up=matrix("up", shape.width, shape.neurons) if "up" in layouts else None,
-        down=matrix("down", shape.neurons, shape.width),
-        level=rules["down"].level if manifest.history.plan.stage else 0.0,
+        gate=matrix("gate", config.hidden_size, config.intermediate_size),
+        up=matrix("up", config.hidden_size, config.intermediate_size) if "up" in layouts else None,
+        down=matrix("down", config.intermediate_size, config.hidden_size),
+        threshold=rules["down"].threshold if manifest.history.plan.stage else 0.0,
         predictors={kind: predictor(kind, form) for kind, form in manifest.forms(index).items() if predictors},
-        firing=group.vector(FIRING, shape.neurons) if manifest.predictors else None,
+        firing=group.vector(FIRING, config.intermediate_size) if manifest.predictors else None,
         **norms,
     )
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from relufy.errors import UserError, check_version
-from relufy.models.family import Shape
+from relufy.models.family import ModelConfig
 from relufy.models.history import History
 from relufy.models.location import read_json_object
 from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
@@ -17,6 +17,7 @@ FORMAT_VERSION = 6
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
+_STORED_KEYS = {"hidden_size": "width", "intermediate_size": "neurons"}
 
 
 def layouts_for(rules: dict[str, Rule], gated: bool, predicted: Collection[str] = ()) -> dict[str, str]:
@@ -33,7 +34,7 @@ def layouts_for(rules: dict[str, Rule], gated: bool, predicted: Collection[str] 
 
 @dataclass(frozen=True)
 class Manifest:
-    shape: Shape
+    config: ModelConfig
     history: History
     activation: str
     layouts: list[dict[str, str]]  # per layer, for each matrix that the layer has
@@ -55,7 +56,9 @@ class Manifest:
         return self.predictors[layer] if self.predictors else {}
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self), "history": self.history.to_json()}
+        stored = asdict(self) | {"history": self.history.to_json()}
+        shape = {_STORED_KEYS.get(name, name): value for name, value in stored.pop("config").items()}
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, "shape": shape} | stored
 
     @staticmethod
     def read(path: Path) -> "Manifest":
@@ -63,12 +66,13 @@ class Manifest:
         if stored.pop("format", None) != FORMAT:
             raise UserError(f"{path} is not the manifest of a relufy export.")
         check_version(version := stored.pop("format_version", None), FORMAT_VERSION, path)
+        names = {key: name for name, key in _STORED_KEYS.items()}
         try:
-            shape = Shape(**stored.pop("shape"))
-            shape = replace(shape, windows=tuple(shape.windows))
+            config = ModelConfig(**{names.get(key, key): value for key, value in stored.pop("shape").items()})
+            config = replace(config, windows=tuple(config.windows))
             forms = stored.get("predictors", [])
             stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
-            manifest = Manifest(shape, History.from_json(stored.pop("history"), shape.layers, path), **stored)
+            manifest = Manifest(config, History.from_json(stored.pop("history"), config.layers, path), **stored)
             if not manifest._consistent() or (version > 2 and not manifest.checksums.keys()):
                 raise TypeError("its values do not fit together")
         except (LookupError, TypeError, AttributeError) as error:
@@ -77,21 +81,29 @@ class Manifest:
 
     def _consistent(self) -> bool:
         """Kernels do not check bounds, so whatever sizes their loops is checked here."""
-        shape, plan = self.shape, self.history.plan
-        sizes = (shape.layers, shape.width, shape.neurons, shape.heads, shape.kv_heads, shape.head_size, shape.context)
+        config, plan = self.config, self.history.plan
+        sizes = (
+            config.layers,
+            config.hidden_size,
+            config.intermediate_size,
+            config.heads,
+            config.kv_heads,
+            config.head_size,
+            config.context,
+        )
         forms = [each for layer in self.predictors for each in layer.items()]
         gated = "up" in self.layouts[0]
         return (
-            all(isinstance(size, int) and size > 0 for size in (*sizes, shape.vocab, self.usable_ids))
-            and shape.heads % shape.kv_heads == 0
-            and 2 * len(self.rope_frequencies) <= shape.head_size
+            all(isinstance(size, int) and size > 0 for size in (*sizes, config.vocab, self.usable_ids))
+            and config.heads % config.kv_heads == 0
+            and 2 * len(self.rope_frequencies) <= config.head_size
             and len(self.window_rope_frequencies) in (0, len(self.rope_frequencies))
-            and len(shape.windows) in (0, shape.layers)
-            and all(isinstance(window, int) and window >= 0 for window in shape.windows)
+            and len(config.windows) in (0, config.layers)
+            and all(isinstance(window, int) and window >= 0 for window in config.windows)
             and self.activation in ACTIVATIONS
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
-            and len(self.predictors) in (0, shape.layers if plan.stage else 0)
-            and all(kind in (NEURONS, HEADS) and form.rank in range(shape.width + 1) for kind, form in forms)
+            and len(self.predictors) in (0, config.layers if plan.stage else 0)
+            and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
             and self.layouts
             == [layouts_for(rules, gated, self.forms(index)) for index, rules in enumerate(plan.layers)]
         )

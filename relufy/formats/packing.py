@@ -1,8 +1,8 @@
-"""The packed format of low-bit matrices: a weight is its code's level times its scales.
+"""The packed format of low-bit matrices: a weight is its codebook entry times its scales.
 
 A row is one run of bytes, so a skipped row takes its scales with it. It starts with an fp16 scale for each group of 32
-columns, or with one for all, and goes on with the groups' codes. An 8-bit code is its own level. A shorter one indexes
-a table. Its group is four words of eight codes, and column c is code c // 4 of word c % 4: one shift then lines a
+columns, or with one for all, and goes on with the groups' codes. An 8-bit code is its own value. A shorter one indexes
+a codebook. Its group is four words of eight codes, and column c is code c // 4 of word c % 4: one shift then lines a
 register up in order.
 """
 
@@ -33,13 +33,13 @@ class Packing:
     """How to read a uint8 tensor of packed rows."""
 
     columns: int
-    levels: torch.Tensor | None = None  # 4, 8 or 16, in int8
+    codebook: torch.Tensor | None = None  # 4, 8 or 16, in int8
     grouped: bool = True  # each group has a scale
     column_scales: torch.Tensor | None = None  # in fp32; they multiply the rows'
 
     @property
     def bits(self) -> int:
-        return 8 if self.levels is None else len(self.levels).bit_length() - 1
+        return 8 if self.codebook is None else len(self.codebook).bit_length() - 1
 
     @property
     def header_bytes(self) -> int:
@@ -54,7 +54,7 @@ class Packing:
         if not scales.half().isfinite().all():
             raise NotFinite("The scale of a packed matrix")
         body = codes.view(torch.uint8)
-        if self.levels is not None:
+        if self.codebook is not None:
             words = (codes.unflatten(2, (8, 4)).int() << self._shifts(codes.device)).sum(2, dtype=torch.int32)
             body = words[..., None].view(torch.uint8)[..., : self.bits]
         return self._joined(scales.half().contiguous().view(torch.uint8), body)
@@ -71,11 +71,11 @@ class Packing:
         start, stop, _ = columns.indices(self.columns)
         groups = slice(start // GROUP, count_groups(stop))
         body = self._codes(rows)[:, groups]
-        if self.levels is None:
+        if self.codebook is None:
             levels = body.view(torch.int8)
         else:
             words = functional.pad(body.unflatten(2, (4, -1)), (0, 4 - self.bits)).view(torch.int32).mT
-            levels = self.levels[(words >> self._shifts(rows.device)).flatten(2) & len(self.levels) - 1]
+            levels = self.codebook[(words >> self._shifts(rows.device)).flatten(2) & len(self.codebook) - 1]
         weights = (levels * self._scales(rows, groups)[..., None].float()).flatten(1)[:, : stop - start]
         return weights if self.column_scales is None else weights * self.column_scales[start:stop]
 

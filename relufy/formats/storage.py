@@ -74,13 +74,13 @@ def metadata_of(name: str) -> Metadata:
     if is_export(name):
         manifest = Manifest.read(Path(name) / MANIFEST)
         size = sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
-        return Metadata(name, manifest.shape, manifest.history, _stored_dtype(Path(name)), size)
+        return Metadata(name, manifest.config, manifest.history, _stored_dtype(Path(name)), size)
 
     from relufy.models.checkpoint import load_config
 
     config = load_config(name)
     dtype = config.dtype or torch.float32
-    return Metadata(name, family_of(config).shape, history_of(config), dtype, count_weights(config) * dtype.itemsize)
+    return Metadata(name, family_of(config).config, history_of(config), dtype, count_weights(config) * dtype.itemsize)
 
 
 def _stored_dtype(folder: Path) -> torch.dtype:

@@ -27,7 +27,7 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-# The others' tables change with the length of the text. So does longrope's, but not within `Shape.context`.
+# The others' tables change with the length of the text. So does longrope's, but not within `ModelConfig.context`.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn", "longrope"}
 log = logging.getLogger(__name__)
 
@@ -44,22 +44,22 @@ def check_runnable(config: Any) -> None:
             f"The runtime does not implement {', '.join(settings)}, which {config.name_or_path} uses. "
             "relufy.load_model can still run it through transformers."
         )
-    if family.shape.context < config.max_position_embeddings:
-        log.warning(f"The runtime has only longrope's short table, so the context is {family.shape.context:,} tokens.")
+    if family.config.context < config.max_position_embeddings:
+        log.warning(f"The runtime has only longrope's short table, so the context is {family.config.context:,} tokens.")
 
 
 def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] = ()) -> Manifest:
     family, history = family_of(model.config), history_of(model.config)
-    windowed = [bool(family.shape.window(layer)) for layer in range(family.shape.layers)]
+    windowed = [bool(family.config.window(layer)) for layer in range(family.config.layers)]
     frequencies, scale = _rope(model, family, all(windowed))
     window_frequencies, window_scale = (
         _rope(model, family, True) if family.rope_by_window and any(windowed) else ([], 1.0)
     )
     forms = [layer.forms for layer in predictors]
-    kinds = zip(history.plan.layers, forms or [{}] * family.shape.layers, strict=True)
-    usable_ids = family.shape.vocab if tokenizer is None else min(count_ids(tokenizer), family.shape.vocab)
+    kinds = zip(history.plan.layers, forms or [{}] * family.config.layers, strict=True)
+    usable_ids = family.config.vocab if tokenizer is None else min(count_ids(tokenizer), family.config.vocab)
     return Manifest(
-        shape=family.shape,
+        config=family.config,
         history=history,
         activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
         layouts=[layouts_for(rules, bool(family.up), predicted) for rules, predicted in kinds],
@@ -84,7 +84,7 @@ def group_tensors(
     if group == OUTER:
         tensors = _outer_tensors(model, family, manifest.tied_head)
     else:
-        index = [layer_group(index) for index in range(family.shape.layers)].index(group)
+        index = [layer_group(index) for index in range(family.config.layers)].index(group)
         order = predictors[index].order if predictors else None
         tensors = _layer_tensors(family.blocks_of(model)[index], family, manifest.layouts[index], order)
         for name, tensor in predictors[index].tensors.items() if predictors else ():
@@ -138,7 +138,7 @@ def _outer_tensors(model: Any, family: Family, tied_head: bool) -> dict[str, Any
 
 
 def _layer_tensors(block: Any, family: Family, layouts: dict[str, str], neurons: torch.Tensor | None) -> dict[str, Any]:
-    tensors = _norm_tensors(block, family, layer_norms(family.shape))
+    tensors = _norm_tensors(block, family, layer_norms(family.config))
     for name, layout in layouts.items():
         weight, bias = family.stacked(projections_of(block, family, name))
         order = {"qkv": _queries_first(family) if family.qkv_by_group else None, "o": None}.get(name, neurons)
@@ -161,6 +161,8 @@ def _norm_tensors(owner: Any, family: Family, names: Iterable[str]) -> dict[str,
 
 
 def _queries_first(family: Family) -> torch.Tensor:
-    shape = family.shape
-    rows = torch.arange((shape.heads + 2 * shape.kv_heads) * shape.head_size).view(shape.kv_heads, -1, shape.head_size)
+    config = family.config
+    rows = torch.arange((config.heads + 2 * config.kv_heads) * config.head_size).view(
+        config.kv_heads, -1, config.head_size
+    )
     return torch.cat([rows[:, :-2].flatten(), rows[:, -2].flatten(), rows[:, -1].flatten()])

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from relufy.formats.manifest import Manifest
 from relufy.formats.packing import Packing
-from relufy.models.family import Shape
+from relufy.models.family import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,8 @@ class Matrix:
         return self.packing.columns if self.packing else self.weight.shape[1]
 
     @property
-    def levels(self) -> torch.Tensor | None:
-        return self.packing.levels if self.packing else None
+    def codebook(self) -> torch.Tensor | None:
+        return self.packing.codebook if self.packing else None
 
     @property
     def column_scales(self) -> torch.Tensor | None:
@@ -44,13 +44,13 @@ class Norm:
     relu: bool
 
 
-def normed(x: torch.Tensor, norm: Norm | None, shape: Shape) -> torch.Tensor:
+def normed(x: torch.Tensor, norm: Norm | None, config: ModelConfig) -> torch.Tensor:
     if norm is None:
         return x
-    if shape.rms_norm:
-        y = functional.rms_norm(x, norm.weight.shape, norm.weight, shape.norm_eps)
+    if config.rms_norm:
+        y = functional.rms_norm(x, norm.weight.shape, norm.weight, config.norm_eps)
     else:
-        y = functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, shape.norm_eps)
+        y = functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, config.norm_eps)
     return y.relu_() if norm.relu else y
 
 
@@ -76,7 +76,7 @@ class Layer:
     gate: Matrix
     up: Matrix | None
     down: Matrix
-    level: float = 0.0  # of a shifted ReLU or a FATReLU
+    threshold: float = 0.0  # of a shifted ReLU or a FATReLU
     predictors: dict[str, Predictor] = field(default_factory=dict)  # by kind
     firing: torch.Tensor | None = None  # the share of tokens on which each neuron fired, which descends
     query_norm: Norm | None = None

@@ -13,14 +13,16 @@ class Cache:
     """A token's slot is its position. Each layer records which of its slots are filled, and attends to those alone."""
 
     def __init__(self, manifest: Manifest, slots: int, dtype: torch.dtype, device: torch.device) -> None:
-        shape = manifest.shape
+        config = manifest.config
         self.slots = slots
         # Left unwritten, so that on the CPU only the slots in use take memory.
-        self.keys = torch.empty(shape.layers, shape.kv_heads, slots, shape.head_size, dtype=dtype, device=device)
+        self.keys = torch.empty(config.layers, config.kv_heads, slots, config.head_size, dtype=dtype, device=device)
         self.values = torch.empty_like(self.keys)
-        self.filled = torch.zeros(shape.layers, slots, dtype=torch.bool, device=device)
-        self.recent = torch.empty(shape.layers, RECENT, shape.width, device=device)  # by position, in a ring
-        self.known = torch.zeros(shape.layers, shape.kv_heads, dtype=torch.int64, device=device)  # up to which position
+        self.filled = torch.zeros(config.layers, slots, dtype=torch.bool, device=device)
+        self.recent = torch.empty(config.layers, RECENT, config.hidden_size, device=device)  # by position, in a ring
+        self.known = torch.zeros(
+            config.layers, config.kv_heads, dtype=torch.int64, device=device
+        )  # up to which position
 
         def table(frequencies: list[float], scale: float) -> tuple[torch.Tensor, torch.Tensor]:
             angles = torch.arange(slots, device=device)[:, None] * torch.tensor(frequencies, device=device)
@@ -29,7 +31,7 @@ class Cache:
         whole = windowed = table(manifest.rope_frequencies, manifest.rope_scale)
         if manifest.window_rope_frequencies:
             windowed = table(manifest.window_rope_frequencies, manifest.window_rope_scale)
-        self.rotary = [windowed if shape.window(layer) else whole for layer in range(shape.layers)]  # cosines, sines
+        self.rotary = [windowed if config.window(layer) else whole for layer in range(config.layers)]  # cosines, sines
 
     def rotated(self, layer: int, heads: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """Of [heads, tokens, head size]."""

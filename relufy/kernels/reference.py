@@ -49,7 +49,7 @@ def unpack_in_torch(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
 class ReferenceBackend:
     def __init__(self, weights: Weights, cache: Cache, unpack: Unpack = unpack_in_torch) -> None:
         self._unpack = unpack
-        self.weights, self.cache, self.shape = weights, cache, weights.manifest.shape
+        self.weights, self.cache, self.config = weights, cache, weights.manifest.config
         native = multiplies_natively(cache.keys.device, cache.keys.dtype)
         self.dtype = cache.keys.dtype if native else torch.float32
 
@@ -62,19 +62,19 @@ class ReferenceBackend:
         groups: torch.Tensor | None = None,
     ) -> None:
         """Skipped heads get their keys and values at once, which comes to the same as later."""
-        weights, shape, cache = self.weights.layers[layer], self.shape, self.cache
-        heads = self._project(normed(x, weights.attention_norm, shape), weights.qkv)
-        heads = heads.unflatten(1, (-1, shape.head_size)).transpose(0, 1)
-        queries, keys, values = heads.split([shape.heads, shape.kv_heads, shape.kv_heads])
-        keys = cache.rotated(layer, normed(keys, weights.key_norm, shape), positions)
+        weights, config, cache = self.weights.layers[layer], self.config, self.cache
+        heads = self._project(normed(x, weights.attention_norm, config), weights.qkv)
+        heads = heads.unflatten(1, (-1, config.head_size)).transpose(0, 1)
+        queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads])
+        keys = cache.rotated(layer, normed(keys, weights.key_norm, config), positions)
         cache.keys[layer][:, positions] = keys.to(cache.keys.dtype)
         cache.values[layer][:, positions] = values.to(cache.keys.dtype)
         cache.filled[layer, positions] = True
         mixed = self._attend(
-            layer, cache.rotated(layer, normed(queries, weights.query_norm, shape), positions), positions
+            layer, cache.rotated(layer, normed(queries, weights.query_norm, config), positions), positions
         )
         if groups is not None:
-            mixed = mixed * groups.repeat_interleave(shape.heads // shape.kv_heads)[:, None, None]
+            mixed = mixed * groups.repeat_interleave(config.heads // config.kv_heads)[:, None, None]
         out += self._project(mixed.transpose(0, 1).flatten(1), weights.o)
 
     def mlp(
@@ -83,8 +83,8 @@ class ReferenceBackend:
         if not neurons:
             return
         weights, span = self.weights.layers[layer], slice(neurons.start, neurons.stop)
-        inputs, activation = normed(x, weights.mlp_norm, self.shape), self.weights.manifest.activation
-        hidden = ACTIVATIONS[activation](self._project_some(inputs, weights.gate, span), weights.level)
+        inputs, activation = normed(x, weights.mlp_norm, self.config), self.weights.manifest.activation
+        hidden = ACTIVATIONS[activation](self._project_some(inputs, weights.gate, span), weights.threshold)
         if weights.up is not None:
             up = self._project_some(inputs, weights.up, span)
             hidden *= up.relu_() if activation == DRELU else up
@@ -95,20 +95,20 @@ class ReferenceBackend:
 
     def queries(self, layer: int, x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         weights = self.weights.layers[layer]
-        qkv = self._project(normed(x, weights.attention_norm, self.shape), weights.qkv)[0]
+        qkv = self._project(normed(x, weights.attention_norm, self.config), weights.qkv)[0]
         return self.queries_in(layer, qkv, position)
 
     def queries_in(self, layer: int, qkv: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        queries = qkv.view(-1, 1, self.shape.head_size)[: self.shape.heads]
-        queries = normed(queries, self.weights.layers[layer].query_norm, self.shape)
+        queries = qkv.view(-1, 1, self.config.head_size)[: self.config.heads]
+        queries = normed(queries, self.weights.layers[layer].query_norm, self.config)
         return self.cache.rotated(layer, queries, position)[:, 0]
 
     def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
         predictor = self.weights.layers[layer].predictors[kind]
-        return reduce(self._project, predictor.matrices(), normed(x, predictor.norm, self.shape)) > 0
+        return reduce(self._project, predictor.matrices(), normed(x, predictor.norm, self.config)) > 0
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        return self._project(normed(x[-1:], self.weights.final_norm, self.shape), self.weights.head)[0]
+        return self._project(normed(x[-1:], self.weights.final_norm, self.config), self.weights.head)[0]
 
     def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         x = x.to(self.dtype)
@@ -120,23 +120,23 @@ class ReferenceBackend:
 
     def _attend(self, layer: int, queries: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         """From and to [heads, tokens, head size]."""
-        shape, cache = self.shape, self.cache
-        slots, window = cache.filled[layer].nonzero()[:, 0], shape.window(layer) or cache.slots
+        config, cache = self.config, self.cache
+        slots, window = cache.filled[layer].nonzero()[:, 0], config.window(layer) or cache.slots
         slots = slots[slots > positions[0] - window]
         seen = (slots <= positions[:, None]) & (slots > positions[:, None] - window)
         keys, values = (each[layer][:, slots].to(self.dtype) for each in (cache.keys, cache.values))
-        if shape.score_cap:
-            scores = queries.unflatten(0, (shape.kv_heads, -1)) @ keys[:, None].float().mT
-            scores.mul_(shape.score_scale / shape.score_cap).tanh_().mul_(shape.score_cap)
+        if config.score_cap:
+            scores = queries.unflatten(0, (config.kv_heads, -1)) @ keys[:, None].float().mT
+            scores.mul_(config.score_scale / config.score_cap).tanh_().mul_(config.score_cap)
             scores = scores.masked_fill_(~seen, -torch.inf).softmax(-1)
             return (scores.to(self.dtype) @ values[:, None]).flatten(0, 1)
-        attend = partial(functional.scaled_dot_product_attention, scale=shape.score_scale)
+        attend = partial(functional.scaled_dot_product_attention, scale=config.score_scale)
         if not queries.is_cuda:
             return attend(queries[None].to(self.dtype), keys[None], values[None], seen, enable_gqa=True)[0]
         # CUDA's flash kernel takes no mask, and its memory-efficient one no grouped queries. Given both, torch holds
         # all the scores three times over. So the heads of a group go in as further tokens of one head.
-        folded = queries.to(self.dtype).reshape(1, shape.kv_heads, -1, shape.head_size)
-        mixed = attend(folded, keys[None], values[None], seen.repeat(shape.heads // shape.kv_heads, 1))
+        folded = queries.to(self.dtype).reshape(1, config.kv_heads, -1, config.head_size)
+        mixed = attend(folded, keys[None], values[None], seen.repeat(config.heads // config.kv_heads, 1))
         return mixed.reshape(queries.shape)
 
     def _project_some(self, x: torch.Tensor, matrix: Matrix, outputs: slice) -> torch.Tensor:

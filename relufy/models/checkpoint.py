@@ -63,16 +63,16 @@ def load_config(name: str) -> Any:
             config = AutoConfig.for_model("llama", **as_llama(stored, name))
         else:
             config = AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
-        config.name_or_path, shape = name, family_of(config).shape
+        config.name_or_path, sizes = name, family_of(config).config
     except UserError:
         raise
     except Exception as error:  # validation errors share no narrower base
         raise UserError(f"transformers cannot read {path}: {' '.join(str(error).split())}") from error
-    for size in ("width", "neurons", "heads", "kv_heads", "head_size", "vocab", "context"):
-        check_integer(f"The size '{size}' in {path}", getattr(shape, size), 1)
-    if (pad := getattr(config, "pad_token_id", None)) and pad >= shape.vocab:
+    for size in ("hidden_size", "intermediate_size", "heads", "kv_heads", "head_size", "vocab", "context"):
+        check_integer(f"The size '{size}' in {path}", getattr(sizes, size), 1)
+    if (pad := getattr(config, "pad_token_id", None)) and pad >= sizes.vocab:
         raise UserError(
-            f"{path} has pad_token_id {pad}, past the model's {shape.vocab} embeddings. Resize them, or set it to null."
+            f"{path} has pad_token_id {pad}, past the model's {sizes.vocab} embeddings. Resize them, or set it to null."
         )
     vars(config).pop("auto_map", None)  # it names remote code, which relufy neither runs nor copies
     if (activation := history_of(config).activation) not in ACT2FN:
@@ -122,7 +122,7 @@ def _load_weights(name: str, folder: str, config: Any, dtype: str | torch.dtype)
             config=config,
             dtype=dtype,
             # torch's fused attention has no cap.
-            attn_implementation="eager" if family_of(config).shape.score_cap else None,
+            attn_implementation="eager" if family_of(config).config.score_cap else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )

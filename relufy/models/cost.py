@@ -10,18 +10,18 @@ from relufy.models.plan import Plan
 
 def site_weights(family: Family) -> dict[str, int]:
     """How many weights of one block read each site."""
-    shape = family.shape
+    config = family.config
     return {
-        "qkv": shape.width * (shape.heads + 2 * shape.kv_heads) * shape.head_size,
-        "o": shape.width * shape.heads * shape.head_size,
-        "up": shape.width * shape.neurons * (2 if family.up else 1),
-        "down": shape.width * shape.neurons,
+        "qkv": config.hidden_size * (config.heads + 2 * config.kv_heads) * config.head_size,
+        "o": config.hidden_size * config.heads * config.head_size,
+        "up": config.hidden_size * config.intermediate_size * (2 if family.up else 1),
+        "down": config.hidden_size * config.intermediate_size,
     }
 
 
 def multiply_adds(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
     """With the weights of the blocks and the head. At batch 1, each is also one weight read."""
-    total, weights = float(family.shape.vocab * family.shape.width), site_weights(family)
+    total, weights = float(family.config.vocab * family.config.hidden_size), site_weights(family)
     for rules, shares in zip(plan.layers, zeros, strict=True):
         live = {site: 1 - shares[site] if site in rules else 1 for site in SITES}
         if family.up and plan.stage:  # gate first: the second matrix is read by live neuron, whatever its inputs
@@ -33,11 +33,11 @@ def multiply_adds(family: Family, plan: Plan, zeros: Sequence[dict[str, float]])
 def blocks_skipped(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
     """The share of the blocks' weights that a token leaves unread."""
     saved = dense_multiply_adds(family) - multiply_adds(family, plan, zeros)
-    return saved / (family.shape.layers * sum(site_weights(family).values()))
+    return saved / (family.config.layers * sum(site_weights(family).values()))
 
 
 def dense_multiply_adds(family: Family) -> float:
-    layers = family.shape.layers
+    layers = family.config.layers
     return multiply_adds(family, Plan.for_stage(0, layers), [{}] * layers)
 
 
@@ -45,5 +45,5 @@ def count_weights(config: Any) -> int:
     """In the model's matrices, which leaves out only norms and biases."""
     family = family_of(config)
     tied = config.tie_word_embeddings and not family.project_in
-    lookups = (0 if tied else family.shape.vocab) + (family.shape.context if family.positions else 0)
-    return round(dense_multiply_adds(family)) + lookups * family.shape.width
+    lookups = (0 if tied else family.config.vocab) + (family.config.context if family.positions else 0)
+    return round(dense_multiply_adds(family)) + lookups * family.config.hidden_size

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from relufy.models.family import Family, Shape
+from relufy.models.family import Family, ModelConfig
 
 
-def _shape(config: Any, **particular: Any) -> Shape:
+def _model_config(config: Any, **particular: Any) -> ModelConfig:
     common = {
         "layers": config.num_hidden_layers,
-        "width": config.hidden_size,
+        "hidden_size": config.hidden_size,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_attention_heads,
         "head_size": config.hidden_size // config.num_attention_heads,
@@ -20,7 +20,7 @@ def _shape(config: Any, **particular: Any) -> Shape:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this length, transformers swaps the table under all the text
         common["context"] = min(common["context"], rope["original_max_position_embeddings"])
-    return Shape(**(common | particular))
+    return ModelConfig(**(common | particular))
 
 
 def _windows(config: Any) -> tuple[int, ...]:
@@ -29,9 +29,9 @@ def _windows(config: Any) -> tuple[int, ...]:
 
 def _llama_like(config: Any, **flags: Any) -> Family:
     return Family(
-        shape=_shape(
+        config=_model_config(
             config,
-            neurons=config.intermediate_size,
+            intermediate_size=config.intermediate_size,
             kv_heads=config.num_key_value_heads,
             head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
             norm_eps=config.rms_norm_eps,
@@ -127,9 +127,9 @@ def _falcon(config: Any) -> Family:
     else:
         norms = "input_layernorm", "input_layernorm"
     return Family(
-        shape=_shape(
+        config=_model_config(
             config,
-            neurons=config.ffn_hidden_size,
+            intermediate_size=config.ffn_hidden_size,
             kv_heads=config.num_kv_heads if new or not config.multi_query else 1,
             norm_eps=config.layer_norm_epsilon,
             parallel_residual=config.parallel_attn,
@@ -155,7 +155,9 @@ def _opt(config: Any) -> Family:
     before, projected = config.do_layer_norm_before, config.word_embed_proj_dim != config.hidden_size
     final_norm = before and not config._remove_final_layer_norm
     return Family(
-        shape=_shape(config, neurons=config.ffn_dim, norm_eps=1e-5, post_norm=not before, final_norm=final_norm),
+        config=_model_config(
+            config, intermediate_size=config.ffn_dim, norm_eps=1e-5, post_norm=not before, final_norm=final_norm
+        ),
         activation_key="activation_function",
         blocks="decoder.layers",
         final_norm="decoder.final_layer_norm" if final_norm else None,
@@ -179,9 +181,9 @@ def _opt(config: Any) -> Family:
 
 def _gpt_neox(config: Any) -> Family:
     return Family(
-        shape=_shape(
+        config=_model_config(
             config,
-            neurons=config.intermediate_size,
+            intermediate_size=config.intermediate_size,
             norm_eps=config.layer_norm_eps,
             parallel_residual=config.use_parallel_residual,
         ),
@@ -202,7 +204,9 @@ def _gpt_neox(config: Any) -> Family:
 
 def _gpt2(config: Any) -> Family:
     return Family(
-        shape=_shape(config, neurons=config.n_inner or 4 * config.n_embd, norm_eps=config.layer_norm_epsilon),
+        config=_model_config(
+            config, intermediate_size=config.n_inner or 4 * config.n_embd, norm_eps=config.layer_norm_epsilon
+        ),
         activation_key="activation_function",
         blocks="h",
         final_norm="ln_f",

@@ -10,12 +10,12 @@ SITES = ("qkv", "o", "up", "down")
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelConfig:
     """The sizes and flags of the runtime's one block."""
 
     layers: int
-    width: int
-    neurons: int
+    hidden_size: int
+    intermediate_size: int
     heads: int
     kv_heads: int
     head_size: int
@@ -46,7 +46,7 @@ class Shape:
 class Family:
     """One model's entry. Modules are named by their path in transformers."""
 
-    shape: Shape
+    config: ModelConfig
     activation_key: str
     # From the base model.
     blocks: str
@@ -67,7 +67,7 @@ class Family:
     fused_gate_up: str | None = None  # one projection in transformers, which fused.py parts into `gate` and `up`
     query_norm: str | None = None
     key_norm: str | None = None
-    after_attention_norm: str | None = None  # see `Shape.post_norm` and `Shape.output_norms`
+    after_attention_norm: str | None = None  # see `ModelConfig.post_norm` and `ModelConfig.output_norms`
     after_mlp_norm: str | None = None
 
     position_offset: int = 0
@@ -97,7 +97,7 @@ class Family:
     def output_gains(self, block: nn.Module, site: str) -> torch.Tensor | None:
         """Those of the norm that the output of `o` or `down` passes on its way to the stream, if there is one."""
         path = {"o": self.after_attention_norm, "down": self.after_mlp_norm}[site]
-        return self.gains(block.get_submodule(path)) if path and self.shape.output_norms else None
+        return self.gains(block.get_submodule(path)) if path and self.config.output_norms else None
 
     def head_of(self, model: Any) -> nn.Module:
         """From the last block's output to the logits, before their cap."""

@@ -86,7 +86,7 @@ def history_of(config: Any) -> History:
     family, name = family_of(config), config.name_or_path
     activation = getattr(config, family.activation_key)
     if hasattr(config, "relufy"):
-        history = History.from_json(config.relufy, family.shape.layers, name)
+        history = History.from_json(config.relufy, family.config.layers, name)
         original = history.original or address_of(name)  # A public ReLU model is its own original.
         return replace(history, original=original, activation=history.activation or activation)
-    return History(Plan.for_stage(int(activation == "relu"), family.shape.layers), address_of(name), activation)
+    return History(Plan.for_stage(int(activation == "relu"), family.config.layers), address_of(name), activation)

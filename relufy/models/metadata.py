@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from relufy.errors import UserError
-from relufy.models.family import Shape
+from relufy.models.family import ModelConfig
 from relufy.models.history import History
 
 DEFAULT_CONTEXT = 4096
@@ -14,14 +14,14 @@ DEFAULT_CONTEXT = 4096
 @dataclass(frozen=True)
 class Metadata:
     name: str
-    shape: Shape
+    config: ModelConfig
     history: History
     dtype: torch.dtype
     weight_bytes: int
 
     def slots(self, max_context: int | None) -> int:
         """How many tokens the cache will hold."""
-        most = self.shape.context
+        most = self.config.context
         if max_context is not None and not 0 < max_context <= most:
             raise UserError(f"--max-context is {max_context}, and the model's context is {most}. Give 1 to {most}.")
         return max_context or min(most, DEFAULT_CONTEXT)

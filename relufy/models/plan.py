@@ -8,7 +8,7 @@ from relufy.errors import UserError
 from relufy.models.family import SITES
 
 SHIFTED, FAT, DRELU, THRESHOLD = "shifted-relu", "fatrelu", "drelu", "threshold"
-LEVELLED = (SHIFTED, FAT, THRESHOLD)
+WITH_THRESHOLD = (SHIFTED, FAT, THRESHOLD)
 
 
 @dataclass(frozen=True)
@@ -16,26 +16,30 @@ class Rule:
     """One way to make zeros.
 
     relu          max(x, 0). At `down` it takes the place of the MLP's activation; at `qkv` and `up` it follows the norm
-    shifted-relu  max(x - level, 0), in place of the activation
-    fatrelu       x where x >= level, in place of the activation
+    shifted-relu  max(x - threshold, 0), in place of the activation
+    fatrelu       x where x >= threshold, in place of the activation
     drelu         ReLU in place of the activation, and on the output of `up` too
-    threshold     the site's input where its size is at least the level. The activation stays
+    threshold     the site's input where its size is at least that. The activation stays
 
-    A threshold that `spares_first` leaves a text's first token whole. Every later token attends to it, and a few huge
-    values set its norms' scale, so that all its others would fall under any level.
+    With `dense_sink`, a threshold leaves a text's first token dense. That token is an attention sink, and a few huge
+    values set its norms' scale, so that all its others would fall under any threshold.
     """
 
     kind: str
-    level: float = 0.0
-    spares_first: bool = False
+    threshold: float = 0.0
+    dense_sink: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"kind": self.kind} | ({"level": self.level} if self.kind in LEVELLED else {})
-        return stored | ({"spares_first": True} if self.spares_first and self.kind == THRESHOLD else {})
+        stored = {"kind": self.kind} | ({"level": self.threshold} if self.kind in WITH_THRESHOLD else {})
+        return stored | ({"spares_first": True} if self.dense_sink and self.kind == THRESHOLD else {})
+
+    @staticmethod
+    def from_json(stored: Any) -> "Rule":
+        return Rule(stored["kind"], stored.get("level", 0.0), stored.get("spares_first", False))
 
     @property
     def sound(self) -> bool:
-        return math.isfinite(self.level) and (self.kind == SHIFTED or self.level >= 0)
+        return math.isfinite(self.threshold) and (self.kind == SHIFTED or self.threshold >= 0)
 
 
 RELU = Rule("relu")
@@ -43,7 +47,7 @@ RELU = Rule("relu")
 
 @dataclass(frozen=True)
 class Plan:
-    """All layers have the same kinds of rule, each at its own level."""
+    """All layers have the same kinds of rule, each at its own threshold."""
 
     layers: tuple[dict[str, Rule], ...]
 
@@ -64,18 +68,18 @@ class Plan:
         return 0 if self.kind in (None, THRESHOLD) else 2 if "qkv" in self.layers[0] else 1
 
     @property
-    def spares_first(self) -> bool:
-        return any(rule.spares_first for rules in self.layers for rule in rules.values())
+    def dense_sink(self) -> bool:
+        return any(rule.dense_sink for rules in self.layers for rule in rules.values())
 
     def to_json(self) -> list[dict[str, Any]]:
         return [{site: rule.to_json() for site, rule in rules.items()} for rules in self.layers]
 
     @staticmethod
     def from_json(stored: Any, layers: int) -> "Plan":
-        plan = Plan(tuple({site: Rule(**rule) for site, rule in dict(rules).items()} for rules in stored))
+        plan = Plan(tuple({site: Rule.from_json(rule) for site, rule in dict(rules).items()} for rules in stored))
         kinds = [{site: rule.kind for site, rule in rules.items()} for rules in plan.layers]
-        every, spares = [rule for rules in plan.layers for rule in rules.values()], plan.spares_first
-        sound = plan.to_json() == stored and all(rule.sound and rule.spares_first == spares for rule in every)
+        every, dense_sink = [rule for rules in plan.layers for rule in rules.values()], plan.dense_sink
+        sound = plan.to_json() == stored and all(rule.sound and rule.dense_sink == dense_sink for rule in every)
         if not sound or len(kinds) != layers or not any(kinds == [known] * layers for known in _KNOWN):
             raise UserError(f"The model's plan is not one that this relufy knows for {layers} layers. Upgrade relufy.")
         return plan

@@ -36,16 +36,16 @@ class LayerPredictors:
 
     tensors: dict[str, torch.Tensor]  # FIRING, the share of tokens on which each neuron fired, and the predictors'
     forms: dict[str, Form]
-    spared: dict[str, float]  # by kind, how many weights a token no longer reads, less the overhead
+    skipped: dict[str, float]  # by kind, how many weights a token no longer reads, less the overhead
 
     def size(self, kind: str) -> int:
         return sum(tensor.nbytes for name, tensor in self.tensors.items() if name.startswith(f"{kind}."))
 
     def paying(self, weight_bytes: float) -> "LayerPredictors":
         """Without those that cost more than they save, where a weight takes that many bytes."""
-        kinds = [kind for kind in self.forms if self.spared[kind] * weight_bytes > self.size(kind)]
+        kinds = [kind for kind in self.forms if self.skipped[kind] * weight_bytes > self.size(kind)]
         tensors = {name: tensor for name, tensor in self.tensors.items() if name.split(".")[0] in (FIRING, *kinds)}
-        return LayerPredictors(tensors, {kind: self.forms[kind] for kind in kinds}, self.spared)
+        return LayerPredictors(tensors, {kind: self.forms[kind] for kind in kinds}, self.skipped)
 
     @property
     def order(self) -> torch.Tensor:
@@ -56,7 +56,7 @@ class LayerPredictors:
 def save_predictors(folder: Path, model: Any, layers: list[LayerPredictors]) -> None:
     tensors = {f"{index}.{name}": each for index, layer in enumerate(layers) for name, each in layer.tensors.items()}
     described = [
-        {kind: asdict(form) | {"spared": layer.spared[kind]} for kind, form in layer.forms.items()} for layer in layers
+        {kind: asdict(form) | {"spared": layer.skipped[kind]} for kind, form in layer.forms.items()} for layer in layers
     ]
     notes = {"format_version": FORMAT_VERSION, "weights": _weights_checksum(model), "layers": described}
     notes["checksum"] = _checksum(described, tensors)

@@ -13,14 +13,14 @@ from relufy.models.family import Family
 from relufy.models.plan import DRELU, FAT, RELU, SHIFTED, THRESHOLD, Plan, Rule
 
 
-class LevelledRelu(nn.Module):
+class ThresholdedRelu(nn.Module):
     def __init__(self, rule: Rule) -> None:
         super().__init__()
         self.rule = rule
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        level = self.rule.level
-        return (x - level).relu() if self.rule.kind == SHIFTED else x.masked_fill(x < level, 0)
+        threshold = self.rule.threshold
+        return (x - threshold).relu() if self.rule.kind == SHIFTED else x.masked_fill(x < threshold, 0)
 
 
 class Thresholds:
@@ -33,31 +33,31 @@ class Thresholds:
     def note_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._later[get_ident()] = self._later[None] = kwargs["position_ids"].expand(args[0].shape[:2]) > 0
 
-    def zero(self, level: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    def zero(self, threshold: float, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         (x,) = inputs
         if (later := self._later.get(get_ident(), self._later.get(None))) is None:
-            return x.masked_fill(x.abs() < level, 0)
-        return x.masked_fill((x.abs() < level) & later.reshape(*x.shape[:-1], 1), 0)
+            return x.masked_fill(x.abs() < threshold, 0)
+        return x.masked_fill((x.abs() < threshold) & later.reshape(*x.shape[:-1], 1), 0)
 
 
 def apply_plan(model: Any, plan: Plan) -> None:
     family = family_of(model.config)
     for block, rules in zip(family.blocks_of(model), plan.layers, strict=True):
         apply_rules(family, block, rules)
-    if plan.spares_first:
+    if plan.dense_sink:
         model.base_model.register_forward_pre_hook(_positions_from_mask, with_kwargs=True)
 
 
 def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> None:
     thresholds = Thresholds()
-    if any(rule.spares_first for rule in rules.values()):
+    if any(rule.dense_sink for rule in rules.values()):
         block.register_forward_pre_hook(thresholds.note_positions, with_kwargs=True)
     for site, rule in rules.items():
         if rule.kind == THRESHOLD:
             for reader in family.readers(block, site):
-                reader.register_forward_pre_hook(partial(thresholds.zero, rule.level))
+                reader.register_forward_pre_hook(partial(thresholds.zero, rule.threshold))
         elif site == "down":
-            block.set_submodule(family.activation, LevelledRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
+            block.set_submodule(family.activation, ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
             if rule.kind == DRELU:
                 family.readers(block, "up")[1].register_forward_hook(_relu_after)
     # A set, since Falcon-7B feeds both sites from one norm.

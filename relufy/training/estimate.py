@@ -18,7 +18,7 @@ def estimate(
 ) -> dict[str, int]:
     """Memory is for each process, and leaves out the libraries' own. `shards` is the number of processes under FSDP."""
     family, stored_dtype = family_of(config), config.dtype or torch.float32
-    shape, blank = family.shape, copy.deepcopy(config)
+    sizes, blank = family.config, copy.deepcopy(config)
     setattr(blank, family.activation_key, "relu")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(blank)
@@ -26,12 +26,12 @@ def estimate(
     parameters, block = model.num_parameters(), family.blocks_of(model)[0]
     readers = [reader for site in settings.sites for reader in family.readers(block, site)]
     if settings.lora:
-        trainable = shape.layers * settings.lora_rank * sum(sum(family.matrix(reader).shape) for reader in readers)
+        trainable = sizes.layers * settings.lora_rank * sum(sum(family.matrix(reader).shape) for reader in readers)
     elif settings.train == "all":
         trainable = parameters
     else:
         modules = [block] if settings.train == "blocks" else readers
-        trainable = shape.layers * sum(weight.numel() for module in modules for weight in module.parameters())
+        trainable = sizes.layers * sum(weight.numel() for module in modules for weight in module.parameters())
     frozen = parameters if settings.lora else parameters - trainable
     frozen_size = stored_dtype.itemsize if stored_dtype == compute_dtype else 4
     weights = frozen * frozen_size
@@ -40,9 +40,9 @@ def estimate(
         weights += parameters * compute_dtype.itemsize
     weights //= shards
     in_block = sum(weight.numel() for weight in block.parameters())
-    outside = parameters - shape.layers * in_block  # the embeddings and the head
+    outside = parameters - sizes.layers * in_block  # the embeddings and the head
     learning_outside = outside if settings.train == "all" and not settings.lora else 0
-    learning_in_block = (trainable - learning_outside) // shape.layers
+    learning_in_block = (trainable - learning_outside) // sizes.layers
     if shards > 1:
         # FSDP gathers the block in use and the next, and what lies outside the blocks. Their gradients are whole too.
         weights += 2 * in_block * compute_dtype.itemsize + learning_in_block * (4 + compute_dtype.itemsize)
@@ -51,21 +51,21 @@ def estimate(
     if compute_dtype != torch.float32:
         # Autocast copies each fp32 weight that it multiplies by. It caches the copies of those that learn, and
         # autograd keeps the others' until their block's backward pass. FSDP gathers copies instead.
-        casts = shape.vocab * shape.width if learning_outside or frozen_size == 4 else 0
+        casts = sizes.vocab * sizes.hidden_size if learning_outside or frozen_size == 4 else 0
         if shards == 1 or clustered:
             frozen_in_block = in_block if settings.lora else in_block - learning_in_block
-            held_blocks = 1 if settings.gradient_checkpointing else shape.layers
-            casts += shape.layers * learning_in_block + (held_blocks * frozen_in_block if frozen_size == 4 else 0)
+            held_blocks = 1 if settings.gradient_checkpointing else sizes.layers
+            casts += sizes.layers * learning_in_block + (held_blocks * frozen_in_block if frozen_size == 4 else 0)
         weights += casts * compute_dtype.itemsize
 
     batch = settings.step_tokens(seq_len)
     steps = math.ceil(settings.tokens / batch)
     tokens = min(batch, max(seq_len, settings.micro_batch_tokens))
     # About what autograd keeps of one block for one token.
-    each = (10 * shape.width + (3 if family.up else 1) * shape.neurons) * compute_dtype.itemsize
-    kept = each + 4 * shape.layers * shape.width if settings.gradient_checkpointing else shape.layers * each
-    kept += 12 * shape.layers * shape.width if settings.match else 0
-    logits = 3 * 4 * min(tokens, CHUNK_TOKENS) * shape.vocab
+    each = (10 * sizes.hidden_size + (3 if family.up else 1) * sizes.intermediate_size) * compute_dtype.itemsize
+    kept = each + 4 * sizes.layers * sizes.hidden_size if settings.gradient_checkpointing else sizes.layers * each
+    kept += 12 * sizes.layers * sizes.hidden_size if settings.match else 0
+    logits = 3 * 4 * min(tokens, CHUNK_TOKENS) * sizes.vocab
 
     checkpoint = parameters * stored_dtype.itemsize
     saves = min((steps - 1) // settings.save_every, settings.keep + 1)  # the oldest goes once the newest is whole

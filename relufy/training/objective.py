@@ -48,7 +48,9 @@ class Objective(nn.Module):
         states = model.base_model(input_ids=ids, use_cache=False)[0]
         for hook in hooks:
             hook.remove()
-        return Head(states[:, :-1].flatten(0, 1), model.get_output_embeddings().weight, family.shape.logit_cap), outputs
+        return Head(
+            states[:, :-1].flatten(0, 1), model.get_output_embeddings().weight, family.config.logit_cap
+        ), outputs
 
     def _note_density(self, activation: nn.Module, inputs: object, output: torch.Tensor) -> None:
         found = density(output)  # also when gradient checkpointing repeats the block, which must do the same work

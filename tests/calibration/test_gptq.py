@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import relufy
 import tiny
 from relufy.calibration import gptq, hessians
-from relufy.calibration.codebook import LEVELS
+from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.gptq import Gptq, to_int8
 from relufy.formats.packing import Packing
 from relufy.hardware import Compute
@@ -21,7 +21,7 @@ def rounded(weights, sums, in_out):
     """[in, out] weights after a trip through 4 bits, in either layout, and their scales."""
     matrix = weights if in_out else weights.T
     stored = Gptq(sums, 1000).to_int4(matrix, in_out)
-    found = Packing(matrix.shape[1], LEVELS).unpack(stored)
+    found = Packing(matrix.shape[1], CODEBOOK).unpack(stored)
     scales = stored.view(torch.float16).float().repeat_interleave(32, 1)[:, : matrix.shape[1]]
     return (found, scales) if in_out else (found.T, scales.T)
 
@@ -44,7 +44,7 @@ def test_without_any_text_int4_takes_the_nearest_level(inputs, outputs, in_out, 
     torch.manual_seed(inputs)
     weights = size * torch.randn(inputs, outputs)
     found, scales = rounded(weights, torch.zeros(inputs, inputs), in_out)
-    least = (weights[..., None] - scales[..., None] * LEVELS).abs().amin(-1)
+    least = (weights[..., None] - scales[..., None] * CODEBOOK).abs().amin(-1)
     torch.testing.assert_close((found - weights).abs(), least, rtol=0, atol=1e-5 * size)
     assert (found - weights).norm() <= 0.1 * weights.norm()
 
@@ -62,7 +62,7 @@ def test_errors_are_passed_on_as_in_the_gptq_paper(monkeypatch, in_out):
         sums + (1.05 * (sums.diagonal() + 3 * 50 / 1000 * sums.diagonal().median()) - sums.diagonal()).diag()
     ).double()
     while len(left):
-        options = scales[left[0], :, None].double() * LEVELS
+        options = scales[left[0], :, None].double() * CODEBOOK
         nearest = options.gather(1, (options - wanted[left[0], :, None]).abs().argmin(1, keepdim=True))[:, 0]
         torch.testing.assert_close(found[left[0]].double(), nearest)
         inverse = damped[left][:, left].inverse()

@@ -118,17 +118,17 @@ class Together:
 
 
 @settings(max_examples=30)
-@given(lanes=st.integers(1, 9), count=st.integers(1, 3), length=st.integers(2, 60), batch=st.integers(100, 900))
-def test_lanes_hold_each_document_once_and_batches_ignore_the_number_of_processes(
-    checkpoint, folder, lanes, count, length, batch
+@given(shards=st.integers(1, 9), count=st.integers(1, 3), length=st.integers(2, 60), batch=st.integers(100, 900))
+def test_data_shards_hold_each_document_once_and_batches_ignore_the_number_of_processes(
+    checkpoint, folder, shards, count, length, batch
 ):
     corpus = Corpus(metadata_of(str(checkpoint())), [str(folder)], None, length)
     sources = [source.shards for source in corpus.sources.values()]
-    documents = "".join(PLAIN.decode(stream.window(10**6)) for stream in corpus.streams(sources, lanes))
+    documents = "".join(PLAIN.decode(stream.window(10**6)) for stream in corpus.streams(sources, shards))
     assert sorted(documents.split("</s>")[:-1]) == sorted(TEXTS)
 
     def read(readers=None):
-        windows, found = Windows(corpus.streams(sources, lanes), length, readers), []
+        windows, found = Windows(corpus.streams(sources, shards), length, readers), []
         while (share := windows.take_share(batch))[1]:
             found.append(as_lists(share[0]))
         return found, windows.state()

@@ -52,7 +52,7 @@ def model(request, cli, checkpoint, predicted, text_file, tmp_path_factory):
 
 def logits(weights, hot, backend, count):
     device = tiny.TRITON_DEVICE if backend == "triton" else CPU
-    neurons = weights.manifest.shape.neurons
+    neurons = weights.manifest.config.intermediate_size
     first, cold = split(weights, [min(each, neurons) for each in hot], device)
     decoder = Loaded(first, Cache(weights.manifest, 16, torch.float32, device), cold).decoder(backend)
     found = [decoder.prefill(IDS[:10]).cpu().clone()]

@@ -137,7 +137,7 @@ def test_heads_that_are_never_predicted_catch_up_before_their_inputs_are_lost(pr
     layer = next(layer for layer in weights.layers if HEADS in layer.predictors)
     heads = layer.predictors[HEADS]
     layer.predictors[HEADS] = replace(heads, last=replace(heads.last, bias=heads.last.bias - 1e9))
-    alone = replace(weights.manifest, shape=replace(weights.manifest.shape, layers=1))
+    alone = replace(weights.manifest, config=replace(weights.manifest.config, layers=1))
     weights, caches = replace(weights, manifest=alone, layers=[layer]), []
     for name in (backend, "reference"):
         caches.append(cache := Cache(alone, 32, torch.float32, weights.device))

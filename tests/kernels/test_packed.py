@@ -36,7 +36,7 @@ def matrices(draw, bits=(2, 3, 4, 8), tallest=40, grouped=(True, False)):
 
 
 def arguments(stored, packing):
-    return stored.numpy(), packing.columns, np.empty(0, np.int8) if packing.bits == 8 else packing.levels.numpy()
+    return stored.numpy(), packing.columns, np.empty(0, np.int8) if packing.bits == 8 else packing.codebook.numpy()
 
 
 def test_a_row_has_the_bytes_that_the_format_describes():

@@ -96,7 +96,7 @@ def test_drelu_counts_the_rows_of_up_that_its_gate_lets_through(cli, checkpoint,
     assert found["dense_multiply_adds"] - found["multiply_adds"] == pytest.approx(skipped, abs=1)
 
 
-def test_stage_2_keeps_the_models_rule_and_its_levels(cli, checkpoint, text_file, tmp_path):
+def test_stage_2_keeps_the_models_rule_and_its_thresholds(cli, checkpoint, text_file, tmp_path):
     source = checkpoint("llama", 1, activation="fatrelu")
     cli("convert", source, "--out", tmp_path, "--stage", 2, "--data", text_file, "--tokens", 512)
     assert plan_of(tmp_path) == [rules | {"qkv": {"kind": "relu"}, "up": {"kind": "relu"}} for rules in plan_of(source)]

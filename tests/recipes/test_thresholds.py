@@ -1,4 +1,4 @@
-"""How thresholds are shared out, and the first token, which they spare."""
+"""How thresholds are shared out, and the first token, which they leave dense."""
 
 import itertools
 import json
@@ -79,7 +79,7 @@ def test_no_other_shares_skip_as_much_for_less(slopes, sparsity):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_only_the_first_token_is_spared_with_a_cache_and_with_padding(checkpoint, family):
+def test_only_the_first_token_stays_dense_with_a_cache_and_with_padding(checkpoint, family):
     model, original = (
         relufy.load_model(checkpoint(family, 1, activation="threshold")),
         relufy.load_model(checkpoint(family)),
@@ -102,7 +102,7 @@ def test_a_prompt_of_any_length_gives_the_models_logits(checkpoint, length):
     tiny.assert_near(relufy.Engine.load(path, device="cpu")._decoder.prefill(IDS[:length]), expected)
 
 
-def test_a_plan_that_spares_the_first_token_at_only_some_sites_is_refused(cli, checkpoint, tmp_path):
+def test_a_plan_with_a_dense_sink_at_only_some_sites_is_refused(cli, checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("llama", 1, activation="threshold"), tmp_path / "in")
     config = json.loads((folder / "config.json").read_text())
     del config["relufy"]["plan"][1]["o"]["spares_first"]

@@ -43,7 +43,7 @@ class Sample:
     """A row for each token."""
 
     inputs: torch.Tensor
-    values: torch.Tensor  # what a predictor estimates: a gate above its level, or the root of a group's worth
+    values: torch.Tensor  # what a predictor estimates: a gate above its threshold, or the root of a group's worth
     worth: torch.Tensor
 
 
@@ -107,7 +107,7 @@ def gather(
     (hidden, by_layer), plan = enter(model, windows, compute.device), history_of(model.config).plan
     for block, rules, batches in zip(family.blocks_of(model), plan.layers, by_layer, strict=True):
         with visiting(block, compute.device):
-            watcher = _Watcher(family, block, rules["down"].level, heads, ahead)
+            watcher = _Watcher(family, block, rules["down"].threshold, heads, ahead)
             for batch in batches:
                 hidden[batch.rows] = watcher.through(batch, hidden[batch.rows], roles[batch.rows], compute)
         if not hidden.isfinite().all():
@@ -128,8 +128,8 @@ def _deal(windows: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Te
 
 
 class _Watcher:
-    def __init__(self, family: Family, block: nn.Module, level: float, heads: bool, ahead: bool) -> None:
-        self._family, self._block, self._level, self._ahead = family, block, level, ahead
+    def __init__(self, family: Family, block: nn.Module, threshold: float, heads: bool, ahead: bool) -> None:
+        self._family, self._block, self._threshold, self._ahead = family, block, threshold, ahead
         gate, o, down = (family.matrix(family.readers(block, site)[0]) for site in ("up", "o", "down"))
         o, down = (
             matrix if (gains := family.output_gains(block, site)) is None else matrix * gains[:, None]
@@ -138,8 +138,8 @@ class _Watcher:
         self.kinds, self.live = {NEURONS: Evidence(gate, exact=not ahead)}, {site: gate.new_zeros(()) for site in SITES}
         self._down_sizes = down.square().sum(0)
         if heads:
-            self.kinds[HEADS] = Evidence(gate.new_zeros(family.shape.kv_heads, family.shape.width), exact=False)
-            groups = o.T.unflatten(0, (family.shape.kv_heads, -1))
+            self.kinds[HEADS] = Evidence(gate.new_zeros(family.config.kv_heads, family.config.hidden_size), exact=False)
+            groups = o.T.unflatten(0, (family.config.kv_heads, -1))
             self._overlaps = groups @ groups.mT  # with these, a group's share of `o` is sized without being made
 
     def through(self, batch: Batch, hidden: torch.Tensor, roles: torch.Tensor, compute: Compute) -> torch.Tensor:
@@ -150,7 +150,7 @@ class _Watcher:
         per_stream, roles = 1 / after.square().sum(1, keepdim=True).clamp(min=1e-12), roles.to(after.device)
         inputs = self._family.norm(self._block, "up")(hidden.to(after.device)) if self._ahead else seen["up"]
         worth = seen["down"].square().mul_(self._down_sizes).mul_(per_stream * seen.get("down scale", 1))
-        self.kinds[NEURONS].add(Sample(inputs, seen["gate"] - self._level, worth), roles, compute)
+        self.kinds[NEURONS].add(Sample(inputs, seen["gate"] - self._threshold, worth), roles, compute)
         if HEADS in self.kinds:
             mixed = seen["o"].unflatten(1, (len(self._overlaps), -1)).transpose(0, 1)
             worth = (mixed @ self._overlaps * mixed).sum(2).T.relu() * per_stream * seen.get("o scale", 1)
@@ -166,9 +166,9 @@ class _Watcher:
             seen[site] = inputs[0].flatten(0, -2).float()
             if site == "up":
                 seen["gate"] = output.flatten(0, -2).float()
-            elif site != "qkv" and self._family.shape.output_norms:
+            elif site != "qkv" and self._family.config.output_norms:
                 squares = output.flatten(0, -2).float().square().mean(1, keepdim=True)
-                seen[f"{site} scale"] = 1 / (squares + self._family.shape.norm_eps)
+                seen[f"{site} scale"] = 1 / (squares + self._family.config.norm_eps)
 
         with ExitStack() as hooks:
             for site in SITES:

@@ -6,7 +6,7 @@ from functools import reduce
 
 import torch
 
-from relufy.calibration.codebook import LEVELS
+from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.gptq import Gptq, to_int8
 from relufy.calibration.gram import damped_root
 from relufy.calibration.predictors.cutoffs import Verdict, find_biases, judge
@@ -42,8 +42,8 @@ class _Candidate:
         tensors = {f"{kind}.last.bias": biases.cpu()}
         for name, (rows, packing) in self.matrices.items():
             tensors[f"{kind}.{name}"] = rows
-            if packing.levels is not None:
-                tensors[f"{kind}.{name}.levels"] = packing.levels.clone()
+            if packing.codebook is not None:
+                tensors[f"{kind}.{name}.levels"] = packing.codebook.clone()
         return tensors
 
 
@@ -58,14 +58,14 @@ def fit_layer(family: Family, layer: LayerEvidence, aim: Aim) -> tuple[LayerPred
         for candidate in _candidates(kind, evidence):
             estimates = candidate.estimates(tune.inputs)
             biases = find_biases(estimates, tune, evidence.importance(), aim.recall)
-            spared = _weights_spared(family, kind, layer, judge(estimates > -biases, tune))
-            if spared * aim.weight_bytes <= most:  # those to come are coarser, so they would spare less still
+            skipped = _weights_skipped(family, kind, layer, judge(estimates > -biases, tune))
+            if skipped * aim.weight_bytes <= most:  # those to come are coarser, so they would skip less still
                 break
-            saving = spared * aim.weight_bytes - sum(each.nbytes for each in candidate.tensors(kind, biases).values())
+            saving = skipped * aim.weight_bytes - sum(each.nbytes for each in candidate.tensors(kind, biases).values())
             if saving > most:
-                best, most = (candidate, biases, spared), saving
+                best, most = (candidate, biases, skipped), saving
         if best:
-            candidate, biases, found.spared[kind] = best
+            candidate, biases, found.skipped[kind] = best
             found.forms[kind] = Form(candidate.rank, aim.ahead and kind == NEURONS)
             found.tensors.update(candidate.tensors(kind, biases))
             verdicts[kind] = judge(candidate.estimates(held_out.inputs) > -biases, held_out)
@@ -94,17 +94,17 @@ def _candidates(kind: str, evidence: Evidence) -> Iterator[_Candidate]:
         yield _Candidate(0, {"last": (to_int8(matrix.cpu()), Packing(width))})
         return
     rounded = Gptq(evidence.scatter, evidence.tokens).to_int4(matrix.cpu(), in_out=False)
-    yield _Candidate(0, {"last": (rounded, Packing(width, LEVELS))})
+    yield _Candidate(0, {"last": (rounded, Packing(width, CODEBOOK))})
     first, last = (each.cpu() for each in factors(evidence))
     ranks = {min(width, count_groups(round(share * width)) * GROUP) for share in RANK_SHARES}
     for rank in sorted(ranks, reverse=True):
         rounded = Gptq(torch.eye(rank), evidence.tokens).to_int4(last[:, :rank], in_out=False)
         yield _Candidate(
-            rank, {"first": (to_int8(first[:rank]), Packing(width)), "last": (rounded, Packing(rank, LEVELS))}
+            rank, {"first": (to_int8(first[:rank]), Packing(width)), "last": (rounded, Packing(rank, CODEBOOK))}
         )
 
 
-def _weights_spared(family: Family, kind: str, layer: LayerEvidence, verdict: Verdict) -> float:
+def _weights_skipped(family: Family, kind: str, layer: LayerEvidence, verdict: Verdict) -> float:
     """A predicted matrix is stored by output, so at stage 2 it no longer skips its zero inputs."""
     weights = site_weights(family)
     if kind == HEADS:

@@ -26,11 +26,13 @@ def fit_predictor(
     family: Family, norm: Any, evidence: Evidence, recall: float
 ) -> tuple[torch.Tensor, torch.Tensor, Verdict]:
     """fc1, fc2, and how they do on held-out tokens."""
-    shape, tune, held_out = family.shape, evidence.sample(TUNE), evidence.sample(HELD_OUT)
-    rank = max(1, int(SIZE * sum(site_weights(family).values()) / (2 * (shape.width + shape.neurons))))
+    config, tune, held_out = family.config, evidence.sample(TUNE), evidence.sample(HELD_OUT)
+    rank = max(
+        1, int(SIZE * sum(site_weights(family).values()) / (2 * (config.hidden_size + config.intermediate_size)))
+    )
     first, last = factors(evidence)
     first, last = torch.cat([first[:rank], -first[:rank]]), torch.cat([last[:, :rank], -last[:, :rank]], dim=1)
-    shift = 0 if shape.rms_norm else norm.bias.data.to(first)
+    shift = 0 if config.rms_norm else norm.bias.data.to(first)
     hidden = ((tune.inputs - shift) @ first.T).relu()
 
     ridge, ones = Ridge(2 * rank, 1, first.device), hidden.new_ones(len(hidden), 1)
@@ -43,4 +45,4 @@ def fit_predictor(
     verdict = judge(((held_out.inputs - shift) @ first.T).relu() @ last.T >= 0, held_out)
 
     first = first * norm.weight.data.to(first) / HEADROOM
-    return (first if shape.rms_norm else first - first.mean(1, keepdim=True)).cpu(), last.cpu(), verdict
+    return (first if config.rms_norm else first - first.mean(1, keepdim=True)).cpu(), last.cpu(), verdict

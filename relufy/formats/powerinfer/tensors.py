@@ -8,7 +8,7 @@ from torch.nn import functional
 from relufy.errors import UserError
 from relufy.formats.assembly import Tensors
 from relufy.models.families import family_of
-from relufy.models.family import SITES, Family, Shape
+from relufy.models.family import SITES, Family, ModelConfig
 from relufy.models.history import history_of
 from relufy.models.plan import DRELU
 
@@ -31,21 +31,21 @@ _NAMES = {
 def architecture_of(config: Any) -> str:
     """Refuses, by name, whatever PowerInfer would compute wrongly."""
     family, plan = family_of(config), history_of(config).plan
-    shape, name = family.shape, family.powerinfer
+    config, name = family.config, family.powerinfer
     faults = {
-        f"the {config.model_type} family": not name and not any(shape.windows),
-        "sliding windows": any(shape.windows),
-        "post-norm, or no final norm": not shape.final_norm,
+        f"the {config.model_type} family": not name and not any(config.windows),
+        "sliding windows": any(config.windows),
+        "post-norm, or no final norm": not config.final_norm,
         "word_embed_proj_dim": bool(family.project_in),
         "a model without ReLU": not plan.stage,
         "stage 2": plan.stage == 2,
         str(plan.kind): plan.kind not in (None, "relu", DRELU),
         **{f"rope_type={rope}": rope != "default" for rope in family.rope_types(config)},
-        "heads that do not add up to the width": shape.heads * shape.head_size != shape.width,
-        "a width that is not a multiple of 8": shape.width % 8 != 0,
-        "parallel_attn=false": name == "falcon" and not shape.parallel_residual,
+        "heads that do not add up to the width": config.heads * config.head_size != config.hidden_size,
+        "a width that is not a multiple of 8": config.hidden_size % 8 != 0,
+        "parallel_attn=false": name == "falcon" and not config.parallel_residual,
         "a head apart from the embeddings": name == "opt" and not config.tie_word_embeddings,
-        "a context past 2,048": name == "opt" and shape.context + family.position_offset > OPT_POSITIONS,
+        "a context past 2,048": name == "opt" and config.context + family.position_offset > OPT_POSITIONS,
     }
     _refuse(config.name_or_path, [fault for fault, present in faults.items() if present])
     return "bamboo" if plan.kind == DRELU else str(name)
@@ -62,7 +62,7 @@ def check_biases(model: Any, architecture: str) -> None:
 def outer_tensors(tensors: Tensors, family: Family) -> Tensors:
     """From the runtime's."""
     if family.positions:
-        rows = family.position_offset, OPT_POSITIONS - family.position_offset - family.shape.context
+        rows = family.position_offset, OPT_POSITIONS - family.position_offset - family.config.context
         tensors = tensors | {"positions": functional.pad(tensors["positions"], (0, 0, *rows))}
     else:
         tensors = {"head": tensors["embedding"]} | tensors
@@ -71,19 +71,19 @@ def outer_tensors(tensors: Tensors, family: Family) -> Tensors:
 
 def layer_tensors(tensors: Tensors, family: Family) -> Tensors:
     """From the runtime's at stage 1, where only `down` is [in, out]."""
-    shape, names, tensors = family.shape, _NAMES | ({} if family.up else {"gate": "ffn_up"}), dict(tensors)
+    config, names, tensors = family.config, _NAMES | ({} if family.up else {"gate": "ffn_up"}), dict(tensors)
     if family.powerinfer == "falcon":  # its first norm feeds the MLP, and attention too unless there is a second
         return _renamed(tensors, names | {"mlp_norm": "attn_norm", "attention_norm": "attn_norm_2"})
-    sizes = [count * shape.head_size for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+    sizes = [count * config.head_size for count in (config.heads, config.kv_heads, config.kv_heads)]
     for suffix in [suffix for suffix in ("", ".bias") if f"qkv{suffix}" in tensors]:
         for name, part in zip("qkv", tensors.pop(f"qkv{suffix}").split(sizes), strict=True):
-            tensors[f"attn_{name}{suffix}"] = _pairs_adjacent(part, shape) if family.rotary and name != "v" else part
+            tensors[f"attn_{name}{suffix}"] = _pairs_adjacent(part, config) if family.rotary and name != "v" else part
     return _renamed(tensors, names)
 
 
-def _pairs_adjacent(rows: torch.Tensor, shape: Shape) -> torch.Tensor:
+def _pairs_adjacent(rows: torch.Tensor, config: ModelConfig) -> torch.Tensor:
     """Its Llama rotates neighbouring channels, where transformers pairs the two halves of a head."""
-    return rows.unflatten(0, (-1, 2, shape.head_size // 2)).transpose(1, 2).flatten(0, 2)
+    return rows.unflatten(0, (-1, 2, config.head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _renamed(tensors: Tensors, names: dict[str, str]) -> Tensors:

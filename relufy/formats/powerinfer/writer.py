@@ -16,19 +16,19 @@ MAGIC = b"PWRI"  # llama.cpp refuses it, where it would run a plain GGUF with Si
 
 def describe_model(path: Path, architecture: str, config: Any, tokenizer: Any) -> Any:
     writer, family = gguf.GGUFWriter(path, architecture, use_temp_file=True), family_of(config)
-    shape = family.shape
+    config = family.config
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_context_length(shape.context)
-    writer.add_embedding_length(shape.width)
-    writer.add_feed_forward_length(shape.neurons)
-    writer.add_block_count(shape.layers)
-    writer.add_head_count(shape.heads)
-    writer.add_head_count_kv(shape.kv_heads)
-    (writer.add_layer_norm_rms_eps if shape.rms_norm else writer.add_layer_norm_eps)(shape.norm_eps)
+    writer.add_context_length(config.context)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_block_count(config.layers)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    (writer.add_layer_norm_rms_eps if config.rms_norm else writer.add_layer_norm_eps)(config.norm_eps)
     if family.rotary:
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_float32("powerinfer.sparse_threshold", 0.0)
-    _add_vocabulary(writer, tokenizer, shape.vocab)
+    _add_vocabulary(writer, tokenizer, config.vocab)
     return writer
 
 

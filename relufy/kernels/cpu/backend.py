@@ -32,10 +32,15 @@ class CpuBackend:
         self._rounds = cache.keys.dtype != torch.float32
         self._integers = self._rounds and AVX2 and not WIDE
         self._prefill = (IntegerPrefill if self._integers else ReferenceBackend)(weights, cache, unpack)
-        self._shape = shape = weights.manifest.shape
+        self._config = config = weights.manifest.config
         prefer_huge_pages(matrix.weight for matrix in weights.matrices())
         threads = share_threads_with_numba()
-        longest = max(shape.width, shape.neurons, (shape.heads + 2 * shape.kv_heads) * shape.head_size, cache.slots)
+        longest = max(
+            config.hidden_size,
+            config.intermediate_size,
+            (config.heads + 2 * config.kv_heads) * config.head_size,
+            cache.slots,
+        )
         longest += -longest % PAIR
         scratch = gemv.Scratch(
             normed=torch.zeros(longest).numpy(),
@@ -43,9 +48,9 @@ class CpuBackend:
             second=torch.zeros(longest).numpy(),
             shares=torch.zeros(threads, longest).numpy(),
             factors=torch.zeros(threads, STREAMS, longest // 16 + 32).numpy(),
-            live=np.zeros(shape.width + longest, np.intp),
-            heads=np.zeros(shape.heads + 2 * shape.kv_heads, np.intp),
-            every=np.arange(max(longest, shape.vocab)),
+            live=np.zeros(config.hidden_size + longest, np.intp),
+            heads=np.zeros(config.heads + 2 * config.kv_heads, np.intp),
+            every=np.arange(max(longest, config.vocab)),
             dense=dense,
         )
         activation = ACTIVATIONS.index(weights.manifest.activation)
@@ -55,11 +60,11 @@ class CpuBackend:
             kv = sublayers.LayerCache(*map(as_array, (*tensors, cache.recent[index], cache.known[index])))
             up = layer.up or Matrix(layer.gate.weight[:0], None, in_out=False)
             qkv, o, *feed_forward = map(self._matrix, (layer.qkv, layer.o, layer.gate, up, layer.down))
-            scale, cap = np.float32(shape.score_scale), np.float32(shape.score_cap / shape.score_scale)
-            window = shape.window(index) or cache.slots
+            scale, cap = np.float32(config.score_scale), np.float32(config.score_cap / config.score_scale)
+            window = config.window(index) or cache.slots
             heads = sublayers.Heads(self._norm(layer.query_norm), self._norm(layer.key_norm), window, scale, cap)
             self._attentions.append((self._norm(layer.attention_norm), qkv, o, heads, kv, scratch))
-            level = np.float32(layer.level)
+            level = np.float32(layer.threshold)
             self._mlps.append((self._norm(layer.mlp_norm), *feed_forward, activation, level, scratch))
             for kind, predictor in layer.predictors.items():
                 first = predictor.first or Matrix(predictor.last.weight[:0], None, in_out=False)
@@ -67,7 +72,7 @@ class CpuBackend:
                 chosen = torch.zeros(1, len(predictor.last.weight), dtype=torch.bool)
                 self._predictors[index, kind] = (self._norm(predictor.norm), *matrices, scratch), chosen
         self._head = self._norm(weights.final_norm), self._matrix(weights.head), scratch
-        self._logits = torch.zeros(shape.vocab)
+        self._logits = torch.zeros(config.vocab)
         packed = [each for each in weights.matrices()[1:] if each.packing and each.columns and len(each.weight)]
         kinds = {_suits_integers(each, 4, 8): each for each in packed}
         for matrix in kinds.values():  # compiled now, so that no prompt waits for it
@@ -101,7 +106,7 @@ class CpuBackend:
 
     def queries(self, layer: int, x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
         norm, qkv, *_, scratch = self._attentions[layer]
-        wanted = self._shape.heads * self._shape.head_size
+        wanted = self._config.heads * self._config.head_size
         sublayers.norm_and_project(norm, qkv, scratch, x.numpy()[0], scratch.first, wanted)
         return self._prefill.queries_in(layer, torch.from_numpy(scratch.first[:wanted]), position)
 
@@ -111,7 +116,7 @@ class CpuBackend:
         return chosen
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
-        sublayers.norm_and_project(*self._head, x.numpy()[-1], self._logits.numpy(), self._shape.vocab)
+        sublayers.norm_and_project(*self._head, x.numpy()[-1], self._logits.numpy(), self._config.vocab)
         return self._logits
 
     def _matrix(self, matrix: Matrix) -> gemv.Matrix:
@@ -119,7 +124,7 @@ class CpuBackend:
         return _matrix(matrix, integers and _suits_integers(matrix, 4))
 
     def _norm(self, norm: Norm | None) -> vectors.Norm:
-        eps, centred = float(self._shape.norm_eps), not self._shape.rms_norm
+        eps, centred = float(self._config.norm_eps), not self._config.rms_norm
         if norm is None:
             return vectors.Norm(_NO_VALUES, _NO_VALUES, eps, centred, False)
         return vectors.Norm(norm.weight.numpy(), _vector(norm.bias), eps, centred, norm.relu)
@@ -149,7 +154,7 @@ def unpack(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
 
 
 def _matrix(matrix: Matrix, integers: bool = False) -> gemv.Matrix:
-    levels = _NO_LEVELS if matrix.levels is None else matrix.levels.numpy()
+    levels = _NO_LEVELS if matrix.codebook is None else matrix.codebook.numpy()
     weight, threshold = as_array(matrix.weight), np.float32(matrix.threshold)
     scales, bias = _vector(matrix.column_scales), _vector(matrix.bias)
     return gemv.Matrix(weight, matrix.columns, levels, scales, bias, matrix.in_out, threshold, integers)

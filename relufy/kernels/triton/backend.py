@@ -15,22 +15,25 @@ class TritonBackend:
     """Several tokens share one read of the weights and have few zeros in common, so they go to dense products."""
 
     def __init__(self, weights: Weights, cache: Cache, dense: bool, autotune: bool) -> None:
-        shape, device = weights.manifest.shape, cache.keys.device
+        config, device = weights.manifest.config, cache.keys.device
         self._weights, self._cache, self._launcher = weights, cache, Launcher(weights.manifest, device, dense, autotune)
         self._prefill = ReferenceBackend(weights, cache, self._launcher.unpack)
-        self._qkv = torch.zeros((shape.heads + 2 * shape.kv_heads) * shape.head_size, device=device)
-        self._mixed = torch.zeros(shape.heads * shape.head_size, device=device)
-        self._gate_and_up = torch.zeros(2, shape.neurons, device=device)
-        self._hidden = torch.zeros(shape.neurons, device=device)
-        self._logits = torch.zeros(shape.vocab, device=device)
+        self._qkv = torch.zeros((config.heads + 2 * config.kv_heads) * config.head_size, device=device)
+        self._mixed = torch.zeros(config.heads * config.head_size, device=device)
+        self._gate_and_up = torch.zeros(2, config.intermediate_size, device=device)
+        self._hidden = torch.zeros(config.intermediate_size, device=device)
+        self._logits = torch.zeros(config.vocab, device=device)
         # Each kind has its own memory, since the two may run at the same time.
         self._predicted = {
-            kind: (torch.zeros(shape.width, device=device), torch.zeros(1, units, dtype=torch.bool, device=device))
-            for kind, units in ((NEURONS, shape.neurons), (HEADS, shape.kv_heads))
+            kind: (
+                torch.zeros(config.hidden_size, device=device),
+                torch.zeros(1, units, dtype=torch.bool, device=device),
+            )
+            for kind, units in ((NEURONS, config.intermediate_size), (HEADS, config.kv_heads))
         }
-        groups = torch.arange(shape.kv_heads, device=device)
-        by_head = torch.cat([groups.repeat_interleave(shape.heads // shape.kv_heads), groups, groups])
-        self._group_of_row = by_head.repeat_interleave(shape.head_size)
+        groups = torch.arange(config.kv_heads, device=device)
+        by_head = torch.cat([groups.repeat_interleave(config.heads // config.kv_heads), groups, groups])
+        self._group_of_row = by_head.repeat_interleave(config.head_size)
 
     def attention(
         self,

@@ -19,11 +19,11 @@ class Launcher:
     """Owns the scratch memory of the kernels, so launches must stay on one stream. `output_sparse_gemv` uses none."""
 
     def __init__(self, manifest: Manifest, device: torch.device, dense: bool, autotune: bool) -> None:
-        self._shape = shape = manifest.shape
+        self._config = config = manifest.config
         self._activation, self._dense, self._autotune = manifest.activation, dense, autotune
         self.tuners: dict[Any, Any] = {}
         self._cores = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-        widest = max(shape.width, shape.neurons, shape.heads * (3 * shape.head_size + 2))
+        widest = max(config.hidden_size, config.intermediate_size, config.heads * (3 * config.head_size + 2))
         self._parts = torch.empty(tiles.MOST_SPLITS * widest, device=device)
         self._arrivals = torch.zeros(widest, dtype=torch.int32, device=device)
 
@@ -78,9 +78,9 @@ class Launcher:
                 arguments[f"{name}_outputs"] = scratch
             elif matrix:
                 arguments |= {name: matrix.weight, f"{name}_bias": matrix.bias}
-                arguments |= {f"{name}_levels": matrix.levels, f"{name}_scales": matrix.column_scales}
+                arguments |= {f"{name}_levels": matrix.codebook, f"{name}_scales": matrix.column_scales}
         arguments |= {
-            "level": float(layer.level),
+            "level": float(layer.threshold),
             "mask": mask,
             "y": y,
             "start": neurons.start,
@@ -103,24 +103,28 @@ class Launcher:
         query_norm: Norm | None = None,
         key_norm: Norm | None = None,
     ) -> None:
-        shape, arguments = self._shape, self._cached(positions, cache, layer, groups)
+        config, arguments = self._config, self._cached(positions, cache, layer, groups)
         arguments |= {"qkv": qkv, "filled": cache.filled[layer], "y": y}
         arguments |= {"query_norm": query_norm and query_norm.weight, "key_norm": key_norm and key_norm.weight}
-        arguments |= {"WINDOW": shape.window(layer), "SCALE": shape.score_scale, "CAP": float(shape.score_cap)}
-        arguments |= {"parts": self._parts, "arrivals": self._arrivals, "EPS": float(shape.norm_eps)}
+        arguments |= {"WINDOW": config.window(layer), "SCALE": config.score_scale, "CAP": float(config.score_cap)}
+        arguments |= {"parts": self._parts, "arrivals": self._arrivals, "EPS": float(config.norm_eps)}
         # Never tuned: that happens at the first position, where attention has nothing to do.
-        self._launch(attention.attend, lambda tile: (shape.heads, tile["SPLITS"]), [tiles.ATTENTION], arguments)
+        self._launch(attention.attend, lambda tile: (config.heads, tile["SPLITS"]), [tiles.ATTENTION], arguments)
 
     def backfill_kv(
         self, weights: Layer, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor
     ) -> None:
-        shape, qkv = self._shape, weights.qkv
+        config, qkv = self._config, weights.qkv
         arguments = self._normed(cache.recent[layer], weights.attention_norm)
         arguments |= self._cached(positions, cache, layer, groups)
         arguments |= _stored(qkv) | {"bias": qkv.bias, "known": cache.known[layer]}
-        arguments |= {"INPUTS": shape.width, "RECENT": RECENT, "key_norm": weights.key_norm and weights.key_norm.weight}
-        tile = tiles.for_backfill(shape.width, _wide(qkv))
-        grid = shape.kv_heads, triton.cdiv(shape.head_size, tile["ROWS"])
+        arguments |= {
+            "INPUTS": config.hidden_size,
+            "RECENT": RECENT,
+            "key_norm": weights.key_norm and weights.key_norm.weight,
+        }
+        tile = tiles.for_backfill(config.hidden_size, _wide(qkv))
+        grid = config.kv_heads, triton.cdiv(config.head_size, tile["ROWS"])
         self._launch(kv_backfill.backfill_kv, lambda _: grid, [tile], arguments)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
@@ -130,7 +134,7 @@ class Launcher:
         self._launch(loads.unpack, lambda _: grid, [tiles.UNPACKING], arguments)
 
     def _cached(self, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor | None) -> dict[str, Any]:
-        shape, (cos, sin) = self._shape, cache.rotary[layer]
+        config, (cos, sin) = self._config, cache.rotary[layer]
         pairs = cos.shape[1]
         return {
             "positions": positions,
@@ -140,9 +144,9 @@ class Launcher:
             "keys": cache.keys[layer],
             "values": cache.values[layer],
             "slots": cache.slots,
-            "HEADS": shape.heads,
-            "KV_HEADS": shape.kv_heads,
-            "SIZE": shape.head_size,
+            "HEADS": config.heads,
+            "KV_HEADS": config.kv_heads,
+            "SIZE": config.head_size,
             "PAIRS": pairs,
         }
 
@@ -151,8 +155,8 @@ class Launcher:
             "x": x,
             "norm_weight": norm and norm.weight,
             "norm_bias": norm and norm.bias,
-            "EPS": float(self._shape.norm_eps),
-            "CENTRED": not self._shape.rms_norm,
+            "EPS": float(self._config.norm_eps),
+            "CENTRED": not self._config.rms_norm,
             "RELU": bool(norm and norm.relu),
         }
 
@@ -183,7 +187,7 @@ class Launcher:
 
 
 def _stored(matrix: Matrix) -> dict[str, Any]:
-    tensors = {"weight": matrix.weight, "levels": matrix.levels, "column_scales": matrix.column_scales}
+    tensors = {"weight": matrix.weight, "levels": matrix.codebook, "column_scales": matrix.column_scales}
     return tensors | {"FORM": loads.form_of(matrix.packing)}
 
 

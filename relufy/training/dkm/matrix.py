@@ -37,8 +37,8 @@ class ClusteredMatrix(nn.Module):
             moved = gptq.moved(matrix, rows * columns, centroids)
         else:
             moved = gptq.moved(matrix.T, (rows * columns).T, centroids).T.contiguous()
-        levels, reach = centroids[nearest(moved, centroids)], REACH * centroids.diff().min()
-        self.weights = nn.Parameter((levels + (moved - levels).clamp(-reach, reach)).cpu())
+        entries, reach = centroids[nearest(moved, centroids)], REACH * centroids.diff().min()
+        self.weights = nn.Parameter((entries + (moved - entries).clamp(-reach, reach)).cpu())
         self.log_rows, self.log_columns = (
             nn.Parameter(each.flatten().log().cpu() / SCALE_RATE) for each in (rows, columns)
         )
@@ -78,6 +78,6 @@ def _best_factors(units: torch.Tensor, centroids: torch.Tensor, worth: torch.Ten
 
 
 def _lloyd(weights: torch.Tensor, bits: int) -> torch.Tensor:
-    """Plain k-means, from the spacing that is best for many levels on a Gaussian: the quantiles of a wider one."""
+    """Plain k-means, from the spacing that is best for many entries on a Gaussian: the quantiles of a wider one."""
     quantiles = (torch.arange(2**bits, device=weights.device) + 0.5) / 2**bits
     return settled(weights, 1.5 * torch.special.ndtri(quantiles), temperature=1e-3, iterations=20)

@@ -63,7 +63,7 @@ class ClusteredStudent(Student):
                 parameters = [whole(each) for each in matrix.parameters()]
                 if keep:
                     tensors[name], packing = matrix.packed(parameters)
-                    tensors |= {f"{name}.levels": packing.levels, f"{name}.column_scales": packing.column_scales}
+                    tensors |= {f"{name}.levels": packing.codebook, f"{name}.column_scales": packing.column_scales}
             yield tensors
 
     def _make_trainable(self, settings: Settings) -> float:

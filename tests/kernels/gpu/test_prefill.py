@@ -76,7 +76,7 @@ def packed_product(inputs, outputs, in_out, unpack):
     height, packing = (inputs, Packing(outputs)) if in_out else (outputs, Packing(inputs))
     stored = torch.zeros(1, packing.row_bytes, dtype=torch.uint8, device="cuda").expand(height, -1)
     cache = SimpleNamespace(keys=torch.zeros(1, device="cuda"))
-    backend = reference.ReferenceBackend(SimpleNamespace(manifest=SimpleNamespace(shape=None)), cache, unpack)
+    backend = reference.ReferenceBackend(SimpleNamespace(manifest=SimpleNamespace(config=None)), cache, unpack)
     backend.multiply(torch.zeros(2, inputs, device="cuda"), Matrix(stored, None, in_out, packing=packing))
 
 
@@ -87,8 +87,8 @@ def test_a_packed_7b_block_is_unpacked_in_a_few_slabs_that_the_estimate_counts(c
             packed_product(*sizes, sizes[0] > 4096, lambda matrix, first, slab: slabs.append(slab.numel()))
     assert len(slabs) == 9 and sum(slabs) == 4096 * (12288 + 4096 + 3 * 11008)
     metadata = metadata_of(str(checkpoint()))
-    shape = replace(metadata.shape, width=4096, neurons=11008, heads=32, kv_heads=32, head_size=128)
-    metadata = replace(metadata, shape=shape)
+    config = replace(metadata.config, hidden_size=4096, intermediate_size=11008, heads=32, kv_heads=32, head_size=128)
+    metadata = replace(metadata, config=config)
     # With so short a context, the slab is nearly all that prefill needs.
     prefill = needs(metadata, 16, torch.float32)["prefill"]
     assert 0.9 * prefill < peak.bytes <= prefill < working_bytes(metadata, 16, torch.float32)

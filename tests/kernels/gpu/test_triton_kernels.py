@@ -12,7 +12,7 @@ from relufy.formats.packing import count_groups
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.cache import Cache
 from relufy.kernels.reference import ACTIVATIONS
-from relufy.models.family import Shape
+from relufy.models.family import ModelConfig
 
 triton = pytest.importorskip("triton")
 from relufy.kernels.triton import (  # noqa: E402
@@ -32,8 +32,8 @@ class AnyTile(Launcher):
     """Launches with one of the settings that autotuning could choose."""
 
     def __init__(self, choice=0, rms_norm=True, activation="relu", heads=(1, 1, 2), autotune=False):
-        self.shape = Shape(1, 300, 300, *heads, 1, 1, EPS, rms_norm)
-        super().__init__(SimpleNamespace(shape=self.shape, activation=activation), DEVICE, False, autotune)
+        self.config = ModelConfig(1, 300, 300, *heads, 1, 1, EPS, rms_norm)
+        super().__init__(SimpleNamespace(config=self.config, activation=activation), DEVICE, False, autotune)
         self.choice = choice
 
     def _launch(self, kernel, grid, choices, arguments):
@@ -104,7 +104,7 @@ def test_products(in_out, data, dtype, inputs, outputs, live, choice):
 def test_packed_products(bits, grouped, in_out, height, width, live, choice):
     torch.manual_seed(height)
     stored, packing, weights = tiny.random_packed(height, width, bits, grouped)
-    packing = replace(packing, levels=None if bits == 8 else packing.levels.to(DEVICE))
+    packing = replace(packing, codebook=None if bits == 8 else packing.codebook.to(DEVICE))
     packing = packing if grouped else replace(packing, column_scales=random(width))
     matrix = Matrix(stored.to(DEVICE), None, in_out, packing=packing)
     weights = weights.to(DEVICE) * (1 if grouped else packing.column_scales)
@@ -156,9 +156,9 @@ def test_attention(data, dtype, counts, size, filled):
     position = data.draw(st.sampled_from([0, 1, 31, 32, 33, 100, 600]))
     launcher, frequencies = AnyTile(heads=(heads, kv_heads, size)), torch.rand(pairs).tolist()
     window, cap = data.draw(st.sampled_from([0, 1, 33, 500])), data.draw(st.sampled_from([0.0, 1.5]))
-    launcher._shape = replace(launcher.shape, windows=(window,), score_cap=cap)
+    launcher._config = replace(launcher.config, windows=(window,), score_cap=cap)
     manifest = SimpleNamespace(
-        shape=launcher.shape, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[]
+        config=launcher.config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[]
     )
     cache, seen = Cache(manifest, 601, dtype, DEVICE), chance(601, filled)
     cache.filled[0], seen[position:] = seen, False
