@@ -9,8 +9,10 @@ from relufy.cli import options
 from relufy.cli.console import print_json, print_table, showing_progress
 from relufy.cli.run import read_prompt
 from relufy.counts import size_text
+from relufy.engine.options import RuntimeOptions
 
 
+@options.with_runtime_options
 def bench(
     model: options.Runnable,
     baseline: Annotated[
@@ -20,18 +22,10 @@ def bench(
     prompt_file: Annotated[Path | None, Option(help="A text file with the prompt.")] = None,
     prompt_tokens: Annotated[int | None, Option(min=1, help="Cut or repeat the prompt to this length.")] = None,
     max_new_tokens: Annotated[int, Option(min=2)] = 64,
+    batch: Annotated[int, Option(min=1, max=1024, help="Sequences that decode together. Speeds are of them all.")] = 1,
     rounds: Annotated[int, Option(min=1, help="Timed generations of each variant, after one to warm up.")] = 5,
-    backend: options.Backend = None,
-    dense: Annotated[bool, Option("--dense", help="Changes nothing: the dense variant is always timed.")] = False,
-    predictors: options.Predictors = True,
-    gpu_budget: options.GpuBudget = None,
-    lazy: options.Lazy = False,
-    lazy_schedule: options.LazySchedule = None,
-    autotune: options.Autotune = False,
-    max_context: options.MaxContext = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
-    threads: options.Threads = None,
+    *,
+    runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
     """Time a model in turns with the same weights read densely, and with a baseline."""
@@ -46,9 +40,8 @@ def bench(
             prompt_tokens=prompt_tokens,
             new_tokens=max_new_tokens,
             rounds=rounds,
-            engine_options=options.for_engine(
-                device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget, lazy_schedule or lazy
-            ),
+            batch=batch,
+            options=runtime,
             progress=progress,
         )
     if json:

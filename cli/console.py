@@ -74,7 +74,8 @@ def print_error(error: object) -> None:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"Warning: {printable(record.getMessage())}", file=sys.stderr)
+        lead = "" if hasattr(record, "notice") else "Warning: "
+        print(lead + printable(record.getMessage()), file=sys.stderr)
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from typer import Option
 from relufy.cli import options
 from relufy.cli.console import print_result, print_table, showing_progress
 from relufy.counts import parse_count
+from relufy.engine.options import RuntimeOptions
 
 
+@options.with_runtime_options
 def evaluate(
     model: options.Runnable,
     baseline: Annotated[str | None, Option(metavar="MODEL", help="A model to compare with, like the original.")] = None,
@@ -19,21 +21,12 @@ def evaluate(
     seq_len: options.SeqLen = None,
     tasks: Annotated[list[str] | None, Option(help="lm-eval's tasks, or task files, with commas. May repeat.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Examples of each task. Default: all.")] = None,
-    backend: options.Backend = None,
-    dense: options.Dense = False,
-    predictors: options.Predictors = True,
-    gpu_budget: options.GpuBudget = None,
-    lazy: options.Lazy = False,
-    lazy_schedule: options.LazySchedule = None,
-    autotune: options.Autotune = False,
-    max_context: options.MaxContext = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     seed: options.Seed = 0,
-    threads: options.Threads = None,
+    *,
+    runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
-    """Measure quality. An export, or a checkpoint with --backend, goes through the runtime's decode kernels."""
+    """Measure quality. An export, or a checkpoint with --backend, goes through the runtime."""
     count = parse_count(tokens)
     names = [name.strip() for each in tasks or () for name in ([each] if Path(each).is_file() else each.split(","))]
     from relufy.recipes.evaluate import evaluate
@@ -49,11 +42,8 @@ def evaluate(
             tokens=count,
             seq_len=seq_len,
             seed=seed or 0,
-            compute=options.compute_for(device, dtype, threads),
-            engine_options=options.for_engine(
-                device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget, lazy_schedule or lazy
-            )
-            | {"dense": dense},
+            compute=options.compute_for(runtime.device, runtime.dtype, runtime.threads),
+            options=runtime,
             progress=progress,
         )
     print_result(result, json, _describe)

@@ -1,9 +1,14 @@
 """The options that commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
+
+from relufy.engine.options import RuntimeOptions
 
 if TYPE_CHECKING:
     from relufy.hardware import Compute
@@ -29,7 +34,7 @@ Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: the cores
 Backend = Annotated[str | None, Option(help="triton (the default on a GPU), cpu or reference.")]
 Dense = Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")]
 Autotune = Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")]
-MaxContext = Annotated[int | None, Option(help="Tokens in the cache. Default: the model's, up to 4096.")]
+MaxContext = Annotated[int | None, Option(help="The most tokens in a text. Default: the model's context.")]
 Predictors = Annotated[
     bool, Option(help="Use the model's predictors, if it has any. Without them the result is exact.")
 ]
@@ -51,23 +56,41 @@ WeightFormat = Literal["bf16", "fp16", "int8", "int4"]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
-def compute_for(device: str | None, dtype: str | None, threads: int | None) -> "Compute":
+def compute_for(device: str | None, dtype: object, threads: int | None) -> "Compute":
     from relufy.hardware import Compute, use_threads
 
     use_threads(threads)
-    return Compute.choose(device, dtype)
+    return Compute.choose(device, str(dtype) if dtype else None)
 
 
-def for_engine(
-    device: str | None,
-    dtype: str | None,
-    backend: str | None,
-    max_context: int | None,
-    threads: int | None,
-    autotune: bool,
-    predictors: bool,
-    gpu_budget: str | None,
-    lazy: bool | str,
-) -> dict[str, Any]:
-    where = {"device": device, "dtype": dtype, "backend": backend, "gpu_budget": gpu_budget, "lazy": lazy}
-    return where | {"max_context": max_context, "threads": threads, "autotune": autotune, "predictors": predictors}
+def _runtime_options(
+    backend: Backend = None,
+    dense: Dense = False,
+    predictors: Predictors = True,
+    gpu_budget: GpuBudget = None,
+    lazy: Lazy = False,
+    lazy_schedule: LazySchedule = None,
+    autotune: Autotune = False,
+    max_context: MaxContext = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    threads: Threads = None,
+) -> None:
+    """These become the fields of `RuntimeOptions` that have their names."""
+
+
+def with_runtime_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command the runtime's options in the place of its parameter `runtime`, which then gets them all."""
+    shared = signature(_runtime_options).parameters
+
+    @wraps(command)
+    def gathering(**given: Any) -> None:
+        fields = {name: given.pop(name) for name in shared}
+        fields["lazy"] = fields.pop("lazy_schedule") or fields["lazy"]
+        command(**given, runtime=RuntimeOptions(**fields))
+
+    own = signature(command).parameters.values()
+    listed = [each for one in own for each in (shared.values() if one.name == "runtime" else [one])]
+    vars(gathering)["__signature__"] = Signature([each.replace(kind=each.KEYWORD_ONLY) for each in listed])
+    gathering.__annotations__ = {each.name: each.annotation for each in listed}
+    return gathering

@@ -3,7 +3,7 @@
 import sys
 from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -11,11 +11,14 @@ from relufy.cli import options
 from relufy.cli.console import print_error, print_json, printable
 from relufy.counts import size_text
 from relufy.encoding import decode
+from relufy.engine.options import RuntimeOptions
+from relufy.engine.sampling_params import NEW_TOKENS, SamplingParams
 from relufy.errors import UserError
 
 MOST_PROMPT_BYTES = 64_000_000
 
 
+@options.with_runtime_options
 def run(
     model: options.Runnable,
     prompt: Annotated[str | None, Option(help="The text to continue. Default: standard input.")] = None,
@@ -31,44 +34,26 @@ def run(
         float | None, Option(help="1 is none. Default: that of the model's generation_config.json.")
     ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past the end of the text.")] = False,
-    backend: options.Backend = None,
-    dense: options.Dense = False,
-    predictors: options.Predictors = True,
-    gpu_budget: options.GpuBudget = None,
-    lazy: options.Lazy = False,
-    lazy_schedule: options.LazySchedule = None,
-    autotune: options.Autotune = False,
-    max_context: options.MaxContext = None,
-    device: options.Device = None,
-    dtype: options.Dtype = None,
     seed: options.Seed = None,
-    threads: options.Threads = None,
+    *,
+    runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, or chat."""
     conversing = chat and not json and prompt is None and prompt_file is None and sys.stdin.isatty()
-    engine_options = options.for_engine(
-        device, dtype, backend, max_context, threads, autotune, predictors, gpu_budget, lazy_schedule or lazy
-    )
-    settings: dict[str, Any] = {
-        "max_new_tokens": max_new_tokens,
-        "ignore_eos": ignore_eos,
-        "sampling": {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
-        | {"repetition_penalty": repetition_penalty},
-        "engine_options": engine_options | {"dense": dense},
-    }
+    params = SamplingParams(max_new_tokens, temperature, top_p, top_k, repetition_penalty, seed, ignore_eos, chat)
     if conversing:
-        return _converse(model, settings)
+        return _converse(model, params, runtime)
     text = read_prompt(prompt, prompt_file)
     from relufy.recipes.run import run
 
-    result = run(model, text, chat=chat, on_text=(lambda _: None) if json else _show, **settings)
+    result = run(model, text, params, runtime, on_text=(lambda _: None) if json else _show)
     if json:
         print_json(result)
         return
     print(flush=True)
     # The engine itself warns of a reply that is cut, and of a full context.
-    if result["finish_reason"] == "length" and not chat and len(result["token_ids"]) == (max_new_tokens or 64):
+    if result["finish_reason"] == "length" and not chat and len(result["token_ids"]) == (max_new_tokens or NEW_TOKENS):
         print(f"Cut after {len(result['token_ids']):,} tokens (see --max-new-tokens).", file=sys.stderr)
     if placed := result["placement"]:
         neurons = ", ".join(map(str, placed["neurons"]))
@@ -90,10 +75,10 @@ def _show(piece: str) -> None:
     print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
-def _converse(model: str, settings: dict[str, Any]) -> None:
+def _converse(model: str, params: SamplingParams, runtime: RuntimeOptions) -> None:
     from relufy.recipes.run import open_conversation
 
-    conversation = open_conversation(model, **settings)
+    conversation = open_conversation(model, params, runtime)
     with suppress(ImportError):  # Windows has none
         import readline  # noqa: F401  # gives input() editing keys, and lines of any length
     print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from itertools import cycle, islice
 from multiprocessing import get_context
@@ -16,17 +16,20 @@ from typing import Any
 import torch
 
 from relufy.engine.engine import Engine
-from relufy.engine.loading import CPU, Loaded
+from relufy.engine.kv_cache import count_blocks
+from relufy.engine.loading import CPU
+from relufy.engine.memory import SHORT_CONTEXT
+from relufy.engine.options import RuntimeOptions
 from relufy.engine.text import encode_prompt
 from relufy.errors import JobStopped, UserError
 from relufy.evaluation.bytes_read import Bandwidth, bytes_per_token
+from relufy.evaluation.speed import Timing, time_batch
 from relufy.formats.storage import metadata_of, open_weights
 from relufy.hardware import use_threads
-from relufy.kernels.cache import Cache
+from relufy.kernels.batch import BLOCK_SIZE
 from relufy.kernels.choice import choose_backend
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
-from relufy.recipes.run import TimedTokens
 
 SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # the second is the first without predictors or --lazy
 PROMPT = "The old lighthouse keeper climbed the stairs one last time, and as the ships came in he began to tell of"
@@ -35,9 +38,9 @@ PROMPT = "The old lighthouse keeper climbed the stairs one last time, and as the
 @dataclass(frozen=True)
 class _Job:
     model: str
-    prompt: tuple[int, ...]
+    prompts: tuple[tuple[int, ...], ...]
     new_tokens: int
-    options: tuple[tuple[str, Any], ...]  # of Engine.load
+    options: RuntimeOptions
 
 
 def bench(
@@ -48,18 +51,16 @@ def bench(
     prompt_tokens: int | None,
     new_tokens: int,
     rounds: int,
-    engine_options: dict[str, Any],
+    batch: int,
+    options: RuntimeOptions,
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    backend, device = choose_backend(engine_options["backend"], engine_options["device"])
-    threads = use_threads(engine_options["threads"])
-    job = _job(name, prompt, prompt_tokens, new_tokens, engine_options)
+    (backend, device), threads = choose_backend(options.backend, options.device), use_threads(options.threads)
+    job = _job(name, prompt, prompt_tokens, new_tokens, batch, replace(options, dense=False))
     variants = {SPARSE: (job, SPARSE), DENSE: (job, DENSE)}
     if baseline:
-        variants["baseline"] = (
-            _job(baseline, prompt, len(job.prompt), new_tokens, engine_options | {"lazy": False}),
-            SPARSE,
-        )
+        plain = replace(job.options, lazy=False)
+        variants["baseline"] = _job(baseline, prompt, len(job.prompts[0]), new_tokens, batch, plain), SPARSE
     with ExitStack() as stack:
         jobs = dict.fromkeys(job for job, _ in variants.values())
         pools = {job: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for job in jobs}
@@ -71,7 +72,7 @@ def bench(
                 raise JobStopped("A model's process was killed, most likely for lack of memory.") from error
 
         progress("Timing", 0, rounds + 1)
-        if of_each(_predicts)[SPARSE] or engine_options["lazy"]:
+        if of_each(_predicts)[SPARSE] or options.lazy:
             variants[EXACT] = job, EXACT
         of_each(_generate)  # to warm up
         bandwidth, timings, rates = Bandwidth(device), [], []
@@ -83,9 +84,9 @@ def bench(
         progress("Timing", rounds + 1, rounds + 1)
     found = {}
     for variant, (each, _) in variants.items():
-        waits, speeds, _ = zip(*(timing[variant] for timing in timings), strict=True)
+        waits, speeds = ([getattr(timing[variant], key) for timing in timings] for key in ("ttft_s", "tokens_per_s"))
         # Round by round, so that a slow spell of the machine weighs on both sides.
-        speedups = [timing[SPARSE][1] / speed for timing, speed in zip(timings, speeds, strict=True)]
+        speedups = [timing[SPARSE].tokens_per_s / speed for timing, speed in zip(timings, speeds, strict=True)]
         found[variant] = {
             "model": each.model,
             "decode_tokens_per_s": median(speeds),
@@ -97,13 +98,15 @@ def bench(
             "ttft_s": median(waits),
             "peak_memory_bytes": peaks[variant],
         }
-    setting = {"backend": backend, "threads": threads, "prompt_tokens": len(job.prompt), "new_tokens": new_tokens}
-    return setting | {"rounds": rounds, "bandwidth_gb_per_s": median(rates), "variants": found}
+    setting = {"backend": backend, "threads": threads, "prompt_tokens": len(job.prompts[0]), "new_tokens": new_tokens}
+    return setting | {"batch": batch, "rounds": rounds, "bandwidth_gb_per_s": median(rates), "variants": found}
 
 
-def _job(name: str, prompt: str | None, length: int | None, new_tokens: int, options: dict[str, Any]) -> _Job:
+def _job(
+    name: str, prompt: str | None, length: int | None, new_tokens: int, batch: int, options: RuntimeOptions
+) -> _Job:
     metadata = metadata_of(name)
-    limit = metadata.slots(options["max_context"])
+    limit = metadata.context(options.max_context)
     if prompt or has_tokenizer(name):
         ids = encode_prompt(load_tokenizer(name), prompt or PROMPT, False, limit)
     else:
@@ -114,41 +117,45 @@ def _job(name: str, prompt: str | None, length: int | None, new_tokens: int, opt
             f"A prompt of {length:,} tokens and {new_tokens:,} new ones pass the context of {limit:,} that {name} has. "
             "Lower --prompt-tokens or --max-new-tokens, or raise --max-context as far as the model allows."
         )
-    return _Job(name, tuple(islice(cycle(ids), length)), new_tokens, tuple(options.items()))
+    # Equal texts would have the same zeros, which would flatter a batch. So each starts further into the prompt, and
+    # when those starts run out, has its ids shifted too.
+    starts = (divmod(index * max(1, len(ids) // batch), len(ids)) for index in range(batch))
+    prompts = tuple(
+        tuple((token + shift) % metadata.config.vocab for token in islice(cycle(ids), start, start + length))
+        for shift, start in starts
+    )
+    # The cache has room for all, so that none waits for another.
+    room = batch * count_blocks(length + new_tokens) * BLOCK_SIZE
+    if batch > 1 or length + new_tokens > SHORT_CONTEXT:
+        options = replace(options, cache_tokens=max(room, options.max_context or 0), max_sequences=batch)
+    return _Job(name, prompts, new_tokens, options)
 
 
 @cache
 def _engine(job: _Job, variant: str) -> Engine:
-    options = dict(job.options)
     if variant == SPARSE:
-        return Engine.load(job.model, **options)
-    sparse = _engine(job, SPARSE)
-    loaded = sparse._loaded.without_predictors()
-    return Engine(
-        job.model, loaded.decoder(sparse.backend, variant == DENSE, options["autotune"]), sparse.backend, loaded
-    )
+        return Engine.from_options(job.model, job.options)
+    options = replace(job.options, predictors=False, lazy=False, dense=variant == DENSE)
+    return Engine(job.model, _engine(job, SPARSE).model, options)
 
 
 def _predicts(job: _Job, variant: str) -> bool:
-    return _engine(job, variant)._decoder.weights.predicts
+    return _engine(job, variant).model.weights.predicts
 
 
-def _generate(job: _Job, variant: str) -> tuple[float | None, float | None, list[int]]:
-    tokens = TimedTokens(_engine(job, variant).stream(job.prompt, job.new_tokens, ignore_eos=True))
-    ids = list(tokens)
-    return tokens.ttft_s, tokens.decode_tokens_per_s, ids
+def _generate(job: _Job, variant: str) -> Timing:
+    return time_batch(_engine(job, variant), job.prompts, job.new_tokens)
 
 
 def _peak_memory(job: _Job, variant: str) -> int:
-    if (device := _engine(job, variant)._decoder.weights.device).type == "cuda":
+    if (device := _engine(job, variant).model.weights.device).type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def _bytes_read(job: _Job, variant: str) -> float:
-    engine, fed = _engine(job, variant), _generate(job, variant)[2][:-1]
-    loaded, skips = engine._loaded, variant != DENSE and engine.backend != "reference"
-    if loaded.cold:  # counting needs the whole model in one place
-        kv = Cache(loaded.weights.manifest, loaded.cache.slots, loaded.cache.keys.dtype, CPU)
-        loaded = Loaded(open_weights(job.model, CPU, loaded.weights.predicts), kv)
-    return bytes_per_token(loaded.weights, loaded.cache, [*job.prompt, *fed], len(fed), dense=not skips)
+    engine, texts = _engine(job, variant), [ids[:-1] for ids in _generate(job, variant).texts]
+    if (model := engine.model).cold:  # Counting needs the whole model in one place.
+        weights = open_weights(job.model, CPU, model.weights.predicts)
+        model = replace(model, weights=weights, cold=None, backend=model.backend.replace("triton", "cpu"))
+    return bytes_per_token(model, replace(engine.options, autotune=False), texts, job.new_tokens - 1)

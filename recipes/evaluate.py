@@ -1,12 +1,15 @@
 """evaluate: a model's perplexity and task scores, alone or beside a baseline's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
 from relufy.data.windows import count_tokens
 from relufy.engine.engine import Engine
+from relufy.engine.memory import SHORT_CONTEXT
+from relufy.engine.options import RuntimeOptions
 from relufy.errors import UserError
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import Scorer, through_runtime, through_transformers
@@ -32,14 +35,14 @@ def evaluate(
     seq_len: int | None,
     seed: int,
     compute: Compute,
-    engine_options: dict[str, Any],
+    options: RuntimeOptions,
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    """An export goes through the runtime, with `engine_options`. So does a checkpoint, if they name a way to run it."""
+    """An export goes through the runtime, and so does a checkpoint if the `options` name a way to run it."""
     corpus = Corpus(metadata_of(name), data, text_column, seq_len)
-    ways = "backend", "dense", "autotune", "gpu_budget", "lazy"
-    in_runtime, lazy = is_export(name) or any(engine_options[key] for key in ways), engine_options["lazy"]
-    if (engine_options["max_context"] or corpus.seq_len) < corpus.seq_len:
+    ways = options.backend, options.dense, options.autotune, options.gpu_budget, options.lazy
+    in_runtime = is_export(name) or any(ways)
+    if (options.max_context or corpus.seq_len) < corpus.seq_len:
         raise UserError(f"--max-context is under the window of {corpus.seq_len} tokens. Raise it, or lower --seq-len.")
     if baseline:
         _check_comparable(name, baseline, corpus)
@@ -47,16 +50,16 @@ def evaluate(
     windows = corpus.read("held-out", tokens, seed, compute, progress)
 
     def load_engine(path: str, lazy: bool | str = False) -> Engine:
-        slots = engine_options["max_context"] or max(corpus.seq_len, metadata_of(path).slots(None))
-        options: dict[str, Any] = {**engine_options, "max_context": slots, "lazy": lazy}
-        return Engine.load(path, **options)
+        # A task's requests are cut to the context. A short one leaves a GPU room for the baseline too.
+        context = options.max_context or max(corpus.seq_len, min(metadata_of(path).config.context, SHORT_CONTEXT))
+        return Engine.from_options(path, replace(options, max_context=context, cache_tokens=context, lazy=lazy))
 
-    models = {"": load_engine(name, lazy) if in_runtime else load_model(name)}
+    models = {"": load_engine(name, options.lazy) if in_runtime else load_model(name)}
     if baseline:
         models["baseline_"] = load_engine(baseline) if is_export(baseline) else load_model(baseline)
     ours, *theirs = (_scorer(model, compute) for model in models.values())
     result: dict[str, Any] = {
-        **compare(ours, theirs[0] if theirs else None, windows, progress, LAZY_PROMPT if lazy else 0),
+        **compare(ours, theirs[0] if theirs else None, windows, progress, LAZY_PROMPT if options.lazy else 0),
         "data": corpus.report(),
         "tokens": count_tokens(windows),
         "backend": models[""].backend if in_runtime else "transformers",

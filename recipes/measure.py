@@ -56,5 +56,5 @@ def measure_sparsity(
         "aggregated_sparsity": {str(span): share for span, share in found.zeros.aggregated().items()},
     }
     if report:
-        write_report(report, name, data, plan, family.config.vocab * family.config.hidden_size, result, neurons)
+        write_report(report, name, data, plan, family, result, neurons)
     return result | {"report": report and str(report)}

@@ -7,66 +7,54 @@ from typing import Any
 
 from relufy.engine.chat import Conversation
 from relufy.engine.engine import Engine
-from relufy.engine.sampler import Sampler
+from relufy.engine.lazy_prefill import LazyRunner
+from relufy.engine.options import RuntimeOptions
+from relufy.engine.sampling_params import SamplingParams
 from relufy.engine.text import check_fits, encode_prompt
 from relufy.formats.storage import metadata_of
 from relufy.models.chat_template import ChatTemplate
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.quick_tokenizer import QuickTokenizer
 
 
 def run(
-    name: str,
-    prompt: str,
-    *,
-    chat: bool,
-    max_new_tokens: int | None,
-    ignore_eos: bool,
-    sampling: dict[str, Any],
-    engine_options: dict[str, Any],
-    on_text: Callable[[str], object],
+    name: str, prompt: str, params: SamplingParams, options: RuntimeOptions, on_text: Callable[[str], object]
 ) -> dict[str, Any]:
-    """`sampling` goes to `Sampler`, and `engine_options` to `Engine.load`."""
-    sampler = Sampler(**sampling)  # like the prompt, it is checked before the weights load
-    limit = metadata_of(name).slots(engine_options.get("max_context"))
-    tokenizer = load_tokenizer(name)
-    ids = encode_prompt(tokenizer, prompt, chat, limit)
-    check_fits(ids, limit)
-    engine = Engine.load(name, **engine_options)
-    engine._tokenizer = tokenizer
-    shares: list[float] = []
+    limit, tokenizer = metadata_of(name).context(options.max_context), QuickTokenizer(name)
+    check_fits(ids := encode_prompt(tokenizer, prompt, params.chat, limit), limit)  # before the weights load
+    engine = Engine.from_options(name, options)
+    engine.tokenizer = tokenizer
+    sequence, lazy = engine.add_request(ids, params), dict[str, Any]()
 
     def tokens() -> Iterator[int]:
-        for token in engine._continue(ids, max_new_tokens, sampler, ignore_eos, chat):
-            if not shares:
-                shares.append(engine._latest.share_computed())
+        for token in engine.tokens(sequence):
+            if isinstance(engine.runner, LazyRunner):
+                lazy.update(schedule=str(engine.runner.schedule), share=engine.runner.share_computed(sequence))
+                lazy.setdefault("first_token_share", lazy["share"])
             yield token
 
-    timed = TimedTokens(tokens())
-    text = ""
-    for piece in engine._text_of(ids, timed, chat):
+    timed, text = TimedTokens(tokens()), ""
+    for piece in engine.text(sequence, timed):
         on_text(piece)
         text += piece
-    lazy = {"schedule": str(engine._schedule), "first_token_share": shares[0], "share": engine._latest.share_computed()}
     return {
         "text": text,
         "token_ids": timed.ids,
-        "finish_reason": "stop" if not ignore_eos and timed.ids[-1] in engine._stops(chat) else "length",
+        "finish_reason": sequence.finish_reason,
         "prompt_tokens": len(ids),
         "backend": engine.backend,
-        "placement": asdict(placement) if (placement := engine._loaded.placement) else None,
-        "lazy": lazy if engine._schedule else None,
+        "placement": asdict(placement) if (placement := engine.model.placement) else None,
+        "lazy": lazy or None,
         "ttft_s": timed.ttft_s,
         "decode_tokens_per_s": timed.decode_tokens_per_s,
     }
 
 
-def open_conversation(
-    name: str, *, max_new_tokens: int | None, ignore_eos: bool, sampling: dict[str, Any], engine_options: dict[str, Any]
-) -> Conversation:
-    sampler = Sampler(**sampling)
-    metadata_of(name)  # these two refuse a wrong model before its weights load
-    ChatTemplate(load_tokenizer(name)).render([{"role": "user", "content": "Hello"}], open_reply=True)
-    return Conversation(Engine.load(name, **engine_options), max_new_tokens, sampler, ignore_eos)
+def open_conversation(name: str, params: SamplingParams, options: RuntimeOptions) -> Conversation:
+    metadata_of(name)  # These two refuse a wrong model before its weights load.
+    ChatTemplate(tokenizer := QuickTokenizer(name)).render([{"role": "user", "content": "Hello"}], open_reply=True)
+    engine = Engine.from_options(name, options)
+    engine.tokenizer = tokenizer
+    return Conversation(engine, params)
 
 
 class TimedTokens:

@@ -2,6 +2,10 @@
 
 import reprlib
 from numbers import Integral
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
 
 
 class UserError(ValueError):
@@ -17,6 +21,12 @@ class NotFinite(UserError):
         super().__init__(
             f"{what} is not finite. The model may be damaged, or overflow in this format: try float32 or bfloat16."
         )
+
+
+def finite(logits: "torch.Tensor") -> "torch.Tensor":
+    if not logits.isfinite().all():
+        raise NotFinite("A logit")
+    return logits
 
 
 def first_line(error: BaseException) -> str:

@@ -55,12 +55,16 @@ def multiplies_natively(device: torch.device, dtype: torch.dtype) -> bool:
     return any(torch.cpu.get_capabilities().get(flag) for flag in flags)
 
 
+def free_memory(gpu: torch.device) -> int:
+    """Return the bytes that torch can still use, with those that it has freed and keeps."""
+    return torch.cuda.mem_get_info(gpu)[0] + torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+
+
 def check_room(device: torch.device, needs: dict[str, int], advice: str) -> None:
     """Stop before anything is loaded on a GPU that cannot hold it. `needs` gives bytes by purpose."""
     if device.type != "cuda":
         return
-    free, total = torch.cuda.mem_get_info(device)
-    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)  # torch reuses what it has freed
+    free, total = free_memory(device), torch.cuda.mem_get_info(device)[1]
     if sum(needs.values()) > free:
         parts = ", ".join(f"{size_text(size)} for {purpose}" for purpose, size in needs.items())
         raise JobStopped(

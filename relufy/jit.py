@@ -58,6 +58,22 @@ def keyed_by_sources(function: Any) -> Any:
 
 
 @cache
+def announce_compiles() -> None:
+    """From now on, say when a function with a `label` is not in Numba's cache, since the wait is long."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        def on_start(self, compiling: Any) -> None:
+            if label := getattr(compiling.data["dispatcher"].py_func, "label", None):
+                log.warning(f"Compiling {label} for this CPU. Later runs reuse it.", extra={"notice": True})
+
+        def on_end(self, compiling: Any) -> None:
+            pass
+
+    event.register("numba:compile", Announcer())
+
+
+@cache
 def _first_process() -> int:
     return os.getpid()
 

@@ -22,12 +22,12 @@ from relufy.data.corpus import Corpus
 from relufy.evaluation.bytes_read import Bandwidth
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import through_runtime, through_transformers
+from relufy.evaluation.speed import time_batch
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, use_threads
 from relufy.models.fingerprint import fingerprint
 from relufy.models.originals import find_original
 from relufy.progress import silent
-from relufy.recipes.run import TimedTokens
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER = ROOT / ".peer"
@@ -47,17 +47,12 @@ class Relufy:
         self.engine.generate(text[:PREFILL_TOKENS], 8, ignore_eos=True)
 
     def speeds(self, text: list[int], context: int) -> tuple[float, float]:
-        """Tokens a second, in decoding and in prefill."""
-        decoded, filled = self._timed(text[:context], NEW_TOKENS + 1), self._timed(text[:PREFILL_TOKENS], 1)
-        return decoded.decode_tokens_per_s, PREFILL_TOKENS / filled.ttft_s
+        """Return the tokens a second, in decoding and in prefill."""
+        decoded = time_batch(self.engine, [text[:context]], NEW_TOKENS + 1)
+        return decoded.tokens_per_s, PREFILL_TOKENS / time_batch(self.engine, [text[:PREFILL_TOKENS]], 1).ttft_s
 
     def perplexity(self, windows: Sequence[torch.Tensor]) -> float:
         return compare(through_runtime(self.engine), None, windows, silent)["perplexity"]
-
-    def _timed(self, prompt: list[int], count: int) -> Any:
-        tokens = TimedTokens(self.engine.stream(prompt, count, ignore_eos=True))
-        list(tokens)
-        return tokens
 
 
 class LlamaCpp:
@@ -75,18 +70,18 @@ class LlamaCpp:
 
     def perplexity(self, windows: Sequence[torch.Tensor]) -> float:
         ids = " ".join(map(str, torch.cat(list(windows)).tolist()))
-        loss = _output([TOOLS / "peer_loss", self.gguf, self.threads, WINDOW], ids)
+        loss = output_of([TOOLS / "peer_loss", self.gguf, self.threads, WINDOW], ids)
         return math.exp(float(loss) / len(windows) / (WINDOW - 1))
 
     def _speed(self, options: str) -> float:
         command = [TOOLS / "llama-bench", "-m", self.gguf, *f"-t {self.threads} -r 1 -o json {options}".split()]
-        speed = json.loads(_output([*HUGE_PAGES, *command] if "-lm none" in options else command))[0]["avg_ts"]
+        speed = json.loads(output_of([*HUGE_PAGES, *command] if "-lm none" in options else command))[0]["avg_ts"]
         print(f"{self.gguf.name} {options}: {speed:.1f}", file=sys.stderr)
         return speed
 
 
 def gguf_of(original: str, kind: str) -> Path:
-    if not (TOOLS / "peer_loss").exists():
+    if not all((TOOLS / tool).exists() for tool in ("peer_loss", "llama-batched-bench")):
         subprocess.run([ROOT / "scripts/build_llama_cpp.sh"], stdout=sys.stderr, check=True)
     gguf = PEER / f"{fingerprint(original)}-{kind}.gguf"
     if not gguf.exists():
@@ -95,14 +90,14 @@ def gguf_of(original: str, kind: str) -> Path:
             wanted = ["*.json", "*.safetensors", "*.txt", "*.model"]
             folder = original if Path(original).is_dir() else snapshot_download(original, allow_patterns=wanted)
             converter = PEER / "llama.cpp/convert_hf_to_gguf.py"
-            _output([sys.executable, converter, folder, "--outtype", "f16", "--outfile", draft])
+            output_of([sys.executable, converter, folder, "--outtype", "f16", "--outfile", draft])
         else:
-            _output([TOOLS / "llama-quantize", gguf_of(original, "F16"), draft, kind])
+            output_of([TOOLS / "llama-quantize", gguf_of(original, "F16"), draft, kind])
         draft.rename(gguf)
     return gguf
 
 
-def _output(command: list[Any], stdin: str = "") -> str:
+def output_of(command: list[Any], stdin: str = "") -> str:
     done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True, errors="replace")
     if done.returncode:
         sys.exit(f"{command[0]} failed: {done.stderr[-2000:]}")

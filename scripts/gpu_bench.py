@@ -9,7 +9,7 @@ import json
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -19,26 +19,23 @@ from typing import Any
 import torch
 import triton
 from dense_baseline import DenseDecoder, fuse_layers
-from gpu_predicted import ZEROS, force_firing, hybrid, offloaded
+from gpu_predicted import ZEROS, engine_for, force_firing, hybrid, offloaded
 from kernel_times import attention_times, copy_gb_per_s, cublas_times, product_times
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
-from relufy.engine.decoder import Decoder
-from relufy.engine.graph import GraphDecoder
 from relufy.engine.loading import CPU
 from relufy.engine.partitions import bytes_in, moved
 from relufy.errors import first_line
 from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.evaluation.speed import time_batch
 from relufy.evaluation.survey import survey
 from relufy.formats.assembly import OUTER, assemble
 from relufy.formats.packing import GROUP, Packing
 from relufy.formats.translate import describe, group_tensors
 from relufy.formats.weights import Weights
 from relufy.hardware import Compute
-from relufy.kernels import make_backend
-from relufy.kernels.cache import Cache
 from relufy.models.cost import dense_multiply_adds, multiply_adds
 from relufy.models.families import family_of
 from relufy.models.history import History, history_of
@@ -58,6 +55,7 @@ LEVELS = {
     "51/67/65% (stage 2)": {"qkv": 0.51, "up": 0.67, "down": 0.65},
 }
 PEERS = ("cublas_graph", "torch_compile")
+BATCHES = 2, 4, 8, 16
 PACKED_LEVEL = "62% (stage 1)"
 MOST_ERROR = 0.2  # transformers rounds every activation to bf16; a faulty kernel gives about 1
 
@@ -102,12 +100,6 @@ def packed(name: str, matrix: torch.Tensor, bits: int) -> dict[str, torch.Tensor
         return {name: Packing(matrix.shape[1]).pack(codes, scales[..., 0])}
     levels = torch.arange(-most, most, dtype=torch.int8)
     return {name: Packing(matrix.shape[1], levels).pack(codes + most, scales[..., 0]), f"{name}.levels": levels}
-
-
-def engine_for(weights: Weights, autotune: bool, backend: str = "triton") -> Engine:
-    cache = Cache(weights.manifest, weights.manifest.config.context, torch.bfloat16, weights.device)
-    kind = GraphDecoder if backend == "triton" else Decoder
-    return Engine("random", kind(weights, cache, make_backend(backend, weights, cache, False, autotune)), backend)
 
 
 class Bench:
@@ -157,7 +149,7 @@ class Bench:
         found: dict[str, Any] = {"zeros": measured.sites(), "peak_gb": peak, "dense_tokens_per_s": strongest}
         for name, engine in engines.items():
             kernels, chosen = product_times(weights, autotune=name == "autotuned")
-            off = self._error(f"{name} at {zeros}", engine.logits(self.prompt)[-1])
+            off = self._error(f"{name} at {zeros}", self._decoded(engine))
             found[name] = self._figures(speeds[name], size)
             found[name]["over_dense"] = strongest and median(speeds[name]) / strongest
             found[name] |= {"error": off, "kernel_us": kernels, "settings": chosen}
@@ -166,16 +158,14 @@ class Bench:
     def packed(self, bits: int) -> dict[str, Any]:
         """Time packed weights. The error is against the reference backend on the same weights."""
         force_zeros(self.model, LEVELS[PACKED_LEVEL])
-        engine = engine_for(weights := lay_out(self.model, bits), self.autotune)
-        reference = engine_for(weights, False, "reference")._decoder
-        size = bytes_per_token(weights, reference.cache, self.prompt, len(self.prompt), dense=False)
-        found = self._against(f"int{bits}", engine, self.peers, reference.prefill(self.prompt), size)
+        engine = engine_for(weights := lay_out(self.model, bits), autotune=self.autotune)
+        found = self._against(f"int{bits}", engine, self.peers, *self._expected(weights))
         kernels, chosen = product_times(weights, self.autotune)
         return found | {"kernel_us": kernels, "settings": chosen}
 
     def predicted(self, name: str) -> dict[str, Any]:
         weights, expected, size = self._with_predictors(ahead=name == "look-ahead")
-        return self._against(name, engine_for(weights, self.autotune), self.peers, expected, size)
+        return self._against(name, engine_for(weights, autotune=self.autotune), self.peers, expected, size)
 
     def split(self) -> dict[str, Any]:
         """Time the model with predictors when half of it is on the CPU."""
@@ -188,8 +178,8 @@ class Bench:
         peers = {"offloaded": partial(peer.stream, self.prompt, self.new_tokens // 4 + 2, ignore_eos=True)}
         self._error(
             "offloading",
-            peer.logits(self.prompt)[-1],
-            engine_for(weights.without_predictors(), False, "cpu").logits(self.prompt)[-1],
+            self._decoded(peer),
+            self._decoded(engine_for(weights.without_predictors(), "cpu")),
         )
         return self._against("the hybrid", ours, peers, expected, size) | {"placement": asdict(placement)}
 
@@ -202,9 +192,30 @@ class Bench:
         if not history_of(self.model.config).plan.stage:
             force_zeros(self.model, {"down": ZEROS})
         weights = lay_out(self.model, None, force_firing(self.model, partial(packed, bits=4), ahead))
-        reference = engine_for(weights, False, "reference")
-        expected, cache = reference.logits(self.prompt)[-1], reference._decoder.cache
-        return weights, expected, bytes_per_token(weights, cache, self.prompt, len(self.prompt) - 1, dense=False)
+        return weights, *self._expected(weights)
+
+    def _expected(self, weights: Weights) -> tuple[torch.Tensor, float]:
+        reference = engine_for(weights, "reference")
+        size = bytes_per_token(
+            replace(reference.model, backend="triton"), reference.options, [self.prompt], len(self.prompt) - 1
+        )
+        return self._decoded(reference), size
+
+    def _decoded(self, engine: Engine) -> torch.Tensor:
+        """Return the logits after the prompt, whose last token is decoded by itself."""
+        return engine.logits(self.prompt, len(self.prompt) - 2, prompt=True)[-1]
+
+    def batched(self) -> dict[str, float]:
+        """Return the tokens/s of all the sequences of a batch together, by its size."""
+        engine, vocab, found = engine_for(lay_out(self.model)), self.model.config.vocab_size, {}
+        for size in BATCHES if self.on_gpu else BATCHES[:1]:
+            prompts = torch.randint(vocab, (size, len(self.prompt))).tolist()
+            timings = [time_batch(engine, prompts, self.new_tokens + 1) for _ in range(self.rounds + self.on_gpu)]
+            found[str(size)] = median(each.tokens_per_s for each in timings[-self.rounds :])
+        last = [engine.add_scoring(each, len(each) - 2, prompt=True) for each in (self.prompt, *prompts[1:])]
+        engine.wait(last)
+        self._error("a batch", last[0].logits[-1])
+        return found
 
     def _against(self, name: str, engine: Engine, peers: Any, expected: torch.Tensor, size: float) -> dict[str, Any]:
         speeds = self._race(
@@ -212,7 +223,7 @@ class Bench:
         )
         strongest = max((median(speeds[peer]) for peer in peers), default=None)
         found = {"over_dense": strongest and median(speeds["relufy"]) / strongest, "dense_tokens_per_s": strongest}
-        found["error"] = self._error(name, engine.logits(self.prompt)[-1], expected)
+        found["error"] = self._error(name, self._decoded(engine), expected)
         return self._figures(speeds["relufy"], size) | found
 
     def _race(self, contenders: dict[str, Callable[[], Iterator[int]]]) -> dict[str, list[float]]:
@@ -290,6 +301,9 @@ def table(result: dict[str, Any]) -> str:
     lines += [row(name, *found["kernel_us"].values()) for name, found, _ in ours]
     if attention := result["levels"].get("0%", {}).get("attention_us"):
         lines += ["", "Attention: " + ", ".join(f"{us:.1f} us at {tokens} tokens" for tokens, us in attention.items())]
+    if batches := result["batched"].get("batches"):
+        speeds = ", ".join(f"{speed:.4g} for {size}" for size, speed in batches.items())
+        lines += ["", f"Batches at {PACKED_LEVEL}, in tokens/s: {speeds}"]
     return "\n".join([*lines, *(f"FAILED: {failure}" for failure in result["failures"])])
 
 
@@ -300,9 +314,11 @@ def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], dict[str, Any]]
         yield "dense", name, partial(bench.peer, name)
     yield "kernel_us", "cublas", partial(cublas_times, bench.layers)
     for label, zeros in LEVELS.items():
-        yield "levels", label, partial(bench.threshold, zeros)
+        yield "levels", label, partial(bench.level, zeros)
         for bits in (8, 4) if label == PACKED_LEVEL else ():
             yield "packed", f"int{bits}", partial(bench.packed, bits)
+        if label == PACKED_LEVEL:
+            yield "batched", "batches", bench.batched
     for name in ("look-ahead", "predictors"):
         yield "predicted", name, partial(bench.predicted, name)
     yield "predicted", "hybrid", bench.split
@@ -354,7 +370,7 @@ def main() -> None:
         "model": f"random bf16 weights with forced zeros, at {shapes}",
         "versions": {"torch": torch.__version__, "triton": triton.__version__},
         "copy_gb_per_s": copy_gb_per_s(1 << (20 if args.toy else 30), device),
-        **{section: {} for section in ("dense", "kernel_us", "levels", "packed", "predicted")},
+        **{section: {} for section in ("dense", "kernel_us", "levels", "packed", "batched", "predicted")},
         "tried": [],
         "failures": [],
         "finished": False,

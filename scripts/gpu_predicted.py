@@ -6,13 +6,16 @@ from typing import Any
 import torch
 
 from relufy import Engine
-from relufy.engine.decoder import Decoder
-from relufy.engine.loading import CPU, Loaded, split
-from relufy.engine.partitions import bytes_in, moved
+from relufy.engine.kv_cache import KVCache
+from relufy.engine.loading import CPU, LoadedModel
+from relufy.engine.model_runner import ModelRunner
+from relufy.engine.options import RuntimeOptions
+from relufy.engine.partitions import bytes_in, moved, split
 from relufy.engine.placement import Placement, place
+from relufy.engine.sequence import Sequence
 from relufy.formats.weights import Weights
 from relufy.kernels import make_backend
-from relufy.kernels.cache import Cache
+from relufy.kernels.batch import Batch
 from relufy.models.history import History
 from relufy.models.plan import Plan
 from relufy.models.predictors import FIRING, NEURONS, Form, LayerPredictors
@@ -21,7 +24,7 @@ ZEROS = 0.9
 # The spread of the gates' biases, over that of their outputs. The busiest quarter of the neurons then has about three
 # quarters of the firings, close to what PowerInfer's paper reports of a ReLU Llama.
 SKEW = 1.0
-SLOTS = 512
+CONTEXT = 512  # Only the texts that are timed must fit.
 
 
 def force_firing(model: Any, round_to_int4: Any, ahead: bool) -> list[LayerPredictors]:
@@ -41,49 +44,41 @@ def force_firing(model: Any, round_to_int4: Any, ahead: bool) -> list[LayerPredi
     return layers
 
 
+def engine_for(weights: Weights, backend: str = "triton", cold: Weights | None = None, **options: Any) -> Engine:
+    context = min(CONTEXT, weights.manifest.config.context)
+    return Engine(
+        "random", LoadedModel(weights, backend, torch.bfloat16, context, 16 * context, cold), RuntimeOptions(**options)
+    )
+
+
 def hybrid(weights: Weights, device: torch.device, budget: int) -> tuple[Engine, Placement]:
     placement = place(weights, budget, 0)
     hot, cold = split(weights, placement.neurons, device)
-    return Engine("random", Loaded(hot, _cache(weights, device), cold).decoder("triton"), "triton"), placement
+    return engine_for(hot, cold=cold), placement
 
 
 def offloaded(weights: Weights, device: torch.device, budget: int) -> Engine:
-    """The peer: as many whole layers on the GPU as the budget holds, and the rest on the CPU, all read densely."""
+    """Return the peer: as many whole layers on the GPU as the budget holds, and the rest on the CPU, read densely."""
     weights = weights.without_predictors()
     count = (budget - bytes_in(replace(weights, layers=[]))) // bytes_in(weights.layers[0])
     on_gpu = moved(replace(weights, layers=weights.layers[:count]), device)
-    caches = _cache(weights, device), _cache(weights, CPU)
-    backend = _WholeLayers(
-        make_backend("triton", on_gpu, caches[0], True), make_backend("cpu", weights, caches[1], True), count, caches[1]
-    )
-    return Engine("random", Decoder(replace(on_gpu, layers=weights.layers), caches[0], backend), "triton")
+    config = replace(weights.manifest.config, layers=count)
+    engine = engine_for(replace(on_gpu, manifest=replace(weights.manifest, config=config)), dense=True)
+    engine.runner = _WholeLayers(engine, weights)
+    return engine
 
 
-def _cache(weights: Weights, device: torch.device) -> Cache:
-    return Cache(weights.manifest, min(SLOTS, weights.manifest.config.context), torch.bfloat16, device)
+class _WholeLayers(ModelRunner):
+    """The stream goes to the CPU once a step, and comes back for the head."""
 
+    def __init__(self, gpu: Engine, weights: Weights) -> None:
+        super().__init__(gpu.model.weights, make_backend("triton", gpu.model.weights, torch.bfloat16, dense=True))
+        self._cpu = ModelRunner(weights, make_backend("cpu", weights, torch.bfloat16, dense=True))
+        # It has every block from the start, so the GPU's block tables serve it too.
+        self._cpu_cache = KVCache(self._cpu.config, gpu.model.cache_tokens, torch.bfloat16, CPU)
+        self._cpu_cache.start(everything := Sequence([0], 1), 0)
+        self._cpu_cache.reserve(everything, gpu.model.cache_tokens)
 
-class _WholeLayers:
-    """The stream goes to the CPU once a token, and comes back for the head."""
-
-    def __init__(self, gpu: Any, cpu: Any, count: int, cpu_cache: Cache) -> None:
-        self._gpu, self._cpu, self._count, self._cpu_cache = gpu, cpu, count, cpu_cache
-        self.predict, self.queries = gpu.predict, gpu.queries
-
-    def attention(
-        self, layer: int, x: torch.Tensor, out: torch.Tensor, positions: torch.Tensor, groups: Any = None
-    ) -> None:
-        if layer < self._count:
-            return self._gpu.attention(layer, x, out, positions)
-        if layer == self._count:
-            self._x, self._positions = x.cpu(), positions.cpu()
-            if not self._positions[0]:
-                self._cpu_cache.clear()
-        self._cpu.attention(layer, self._x, self._x, self._positions)
-
-    def mlp(self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: Any = None) -> None:
-        backend, x = (self._gpu, x) if layer < self._count else (self._cpu, self._x)
-        backend.mlp(layer, x, x, neurons)
-
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
-        return self._gpu.logits(self._x[-1:].to(x.device))
+    def through_layers(self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range) -> torch.Tensor:
+        x, others = super().through_layers(x, batch, cache, layers).cpu(), range(layers.stop, self._cpu.config.layers)
+        return self._cpu.through_layers(x, batch.to(CPU), self._cpu_cache, others).to(self.device)

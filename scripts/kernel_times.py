@@ -10,8 +10,12 @@ from dense_baseline import DenseLayer
 from torch.nn import functional
 
 from relufy.engine.graph import capture
+from relufy.engine.kv_cache import KVCache
+from relufy.engine.model_runner import ModelRunner
+from relufy.engine.sequence import Chunk
+from relufy.engine.sequence import Sequence as Text
 from relufy.formats.weights import Weights
-from relufy.kernels.cache import Cache
+from relufy.kernels.triton.backend import TritonBackend
 from relufy.kernels.triton.launch import Launcher
 
 
@@ -47,20 +51,14 @@ def cublas_times(layers: list[DenseLayer]) -> dict[str, float]:
 def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], dict[str, str]]:
     """Microseconds of the same four products, with what is fused into them, and the settings that autotuning chose."""
     config, device = weights.manifest.config, weights.device
-    launcher, neurons = Launcher(weights.manifest, device, False, autotune), range(config.intermediate_size)
-    sizes = (
-        config.hidden_size,
-        config.hidden_size,
-        3 * config.hidden_size,
-        (2, config.intermediate_size),
-        config.intermediate_size,
-    )
-    x, out, qkv, gate, hidden = (torch.randn(size, device=device) for size in sizes)
+    launcher = Launcher(weights.manifest, device, torch.bfloat16, False, autotune)
+    x, out, qkv = (torch.randn(1, size * config.hidden_size, device=device) for size in (1, 1, 3))
+    hidden = {id(layer): launcher.fire(x, layer, None, None) for layer in weights.layers}
     kernels = {
-        "qkv": lambda layer: launcher.project(x, layer.attention_norm, layer.qkv, qkv),
-        "o": lambda layer: launcher.project(x, None, layer.o, out, add=True),
-        "gate_up": lambda layer: launcher.fire(x, layer, gate, hidden, neurons, None),
-        "down": lambda layer: launcher.project(hidden, None, layer.down, out, add=True),  # with the zeros left above
+        "qkv": lambda layer: launcher.gemv(x, layer.attention_norm, layer.qkv, qkv),
+        "o": lambda layer: launcher.gemv(x, None, layer.o, out, add=True),
+        "gate_up": lambda layer: launcher.fire(x, layer, None, None),
+        "down": lambda layer: launcher.gemv(hidden[id(layer)], None, layer.down, out, add=True),
     }
     times = {name: microseconds(kernel, weights.layers, device) for name, kernel in kernels.items()}
     chosen = {
@@ -72,17 +70,19 @@ def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], d
 
 
 def attention_times(weights: Weights) -> dict[int, float]:
-    """Microseconds by the tokens in the cache, whose size stays the model's whole context."""
-    config, device = weights.manifest.config, weights.device
-    launcher = Launcher(weights.manifest, device, False, False)
-    cache = Cache(weights.manifest, config.context, weights.embedding.weight.dtype, device)
-    for tensor in (cache.keys, cache.values):
-        tensor.normal_()
-    cache.filled.fill_(True)
-    qkv, y = torch.randn(3 * config.hidden_size, device=device), torch.empty(config.hidden_size, device=device)
+    """Return the microseconds by the tokens in the cache."""
+    config, device, dtype = weights.manifest.config, weights.device, weights.embedding.weight.dtype
+    runner = ModelRunner(weights, TritonBackend(weights, dtype, False, False))
+    cache, text = KVCache(config, config.context, dtype, device), Text(config.context * [0], 1)
+    cache.start(text, 0)
+    cache.reserve(text, config.context)
+    for part in (part for layer in range(config.layers) for part in cache.layer(layer)):
+        part.normal_()
+    qkv = torch.randn(1, 3 * config.hidden_size, device=device)
 
     def time(tokens: int) -> float:
-        position = torch.tensor([tokens - 1], device=device)
-        return microseconds(lambda layer: launcher.attend(qkv, position, cache, layer, y), range(config.layers), device)
+        batch = runner.batch_of([Chunk(text, [tokens - 1])]).to(device)
+        rotary, attention = runner.rotaries(batch.positions)[0], runner.backend.attention
+        return microseconds(lambda at: attention(at, qkv, batch, rotary, cache.layer(at)), range(config.layers), device)
 
     return {tokens: time(tokens) for tokens in (config.context // 32, config.context // 4, config.context)}

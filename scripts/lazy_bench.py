@@ -8,18 +8,18 @@ import json
 import random
 import sys
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
-
-import torch
+from unittest.mock import patch
 
 from relufy import Engine
-from relufy.engine.decoder import Decoder
-from relufy.engine.lazy_prefill import LATEST, LazyDecoder
+from relufy.engine import lazy_prefill
+from relufy.engine.lazy_prefill import LATEST, LazyRunner
 from relufy.engine.lazy_schedule import Schedule
+from relufy.engine.sampling_params import SamplingParams
 
 THINGS = "lighthouse", "orchard", "library", "harbour", "observatory", "bakery", "museum", "vineyard"
 NAMES = "Zorvath", "Quillon", "Bexmoor", "Tarnwick", "Velmira", "Ondrask", "Pellucia", "Grimsholt"
@@ -49,13 +49,6 @@ def trials(tokenizer: Any, text: str, count: int, length: int, seed: int) -> Ite
         yield Trial(tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_dict=False), answer, depth)
 
 
-class PrunedOnce(LazyDecoder):
-    """The same scores, but a token that the first step drops never returns."""
-
-    def _step(self, token: int, position: int) -> torch.Tensor:
-        return Decoder._step(self, token, position)
-
-
 def one_cut(schedule: Schedule, budget: float) -> Schedule:
     """At the schedule's first cut, for that share of the token-layers in all."""
     first, layers = schedule.stages[0].stop, schedule.stages[-1].stop
@@ -69,33 +62,35 @@ def dropped_at_random(ids: list[int], share: float, seed: int) -> list[int]:
     return [*ids[:LATEST], *(ids[position] for position in sorted(kept)), *ids[-LATEST:]]
 
 
-def answer(engine: Engine, decoder: Decoder, ids: Sequence[int], most: int) -> dict[str, Any]:
-    """Greedy, to a stop token or the end of the first sentence."""
-    started = perf_counter()
-    made = [int(decoder.prefill(ids)[: engine._manifest.usable_ids].argmax())]
-    found = {"ttft_s": perf_counter() - started, "first_token_share": decoder.share_computed()}
-    stops = {*engine._manifest.stop_ids, *engine._tokenizer.encode(".", add_special_tokens=False)}
-    while len(made) < most and made[-1] not in stops:
-        made.append(decoder.decode_greedily(made[-1], len(ids) + len(made) - 1))
-    found |= {"answer_s": perf_counter() - started, "share": decoder.share_computed(), "tokens": len(made)}
-    return found | {"text": engine._tokenizer.decode(made)}
+def answer(base: Engine, schedule: str | bool, ids: Sequence[int], most: int) -> dict[str, Any]:
+    """Continue greedily, to a stop token or the end of the first sentence."""
+    engine = Engine(base.name, base.model, replace(base.options, lazy=schedule))
+    stops, found, started = base.tokenizer.encode(".", add_special_tokens=False), dict[str, Any](), perf_counter()
+    sequence = engine.add_request(ids, SamplingParams(most))
+    for token in engine.tokens(sequence):
+        found["share"] = engine.runner.share_computed(sequence) if isinstance(engine.runner, LazyRunner) else 1.0
+        found = {"ttft_s": perf_counter() - started, "first_token_share": found["share"]} | found
+        if token in stops:
+            break
+    found |= {"answer_s": perf_counter() - started, "tokens": len(sequence.output_ids)}
+    return found | {"text": base.tokenizer.decode(sequence.output_ids)}
 
 
 def compete(engine: Engine, trial: Trial, most: int, ways: Sequence[str]) -> dict[str, dict[str, Any]]:
     """The simpler ways get the token-layers that the lazy one spent on its first token."""
-    plain, schedule, ids = engine._decoder, engine._schedule, trial.ids
-    assert schedule
-    found = {"lazy": answer(engine, LazyDecoder(plain, schedule), ids, most)}
+    assert isinstance(engine.runner, LazyRunner)
+    schedule, ids = engine.runner.schedule, trial.ids
+    found = {"lazy": answer(engine, str(schedule), ids, most)}
     budget = found["lazy"]["first_token_share"]
     if "full" in ways:
-        found["full"] = answer(engine, plain, ids, most)
+        found["full"] = answer(engine, False, ids, most)
     if "once" in ways:
-        found["once"] = answer(engine, PrunedOnce(plain, one_cut(schedule, budget)), ids, most)
+        with patch.object(lazy_prefill, "RETURNING", 0):  # A token that the first step drops then never returns.
+            found["once"] = answer(engine, str(one_cut(schedule, budget)), ids, most)
     if "random" in ways:
         fewer = dropped_at_random(ids, budget, seed=len(ids))
-        found["random"] = answer(engine, plain, fewer, most) | dict.fromkeys(
-            ("first_token_share", "share"), len(fewer) / len(ids)
-        )
+        shares = dict.fromkeys(("first_token_share", "share"), len(fewer) / len(ids))
+        found["random"] = answer(engine, False, fewer, most) | shares
     return {way: each | {"found": trial.answer in each["text"], "depth": trial.depth} for way, each in found.items()}
 
 
@@ -130,7 +125,7 @@ def main() -> None:
 
     engine = Engine.load(args.model, dtype=args.dtype, lazy=args.lazy_schedule or True)
     text, results = args.text.read_text("utf-8-sig"), []
-    planted = list(trials(engine._tokenizer, text, args.trials, args.prompt_tokens, args.seed))
+    planted = list(trials(engine.tokenizer, text, args.trials, args.prompt_tokens, args.seed))
     engine.generate(planted[0].ids[:300], 2)  # to warm up
     for trial in planted:
         results.append(compete(engine, trial, args.max_new_tokens, args.rivals))

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from relufy.formats.packing import Packing
 from relufy.formats.weights import Layer, Matrix, Norm
-from relufy.kernels.cache import Cache
+from relufy.kernels.batch import LayerCache, Rotary
 from relufy.kernels.triton.launch import Launcher
 from relufy.models.family import ModelConfig
 
@@ -41,11 +41,10 @@ class Compiler(Launcher):
     def __init__(self, capability, config, form, activation="relu", rivals=False):
         self.form, self.biased, self.built, self.rivals = form, not config.rms_norm, {}, rivals
         self.dtype = DTYPES.get(form, torch.bfloat16)
-        manifest = SimpleNamespace(config=config, activation=activation, rope_scale=1.0, window_rope_frequencies=[])
-        manifest.rope_frequencies = [1.0] * (config.head_size // (6 if self.biased else 2))
-        super().__init__(manifest, torch.device("cpu"), dense=False, autotune=False)
-        self._cores = CORES[capability]
-        self.cache = Cache(manifest, 64, self.dtype, torch.device("cpu"))
+        super().__init__(
+            SimpleNamespace(config=config, activation=activation), torch.device("cpu"), self.dtype, False, False
+        )
+        self._cores, self._tf32 = CORES[capability], capability >= 80 and self.dtype != torch.float32
 
     def matrix(self, inputs, outputs, in_out):
         height, width = (inputs, outputs) if in_out else (outputs, inputs)
@@ -59,46 +58,53 @@ class Compiler(Launcher):
 
     def build(self, every_use):
         """Launch each kernel once, as at stage 1, or in every way that a plan or a predictor can ask for it."""
-        config, position = self._config, torch.zeros(1, dtype=torch.int64)
-        x, y, neurons = (
-            torch.empty(config.hidden_size),
-            torch.empty(config.intermediate_size),
-            range(config.intermediate_size),
-        )
-        plain, chosen = Norm(x, x if self.biased else None, relu=False), y > 0
-        rectified, of_heads = replace(plain, relu=True), plain if self.biased else None
-        qkv_size = (config.heads + 2 * config.kv_heads) * config.head_size
-        qkv, sparse_qkv = (self.matrix(config.hidden_size, qkv_size, in_out) for in_out in (False, True))
-        wide, sparse_wide = (
-            self.matrix(config.hidden_size, config.intermediate_size, in_out) for in_out in (False, True)
-        )
+        config, hidden, neurons = self._config, self._config.hidden_size, self._config.intermediate_size
+        x, y, few = torch.empty(1, hidden), torch.empty(1, neurons), torch.empty(8, neurons)
+        plain, chosen = Norm(x, x if self.biased else None, 1e-5, self.biased), y > 0
+        rectified, of_heads = plain._replace(relu=True), plain if self.biased else None
+        qkv_size, down = (config.heads + 2 * config.kv_heads) * config.head_size, self.matrix(neurons, hidden, True)
+        qkv, sparse_qkv = (self.matrix(hidden, qkv_size, in_out) for in_out in (False, True))
+        wide, sparse_wide = (self.matrix(hidden, neurons, in_out) for in_out in (False, True))
 
         def fire(norm, gate, up, mask=None):
-            self.fire(x, Layer(None, None, None, norm, gate, up, None), (y, y), y, neurons, mask)
+            self.fire(x, Layer(None, None, None, norm, gate, up, None), chosen, mask)
 
-        self.project(x, plain, qkv, y)
-        self.attend(y, position, self.cache, 0, x)
+        def attention(norm, mask):
+            rows, window = torch.zeros(1, dtype=torch.int64), config.window(0)
+            batch = SimpleNamespace(
+                positions=rows, sequences=rows, block_tables={window: rows[None].int()}, attention_mask=mask
+            )
+            cache = LayerCache(*2 * [torch.empty(1, 4, dtype=self.dtype)])
+            rotary = Rotary(*2 * [torch.empty(1, config.head_size // (6 if self.biased else 2))])
+            self.store_kv(SimpleNamespace(query_norm=norm, key_norm=norm), window, y, batch, rotary, cache)
+            self.attend(window, y, batch, cache, mask, x, slice(0, 1))
+
+        self.gemv(x, plain, qkv, y)
+        attention(of_heads, None)
         fire(plain, wide, wide)
-        self.project(y, None, self.matrix(config.intermediate_size, config.hidden_size, True), x, add=True)
-        self.backfill_kv(Layer(plain, qkv, *5 * [None], key_norm=of_heads), position, self.cache, 0, chosen)
+        self.gemv(y, None, down, x, add=True)
+        self.gemm(few, plain, wide, few, mask=chosen)
+        self.gemm(few, None, down, few, add=True)
         if qkv.packing:
             self.unpack(qkv, 0, torch.empty(qkv_size, 512, dtype=self.dtype))
         if not every_use:
             return self.built.values()
-        self.project(x, None, self.matrix(config.hidden_size, config.hidden_size, False), x, add=True)
+        self.gemv(x, None, self.matrix(hidden, hidden, False), x, add=True)
+        self.gemm(few, None, self.matrix(hidden, hidden, False), few, add=True)
         if qkv.packing:  # the head has 8 bits whatever the blocks have
-            packing = Packing(config.hidden_size, grouped=qkv.packing.grouped)
-            head = torch.empty(config.vocab, packing.row_bytes, dtype=torch.uint8)
-            self.project(x, plain, Matrix(head, None, False, packing=packing), y)
+            packing = Packing(hidden, grouped=qkv.packing.grouped)
+            head = Matrix(torch.empty(config.vocab, packing.row_bytes, dtype=torch.uint8), None, False, packing=packing)
+            self.gemv(x, plain, head, y)
+            self.gemm(few, plain, head, few)
         # Stage 2, and then thresholds.
-        self.project(x, rectified, sparse_qkv, y)
+        self.gemv(x, rectified, sparse_qkv, y)
         fire(rectified, sparse_wide, wide)
-        fire(plain, sparse_wide, sparse_wide)
-        # Predictors.
-        self.project(x, plain, wide, chosen)
+        fire(plain, *2 * [replace(sparse_wide, threshold=0.1)])
+        self.gemm(few, plain, replace(sparse_wide, threshold=0.1), few, dense=chosen)
+        # Predictors, and a pruned prompt.
         fire(plain, wide, wide, chosen)
-        self.project(x, plain, qkv, y, mask=chosen)
-        self.attend(y, position, self.cache, 0, x, chosen, of_heads, of_heads)
+        self.gemv(x, plain, qkv, y, mask=chosen)
+        attention(plain, chosen)
         return self.built.values()
 
     def _launch(self, kernel, grid, choices, arguments):

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import tiny
 from relufy.cli.main import app
+from relufy.engine.block_pool import BlockPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -51,6 +52,22 @@ class Command:
 def own_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def new_blocks_hold_nan():
+    """So any test fails if attention reads a slot that was never written."""
+    grow = BlockPool._grow
+
+    def poisoning(pool):
+        before = pool.size
+        grow(pool)
+        for part in (part for layer in pool.layers.values() for part in layer):
+            part[:, before:] = torch.nan
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(BlockPool, "_grow", poisoning)
+        yield
 
 
 @pytest.fixture(autouse=True)

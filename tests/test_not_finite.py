@@ -52,10 +52,10 @@ def test_no_kernel_hides_a_nan_that_arises_while_decoding(
     options = ["--weights", weights, "--data", text_file, "--tokens", 512]
     cli("export", checkpoint("llama", stage, activation=rule), "--out", tmp_path, *options)
     engine = relufy.Engine.load(tmp_path, backend=backend, device=None if backend == "triton" else "cpu")
-    for part in engine._decoder.cache.keys, engine._decoder.cache.values:
+    for part in range(2):  # keys, and then values
         for temperature in (0, 1):
             next(stream := engine.stream(tiny.token_ids(9), temperature=temperature, ignore_eos=True))
-            part[0, 0, 1, 0] = torch.nan
+            engine.cache.layer(0)[part][0, engine.scheduler.running[0].block_tables[0][0], 1, 1] = torch.nan
             with pytest.raises(relufy.UserError, match="logit is not finite"):
                 next(stream)
 

@@ -116,7 +116,7 @@ def test_a_command_that_reads_an_output_completes_a_move_that_failed(cli, checkp
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", replace)
         cli.error("export", checkpoint("llama", 1), "--out", tmp_path, "--overwrite", code=1)
-    assert relufy.Engine.load(tmp_path, backend="reference")._manifest.activation == "relu"
+    assert relufy.Engine.load(tmp_path, backend="reference").manifest.activation == "relu"
 
 
 @pytest.mark.parametrize("command", ["convert", "finetune", "compress", "export", "train-predictors"])

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from relufy.calibration.sequential import Batch, enter, multiplying_in, visiting
-from relufy.engine.decoder import finite
+from relufy.errors import finite
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.hardware import Compute
 from relufy.models.families import family_of

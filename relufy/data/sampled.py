@@ -1,7 +1,6 @@
 """`--data self`: text sampled from the original model, and cached. Half of a chat model's is chat."""
 
 import math
-import os
 import zlib
 from collections.abc import Callable, Generator
 from contextlib import suppress
@@ -23,6 +22,7 @@ from relufy.models.cost import count_weights
 from relufy.models.families import family_of
 from relufy.models.fingerprint import digest, fingerprint
 from relufy.models.history import History
+from relufy.models.location import cache_folder
 from relufy.models.originals import find_original
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
@@ -57,8 +57,7 @@ class SampledText:
 
     def shards(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> list[Shard]:
         """Return files with `tokens` ids or more. The splits are drawn apart, so none is measured and trained on."""
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        folder, shape = root / "relufy" / "self" / self.key(compute), (BATCHES[split], self._length)
+        folder, shape = cache_folder() / "self" / self.key(compute), (BATCHES[split], self._length)
         files = [folder / f"{split}-{seed}-{index}.npy" for index in range(math.ceil(tokens / math.prod(shape)))]
         if missing := [file for file in files if not _is_whole(file, shape)]:
             self._sample(missing, shape, compute, partial(progress, f"Sampling {split} text"))

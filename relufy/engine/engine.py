@@ -1,47 +1,37 @@
-"""`Engine`: generation from an export or a checkpoint."""
+"""`Engine`: text, chats and streams, as clients of `EngineCore`'s requests and steps."""
 
 import logging
-import operator
 import os
 import reprlib
-from collections.abc import Collection, Iterable, Iterator
+import threading
+from collections.abc import Collection, Generator, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from relufy.counts import parse_size
-from relufy.engine.decoder import Decoder, finite
-from relufy.engine.lazy_prefill import decoder_for
-from relufy.engine.lazy_schedule import Schedule
-from relufy.engine.loading import Loaded, load
-from relufy.engine.logits_processors import processor_for
-from relufy.engine.sampler import Sampler
-from relufy.engine.text import check_fits, encode_prompt, stream_text
-from relufy.engine.turns import Text, Turns
-from relufy.errors import UserError, check_integer
-from relufy.formats.storage import metadata_of
-from relufy.hardware import parse_dtype, use_threads
-from relufy.kernels.choice import choose_backend
-from relufy.models.chat_template import ChatTemplate
+from relufy.engine.core import EngineCore
+from relufy.engine.loading import LoadedModel, load
+from relufy.engine.options import RuntimeOptions
+from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sequence import LENGTH, Generation
+from relufy.engine.text import encode_chat, encode_prompt, stream_text
+from relufy.errors import UserError
+from relufy.models.chat_template import ChatTemplate, Messages
 from relufy.models.location import address_of
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.quick_tokenizer import QuickTokenizer
 
-NEW_TOKENS = 64
+Prompt = str | Iterable[int]
 log = logging.getLogger(__name__)
 
 
-class Engine:
-    """Make one with `Engine.load`. Calls from several threads, and streams that are open together, take turns."""
+class Engine(EngineCore):
+    """Make one with `Engine.load`. Calls from several threads, and streams that are open together, share its steps."""
 
-    def __init__(
-        self, name: str, decoder: Decoder, backend: str, loaded: Loaded | None = None, lazy: Schedule | None = None
-    ) -> None:
-        self.backend, self.max_context = backend, decoder.cache.slots
-        self._name, self._decoder, self._manifest = name, decoder, decoder.weights.manifest
-        self._loaded = loaded or Loaded(decoder.weights, decoder.cache)
-        self._turns = Turns(decoder.cache, self._loaded.lock(backend))
-        self._schedule, self._latest = lazy, decoder  # the latter is that of the newest text
+    def __init__(self, name: str, model: LoadedModel, options: RuntimeOptions) -> None:
+        super().__init__(model, options)
+        self.name, self._encoding = name, threading.Lock()
+        self._warm_up()
 
     @classmethod
     def load(
@@ -50,148 +40,124 @@ class Engine:
         device: str | None = None,
         dtype: str | torch.dtype | None = None,
         backend: str | None = None,
-        *,
-        max_context: int | None = None,
-        threads: int | None = None,
-        dense: bool = False,
-        autotune: bool = False,
-        predictors: bool = True,
-        gpu_budget: str | int | None = None,
-        lazy: bool | str = False,
+        **options: Any,
     ) -> "Engine":
-        """Open an export, a checkpoint or a hub model, and compile the kernels if this machine has not yet."""
-        name, budget = os.fspath(path), None if gpu_budget is None else parse_size(gpu_budget)
-        backend, target = choose_backend(backend, device)
-        if autotune and (backend, target.type) != ("triton", "cuda"):
-            raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {target}.")
-        if not isinstance(lazy, bool | str | None):
-            raise UserError(f"lazy is {lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
-        metadata = metadata_of(name)
-        schedule = Schedule.parse(None if lazy is True else lazy, metadata.config.layers) if lazy else None
-        if max_context is not None:
-            check_integer("--max-context", max_context, 1)
-        slots = metadata.slots(max_context)
-        activations = parse_dtype(str(dtype or metadata.activations(target)))
-        use_threads(threads)
-        loaded = load(metadata, slots, activations, target, predictors and not dense, budget, bool(lazy))
-        return cls(address_of(name), loaded.decoder(backend, dense, autotune), backend, loaded, schedule)
+        """Open an export, a checkpoint or a hub model. The `options` are the other fields of `RuntimeOptions`."""
+        return cls.from_options(os.fspath(path), RuntimeOptions(device, dtype, backend, **options))
 
-    def generate(self, prompt: str | Iterable[int], max_new_tokens: int | None = None, **options: Any) -> Any:
-        """The continuation: a string for a text prompt, a list of ids for ids. The options are those of `stream`."""
-        with self._turns.alone():
-            pieces = self.stream(prompt, max_new_tokens, **options)
-            return "".join(pieces) if isinstance(prompt, str) else list(pieces)
+    @classmethod
+    def from_options(cls, name: str, options: RuntimeOptions) -> "Engine":
+        return cls(address_of(name), load(name, options), options)
 
-    def stream(
-        self,
-        prompt: str | Iterable[int],
-        max_new_tokens: int | None = None,
-        *,
-        temperature: float = 0.0,
-        top_p: float = 1.0,
-        top_k: int = 0,
-        repetition_penalty: float | None = None,
-        seed: int | None = None,
-        ignore_eos: bool = False,
-        chat: bool = False,
-    ) -> Iterator[Any]:
-        """Yield the continuation as it is made: pieces of text for a text prompt, ids for ids.
+    def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Any:
+        """Return the continuation: a string for a text, and a list of ids for ids. The options are `SamplingParams`."""
+        return self.generate_batch([prompt], max_new_tokens, **options)[0]
 
-        By default that is up to 64 tokens, or in a chat the whole reply.
-        """
-        sampler = Sampler(temperature, top_p, top_k, seed, repetition_penalty)
-        if max_new_tokens is not None:
-            check_integer("max_new_tokens", max_new_tokens, 0)
+    def generate_batch(self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, **options: Any) -> list[Any]:
+        """Return what `generate` would for each prompt. They go through the model together."""
+        if isinstance(prompts, str | bytes | set | dict) or not isinstance(prompts, Iterable):
+            raise UserError(f"The prompts are {reprlib.repr(prompts)}. Give a list of texts, or of lists of ids.")
+        params, given = SamplingParams(max_new_tokens, **options), list(prompts)
+        encoded = [self.encode(prompt, params.chat) for prompt in given]  # A bad one is refused before any is queued.
+        self.wait(sequences := [self.add_request(ids, params) for ids in encoded])
+        return [
+            "".join(self.text(sequence)) if isinstance(prompt, str) else list(self.tokens(sequence))
+            for prompt, sequence in zip(given, sequences, strict=True)
+        ]
+
+    def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
+        """Yield the continuation as it is made: pieces of text for a text, and ids for ids."""
+        params = SamplingParams(max_new_tokens, **options)
+        ids = self.encode(prompt, params.chat)
+
+        def pieces() -> Iterator[Any]:  # A stream that is never read asks for nothing.
+            yield from (self.text if isinstance(prompt, str) else self.tokens)(self.add_request(ids, params))
+
+        return pieces()
+
+    def chat(self, messages: Messages, max_new_tokens: int | None = None, **options: Any) -> str:
+        """Return the reply to a list of messages, each with a `role` and its `content`."""
+        params = SamplingParams(max_new_tokens, **options | {"chat": True})
+        with self._encoding:
+            ids = encode_chat(self.template, messages, self.max_context)
+        return "".join(self.text(self.add_request(ids, params)))
+
+    def logits(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> torch.Tensor:
+        """Return the logits that decoding gives for these ids, [len - start, vocab] in fp32. See `add_scoring`."""
+        self.wait([sequence := self.add_scoring(token_ids, start, prompt)])
+        return sequence.logits
+
+    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
         if not isinstance(prompt, str):
             if chat:
                 raise UserError("chat=True takes a message's text. Ids are continued as they are, so leave it out.")
-            return self._continue(self._checked(prompt), max_new_tokens, sampler, ignore_eos)
-        with self._turns.alone():
-            ids = self._checked(encode_prompt(self._tokenizer, prompt, chat, self.max_context))
-        return self._text_of(ids, self._continue(ids, max_new_tokens, sampler, ignore_eos, chat), chat)
+            return self.checked(prompt)
+        with self._encoding:
+            return self.checked(encode_prompt(self.tokenizer, prompt, chat, self.max_context))
 
-    def logits(self, token_ids: Iterable[int]) -> torch.Tensor:
-        """[len, vocab] in fp32, computed token by token through the decode kernels."""
-        return self._logits_after(self._checked(token_ids), 0)
+    def tokens(self, sequence: Generation) -> Generator[int, None, None]:
+        """Yield a request's new ids as they are made. Closing or dropping the generator aborts it."""
+        given = sequence.prompt_length
 
-    def _logits_after(self, ids: list[int], start: int) -> torch.Tensor:
-        """From position `start` on. Unless that is 0, the ids up to it are a prompt, and only the rest are decoded."""
-        with self._turns.turn(Text()):
-            decoder, logits = self._start(start + 1), torch.empty(len(ids) - start, self._manifest.config.vocab)
-            decoder.cache.clear()
-            logits[0] = decoder.prefill(ids[: start + 1]) if start else decoder.decode(ids[0], 0)
-            for position in range(start + 1, len(ids)):
-                logits[position - start] = decoder.decode(ids[position], position)
-        return finite(logits)
+        def ready() -> object:
+            return sequence.finish_reason or given < len(sequence.ids)
 
-    def _start(self, prompt_tokens: int) -> Decoder:
-        self._latest = decoder_for(prompt_tokens, self._decoder, self._schedule)
-        return self._latest
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        return load_tokenizer(self._name)
-
-    @cached_property
-    def _reply_stops(self) -> set[int | None]:
-        """The template is asked again, since an earlier export's manifest may lack its token."""
-        return {*self._manifest.stop_ids, ChatTemplate(self._tokenizer).turn_end()}
-
-    def _stops(self, chat: bool) -> Collection[int | None]:
-        return self._reply_stops if chat else self._manifest.stop_ids
-
-    def _text_of(self, prompt: list[int], tokens: Iterable[int], chat: bool) -> Iterator[str]:
-        """The token that ends a reply is no part of it, even where the tokenizer does not call it special."""
-        hidden = self._reply_stops if chat else ()
-        return stream_text(self._tokenizer, prompt, (token for token in tokens if token not in hidden))
-
-    def _checked(self, token_ids: Iterable[int]) -> list[int]:
         try:
-            if isinstance(token_ids, bytes | bytearray | memoryview | set | dict):
-                raise TypeError
-            ids = [operator.index(token) for token in token_ids]
-        except TypeError:
-            shown = reprlib.repr(token_ids)
-            raise UserError(f"The prompt is {shown}. Give a flat list of token ids, or to generate, a str.") from None
-        check_fits(ids, self.max_context)
-        vocab = self._manifest.config.vocab
-        for token in ids:
-            if not 0 <= token < vocab:
-                raise UserError(f"Token id {token} is outside the model's vocabulary of {vocab}.")
-        return ids
+            while True:
+                self.run_until(ready)
+                if given == len(sequence.ids):
+                    break
+                yield sequence.ids[given]
+                given += 1
+        finally:
+            self.abort(sequence)
+        if sequence.error:
+            raise sequence.error
+        self._warn_if_cut(sequence)
 
-    def _continue(
-        self,
-        prompt: list[int],
-        count: int | None,
-        sampler: Sampler,
-        ignore_eos: bool,
-        chat: bool = False,
-        shared: int = 0,
-    ) -> Iterator[int]:
-        """The prompt's first `shared` ids are those that the last text put in the cache."""
-        count = (self.max_context + 1 if chat else NEW_TOKENS) if count is None else count
-        manifest, ids, text, stops = self._manifest, list(prompt), Text(), () if ignore_eos else self._stops(chat)
-        process = processor_for(manifest.generation | sampler.settings, len(prompt), count, manifest.stop_ids)
+    def text(self, sequence: Generation, tokens: Iterable[int] | None = None) -> Generator[str, None, None]:
+        """Yield the text of a request's `tokens`. That which ends a reply is left out, even if it is not special."""
+        try:
+            hidden = self.stop_ids(chat=True) if sequence.params.chat else ()
+            shown = (token for token in tokens or self.tokens(sequence) if token not in hidden)
+            yield from stream_text(self.tokenizer, sequence.ids[: sequence.prompt_length], shown)
+        finally:
+            self.abort(sequence)
 
-        def choose(logits: torch.Tensor) -> int:
-            return sampler.choose((process(ids, finite(logits)) if process else finite(logits))[: manifest.usable_ids])
+    def stop_ids(self, chat: bool) -> Collection[int]:
+        """The template is asked again, since an earlier export's manifest may lack the token that ends a turn."""
+        return self._reply_stop_ids if chat else self.manifest.stop_ids
 
-        with self._turns.turn(text):
-            kept = self._latest.reusable(shared) if shared else 0
-            decoder = self._start(len(prompt) - kept)
-            token, text.tokens = choose(decoder.prefill(prompt, kept)), len(ids)
-        for made in range(1, count + 1):
-            yield token
-            if token in stops or made == count:
-                if chat and token not in stops:
-                    log.warning(f"The reply is cut after {made:,} tokens. Raise --max-new-tokens for the rest.")
-                return
-            if (position := len(ids)) == self.max_context:
-                log.warning(f"Stopped after {made} new tokens: the context of {position} is full (see --max-context).")
-                return
-            ids.append(token)
-            with self._turns.turn(text):
-                greedy = sampler.greedy and not process
-                token = decoder.decode_greedily(token, position) if greedy else choose(decoder.decode(token, position))
-                text.tokens = len(ids)
+    @cached_property
+    def tokenizer(self) -> Any:
+        return QuickTokenizer(self.name)
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    @cached_property
+    def _reply_stop_ids(self) -> set[int]:
+        return {token for token in (*self.manifest.stop_ids, self.template.turn_end()) if token is not None}
+
+    def _warm_up(self) -> None:
+        """Compile the kernels and start the libraries, so that no request's time includes that."""
+        on_gpu = self.model.weights.device.type == "cuda"
+        # A GPU has other kernels for a short prompt and for a long one.
+        for length in (3, 40) if on_gpu else (2,) if self.backend == "cpu" else ():
+            ids = min(length, self.max_context) * [0]
+            self.add_scoring(ids, max(0, len(ids) - 2), prompt=True)
+            while self.step():
+                pass
+        self.reset_prefix_cache()
+
+    def _warn_if_cut(self, sequence: Generation) -> None:
+        made = len(sequence.ids) - sequence.prompt_length
+        if sequence.finish_reason != LENGTH or not made:
+            return
+        if made < sequence.params.most_tokens(self.max_context):
+            log.warning(
+                f"Stopped after {made} new tokens: the context of {self.max_context} is full (see --max-context)."
+            )
+        elif sequence.params.chat:
+            log.warning(f"The reply is cut after {made:,} tokens. Raise --max-new-tokens for the rest.")

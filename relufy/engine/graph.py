@@ -1,13 +1,17 @@
-"""The decode step as one CUDA graph. Launched from Python, its kernels would wait for the host."""
+"""A decode step as one CUDA graph, for each of a few batch sizes. Launched from Python, its kernels would wait."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
+from torch.nn import functional
 
-from relufy.engine.decoder import Decoder
-from relufy.formats.weights import Weights
-from relufy.kernels import Backend
-from relufy.kernels.cache import Cache
+from relufy.engine.kv_cache import KVCache, count_blocks
+from relufy.engine.model_runner import ModelRunner
+from relufy.engine.sequence import Chunk
+from relufy.kernels.batch import Batch
+
+SIZES = 1, 2, 4, 8, 16, 32
 
 
 def capture(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
@@ -24,28 +28,45 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
     return graph.replay
 
 
-class GraphDecoder(Decoder):
-    """A step's inputs and results stay at fixed addresses on the device."""
+class GraphRunner:
+    """A graph is captured when its size is first needed. Steps with any other work than decoding go around them."""
 
-    def __init__(self, weights: Weights, cache: Cache, backend: Backend, first: Backend | None = None) -> None:
-        super().__init__(weights, cache, backend, first)
-        self._token, self._position, self._choice = (
-            torch.zeros(1, dtype=torch.int64, device=self._device) for _ in range(3)
-        )
-        self._replay = capture(self._captured, self._device)
+    def __init__(self, runner: ModelRunner) -> None:
+        self.eager, self.prepare = runner, runner.prepare
+        self._graphs: dict[int, _Graph] = {}
+        self._cache_size: list[int] = []
 
-    def decode_greedily(self, token: int, position: int) -> int:
-        if not position:  # A first token may go around the graph.
-            return super().decode_greedily(token, position)
-        logits = self.decode(token, position)
-        return self._checked(int(self._choice), logits)
+    def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
+        if (cache_size := [pool.size for pool in cache.pools.values()]) != self._cache_size:
+            self._graphs, self._cache_size = {}, cache_size  # A cache that has grown has moved.
+        decoding = all(each.decoded and len(each.positions) == each.logit_count == 1 for each in chunks)
+        if not decoding or len(chunks) > SIZES[-1]:
+            return self.eager.run(chunks, cache)
+        size = next(size for size in SIZES if size >= len(chunks))
+        # Copies of a token need no further weights, and write what it writes.
+        batch = self.eager.batch_of(chunks + (size - len(chunks)) * chunks[-1:])
+        if size not in self._graphs:
+            self._graphs[size] = _Graph(self.eager, batch, cache)
+        return self._graphs[size].replay(batch)[: len(chunks)]
 
-    def _step(self, token: int, position: int) -> torch.Tensor:
-        self._token.fill_(token)
-        self._position.fill_(position)
+
+class _Graph:
+    """Its inputs and its logits stay at fixed addresses on the device."""
+
+    def __init__(self, runner: ModelRunner, batch: Batch, cache: KVCache) -> None:
+        width = min(cache.capacity, count_blocks(runner.config.context))
+        tables = {key: functional.pad(each, (0, width - each.shape[1])) for key, each in batch.block_tables.items()}
+        self._batch = replace(batch, block_tables=tables).to(runner.device)
+
+        def step() -> None:
+            self._logits = runner.forward(self._batch, cache)
+
+        self._replay = capture(step, runner.device)
+
+    def replay(self, batch: Batch) -> torch.Tensor:
+        for name in ("ids", "positions", "state_indices"):
+            getattr(self._batch, name).copy_(getattr(batch, name))
+        for window, tables in batch.block_tables.items():
+            self._batch.block_tables[window][:, : tables.shape[1]].copy_(tables)
         self._replay()
         return self._logits
-
-    def _captured(self) -> None:
-        self._logits = self._decode(self._token, self._position)
-        torch.argmax(self._logits[: self.weights.manifest.usable_ids], 0, keepdim=True, out=self._choice)

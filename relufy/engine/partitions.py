@@ -6,11 +6,18 @@ from typing import Any
 
 import torch
 
-from relufy.formats.weights import Layer, Matrix, Weights
+from relufy.formats.weights import Layer, Matrix, Norm, Weights
+
+
+def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weights, Weights | None]:
+    """Return the weights on `device` with each layer's first `hot` neurons, and the other neurons, if there are any."""
+    neurons = weights.manifest.config.intermediate_size
+    cold = partition_of(weights, [range(count, neurons) for count in hot]) if min(hot) < neurons else None
+    return moved(partition_of(weights, [range(count) for count in hot]), device), cold
 
 
 def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
-    """With each MLP cut to its range, which starts with a group. The bias of `down` goes with neuron 0."""
+    """Cut each MLP to its range, which starts with a group. The bias of `down` goes with neuron 0."""
 
     def cut(layer: Layer, span: range) -> Layer:
         down = replace(layer.down, weight=layer.down.weight[span.start : span.stop])
@@ -51,6 +58,8 @@ def _tensors(part: Any) -> list[torch.Tensor]:
 def _mapped(part: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(part, torch.Tensor):
         return change(part)
+    if isinstance(part, Norm):
+        return Norm(*_mapped(list(part), change))
     if isinstance(part, list):
         return [_mapped(each, change) for each in part]
     if isinstance(part, dict):

@@ -89,4 +89,4 @@ def _matrix_sizes(matrix: Matrix, neurons: np.ndarray, are_outputs: bool) -> np.
         replace(matrix.packing, columns=each).row_bytes if matrix.packing else each * matrix.weight.itemsize
         for each in neurons
     ]
-    return biases + len(matrix.weight) * np.array(rows) + neurons * (bytes_in(matrix.column_scales) // matrix.columns)
+    return biases + len(matrix.weight) * np.array(rows) + neurons * (bytes_in(matrix.column_scales) // matrix.outputs)

@@ -1,49 +1,41 @@
 """Choosing the next token."""
 
-import math
-from numbers import Real
-from typing import Any
-
+import numpy as np
 import torch
 
-from relufy.errors import UserError, check_integer
+from relufy.engine.logits_processors import Processor
+from relufy.engine.sampling_params import SamplingParams
+from relufy.errors import finite
+
+
+def likeliest(logits: torch.Tensor) -> list[int]:
+    """Return each row's likeliest id, or -1 where that logit is not finite. A NaN counts as the highest."""
+    if logits.is_cuda:
+        highest, ids = logits.max(1)
+        return ids.where(highest.isfinite(), -1).tolist()
+    rows = logits.numpy()  # NumPy's search is ten times as fast as torch's.
+    return [best if np.isfinite(row[best]) else -1 for row in rows for best in [int(row.argmax())]]
 
 
 class Sampler:
-    """`repetition_penalty` takes the place of the one in the model's generation config."""
+    """One sequence's. It has its own random numbers, so its tokens do not depend on the other sequences."""
 
-    def __init__(
-        self, temperature: float, top_p: float, top_k: int, seed: int | None, repetition_penalty: float | None = None
-    ) -> None:
-        if not (_is_number(temperature) and temperature >= 0):
-            raise UserError(f"The temperature is {temperature!r}. Give 0 for greedy choice, or a positive number.")
-        if not (_is_number(top_p) and 0 < top_p <= 1):
-            raise UserError(f"top-p is {top_p!r}. Give a number above 0 and at most 1.")
-        if repetition_penalty is not None and not (
-            _is_number(repetition_penalty) and 1e-3 <= repetition_penalty <= 1e3
-        ):
-            raise UserError(f"The repetition penalty is {repetition_penalty!r}. Give 0.001 to 1000, where 1 is none.")
-        check_integer("top-k", top_k, 0)
-        if seed is not None:
-            check_integer("The seed", seed, -(2**63), 2**64 - 1)
-        self.settings = {} if repetition_penalty is None else {"repetition_penalty": repetition_penalty}
-        self._temperature, self._top_p, self._top_k = temperature, top_p, top_k
-        self.greedy = temperature == 0
-        self._generator = torch.Generator()
-        self._generator.manual_seed(self._generator.seed() if seed is None else int(seed))
+    def __init__(self, params: SamplingParams, usable_ids: int, process: Processor | None = None) -> None:
+        self._params, self._usable_ids, self._process = params, usable_ids, process
+        self.takes_likeliest = params.temperature == 0 and not process
+        self.generator = torch.Generator()
+        self.generator.manual_seed(self.generator.seed() if params.seed is None else int(params.seed))
 
-    def choose(self, logits: torch.Tensor) -> int:
-        if self.greedy:
+    def choose(self, earlier: list[int], logits: torch.Tensor) -> int:
+        params, logits = self._params, finite(logits)
+        logits = (self._process(earlier, logits) if self._process else logits)[: self._usable_ids]
+        if params.temperature == 0:
             return int(logits.argmax())
         ids = torch.arange(len(logits), device=logits.device)
-        if self._top_k or self._top_p < 1:
-            logits, ids = logits.topk(min(self._top_k or len(logits), len(logits)))
-        cumulative = ((logits.double() - logits.max()) / self._temperature).softmax(0).cumsum(0)
+        if params.top_k or params.top_p < 1:
+            logits, ids = logits.topk(min(params.top_k or len(logits), len(logits)))
+        cumulative = ((logits.double() - logits.max()) / params.temperature).softmax(0).cumsum(0)
         # The nucleus ends with the token that takes the mass to top_p.
-        last = min(int(torch.searchsorted(cumulative, self._top_p)), len(cumulative) - 1)
-        draw = torch.rand((), generator=self._generator, dtype=torch.float64).item() * cumulative[last]
+        last = min(int(torch.searchsorted(cumulative, params.top_p)), len(cumulative) - 1)
+        draw = torch.rand((), generator=self.generator, dtype=torch.float64).item() * cumulative[last]
         return int(ids[min(int(torch.searchsorted(cumulative, draw, right=True)), last)])
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)

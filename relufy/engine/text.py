@@ -1,10 +1,11 @@
 """Text in, and text out as it is made."""
 
+import reprlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.chat_template import ChatTemplate
+from relufy.models.chat_template import ChatTemplate, Messages
 from relufy.models.tokenizer import leading_token
 
 # No vocabulary averages more characters to a token, so a longer prompt is refused without tokenizing it.
@@ -13,11 +14,22 @@ MOST_CHARS_PER_TOKEN = 64
 
 def encode_prompt(tokenizer: Any, prompt: str, chat: bool, limit: int) -> list[int]:
     """A raw prompt gets the ids that transformers gives it, except that a BOS which it spells is not doubled."""
-    check_text(prompt, limit)
     if chat:
-        return ChatTemplate(tokenizer).encode([{"role": "user", "content": prompt}], open_reply=True)
+        return encode_chat(ChatTemplate(tokenizer), [{"role": "user", "content": prompt}], limit)
+    check_text(prompt, limit)
     ids = tokenizer.encode(prompt, verbose=False)
     return ids[1:] if ids[:2] == 2 * [leading_token(tokenizer)] else ids
+
+
+def encode_chat(template: ChatTemplate, messages: Messages, limit: int) -> list[int]:
+    """Return the ids of the messages, and of the start of a reply."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UserError(f"The messages are {reprlib.repr(messages)}. Give a list with at least one.")
+    for number, message in enumerate(messages, 1):
+        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+            raise UserError(f"Message {number} is {reprlib.repr(message)}. Give a dict with a str as role and content.")
+    check_text("".join(message["content"] for message in messages), limit)
+    return template.encode(list(messages), open_reply=True)
 
 
 def check_text(text: str, limit: int) -> None:

@@ -1,84 +1,87 @@
 """The bytes that decoding reads, and the rate at which this machine can read them."""
 
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from statistics import mean
 from time import perf_counter
 
 import torch
 
-from relufy.engine.decoder import Decoder
-from relufy.formats.weights import Matrix, Weights
-from relufy.kernels.cache import Cache
+from relufy.engine.core import EngineCore
+from relufy.engine.loading import LoadedModel
+from relufy.engine.model_runner import ModelRunner
+from relufy.engine.options import RuntimeOptions
+from relufy.formats.weights import Matrix, Norm, Weights, normed
+from relufy.kernels import Backend
+from relufy.kernels.batch import Batch
 from relufy.kernels.cpu.pages import prefer_huge_pages
-from relufy.kernels.reference import ACTIVATIONS, ReferenceBackend, thresholded
-from relufy.models.predictors import HEADS, NEURONS
+from relufy.kernels.reference import thresholded, unfused_mlp
+from relufy.models.cost import bytes_read, cache_bytes
 
 
-def bytes_per_token(weights: Weights, cache: Cache, ids: Sequence[int], decoded: int, dense: bool) -> float:
-    """Of the weights and the cache, averaged over the last `decoded` of `ids`. It overwrites the cache.
+def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int) -> float:
+    """Return the mean bytes, of weights and the cache, for the last `decoded` ids of texts that go in one batch.
 
-    The whole cache counts, though skipped heads leave some unread. Their KV backfill does not.
+    The whole cache counts, though skipped heads leave some of it unread.
     """
-    slot = 2 * cache.keys[:, :, 0].nbytes
-    attended = slot * (len(ids) - (decoded - 1) / 2)
-    if dense or not any(weights.manifest.history.plan.layers):
-        return attended + sum(matrix.weight.nbytes for matrix in weights.matrices())
-    spared = weights.manifest.history.plan.dense_sink
-    counter = _Counter(weights, cache, len(ids) - decoded)
-    Decoder(weights, cache, counter, ReferenceBackend(weights.without_thresholds(), cache) if spared else None).prefill(
-        ids
+    weights = model.weights if options.predicts else model.weights.without_predictors()
+    skips = not options.dense and model.backend != "reference" and any(weights.manifest.history.plan.layers)
+    shares = _shares_read(model, options, texts, decoded) if skips else {}
+    layers = [layer.matrices() for layer in weights.layers]
+    of_a_step = bytes_read(
+        [{name: matrix.weight.nbytes for name, matrix in each.items()} for each in layers],
+        [{name: shares.get(matrix, 1.0) for name, matrix in each.items()} for each in layers],
+        weights.head.weight.nbytes,
     )
-    return attended + weights.head.weight.nbytes + counter.bytes / decoded
+    lengths = (len(ids) - back for ids in texts for back in range(decoded))
+    return of_a_step / len(texts) + mean(
+        cache_bytes(weights.manifest.config, model.dtype, each, True) for each in lengths
+    )
 
 
-class _Counter(ReferenceBackend):
-    """Computes as the reference does, and counts the rows that kernels would read for the tokens from `start` on."""
+def _shares_read(
+    model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int
+) -> dict[Matrix, float]:
+    """Return the share of each matrix's rows that a step reads, which are those that any of its tokens needs."""
+    engine, needed = EngineCore(model, replace(options, lazy=False)), dict[Matrix, torch.Tensor]()
+    engine.runner = runner = getattr(engine.runner, "eager", engine.runner)  # A graph would replay no counting.
+    assert isinstance(runner, ModelRunner)
+    runner.backend = counter = _Counter(runner.backend, runner.weights)
+    for ids in texts:
+        engine.wait([engine.add_scoring(ids, len(ids) - decoded - 1, prompt=True)])
+        for matrix, rows in counter.rows.items():
+            needed[matrix] = torch.cat(rows) | needed.get(matrix, False)
+        counter.rows.clear()
+    return {matrix: int(rows.count_nonzero()) / rows.numel() for matrix, rows in needed.items()}
 
-    def __init__(self, weights: Weights, cache: Cache, start: int) -> None:
-        super().__init__(weights, cache)
-        self.bytes, self._live_neurons, self._start = 0.0, 0, start
 
-    def attention(
+class _Counter:
+    """A backend that notes the rows of each matrix that each decoded token needs, and lets another do the work."""
+
+    def __init__(self, backend: Backend, weights: Weights) -> None:
+        self._backend, self._weights = backend, weights
+        self.step_tokens, self.attention = backend.step_tokens, backend.attention
+        self.rows = defaultdict[Matrix, list[torch.Tensor]](list)
+
+    def linear(
         self,
-        layer: int,
         x: torch.Tensor,
-        out: torch.Tensor,
-        positions: torch.Tensor,
-        groups: torch.Tensor | None = None,
-    ) -> None:
-        self._layer, self._counted = self.weights.layers[layer], positions >= self._start
-        self._block_input, self._heads_chosen = x.clone(), 1.0
-        if HEADS in self._layer.predictors and self._counted.any():
-            self._heads_chosen = self.predict(layer, HEADS, x)[self._counted].float().mean().item()
-        super().attention(layer, x, out, positions)
+        norm: Norm | None,
+        matrix: Matrix,
+        batch: Batch | None = None,
+        wanted: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        needed = thresholded(normed(x, norm), matrix, batch) != 0 if matrix.in_out else wanted
+        if batch and needed is not None:
+            self.rows[matrix].append(needed[: batch.decoding].cpu())
+        return self._backend.linear(x, norm, matrix, batch, wanted, out)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
-        self._chosen = x.new_ones(len(x), len(neurons), dtype=torch.bool)
-        if predictor := self._layer.predictors.get(NEURONS):
-            chosen = self.predict(layer, NEURONS, self._block_input if predictor.ahead else x)
-            self._chosen[self._counted] = chosen[self._counted]
-        super().mlp(layer, x, out, neurons, self._chosen)
-
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
-        return x
-
-    def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        y, layer = super()._project(x, matrix), self._layer
-        is_gate = matrix.weight.is_set_to(layer.gate.weight)
-        if matrix.in_out:
-            rows = int(thresholded(x[self._counted], matrix).count_nonzero())
-        elif layer.up and matrix.weight.is_set_to(layer.up.weight):
-            rows = self._live_neurons
-        else:
-            rows = int(self._chosen[self._counted].sum()) if is_gate else int(self._counted.sum()) * len(matrix.weight)
-        if is_gate:
-            fired = ACTIVATIONS[self.weights.manifest.activation](y, layer.threshold) * self._chosen
-            self._live_neurons = int(fired[self._counted].count_nonzero())
-        self.bytes += (
-            rows * matrix.weight[0].nbytes * (self._heads_chosen if matrix is layer.qkv or matrix is layer.o else 1)
-        )
-        return y
+        unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
 
 
 class Bandwidth:

@@ -13,12 +13,14 @@ from jinja2 import Environment, StrictUndefined
 from relufy.errors import UserError
 from relufy.evaluation.neurons import NeuronWatcher
 from relufy.formats.packing import WEIGHT_BYTES
-from relufy.models.family import SITES
+from relufy.models.cost import bytes_by_plan
+from relufy.models.family import SITES, Family
 from relufy.models.location import public_name
 from relufy.models.plan import Plan
 
 MARK = b'<meta name="generator" content="relufy">'
 MEMORIES = {"A laptop": 50, "A workstation": 200, "A GPU": 1000}  # round figures, in GB/s
+HEAD_FORMATS = {"bf16": "bf16", "int8": "int8", "int4": "int8"}  # by --weights
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ def write_report(
     name: str,
     data: Sequence[str],
     plan: Plan,
-    head_weights: int,
+    family: Family,
     found: dict[str, Any],
     neurons: NeuronWatcher,
 ) -> None:
@@ -52,7 +54,7 @@ def write_report(
     template = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     ).from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
-    served = neurons.served()
+    served, plans = neurons.served(), (Plan.for_stage(0, family.config.layers), plan)
     page = template.render(
         name=public_name(name),
         data=", ".join(public_name(os.path.expanduser(each)) for each in data),
@@ -69,8 +71,10 @@ def write_report(
         aggregated=_aggregated(found["aggregated_sparsity"]),
         memories=MEMORIES,
         traffic={
-            kind: [_bytes_read(found[key], head_weights, kind) for key in ("dense_multiply_adds", "multiply_adds")]
-            for kind in ("bf16", "int8", "int4")
+            kind: [
+                bytes_by_plan(family, each, found["layers"], WEIGHT_BYTES[kind], WEIGHT_BYTES[head]) for each in plans
+            ]
+            for kind, head in HEAD_FORMATS.items()
         },
     )
     draft = path.with_name(f".{path.name}.{os.getpid()}")
@@ -100,8 +104,3 @@ def _aggregated(unused: dict[str, float]) -> Chart:
     places = [index / max(1, len(unused) - 1) for index in range(len(unused))]
     ticks, points = list(zip(places, unused, strict=True)), list(zip(places, unused.values(), strict=True))
     return Chart("Tokens in a row", ticks, {"unused": points})
-
-
-def _bytes_read(weights: int, head_weights: int, kind: str) -> float:
-    """A packed export keeps its head in 8 bits."""
-    return (weights - head_weights) * WEIGHT_BYTES[kind] + head_weights * max(WEIGHT_BYTES[kind], WEIGHT_BYTES["int8"])

@@ -1,12 +1,12 @@
-"""A model's logits for given text: through transformers, or token by token through the runtime's decode kernels."""
+"""A model's logits for given text: through transformers, or as the runtime's decoding gives them."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
 
-from relufy.engine.decoder import finite
 from relufy.engine.engine import Engine
+from relufy.errors import finite
 from relufy.evaluation.loss import CHUNK_TOKENS, logits_in_chunks
 from relufy.hardware import Compute
 from relufy.models.offload import computing_on
@@ -30,7 +30,7 @@ def through_transformers(model: Any, compute: Compute) -> Scorer:
 
 def through_runtime(engine: Engine) -> Scorer:
     def log_odds(ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
-        logits = engine._logits_after(engine._checked(ids[:-1].tolist()), first - 1)
+        logits = engine.logits(ids[:-1].tolist(), first - 1, prompt=True)
         return (chunk.log_softmax(-1) for chunk in logits.split(CHUNK_TOKENS))
 
     return log_odds

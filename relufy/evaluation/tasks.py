@@ -13,9 +13,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from relufy.engine.decoder import finite
 from relufy.engine.engine import Engine
-from relufy.errors import NotFinite, UserError, first_line
+from relufy.engine.sampling_params import SamplingParams
+from relufy.errors import NotFinite, UserError, finite, first_line
 
 NEW_TOKENS = 256  # lm-eval's default
 
@@ -69,31 +69,50 @@ class _EngineLM(TemplateLM):
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens is not False, verbose=False)
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
-        return [self._score(context, continuation) for _, context, continuation in requests]
+        return self._scores([(context, continuation) for _, context, continuation in requests])
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         texts = (self.tok_encode(request.args[0]) for request in requests)
         windows = (get_rolling_token_windows(ids, self.prefix_token_id, self._engine.max_context, 1) for ids in texts)
-        return [sum(self._score(*make_disjoint_window(window))[0] for window in each) for each in windows]
+        return [sum(self._scores([make_disjoint_window(window)])[0][0] for window in each) for each in windows]
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        return [self._continue(*request.args) for request in requests]
+        size, texts = self._engine.options.max_sequences, list[str]()
+        for first in range(0, len(requests), size):
+            texts += self._continue([request.args for request in requests[first : first + size]])
+        return texts
 
-    def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
-        ids = (context + continuation)[-self._engine.max_context - 1 : -1]
-        prompt = max(0, len(ids) - len(continuation)) if self._engine._schedule else 0
-        logits = self._engine._logits_after(self._engine._checked(ids), prompt)
-        log_odds, wanted = logits[-len(continuation) :].log_softmax(-1), torch.tensor(continuation)
-        return log_odds.gather(1, wanted[:, None]).sum().item(), torch.equal(log_odds.argmax(-1), wanted)
+    def _scores(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
+        """Score the continuations of contexts, a batch at a time. Those with one context compute it once."""
+        engine, found = self._engine, []
+        for first in range(0, len(pairs), engine.options.max_sequences):
+            group, sequences = pairs[first : first + engine.options.max_sequences], []
+            for context, continuation in group:
+                ids = (context + continuation)[-engine.max_context - 1 : -1]
+                sequences.append(
+                    engine.add_scoring(ids, max(0, len(ids) - len(continuation)), bool(engine.options.lazy))
+                )
+            engine.wait(sequences)
+            for sequence, (_, continuation) in zip(sequences, group, strict=True):
+                log_odds, wanted = sequence.logits.log_softmax(-1), torch.tensor(continuation)
+                found.append(
+                    (log_odds.gather(1, wanted[:, None]).sum().item(), torch.equal(log_odds.argmax(-1), wanted))
+                )
+        return found
 
-    def _continue(self, prompt: str, options: dict[str, Any]) -> str:
-        count, stops = options.get("max_gen_toks", NEW_TOKENS), options.get("until") or []
-        ids = self.tok_encode(prompt)[-max(1, self._engine.max_context - count) :]
-        temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
-        made, text = [], ""
-        for token in self._engine.stream(ids, count, temperature=temperature, seed=0):
-            made.append(token)
-            text = self.tokenizer.decode(made, skip_special_tokens=True)
-            if ends := [text.index(stop) for stop in ([stops] if isinstance(stops, str) else stops) if stop in text]:
-                return text[: min(ends)]
-        return text
+    def _continue(self, group: list[tuple[str, dict[str, Any]]]) -> list[str]:
+        engine, stops, texts = self._engine, {}, {}
+        for prompt, options in group:
+            count, until = options.get("max_gen_toks", NEW_TOKENS), options.get("until") or []
+            params = SamplingParams(count, options.get("temperature", 1.0) if options.get("do_sample") else 0.0, seed=0)
+            sequence = engine.add_request(self.tok_encode(prompt)[-max(1, engine.max_context - count) :], params)
+            stops[sequence], texts[sequence] = [until] if isinstance(until, str) else until, ""
+        while not all(sequence.finish_reason for sequence in stops):
+            for sequence in stops.keys() & engine.step():
+                if sequence.error:
+                    raise sequence.error
+                texts[sequence] = text = self.tokenizer.decode(sequence.output_ids, skip_special_tokens=True)
+                if ends := [text.index(stop) for stop in stops[sequence] if stop in text]:
+                    texts[sequence] = text[: min(ends)]
+                    engine.abort(sequence)
+        return list(texts.values())

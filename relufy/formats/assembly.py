@@ -1,15 +1,14 @@
 """From named tensors to `Weights`, each checked against the manifest."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 
 from relufy.errors import UserError
 from relufy.formats.manifest import IN_OUT, Manifest
-from relufy.formats.packing import Packing
+from relufy.formats.packing import FLOATS, PACKED_NAME, Floats, Packing
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
-from relufy.hardware import DTYPES
 from relufy.models.family import ModelConfig
 from relufy.models.plan import RELU, THRESHOLD
 from relufy.models.predictors import FIRING, NEURONS, Form
@@ -28,7 +27,7 @@ def group_names(manifest: Manifest) -> list[str]:
 
 
 def layer_norms(config: ModelConfig) -> dict[str, int]:
-    """The size of each norm that a layer has, by its name in `Family`, in `Layer` and in an export."""
+    """Return the size of each norm that a layer has, by its name in `Family`, in `Layer` and in an export."""
     sizes = {} if config.post_norm else dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size)
     if config.post_norm or config.output_norms:
         sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), config.hidden_size)
@@ -38,17 +37,24 @@ def layer_norms(config: ModelConfig) -> dict[str, int]:
 def assemble(
     manifest: Manifest, fetch: Callable[[str], Tensors], device: torch.device, predictors: bool = True
 ) -> Weights:
-    """Gather the groups that `fetch` returns by name. On the CPU nothing is copied."""
-    config = manifest.config
-    layers = [
-        _layer(manifest, index, _Group(layer_group(index), fetch, device), predictors) for index in range(config.layers)
-    ]
-    outer = _Group(OUTER, fetch, device)
+    """Gather the groups that `fetch` returns by name. On the CPU nothing is copied.
+
+    If the manifest states no formats yet, that of the result has those which the tensors are found to have.
+    """
+    config, formats = manifest.config, {}
+
+    def group(name: str) -> _Group:
+        opened = _Group(name, fetch(name), manifest, device)
+        formats[name] = opened.formats
+        return opened
+
+    layers = [_layer(manifest, index, group(layer_group(index)), predictors) for index in range(config.layers)]
+    outer = group(OUTER)
     embedding = outer.matrix("embedding", config.vocab, config.hidden_size)
     head = embedding if manifest.tied_head else outer.matrix("head", config.vocab, config.hidden_size)
     positions = None if manifest.rope_frequencies else outer.matrix("positions", config.context, config.hidden_size)
     final_norm = outer.norm("final_norm", config.hidden_size, relu=False) if config.final_norm else None
-    return Weights(manifest, embedding, positions, layers, final_norm, head)
+    return Weights(replace(manifest, formats=formats), embedding, positions, layers, final_norm, head)
 
 
 def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) -> Layer:
@@ -86,33 +92,49 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
 
 
 class _Group:
-    def __init__(self, name: str, fetch: Callable[[str], Tensors], device: torch.device) -> None:
-        self._name, self._tensors, self._device = name, fetch(name), device
+    def __init__(self, name: str, tensors: Tensors, manifest: Manifest, device: torch.device) -> None:
+        self._name, self._tensors, self._manifest, self._device = name, tensors, manifest, device
+        self.formats = dict(manifest.formats.get(name, {}))
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        if name not in self._tensors or self._tensors[name].dtype != torch.uint8:
-            return Matrix(self._take(name, DTYPES.values(), rows, columns), None, in_out=False)
-        levels = self._tensors.get(table := f"{name}.levels")
-        if levels is not None:
-            levels = self._take(table, [torch.int8], levels.numel() if levels.numel() in (4, 8) else 16)
-        scales = self.vector(key, columns) if (key := f"{name}.column_scales") in self._tensors else None
-        packing = Packing(columns, levels, column_scales=scales)
-        if self._tensors[name].shape != (rows, packing.row_bytes):
-            packing = replace(packing, grouped=False)
-        weight = self._take(name, [torch.uint8], rows, packing.row_bytes)
-        return Matrix(weight, None, in_out=False, packing=packing)
+        if not self._manifest.formats:
+            self.formats[name] = self._find_format(name, columns)
+        if (stated := self.formats.get(name, "")) in FLOATS:
+            return Matrix(self._take(name, FLOATS[stated], rows, columns), None, in_out=False)
+        if not (packed := PACKED_NAME.fullmatch(stated)):
+            raise self._misfit(name)
+        bits = int(packed["bits"])
+        codebook = self._take(f"{name}.levels", torch.int8, 2**bits) if bits < 8 else None
+        scales = self.vector(f"{name}.column_scales", columns) if packed["column"] else None
+        packing = Packing(columns, codebook, packed["scales"] == "group", scales)
+        return Matrix(self._take(name, torch.uint8, rows, packing.row_bytes), None, in_out=False, packing=packing)
 
     def vector(self, name: str, size: int) -> torch.Tensor:
-        return self._take(name, [torch.float32], size)
+        return self._take(name, torch.float32, size)
 
     def bias(self, name: str, size: int) -> torch.Tensor | None:
         return self.vector(f"{name}.bias", size) if f"{name}.bias" in self._tensors else None
 
     def norm(self, name: str, size: int, relu: bool) -> Norm:
-        return Norm(self.vector(name, size), self.bias(name, size), relu)
+        config = self._manifest.config
+        return Norm(self.vector(name, size), self.bias(name, size), float(config.norm_eps), not config.rms_norm, relu)
 
-    def _take(self, name: str, dtypes: Collection[torch.dtype], *size: int) -> torch.Tensor:
+    def _find_format(self, name: str, columns: int) -> str:
+        """Return the format of a matrix that has just been made, or that an export before version 7 holds."""
         tensor = self._tensors.get(name)
-        if tensor is None or tensor.shape != size or tensor.dtype not in dtypes:
-            raise UserError(f"Tensor '{name}' of {self._name} does not fit the manifest. Export the model again.")
+        if tensor is None or tensor.dtype not in (torch.uint8, *FLOATS.values()):
+            raise self._misfit(name)
+        if tensor.dtype != torch.uint8:
+            return Floats(columns, tensor.dtype).name
+        codebook, scales = (self._tensors.get(f"{name}.{part}") for part in ("levels", "column_scales"))
+        packing = Packing(columns, None if codebook is None else codebook.flatten(), True, scales)
+        return replace(packing, grouped=tensor.shape[1:] == (packing.row_bytes,)).name
+
+    def _take(self, name: str, dtype: torch.dtype, *size: int) -> torch.Tensor:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != size or tensor.dtype != dtype:
+            raise self._misfit(name)
         return tensor.to(self._device)
+
+    def _misfit(self, name: str) -> UserError:
+        return UserError(f"Tensor '{name}' of {self._name} does not fit the manifest. Export the model again.")

@@ -13,7 +13,7 @@ from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 from relufy.models.predictors import HEADS, NEURONS, Form
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -51,6 +51,7 @@ class Manifest:
     window_rope_scale: float = 1.0
     vocabulary_hash: str | None = None  # of the tokenizer, if the model has one
     generation: dict[str, Any] = field(default_factory=dict)  # what generation_config.json changes about decoding
+    formats: dict[str, dict[str, str]] = field(default_factory=dict)  # each matrix's, by file and name
 
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}
@@ -73,7 +74,8 @@ class Manifest:
             forms = stored.get("predictors", [])
             stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
             manifest = Manifest(config, History.from_json(stored.pop("history"), config.layers, path), **stored)
-            if not manifest._consistent() or (version > 2 and not manifest.checksums.keys()):
+            missing = (version > 2 and not manifest.checksums.keys()) or (version > 6 and not manifest.formats)
+            if missing or not manifest._consistent():
                 raise TypeError("its values do not fit together")
         except (LookupError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged ({error}). Export the model again.") from error
@@ -100,6 +102,7 @@ class Manifest:
             and len(self.window_rope_frequencies) in (0, len(self.rope_frequencies))
             and len(config.windows) in (0, config.layers)
             and all(isinstance(window, int) and window >= 0 for window in config.windows)
+            and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
             and self.activation in ACTIVATIONS
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage else 0)

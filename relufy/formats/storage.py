@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from safetensors.torch import save
 from relufy.errors import UserError
 from relufy.formats.assembly import OUTER, Tensors, assemble, group_names
 from relufy.formats.manifest import Manifest
+from relufy.formats.packing import FLOATS
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.formats.weights import Weights
 from relufy.models.cost import count_weights
@@ -34,6 +36,7 @@ def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, T
         _write_aligned(_file(folder, group), tensors)
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+    manifest = _with_formats(folder, replace(manifest, formats={}))
     stored = replace(manifest, history=without_paths(manifest.history)).to_json()
     stored["checksums"] = _checksums(folder, manifest, stored)
     (folder / MANIFEST).write_text(json.dumps(stored, indent=1))
@@ -54,7 +57,7 @@ def open_weights(name: str, device: torch.device, predictors: bool = True) -> We
     """An export is mapped. A checkpoint is laid out in memory, in the dtype that it is stored in."""
     if is_export(name):
         manifest = Manifest.read(Path(name) / MANIFEST)
-        weights = assemble(manifest, lambda group: _map(Path(name), group), device, predictors)
+        weights = assemble(manifest, partial(_map, Path(name)), device, predictors)
         if manifest.checksums:
             _check_unchanged(Path(name), manifest)
         return weights
@@ -74,7 +77,8 @@ def metadata_of(name: str) -> Metadata:
     if is_export(name):
         manifest = Manifest.read(Path(name) / MANIFEST)
         size = sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
-        return Metadata(name, manifest.config, manifest.history, _stored_dtype(Path(name)), size)
+        embedding = _with_formats(Path(name), manifest).formats.get(OUTER, {}).get("embedding", "")
+        return Metadata(name, manifest.config, manifest.history, FLOATS.get(embedding, torch.uint8), size)
 
     from relufy.models.checkpoint import load_config
 
@@ -83,9 +87,8 @@ def metadata_of(name: str) -> Metadata:
     return Metadata(name, family_of(config).config, history_of(config), dtype, count_weights(config) * dtype.itemsize)
 
 
-def _stored_dtype(folder: Path) -> torch.dtype:
-    """uint8 if the export is packed."""
-    return _map(folder, OUTER).get("embedding", torch.empty(0)).dtype  # `assemble` reports it, if it is missing
+def _with_formats(folder: Path, manifest: Manifest) -> Manifest:
+    return manifest if manifest.formats else assemble(manifest, partial(_map, folder), torch.device("cpu")).manifest
 
 
 def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict[str, int]:

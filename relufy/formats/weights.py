@@ -1,27 +1,34 @@
 """A model's tensors in the runtime's layout."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
 
 from relufy.formats.manifest import Manifest
-from relufy.formats.packing import Packing
-from relufy.models.family import ModelConfig
+from relufy.formats.packing import Floats, Packing
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     weight: torch.Tensor
     bias: torch.Tensor | None
-    in_out: bool
-    threshold: float = 0.0  # smaller inputs count as zero; only an [in, out] matrix has one
-    packing: Packing | None = None  # with it, `weight` holds packed rows
+    in_out: bool  # Whether it has a row for each input. Otherwise it has one for each output.
+    threshold: float = 0.0  # Smaller inputs count as zero. Only an [in, out] matrix has one.
+    packing: Packing | None = None  # With it, `weight` holds packed rows.
 
     @property
-    def columns(self) -> int:
-        return self.packing.columns if self.packing else self.weight.shape[1]
+    def format(self) -> Floats | Packing:
+        return self.packing or Floats(self.weight.shape[1], self.weight.dtype)
+
+    @property
+    def inputs(self) -> int:
+        return len(self.weight) if self.in_out else self.format.columns
+
+    @property
+    def outputs(self) -> int:
+        return self.format.columns if self.in_out else len(self.weight)
 
     @property
     def codebook(self) -> torch.Tensor | None:
@@ -32,25 +39,27 @@ class Matrix:
         return self.packing.column_scales if self.packing else None
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        """In fp32."""
-        rows = self.weight.index_select(0, indices)
-        return self.packing.unpack(rows) if self.packing else rows.float()
+        """Return those rows in fp32."""
+        return self.format.unpack(self.weight.index_select(0, indices))
 
 
-@dataclass(frozen=True)
-class Norm:
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    relu: bool
+class Norm(NamedTuple):
+    """A LayerNorm if it is `centred`, and otherwise an RMSNorm. The cpu kernels take it with arrays for its tensors."""
+
+    weight: Any
+    bias: Any
+    eps: float
+    centred: bool
+    relu: bool = False
 
 
-def normed(x: torch.Tensor, norm: Norm | None, config: ModelConfig) -> torch.Tensor:
+def normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     if norm is None:
         return x
-    if config.rms_norm:
-        y = functional.rms_norm(x, norm.weight.shape, norm.weight, config.norm_eps)
+    if norm.centred:
+        y = functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.eps)
     else:
-        y = functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, config.norm_eps)
+        y = functional.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
     return y.relu_() if norm.relu else y
 
 
@@ -73,7 +82,7 @@ class Layer:
     qkv: Matrix  # all queries, then all keys, then all values
     o: Matrix
     mlp_norm: Norm | None
-    gate: Matrix
+    gate: Matrix  # whatever feeds the activation
     up: Matrix | None
     down: Matrix
     threshold: float = 0.0  # of a shifted ReLU or a FATReLU
@@ -83,6 +92,12 @@ class Layer:
     key_norm: Norm | None = None
     after_attention_norm: Norm | None = None
     after_mlp_norm: Norm | None = None
+
+    def matrices(self) -> dict[str, Matrix]:
+        """Return its own and its predictors', by name."""
+        own = {name: part for name, part in vars(self).items() if isinstance(part, Matrix)}
+        predictors = self.predictors.items()
+        return own | {f"{kind}.{at}": matrix for kind, each in predictors for at, matrix in enumerate(each.matrices())}
 
 
 @dataclass(frozen=True)
@@ -99,9 +114,7 @@ class Weights:
         return self.embedding.weight.device
 
     def matrices(self) -> list[Matrix]:
-        parts = [part for layer in self.layers for part in vars(layer).values()]
-        parts += [matrix for layer in self.layers for each in layer.predictors.values() for matrix in each.matrices()]
-        return [self.head, *(part for part in parts if isinstance(part, Matrix))]
+        return [self.head, *(matrix for layer in self.layers for matrix in layer.matrices().values())]
 
     @property
     def predicts(self) -> bool:
@@ -109,13 +122,3 @@ class Weights:
 
     def without_predictors(self) -> "Weights":
         return replace(self, layers=[replace(layer, predictors={}) for layer in self.layers])
-
-    def without_thresholds(self) -> "Weights":
-        """The same tensors, for a token that the plan spares."""
-
-        def whole(layer: Layer) -> Layer:
-            matrices = {name: part for name, part in vars(layer).items() if isinstance(part, Matrix)}
-            changes: dict[str, Any] = {name: replace(matrix, threshold=0.0) for name, matrix in matrices.items()}
-            return replace(layer, **changes)
-
-        return replace(self, layers=[whole(layer) for layer in self.layers])

@@ -1,58 +1,68 @@
-"""A backend computes a block's attention and MLP sublayers, and the head."""
+"""A backend computes a model's projections, attention and MLPs. It holds weights and scratch memory, but no cache."""
 
 from typing import Protocol
 
 import torch
 
-from relufy.formats.weights import Weights
-from relufy.kernels.cache import Cache
+from relufy.formats.weights import Matrix, Norm, Weights
+from relufy.kernels.batch import Batch, LayerCache, Rotary
 
 
 class Backend(Protocol):
-    """`x` is the residual stream, [tokens, width] in fp32. A sublayer norms it and adds to `out`, which may be `x`."""
+    """Activations are contiguous fp32, with a row for each token. Each token keeps its own zeros, and a row of weights
+    is read once if any token needs it.
+    """
+
+    step_tokens: int  # The most tokens that it is worth giving to one step.
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        norm: Norm | None,
+        matrix: Matrix,
+        batch: Batch | None = None,
+        wanted: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Norm `x`, apply the matrix's threshold, and return the product, which is added to `out` if there is one.
+
+        Outputs that are not `wanted` ([tokens, outputs], bool) may be left as zeros. Without a `batch`, every token
+        is taken to be a decoded one.
+        """
 
     def attention(
         self,
         layer: int,
-        x: torch.Tensor,
-        out: torch.Tensor,
-        positions: torch.Tensor,
-        groups: torch.Tensor | None = None,
-    ) -> None:
-        """Fill the cache at `positions`, which ascend. A token attends to the filled slots of its window.
+        qkv: torch.Tensor,
+        batch: Batch,
+        rotary: Rotary,
+        cache: LayerCache,
+        heads: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Store the tokens' keys and values, and return their attention's output, [tokens, heads x head size].
 
-        A lone token may be held to some `groups` of heads ([KV heads], bool). Those first get the keys and values that
-        they lack, from position `cache.known` on, out of `cache.recent`.
+        `qkv` may be overwritten. Groups of heads that are not among `heads` ([tokens, KV heads], bool) give zeros.
         """
 
     def mlp(
-        self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
-        """Add the share of those `neurons` that `mask` ([tokens, all neurons], bool) lets through.
-
-        The bias of `down` goes with neuron 0, so the shares of ranges that tile the layer add up to the whole.
-        """
-
-    def queries(self, layer: int, x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        """Those with which one token would attend, [heads, head size]. The cache is left alone."""
-
-    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
-        """What the layer's predictor chooses for one token: [1, units] in bool, valid until the next of its kind."""
-
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
-        """The last token's, before any cap, and valid until the next call."""
+        """Add the MLP's output to `out`, which may be `x`. Only `neurons` ([tokens, neurons], bool) may fire."""
 
 
-def make_backend(name: str, weights: Weights, cache: Cache, dense: bool = False, autotune: bool = False) -> Backend:
+def make_backend(
+    name: str, weights: Weights, dtype: torch.dtype, dense: bool = False, autotune: bool = False
+) -> Backend:
+    """Return the backend of that name, for a KV cache in `dtype`."""
     if name == "cpu":
-        from relufy.kernels.cpu.backend import CpuBackend  # after torch, so both share one OpenMP runtime
+        from relufy.kernels.cpu.backend import CpuBackend  # Numba follows torch, so that both share one OpenMP runtime.
 
-        return CpuBackend(weights, cache, dense)
+        return CpuBackend(weights, dtype, dense)
     if name == "triton":
         from relufy.kernels.triton.backend import TritonBackend
 
-        return TritonBackend(weights, cache, dense, autotune)
+        return TritonBackend(weights, dtype, dense, autotune)
 
     from relufy.kernels.reference import ReferenceBackend
 
-    return ReferenceBackend(weights, cache)
+    return ReferenceBackend(weights)

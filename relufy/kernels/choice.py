@@ -8,7 +8,7 @@ from relufy.errors import UserError, first_line
 from relufy.hardware import parse_device
 
 BACKENDS = ("reference", "cpu", "triton")
-# Triton itself supports 8.0 and later. What it gave up below that is tensor cores, and these kernels use none.
+# Triton itself supports 8.0 and later. What it gave up below that is tensor cores, which these kernels can do without.
 OLDEST_GPU = (7, 5)
 log = logging.getLogger(__name__)
 

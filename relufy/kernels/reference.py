@@ -1,170 +1,157 @@
-"""The block in plain torch, with dense products. It defines the right answer, and does every backend's prefill."""
+"""The oracle: a backend in plain torch, with dense products in fp32. Read it first, since the others must match it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import partial, reduce
+from itertools import pairwise
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch.nn import functional
 
-from relufy.formats.packing import GROUP, count_groups
-from relufy.formats.weights import Matrix, Weights, normed
-from relufy.hardware import multiplies_natively
-from relufy.kernels.cache import Cache
+from relufy.formats.weights import Matrix, Norm, Weights, normed
+from relufy.kernels import Backend
+from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
+from relufy.models.family import ModelConfig, capped
 from relufy.models.plan import DRELU, FAT, SHIFTED
 
-# Of the gate's outputs and the layer's level.
+# Each takes the gate's outputs and the layer's threshold.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     "relu": lambda x, _: x.relu(),
     "silu": lambda x, _: functional.silu(x),
     "gelu": lambda x, _: functional.gelu(x),
     "gelu_tanh": lambda x, _: functional.gelu(x, approximate="tanh"),
-    SHIFTED: lambda x, level: (x - level).relu(),
-    FAT: lambda x, level: x.masked_fill(x < level, 0),
+    SHIFTED: lambda x, threshold: (x - threshold).relu(),
+    FAT: lambda x, threshold: x.masked_fill(x < threshold, 0),
     DRELU: lambda x, _: x.relu(),
 }
-# Weights stored in another format are widened this many at a time, so that no second copy of a matrix exists.
-# A CPU's slab stays in its caches. On a GPU a slab costs three launches, whatever its size.
-SLAB, GPU_SLAB = 1 << 21, 1 << 25
-# Fills a slab, whose rows hold whole groups, with a packed matrix's columns from a first one on.
-Unpack = Callable[[Matrix, int, torch.Tensor], None]
+SLAB = 1 << 21  # Weights are widened this many at a time, so that no second copy of a matrix exists.
+SCORES = 1 << 24  # Attention holds about this many scores at a time.
 
 
-def thresholded(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-    """Many times as fast as a mask. hardshrink zeroes a value at its level too, so it gets the float below."""
-    below = float(np.nextafter(np.float32(matrix.threshold), np.float32(0)))
-    return functional.hardshrink(x.float(), below) if matrix.threshold else x
+class Attended(NamedTuple):
+    sequence: int
+    rows: slice
+    positions: torch.Tensor  # those that any of the rows attends to
+    seen: torch.Tensor  # [rows, positions] in bool
 
 
-def unpack_in_torch(matrix: Matrix, first: int, slab: torch.Tensor) -> None:
-    """Fill the slab a few rows at a time, since torch's temporaries take many times the memory of their result."""
-    assert matrix.packing
-    step = max(1, SLAB // slab.shape[1])
-    for rows, part in zip(matrix.weight.split(step), slab.split(step), strict=True):
-        weights = matrix.packing.unpack(rows, slice(first, first + slab.shape[1]))
-        part[:, : weights.shape[1]] = weights
+def thresholded(x: torch.Tensor, matrix: Matrix, batch: Batch | None) -> torch.Tensor:
+    """Return `x` without its small values, as in TEAL (Liu et al., arXiv 2408.14690)."""
+    if not matrix.threshold:
+        return x
+    small = x.abs() < matrix.threshold
+    return x.masked_fill(small if batch is None else small & ~batch.dense[:, None], 0)
+
+
+def rotated(heads: torch.Tensor, rotary: Rotary) -> torch.Tensor:
+    """Return queries or keys, [tokens, heads, head size], with RoPE applied."""
+    cos, sin, pairs = rotary.cos[:, None], rotary.sin[:, None], rotary.cos.shape[1]
+    first, second, rest = heads.split([pairs, pairs, heads.shape[2] - 2 * pairs], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
+
+
+def cached(cache: LayerCache, block_table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return one sequence's keys and values at those positions, each [KV heads, positions, head size]."""
+    blocks, offsets = block_table[positions // BLOCK_SIZE], positions % BLOCK_SIZE
+    return cache.keys.mT[:, blocks, offsets], cache.values[:, blocks, offsets]
+
+
+def attended(batch: Batch, config: ModelConfig, window: int, first: int = 0) -> Iterator[Attended]:
+    """Yield the rows of the batch's sequences from `first` on, a few at a time, so that their scores stay small."""
+    positions, window = batch.positions.tolist(), window or config.context
+    for sequence, (start, stop) in enumerate(pairwise(batch.starts[first:]), first):
+        step = max(1, SCORES // (config.heads * (positions[stop - 1] + 1)))
+        for rows in (slice(row, min(row + step, stop)) for row in range(start, stop, step)):
+            own, oldest = batch.positions[rows, None], max(0, positions[rows.start] + 1 - window)
+            earlier = torch.arange(oldest, positions[rows.stop - 1] + 1, device=own.device)
+            if batch.attention_mask is not None:
+                earlier = earlier[batch.attention_mask[earlier]]
+            yield Attended(sequence, rows, earlier, (earlier <= own) & (earlier > own - window))
+
+
+def attend(
+    config: ModelConfig, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, seen: torch.Tensor
+) -> torch.Tensor:
+    """Queries and the result are [KV heads, group, tokens, head size], and `seen` is [tokens, keys]."""
+    scores = queries.flatten(1, 2) @ keys.float().mT * config.score_scale
+    scores = capped(scores, config.score_cap).unflatten(1, (-1, len(seen))).masked_fill_(~seen, -torch.inf)
+    return (scores.softmax(3).flatten(1, 2) @ values.float()).view(queries.shape)
+
+
+def unfused_mlp(
+    backend: Backend,
+    model: Weights,
+    layer: int,
+    x: torch.Tensor,
+    batch: Batch,
+    out: torch.Tensor,
+    neurons: torch.Tensor | None,
+) -> None:
+    """Compute an MLP with the backend's products. The gate comes first, since it tells which rows of `up` matter."""
+    weights, activation = model.layers[layer], model.manifest.activation
+    hidden = ACTIVATIONS[activation](
+        backend.linear(x, weights.mlp_norm, weights.gate, batch, neurons), weights.threshold
+    )
+    if neurons is not None:
+        hidden.masked_fill_(~neurons, 0)
+    if weights.up is not None:
+        up = backend.linear(x, weights.mlp_norm, weights.up, batch, None if weights.up.in_out else hidden != 0)
+        hidden *= up.relu_() if activation == DRELU else up
+    backend.linear(hidden, None, weights.down, batch, out=out)
 
 
 class ReferenceBackend:
-    def __init__(self, weights: Weights, cache: Cache, unpack: Unpack = unpack_in_torch) -> None:
-        self._unpack = unpack
-        self.weights, self.cache, self.config = weights, cache, weights.manifest.config
-        native = multiplies_natively(cache.keys.device, cache.keys.dtype)
-        self.dtype = cache.keys.dtype if native else torch.float32
+    step_tokens = GPU_STEP_TOKENS
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights, self.config = weights, weights.manifest.config
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        norm: Norm | None,
+        matrix: Matrix,
+        batch: Batch | None = None,
+        wanted: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        y = self._multiply(thresholded(normed(x, norm), matrix, batch), matrix)
+        y = y if matrix.bias is None else y.add_(matrix.bias)
+        return y if out is None else out.add_(y)
 
     def attention(
         self,
         layer: int,
-        x: torch.Tensor,
-        out: torch.Tensor,
-        positions: torch.Tensor,
-        groups: torch.Tensor | None = None,
-    ) -> None:
-        """Skipped heads get their keys and values at once, which comes to the same as later."""
-        weights, config, cache = self.weights.layers[layer], self.config, self.cache
-        heads = self._project(normed(x, weights.attention_norm, config), weights.qkv)
-        heads = heads.unflatten(1, (-1, config.head_size)).transpose(0, 1)
-        queries, keys, values = heads.split([config.heads, config.kv_heads, config.kv_heads])
-        keys = cache.rotated(layer, normed(keys, weights.key_norm, config), positions)
-        cache.keys[layer][:, positions] = keys.to(cache.keys.dtype)
-        cache.values[layer][:, positions] = values.to(cache.keys.dtype)
-        cache.filled[layer, positions] = True
-        mixed = self._attend(
-            layer, cache.rotated(layer, normed(queries, weights.query_norm, config), positions), positions
-        )
-        if groups is not None:
-            mixed = mixed * groups.repeat_interleave(config.heads // config.kv_heads)[:, None, None]
-        out += self._project(mixed.transpose(0, 1).flatten(1), weights.o)
+        qkv: torch.Tensor,
+        batch: Batch,
+        rotary: Rotary,
+        cache: LayerCache,
+        heads: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        weights, config, window = self.weights.layers[layer], self.config, self.config.window(layer)
+        by_head = qkv.unflatten(1, (-1, config.head_size))
+        queries, keys, values = by_head.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+        queries, keys = rotated(normed(queries, weights.query_norm), rotary), normed(keys, weights.key_norm)
+        tables, offsets = batch.block_tables[window], batch.positions % BLOCK_SIZE
+        blocks = tables[batch.sequences, batch.positions // BLOCK_SIZE]
+        cache.keys.mT[:, blocks, offsets] = rotated(keys, rotary).transpose(0, 1).to(cache.keys.dtype)
+        cache.values[:, blocks, offsets] = values.transpose(0, 1).to(cache.values.dtype)
+        mixed = qkv.new_empty(len(qkv), config.kv_heads, config.heads // config.kv_heads, config.head_size)
+        for sequence, rows, earlier, seen in attended(batch, config, window):
+            grouped = queries[rows].unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)
+            mixed[rows] = attend(config, grouped, *cached(cache, tables[sequence], earlier), seen).permute(2, 0, 1, 3)
+        return (mixed if heads is None else mixed.masked_fill_(~heads[:, :, None, None], 0)).flatten(1)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
-        if not neurons:
-            return
-        weights, span = self.weights.layers[layer], slice(neurons.start, neurons.stop)
-        inputs, activation = normed(x, weights.mlp_norm, self.config), self.weights.manifest.activation
-        hidden = ACTIVATIONS[activation](self._project_some(inputs, weights.gate, span), weights.threshold)
-        if weights.up is not None:
-            up = self._project_some(inputs, weights.up, span)
-            hidden *= up.relu_() if activation == DRELU else up
-        if mask is not None:
-            hidden *= mask[:, span]
-        bias = weights.down.bias if 0 in neurons else None
-        out += self._project(hidden, replace(weights.down, weight=weights.down.weight[span], bias=bias))
+        unfused_mlp(self, self.weights, layer, x, batch, out, neurons)
 
-    def queries(self, layer: int, x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        weights = self.weights.layers[layer]
-        qkv = self._project(normed(x, weights.attention_norm, self.config), weights.qkv)[0]
-        return self.queries_in(layer, qkv, position)
-
-    def queries_in(self, layer: int, qkv: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        queries = qkv.view(-1, 1, self.config.head_size)[: self.config.heads]
-        queries = normed(queries, self.weights.layers[layer].query_norm, self.config)
-        return self.cache.rotated(layer, queries, position)[:, 0]
-
-    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
-        predictor = self.weights.layers[layer].predictors[kind]
-        return reduce(self._project, predictor.matrices(), normed(x, predictor.norm, self.config)) > 0
-
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
-        return self._project(normed(x[-1:], self.weights.final_norm, self.config), self.weights.head)[0]
-
-    def multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        x = x.to(self.dtype)
-        y = torch.empty(len(x), matrix.columns if matrix.in_out else len(matrix.weight), device=x.device)
-        for first, slab in self._slabs(matrix):
-            y[:, first : first + slab.shape[1]] = x @ slab
-            del slab  # or it would still be held while the next is filled
-        return y
-
-    def _attend(self, layer: int, queries: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        """From and to [heads, tokens, head size]."""
-        config, cache = self.config, self.cache
-        slots, window = cache.filled[layer].nonzero()[:, 0], config.window(layer) or cache.slots
-        slots = slots[slots > positions[0] - window]
-        seen = (slots <= positions[:, None]) & (slots > positions[:, None] - window)
-        keys, values = (each[layer][:, slots].to(self.dtype) for each in (cache.keys, cache.values))
-        if config.score_cap:
-            scores = queries.unflatten(0, (config.kv_heads, -1)) @ keys[:, None].float().mT
-            scores.mul_(config.score_scale / config.score_cap).tanh_().mul_(config.score_cap)
-            scores = scores.masked_fill_(~seen, -torch.inf).softmax(-1)
-            return (scores.to(self.dtype) @ values[:, None]).flatten(0, 1)
-        attend = partial(functional.scaled_dot_product_attention, scale=config.score_scale)
-        if not queries.is_cuda:
-            return attend(queries[None].to(self.dtype), keys[None], values[None], seen, enable_gqa=True)[0]
-        # CUDA's flash kernel takes no mask, and its memory-efficient one no grouped queries. Given both, torch holds
-        # all the scores three times over. So the heads of a group go in as further tokens of one head.
-        folded = queries.to(self.dtype).reshape(1, config.kv_heads, -1, config.head_size)
-        mixed = attend(folded, keys[None], values[None], seen.repeat(config.heads // config.kv_heads, 1))
-        return mixed.reshape(queries.shape)
-
-    def _project_some(self, x: torch.Tensor, matrix: Matrix, outputs: slice) -> torch.Tensor:
-        if matrix.in_out:
-            return self._project(x, matrix)[:, outputs]
-        bias = None if matrix.bias is None else matrix.bias[outputs]
-        return self._project(x, replace(matrix, weight=matrix.weight[outputs], bias=bias))
-
-    def _project(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
-        y = self.multiply(thresholded(x, matrix), matrix)
-        return y if matrix.bias is None else y.add_(matrix.bias)
-
-    def _slabs(self, matrix: Matrix) -> Iterator[tuple[int, torch.Tensor]]:
-        """Runs of outputs: the first of each, and their [in, out] weights in the dtype of the products."""
-        weight = matrix.weight if matrix.in_out else matrix.weight.T
-        inputs, outputs = (len(weight), matrix.columns) if matrix.in_out else (matrix.columns, len(matrix.weight))
-        size = GPU_SLAB if weight.is_cuda else SLAB
-        step = outputs if weight.dtype == self.dtype else count_groups(max(1, size // inputs)) * GROUP
-        for first in range(0, outputs, step):
-            count = min(step, outputs - first)
-            if not matrix.packing:
-                yield first, weight[:, first : first + count].to(self.dtype)
-            elif matrix.in_out:
-                yield first, self._unpacked(matrix, first, count)
+    def _multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        y, step = x.new_zeros(len(x), matrix.outputs), max(1, SLAB // matrix.format.columns)
+        for rows in (slice(first, first + step) for first in range(0, len(matrix.weight), step)):
+            slab = matrix.format.unpack(matrix.weight[rows])
+            if matrix.in_out:
+                y += x[:, rows] @ slab
             else:
-                yield first, self._unpacked(replace(matrix, weight=matrix.weight[first : first + count]), 0, inputs).T
-
-    def _unpacked(self, matrix: Matrix, first: int, columns: int) -> torch.Tensor:
-        slab = matrix.weight.new_empty(len(matrix.weight), count_groups(columns) * GROUP, dtype=self.dtype)
-        self._unpack(matrix, first, slab)
-        return slab[:, :columns]
+                y[:, rows] = x @ slab.T
+        return y

@@ -1,15 +1,19 @@
-"""What decoding one token costs the runtime, given the zeros that the plan makes."""
+"""What decoding one token reads: the one count behind `measure-sparsity`, `bench`, thresholds and the memory check."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from relufy.models.families import family_of
-from relufy.models.family import SITES, Family
+from relufy.models.family import SITES, Family, ModelConfig
 from relufy.models.plan import Plan
+
+ByMatrix = dict[str, float]  # one layer's, by the names that an export gives its matrices
 
 
 def site_weights(family: Family) -> dict[str, int]:
-    """How many weights of one block read each site."""
+    """Return how many weights of one block read each site."""
     config = family.config
     return {
         "qkv": config.hidden_size * (config.heads + 2 * config.kv_heads) * config.head_size,
@@ -19,15 +23,35 @@ def site_weights(family: Family) -> dict[str, int]:
     }
 
 
+def bytes_read(sizes: Sequence[ByMatrix], shares: Sequence[ByMatrix], head: float) -> float:
+    """Return the bytes of weights that a token reads: a share of each of the layers' matrices, and the whole head."""
+    return head + sum(
+        size * read[name] for each, read in zip(sizes, shares, strict=True) for name, size in each.items()
+    )
+
+
+def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: bool = False) -> int:
+    """Return the bytes of that many tokens' keys and values, or of those among them that the last one attends to."""
+    kept = (min(tokens, (attended and config.window(layer)) or tokens) for layer in range(config.layers))
+    return 2 * config.kv_heads * config.head_size * dtype.itemsize * sum(kept)
+
+
+def bytes_by_plan(family: Family, plan: Plan, zeros: Sequence[dict[str, float]], block: float, head: float) -> float:
+    """Return `bytes_read` for the zeros at each site, where a weight of the blocks and of the head has those sizes."""
+    sizes, shares = {site: count * block for site, count in site_weights(family).items()}, []
+    if family.up:
+        sizes["gate"] = sizes["up"] = sizes["up"] / 2
+    for rules, found in zip(plan.layers, zeros, strict=True):
+        live = {site: 1 - found[site] if site in rules else 1 for site in SITES}
+        # The gate comes first, so `up` is read by live neuron, whatever its inputs are.
+        up = 1 - found.get("gate", found["down"]) if family.up and plan.stage else live["up"]
+        shares.append(live | {"gate": live["up"], "up": up})
+    return bytes_read(len(shares) * [sizes], shares, family.config.vocab * family.config.hidden_size * head)
+
+
 def multiply_adds(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
-    """With the weights of the blocks and the head. At batch 1, each is also one weight read."""
-    total, weights = float(family.config.vocab * family.config.hidden_size), site_weights(family)
-    for rules, shares in zip(plan.layers, zeros, strict=True):
-        live = {site: 1 - shares[site] if site in rules else 1 for site in SITES}
-        if family.up and plan.stage:  # gate first: the second matrix is read by live neuron, whatever its inputs
-            live["up"] = (live["up"] + 1 - shares.get("gate", shares["down"])) / 2
-        total += sum(live[site] * weights[site] for site in SITES)
-    return total
+    """For one token, each is also one weight read."""
+    return bytes_by_plan(family, plan, zeros, 1, 1)
 
 
 def blocks_skipped(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:

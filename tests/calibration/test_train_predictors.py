@@ -164,7 +164,7 @@ def test_a_damaged_file_is_named(cli, copy, edit, cause):
 def test_further_training_leaves_the_predictors_behind(cli, predicted, text_file, tmp_path):
     shown = cli.raw("finetune", predicted(), "--out", tmp_path, "--data", text_file, "--tokens", 256)
     assert "train-predictors" in shown.stderr and not os.path.exists(tmp_path / FILE)
-    assert not relufy.Engine.load(tmp_path)._decoder.weights.predicts
+    assert not relufy.Engine.load(tmp_path).model.weights.predicts
 
 
 def test_mistakes_are_named(cli, checkpoint, text_file, tmp_path):

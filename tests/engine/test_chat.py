@@ -6,28 +6,30 @@ import sys
 from itertools import pairwise
 
 import pytest
-import torch
 
 import relufy
 import tiny
 from relufy.engine import lazy_prefill
 from relufy.engine.chat import Conversation
-from relufy.engine.sampler import Sampler
+from relufy.engine.sampling_params import SamplingParams
 
 TURNS = ["the cat sat", "a dog", "and then"]
 
 
 def conversation_with(path, count=4, **options):
-    """With the prompt of each turn, and how much of it the cache held."""
-    engine, prefills = relufy.Engine.load(path, **options), []
-    prefill = engine._decoder.prefill
+    """With each turn's prompt, how much of it the cache held, and the logits after it."""
+    engine, prefills, held = relufy.Engine.load(path, **options), [], {}
+    run = engine.runner.run
 
-    def noting(ids, kept=0):
-        prefills.append((ids, kept, (logits := prefill(ids, kept)).clone()))
+    def noting(chunks, cache):
+        (chunk,), logits = chunks, run(chunks, cache)
+        held.setdefault(chunk.sequence, chunk.positions[0])
+        if chunk.logit_count and not chunk.decoded:
+            prefills.append((list(chunk.sequence.ids), held[chunk.sequence], logits[0].clone()))
         return logits
 
-    engine._decoder.prefill = noting
-    return Conversation(engine, count, Sampler(0, 1, 0, None), ignore_eos=True), prefills
+    engine.runner.run = noting
+    return Conversation(engine, SamplingParams(count, ignore_eos=True, chat=True)), prefills
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +46,7 @@ def test_later_turns_reuse_the_cache_and_give_what_transformers_gives_for_the_wh
         assert prefills[-1][0] == ids
         tiny.assert_near(prefills[-1][2], tiny.logits_of(relufy.load_model(roomy), ids)[-1])
         messages.append({"role": "assistant", "content": reply.strip()})
-    assert all(later[1] >= len(earlier[0]) for earlier, later in pairwise(prefills))
+    assert all(later[1] >= len(earlier[0]) // 16 * 16 > 0 for earlier, later in pairwise(prefills))
 
 
 def test_a_reply_that_was_broken_off_leaves_the_cache_right(checkpoint):
@@ -57,22 +59,20 @@ def test_a_reply_that_was_broken_off_leaves_the_cache_right(checkpoint):
     tiny.assert_near(logits, tiny.logits_of(relufy.load_model(path), ids)[-1])
 
 
-def test_what_skipped_heads_left_out_is_computed_again(predicted):
-    engine = relufy.Engine.load(predicted("llama", 1, "--heads"))
-    engine._decoder.cache.keys.fill_(torch.nan)
-    ids = [5, 6, *engine.generate([5, 6], 12, ignore_eos=True)]
-    assert 2 <= (kept := engine._decoder.reusable(13)) < 13
-    assert engine._decoder.prefill([*ids, *range(9)], kept).isfinite().all()
+def test_a_reply_that_predictors_made_is_computed_exactly_for_the_next_turn(predicted):
+    engine = relufy.Engine.load(path := predicted("llama", 1, "--heads"))
+    ids = tiny.token_ids(20) + engine.generate(tiny.token_ids(20), 40, ignore_eos=True)
+    tiny.assert_near(engine.logits(ids, 59, prompt=True)[0], tiny.logits_of(relufy.load_model(path), ids)[-1])
 
 
-def test_a_pruned_prompt_is_not_reused(roomy, monkeypatch):
-    monkeypatch.setattr(lazy_prefill, "FEWEST", 8)
-    replies = []
-    for options in ({"lazy": "1:1"}, {}):
-        conversation, prefills = conversation_with(roomy, **options)
-        replies.append(["".join(conversation.reply(turn)) for turn in TURNS])
-        assert bool(prefills) != bool(options)
-    assert replies[0] == replies[1]
+@pytest.mark.parametrize(("fewest", "pruned"), [(8, True), (30, False)])
+def test_only_a_turn_that_adds_much_is_pruned_and_it_is_not_reused(roomy, monkeypatch, fewest, pruned):
+    monkeypatch.setattr(lazy_prefill, "FEWEST", fewest)
+    (lazy, prefills), (plain, _) = conversation_with(roomy, lazy="1:1"), conversation_with(roomy)
+    for turn in TURNS:
+        assert "".join(lazy.reply(turn)) == "".join(plain.reply(turn))
+        assert lazy._last_turn.pruned == pruned
+    assert len(prefills[-1][0]) > 30 and (prefills[-1][1] == 0) == pruned
 
 
 def test_a_full_context_forgets_the_oldest_turns_and_a_long_message_loses_nothing(checkpoint, monkeypatch):
@@ -92,7 +92,7 @@ def test_the_token_that_closes_a_turn_stops_a_reply_though_no_config_names_it(ch
     tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>", "<end>"]})
     tokenizer.chat_template = "{% for m in messages %}<turn>{{ m.content }}<end>\n{% endfor %}"
     tokenizer.save_pretrained(folder)
-    assert relufy.Engine.load(folder)._manifest.stop_ids == [1, tokenizer.convert_tokens_to_ids("<end>")]
+    assert relufy.Engine.load(folder).manifest.stop_ids == [1, tokenizer.convert_tokens_to_ids("<end>")]
 
 
 @pytest.mark.slow

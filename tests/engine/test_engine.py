@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 import relufy
 import tiny
 from relufy.engine.sampler import Sampler
+from relufy.engine.sampling_params import SamplingParams
 from relufy.engine.text import encode_prompt, stream_text
 
 TOKENIZER = tiny.make_tokenizer()
@@ -87,8 +88,9 @@ def test_ids_need_no_tokenizer(cli, tmp_path):
     ],
 )
 def test_sampling_frequencies(temperature, top_p, top_k, expected):
-    sampler, logits = Sampler(temperature, top_p, top_k, seed=0), torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    found = torch.tensor([sampler.choose(logits) for _ in range(3000)]).bincount(minlength=4) / 3000
+    sampler = Sampler(SamplingParams(None, temperature, top_p, top_k, seed=0), 4)
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+    found = torch.tensor([sampler.choose([], logits) for _ in range(3000)]).bincount(minlength=4) / 3000
     assert found.tolist() == pytest.approx(expected, abs=0.025)
     assert [share == 0 for share in found] == [share == 0 for share in expected]
 
@@ -178,4 +180,64 @@ def test_ids_past_a_hole_in_the_vocabulary_can_be_chosen(tmp_path):
         Tokenizer(models.WordLevel({"a": 0, "b": 1, "c": 300}, "a")),
     )
     PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(model)
-    assert relufy.Engine.load(model)._manifest.usable_ids == 301
+    assert relufy.Engine.load(model).manifest.usable_ids == 301
+
+
+def test_a_batch_gives_what_transformers_gives_each_prompt(checkpoint, engine):
+    model, padding = (
+        AutoModelForCausalLM.from_pretrained(checkpoint("llama", 1)),
+        list(range(len(TOKENIZER), tiny.VOCAB)),
+    )
+    prompts = [tiny.token_ids(length, seed=length) for length in (1, 50, 17, 16)]
+    expected = [
+        model.generate(torch.tensor([ids]), max_new_tokens=12, suppress_tokens=padding)[0, len(ids) :].tolist()
+        for ids in prompts
+    ]
+    assert engine.generate_batch(prompts, max_new_tokens=12) == expected
+    mixed, options = ["the cat", prompts[2], "a dog sat"], {"temperature": 1, "seed": 3}
+    assert engine.generate_batch(iter(mixed), 9, **options) == [engine.generate(each, 9, **options) for each in mixed]
+    assert engine.generate_batch([]) == [] and engine.generate_batch(mixed, 0) == ["", [], ""]
+
+
+@pytest.mark.parametrize(
+    ("prompts", "cause"),
+    [("a cat", "list of texts"), (None, "list of texts"), (["a", ""], "empty"), ([5, 6], "flat list")],
+)
+def test_a_bad_batch_queues_nothing(engine, prompts, cause):
+    with pytest.raises(relufy.UserError, match=cause):
+        engine.generate_batch(prompts)
+    assert engine.step() == []
+
+
+def test_chat_continues_the_ids_of_transformers_template(engine):
+    messages = [
+        {"role": role, "content": text}
+        for role, text in [("system", "a"), ("user", "cat"), ("assistant", "dog"), ("user", "mat")]
+    ]
+    ids = TOKENIZER.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert engine.chat(messages, max_new_tokens=9) == TOKENIZER.decode(
+        engine.generate(ids, 9), skip_special_tokens=True
+    )
+    assert engine.chat(messages[1:2]) == engine.generate("cat", chat=True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "cause"),
+    [
+        ([], "at least one"),
+        ("a cat", "at least one"),
+        (["a cat"], "Message 1"),
+        ([{"role": "user", "content": "a"}, {"role": "user"}], "Message 2"),
+        ([{"role": "user", "content": "#" * 99}], "past the context"),
+    ],
+)
+def test_bad_messages_are_named(engine, messages, cause):
+    with pytest.raises(relufy.UserError, match=cause):
+        engine.chat(messages)
+
+
+def test_the_context_is_the_models_own_and_memory_follows_the_tokens(tmp_path):
+    engine = relufy.Engine.load(tiny.make_model(tmp_path, max_position_embeddings=100_000))
+    assert engine.max_context == 100_000 and engine.cache.pools[0].size == 16
+    engine.generate(tiny.token_ids(600), 2)
+    assert engine.cache.pools[0].size == 64

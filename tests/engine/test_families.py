@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
+from engines import decoded
 from relufy.calibration.sequential import enter
-from relufy.engine import decoder
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
@@ -24,19 +24,18 @@ def eager_logits(path):
 
 @pytest.mark.parametrize("variant", EVERY)
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_decode_and_prefill(checkpoint, monkeypatch, variant, backend):
-    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 16)
+def test_decode_and_prefill(checkpoint, variant, backend):
     engine, expected = relufy.Engine.load(checkpoint(variant), backend=backend), eager_logits(checkpoint(variant))
     tiny.assert_near(engine.logits(IDS), expected)
-    for length in (40, 35):
-        tiny.assert_near(engine._decoder.prefill(IDS[:length]), expected[length - 1])
+    engine.scheduler.step_tokens = 13
+    tiny.assert_near(decoded(engine, IDS, 35), expected[34:])
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("variant", IN_TRITON)
 def test_triton_decodes_past_the_window(checkpoint, variant):
     engine = relufy.Engine.load(checkpoint(variant), dtype="float32", backend="triton")
-    tiny.assert_near(engine._logits_after(IDS, 37), eager_logits(checkpoint(variant))[37:])
+    tiny.assert_near(decoded(engine, IDS, 38), eager_logits(checkpoint(variant))[37:])
 
 
 @pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m"])

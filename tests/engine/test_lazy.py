@@ -19,7 +19,7 @@ TRITON = pytest.param("triton", marks=pytest.mark.triton)
 
 @pytest.fixture(autouse=True)
 def tiny_sizes(monkeypatch):
-    for name, value in {"FEWEST": 8, "LATEST": 2, "NEIGHBOURS": 1, "RETURNING": 0.75, "PREFILL_TOKENS": 24}.items():
+    for name, value in {"FEWEST": 8, "LATEST": 2, "NEIGHBOURS": 1, "RETURNING": 0.75}.items():
         monkeypatch.setattr(lazy_prefill, name, value)
 
 
@@ -31,23 +31,21 @@ def deep(tmp_path_factory):
 def watched(path, schedule, backend="cpu", ids=IDS):
     """The logits from the prompt's end on; what each token could see in each layer; and how often it passed there."""
     engine = relufy.Engine.load(path, dtype="float32", backend=backend, lazy=schedule)
-    decoder, passes = engine._decoder, Counter()
-    sees = torch.eye(len(ids), dtype=torch.bool).repeat(len(decoder.weights.layers), 1, 1)
+    backend, passes = engine.runner._model.backend, Counter()
+    engine.scheduler.step_tokens = backend.step_tokens = 24
+    sees, attention = (
+        torch.eye(len(ids), dtype=torch.bool).repeat(engine.manifest.config.layers, 1, 1),
+        backend.attention,
+    )
 
-    def watch(halves):
-        attention = halves.attention
+    def noting(layer, qkv, batch, *others):
+        for position in batch.positions.tolist():
+            passes[layer, position] += 1
+            sees[layer, position, :position] = torch.tensor([passes[layer, each] > 0 for each in range(position)])
+        return attention(layer, qkv, batch, *others)
 
-        def noting(layer, x, out, positions, *groups):
-            attention(layer, x, out, positions, *groups)
-            for position in positions.tolist():
-                passes[layer, position] += 1
-                sees[layer, position, :position] = decoder.cache.filled[layer, :position].cpu()
-
-        halves.attention = noting
-
-    for halves in filter(None, (decoder.backend, decoder.first)):
-        watch(halves)
-    return engine._logits_after(ids, PROMPT - 1), sees, passes
+    backend.attention = noting
+    return engine.logits(ids, PROMPT - 1, prompt=True), sees, passes
 
 
 def transformers_seeing(path, sees):
@@ -102,13 +100,13 @@ def test_it_combines_with_predictors_packed_weights_and_a_split(cli, predicted, 
     cli("export", predicted("llama", 1, "--heads"), "--out", tmp_path, "--weights", "int8")
 
     def logits(**options):
-        return relufy.Engine.load(tmp_path, "cpu", "float32", **options)._logits_after(IDS, PROMPT - 1)
+        return relufy.Engine.load(tmp_path, "cpu", "float32", **options).logits(IDS, PROMPT - 1, prompt=True)
 
     assert not torch.allclose(logits(), logits(predictors=False), atol=0.01)
     tiny.assert_near(logits(lazy="1:1"), logits())
     expected = logits(lazy="1:0.3", backend="reference")
     tiny.assert_near(logits(lazy="1:0.3"), expected)
-    least = relufy.Engine.load(tmp_path, "cpu", "float32", lazy=True, gpu_budget="1GB")._loaded.placement.gpu_bytes
+    least = relufy.Engine.load(tmp_path, "cpu", "float32", lazy=True, gpu_budget="1GB").model.placement.gpu_bytes
     tiny.assert_near(logits(lazy="1:0.3", gpu_budget=least - 1000), expected)
 
 

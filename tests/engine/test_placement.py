@@ -9,14 +9,13 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
+from engines import decoded, engine_for
 from relufy.counts import parse_size
 from relufy.engine import placement
-from relufy.engine.loading import Loaded, split
-from relufy.engine.partitions import bytes_in
+from relufy.engine.partitions import bytes_in, split
 from relufy.engine.placement import Choices, place, solve
 from relufy.errors import UserError
 from relufy.formats.storage import open_weights
-from relufy.kernels.cache import Cache
 
 CPU, IDS = torch.device("cpu"), tiny.token_ids(14)
 STEPS = st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9)), min_size=1, max_size=4)
@@ -54,9 +53,7 @@ def logits(weights, hot, backend, count):
     device = tiny.TRITON_DEVICE if backend == "triton" else CPU
     neurons = weights.manifest.config.intermediate_size
     first, cold = split(weights, [min(each, neurons) for each in hot], device)
-    decoder = Loaded(first, Cache(weights.manifest, 16, torch.float32, device), cold).decoder(backend)
-    found = [decoder.prefill(IDS[:10]).cpu().clone()]
-    return torch.stack(found + [decoder.decode(IDS[at], at).cpu().clone() for at in range(10, 10 + count)])
+    return decoded(engine_for(first, backend, cold), IDS[: 10 + count], 10)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -119,7 +116,7 @@ def test_run_prints_the_placement_and_the_least_budget_will_do(cli, tmp_path, te
     shown = cli.raw(*command, "--gpu-budget", f"{least + 9}MB").stderr
     assert "of 4096 in each layer" in shown and "of the firings" in shown and "the CPU stands in" in shown
     engine = relufy.Engine.load(tmp_path / "out", "cpu", gpu_budget=f"{least + 9}MB")
-    held = bytes_in([engine._decoder.weights, vars(engine._decoder.cache)])
+    held = bytes_in([engine.model.weights, [list(layer) for layer in engine.cache.pools[0].layers.values()]])
     assert held < some["placement"]["gpu_bytes"] <= (least + 9) * 1e6
     timed = cli("bench", *command[1:], "--gpu-budget", f"{least}MB", "--rounds", 1)["variants"]
     assert timed["dense"]["bytes_per_token"] > 4 * 2 * 3 * 192 * 4096

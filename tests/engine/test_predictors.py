@@ -5,12 +5,12 @@ import torch
 
 import relufy
 import tiny
-from relufy.engine.loading import Loaded
+from engines import batch_at, decoded, engine_for
+from relufy.engine.predictor_runner import LONGEST_REST
 from relufy.evaluation.bytes_read import bytes_per_token
 from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
 from relufy.kernels import make_backend
-from relufy.kernels.cache import RECENT, Cache
 from relufy.models.families import family_of
 from relufy.models.predictors import HEADS, NEURONS, load_predictors
 
@@ -28,11 +28,7 @@ def weights_for(path, backend):
 
 
 def logits_with(weights, backend, ids):
-    cache = Cache(weights.manifest, 64, torch.float32, weights.device)
-    decoder = Loaded(weights, cache).decoder(backend)
-    for tensor in (cache.keys, cache.values, cache.recent):
-        tensor.fill_(torch.nan)
-    return torch.stack([decoder.decode(token, position).cpu().clone() for position, token in enumerate(ids)])
+    return decoded(engine_for(weights, backend), ids)
 
 
 def masked_transformers(path):
@@ -46,8 +42,8 @@ def masked_transformers(path):
             x = x @ packing.unpack(layer.tensors[f"{kind}.{name}"]).T
         chosen = (x + layer.tensors[f"{kind}.last.bias"] > 0).flatten(0, -2)
         chosen[0] = True
-        for token in range(RECENT, len(chosen)) if kind == HEADS else ():
-            chosen[token] |= ~chosen[token - RECENT + 1 : token].any(0)
+        for token in range(LONGEST_REST, len(chosen)) if kind == HEADS else ():
+            chosen[token] |= ~chosen[token - LONGEST_REST + 1 : token].any(0)
         return chosen
 
     def attach(block, layer):
@@ -90,7 +86,9 @@ def test_decoding_matches_transformers_with_the_same_units_zeroed(
     predicted, variant, stage, options, activation, backend
 ):
     path, ids = predicted(variant, stage, *options, activation=activation), ids_for(backend)
-    tiny.assert_near(logits_with(weights_for(path, backend), backend, ids), masked_transformers(path)[: len(ids)])
+    engine, expected = engine_for(weights_for(path, backend), backend), masked_transformers(path)[: len(ids)]
+    tiny.assert_near(decoded(engine, ids), expected)
+    tiny.assert_near(engine.logits(ids), expected)
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
@@ -108,52 +106,44 @@ def test_with_every_unit_predicted_or_no_predictors_the_logits_are_exact(predict
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
-@pytest.mark.parametrize("stage", [1, 2])
-def test_no_row_of_a_skipped_unit_is_read(predicted, backend, stage):
+@pytest.mark.parametrize(("stage", "tokens"), [(1, 1), (2, 1), (1, 3)])
+def test_no_row_of_a_unit_that_every_token_skips_is_read(predicted, backend, stage, tokens):
     weights = weights_for(predicted("llama-biased", stage, *ALL[: 3 - stage]), backend)
     index = next(index for index, layer in enumerate(weights.layers) if len(layer.predictors) == 2)
     layer, device = weights.layers[index], weights.device
-    x, mask = torch.randn(1, 60, device=device), torch.rand(1, 171, device=device) < 0.4
-    groups, start = torch.arange(6, device=device) % 3 == 1, torch.zeros(1, dtype=torch.int64, device=device)
+    x, mask = torch.randn(tokens, 60, device=device), torch.rand(tokens, 171, device=device) < 0.2
+    groups = torch.arange(6, device=device) == torch.arange(tokens, device=device)[:, None]
+    wanted = torch.nn.functional.pad(groups.repeat_interleave(18, 1), (0, 2 * 108), value=True)
 
-    def halves(name):
-        made, out = make_backend(name, weights, Cache(weights.manifest, 4, torch.float32, device)), torch.zeros_like(x)
-        made.attention(index, x, out, start, groups)
-        made.mlp(index, x, out, range(171), mask)
+    def sublayers(name):
+        made, out = make_backend(name, weights, torch.float32), torch.zeros_like(x)
+        batch, rotaries, cache = batch_at(weights, range(tokens))
+        qkv = made.linear(x, layer.attention_norm, layer.qkv, batch, wanted)
+        made.linear(made.attention(index, qkv, batch, rotaries[0], cache.layer(0), groups), None, layer.o, out=out)
+        made.mlp(index, x, batch, out, mask)
         return out
 
-    expected, by_head = halves("reference"), groups.repeat(3)
-    kept = dict.fromkeys(["gate", "up", "down"], mask[0])
-    kept |= {"qkv": by_head.repeat_interleave(18), "o": by_head[:6].repeat_interleave(18)}
-    for name, rows in kept.items():
-        getattr(layer, name).weight[~rows] = torch.nan
-    tiny.assert_near(halves(backend), expected)
+    expected = sublayers("reference")
+    for name, rows in (dict.fromkeys(["gate", "up", "down"], mask) | {"qkv": wanted, "o": wanted[:, :108]}).items():
+        getattr(layer, name).weight[~rows.any(0)] = torch.nan
+    tiny.assert_near(sublayers(backend), expected)
 
 
-@pytest.mark.parametrize("backend", ["cpu", TRITON])
-@pytest.mark.parametrize("variant", ["llama", "qwen3"])
-def test_heads_that_are_never_predicted_catch_up_before_their_inputs_are_lost(predicted, variant, backend):
-    weights = weights_for(predicted(variant, 1, *ALL), backend).without_thresholds()
-    layer = next(layer for layer in weights.layers if HEADS in layer.predictors)
-    heads = layer.predictors[HEADS]
-    layer.predictors[HEADS] = replace(heads, last=replace(heads.last, bias=heads.last.bias - 1e9))
-    alone = replace(weights.manifest, config=replace(weights.manifest.config, layers=1))
-    weights, caches = replace(weights, manifest=alone, layers=[layer]), []
-    for name in (backend, "reference"):
-        caches.append(cache := Cache(alone, 32, torch.float32, weights.device))
-        decoder = Loaded(weights, cache).decoder(name)
-        cache.keys.fill_(torch.nan)
-        decoder.prefill(IDS[:9])
-        for position in range(9, 9 + RECENT):
-            assert cache.known.tolist() == [[9, 9]]
-            assert name == "reference" or cache.keys[0, :, 9:].isnan().all()
-            decoder._attend_with_some(
-                0,
-                *2 * [weights.embedding.rows(torch.tensor([IDS[position]], device=weights.device))],
-                torch.tensor([position], device=weights.device),
-            )
-    for name in ("keys", "values"):
-        tiny.assert_near(*(getattr(cache, name)[:, :, : 9 + RECENT] for cache in caches))
+@pytest.mark.parametrize("at_once", [1, 7, 96])
+def test_heads_that_are_never_predicted_are_chosen_once_in_sixteen_tokens(predicted, at_once):
+    weights, chosen = weights_for(predicted("llama", 1, *ALL), "cpu"), []
+    index, layer = next((index, layer) for index, layer in enumerate(weights.layers) if HEADS in layer.predictors)
+    layer.predictors[HEADS].last.bias.fill_(-1e9)
+    engine = engine_for(weights, "cpu")
+    engine.scheduler.step_tokens, attention = at_once, engine.runner.backend.attention
+
+    def noting(at, qkv, batch, rotary, cache, heads=None):
+        chosen.extend(batch.positions[heads.any(1)].tolist() if at == index else ())
+        return attention(at, qkv, batch, rotary, cache, heads)
+
+    engine.runner.backend.attention = noting
+    engine.logits(IDS, 2, prompt=True)
+    assert chosen == [0, 1, 2, 18, 34]
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
@@ -219,7 +209,6 @@ def test_the_bytes_of_a_predictor_that_chooses_nothing_by_hand(predicted):
     for layer in weights.layers:
         layer.predictors[NEURONS].last.bias.fill_(-1e9)
     own = sum(each.weight.nbytes for layer in weights.layers for each in layer.predictors[NEURONS].matrices())
-    found = bytes_per_token(
-        weights, Cache(weights.manifest, 16, torch.float32, weights.device), IDS[:9], 1, dense=False
-    )
+    engine = engine_for(weights, "cpu")
+    found = bytes_per_token(engine.model, engine.options, [IDS[:9]], 1)
     assert found == own + 4 * (2 * (60 * 100 + 60 * 60) + 331 * 60) + 9 * 2 * 2 * 2 * 10 * 4

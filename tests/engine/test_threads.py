@@ -1,14 +1,16 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import pytest
-import torch
 
 import relufy
 import tiny
 from relufy.engine import lazy_prefill
+from relufy.engine.sampling_params import SamplingParams
 
 PROMPTS = [tiny.token_ids(length, seed=length) for length in (3, 20, 41, 9)]
 
@@ -33,9 +35,48 @@ def test_streams_that_are_open_together_give_what_each_gives_alone(checkpoint, p
     path = predicted("llama", 1, "--heads") if kind == "heads" else checkpoint("llama", 1, activation="threshold")
     engine = relufy.Engine.load(path, lazy="1:0.3" if kind == "lazy" else False)
     alone = [engine.generate(ids, 30, ignore_eos=True) for ids in PROMPTS]
-    engine._decoder.cache.keys.fill_(torch.nan)
     steps = zip(*(engine.stream(ids, 30, ignore_eos=True) for ids in PROMPTS), strict=True)
     assert list(map(list, zip(*steps, strict=True))) == alone
+
+
+def test_threads_share_steps(checkpoint):
+    engine, sizes, queued = relufy.Engine.load(checkpoint("llama", 1)), [], threading.Barrier(4, timeout=60)
+    run, add = engine.runner.run, engine.add_request
+    engine.runner.run = lambda chunks, cache: sizes.append(len(chunks)) or run(chunks, cache)
+    engine.add_request = lambda *args: (add(*args), queued.wait())[0]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda ids: engine.generate(ids, 10, ignore_eos=True), PROMPTS))
+    assert sizes == 10 * [4]
+
+
+def test_a_stream_that_is_closed_dropped_or_never_read_holds_no_block(checkpoint):
+    engine = relufy.Engine.load(checkpoint())
+    streams = [engine.stream(prompt, ignore_eos=True) for prompt in ("a cat", PROMPTS[1], PROMPTS[2])]
+    next(streams[0]), next(streams[1])
+    assert engine.cache.blocks_in_use == 3
+    streams[0].close()
+    assert engine.cache.blocks_in_use == 2
+    del streams[1]
+    assert engine.cache.blocks_in_use == 0 and engine.step() == []
+
+
+def test_an_interrupted_step_ends_only_the_call_that_took_it(checkpoint):
+    engine = relufy.Engine.load(checkpoint("llama", 1))
+    expected, stream = engine.generate(PROMPTS[1], 9, ignore_eos=True), engine.stream(PROMPTS[1], 9, ignore_eos=True)
+    first = next(stream)
+    with patch.object(engine.runner.backend, "mlp", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        engine.generate(PROMPTS[0])
+    assert [first, *stream] == expected and engine.cache.blocks_in_use == 0
+
+
+def test_a_nan_ends_only_its_own_sequence(checkpoint):
+    engine = relufy.Engine.load(checkpoint("falcon", 2))
+    expected = engine.generate(PROMPTS[0], 9, ignore_eos=True)
+    good, bad = (engine.add_request(ids, SamplingParams(9, ignore_eos=True)) for ids in PROMPTS[:2])
+    engine.step()
+    engine.cache.layer(0).values[:, bad.block_tables[0][0]] = float("nan")
+    assert list(engine.tokens(good)) == expected
+    assert bad.finish_reason == "error" and "not finite" in str(bad.error)
 
 
 TWO_ENGINES = """

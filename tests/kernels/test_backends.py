@@ -6,10 +6,9 @@ import torch
 
 import relufy
 import tiny
-from relufy.engine import decoder
+from engines import batch_at, decoded
 from relufy.formats.storage import open_weights
 from relufy.kernels import make_backend, reference
-from relufy.kernels.cache import Cache
 
 IDS = tiny.token_ids()
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
@@ -33,15 +32,14 @@ def on_each_backend(cases, in_interpreter):
     ("variant", "stage", "backend"),
     [*on_each_backend(product(tiny.VARIANTS, range(3)), lambda name, stage: stage == 2 or name in ("llama", "gpt2"))],
 )
-def test_decode_and_prefill_match_transformers(checkpoint, monkeypatch, variant, stage, backend):
-    monkeypatch.setattr(decoder, "PREFILL_TOKENS", 16)
+def test_decode_and_prefill_match_transformers(checkpoint, variant, stage, backend):
     path = checkpoint(variant, stage)
     expected = tiny.logits_of(relufy.load_model(path), IDS)
     engine = relufy.Engine.load(path, dtype="float32", backend=backend)
     tiny.assert_near(engine.logits(ids_for(backend)), expected[: len(ids_for(backend))])
-    for length in (39,) if backend == "triton" and INTERPRETED else (39, 33, 3):  # chunks, then a long or a short rest
-        tiny.assert_near(engine._decoder.prefill(IDS[:length]), expected[length - 1])
-        tiny.assert_near(engine._decoder.decode(IDS[length], length), expected[length])
+    for length in (39,) if backend == "triton" and INTERPRETED else (39, 33, 3):
+        tiny.assert_near(decoded(engine, IDS[: length + 1], length), expected[length - 1 : length + 1])
+        engine.scheduler.step_tokens = 16  # The next prompts go in chunks.
 
 
 @pytest.mark.parametrize(
@@ -72,8 +70,7 @@ def test_narrow_activations_stay_close(checkpoint, backend, dtype, share):
         tiny.logits_of(relufy.load_model(path), IDS),
     )
     tiny.assert_near(engine.logits(ids), expected[: len(ids)], share)
-    tiny.assert_near(engine._decoder.prefill(IDS[:-1]), expected[-2], 2 * share)
-    tiny.assert_near(engine._decoder.decode(IDS[-1], len(IDS) - 1), expected[-1], 2 * share)
+    tiny.assert_near(decoded(engine, IDS, len(IDS) - 1), expected[-2:], 2 * share)
 
 
 @pytest.mark.parametrize("threads", [1, 3, 7])
@@ -89,66 +86,62 @@ def weights_for(path, backend):
     return open_weights(str(path), tiny.TRITON_DEVICE if backend == "triton" else torch.device("cpu"))
 
 
-def cache_for(weights):
-    return Cache(weights.manifest, 16, torch.float32, weights.device)
-
-
 def residual(weights, tokens=1):
     return torch.randn(tokens, 60, generator=torch.Generator().manual_seed(0)).to(weights.device)
 
 
-def both_halves(weights, backend, dense=False):
-    halves, x = make_backend(backend, weights, cache_for(weights), dense), residual(weights)
-    out = torch.zeros_like(x)
-    halves.attention(0, x, out, torch.arange(1, device=x.device))
-    halves.mlp(0, x, out, range(172))
+def attention_of(backend, weights, x, batch, rotaries, cache):
+    layer = weights.layers[0]
+    qkv = backend.linear(x, layer.attention_norm, layer.qkv, batch)
+    return backend.linear(backend.attention(0, qkv, batch, rotaries[0], cache.layer(0)), None, layer.o, batch)
+
+
+def both_sublayers(weights, backend, tokens, dense=False):
+    made, x = make_backend(backend, weights, torch.float32, dense), residual(weights, tokens)
+    batch, rotaries, cache = batch_at(weights, *tokens * [[0]])
+    made.mlp(0, x, batch, out := attention_of(made, weights, x, batch, rotaries, cache))
     return out
 
 
 @pytest.mark.parametrize("backend", ["cpu", TRITON])
+@pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize(
     ("stage", "poisoned"), [(1, "up"), (1, "down"), (2, "qkv"), (2, "gate"), (2, "up"), (2, "down")]
 )
-def test_the_weights_of_zeros_are_never_used(checkpoint, backend, stage, poisoned):
+def test_the_weights_of_zeros_are_never_used(checkpoint, backend, tokens, stage, poisoned):
     weights = weights_for(checkpoint("llama", stage), backend)
-    layer, x, expected = weights.layers[0], residual(weights)[0], both_halves(weights, "reference")
+    layer, x, expected = weights.layers[0], residual(weights, tokens), both_sublayers(weights, "reference", tokens)
     into_mlp = x * layer.mlp_norm.weight
-    neurons = (into_mlp.relu() @ layer.gate.weight if stage == 2 else layer.gate.weight @ into_mlp).relu()
+    neurons = (into_mlp.relu() @ layer.gate.weight if stage == 2 else into_mlp @ layer.gate.weight.T).relu()
     inputs = {"qkv": (x * layer.attention_norm.weight).relu(), "gate": into_mlp.relu(), "up": neurons, "down": neurons}
     matrix = getattr(layer, poisoned)
-    matrix = replace(matrix, weight=matrix.weight.where(inputs[poisoned][:, None] != 0, torch.nan))
+    matrix = replace(matrix, weight=matrix.weight.where((inputs[poisoned] != 0).any(0)[:, None], torch.nan))
     weights.layers[0] = replace(layer, **{poisoned: matrix})
-    tiny.assert_near(both_halves(weights, backend), expected)
-    assert both_halves(weights, backend, dense=True).isnan().any()
+    tiny.assert_near(both_sublayers(weights, backend, tokens), expected)
+    assert both_sublayers(weights, backend, tokens, dense=True).isnan().any()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("at_once", [1, 3])
+@pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("stage", [1, 2])
-def test_ranges_and_masks_split_an_mlp_exactly(checkpoint, backend, stage, at_once):
+def test_each_token_keeps_its_own_mask_of_neurons(checkpoint, backend, stage, tokens):
     path = checkpoint("llama-biased", stage)
     weights, block = weights_for(path, backend), relufy.load_model(path).model.layers[0]
-    x, mask = residual(weights, 3), residual(weights, 9).view(3, -1)[:, :171] > 0
+    x, mask = residual(weights, tokens), residual(weights, 3 * tokens).view(tokens, -1)[:, :171] > 0
     block.mlp.down_proj.register_forward_pre_hook(lambda _, inputs: inputs[0] * mask.cpu())
-    halves, out = make_backend(backend, weights, cache_for(weights)), torch.zeros_like(x)
-    for neurons in (range(0), range(1), range(1, 50), range(50, 171), range(171, 171)):
-        for tokens in (slice(start, start + at_once) for start in range(0, 3, at_once)):
-            halves.mlp(0, x[tokens], out[tokens], neurons, mask[tokens])
+    batch = batch_at(weights, range(tokens))[0]
+    make_backend(backend, weights, torch.float32).mlp(0, x, batch, out := torch.zeros_like(x), mask)
     tiny.assert_near(out, block.mlp(block.post_attention_layernorm(x.cpu())).detach())
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("at_once", [1, 4])
-def test_tokens_keep_their_positions_and_see_only_filled_slots(checkpoint, backend, at_once):
+@pytest.mark.parametrize("positions", [[0, 3, 4, 11, 40], range(0, 96, 2)])
+def test_tokens_keep_their_positions_and_see_only_those_of_the_mask(checkpoint, backend, positions):
     model, weights = relufy.load_model(checkpoint()).model, weights_for(checkpoint(), backend)
-    x, positions = residual(weights, 4), torch.tensor([0, 3, 4, 11])
-    block, causal = model.layers[0], torch.full((1, 1, 4, 4), -torch.inf).triu(1)
-    rope, normed = model.rotary_emb(x.cpu(), positions[None]), block.input_layernorm(x[None].cpu())
+    x, (batch, rotaries, cache) = residual(weights, len(positions)), batch_at(weights, positions)
+    block, causal = model.layers[0], torch.full((1, 1, len(x), len(x)), -torch.inf).triu(1)
+    rope, normed = model.rotary_emb(x.cpu(), batch.positions[None].cpu()), block.input_layernorm(x[None].cpu())
     expected = block.self_attn(normed, position_embeddings=rope, attention_mask=causal)[0][0]
-    cache, out = cache_for(weights), torch.zeros_like(x)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
-    halves = make_backend(backend, weights, cache)
-    for tokens in (slice(start, start + at_once) for start in range(0, 4, at_once)):
-        halves.attention(0, x[tokens], out[tokens], positions[tokens].to(x.device))
-    tiny.assert_near(out, expected.detach())
+    batch = replace(batch, attention_mask=torch.isin(torch.arange(96, device=x.device), batch.positions))
+    found = attention_of(make_backend(backend, weights, torch.float32), weights, x, batch, rotaries, cache)
+    tiny.assert_near(found, expected.detach())

@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from pathlib import Path
 import pytest
 
 import relufy
+from relufy.kernels.cpu import isa
 
 KEYS = """
 from relufy.calibration.codebook import round_inputs
-from relufy.kernels.cpu.sublayers import mlp
-print(mlp.py_func.__qualname__, round_inputs.py_func.__qualname__)
+from relufy.kernels.cpu.vectors import activate
+print(activate.py_func.__qualname__, round_inputs.py_func.__qualname__)
 """
 pytestmark = pytest.mark.slow
 
@@ -37,14 +39,22 @@ def test_a_constant_from_another_module_is_part_of_the_caches_key(tmp_path):
 
 EVERY_FP16 = """
 import numpy as np
-from relufy.kernels.cpu.isa import generic
+from numba import types
+from numba.extending import intrinsic
+from relufy.kernels.cpu import llvm
 
-@generic.kernel()
+@intrinsic
+def load(typing, place):
+    def build(context, builder, signature, args):
+        return builder.extract_element(llvm.fetch_floats(builder, args[0], llvm.FORMATS[place.dtype], 1), llvm.INT(0))
+    return types.float32(place), build
+
+@llvm.kernel()
 def copy(source, target):
     for index in range(len(source)):
-        generic.store_one(target, index, generic.load_one(source, index))
+        llvm.store_float(llvm.at(target, index), load(llvm.at(source, index)))
 
-assert not generic.CONVERTS_FP16
+assert not llvm.CONVERTS_FP16
 halves, wide = np.arange(-2**15, 2**15).astype(np.int16), np.empty(2**16, np.float32)
 copy(halves, wide)
 np.testing.assert_array_equal(wide, halves.view(np.float16).astype(np.float32))
@@ -67,3 +77,51 @@ def test_fp16_without_f16c(cli, checkpoint, tmp_path):
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64-v2", "NUMBA_CPU_FEATURES": ""}
     cli("export", checkpoint(), "--out", tmp_path, "--weights", "int8")
     subprocess.run([sys.executable, "-Wignore", "-c", EVERY_FP16 + PACKED, tmp_path], env=environment, check=True)
+
+
+# Numba compiles for the CPU that the environment names, and nothing that is compiled here is run.
+FOR_ANOTHER_CPU = """
+import numba, numpy as np, torch
+from relufy.formats.packing import Packing
+from relufy.formats.weights import Matrix
+from relufy.kernels.cpu import isa
+from relufy.kernels.cpu.arguments import SET, make_scratch, matrix_arguments
+from relufy.kernels.cpu.input_sparse import input_sparse
+from relufy.kernels.cpu.output_sparse import output_sparse
+from relufy.kernels.cpu.unpacking import Unpacker
+
+packing, unpacker = Packing(128, torch.zeros(16, dtype=torch.int8)), Unpacker(isa.available()[0], "int4-group", True)
+matrix = Matrix(torch.zeros(1, packing.row_bytes, dtype=torch.uint8), None, True, packing=packing)
+arguments = 0, matrix_arguments(matrix, unpacker), make_scratch(128, 1, 1, False), np.empty((1, 1), np.float32), SET
+print(unpacker.isa.name)
+for kernel in input_sparse, output_sparse:
+    worker = kernel(unpacker).py_func.__globals__["worker"]
+    worker.compile(tuple(map(numba.typeof, arguments)))
+    print(worker.inspect_asm(worker.signatures[0]), "THE END")
+"""
+INSTRUCTIONS = {
+    "avx512-vnni": "vpdpwssd.*zmm",
+    "avx512": "vpmaddwd.*zmm",
+    "avx-vnni": "vpdpwssd.*ymm",
+    "avx2": "vpmaddwd.*ymm",
+}
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
+@pytest.mark.parametrize("target", isa.INSTRUCTION_SETS[:-1], ids=lambda each: each.name)
+def test_every_instruction_set_compiles_to_its_own_products(target):
+    features = ",".join([*target.features, "+avx2", "+fma", "+f16c"])
+    environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    shown = subprocess.check_output([sys.executable, "-c", FOR_ANOTHER_CPU], env=environment, text=True)
+    assert shown.startswith(f"{target.name}\n")
+    assert [bool(re.search(INSTRUCTIONS[target.name], code)) for code in shown.split("THE END")] == [True, True, False]
+
+
+def test_a_first_run_says_what_it_compiles_and_builds_nothing_else(cli, checkpoint, tmp_path):
+    cli("export", checkpoint("llama", 1, activation="threshold"), "--out", tmp_path / "out", "--weights", "int8")
+    command = [sys.executable, "-m", "relufy.cli", "run", tmp_path / "out", "--prompt", "a"]
+    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
+    first, second = (subprocess.run(command, env=environment, capture_output=True, text=True, check=True) for _ in "ab")
+    products = re.findall("^Compiling the (.*) product", first.stderr, re.MULTILINE)
+    assert sorted(products) == ["input-sparse int8-group", "output-sparse int8-group"]
+    assert "Compiling attention" in first.stderr and "Compiling" not in second.stderr and first.stdout == second.stdout

@@ -1,61 +1,178 @@
+"""The cpu kernels, for every instruction set. Products are compared with torch's in fp64."""
+
 import mmap
+from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numba
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from relufy.kernels.cpu.backend import as_array
-from relufy.kernels.cpu.gemv_float import dot_rows, sum_rows
-from relufy.kernels.cpu.isa.generic import store_one
+import tiny
+from engines import batch_at
+from relufy.formats.packing import FLOATS, Packing
+from relufy.formats.storage import open_weights
+from relufy.formats.weights import Matrix
+from relufy.jit import share_threads_with_numba
+from relufy.kernels import make_backend
+from relufy.kernels.cpu import isa, vectors
+from relufy.kernels.cpu.arguments import NO_NORM, SET, make_scratch
+from relufy.kernels.cpu.backend import as_array, bind
+from relufy.kernels.cpu.llvm import at, store_float
 from relufy.kernels.cpu.pages import page_runs
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+BEST, GUARD = isa.available()[0], 7.0
+# The quick tier has the usual format on every instruction set, and floats on the best. Each case compiles kernels.
+QUICK = [(each, "int4-group", True) for each in isa.available()] + [(BEST, "fp32", False), (BEST, "bf16", False)]
+OTHERS = [(each, form, True) for each in isa.available() for form in ("int8-group", "int3-row", "bf16", "fp16")]
+OTHERS += [
+    (BEST, form, rounds) for form in ("int4-group", "int4-row", "int2-row", "int8-row") for rounds in (False, True)
+]
+CASES = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS if case not in QUICK)]
 
 
-@st.composite
-def cases(draw):
-    """A matrix, and a list of its rows. The other rows are NaN, which would show if they were used."""
-    height, width = draw(st.integers(1, 40)), draw(st.integers(1, 150))
-    torch.manual_seed(draw(st.integers(0, 99)))
-    live = torch.rand(height) < draw(st.sampled_from([0, 0.1, 0.5, 1]))
-    return torch.randn(height, width).where(live[:, None], torch.nan), live.nonzero()[:, 0].contiguous()
+def random_matrix(form, height, width, in_out):
+    """With its rows' weights."""
+    if form in FLOATS:
+        stored = torch.randn(height, width).to(FLOATS[form])
+        return Matrix(stored, None, in_out), stored.float().clone()
+    stored, packing, weights = tiny.random_packed(height, width, int(form[3]), "group" in form)
+    if "row" in form:
+        packing = replace(packing, column_scales=torch.randn(width))
+        weights = weights * packing.column_scales
+    return Matrix(stored, None, in_out, packing=packing), weights
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@given(case=cases())
-def test_dot_rows(dtype, case):
-    matrix, rows = case[0].to(dtype), case[1]
-    x, y = torch.randn(matrix.shape[1]), torch.full((len(matrix) + 20,), 7.0)
-    expected = y.index_put((rows,), (matrix[rows].double() @ x.double()).float())
-    dot_rows(as_array(matrix), rows.numpy(), x.numpy(), y.numpy())
-    torch.testing.assert_close(y, expected, rtol=1e-5, atol=1e-5)
+def product(matrix, x, instructions, rounds, wanted=None):
+    scratch = make_scratch(
+        max(matrix.inputs, matrix.format.columns), len(matrix.weight), share_threads_with_numba(), False
+    )
+    whole, needs = (
+        torch.full((len(x) + 2, matrix.outputs), GUARD),
+        torch.empty(0, 0) if wanted is None else wanted.float(),
+    )
+    bind(matrix, instructions, rounds, scratch)(
+        NO_NORM, x.numpy(), np.empty(0, bool), needs.numpy(), whole[1:-1].numpy(), SET
+    )
+    assert (whole[[0, -1]] == GUARD).all()
+    return whole[1:-1]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@given(case=cases())
-def test_sum_rows(dtype, case):
-    matrix, rows = case[0].to(dtype), case[1]
-    x, y = torch.randn(len(matrix)), torch.full((matrix.shape[1] + 20,), 7.0)
-    expected = torch.cat([(x[rows].double() @ matrix[rows].double()).float(), y[-20:]])
-    sum_rows(as_array(matrix), rows.numpy(), x.numpy(), y.numpy())
-    torch.testing.assert_close(y, expected, rtol=1e-5, atol=1e-5)
+@pytest.mark.parametrize(("instructions", "form", "rounds"), CASES, ids=lambda value: getattr(value, "name", None))
+@pytest.mark.parametrize("in_out", [False, True])
+@settings(max_examples=40)
+@given(
+    st.integers(1, 200),
+    st.integers(1, 150) | st.sampled_from([512, 545, 2100]),
+    st.integers(1, 19),
+    st.sampled_from([0, 0.05, 0.5, 1]),
+)
+def test_a_product_reads_only_live_rows_and_gives_each_token_the_bits_that_it_gets_alone(
+    instructions, form, rounds, in_out, height, width, tokens, share
+):
+    torch.manual_seed(height)
+    (matrix, weights), live = random_matrix(form, height, width, in_out), torch.rand(tokens, height) < share
+    x = torch.randn(tokens, height) * live if in_out else torch.randn(tokens, width)
+    weights, wanted, checked = (weights, None, True) if in_out else (weights.T, live, live)
+    matrix.weight.view(torch.uint8)[~live.any(0)] = 255  # Their weights or their scales become NaN.
+    found = product(matrix, x, instructions, rounds, wanted)
+    error, integers = found - x.double() @ weights.double(), rounds and matrix.packing and instructions.integers
+    # In integers, a rounding step is set by the largest of the inputs and of the weights.
+    most = x.norm(dim=1, keepdim=True) * weights.abs().max() * (5e-4 if integers else 1e-5)
+    assert ((error.abs() <= most) | ~torch.as_tensor(checked)).all()
+    alone = product(matrix, x[-1:], instructions, rounds, None if in_out else live[-1:])
+    assert torch.equal(*(each[-1] if in_out else each[-1, live[-1]] for each in (found, alone)))
+    assert in_out or (found[:, ~live.any(0)] == GUARD).all()
+
+
+@pytest.mark.parametrize("instructions", isa.available(), ids=lambda each: each.name)
+@pytest.mark.parametrize("entry", [-128, 127])
+@pytest.mark.parametrize("value", [1e-6, -1e6, np.nan])
+def test_integer_sums_neither_overflow_nor_hide_a_nan(instructions, entry, value):
+    for in_out, (height, width) in (True, (30_000, 128)), (False, (8, 30_016)):
+        packing, codes = (
+            Packing(width, torch.full((16,), entry, dtype=torch.int8)),
+            torch.zeros(height, width // 32, 32),
+        )
+        matrix = Matrix(packing.pack(codes.to(torch.int8), codes[..., 0] + 1), None, in_out, packing=packing)
+        found = product(matrix, torch.full((1, matrix.inputs), value), instructions, True)[0].tolist()
+        assert found == pytest.approx([matrix.inputs * entry * value] * matrix.outputs, rel=2e-3, nan_ok=True)
+
+
+@settings(max_examples=40)
+@given(
+    st.sampled_from([(1, 1), (2, 2), (3, 1), (10, 2)]),
+    st.sampled_from([2, 18, 64, 80]),
+    st.lists(st.tuples(st.integers(1, 90), st.integers(1, 6)), min_size=1, max_size=3),
+    st.sampled_from([0, 1, 20]),
+    st.sampled_from([0.0, 1.5]),
+)
+def test_paged_attention_matches_the_reference(checkpoint, counts, size, spans, window, cap):
+    torch.manual_seed(size)
+    weights = open_weights(str(checkpoint()), torch.device("cpu"))
+    sizes = {
+        "heads": counts[0],
+        "kv_heads": counts[1],
+        "head_size": size,
+        "windows": (window, window),
+        "score_cap": cap,
+    }
+    config = replace(weights.manifest.config, **sizes)
+    weights = replace(weights, manifest=replace(weights.manifest, config=config, rope_frequencies=[0.3] * (size // 3)))
+    found, earlier, later = (
+        [],
+        [range(start) for start, _ in spans],
+        [range(start, start + count) for start, count in spans],
+    )
+    inputs = [torch.randn(sum(map(len, each)), (counts[0] + 2 * counts[1]) * size) for each in (earlier, later)]
+    for name in ("cpu", "reference"):
+        backend, (last, rotaries, cache) = make_backend(name, weights, torch.float32), batch_at(weights, *later)
+        first, first_rotaries, _ = batch_at(weights, *earlier)
+        steps = (replace(first, block_tables=last.block_tables), first_rotaries[0]), (last, rotaries[0])
+        found.append(
+            torch.cat(
+                [
+                    backend.attention(0, qkv.clone(), *step, cache.layer(0))
+                    for qkv, step in zip(inputs, steps, strict=True)
+                ]
+            )
+        )
+    tiny.assert_near(*found)
 
 
 @numba.njit
 def store_first(array, value):
-    store_one(array, 0, value)
+    store_float(at(array, 0), value)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", FLOATS.values())
 @given(value=st.floats(width=32, allow_nan=False) | st.sampled_from([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11]))
 def test_stores_round_as_torch_does(dtype, value):
     stored = torch.zeros(1, dtype=dtype)
     store_first(as_array(stored), np.float32(value))
     assert stored == torch.tensor(value).to(dtype)
+
+
+compiled = SimpleNamespace(
+    exp=numba.njit(lambda x: vectors.exp(x)), softmax=numba.njit(lambda x, scale: vectors.softmax(x, scale))
+)
+
+
+@given(st.floats(-50, 50, width=32))
+def test_exp(x):
+    assert compiled.exp(np.float32(x)) == pytest.approx(np.exp(x), rel=5e-6)
+
+
+@given(st.lists(st.floats(-1e4, 1e4, width=32), min_size=1, max_size=70))
+def test_softmax(values):
+    scores = torch.tensor([-torch.inf, *values])
+    expected = (scores.double() / 8).softmax(0).float()
+    compiled.softmax(scores.numpy(), np.float32(1 / 8))
+    tiny.assert_near(scores, expected, 1e-5)
 
 
 @given(st.lists(st.tuples(st.integers(0, 30 * mmap.PAGESIZE), st.integers(1, 3 * mmap.PAGESIZE))))

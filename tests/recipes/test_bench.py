@@ -7,6 +7,7 @@ import torch
 import relufy
 import tiny
 from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.evaluation.speed import Timing, time_batch
 from relufy.evaluation.survey import survey
 from relufy.hardware import Compute
 from relufy.models.cost import multiply_adds
@@ -36,7 +37,7 @@ def test_the_figures_follow_from_the_rounds_timings(cli, checkpoint, monkeypatch
     speeds = {"sparse": iter([1, 30, 10, 24, 1]), "dense": iter([1, 10, 20, 12, 1])}
     monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
     monkeypatch.setattr(bench, "Bandwidth", lambda _: SimpleNamespace(gb_per_s=lambda: 5.0))
-    monkeypatch.setattr(bench, "_generate", lambda _, variant: (0.25, next(speeds[variant]), [5, 6, 7, 8]))
+    monkeypatch.setattr(bench, "_generate", lambda _, variant: Timing(0.25, next(speeds[variant]), [74 * [5]]))
     sizes = ["--prompt-tokens", 70, "--max-new-tokens", 4, "--rounds", 3]
     sparse, dense = cli("bench", checkpoint("llama", 2), *sizes)["variants"].values()
     assert (sparse["decode_tokens_per_s"], sparse["decode_range"], sparse["ttft_s"]) == (24, [10, 30], 0.25)
@@ -52,10 +53,34 @@ def test_the_bytes_follow_the_zeros_that_transformers_finds(checkpoint, stage, a
         zeros = survey(model, [torch.tensor(ids[:count])], Compute.choose("cpu"), silent).zeros.layers()
         return count * multiply_adds(family_of(model.config), history_of(model.config).plan, zeros)
 
-    decoder = relufy.Engine.load(path)._decoder
+    engine = relufy.Engine.load(path)
     expected = 4 * (weights_read(90) - weights_read(60)) / 30 + 75.5 * SLOT_BYTES
-    assert bytes_per_token(decoder.weights, decoder.cache, ids, 30, dense=False) == pytest.approx(expected, rel=1e-3)
+    assert bytes_per_token(engine.model, engine.options, [ids], 30) == pytest.approx(expected, rel=1e-3)
 
 
 def test_a_text_past_the_context_is_refused(cli, checkpoint):
     assert "pass the context of 96" in cli.error("bench", checkpoint(), "--prompt-tokens", 90)
+
+
+def test_a_batch_reads_each_weight_once_and_has_fewer_zeros_in_common(cli, checkpoint, monkeypatch):
+    monkeypatch.setattr(bench, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    monkeypatch.setattr(bench, "Bandwidth", lambda _: SimpleNamespace(gb_per_s=lambda: 5.0))
+    command = ["bench", checkpoint("llama", 2), "--prompt", "a cat", "--prompt-tokens", 10, "--max-new-tokens", 4]
+    one, four = (cli(*command, "--rounds", 1, "--batch", size) for size in (1, 4))
+    assert four["batch"] == 4 and four["variants"]["dense"]["bytes_per_token"] == DENSE_BYTES / 4 + 12 * SLOT_BYTES
+    alone, together = (each["variants"]["sparse"]["bytes_per_token"] - 12 * SLOT_BYTES for each in (one, four))
+    assert 1.2 * alone < 4 * together < DENSE_BYTES
+
+
+def test_a_batch_is_timed_while_all_of_it_decodes_and_its_prompts_are_computed_each_time(checkpoint, monkeypatch):
+    engine, clock = relufy.Engine.load(checkpoint()), [0]
+    run = engine.runner.run
+
+    def a_second_a_token(chunks, cache):
+        clock[0] += sum(len(each.positions) for each in chunks if not each.decoded) or 2
+        return run(chunks, cache)
+
+    engine.runner.run = a_second_a_token
+    monkeypatch.setattr("relufy.evaluation.speed.perf_counter", lambda: clock[0])
+    for _ in range(2):
+        assert time_batch(engine, [tiny.token_ids(20, seed) for seed in range(3)], 5)[:2] == (60, 1.5)

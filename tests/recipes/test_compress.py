@@ -10,10 +10,11 @@ import torch
 
 import relufy
 import tiny
+from engines import decoded, engine_for
 from jobs import before_step, launch, metrics, with_the_weights_of
-from relufy.engine.loading import CPU, Loaded, split
+from relufy.engine.loading import CPU
+from relufy.engine.partitions import split
 from relufy.formats.storage import open_weights
-from relufy.kernels.cache import Cache
 
 IDS = tiny.token_ids(20)
 
@@ -60,8 +61,7 @@ def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage
         tiny.logits_of(with_the_weights_of(export, source), IDS),
         relufy.Engine.load(export, dtype="float32", backend=backend),
     )
-    tiny.assert_near(engine._decoder.prefill(IDS[:-1]), expected[-2])
-    tiny.assert_near(engine._decoder.decode(IDS[-1], len(IDS) - 1), expected[-1])
+    tiny.assert_near(decoded(engine, IDS, len(IDS) - 1), expected[-2:])
 
 
 @pytest.mark.slow
@@ -69,11 +69,8 @@ def test_the_default_dtype_and_a_split_read_it_too(checkpoint, compressed):
     export = compressed(checkpoint("llama", 2), 4)
     expected = relufy.Engine.load(export, "cpu", "float32").logits(IDS)
     tiny.assert_near(relufy.Engine.load(export, "cpu").logits(IDS), expected, 0.1)
-    tiny.assert_near(relufy.Engine.load(export, "cpu")._decoder.prefill(IDS), expected[-1], 0.15)
     hot, cold = split(open_weights(export, CPU), [64, 0], CPU)
-    decoder = Loaded(hot, Cache(hot.manifest, 32, torch.float32, CPU), cold).decoder("cpu")
-    decoder.prefill(IDS[:-1])
-    tiny.assert_near(decoder.decode(IDS[-1], len(IDS) - 1), expected[-1])
+    tiny.assert_near(decoded(engine_for(hot, "cpu", cold), IDS, len(IDS) - 1), expected[-2:])
 
 
 @pytest.mark.parametrize("variant", ["llama-biased", "falcon-40b", "opt", "gpt_neox", "gpt2"])

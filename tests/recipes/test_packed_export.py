@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
+from engines import decoded
 from jobs import with_the_weights_of
 from relufy.formats.storage import open_weights
 from relufy.kernels import reference
@@ -41,8 +42,7 @@ def test_it_matches_transformers_on_the_unpacked_weights(
     source = checkpoint(variant, stage, activation=activation)
     expected = tiny.logits_of(with_the_weights_of(path := export(source, weights), source), IDS)
     engine = relufy.Engine.load(path, dtype="float32", backend=backend)
-    tiny.assert_near(engine._decoder.prefill(IDS[:-1]), expected[-2])
-    tiny.assert_near(engine._decoder.decode(IDS[-1], len(IDS) - 1), expected[-1])
+    tiny.assert_near(decoded(engine, IDS, len(IDS) - 1), expected[-2:])
     if backend != "triton":
         tiny.assert_near(engine.logits(IDS), expected)
 
@@ -64,9 +64,7 @@ def test_rounded_activations_stay_near_exact_ones(cli, export, tmp_path, stage, 
     source = tiny.make_model(tmp_path / "in", "llama-biased", initializer_range=0.06)
     cli("convert", source, "--out", tmp_path / "relu", "--stage", stage, "--no-repair", "--data", "self")
     expected = tiny.logits_of(with_the_weights_of(path := export(tmp_path / "relu", weights), tmp_path / "relu"), IDS)
-    decoder = relufy.Engine.load(path, "cpu")._decoder
-    tiny.assert_near(decoder.prefill(IDS[:-1]), expected[-2], 0.03)
-    tiny.assert_near(decoder.decode(IDS[-1], len(IDS) - 1), expected[-1], 0.03)
+    tiny.assert_near(decoded(relufy.Engine.load(path, "cpu"), IDS, len(IDS) - 1), expected[-2:], 0.03)
 
 
 def test_fewer_bits_take_fewer_bytes(checkpoint, export):

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
+from engines import decoded
 
 RULES = ["shifted-relu", "fatrelu", "drelu", "threshold"]
 IDS = tiny.token_ids()
@@ -68,8 +69,8 @@ def test_every_backend_matches_transformers(checkpoint, variant, stage, rule, ba
     expected = tiny.logits_of(relufy.load_model(path), IDS)
     for dense in (False,) if backend == "triton" else (False, True):
         engine = relufy.Engine.load(path, dtype="float32", backend=backend, dense=dense)
-        tiny.assert_near(engine.logits(IDS[:length]), expected[:length])
-    tiny.assert_near(engine._decoder.prefill(IDS), expected[-1])
+        tiny.assert_near(decoded(engine, IDS[:length]), expected[:length])
+    tiny.assert_near(engine.logits(IDS, len(IDS) - 1, prompt=True)[0], expected[-1])
 
 
 @pytest.mark.parametrize("rule", RULES)

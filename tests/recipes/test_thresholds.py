@@ -99,7 +99,7 @@ def test_only_the_first_token_stays_dense_with_a_cache_and_with_padding(checkpoi
 def test_a_prompt_of_any_length_gives_the_models_logits(checkpoint, length):
     path = checkpoint("llama", 1, activation="threshold")
     expected = tiny.logits_of(relufy.load_model(path), IDS)[length - 1]
-    tiny.assert_near(relufy.Engine.load(path, device="cpu")._decoder.prefill(IDS[:length]), expected)
+    tiny.assert_near(relufy.Engine.load(path, device="cpu").logits(IDS[:length], length - 1, prompt=True)[0], expected)
 
 
 def test_a_plan_with_a_dense_sink_at_only_some_sites_is_refused(cli, checkpoint, tmp_path):

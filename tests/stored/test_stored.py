@@ -88,6 +88,14 @@ def test_an_export_of_version_6_applies_its_penalty_and_finds_its_original(cli):
     assert cli("evaluate", folder / "export", "--tokens", 64)["data"]["sampled"]
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_an_export_that_states_its_formats_gives_the_logits_that_transformers_gave_on_its_weights(backend):
+    folder = Path(__file__).parent / "v7"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / "export", dtype="float32", backend=backend).logits(expected["ids"])[-1, :16]
+    tiny.assert_near(found, torch.tensor(expected["logits"]))
+
+
 def test_a_run_of_version_2_keeps_its_files_though_its_folder_now_gives_more(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v3", tmp_path / "copy"))
     Path("data").mkdir()

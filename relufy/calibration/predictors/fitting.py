@@ -108,7 +108,8 @@ def _weights_skipped(family: Family, kind: str, layer: LayerEvidence, verdict: V
     """A predicted matrix is stored by output, so at stage 2 it no longer skips its zero inputs."""
     weights = site_weights(family)
     if kind == HEADS:
-        return weights["qkv"] * (layer.density["qkv"] - verdict.chosen) + weights["o"] * (1 - verdict.chosen)
+        # The queries have as many weights as `o`. Keys and values are computed whatever is chosen.
+        return weights["qkv"] * (layer.density["qkv"] - 1) + 2 * weights["o"] * (1 - verdict.chosen)
     after_gate = (verdict.firing if family.up else 0) + layer.density["down"]
     of_gate = (1 - OVERHEAD) * layer.density["up"] - verdict.chosen
     return weights["down"] * (of_gate + (1 - verdict.firing_recall) * after_gate)

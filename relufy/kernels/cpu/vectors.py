@@ -1,48 +1,63 @@
-"""The steps between the products, on one thread, in loops that the compiler can vectorise."""
+"""The steps between the products, in loops that the compiler can vectorise."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from relufy.formats.manifest import ACTIVATIONS
-from relufy.kernels.cpu.isa.generic import kernel
+from relufy.formats.weights import Norm
+from relufy.kernels.cpu.arguments import ADD, MULTIPLY, SET
+from relufy.kernels.cpu.llvm import helper
+from relufy.kernels.cpu.parallel import address_of, cached, parallel_for
 
-SILU, GELU, GELU_TANH, FAT, DRELU = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu", "drelu"))
-REORDER = {"reassoc", "contract"}  # lets sums vectorise, while NaN and infinity keep their meaning
-ZERO, ONE = np.float32(0), np.float32(1)
-_ROUNDER = np.float32(1.5 * 2**23 + 127)  # a sum with it holds a whole number in its low bits, biased as an exponent
+SILU, GELU, GELU_TANH, FAT = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu"))
+REORDER = {"reassoc", "contract"}  # These let sums vectorise, while NaN and infinity keep their meaning.
+ZERO, ONE, LARGEST_SHORT = np.float32(0), np.float32(1), np.float32(32767)
+ROUNDER = np.float32(1.5 * 2**23)  # A sum with it holds a whole number in its low bits.
+_EXPONENT = ROUNDER + np.float32(127)  # Likewise, with the bias of an exponent.
 _SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in reversed(range(7)))
 
 
-class Norm(NamedTuple):
-    weight: np.ndarray  # empty where there is no norm
-    bias: np.ndarray
-    eps: float
-    centred: bool
-    relu: bool
+@helper(inline="always")
+def rounded(value: np.float32) -> np.int16:
+    return np.int16(np.float32(value + ROUNDER).view(np.int32))
 
 
-@kernel(fastmath={"contract"}, forceinline=True)
+@helper(inline="always")
+def combined(old: np.float32, new: np.float32, mode: int) -> np.float32:
+    if mode == SET:
+        return new
+    return old + new if mode == ADD else old * (new if mode == MULTIPLY or not new < 0 else ZERO)
+
+
+@helper(fastmath=REORDER)
+def size_of(values: np.ndarray) -> tuple[np.float32, np.float32]:
+    """Return the largest size, which is never quite zero, and the length. A NaN among the values is in both."""
+    # Sizes compare as their bits do, and the compiler vectorises only the integers' maximum.
+    words, most, squares = values.view(np.int32), np.float32(1e-30).view(np.int32), ZERO
+    for index in range(len(values)):
+        most = max(most, np.int32(words[index] & 0x7FFFFFFF))
+    largest = np.int32(most).view(np.float32)
+    inverse = ONE / largest
+    for index in range(len(values)):
+        squares += (values[index] * inverse) * (values[index] * inverse)
+    return largest, largest * np.sqrt(squares)
+
+
+@helper(fastmath={"contract"}, forceinline=True)
 def exp(x: np.float32) -> np.float32:
-    """Held between 2**-80 and 2**80, so that later products stay normal numbers. The C library's is not vectorised."""
+    """Return e**x within 2**-80 and 2**80, so that later products stay normal. The C library's is not vectorised."""
     x = x * np.float32(math.log2(math.e))
     x = np.float32(-80) if x < np.float32(-80) else x
     x = np.float32(80) if x > np.float32(80) else x
-    rounded = np.float32(x + _ROUNDER)
-    fraction, series = x - (rounded - _ROUNDER), ZERO
+    rounded = np.float32(x + _EXPONENT)
+    fraction, series = x - (rounded - _EXPONENT), ZERO
     for coefficient in _SERIES:
         series = series * fraction + coefficient
     return series * np.int32(rounded.view(np.int32) << 23).view(np.float32)
 
 
-@kernel()
-def add(addend: np.ndarray, y: np.ndarray) -> None:
-    for index in range(len(addend)):
-        y[index] += addend[index]
-
-
-@kernel(fastmath=REORDER)
+@helper(fastmath=REORDER)
 def normalise(norm: Norm, x: np.ndarray, y: np.ndarray) -> None:
     if not len(norm.weight):
         for index in range(len(x)):
@@ -58,13 +73,14 @@ def normalise(norm: Norm, x: np.ndarray, y: np.ndarray) -> None:
     scale = np.float32(1 / math.sqrt(squares / len(x) + norm.eps))
     for index in range(len(x)):
         y[index] = (x[index] - mean) * scale * norm.weight[index]
-    add(norm.bias, y)
+    for index in range(len(norm.bias)):
+        y[index] += norm.bias[index]
     if norm.relu:
         for index in range(len(x)):
             y[index] = max(y[index], ZERO)
 
 
-@kernel()
+@helper()
 def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
     partners = head[len(cos) :]
     for pair in range(len(cos)):
@@ -72,13 +88,13 @@ def rotate(head: np.ndarray, cos: np.ndarray, sin: np.ndarray) -> None:
         head[pair], partners[pair] = a * cos[pair] - b * sin[pair], b * cos[pair] + a * sin[pair]
 
 
-@kernel()
-def soft_cap(scores: np.ndarray, slots: np.ndarray, cap: np.float32) -> None:
-    for slot in slots:  # tanh(u) is 2 sigmoid(2u) - 1
+@helper()
+def soft_cap(scores: np.ndarray, cap: np.float32) -> None:
+    for slot in range(len(scores)):  # tanh(u) is 2 sigmoid(2u) - 1
         scores[slot] = cap * (np.float32(2) / (ONE + exp(np.float32(-2) * scores[slot] / cap)) - ONE)
 
 
-@kernel(fastmath=REORDER)
+@helper(fastmath=REORDER)
 def softmax(scores: np.ndarray, scale: np.float32) -> None:
     # Floats compare as these integers do, and the compiler vectorises only the integers' maximum.
     words, most = scores.view(np.int32), np.int32(-(2**31))
@@ -93,8 +109,9 @@ def softmax(scores: np.ndarray, scale: np.float32) -> None:
         scores[slot] *= inverse
 
 
-@kernel()
-def activate(activation: int, level: np.float32, x: np.ndarray) -> None:
+@helper()
+def _activate(token: int, activation: int, threshold: np.float32, gate: np.ndarray) -> None:
+    x = gate[token]
     if activation == SILU:
         for neuron in range(len(x)):
             x[neuron] /= ONE + exp(-x[neuron])
@@ -107,7 +124,14 @@ def activate(activation: int, level: np.float32, x: np.ndarray) -> None:
             x[neuron] *= (1 + math.erf(x[neuron] / math.sqrt(2))) / 2
     elif activation == FAT:
         for neuron in range(len(x)):
-            x[neuron] = ZERO if x[neuron] < level else x[neuron]
-    else:  # of the ReLUs, only the shifted one has a level
+            x[neuron] = ZERO if x[neuron] < threshold else x[neuron]
+    else:  # of the ReLUs, only the shifted one has a threshold
         for neuron in range(len(x)):
-            x[neuron] = max(x[neuron] - level, ZERO)
+            x[neuron] = max(x[neuron] - threshold, ZERO)
+
+
+@cached("the activations")
+def activate(activation: int, threshold: np.float32, gate: np.ndarray, threads: int) -> None:
+    """Apply the activation to [tokens, neurons], in place."""
+    arguments = activation, threshold, gate
+    parallel_for(address_of(_activate, arguments), arguments, len(gate), threads)

@@ -1,92 +1,122 @@
-"""One token's attention in one launch: norm, rotate, fill the cache, and attend."""
+"""Paged attention: one launch stores a batch's keys and values, and another attends for each decoded token."""
 
 import triton
 import triton.language as tl
 
+from relufy.kernels import batch
 from relufy.kernels.triton.split_k import arrives_last, load_parts
 
-NO_SCORE = tl.constexpr(-1e30)  # finite, so that a block without a filled slot gives no NaN
+BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
+NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a block with nothing to attend to gives no NaN.
 
 
-@triton.jit
-def attend(
+@triton.jit(do_not_specialize=["blocks", "table_width"])
+def store_kv(
     qkv: tl.tensor,
-    positions: tl.tensor,
-    groups: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
+    queries: tl.tensor,
+    positions: tl.tensor,
+    sequences: tl.tensor,
+    tables: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    filled: tl.tensor,
-    y: tl.tensor,
-    parts: tl.tensor,
-    arrivals: tl.tensor,
-    slots: tl.tensor,
+    blocks: tl.tensor,
+    table_width: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
+) -> None:
+    """Norm and rotate one of a token's heads. A query goes to `queries`, and a key to the cache, with its value."""
+    token, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, triton.next_power_of_2(SIZE))
+    source, inside = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE, channels < SIZE
+    if head < HEADS:
+        query = _rotated(source, query_norm, cos, sin, token, SIZE, PAIRS, EPS)
+        tl.store(queries + (token * HEADS + head) * SIZE + channels, query, inside)
+    else:
+        position = tl.load(positions + token)
+        block = tl.load(tables + tl.load(sequences + token) * table_width + position // BLOCK_SIZE)
+        start, slot = ((head - HEADS).to(tl.int64) * blocks + block) * (SIZE * BLOCK_SIZE), position % BLOCK_SIZE
+        key = _rotated(source, key_norm, cos, sin, token, SIZE, PAIRS, EPS)
+        tl.store(keys + start + channels * BLOCK_SIZE + slot, key.to(keys.dtype.element_ty), inside)
+        value = tl.load(source + KV_HEADS * SIZE + channels, inside, 0.0)
+        tl.store(values + start + slot * SIZE + channels, value.to(values.dtype.element_ty), inside)
+
+
+@triton.jit(do_not_specialize=["blocks", "table_width"])
+def attend(
+    queries: tl.tensor,
+    chosen: tl.tensor,
+    allowed: tl.tensor,
+    y: tl.tensor,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
+    positions: tl.tensor,
+    sequences: tl.tensor,
+    tables: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    table_width: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
     CAP: tl.constexpr,
     ROWS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """Up to SPLITS programs share a head's slots, ROWS at a time.
+    """Up to SPLITS programs share the positions that a token's head attends to, ROWS at a time.
 
-    The position is read on the device. So one graph serves every step, and the work still ends at the last token.
+    Positions and blocks are read on the device. So one graph serves every step, and the work ends at the last token.
     """
-    head, split = tl.program_id(0), tl.program_id(1)
-    position = tl.load(positions).to(tl.int32)
+    head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    position, table = tl.load(positions + token).to(tl.int32), tables + tl.load(sequences + token) * table_width
     oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
-    busy = tl.minimum((position - oldest) // ROWS + 1, SPLITS)
+    busy = tl.minimum(position // ROWS - oldest // ROWS + 1, SPLITS)
     kv_head, channels = head // (HEADS // KV_HEADS), tl.arange(0, triton.next_power_of_2(SIZE))
-    inside = channels < SIZE
-    tl.store(filled + position, True, (head == 0) & (split == 0))
-    if groups is not None:
-        skipped = tl.load(groups + kv_head) == 0
+    index, inside = token * HEADS + head, channels < SIZE
+    if chosen is not None:
+        skipped = tl.load(chosen + token * KV_HEADS + kv_head) == 0
         if skipped:
-            tl.store(y + head * SIZE + channels, 0.0, inside)
+            tl.store(y + index * SIZE + channels, 0.0, inside)
         busy = tl.where(skipped, 0, busy)
     if split < busy:
-        query = _rotated(qkv + head * SIZE, query_norm, cos, sin, position, SIZE, PAIRS, EPS) * SCALE
-        key = _rotated(qkv + (HEADS + kv_head) * SIZE, key_norm, cos, sin, position, SIZE, PAIRS, EPS)
-        key = key.to(keys.dtype.element_ty)
-        value = tl.load(qkv + (HEADS + KV_HEADS + kv_head) * SIZE + channels, inside, 0.0).to(values.dtype.element_ty)
-        slot_zero = kv_head.to(tl.int64) * slots * SIZE + channels
-        if (split == 0) & (head % (HEADS // KV_HEADS) == 0):
-            tl.store(keys + slot_zero + position * SIZE, key, inside)
-            tl.store(values + slot_zero + position * SIZE, value, inside)
-
+        query = tl.load(queries + index * SIZE + channels, inside, 0.0) * SCALE
         peak, mass, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros_like(query)
-        first = oldest + split * ROWS
+        first = (oldest // ROWS + split) * ROWS
         while first <= position:
             rows = first + tl.arange(0, ROWS)
-            # The token's own slot is being written by another program, so each uses its own copy.
-            offsets, earlier = slot_zero[None, :] + rows[:, None] * SIZE, (rows < position)[:, None] & inside[None, :]
-            old_keys, old_values = tl.load(keys + offsets, earlier, 0.0), tl.load(values + offsets, earlier, 0.0)
-            old = tl.load(filled + rows, rows < position, 0) != 0
-            seen = old | (rows == position)
-            scores = tl.sum(tl.where(old[:, None], old_keys, key[None, :]).to(tl.float32) * query[None, :], 1)
+            seen = (rows >= oldest) & (rows <= position)
+            if allowed is not None:
+                seen &= tl.load(allowed + rows, seen, 0) != 0
+            starts = (kv_head.to(tl.int64) * blocks + tl.load(table + rows // BLOCK_SIZE, seen, 0)) * (
+                SIZE * BLOCK_SIZE
+            )
+            slots, used = rows % BLOCK_SIZE, seen[:, None] & inside[None, :]
+            old_keys = tl.load(keys + (starts + slots)[:, None] + channels[None, :] * BLOCK_SIZE, used, 0.0)
+            old_values = tl.load(values + (starts + slots * SIZE)[:, None] + channels[None, :], used, 0.0)
+            scores = tl.sum(old_keys.to(tl.float32) * query[None, :], 1)
             if CAP > 0:
                 scores = CAP * (2 * tl.sigmoid(2 / CAP * scores) - 1)  # tanh(u) is 2 sigmoid(2u) - 1
             scores = tl.where(seen, scores, NO_SCORE)
             higher = tl.maximum(peak, tl.max(scores))
             shares, fade = tl.where(seen, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
-            mixing = tl.where(old[:, None], old_values, value[None, :]).to(tl.float32)
-            peak, mass, mixed = higher, mass * fade + tl.sum(shares), mixed * fade + tl.sum(mixing * shares[:, None], 0)
-            first += SPLITS * ROWS
+            mixed = mixed * fade + tl.sum(old_values.to(tl.float32) * shares[:, None], 0)
+            peak, mass, first = higher, mass * fade + tl.sum(shares), first + SPLITS * ROWS
 
-        part = parts + (head * SPLITS + split) * (SIZE + 2)
+        part = parts + (index * SPLITS + split) * (SIZE + 2)
         tl.store(part + channels, mixed, inside)
         tl.store(part + SIZE, peak)
         tl.store(part + SIZE + 1, mass)
-        if arrives_last(arrivals + head, busy):
+        if arrives_last(arrivals + index, busy):
             tl.store(
-                y + head * SIZE + channels, _merged(parts + head * SPLITS * (SIZE + 2), busy, SIZE, SPLITS), inside
+                y + index * SIZE + channels, _merged(parts + index * SPLITS * (SIZE + 2), busy, SIZE, SPLITS), inside
             )
 
 
@@ -96,7 +126,7 @@ def _rotated(
     norm: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    position: tl.tensor,
+    token: tl.tensor,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
@@ -112,7 +142,7 @@ def _rotated(
         partners = tl.load(head + others, turns, 0.0)
         if norm is not None:
             partners *= scale * tl.load(norm + others, turns, 0.0)
-        angles = position * PAIRS + channels % PAIRS
+        angles = token * PAIRS + channels % PAIRS
         values *= tl.load(cos + angles, turns, 1.0)
         values += tl.where(leading, -partners, partners) * tl.load(sin + angles, turns, 0.0)
     return values

@@ -1,85 +1,75 @@
-"""The attention and MLP sublayers, and the predictors, as Triton launches."""
+"""The triton backend: GEMV for one token, sparse GEMM for a few, and dense products for more."""
 
-from dataclasses import replace
+from itertools import takewhile
 
 import torch
 
-from relufy.formats.weights import Weights
-from relufy.kernels.cache import Cache
-from relufy.kernels.reference import ReferenceBackend
+from relufy.formats.weights import Matrix, Norm, Weights, normed
+from relufy.hardware import multiplies_natively
+from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary
+from relufy.kernels.reference import attended, cached, thresholded, unfused_mlp
+from relufy.kernels.triton import prefill
 from relufy.kernels.triton.launch import Launcher
-from relufy.models.predictors import HEADS, NEURONS
+from relufy.kernels.triton.tiles import FEW_TOKENS
 
 
 class TritonBackend:
-    """Several tokens share one read of the weights and have few zeros in common, so they go to dense products."""
+    step_tokens = GPU_STEP_TOKENS
 
-    def __init__(self, weights: Weights, cache: Cache, dense: bool, autotune: bool) -> None:
-        config, device = weights.manifest.config, cache.keys.device
-        self._weights, self._cache, self._launcher = weights, cache, Launcher(weights.manifest, device, dense, autotune)
-        self._prefill = ReferenceBackend(weights, cache, self._launcher.unpack)
-        self._qkv = torch.zeros((config.heads + 2 * config.kv_heads) * config.head_size, device=device)
-        self._mixed = torch.zeros(config.heads * config.head_size, device=device)
-        self._gate_and_up = torch.zeros(2, config.intermediate_size, device=device)
-        self._hidden = torch.zeros(config.intermediate_size, device=device)
-        self._logits = torch.zeros(config.vocab, device=device)
-        # Each kind has its own memory, since the two may run at the same time.
-        self._predicted = {
-            kind: (
-                torch.zeros(config.hidden_size, device=device),
-                torch.zeros(1, units, dtype=torch.bool, device=device),
+    def __init__(self, weights: Weights, dtype: torch.dtype, dense: bool, autotune: bool) -> None:
+        self._weights, self._config, self._dense = weights, weights.manifest.config, dense
+        self._launcher = Launcher(weights.manifest, weights.device, dtype, dense, autotune)
+        self._dtype = dtype if multiplies_natively(weights.device, dtype) else torch.float32
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        norm: Norm | None,
+        matrix: Matrix,
+        batch: Batch | None = None,
+        wanted: torch.Tensor | None = None,
+        out: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        if len(x) > FEW_TOKENS:
+            y = prefill.multiply(
+                thresholded(normed(x, norm), matrix, batch).to(self._dtype), matrix, self._launcher.unpack
             )
-            for kind, units in ((NEURONS, config.intermediate_size), (HEADS, config.kv_heads))
-        }
-        groups = torch.arange(config.kv_heads, device=device)
-        by_head = torch.cat([groups.repeat_interleave(config.heads // config.kv_heads), groups, groups])
-        self._group_of_row = by_head.repeat_interleave(config.head_size)
+            y = y if matrix.bias is None else y.add_(matrix.bias)
+            return y if out is None else out.add_(y)
+        y = out if out is not None else (x.new_empty if wanted is None else x.new_zeros)(len(x), matrix.outputs)
+        launch = self._launcher.gemv if len(x) == 1 else self._launcher.gemm
+        launch(x, norm, matrix, y, out is not None, batch.dense if batch else None, None if self._dense else wanted)
+        return y
 
     def attention(
         self,
         layer: int,
-        x: torch.Tensor,
-        out: torch.Tensor,
-        positions: torch.Tensor,
-        groups: torch.Tensor | None = None,
-    ) -> None:
-        if len(x) > 1:
-            return self._prefill.attention(layer, x, out, positions)
-        weights = self._weights.layers[layer]
-        if groups is not None:
-            self._launcher.backfill_kv(weights, positions, self._cache, layer, groups)
-        wanted = None if groups is None else groups.index_select(0, self._group_of_row)
-        self._launcher.project(x[0], weights.attention_norm, weights.qkv, self._qkv, mask=wanted)
-        self._launcher.attend(
-            self._qkv, positions, self._cache, layer, self._mixed, groups, weights.query_norm, weights.key_norm
-        )
-        self._launcher.project(self._mixed, None, weights.o, out[0], add=True)
+        qkv: torch.Tensor,
+        batch: Batch,
+        rotary: Rotary,
+        cache: LayerCache,
+        heads: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        config, window, tokens = self._config, self._config.window(layer), len(qkv)
+        queries = self._launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)
+        mixed = queries.new_empty(tokens, config.kv_heads, config.heads // config.kv_heads, config.head_size)
+        # The kernel takes a small batch whole. Of a large one, it takes the leading sequences that have one token.
+        single = len(list(takewhile(lambda each: each[0] == each[1], enumerate(batch.starts[1:], 1))))
+        paged = tokens if tokens <= FEW_TOKENS else single
+        for rows in (slice(first, min(first + FEW_TOKENS, paged)) for first in range(0, paged, FEW_TOKENS)):
+            self._launcher.attend(window, queries, batch, cache, heads, mixed, rows)
+        for sequence, rows, earlier, seen in attended(batch, config, window, single) if paged < tokens else ():
+            grouped = queries[rows].to(self._dtype).unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)
+            keys, values = cached(cache, batch.block_tables[window][sequence], earlier)
+            mixed[rows] = prefill.attend(config, grouped, keys, values, seen).permute(2, 0, 1, 3)
+            if heads is not None:
+                mixed[rows].masked_fill_(~heads[rows, :, None, None], 0)
+        return mixed.flatten(1)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, out: torch.Tensor, neurons: range, mask: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
-        if len(x) > 1 or not neurons:
-            return self._prefill.mlp(layer, x, out, neurons, mask)
+        if len(x) > 1:
+            return unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
         weights = self._weights.layers[layer]
-        allowed = None if mask is None else mask[0]
-        self._launcher.fire(x[0], weights, self._gate_and_up, self._hidden, neurons, allowed)
-        down = weights.down if 0 in neurons else replace(weights.down, bias=None)
-        self._launcher.project(self._hidden, None, down, out[0], add=True, rows=neurons)
-
-    def queries(self, layer: int, x: torch.Tensor, position: torch.Tensor) -> torch.Tensor:
-        weights = self._weights.layers[layer]
-        self._launcher.project(x[0], weights.attention_norm, weights.qkv, self._qkv)
-        return self._prefill.queries_in(layer, self._qkv, position)
-
-    def predict(self, layer: int, kind: str, x: torch.Tensor) -> torch.Tensor:
-        predictor, (reduced, chosen) = self._weights.layers[layer].predictors[kind], self._predicted[kind]
-        if predictor.first:
-            self._launcher.project(x[0], predictor.norm, predictor.first, reduced)
-            self._launcher.project(reduced, None, predictor.last, chosen)
-        else:
-            self._launcher.project(x[0], predictor.norm, predictor.last, chosen)
-        return chosen
-
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
-        self._launcher.project(x[-1], self._weights.final_norm, self._weights.head, self._logits)
-        return self._logits
+        self.linear(self._launcher.fire(x, weights, batch.dense, neurons), None, weights.down, batch, out=out)

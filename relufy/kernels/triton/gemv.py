@@ -18,7 +18,7 @@ def output_sparse_gemv(
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
-    levels: tl.tensor,
+    codebook: tl.tensor,
     column_scales: tl.tensor,
     bias: tl.tensor,
     mask: tl.tensor,
@@ -41,30 +41,29 @@ def output_sparse_gemv(
         wanted = rows < OUTPUTS
         if mask is not None:
             wanted &= tl.load(mask + rows, wanted, 0) != 0
-        _put(y, rows, wanted, dot_rows(weight, levels, column_scales, bias, rows, wanted, inputs, INPUTS, FORM), ADD)
+        put(y, rows, wanted, dot_rows(weight, codebook, column_scales, bias, rows, wanted, inputs, INPUTS, FORM), ADD)
         first += PROGRAMS * ROWS
 
 
-@triton.jit(do_not_specialize=["start", "stop"])
+@triton.jit
 def fire_neurons(
     x: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     gate: tl.tensor,
-    gate_levels: tl.tensor,
+    gate_codebook: tl.tensor,
     gate_scales: tl.tensor,
     gate_bias: tl.tensor,
     gate_outputs: tl.tensor,
     up: tl.tensor,
-    up_levels: tl.tensor,
+    up_codebook: tl.tensor,
     up_scales: tl.tensor,
     up_bias: tl.tensor,
     up_outputs: tl.tensor,
-    level: tl.tensor,
+    threshold: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
+    neurons: tl.tensor,
     INPUTS: tl.constexpr,
     GATE_FORM: tl.constexpr,
     UP_FORM: tl.constexpr,
@@ -81,43 +80,42 @@ def fire_neurons(
     `gate` and `up` are [out, in]. One that skips its inputs has run already, and left its outputs.
     """
     inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
-    first = start + tl.program_id(0) * ROWS
-    while first < stop:
+    first = tl.program_id(0) * ROWS
+    while first < neurons:
         rows = first + tl.arange(0, ROWS)
-        wanted = rows < stop
+        wanted = rows < neurons
         if mask is not None:
             wanted &= tl.load(mask + rows, wanted, 0) != 0
         if gate is not None:
-            hidden = dot_rows(gate, gate_levels, gate_scales, gate_bias, rows, wanted, inputs, INPUTS, GATE_FORM)
+            hidden = dot_rows(gate, gate_codebook, gate_scales, gate_bias, rows, wanted, inputs, INPUTS, GATE_FORM)
         else:
             hidden = tl.load(gate_outputs + rows, wanted, 0.0)
-        hidden = tl.where(wanted, _activate(hidden, level, ACTIVATION), 0.0)
+        hidden = tl.where(wanted, _activate(hidden, threshold, ACTIVATION), 0.0)
         if up is not None:
             factors = dot_rows(
-                up, up_levels, up_scales, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS, UP_FORM
+                up, up_codebook, up_scales, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS, UP_FORM
             )
             hidden *= _activate(factors, 0.0, "relu") if ACTIVATION == "drelu" else factors
         if up_outputs is not None:
             hidden *= tl.load(up_outputs + rows, wanted, 0.0)
-        tl.store(y + rows, hidden, rows < stop)
+        tl.store(y + rows, hidden, rows < neurons)
         first += PROGRAMS * ROWS
 
 
-@triton.jit(do_not_specialize=["start", "stop"])
+@triton.jit
 def input_sparse_gemv(
     x: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
     weight: tl.tensor,
-    levels: tl.tensor,
+    codebook: tl.tensor,
     column_scales: tl.tensor,
     bias: tl.tensor,
     y: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
     threshold: tl.tensor,
-    start: tl.tensor,
-    stop: tl.tensor,
+    dense: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FORM: tl.constexpr,
@@ -130,24 +128,26 @@ def input_sparse_gemv(
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    """`weight` is [in, out]. SPLITS programs share the inputs from `start` to `stop`, for each strip of COLUMNS."""
+    """`weight` is [in, out]. SPLITS programs share the inputs, for each strip of COLUMNS."""
     strip, split = tl.program_id(0), tl.program_id(1)
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < OUTPUTS
-    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
-    first = start + split * ROWS
+    mean, scale = norm_statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    if dense is not None:
+        threshold = tl.where(tl.load(dense) != 0, 0.0, threshold)
+    first = split * ROWS
     rows = first + tl.arange(0, ROWS)
-    inputs = _inputs(x, rows, rows < stop, norm_weight, norm_bias, mean, scale, RELU)
+    inputs = load_inputs(x, rows, rows < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
     total = tl.zeros([COLUMNS], tl.float32)
-    while first < stop:
+    while first < INPUTS:
         rows = first + tl.arange(0, ROWS)
         inputs = tl.where(tl.abs(inputs) < threshold, 0.0, inputs)
         # If the norm gives NaN, so do the inputs past the end, and their rows must not be read.
-        live = rows < stop if DENSE else (inputs != 0) & (rows < stop)
-        tile = load_weights(weight, levels, column_scales, rows, live, strip * COLUMNS, COLUMNS, OUTPUTS, FORM)
+        live = rows < INPUTS if DENSE else (inputs != 0) & (rows < INPUTS)
+        tile = load_weights(weight, codebook, column_scales, rows, live, strip * COLUMNS, COLUMNS, OUTPUTS, FORM)
         # The next inputs decide the next loads, so they travel together with this tile.
         first, rows = first + SPLITS * ROWS, rows + SPLITS * ROWS
-        following = _inputs(x, rows, rows < stop, norm_weight, norm_bias, mean, scale, RELU)
+        following = load_inputs(x, rows, rows < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
         total += tl.sum(tile.to(tl.float32) * inputs[:, None], 0)
         inputs = following
     tl.store(parts + split * OUTPUTS + columns, total, inside)
@@ -156,7 +156,7 @@ def input_sparse_gemv(
         total = tl.sum(load_parts(parts + splits * OUTPUTS + columns, (splits < SPLITS) & inside[None, :], 0.0), 0)
         if bias is not None:
             total += tl.load(bias + columns, inside, 0.0)
-        _put(y, columns, inside, total, ADD)
+        put(y, columns, inside, total, ADD)
 
 
 @triton.jit
@@ -170,12 +170,12 @@ def whole_input(
     RELU: tl.constexpr,
 ) -> tl.tensor:
     columns = tl.arange(0, span(INPUTS))
-    mean, scale = _statistics(x, norm_weight, INPUTS, EPS, CENTRED)
-    return _inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
+    mean, scale = norm_statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    return load_inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
 
 
 @triton.jit
-def _statistics(
+def norm_statistics(
     x: tl.tensor, norm_weight: tl.tensor, INPUTS: tl.constexpr, EPS: tl.constexpr, CENTRED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The norm's mean and scale. Every program finds them for itself, which costs less than a launch."""
@@ -191,7 +191,7 @@ def _statistics(
 
 
 @triton.jit
-def _inputs(
+def load_inputs(
     x: tl.tensor,
     indices: tl.tensor,
     inside: tl.tensor,
@@ -215,7 +215,7 @@ def _inputs(
 @triton.jit
 def dot_rows(
     weight: tl.tensor,
-    levels: tl.tensor,
+    codebook: tl.tensor,
     column_scales: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
@@ -224,7 +224,7 @@ def dot_rows(
     INPUTS: tl.constexpr,
     FORM: tl.constexpr,
 ) -> tl.tensor:
-    tile = load_weights(weight, levels, column_scales, rows, live, 0, span(INPUTS), INPUTS, FORM)
+    tile = load_weights(weight, codebook, column_scales, rows, live, 0, span(INPUTS), INPUTS, FORM)
     outputs = tl.sum(tile.to(tl.float32) * inputs[None, :], 1)
     if bias is not None:
         outputs += tl.load(bias + rows, live, 0.0)
@@ -232,13 +232,13 @@ def dot_rows(
 
 
 @triton.jit
-def _activate(x: tl.tensor, level: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def _activate(x: tl.tensor, threshold: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu" or ACTIVATION == "drelu":
         y = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN
     elif ACTIVATION == "shifted-relu":
-        y = tl.where(x < level, 0.0, x - level)
+        y = tl.where(x < threshold, 0.0, x - threshold)
     elif ACTIVATION == "fatrelu":
-        y = tl.where(x < level, 0.0, x)
+        y = tl.where(x < threshold, 0.0, x)
     elif ACTIVATION == "silu":
         y = x * tl.sigmoid(x)
     elif ACTIVATION == "gelu":
@@ -250,7 +250,7 @@ def _activate(x: tl.tensor, level: tl.tensor, ACTIVATION: tl.constexpr) -> tl.te
 
 
 @triton.jit
-def _put(y: tl.tensor, indices: tl.tensor, inside: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
+def put(y: tl.tensor, indices: tl.tensor, inside: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
     if ADD:
         values += tl.load(y + indices, inside, 0.0)
-    tl.store(y + indices, values if y.dtype.element_ty == tl.float32 else values > 0, inside)
+    tl.store(y + indices, values, inside)

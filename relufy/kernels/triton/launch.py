@@ -8,157 +8,156 @@ import triton
 
 from relufy.formats.manifest import Manifest
 from relufy.formats.weights import Layer, Matrix, Norm
-from relufy.kernels.cache import RECENT, Cache
-from relufy.kernels.triton import attention, gemv, kv_backfill, loads, tiles
+from relufy.kernels.batch import Batch, LayerCache, Rotary
+from relufy.kernels.triton import attention, gemm, gemv, loads, tiles
 from relufy.kernels.triton.tiles import Tile
 
 TUNED_APART = ("INPUTS", "OUTPUTS", "FORM", "GATE_FORM", "UP_FORM", "ACTIVATION", "DENSE")
 
 
 class Launcher:
-    """Owns the scratch memory of the kernels, so launches must stay on one stream. `output_sparse_gemv` uses none."""
+    """`input_sparse_gemv` and `attend` share scratch memory, so they must stay on one stream. The others need not."""
 
-    def __init__(self, manifest: Manifest, device: torch.device, dense: bool, autotune: bool) -> None:
+    def __init__(
+        self, manifest: Manifest, device: torch.device, dtype: torch.dtype, dense: bool, autotune: bool
+    ) -> None:
         self._config = config = manifest.config
         self._activation, self._dense, self._autotune = manifest.activation, dense, autotune
         self.tuners: dict[Any, Any] = {}
-        self._cores = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
-        widest = max(config.hidden_size, config.intermediate_size, config.heads * (3 * config.head_size + 2))
+        on_gpu = device.type == "cuda"
+        self._cores = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
+        # TF32 keeps as many bits as fp16 does. Triton uses tensor cores from compute capability 8.0 on.
+        self._tf32 = on_gpu and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
+        widest = max(config.hidden_size, config.intermediate_size, config.heads * 3 * config.head_size)
         self._parts = torch.empty(tiles.MOST_SPLITS * widest, device=device)
-        self._arrivals = torch.zeros(widest, dtype=torch.int32, device=device)
+        self._arrivals = torch.zeros(max(widest, tiles.FEW_TOKENS * config.heads), dtype=torch.int32, device=device)
 
-    def project(
+    def gemv(
         self,
         x: torch.Tensor,
         norm: Norm | None,
         matrix: Matrix,
         y: torch.Tensor,
         add: bool = False,
-        rows: range | None = None,
+        dense: torch.Tensor | None = None,
         mask: torch.Tensor | None = None,
     ) -> None:
-        """Set `y` to the product, or `add` it. A `y` of bools is told which outputs are positive.
-
-        An [in, out] matrix can be held to some `rows`, and an [out, in] one to those of a `mask`.
-        """
-        arguments = self._normed(x, norm) | _stored(matrix) | {"bias": matrix.bias, "y": y, "ADD": add}
+        """Set `y` to one token's product, or `add` it. An [out, in] matrix leaves outputs outside `mask` alone."""
+        arguments = _normed(x, norm) | _stored(matrix) | {"bias": matrix.bias, "y": y, "ADD": add}
+        inputs, outputs = matrix.inputs, matrix.outputs
+        arguments |= {"INPUTS": inputs, "OUTPUTS": outputs}
         if not matrix.in_out:
-            outputs, inputs = len(matrix.weight), matrix.columns
-            arguments |= {"mask": mask, "INPUTS": inputs, "OUTPUTS": outputs}
             choices = tiles.for_rows(inputs, outputs, self._cores, _wide(matrix))
-            return self._launch(gemv.output_sparse_gemv, _programs, choices, arguments)
-        inputs, outputs = len(matrix.weight), matrix.columns
-        rows = range(inputs) if rows is None else rows
-        arguments |= {"INPUTS": len(x), "OUTPUTS": outputs, "start": rows.start, "stop": rows.stop}
+            return self._launch(gemv.output_sparse_gemv, _programs, choices, arguments | {"mask": mask})
         arguments |= {"parts": self._parts, "arrivals": self._arrivals, "DENSE": self._dense}
-        arguments["threshold"] = float(matrix.threshold)
         self._launch(
             gemv.input_sparse_gemv,
             lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]),
             tiles.for_strips(inputs, outputs, self._cores, _wide(matrix)),
-            arguments,
+            arguments | _thresholded(matrix, dense),
+        )
+
+    def gemm(
+        self,
+        x: torch.Tensor,
+        norm: Norm | None,
+        matrix: Matrix,
+        y: torch.Tensor,
+        add: bool = False,
+        dense: torch.Tensor | None = None,
+        mask: torch.Tensor | None = None,
+    ) -> None:
+        """Do the same for a few tokens. Outputs that no token's `mask` has get only their bias."""
+        tokens, inputs, outputs = len(x), matrix.inputs, matrix.outputs
+        if norm or matrix.threshold:
+            arguments = _normed(x, norm) | _thresholded(matrix, dense) | {"y": (x := torch.empty_like(x))}
+            strips = triton.cdiv(inputs, tiles.PREPARING["COLUMNS"])
+            self._launch(
+                gemm.prepare_inputs, lambda _: (tokens, strips), [tiles.PREPARING], arguments | {"INPUTS": inputs}
+            )
+        tile = tiles.for_gemm(inputs, outputs, self._cores, self._tf32)
+        grid = triton.cdiv(tokens, tile["TOKENS"]), triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]
+        arguments = _stored(matrix) | {"x": x, "bias": matrix.bias, "y": y, "tokens": tokens}
+        arguments |= {
+            "mask": None if matrix.in_out else mask,
+            "parts": x.new_empty(*grid, tile["TOKENS"], tile["COLUMNS"]),
+        }
+        arguments |= {"arrivals": x.new_zeros(grid[:2], dtype=torch.int32), "INPUTS": inputs, "OUTPUTS": outputs}
+        arguments |= {"IN_OUT": matrix.in_out, "ADD": add, "DENSE": self._dense}
+        self._launch(
+            gemm.sparse_gemm, lambda _: grid, [tile], arguments | {"PRECISION": "tf32" if self._tf32 else "ieee"}
         )
 
     def fire(
-        self,
-        x: torch.Tensor,
-        layer: Layer,
-        outputs: torch.Tensor,
-        y: torch.Tensor,
-        neurons: range,
-        mask: torch.Tensor | None,
-    ) -> None:
-        """Set `y` to the input of `down`, for those `neurons`. `outputs`, [2, neurons], is scratch memory."""
-        arguments = self._normed(x, layer.mlp_norm)
-        for name, matrix, scratch in (("gate", layer.gate, outputs[0]), ("up", layer.up, outputs[1])):
-            arguments |= dict.fromkeys((name, *(f"{name}_{part}" for part in ("levels", "scales", "bias", "outputs"))))
+        self, x: torch.Tensor, layer: Layer, dense: torch.Tensor | None, mask: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Return the input of `down` for one token, in which only the neurons of `mask` may fire."""
+        arguments, neurons = _normed(x, layer.mlp_norm), layer.gate.outputs
+        for name, matrix in ("gate", layer.gate), ("up", layer.up):
+            arguments |= dict.fromkeys(
+                (name, *(f"{name}_{part}" for part in ("codebook", "scales", "bias", "outputs")))
+            )
             arguments[f"{name.upper()}_FORM"] = loads.form_of(matrix.packing if matrix else None)
             if matrix and matrix.in_out:
-                self.project(x, layer.mlp_norm, matrix, scratch)
-                arguments[f"{name}_outputs"] = scratch
+                arguments[f"{name}_outputs"] = outputs = x.new_empty(neurons)
+                self.gemv(x, layer.mlp_norm, matrix, outputs, dense=dense)
             elif matrix:
                 arguments |= {name: matrix.weight, f"{name}_bias": matrix.bias}
-                arguments |= {f"{name}_levels": matrix.codebook, f"{name}_scales": matrix.column_scales}
+                arguments |= {f"{name}_codebook": matrix.codebook, f"{name}_scales": matrix.column_scales}
         arguments |= {
-            "level": float(layer.threshold),
+            "threshold": float(layer.threshold),
             "mask": mask,
-            "y": y,
-            "start": neurons.start,
-            "stop": neurons.stop,
-            "INPUTS": len(x),
-            "ACTIVATION": self._activation,
-            "DENSE": self._dense,
+            "y": x.new_empty(1, neurons),
+            "neurons": neurons,
         }
-        choices = tiles.for_rows(len(x), len(y), self._cores, _wide(layer.gate))
+        arguments |= {"INPUTS": layer.gate.inputs, "ACTIVATION": self._activation, "DENSE": self._dense}
+        choices = tiles.for_rows(layer.gate.inputs, neurons, self._cores, _wide(layer.gate))
         self._launch(gemv.fire_neurons, _programs, choices, arguments)
+        return arguments["y"]
+
+    def store_kv(
+        self, layer: Layer, window: int, qkv: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
+    ) -> torch.Tensor:
+        """Return the queries, [tokens, heads, head size], normed and rotated."""
+        config, pairs = self._config, rotary.cos.shape[1]
+        queries = qkv.new_empty(len(qkv), config.heads, config.head_size)
+        arguments = self._paged(batch, window, cache, slice(None)) | {"qkv": qkv, "queries": queries}
+        arguments |= {name: (norm := getattr(layer, name)) and norm.weight for name in ("query_norm", "key_norm")}
+        arguments |= {"cos": rotary.cos if pairs else None, "sin": rotary.sin if pairs else None, "PAIRS": pairs}
+        grid = len(qkv), config.heads + config.kv_heads
+        self._launch(attention.store_kv, lambda _: grid, [tiles.STORING], arguments | {"EPS": float(config.norm_eps)})
+        return queries
 
     def attend(
         self,
-        qkv: torch.Tensor,
-        positions: torch.Tensor,
-        cache: Cache,
-        layer: int,
+        window: int,
+        queries: torch.Tensor,
+        batch: Batch,
+        cache: LayerCache,
+        heads: torch.Tensor | None,
         y: torch.Tensor,
-        groups: torch.Tensor | None = None,
-        query_norm: Norm | None = None,
-        key_norm: Norm | None = None,
+        rows: slice,
     ) -> None:
-        config, arguments = self._config, self._cached(positions, cache, layer, groups)
-        arguments |= {"qkv": qkv, "filled": cache.filled[layer], "y": y}
-        arguments |= {"query_norm": query_norm and query_norm.weight, "key_norm": key_norm and key_norm.weight}
-        arguments |= {"WINDOW": config.window(layer), "SCALE": config.score_scale, "CAP": float(config.score_cap)}
-        arguments |= {"parts": self._parts, "arrivals": self._arrivals, "EPS": float(config.norm_eps)}
-        # Never tuned: that happens at the first position, where attention has nothing to do.
-        self._launch(attention.attend, lambda tile: (config.heads, tile["SPLITS"]), [tiles.ATTENTION], arguments)
-
-    def backfill_kv(
-        self, weights: Layer, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor
-    ) -> None:
-        config, qkv = self._config, weights.qkv
-        arguments = self._normed(cache.recent[layer], weights.attention_norm)
-        arguments |= self._cached(positions, cache, layer, groups)
-        arguments |= _stored(qkv) | {"bias": qkv.bias, "known": cache.known[layer]}
-        arguments |= {
-            "INPUTS": config.hidden_size,
-            "RECENT": RECENT,
-            "key_norm": weights.key_norm and weights.key_norm.weight,
-        }
-        tile = tiles.for_backfill(config.hidden_size, _wide(qkv))
-        grid = config.kv_heads, triton.cdiv(config.head_size, tile["ROWS"])
-        self._launch(kv_backfill.backfill_kv, lambda _: grid, [tile], arguments)
+        """Fill those rows of `y`, which are FEW_TOKENS at most."""
+        config, grid = self._config, (self._config.heads, tiles.ATTENTION["SPLITS"], rows.stop - rows.start)
+        arguments = self._paged(batch, window, cache, rows) | {"queries": queries[rows], "y": y[rows]}
+        arguments |= {"chosen": None if heads is None else heads[rows], "allowed": batch.attention_mask}
+        arguments |= {"parts": y.new_empty(*grid, config.head_size + 2), "arrivals": self._arrivals}
+        arguments |= {"WINDOW": window, "SCALE": config.score_scale, "CAP": float(config.score_cap)}
+        # It is never tuned, since that would happen at the first positions, where attention has nothing to do.
+        self._launch(attention.attend, lambda _: grid, [tiles.ATTENTION], arguments)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
-        arguments = _stored(matrix) | {"y": slab, "WIDTH": matrix.columns}
+        arguments = _stored(matrix) | {"y": slab, "WIDTH": matrix.format.columns}
         arguments |= {"first": first, "height": len(slab), "count": slab.shape[1]}
         grid = triton.cdiv(len(slab), tiles.UNPACKING["ROWS"]), triton.cdiv(slab.shape[1], tiles.UNPACKING["COLUMNS"])
         self._launch(loads.unpack, lambda _: grid, [tiles.UNPACKING], arguments)
 
-    def _cached(self, positions: torch.Tensor, cache: Cache, layer: int, groups: torch.Tensor | None) -> dict[str, Any]:
-        config, (cos, sin) = self._config, cache.rotary[layer]
-        pairs = cos.shape[1]
-        return {
-            "positions": positions,
-            "groups": groups,
-            "cos": cos if pairs else None,
-            "sin": sin if pairs else None,
-            "keys": cache.keys[layer],
-            "values": cache.values[layer],
-            "slots": cache.slots,
-            "HEADS": config.heads,
-            "KV_HEADS": config.kv_heads,
-            "SIZE": config.head_size,
-            "PAIRS": pairs,
-        }
-
-    def _normed(self, x: torch.Tensor, norm: Norm | None) -> dict[str, Any]:
-        return {
-            "x": x,
-            "norm_weight": norm and norm.weight,
-            "norm_bias": norm and norm.bias,
-            "EPS": float(self._config.norm_eps),
-            "CENTRED": not self._config.rms_norm,
-            "RELU": bool(norm and norm.relu),
-        }
+    def _paged(self, batch: Batch, window: int, cache: LayerCache, rows: slice) -> dict[str, Any]:
+        config, tables = self._config, batch.block_tables[window]
+        arguments = {"positions": batch.positions[rows], "sequences": batch.sequences[rows], "tables": tables}
+        sizes = {"blocks": cache.keys.shape[1], "table_width": tables.shape[1], "SIZE": config.head_size}
+        return {**arguments, **cache._asdict(), **sizes, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
 
     def _launch(
         self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], choices: list[Tile], arguments: dict[str, Any]
@@ -186,8 +185,17 @@ class Launcher:
         return self.tuners[key]
 
 
+def _normed(x: torch.Tensor, norm: Norm | None) -> dict[str, Any]:
+    weight, bias, eps, centred, relu = norm or Norm(None, None, 0.0, False)
+    return {"x": x, "norm_weight": weight, "norm_bias": bias, "EPS": eps, "CENTRED": centred, "RELU": relu}
+
+
+def _thresholded(matrix: Matrix, dense: torch.Tensor | None) -> dict[str, Any]:
+    return {"threshold": float(matrix.threshold), "dense": dense if matrix.threshold else None}
+
+
 def _stored(matrix: Matrix) -> dict[str, Any]:
-    tensors = {"weight": matrix.weight, "levels": matrix.codebook, "column_scales": matrix.column_scales}
+    tensors = {"weight": matrix.weight, "codebook": matrix.codebook, "column_scales": matrix.column_scales}
     return tensors | {"FORM": loads.form_of(matrix.packing)}
 
 

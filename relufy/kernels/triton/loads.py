@@ -23,7 +23,7 @@ def span(columns: int) -> int:
 @triton.jit
 def load_weights(
     weight: tl.tensor,
-    levels: tl.tensor,
+    codebook: tl.tensor,
     column_scales: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -48,13 +48,13 @@ def load_weights(
         starts = weight + rows * (HEADER + GROUPS * GROUP_BYTES)
         scales = _load_once(starts.to(tl.pointer_type(tl.float16)) + groups * GROUPED, inside).to(tl.float32)
         codes = starts + HEADER + groups * GROUP_BYTES
-        if levels is None:
+        if codebook is None:
             bytes_ = codes.to(tl.pointer_type(tl.int8))[:, :, None] + tl.arange(0, GROUP)[None, None, :]
             tile = _load_once(bytes_, inside[:, :, None]).to(tl.float32) * scales[:, :, None]
         else:
             shifts = BITS * tl.arange(0, 8)[None, None, :, None]
             indices = _load_words(codes, inside, BITS)[:, :, None, :] >> shifts
-            tile = _look_up(levels, indices, BITS).to(tl.float32) * scales[:, :, None, None]
+            tile = _look_up(codebook, indices, BITS).to(tl.float32) * scales[:, :, None, None]
         tile = tl.reshape(tile, [rows.shape[0], COLUMNS])
         if column_scales is not None:
             columns = first + tl.arange(0, COLUMNS)[None, :]
@@ -65,7 +65,7 @@ def load_weights(
 @triton.jit(do_not_specialize=["first", "height"])
 def unpack(
     weight: tl.tensor,
-    levels: tl.tensor,
+    codebook: tl.tensor,
     column_scales: tl.tensor,
     y: tl.tensor,
     first: tl.tensor,
@@ -78,7 +78,7 @@ def unpack(
 ) -> None:
     """Fill `y`, [height, count], with the weights from column `first` on."""
     rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
-    tile = load_weights(weight, levels, column_scales, rows, rows < height, first + start, COLUMNS, WIDTH, FORM)
+    tile = load_weights(weight, codebook, column_scales, rows, rows < height, first + start, COLUMNS, WIDTH, FORM)
     columns = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(y + rows[:, None] * count + columns, tile, (rows < height)[:, None] & (columns < count))
 
@@ -99,9 +99,9 @@ def _load_words(codes: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def _look_up(levels: tl.tensor, indices: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+def _look_up(codebook: tl.tensor, indices: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """By the lowest BITS. The table is held in registers, since a gather would cost a load a weight."""
-    words, odd = levels.to(tl.pointer_type(tl.int32)), (indices & 4) != 0
+    words, odd = codebook.to(tl.pointer_type(tl.int32)), (indices & 4) != 0
     word = tl.load(words)
     if BITS > 2:
         word = tl.where(odd, tl.load(words + 1), word)

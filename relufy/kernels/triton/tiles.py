@@ -22,6 +22,10 @@ _WIDE_STRIPS = {2048: (128, 64, 4, 2), math.inf: (64, 128, 4, 2)}
 # Every core from compute capability 7.5 on has this many registers. Those of 7.5 hold the fewest threads.
 CORE_REGISTERS, CORE_THREADS = 65536, 1024
 MOST_SPLITS = 32  # one program adds up the parts of all
+GEMM_TOKENS = 16  # in a tile of sparse_gemm
+FEW_TOKENS = 32  # More than this are bound by arithmetic, and go to cuBLAS and torch's fused attention.
+STORING: Tile = {"num_warps": 1}
+PREPARING: Tile = {"COLUMNS": 1024, "num_warps": 8}
 ATTENTION: Tile = {"ROWS": 32, "SPLITS": 16, "num_warps": 4}
 UNPACKING: Tile = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
 
@@ -43,10 +47,11 @@ def for_rows(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
     )
 
 
-def for_backfill(inputs: int, wide: bool) -> Tile:
-    """This kernel has three tiles in flight: keys, their partners in the rotation, and values."""
-    rows, warps, _ = _rows_entry(inputs, wide)
-    return {"ROWS": cdiv(rows, 2) if wide else rows, **_resources(warps, 1)}
+def for_gemm(inputs: int, outputs: int, cores: int, tensor_cores: bool) -> Tile:
+    """Without tensor cores, a thread holds whole runs of both operands, so the runs are shorter."""
+    depth, columns, per_core = (64, 64, 3) if tensor_cores else (32, 32, 2)
+    splits = max(1, min(cores * per_core // cdiv(outputs, columns), cdiv(inputs, depth), MOST_SPLITS // 4))
+    return {"TOKENS": GEMM_TOKENS, "DEPTH": depth, "COLUMNS": columns, "SPLITS": splits, **_resources(4, per_core)}
 
 
 def for_strips(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:

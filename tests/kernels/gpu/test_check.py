@@ -40,7 +40,7 @@ def test_it_runs_through_without_datasets_or_pydantic(tmp_path):
     code, summary = check(tmp_path, "import sys; sys.modules.update(datasets=None, pydantic=None)")
     shown = (tmp_path / "gpu.md").read_text()
     assert "1 passed" in (tmp_path / "tests.txt").read_text()
-    assert "whose times mean nothing" in shown and "| torch_compile |" in shown
+    assert "whose times mean nothing" in shown and "| torch_compile |" in shown and "Batches at 62%" in shown
     assert all(f"| {name}%" in shown for name in ("int4, 62", "predictors, 90", "look-ahead, 90", "hybrid, 90"))
     levels = json.loads((tmp_path / "gpu.json").read_text())["levels"]
     assert [level["zeros"]["down"] for level in levels.values()] == pytest.approx([0, 0.5, 0.62, 0.9, 0.65], abs=0.07)

@@ -9,6 +9,7 @@ import torch
 import relufy
 from relufy.engine import loading
 from relufy.engine.memory import needs
+from relufy.engine.options import RuntimeOptions
 from relufy.formats.storage import metadata_of
 from relufy.kernels.choice import choose_backend
 
@@ -76,7 +77,9 @@ def test_a_model_too_large_is_refused_before_it_loads(cli, checkpoint, gpu, monk
 def test_the_sizes_are_those_of_the_tensors(cli, checkpoint, tmp_path, variant):
     cli("export", checkpoint(variant), "--out", tmp_path)
     matrices = sum(each.nbytes for each in relufy.load_model(checkpoint(variant)).parameters() if each.ndim == 2)
-    export, cache = metadata_of(str(tmp_path)), relufy.Engine.load(tmp_path, dtype="bf16")._decoder.cache
+    export, cache = metadata_of(str(tmp_path)), relufy.Engine.load(tmp_path, dtype="bf16").cache
     assert metadata_of(str(checkpoint(variant))).weight_bytes == matrices
     assert export.dtype == torch.bfloat16 and export.weight_bytes == pytest.approx(matrices / 2, rel=0.06)
-    assert needs(export, 96, torch.bfloat16)["a cache of 96 tokens"] == cache.keys.nbytes + cache.values.nbytes
+    held = sum(part.nbytes for layer in range(2) for part in cache.layer(layer))
+    # One of the two layers is there twice while the cache grows.
+    assert needs(export, RuntimeOptions(), torch.bfloat16, 96, 256)["a cache of 256 tokens"] == 1.5 * held

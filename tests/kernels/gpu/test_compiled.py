@@ -10,7 +10,15 @@ import pytest
 
 pytest.importorskip("triton")
 
-KERNELS = {"attend", "backfill_kv", "fire_neurons", "output_sparse_gemv", "input_sparse_gemv"}
+KERNELS = {
+    "store_kv",
+    "attend",
+    "fire_neurons",
+    "output_sparse_gemv",
+    "input_sparse_gemv",
+    "prepare_inputs",
+    "sparse_gemm",
+}
 FLOATS, PACKED = ["bf16", "fp16"], ["int8", "int4", "4-bit", "3-bit", "2-bit"]
 # By compute capability, the bytes of shared memory in a multiprocessor.
 SHARED = {75: 64 << 10, 80: 164 << 10, 86: 100 << 10, 89: 100 << 10, 90: 228 << 10}

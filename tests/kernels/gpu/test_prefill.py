@@ -3,7 +3,6 @@
 import weakref
 from contextlib import nullcontext
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,13 +13,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import relufy
 import tiny
-from relufy.engine.memory import needs, working_bytes
+from relufy.engine.memory import needs, size_cache
+from relufy.engine.options import RuntimeOptions
 from relufy.formats.packing import Packing
 from relufy.formats.storage import metadata_of
 from relufy.formats.weights import Matrix
-from relufy.kernels import reference
 
 pytest.importorskip("triton")
+from relufy.kernels.triton import prefill
+from relufy.kernels.triton.launch import Launcher
+
 pytestmark = pytest.mark.gpu
 REAL = tiny.TRITON_DEVICE.type == "cuda"
 
@@ -59,45 +61,52 @@ def cudas_choice_of_attention(monkeypatch):
     ("variant", "head_size", "dtype"),
     [("llama", 16, "float32"), ("llama", 16, "bfloat16"), ("llama", 18, "float32"), ("gemma2", 16, "float32")],
 )
-def test_a_full_context_stays_within_the_estimate(tmp_path, variant, head_size, dtype):
+def test_a_full_context_stays_within_the_estimate(tmp_path, monkeypatch, variant, head_size, dtype):
     sizes = {"head_dim": head_size, "max_position_embeddings": 1024, "num_attention_heads": 12}
     model, ids = tiny.make_model(tmp_path, variant, **sizes), tiny.token_ids(1024)
+    if not REAL:  # The interpreter would take an hour over the kernels, and they allocate nothing.
+        monkeypatch.setattr(Launcher, "_launch", lambda *_: None)
     with using_gpu():
-        decoder = relufy.Engine.load(model, "cuda", dtype, "reference")._decoder
+        engine = relufy.Engine.load(model, "cuda", dtype, "triton", max_sequences=1)
         with Peak() as peak:
-            logits = decoder.prefill(ids).cpu()
-    assert 0 < peak.bytes <= needs(metadata_of(str(model)), 1024, getattr(torch, dtype))["prefill"]
-    if dtype == "float32":
-        tiny.assert_near(logits, tiny.logits_of(relufy.load_model(model), ids)[-1], 1e-3)
+            sequence = engine.add_scoring(ids, 512)
+            engine.step(), engine.step(), engine.step()
+    estimate = needs(metadata_of(str(model)), engine.options, getattr(torch, dtype), 1024, 1024)
+    assert sequence.finish_reason and 0 < peak.bytes <= sum(estimate.values()) - estimate["the weights"]
+    if REAL and dtype == "float32":
+        tiny.assert_near(sequence.logits, tiny.logits_of(relufy.load_model(model), ids)[512:], 1e-3)
 
 
-def packed_product(inputs, outputs, in_out, unpack):
-    """Multiply two tokens by a matrix of zeros in int8, on the GPU."""
-    height, packing = (inputs, Packing(outputs)) if in_out else (outputs, Packing(inputs))
-    stored = torch.zeros(1, packing.row_bytes, dtype=torch.uint8, device="cuda").expand(height, -1)
-    cache = SimpleNamespace(keys=torch.zeros(1, device="cuda"))
-    backend = reference.ReferenceBackend(SimpleNamespace(manifest=SimpleNamespace(config=None)), cache, unpack)
-    backend.multiply(torch.zeros(2, inputs, device="cuda"), Matrix(stored, None, in_out, packing=packing))
+@pytest.fixture
+def llama_7b(checkpoint):
+    metadata = metadata_of(str(checkpoint()))
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "heads": 32, "kv_heads": 32, "head_size": 128}
+    return replace(
+        metadata, config=replace(metadata.config, **sizes, layers=32, context=1 << 20), weight_bytes=14 * 10**9
+    )
 
 
-def test_a_packed_7b_block_is_unpacked_in_a_few_slabs_that_the_estimate_counts(checkpoint):
+def test_a_packed_7b_block_is_unpacked_in_a_few_slabs_that_the_estimate_counts(llama_7b):
     slabs = []
     with using_gpu(), Peak() as peak:
-        for sizes in ((4096, 12288), (4096, 4096), (4096, 11008), (4096, 11008), (11008, 4096)):
-            packed_product(*sizes, sizes[0] > 4096, lambda matrix, first, slab: slabs.append(slab.numel()))
+        for inputs, outputs in ((4096, 12288), (4096, 4096), (4096, 11008), (4096, 11008), (11008, 4096)):
+            height, packing = (inputs, Packing(outputs)) if inputs > 4096 else (outputs, Packing(inputs))
+            stored = torch.zeros(1, packing.row_bytes, dtype=torch.uint8, device="cuda").expand(height, -1)
+            matrix, x = Matrix(stored, None, inputs > 4096, packing=packing), torch.zeros(2, inputs, device="cuda")
+            prefill.multiply(x, matrix, lambda matrix, first, slab: slabs.append(slab.numel()))
     assert len(slabs) == 9 and sum(slabs) == 4096 * (12288 + 4096 + 3 * 11008)
-    metadata = metadata_of(str(checkpoint()))
-    config = replace(metadata.config, hidden_size=4096, intermediate_size=11008, heads=32, kv_heads=32, head_size=128)
-    metadata = replace(metadata, config=config)
-    # With so short a context, the slab is nearly all that prefill needs.
-    prefill = needs(metadata, 16, torch.float32)["prefill"]
-    assert 0.9 * prefill < peak.bytes <= prefill < working_bytes(metadata, 16, torch.float32)
+    # With so short a context, the slab is nearly all that a step needs.
+    step = needs(llama_7b, RuntimeOptions(max_sequences=1), torch.float32, 16, 16)["a step"]
+    assert 0.9 * step < peak.bytes <= step
 
 
-def test_unpacking_in_torch_takes_less_than_another_slab():
-    stored, packing, weights = tiny.random_packed(64, 4096, 4)
-    slab = torch.empty(reference.GPU_SLAB // 4096, 4096)
-    matrix = Matrix(stored.repeat(len(slab) // 64, 1), None, False, packing=packing)
-    with Peak() as peak:
-        reference.unpack_in_torch(matrix, 0, slab)
-    assert peak.bytes < slab.nbytes / 2 and torch.equal(slab[-64:], weights)
+def test_the_default_context_is_cut_to_what_the_gpu_holds_but_a_given_one_is_not(llama_7b, monkeypatch):
+    warnings, gpu = [], torch.device("cuda")
+    monkeypatch.setattr("relufy.engine.memory.free_memory", lambda _: 80 * 10**9)
+    monkeypatch.setattr("relufy.engine.memory.log.warning", warnings.append)
+    # A token takes half a MiB, so 66 GB could hold 126,000.
+    context, tokens = size_cache(llama_7b, RuntimeOptions(), torch.bfloat16, gpu)
+    assert 60_000 < context == tokens < 110_000 and f"{context:,} tokens" in warnings.pop()
+    assert size_cache(llama_7b, RuntimeOptions(max_context=1000), torch.bfloat16, gpu) == (1000, 32_000)
+    assert size_cache(llama_7b, RuntimeOptions(max_context=500_000), torch.bfloat16, gpu) == (500_000, 500_000)
+    assert not warnings

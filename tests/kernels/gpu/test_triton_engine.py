@@ -1,12 +1,15 @@
+from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
+from pretend_gpu import tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import relufy
 import tiny
-from relufy.engine.decoder import Decoder
+from engines import batch_at
+from relufy.engine.sampling_params import SamplingParams
 
 pytest.importorskip("triton")
 from relufy.kernels.triton.launch import Launcher
@@ -27,8 +30,9 @@ def recorded(step, device):
     calls, launch = [], Launcher._launch
 
     def again(function, args, kwargs, result):
-        if torch.is_tensor(found := function(*args, **kwargs)) and found.data_ptr() != result.data_ptr():
-            result.copy_(found)
+        for found, kept in zip(tensors_in(function(*args, **kwargs)), tensors_in(result), strict=True):
+            if found.data_ptr() != kept.data_ptr():
+                kept.copy_(found)
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -44,22 +48,36 @@ def recorded(step, device):
 
 @pytest.mark.triton
 def test_graph_equals_eager(checkpoint, monkeypatch):
-    """To the bit, since no sum depends on the order in which programs finish."""
+    """To the bit, since no sum depends on the order in which programs finish. The cache moves on the way."""
     if tiny.TRITON_DEVICE.type == "cpu":
         monkeypatch.setattr("relufy.engine.graph.capture", recorded)
-    graph = relufy.Engine.load(checkpoint("gpt_neox", 2), backend="triton")._decoder
-    eager = Decoder(graph.weights, graph.cache, graph.backend)
-    for length in (40, 3):
-        graph.prefill(tiny.token_ids(length))
-        expected = eager.decode(7, length).clone()
-        graph.backend._logits.zero_()
-        assert graph.decode_greedily(7, length) == expected[: graph.weights.manifest.usable_ids].argmax()
-        assert torch.equal(graph.decode(7, length), expected)
+    engine, graphs = relufy.Engine.load(checkpoint("gpt_neox", 2), backend="triton"), []
+    run = engine.runner.run
+
+    def comparing(chunks, cache):
+        found = run(chunks, cache).clone()
+        if all(each.decoded for each in chunks):
+            graphs.append(engine.runner._graphs[size := 4 if len(chunks) == 3 else len(chunks)])
+            assert torch.equal(found, engine.runner.eager.run((chunks + chunks[-1:])[:size], cache)[: len(chunks)])
+        return found
+
+    engine.runner.run = comparing
+    plans = (45, 8), (3, 6), (5, 2)
+    requests = [
+        engine.add_request(tiny.token_ids(length), SamplingParams(new, ignore_eos=True)) for length, new in plans
+    ]
+    engine.run_until(lambda: requests[2].finish_reason)
+    engine.step(), engine.step()
+    engine.cache.pools[0]._grow()
+    engine.wait(requests)
+    # Three sequences take a step. Two take two steps before the cache moves and two after, and then one takes two.
+    assert [graphs.index(each) for each in graphs] == [0, 1, 1, 3, 3, 5, 5]
 
 
 @pytest.mark.parametrize("variant", ["llama", "falcon", "opt", "gemma2", "predicted"])
+@pytest.mark.parametrize("size", [1, 4])
 def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_device(
-    checkpoint, predicted, monkeypatch, variant
+    checkpoint, predicted, monkeypatch, variant, size
 ):
     """Which is what a CUDA graph needs of it."""
     work = []
@@ -77,19 +95,23 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
 
     monkeypatch.setattr(Launcher, "_launch", launch)
     path = predicted("llama", 1, "--heads", "--look-ahead") if variant == "predicted" else checkpoint(variant, 2)
-    decoder, steps = relufy.Engine.load(path, backend="triton")._decoder, []
-    for token, position in ((5, 1), (9, 70)):
-        decoder.decode(token, position)
+    engine, steps = relufy.Engine.load(path, backend="triton"), []
+    for position in (1, 70):
+        batch, _, cache = batch_at(engine.model.weights, *size * [[position]])
+        tables = {window: torch.zeros_like(each[:, :1]).repeat(1, 6) for window, each in batch.block_tables.items()}
+        for pool in cache.pools.values():
+            pool._grow()
         work.clear()
         with Recorder():
-            decoder._captured()
+            engine.runner.eager.forward(replace(batch, block_tables=tables), cache)
         steps.append(work.copy())
     names = [name for name, *_ in steps[0]]
-    allowed = {"kernel", "index_select", "_to_copy", "add_", "clone", "select", "slice", "argmax"}
-    if variant == "predicted":
-        allowed |= {"sub", "le", "bitwise_or", "remainder", "index_copy_", "add", "where"}
-    elif variant == "gemma2":  # its further norms and its cap
-        allowed |= {"mul_", "zeros_like", "pow", "mean", "rsqrt", "mul", "div", "tanh", "_fused_rms_norm"}
-    else:
-        assert names.count("kernel") == 2 * 6 + 1
-    assert steps[0] == steps[1] and names[-1] == "argmax" and set(names) <= allowed
+    assert steps[0] == steps[1] and not {
+        "_local_scalar_dense",
+        "nonzero",
+        "index",
+        "lift_fresh",
+        "masked_select",
+    } & set(names)
+    if size == 1 and variant != "predicted":
+        assert names.count("kernel") == 2 * 7 + 1

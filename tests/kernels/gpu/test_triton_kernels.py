@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import tiny
+from engines import batch_at
 from relufy.formats.packing import count_groups
 from relufy.formats.weights import Layer, Matrix, Norm
-from relufy.kernels.cache import Cache
-from relufy.kernels.reference import ACTIVATIONS
+from relufy.kernels.reference import ACTIVATIONS, cached
 from relufy.models.family import ModelConfig
 
 triton = pytest.importorskip("triton")
@@ -25,15 +25,17 @@ pytestmark = pytest.mark.triton
 DEVICE, EPS, GUARD = tiny.TRITON_DEVICE, 1e-3, 7.0
 few = settings(max_examples=25)  # on a GPU, each example compiles a kernel
 dtypes, sizes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), st.integers(1, 300)
-shares = st.sampled_from([0.5, 0, 0.1, 1])
+shares, counts = st.sampled_from([0.5, 0, 0.1, 1]), st.sampled_from([1, 1, 2, 16, 19])
 
 
 class AnyTile(Launcher):
     """Launches with one of the settings that autotuning could choose."""
 
-    def __init__(self, choice=0, rms_norm=True, activation="relu", heads=(1, 1, 2), autotune=False):
-        self.config = ModelConfig(1, 300, 300, *heads, 1, 1, EPS, rms_norm)
-        super().__init__(SimpleNamespace(config=self.config, activation=activation), DEVICE, False, autotune)
+    def __init__(self, choice=0, activation="relu", heads=(1, 1, 2), autotune=False):
+        self.config = ModelConfig(1, 300, 300, *heads, 1, 608, EPS)
+        super().__init__(
+            SimpleNamespace(config=self.config, activation=activation), DEVICE, torch.float32, False, autotune
+        )
         self.choice = choice
 
     def _launch(self, kernel, grid, choices, arguments):
@@ -56,9 +58,9 @@ def guarded(size):
 
 
 def draw_norm(data, size):
-    """A norm, whether it is an RMS norm, and what it computes."""
+    """A norm, and what it computes."""
     rms, relu = data.draw(st.booleans()), data.draw(st.booleans())
-    norm = Norm(random(size), None if rms else random(size), relu)
+    norm = Norm(random(size), None if rms else random(size), EPS, not rms, relu)
 
     def apply(x):
         y = (
@@ -68,40 +70,47 @@ def draw_norm(data, size):
         )
         return y.relu() if relu else y
 
-    return norm, rms, apply
+    return norm, apply
 
 
 def times(weight, x, bias):
-    return (weight.double() @ x.double()).float() + (0 if bias is None else bias)
+    return (x.double() @ weight.double().T).float() + (0 if bias is None else bias)
 
 
 def assert_close(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4 * max(1, expected.abs().max().item()))
 
 
+def multiplied(launcher, x, norm, matrix, add=False, dense=None, mask=None):
+    y, untouched = guarded(len(x) * matrix.outputs)
+    (launcher.gemv if len(x) == 1 else launcher.gemm)(x, norm, matrix, y := y.view(len(x), -1), add, dense, mask)
+    assert untouched()
+    return y
+
+
 @pytest.mark.parametrize("in_out", [False, True])
 @few
-@given(st.data(), dtypes, sizes, sizes, shares, st.integers(0, 5))
-def test_products(in_out, data, dtype, inputs, outputs, live, choice):
+@given(st.data(), dtypes, sizes, sizes, counts, shares, st.integers(0, 5))
+def test_products(in_out, data, dtype, inputs, outputs, tokens, live, choice):
     torch.manual_seed(inputs)
-    normed, biased, add = data.draw(st.tuples(*3 * [st.booleans()]))
-    norm, rms, apply = draw_norm(data, inputs) if normed else (None, True, lambda x: x)
-    x, weight = random(inputs) * chance(inputs, live), random(outputs, inputs, dtype=dtype)
-    bias, rows, used = random(outputs) if biased else None, None, apply(x).clone()
-    if in_out and data.draw(st.booleans()):
-        rows = range(*sorted(data.draw(st.tuples(*2 * [st.integers(0, inputs)]))))
-        used[: rows.start] = used[rows.stop :] = 0
-    stored = weight.where(used != 0, torch.nan).T.contiguous() if in_out else weight
-    y, untouched = guarded(outputs)
-    AnyTile(choice, rms).project(x, norm, Matrix(stored, bias, in_out), y, add, rows)
-    assert_close(y, times(weight, used, bias) + GUARD * add)
-    assert untouched()
+    normed, biased, add, sparser = data.draw(st.tuples(*4 * [st.booleans()]))
+    norm, apply = draw_norm(data, inputs) if normed else (None, lambda x: x)
+    x, weight = random(tokens, inputs) * chance((tokens, inputs), live), random(outputs, inputs, dtype=dtype)
+    bias, threshold, dense = random(outputs) if biased else None, 0.7 * (in_out and sparser), chance(tokens, 0.3)
+    used, wanted = apply(x) * ((apply(x).abs() >= threshold) | dense[:, None]), chance((tokens, outputs), 0.2)
+    mask = wanted if sparser and not in_out else None
+    rows = (used != 0).any(0) if in_out else wanted.any(0) | (mask is None)
+    stored = (weight.T if in_out else weight).where(rows[:, None], torch.nan).contiguous()
+    found = multiplied(AnyTile(choice), x, norm, Matrix(stored, bias, in_out, threshold), add, dense, mask)
+    assert_close(
+        *(each * (True if mask is None else mask) for each in (found, times(weight, used, bias) + GUARD * add))
+    )
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @settings(max_examples=10)
-@given(st.booleans(), st.booleans(), sizes, sizes, shares, st.integers(0, 5))
-def test_packed_products(bits, grouped, in_out, height, width, live, choice):
+@given(st.booleans(), st.booleans(), sizes, sizes, counts, shares, st.integers(0, 5))
+def test_packed_products(bits, grouped, in_out, height, width, tokens, live, choice):
     torch.manual_seed(height)
     stored, packing, weights = tiny.random_packed(height, width, bits, grouped)
     packing = replace(packing, codebook=None if bits == 8 else packing.codebook.to(DEVICE))
@@ -113,13 +122,10 @@ def test_packed_products(bits, grouped, in_out, height, width, live, choice):
     AnyTile().unpack(matrix, first, slab)
     assert torch.equal(slab[:, : width - first], weights[:, first:])
 
-    x = random(height) * chance(height, live) if in_out else random(width)
+    x = random(tokens, height) * chance((tokens, height), live) if in_out else random(tokens, width)
     if in_out:
-        matrix.weight[x == 0] = 255  # their scales become NaN
-    y, untouched = guarded(width if in_out else height)
-    AnyTile(choice).project(x, None, matrix, y)
-    assert_close(y, times(weights.T if in_out else weights, x, None))
-    assert untouched()
+        matrix.weight[(x == 0).all(0)] = 255  # their scales become NaN
+    assert_close(multiplied(AnyTile(choice), x, None, matrix), times(weights.T if in_out else weights, x, None))
 
 
 @few
@@ -127,62 +133,57 @@ def test_packed_products(bits, grouped, in_out, height, width, live, choice):
 def test_neurons(data, dtype, inputs, count, live, activation, choice):
     torch.manual_seed(inputs)
     gated, in_out, masked = data.draw(st.tuples(*3 * [st.booleans()]))
-    norm, rms, apply = draw_norm(data, inputs)
+    norm, apply = draw_norm(data, inputs)
     x, gate, up = random(inputs), random(count, inputs, dtype=dtype), random(count, inputs, dtype=dtype)
     gate_bias = torch.where(chance(count, live), 100.0, -100.0) if activation == "relu" else random(count)
-    start = data.draw(st.integers(0, count - 1))
-    neurons, mask = range(start, data.draw(st.integers(start + 1, count))), chance(count, 0.5) if masked else None
-    wanted = torch.zeros(count, dtype=torch.bool, device=DEVICE)
-    wanted[start : neurons.stop] = True if mask is None else mask[start : neurons.stop]
+    wanted = chance(count, 0.5 if masked else 1)
     fired, up_bias = ACTIVATIONS[activation](times(gate, apply(x), gate_bias), 0.5) * wanted, random(count)
     factors = times(up, apply(x), up_bias).clamp(min=0 if activation == "drelu" else -torch.inf)
-    expected = torch.full_like(fired, GUARD)
-    expected[start : neurons.stop] = (fired * factors if gated else fired)[start : neurons.stop]
 
     gate = Matrix(gate.T.contiguous() if in_out else gate.where(wanted[:, None], torch.nan), gate_bias, in_out)
     up = Matrix(up.where((fired != 0 if activation == "relu" else wanted)[:, None], torch.nan), up_bias, False)
-    layer, (y, untouched) = Layer(None, None, None, norm, gate, up if gated else None, None, 0.5), guarded(count)
-    AnyTile(choice, rms, activation).fire(x, layer, random(2, count), y, neurons, mask)
-    assert_close(y, expected)
-    assert untouched()
+    layer = Layer(None, None, None, norm, gate, up if gated else None, None, 0.5)
+    found = AnyTile(choice, activation).fire(x, layer, None, wanted if masked else None)
+    assert_close(found[0], fired * factors if gated else fired)
 
 
 @few
 @given(st.data(), dtypes, st.sampled_from([(1, 1), (2, 2), (3, 1), (4, 2)]), st.integers(1, 40), shares)
-def test_attention(data, dtype, counts, size, filled):
-    """Positions reach past one round of the splits. Slots that are not filled, or not earlier, hold NaN."""
+def test_attention(data, dtype, grouping, size, share):
+    """Positions reach past one round of the splits. Slots that are not allowed, or not earlier, hold NaN."""
     torch.manual_seed(size)
-    (heads, kv_heads), pairs = counts, data.draw(st.integers(0, size // 2))
-    position = data.draw(st.sampled_from([0, 1, 31, 32, 33, 100, 600]))
+    (heads, kv_heads), pairs = grouping, data.draw(st.integers(0, size // 2))
+    positions = data.draw(st.lists(st.sampled_from([0, 1, 31, 32, 33, 100, 600]), min_size=1, max_size=2))
     launcher, frequencies = AnyTile(heads=(heads, kv_heads, size)), torch.rand(pairs).tolist()
     window, cap = data.draw(st.sampled_from([0, 1, 33, 500])), data.draw(st.sampled_from([0.0, 1.5]))
-    launcher._config = replace(launcher.config, windows=(window,), score_cap=cap)
-    manifest = SimpleNamespace(
-        config=launcher.config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[]
-    )
-    cache, seen = Cache(manifest, 601, dtype, DEVICE), chance(601, filled)
-    cache.filled[0], seen[position:] = seen, False
-    keys, values = (random(kv_heads, 601, size, dtype=dtype).where(seen[:, None], torch.nan) for _ in range(2))
-    cache.keys[0], cache.values[0] = keys, values
-    qkv, (y, untouched) = random(heads + 2 * kv_heads, size), guarded(heads * size)
-    launcher.attend(qkv.flatten(), torch.tensor([position], device=DEVICE), cache, 0, y)
+    launcher._config = config = replace(launcher.config, windows=(window,), score_cap=cap)
+    manifest = SimpleNamespace(config=config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[])
+    manifest.history = SimpleNamespace(plan=SimpleNamespace(dense_sink=False))
+    batch, rotaries, cache = batch_at(SimpleNamespace(manifest=manifest, device=DEVICE), *zip(positions), dtype=dtype)
+    allowed, stored, tables = chance(601, share), cache.layer(0), batch.block_tables[window]
+    allowed[positions] = True
+    for table, position in zip(tables, positions, strict=True):
+        earlier = allowed[:position].nonzero()[:, 0]
+        for part in stored.keys.mT, stored.values:
+            part[:, table[earlier // 16], earlier % 16] = random(kv_heads, len(earlier), size, dtype=dtype)
+    qkv, (y, untouched) = random(len(positions), heads + 2 * kv_heads, size), guarded(len(positions) * heads * size)
+    batch, y = replace(batch, attention_mask=None if share == 1 else allowed), y.view(len(positions), -1)
+    queries = launcher.store_kv(Layer(*7 * [None]), window, qkv, batch, rotaries[0], stored)
+    launcher.attend(window, queries, batch, stored, None, y, slice(0, len(positions)))
+    assert untouched()
 
-    turned, angles = qkv[:-kv_heads].clone(), position * torch.tensor(frequencies, device=DEVICE)
-    points = torch.complex(turned[:, :pairs], turned[:, pairs : 2 * pairs]) * torch.polar(
-        angles.new_ones(pairs), angles
-    )
-    turned[:, : 2 * pairs] = torch.cat([points.real, points.imag], dim=1)
-    keys[:, position], values[:, position], seen[position] = turned[heads:], qkv[-kv_heads:], True
-    for stored, expected in ((cache.keys[0], keys), (cache.values[0], values)):
-        torch.testing.assert_close(stored, expected, equal_nan=True)
-    seen[: max(0, position + 1 - window) if window else 0] = False
-    keys, values = (
-        each[0][:, seen].double().repeat_interleave(heads // kv_heads, 0) for each in (cache.keys, cache.values)
-    )
-    scores = turned[:heads, None].double() @ keys.mT / size**0.5
-    weights = (cap * (scores / cap).tanh() if cap else scores).softmax(-1)
-    assert_close(y, (weights @ values).flatten().float())
-    assert untouched() and cache.filled[0, position]
+    for own, found, table, position in zip(qkv, y, tables, positions, strict=True):
+        turned, angles = own[:-kv_heads].clone(), position * torch.tensor(frequencies, device=DEVICE)
+        points = torch.complex(turned[:, :pairs], turned[:, pairs : 2 * pairs])
+        points *= torch.polar(angles.new_ones(pairs), angles)
+        turned[:, : 2 * pairs] = torch.cat([points.real, points.imag], dim=1)
+        seen = allowed[: position + 1].nonzero()[:, 0]
+        keys, values = cached(stored, table, seen[seen > position - (window or 999)])
+        torch.testing.assert_close((keys[:, -1], values[:, -1]), (turned[heads:].to(dtype), own[-kv_heads:].to(dtype)))
+        keys, values = (each.double().repeat_interleave(heads // kv_heads, 0) for each in (keys, values))
+        scores = turned[:heads, None].double() @ keys.mT / size**0.5
+        weights = (cap * (scores / cap).tanh() if cap else scores).softmax(-1)
+        assert_close(found, (weights @ values).flatten().float())
 
 
 @pytest.mark.parametrize("in_out", [False, True])
@@ -194,7 +195,7 @@ def test_autotuning_adds_to_the_output_once(monkeypatch, in_out):
     torch.manual_seed(0)
     x, weight, y, launcher = random(200), random(200, 200), torch.ones(200, device=DEVICE), AnyTile(autotune=True)
     for launches in (1, 2):
-        launcher.project(x, None, Matrix(weight.T.contiguous() if in_out else weight, None, in_out), y, add=True)
+        launcher.gemv(x, None, Matrix(weight.T.contiguous() if in_out else weight, None, in_out), y, add=True)
         assert_close(y, 1 + launches * times(weight, x, None))
     assert DEVICE.type == "cuda" or len(trials) >= 4
 
@@ -206,7 +207,7 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch, autotune):
     monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(lambda launch, **_: [launch()] and [1] * 3))
     launcher = AnyTile(autotune=autotune)
     for in_out in (False, True):
-        launcher.project(random(200), None, Matrix(random(200, 200), None, in_out), random(200))
+        launcher.gemv(random(200), None, Matrix(random(200, 200), None, in_out), random(200))
     assert len(asked) >= (8 if autotune else 2) and all(given.get("enable_fp_fusion") for given in asked)
 
 
@@ -230,6 +231,6 @@ def test_a_nan_input_reads_nothing_past_the_matrix(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", noting)
     x, y = torch.full((50,), torch.nan), torch.zeros(40)
-    AnyTile().project(x, Norm(random(50), None, False), Matrix(whole[:50], None, True), y)
+    AnyTile().gemv(x, Norm(random(50), None, EPS, False), Matrix(whole[:50], None, True), y)
     rows = {(address - whole.data_ptr()) // whole[0].nbytes for address in addresses}
     assert y.isnan().all() and rows & set(range(600)) == set(range(50))

@@ -1,1 +1,13 @@
-"""What depends on an instruction set."""
+"""All that depends on an instruction set. The kernels are written against `Generic`'s few primitives."""
+
+from relufy.kernels.cpu.isa.avx2 import Avx2, AvxVnni
+from relufy.kernels.cpu.isa.avx512 import Avx512, Avx512Vnni
+from relufy.kernels.cpu.isa.generic import Generic
+from relufy.kernels.cpu.llvm import FEATURES
+
+INSTRUCTION_SETS = Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), Generic()  # The fastest comes first.
+
+
+def available() -> list[Generic]:
+    """Return those that this CPU has, the fastest first."""
+    return [isa for isa in INSTRUCTION_SETS if set(isa.features) <= set(FEATURES.split(","))]

@@ -1,0 +1,167 @@
+"""`EngineCore`: requests of token ids go in, and each step advances all of them."""
+
+import operator
+import os
+import reprlib
+import threading
+from collections import deque
+from collections.abc import Callable, Collection, Iterable
+from contextlib import nullcontext
+from functools import partial
+from itertools import takewhile
+from typing import TypeVar
+
+import torch
+
+from relufy.engine.kv_cache import KVCache
+from relufy.engine.loading import LoadedModel, make_runner
+from relufy.engine.logits_processors import processor_for
+from relufy.engine.options import RuntimeOptions
+from relufy.engine.sampler import Sampler, likeliest
+from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.scheduler import Scheduler
+from relufy.engine.sequence import ABORT, ERROR, Chunk, Generation, Scoring, Sequence
+from relufy.engine.text import check_fits
+from relufy.errors import UserError, check_integer
+from relufy.jit import check_not_forked, kernel_lock
+
+Request = TypeVar("Request", bound=Sequence)
+
+
+class EngineCore:
+    """It has no thread of its own. Whichever caller is waiting takes the next step, on behalf of all."""
+
+    def __init__(self, model: LoadedModel, options: RuntimeOptions) -> None:
+        self.model, self.options, self.manifest = model, options, model.weights.manifest
+        self.backend, self.max_context = model.backend, model.context
+        self._kernel_lock = kernel_lock() if model.backend == "cpu" or model.cold else nullcontext()
+        with torch.inference_mode(False), self._kernel_lock:  # Its tensors outlive whatever mode the caller is in.
+            self.runner, step_tokens = make_runner(model, options)
+        self.cache = KVCache(self.manifest.config, model.cache_tokens, model.dtype, model.weights.device)
+        self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens)
+        self._arrivals: deque[Sequence] = deque()
+        self._turn, self._busy, self._process = threading.Condition(), False, os.getpid()
+
+    def add_request(
+        self, prompt: Iterable[int], params: SamplingParams, follows: Generation | None = None
+    ) -> Generation:
+        """Queue a prompt to be continued. It `follows` the previous turn of its conversation, if there was one."""
+        ids, manifest, count = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
+        penalty = {} if params.repetition_penalty is None else {"repetition_penalty": params.repetition_penalty}
+        process = processor_for(manifest.generation | penalty, len(ids), count, manifest.stop_ids)
+        sampler, known = Sampler(params, manifest.usable_ids, process), 0
+        if follows:
+            sampler.generator = follows.sampler.generator
+            known = 0 if follows.pruned else len(list(takewhile(bool, map(operator.eq, follows.ids[:-1], ids))))
+        stop_ids = () if params.ignore_eos else self.stop_ids(params.chat)
+        return self._add(Generation(ids, params, sampler, stop_ids, min(len(ids) + count, self.max_context + 1)), known)
+
+    def add_scoring(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> Scoring:
+        """Queue ids for their logits from `start` on. They count as decoded, unless those up to it are a `prompt`."""
+        ids = self.checked(token_ids)
+        check_integer("start", start, 0, len(ids) - 1)
+        return self._add(Scoring(ids, start + 1 if prompt else 1, start), 0)
+
+    def step(self) -> list[Sequence]:
+        """Take one batch through the model, and return the sequences that had tokens in it."""
+        self._take_turn(lambda: False)
+        return self._step()
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Take steps, or wait for those of other threads, until `done` is true."""
+        while self._take_turn(done):
+            self._step()
+
+    def wait(self, sequences: Collection[Sequence]) -> None:
+        """Run until the sequences have finished. If one fails or the wait is broken off, all are aborted."""
+        try:
+            for sequence in sequences:
+                self.run_until(partial(getattr, sequence, "finish_reason"))
+                if sequence.error:
+                    raise sequence.error
+        finally:
+            for sequence in sequences:
+                self.abort(sequence)
+
+    def abort(self, sequence: Sequence) -> None:
+        """End a sequence and free its blocks. It waits for no step, since the garbage collector may call it in one."""
+        if sequence.finish_reason:
+            return
+        sequence.finish(ABORT)
+        if os.getpid() == self._process and self._take_turn(lambda: self._busy):
+            self._end_turn()
+
+    def reset_prefix_cache(self) -> None:
+        """Forget the prefixes that no running sequence holds, so that a benchmark computes its prompts again."""
+        self._take_turn(lambda: False)
+        self.cache.forget_prefixes()
+        self._end_turn()
+
+    def stop_ids(self, chat: bool) -> Collection[int]:
+        return self.manifest.stop_ids
+
+    def checked(self, token_ids: Iterable[int]) -> list[int]:
+        """Return the ids as a new list. Kernels check no bounds, so every id passes here first."""
+        try:
+            if isinstance(token_ids, bytes | bytearray | memoryview | set | dict):
+                raise TypeError
+            ids = [operator.index(token) for token in token_ids]
+        except TypeError:
+            shown = reprlib.repr(token_ids)
+            raise UserError(f"The prompt is {shown}. Give a flat list of token ids, or to generate, a str.") from None
+        check_fits(ids, self.max_context)
+        vocab = self.manifest.config.vocab
+        for token in ids:
+            if not 0 <= token < vocab:
+                raise UserError(f"Token id {token} is outside the model's vocabulary of {vocab}.")
+        return ids
+
+    def _add(self, sequence: Request, known: int) -> Request:
+        self.runner.prepare(sequence, known)
+        self._arrivals.append(sequence)
+        return sequence
+
+    def _take_turn(self, done: Callable[[], object]) -> bool:
+        """Wait until the scheduler is this thread's, and return True, or until `done` is true."""
+        check_not_forked(self._process)
+        with self._turn:
+            self._turn.wait_for(lambda: done() or not self._busy)
+            if done():
+                return False
+            self._busy = True
+        return True
+
+    def _end_turn(self) -> None:
+        with self._turn:
+            try:
+                self.scheduler.retire()
+            finally:
+                self._busy = False
+                self._turn.notify_all()
+
+    def _step(self) -> list[Sequence]:
+        try:
+            while self._arrivals:
+                self.scheduler.waiting.append(self._arrivals.popleft())
+            with torch.inference_mode(False), self._kernel_lock:
+                if chunks := self.scheduler.schedule():
+                    self._hand_out(chunks, self.runner.run(chunks, self.cache))
+            return [chunk.sequence for chunk in chunks]
+        except BaseException:  # Ctrl-C or a lack of memory may leave a step half done, so every sequence starts again.
+            while self.scheduler.running:
+                self.scheduler.preempt()
+            raise
+        finally:
+            self._end_turn()
+
+    def _hand_out(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
+        best, stop = likeliest(logits[:, : self.manifest.usable_ids]), 0
+        for chunk in chunks:
+            sequence, start, stop = chunk.sequence, stop, stop + chunk.logit_count
+            self.cache.advance(sequence, chunk.positions[-1] + 1)
+            try:
+                if start < stop and not sequence.finish_reason:
+                    sequence.take(logits[start:stop], best[stop - 1])
+            except UserError as error:  # It is this sequence's alone.
+                sequence.error = error
+                sequence.finish(ERROR)

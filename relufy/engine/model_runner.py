@@ -1,0 +1,123 @@
+"""`ModelRunner`: from a batch's token ids to its logits. It is the only way into the model."""
+
+from itertools import accumulate
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from relufy.engine.kv_cache import KVCache
+from relufy.engine.sequence import Chunk, Sequence
+from relufy.formats.weights import Norm, Weights, normed
+from relufy.kernels import Backend
+from relufy.kernels.batch import Batch, LayerCache, Rotary
+from relufy.models.family import capped
+
+
+class Runner(Protocol):
+    """A `ModelRunner`, or what wraps one."""
+
+    def prepare(self, sequence: Sequence, known: int) -> None:
+        """Look at a new sequence. An earlier turn of its conversation has computed its first `known` ids."""
+
+    def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
+        """Compute the chunks, and return the logits that they want, [tokens, vocab], in their order."""
+
+
+class ModelRunner:
+    def __init__(self, weights: Weights, backend: Backend) -> None:
+        manifest = weights.manifest
+        self.weights, self.backend, self.config, self.device = weights, backend, manifest.config, weights.device
+        self._dense_sink = manifest.history.plan.dense_sink
+        # Frequencies and a scale. The second pair, if there is one, is for the layers with a sliding window.
+        self._ropes = [(torch.tensor(manifest.rope_frequencies, device=self.device), manifest.rope_scale)]
+        if frequencies := manifest.window_rope_frequencies:
+            self._ropes.append((torch.tensor(frequencies, device=self.device), manifest.window_rope_scale))
+
+    def prepare(self, sequence: Sequence, known: int) -> None:
+        pass
+
+    def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
+        return self.forward(self.batch_of(chunks).to(self.device), cache)
+
+    def forward(self, batch: Batch, cache: KVCache) -> torch.Tensor:
+        x = self.through_layers(self.embed(batch), batch, cache, range(self.config.layers))
+        return self.logits(x.index_select(0, batch.logit_rows))
+
+    def batch_of(self, chunks: list[Chunk]) -> Batch:
+        """Return the chunks as tensors on the CPU."""
+        rows = [(each.sequence.ids[at], at, index) for index, each in enumerate(chunks) for at in each.positions]
+        ids, positions, sequences = np.array(rows, np.int64).T.copy()
+        starts = [0, *accumulate(len(each.positions) for each in chunks)]
+        wanted = [
+            row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
+        ]
+        return Batch(
+            ids=torch.from_numpy(ids),
+            positions=torch.from_numpy(positions),
+            sequences=torch.from_numpy(sequences),
+            dense=torch.from_numpy((positions == 0) & self._dense_sink),
+            starts=starts,
+            decoding=sum(len(each.positions) for each in chunks if each.decoded),
+            logit_rows=torch.tensor(wanted, dtype=torch.int64),
+            state_indices=torch.tensor([each.sequence.state_index for each in chunks]),
+            block_tables={window: _block_tables(chunks, window) for window in chunks[0].sequence.block_tables},
+        )
+
+    def embed(self, batch: Batch) -> torch.Tensor:
+        x = self.weights.embedding.rows(batch.ids)
+        if self.config.embedding_scale != 1:
+            x *= self.config.embedding_scale
+        return (
+            x if self.weights.positions is None else x.add_(self.weights.positions.rows(batch.positions))
+        ).contiguous()
+
+    def rotaries(self, positions: torch.Tensor) -> list[Rotary]:
+        """Return each layer's. The angles are rounded as in transformers, and the rest is the same in any batch."""
+        angles = [((positions[:, None] * frequencies).double(), scale) for frequencies, scale in self._ropes]
+        found = [Rotary((each.cos() * scale).float(), (each.sin() * scale).float()) for each, scale in angles]
+        return [found[-1 if self.config.window(layer) else 0] for layer in range(self.config.layers)]
+
+    def through_layers(self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range) -> torch.Tensor:
+        """Take the residual stream, [tokens, hidden size], through those layers. `x` may be overwritten."""
+        parallel, rotaries = self.config.parallel_residual, self.rotaries(batch.positions)
+        for layer in layers:
+            weights, out = self.weights.layers[layer], self._target(x, keep=parallel)
+            self._attention(layer, x, out, batch, rotaries[layer], cache.layer(layer))
+            if not parallel:
+                x = self._stream_after(x, out, weights.after_attention_norm)
+                out = self._target(x)
+            self._mlp(layer, x, out, batch)
+            x = self._stream_after(x, out, weights.after_mlp_norm)
+        return x
+
+    def logits(self, x: torch.Tensor) -> torch.Tensor:
+        if not len(x):
+            return x.new_empty(0, self.config.vocab)
+        return capped(self.backend.linear(x, self.weights.final_norm, self.weights.head), self.config.logit_cap)
+
+    def _attention(
+        self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
+    ) -> None:
+        weights, backend = self.weights.layers[layer], self.backend
+        qkv = backend.linear(x, weights.attention_norm, weights.qkv, batch)
+        backend.linear(backend.attention(layer, qkv, batch, rotary, cache), None, weights.o, batch, out=out)
+
+    def _mlp(self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch) -> None:
+        self.backend.mlp(layer, x, batch, out)
+
+    def _target(self, x: torch.Tensor, keep: bool = False) -> torch.Tensor:
+        """Return what a sublayer adds its output to: the stream, unless that output is normed first."""
+        return torch.zeros_like(x) if self.config.output_norms else x.clone() if keep else x
+
+    def _stream_after(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> torch.Tensor:
+        out = normed(out, norm)
+        return out.add_(x) if self.config.output_norms else out
+
+
+def _block_tables(chunks: list[Chunk], window: int) -> torch.Tensor:
+    tables = [each.sequence.block_tables[window] for each in chunks]
+    padded = np.zeros((len(tables), max(map(len, tables))), np.int32)
+    for row, table in zip(padded, tables, strict=True):
+        row[: len(table)] = table
+    return torch.from_numpy(padded)

@@ -1,0 +1,41 @@
+"""`RuntimeOptions`: how a model is loaded and run. The command line imports it, so it needs no torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from relufy.errors import UserError, check_integer
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True)
+class RuntimeOptions:
+    """The keywords of `Engine.load`. A new one goes here, in `cli/options.py`, and where it is used."""
+
+    device: str | None = None
+    dtype: "str | torch.dtype | None" = None
+    backend: str | None = None
+    max_context: int | None = None
+    max_sequences: int = 32  # Those past this many wait for their turn.
+    cache_tokens: int | None = None  # The most that the KV cache grows to, over all sequences.
+    threads: int | None = None
+    dense: bool = False
+    autotune: bool = False
+    predictors: bool = True
+    gpu_budget: str | int | None = None
+    lazy: bool | str = False
+
+    def __post_init__(self) -> None:
+        check_integer("max_sequences", self.max_sequences, 1, 1024)
+        for name, value in ("--max-context", self.max_context), ("cache_tokens", self.cache_tokens):
+            if value is not None:
+                check_integer(name, value, 1)
+        if self.max_context and self.cache_tokens and self.cache_tokens < self.max_context:
+            raise UserError(f"cache_tokens is {self.cache_tokens}, which cannot hold a context of {self.max_context}.")
+        if not isinstance(self.lazy, bool | str | None):
+            raise UserError(f"lazy is {self.lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
+
+    @property
+    def predicts(self) -> bool:
+        return self.predictors and not self.dense

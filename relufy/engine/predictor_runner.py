@@ -1,0 +1,80 @@
+"""Decoding with predictors, which choose the neurons and heads to compute, after DejaVu (Liu et al., arXiv 2310.17157).
+
+They serve decoded tokens alone, since a prompt reads every weight anyway.
+"""
+
+import torch
+from torch.nn import functional
+
+from relufy.engine.model_runner import ModelRunner
+from relufy.engine.sequence import Sequence
+from relufy.formats.weights import Predictor, Weights
+from relufy.kernels import Backend
+from relufy.kernels.batch import Batch, LayerCache, Rotary
+from relufy.models.predictors import HEADS, NEURONS
+
+LONGEST_REST = 16  # A group of heads is chosen at least once in this many tokens.
+
+
+class PredictorRunner(ModelRunner):
+    def __init__(self, weights: Weights, backend: Backend, max_sequences: int) -> None:
+        super().__init__(weights, backend)
+        config, device = self.config, self.device
+        # For each running sequence, the latest position at which a predictor chose each group of heads.
+        self._last_chosen = torch.zeros(config.layers, max_sequences, config.kv_heads, dtype=torch.int64, device=device)
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def prepare(self, sequence: Sequence, known: int) -> None:
+        sequence.exact = sequence.prompt_length
+
+    def _attention(
+        self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
+    ) -> None:
+        weights, backend, config = self.weights.layers[layer], self.backend, self.config
+        if NEURONS in weights.predictors and weights.predictors[NEURONS].ahead:
+            self._look_ahead(weights.predictors[NEURONS], x, batch)
+        if HEADS not in weights.predictors:
+            return super()._attention(layer, x, out, batch, rotary, cache)
+        heads = self._with_rested(layer, self._predict(weights.predictors[HEADS], x, batch), batch)
+        queries = heads[:, :, None].expand(-1, -1, config.heads // config.kv_heads * config.head_size).flatten(1)
+        # Later tokens may choose a group that this one skips, so all keys and values are computed.
+        wanted = functional.pad(queries, (0, 2 * config.kv_heads * config.head_size), value=True)
+        qkv = backend.linear(x, weights.attention_norm, weights.qkv, batch, wanted)
+        backend.linear(backend.attention(layer, qkv, batch, rotary, cache, heads), None, weights.o, batch, out=out)
+
+    def _mlp(self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch) -> None:
+        if not (predictor := self.weights.layers[layer].predictors.get(NEURONS)):
+            return super()._mlp(layer, x, out, batch)
+        if predictor.ahead and self._stream:
+            torch.cuda.current_stream(self.device).wait_stream(self._stream)
+        self.backend.mlp(layer, x, batch, out, self._neurons if predictor.ahead else self._predict(predictor, x, batch))
+
+    def _look_ahead(self, predictor: Predictor, x: torch.Tensor, batch: Batch) -> None:
+        """On a GPU, a second stream predicts while attention runs. That changes `x`, so it reads a copy."""
+        if self._stream is None:
+            self._neurons = self._predict(predictor, x, batch)
+            return
+        self._block_input = x.clone()
+        self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        with torch.cuda.stream(self._stream):
+            self._neurons = self._predict(predictor, self._block_input, batch)
+
+    def _predict(self, predictor: Predictor, x: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return the units that each token computes, [tokens, units] in bool."""
+        if not batch.decoding:
+            return x.new_ones(len(x), predictor.last.outputs, dtype=torch.bool)
+        scores, norm = x[: batch.decoding], predictor.norm
+        for matrix in predictor.matrices():
+            scores, norm = self.backend.linear(scores, norm, matrix), None
+        return functional.pad(scores > 0, (0, 0, 0, len(x) - batch.decoding), value=True)
+
+    def _with_rested(self, layer: int, chosen: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Add the groups that have rested for too long. A prompt chooses all, which starts its sequence's count."""
+        positions, state = batch.positions[:, None], self._last_chosen[layer]
+        last = positions.where(chosen, -1)
+        if several := len(chosen) > len(batch.state_indices):
+            offsets = batch.sequences[:, None] * (self.config.context + 1)  # These keep the sequences' maxima apart.
+            last = (last + offsets).cummax(0).values - offsets
+        last = last.where(last >= 0, state.index_select(0, batch.state_indices.index_select(0, batch.sequences)))
+        state.index_copy_(0, batch.state_indices, last[[stop - 1 for stop in batch.starts[1:]]] if several else last)
+        return (positions - last) % LONGEST_REST == 0

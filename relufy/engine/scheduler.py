@@ -1,0 +1,66 @@
+"""Continuous batching: which tokens of which sequences the next step computes."""
+
+from collections import deque
+from itertools import count
+
+from relufy.engine.kv_cache import KVCache
+from relufy.engine.sequence import Chunk, Sequence
+
+
+class Scheduler:
+    """Every running sequence advances in every step. The oldest is never preempted, so each finishes in the end."""
+
+    def __init__(self, cache: KVCache, max_sequences: int, step_tokens: int) -> None:
+        self._cache, self._max_sequences, self.step_tokens = cache, max_sequences, step_tokens
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # in the order of their admission
+
+    def schedule(self) -> list[Chunk]:
+        """Return the next step's chunks, with their blocks reserved. The decoded ones come first, shortest first."""
+        self.retire()
+        while not self._cache.fits(self.running):
+            self.preempt()
+        self._admit()
+        chunks, budget = [], self.step_tokens
+        # Those that need least are served first, and the others share what is left. So a long prompt stalls no one.
+        for index, sequence in enumerate(sorted(self.running, key=_pending)):
+            tokens = min(_pending(sequence), max(1, budget // (len(self.running) - index)))
+            self._cache.reserve(sequence, sequence.computed + tokens)
+            chunks.append(Chunk(sequence, range(sequence.computed, sequence.computed + tokens)))
+            budget -= tokens
+        return sorted(chunks, key=lambda chunk: not chunk.decoded)
+
+    def retire(self) -> None:
+        """Drop the running sequences that have finished or were aborted."""
+        for sequence in [each for each in self.running if each.finish_reason]:
+            self._cache.free(sequence)
+            self.running.remove(sequence)
+
+    def preempt(self) -> None:
+        """Take the youngest sequence's blocks away. It computes its tokens again when there is room."""
+        self._cache.free(self.running[-1])
+        self.waiting.appendleft(self.running.pop())
+
+    def _admit(self) -> None:
+        index = 0  # Those before it wait for a running sequence to compute a prefix that they share.
+        while index < len(self.waiting) and len(self.running) + index < self._max_sequences:
+            if (sequence := self.waiting[index]).finish_reason:
+                del self.waiting[index]
+                continue
+            if not self._cache.fits([*self.running, sequence]):
+                return
+            prefix = self._cache.find_prefix(sequence)
+            if any(self._cache.will_share(each, sequence, prefix) for each in self.running):
+                index += 1
+                continue
+            taken = {each.state_index for each in self.running}
+            sequence.state_index = next(each for each in count() if each not in taken)
+            self._cache.start(sequence, prefix)
+            self.running.append(sequence)
+            del self.waiting[index]
+
+
+def _pending(sequence: Sequence) -> int:
+    """Return how many tokens one chunk could have."""
+    in_prompt = sequence.computed < sequence.prompt_length
+    return (sequence.prompt_length if in_prompt else len(sequence.ids)) - sequence.computed

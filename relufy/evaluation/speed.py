@@ -1,0 +1,30 @@
+"""Timing sequences that decode together."""
+
+from collections.abc import Iterable
+from time import perf_counter
+from typing import NamedTuple
+
+from relufy.engine.core import EngineCore
+from relufy.engine.sampling_params import SamplingParams
+from relufy.errors import UserError
+
+
+class Timing(NamedTuple):
+    ttft_s: float  # until every sequence has its first token
+    tokens_per_s: float  # of all together, from then until the first of them ends
+    texts: list[list[int]]  # each prompt with its continuation
+
+
+def time_batch(engine: EngineCore, prompts: Iterable[Iterable[int]], new_tokens: int) -> Timing:
+    """Continue the prompts greedily, with nothing left in the cache from an earlier run."""
+    engine.reset_prefix_cache()
+    started = perf_counter()
+    sequences = [engine.add_request(prompt, SamplingParams(new_tokens, ignore_eos=True)) for prompt in prompts]
+    engine.run_until(lambda: all(each.finish_reason or len(each.ids) > each.prompt_length for each in sequences))
+    filled, before = perf_counter(), sum(len(each.ids) for each in sequences)
+    engine.run_until(lambda: any(each.finish_reason for each in sequences))
+    seconds, made = perf_counter() - filled, sum(len(each.ids) for each in sequences) - before
+    engine.wait(sequences)
+    if new_tokens > 1 and not made:
+        raise UserError(f"A sequence had its {new_tokens} tokens before the last had begun. Raise --max-new-tokens.")
+    return Timing(filled - started, made / seconds, [each.ids for each in sequences])

@@ -1,0 +1,95 @@
+"""A matrix and the scratch memory, as the product kernels take them."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from relufy.formats.packing import GROUP, count_groups
+from relufy.formats.weights import Matrix, Norm
+from relufy.kernels.cpu.unpacking import Unpacker
+
+TOKENS = 96  # The kernels take this many at a time. By then they are bound by arithmetic, so more would gain nothing.
+DEPTH = 64  # The input-sparse kernel unpacks at most this many rows at a time.
+SET, ADD, MULTIPLY, MULTIPLY_BY_RELU = range(4)  # What a product does to its output.
+NO_VALUES = np.empty(0, np.float32)
+NO_NORM = Norm(NO_VALUES, NO_VALUES, 0.0, False, False)
+
+
+class MatrixArguments(NamedTuple):
+    """Arrays that the matrix does not have are empty."""
+
+    rows: np.ndarray  # [rows, bytes] in uint8, whatever the format
+    header: int  # the bytes of a row before its codes
+    strip: int  # the columns in a strip
+    strips: np.ndarray  # The first column of each. The last overlaps the one before, so that none reads past a row.
+    order: np.ndarray  # For [in, out], each column's place in the strips. For [out, in], each place's column.
+    codebook: np.ndarray
+    largest_scales: np.ndarray  # by row, for an [in, out] matrix that is multiplied in integers
+    column_scales: np.ndarray
+    bias: np.ndarray
+    threshold: np.float32
+    in_out: bool
+    integers: bool
+
+
+class Scratch(NamedTuple):
+    dense: bool  # Whether to read the weights of zeros too, to show what skipping gains.
+    floats: np.ndarray  # [tokens, columns], each token's own
+    inputs: np.ndarray  # [tokens, columns] in int32, which holds the inputs in the form that the kernel multiplies
+    units: np.ndarray  # [tokens], what one counts for in a sum of integers
+    live: np.ndarray  # the rows to read
+    bounds: np.ndarray  # [threads + 1], where each thread's part of them starts
+    sums: np.ndarray  # [threads, words] in int32, like the next
+    own: np.ndarray  # what a thread keeps at hand
+
+
+def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
+    columns, packing, strip = matrix.format.columns, matrix.packing, unpacker.strip
+    rows, padded = matrix.weight.contiguous().view(torch.uint8), count_groups(columns) * GROUP if packing else columns
+    if padded < strip:  # Only a matrix this narrow is copied.
+        rows, padded = functional.pad(rows, (0, (strip - padded) * unpacker.bits // 8)), strip
+    strips = np.minimum(np.arange(0, padded, strip), padded - strip)
+    by_place = (strips[:, None] + unpacker.order(matrix.in_out)).flatten()
+    places = np.unique(by_place, return_index=True)[1][:columns]
+    order = np.full(len(by_place), columns)  # Padding and repeated columns take a zero that follows the inputs.
+    order[places] = np.arange(columns)
+    codebook = np.zeros(1, np.int8) if matrix.codebook is None else matrix.codebook.numpy()
+    scaled = packing and matrix.in_out and unpacker.integers
+    return MatrixArguments(
+        rows=rows.numpy(),
+        header=packing.header_bytes if packing else 0,
+        strip=strip,
+        strips=strips,
+        order=(places if matrix.in_out else order).astype(np.uint32),
+        codebook=np.resize(codebook, 16),
+        largest_scales=packing.largest_scales(matrix.weight).clamp_(min=1e-30).numpy()
+        if packing and scaled
+        else NO_VALUES,
+        column_scales=vector(matrix.column_scales),
+        bias=vector(matrix.bias),
+        threshold=np.float32(matrix.threshold),
+        in_out=matrix.in_out,
+        integers=unpacker.integers,
+    )
+
+
+def make_scratch(columns: int, rows: int, threads: int, dense: bool) -> Scratch:
+    """Return scratch for matrices up to that size. It starts on cache lines, and takes pages as they are used."""
+    # The odd line keeps tokens from lying a power of two apart, where they would crowd a few sets of the cache.
+    words = columns + -columns % 128 + 16
+    return Scratch(
+        dense=dense,
+        floats=torch.empty(TOKENS, words).numpy(),
+        inputs=torch.empty(TOKENS, words, dtype=torch.int32).numpy(),
+        units=np.empty(TOKENS, np.float32),
+        live=np.empty(rows + 1, np.intp),
+        bounds=np.empty(threads + 1, np.intp),
+        sums=torch.empty(threads, max(TOKENS * words, rows + -rows % 16), dtype=torch.int32).numpy(),
+        own=torch.empty(threads, DEPTH * (128 + TOKENS + words // GROUP + 32), dtype=torch.int32).numpy(),
+    )
+
+
+def vector(values: torch.Tensor | None) -> np.ndarray:
+    return NO_VALUES if values is None else values.contiguous().numpy()

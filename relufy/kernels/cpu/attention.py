@@ -1,0 +1,256 @@
+"""Paged attention. Queries that share a KV head go in tiles, and each sums in the same order in a tile of any size."""
+
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from relufy.formats.weights import Norm
+from relufy.kernels.batch import BLOCK_SIZE, LayerCache, Rotary
+from relufy.kernels.cpu import isa
+from relufy.kernels.cpu.llvm import (
+    FLOAT,
+    FORMATS,
+    at,
+    fetch,
+    fetch_floats,
+    helper,
+    multiply_add,
+    past,
+    prefetch_line,
+    put,
+    repeat,
+    store_float,
+)
+from relufy.kernels.cpu.parallel import address_of, cached, parallel_for
+from relufy.kernels.cpu.vectors import normalise, rotate, soft_cap, softmax
+
+QUERIES = 4  # in a tile
+# The blocks whose scores one query holds in registers, and how many a whole tile does. Values take as many registers.
+BLOCKS = 4
+TILE_BLOCKS = BLOCKS if isa.available()[0].registers > 16 else 1
+CHANNELS = BLOCKS * BLOCK_SIZE
+
+
+class AttentionArguments(NamedTuple):
+    query_norm: Norm
+    key_norm: Norm
+    window: int
+    scale: np.float32
+    cap: np.float32  # It applies to the scores before they are scaled, and 0 is none.
+    scores: np.ndarray  # scratch memory, [threads, QUERIES, context + BLOCKS x BLOCK_SIZE]
+    sums: np.ndarray  # scratch memory, [threads, 2 x QUERIES, head size in whole CHANNELS]
+
+
+class Tokens(NamedTuple):
+    """A batch's arrays. The last two are empty if everything is allowed."""
+
+    positions: np.ndarray
+    sequences: np.ndarray
+    block_tables: np.ndarray
+    attention_mask: np.ndarray
+    heads: np.ndarray
+
+
+def _accumulate(queries: int, vectors: int) -> Any:
+    """Return the inner loop of both products. At each step, it adds some vectors of the cache times each query's factor
+    to the query's sums. It also prefetches what the same step will read at other addresses.
+    """
+
+    def typed(typing: Any, sources: Any, ahead: Any, step: Any, steps: Any, factors: Any, sums: Any) -> Any:
+        stored = sources.dtype.dtype
+
+        def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            starts, following = (cgutils.unpack_tuple(builder, each)[:vectors] for each in args[:2])
+            (factors, factor_stride), (sums, stride) = (cgutils.unpack_tuple(builder, each) for each in args[4:])
+            tile = list(product(range(queries), range(vectors)))
+            places = [past(builder, past(builder, sums, stride, query), vector * BLOCK_SIZE) for query, vector in tile]
+            totals = [cgutils.alloca_once_value(builder, fetch(builder, place, FLOAT, BLOCK_SIZE)) for place in places]
+            with cgutils.for_range(builder, args[3]) as loop:
+                offset, own = builder.mul(loop.index, args[2]), past(builder, factors, loop.index)
+                values = [
+                    fetch_floats(builder, past(builder, each, offset), FORMATS[stored], BLOCK_SIZE) for each in starts
+                ]
+                for place in following if queries == 1 or vectors == BLOCKS else ():
+                    prefetch_line(builder, past(builder, place, offset))
+                for (query, vector), total in zip(tile, totals, strict=True):
+                    factor = repeat(
+                        builder, fetch(builder, past(builder, own, factor_stride, query), FLOAT), BLOCK_SIZE
+                    )
+                    builder.store(multiply_add(builder, values[vector], factor, builder.load(total)), total)
+            for place, total in zip(places, totals, strict=True):
+                put(builder, place, builder.load(total))
+
+        return types.void(sources, ahead, types.intp, types.intp, factors, sums), build
+
+    return intrinsic(typed)
+
+
+_for_one, _for_tile = _accumulate(1, BLOCKS), _accumulate(QUERIES, TILE_BLOCKS)
+
+
+@cached("attention")
+def attention(
+    layer: AttentionArguments, tokens: Tokens, rotary: Rotary, cache: LayerCache, qkv: np.ndarray, mixed: np.ndarray
+) -> None:
+    """`qkv` is [tokens, heads + 2 x KV heads, head size], and `mixed` is [tokens, heads, head size]."""
+    threads, before, after = len(layer.scores), (layer, tokens, rotary, cache, qkv), (layer, tokens, cache, qkv, mixed)
+    parallel_for(address_of(_store, before), before, len(qkv), threads)
+    parallel_for(address_of(_attend, after), after, threads, threads)
+
+
+@helper()
+def _store(
+    row: int, layer: AttentionArguments, tokens: Tokens, rotary: Rotary, cache: LayerCache, qkv: np.ndarray
+) -> None:
+    """Norm and rotate a token's queries and keys, and put its keys and values in the cache."""
+    kv_heads, blocks, size, _ = cache.keys.shape
+    queries, position = qkv.shape[1] - 2 * kv_heads, tokens.positions[row]
+    for head in range(queries + kv_heads):
+        if len(layer.key_norm.weight):
+            normalise(layer.query_norm if head < queries else layer.key_norm, qkv[row, head], qkv[row, head])
+        rotate(qkv[row, head], rotary.cos[row], rotary.sin[row])
+    block, slot = tokens.block_tables[tokens.sequences[row], position // BLOCK_SIZE], position % BLOCK_SIZE
+    for head in range(kv_heads):
+        start, key, value = (
+            (head * blocks + block) * size * BLOCK_SIZE,
+            qkv[row, queries + head],
+            qkv[row, queries + kv_heads + head],
+        )
+        for channel in range(size):
+            store_float(at(cache.keys, start + channel * BLOCK_SIZE + slot), key[channel])
+        for channel in range(size):
+            store_float(at(cache.values, start + slot * size + channel), value[channel])
+
+
+@helper()
+def _attend(
+    thread: int, layer: AttentionArguments, tokens: Tokens, cache: LayerCache, qkv: np.ndarray, mixed: np.ndarray
+) -> None:
+    """The threads take the tiles in turn, so that they finish together."""
+    kv_heads, turn, start = len(cache.keys), 0, 0
+    group = mixed.shape[1] // kv_heads
+    for stop in range(1, len(qkv) + 1):
+        if stop < len(qkv) and tokens.sequences[stop] == tokens.sequences[start]:
+            continue
+        for head in range(kv_heads):
+            for first in range(start * group, stop * group, QUERIES):
+                if turn % len(layer.scores) == thread:
+                    count = min(QUERIES, stop * group - first)
+                    _attend_tile(layer, tokens, cache, qkv, mixed, head, first, count, thread)
+                turn += 1
+        start = stop
+
+
+@helper(inline="always")
+def _attend_tile(
+    layer: AttentionArguments,
+    tokens: Tokens,
+    cache: LayerCache,
+    qkv: np.ndarray,
+    mixed: np.ndarray,
+    head: int,
+    first: int,
+    count: int,
+    thread: int,
+) -> None:
+    """Attend with `count` queries of a KV head, from `first` on. They are numbered by token, then in the group."""
+    size, group, mask = mixed.shape[2], mixed.shape[1] // len(cache.keys), tokens.attention_mask
+    scores, queries, sums = layer.scores[thread], layer.sums[thread, :QUERIES], layer.sums[thread, QUERIES:]
+    table, chosen = tokens.block_tables[tokens.sequences[first // group]], not len(tokens.heads)
+    oldest = max(0, tokens.positions[first // group] + 1 - layer.window)
+    stop = tokens.positions[(first + count - 1) // group] + 1
+    for query in range(QUERIES if count > 1 else 1):  # The last query stands in for any that are missing.
+        row, member = divmod(first + min(query, count - 1), group)
+        chosen = chosen or tokens.heads[row, head]
+        for channel in range(size):
+            queries[query, channel], sums[query, channel] = qkv[row, head * group + member, channel], 0
+        scores[query, oldest - oldest % BLOCK_SIZE : stop + CHANNELS] = 0
+    if chosen:
+        _score(cache.keys[head], table, oldest, stop, queries, count, scores)
+        for query in range(count):
+            end = tokens.positions[(first + query) // group] + 1
+            start = max(0, end - layer.window)
+            if layer.cap:
+                soft_cap(scores[query, start:end], layer.cap)
+            for position in range(start, end if len(mask) else 0):
+                scores[query, position] = scores[query, position] if mask[position] else -np.inf
+            softmax(scores[query, start:end], layer.scale)
+            scores[query, oldest:start] = scores[query, end:stop] = 0
+        _mix(cache.values[head], table, oldest, stop, mask, scores, count, sums)
+    for query in range(count):
+        row, member = divmod(first + query, group)
+        kept = not len(tokens.heads) or tokens.heads[row, head]
+        for channel in range(size):
+            mixed[row, head * group + member, channel] = sums[query, channel] if kept else 0
+
+
+@helper(inline="always")
+def _blocks(keys: np.ndarray, table: np.ndarray, first: int, last: int) -> Any:
+    size = keys.shape[1] * BLOCK_SIZE
+    a, b, c, d = (
+        table[min(first, last)],
+        table[min(first + 1, last)],
+        table[min(first + 2, last)],
+        table[min(first + 3, last)],
+    )
+    return at(keys, a * size), at(keys, b * size), at(keys, c * size), at(keys, d * size)
+
+
+@helper()
+def _score(
+    keys: np.ndarray, table: np.ndarray, oldest: int, stop: int, queries: np.ndarray, count: int, scores: np.ndarray
+) -> None:
+    """Add the queries' products with whole blocks of keys. What comes of the slots that are not in use is ignored."""
+    last, factors = (stop - 1) // BLOCK_SIZE, (at(queries, 0), queries.shape[1])
+    for block in range(oldest // BLOCK_SIZE, last + 1, BLOCKS if count == 1 else TILE_BLOCKS):
+        sources, ahead = _blocks(keys, table, block, last), _blocks(keys, table, block + BLOCKS, last)
+        sums = at(scores, block * BLOCK_SIZE), scores.shape[1]
+        if count == 1:
+            _for_one(sources, ahead, BLOCK_SIZE, keys.shape[1], factors, sums)
+        else:
+            _for_tile(sources, ahead, BLOCK_SIZE, keys.shape[1], factors, sums)
+
+
+@helper(inline="always")
+def _channels(values: np.ndarray, start: int) -> Any:
+    return (
+        at(values, start),
+        at(values, start + BLOCK_SIZE),
+        at(values, start + 2 * BLOCK_SIZE),
+        at(values, start + 3 * BLOCK_SIZE),
+    )
+
+
+@helper()
+def _mix(
+    values: np.ndarray,
+    table: np.ndarray,
+    start: int,
+    stop: int,
+    mask: np.ndarray,
+    scores: np.ndarray,
+    count: int,
+    sums: np.ndarray,
+) -> None:
+    """Add the values of the slots in use. Loads may pass a head's last channel, so the keys follow them in memory."""
+    size, last = values.shape[2], (stop - 1) // BLOCK_SIZE
+    while start < stop:
+        block, slot = divmod(start, BLOCK_SIZE)
+        steps = min(BLOCK_SIZE - slot, stop - start)
+        for step in range(steps if len(mask) else 0):
+            if not mask[start + step]:
+                steps = step
+                break
+        offset, later = (table[block] * BLOCK_SIZE + slot) * size, table[min(block + 2, last)] * BLOCK_SIZE * size
+        for channel in range(0, size if steps else 0, CHANNELS if count == 1 else TILE_BLOCKS * BLOCK_SIZE):
+            sources, ahead = _channels(values, offset + channel), _channels(values, later + channel)
+            factors, totals = (at(scores, start), scores.shape[1]), (at(sums, channel), sums.shape[1])
+            if count == 1:
+                _for_one(sources, ahead, size, steps, factors, totals)
+            else:
+                _for_tile(sources, ahead, size, steps, factors, totals)
+        start += max(1, steps)

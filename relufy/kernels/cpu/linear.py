@@ -1,0 +1,139 @@
+"""A projection of a few tokens: prepare their inputs, list the rows that any of them needs, and share those out."""
+
+import numpy as np
+
+from relufy.formats.weights import Norm
+from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
+from relufy.kernels.cpu.llvm import helper
+from relufy.kernels.cpu.parallel import address_of, cached, parallel_for
+from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, combined, normalise, rounded, size_of
+
+# In fp32, runs of this many rows go to the threads in turn, so that what a thread sums does not depend on the batch.
+RUN = 16
+
+
+@cached("the norms and thresholds")
+def linear(
+    worker: int,
+    matrix: MatrixArguments,
+    scratch: Scratch,
+    norm: Norm,
+    x: np.ndarray,
+    dense: np.ndarray,
+    wanted: np.ndarray,
+    y: np.ndarray,
+    mode: int,
+) -> None:
+    """Combine the product with `y`, where `worker` is the address of the kernel for the matrix's format.
+
+    Tokens that are `dense` take no threshold. An [out, in] matrix may skip outputs that are zero throughout `wanted`.
+    Either may be empty.
+    """
+    threads, before, during = len(scratch.sums), (matrix, scratch, norm, x, dense), (matrix, scratch, y, mode)
+    parallel_for(address_of(_prepare, before), before, len(x), threads)
+    if matrix.in_out:
+        _list_rows(scratch.inputs[: len(x)], len(matrix.rows), not matrix.integers, scratch)
+    else:
+        _list_rows(wanted.view(np.int32), len(matrix.rows), False, scratch)
+    parallel_for(worker, during, threads, threads)
+    if matrix.in_out:
+        parallel_for(address_of(_reduce, during), during, len(x), threads)
+
+
+@helper()
+def _prepare(
+    token: int, matrix: MatrixArguments, scratch: Scratch, norm: Norm, x: np.ndarray, dense: np.ndarray
+) -> None:
+    """Put a token's inputs in the form and order that the kernel takes. Integers are scaled for each token alone."""
+    count, values, inputs, unit = x.shape[1], scratch.floats[token], scratch.inputs[token], ONE
+    normalise(norm, x[token], values)
+    if matrix.in_out:
+        threshold = ZERO if len(dense) and dense[token] else matrix.threshold
+        for row in range(count):
+            values[row] = ZERO if abs(values[row]) < threshold else values[row]
+    if matrix.in_out and matrix.integers:
+        for row in range(count):
+            values[row] = values[row] * matrix.largest_scales[row] if values[row] != 0 else ZERO
+        largest, length = size_of(values[:count])
+        # No sum can pass the inputs' length times that of a column of codes, so this keeps them within 32 bits.
+        unit = max(length * np.float32(np.sqrt(count) * 128 / (2**31 - 128 * count)), largest / LARGEST_SHORT)
+        inverse = ONE / unit
+        for row in range(count):
+            inputs[row] = rounded(values[row] * inverse)
+        unit *= np.float32(32768 / LARGEST_SHORT)
+    elif matrix.in_out:
+        for row in range(count):
+            inputs[row] = np.float32(values[row]).view(np.int32)
+    else:
+        for column in range(len(matrix.column_scales)):
+            values[column] *= matrix.column_scales[column]
+        values[count] = 0
+        if matrix.integers:
+            unit, shorts = size_of(values[:count])[0] / LARGEST_SHORT, inputs.view(np.int16)
+            inverse = ONE / unit
+            for place in range(len(matrix.order)):
+                shorts[place] = rounded(values[matrix.order[place]] * inverse)
+        else:
+            for place in range(len(matrix.order)):
+                inputs[place] = np.float32(values[matrix.order[place]]).view(np.int32)
+    scratch.units[token] = unit
+
+
+@helper()
+def _list_rows(needs: np.ndarray, rows: int, in_runs: bool, scratch: Scratch) -> None:
+    """List the rows for which any token `needs` a value other than zero, or all if there are no such tokens."""
+    threads, live, count = len(scratch.sums), scratch.live, 0
+    needed = scratch.sums[0]
+    if not len(needs) or (scratch.dense and not in_runs):
+        for row in range(rows):
+            live[row] = row
+        count = rows
+    else:
+        for row in range(rows):
+            needed[row] = scratch.dense
+        for token in range(len(needs)):
+            for row in range(rows):
+                needed[row] |= needs[token, row] & 0x7FFFFFFF
+        run = RUN if in_runs else rows
+        for thread in range(threads):
+            scratch.bounds[thread] = count
+            for first in range(thread * run, rows, threads * run):
+                for row in range(np.uint64(first), np.uint64(min(first + run, rows))):
+                    live[np.uint64(count)] = row  # A branch on the value would be mispredicted half of the time.
+                    count += needed[row] != 0
+    scratch.bounds[threads] = count
+    for thread in range(0 if in_runs else threads):
+        scratch.bounds[thread] = count * thread // threads
+    # The kernel that takes rows in pairs reads one entry past an odd list.
+    live[count] = live[max(count - 1, 0)]
+
+
+@helper()
+def _reduce(token: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
+    """Add up the threads' sums of a split-K product, and put them in the order of the columns."""
+    width, totals = matrix.strip, scratch.floats[token]
+    for strip in range(len(matrix.strips)):
+        start = (strip * len(y) + token) * width
+        first, total = scratch.sums[0, start : start + width], totals[strip * width :]
+        for thread in range(1, len(scratch.sums)):
+            other = scratch.sums[thread, start:]
+            if matrix.integers:
+                for place in range(width):
+                    first[place] += other[place]
+            else:
+                for place in range(width):
+                    first.view(np.float32)[place] += other.view(np.float32)[place]
+        unit = scratch.units[token]
+        for place in range(width):
+            total[place] = (
+                np.float32(first[place]) * unit if matrix.integers else np.int32(first[place]).view(np.float32)
+            )
+    outputs, values = y[token], scratch.inputs[token].view(np.float32)
+    for column in range(len(outputs)):
+        values[column] = totals[matrix.order[column]]
+    for column in range(len(matrix.column_scales)):
+        values[column] *= matrix.column_scales[column]
+    for column in range(len(matrix.bias)):
+        values[column] += matrix.bias[column]
+    for column in range(len(outputs)):
+        outputs[column] = combined(outputs[column], values[column], mode)

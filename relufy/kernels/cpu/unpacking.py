@@ -1,0 +1,127 @@
+"""Loading a matrix's weights into registers, a strip of columns at a time, in each format.
+
+A strip is eight registers of floats wide. Its weights come in whatever order takes the fewest instructions, and the
+kernels put their inputs or outputs in the same order.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from relufy.formats.packing import FLOATS, GROUP, PACKED_NAME
+from relufy.kernels.cpu.isa import Generic
+from relufy.kernels.cpu.llvm import BYTE, FLOAT, INT, SHORT, cast, fetch, fetch_floats, past, shuffle, to_floats
+
+VECTORS = 8  # in a strip
+
+
+@dataclass(frozen=True)
+class Unpacker:
+    """A packed strip has one group in each 128 bits of a register, so one register of scales serves all of it."""
+
+    isa: Generic
+    format: str  # as a manifest names it
+    integers: bool  # Whether packed weights are multiplied as int16. Otherwise all are widened to fp32.
+
+    @property
+    def name(self) -> str:
+        return f"{self.isa.name}_{self.format}{'_integers' * self.integers}".replace("-", "_")
+
+    @property
+    def packed(self) -> bool:
+        return self.format not in FLOATS
+
+    @property
+    def grouped(self) -> bool:
+        return "group" in self.format
+
+    @property
+    def bits(self) -> int:
+        packed = PACKED_NAME.fullmatch(self.format)
+        return int(packed["bits"]) if packed else 8 * FLOATS[self.format].itemsize
+
+    @property
+    def strip(self) -> int:
+        """The columns in a strip."""
+        return VECTORS * self.isa.lanes
+
+    def order(self, in_out: bool) -> np.ndarray:
+        """Return the column, within its strip, of each weight that a kernel of that layout loads."""
+        lanes = self.isa.lanes
+        if not self.packed:
+            by_parity = np.arange(self.strip).reshape(-1, lanes, 2).transpose(0, 2, 1)
+            return by_parity.flatten() if self.format == "bf16" else np.arange(self.strip)
+        vector, group, element = np.ogrid[:4, : self.strip // GROUP, :8]
+        if self.bits == 8:
+            columns = GROUP * group + 16 * (vector // 2) + vector % 2 + 2 * element
+        else:
+            columns = GROUP * group + 16 * (element % 2) + 4 * vector + element // 2
+        if not self.integers:
+            return columns.reshape(4, -1, 4, 2).transpose(0, 3, 1, 2).flatten()
+        return columns.reshape(4, -1, 2, 4).transpose(2, 0, 1, 3).flatten() if in_out else columns.flatten()
+
+    def table(self, builder: Any, codebook: Any) -> Any:
+        return self.isa.table(builder, fetch(builder, codebook, BYTE, 16))
+
+    def shorts(self, builder: Any, place: Any, table: Any) -> list[Any]:
+        """Return a packed strip's unscaled values, as four vectors of int16."""
+        return self._values(builder, self._codes(builder, place), table)
+
+    def paired_shorts(self, builder: Any, first: Any, second: Any, table: Any) -> list[Any]:
+        """Return the unscaled values of two rows' strips, as eight vectors of int16 that alternate between the rows."""
+        count, rows = 2 * self.isa.lanes, (self._codes(builder, first), self._codes(builder, second))
+        values = []
+        for half in (0, 4):
+            order = [
+                row + start + half + each for start in range(0, count, 8) for each in range(4) for row in (0, count)
+            ]
+            values += self._values(builder, [shuffle(builder, a, order, b) for a, b in zip(*rows, strict=True)], table)
+        return values
+
+    def floats(self, builder: Any, place: Any, table: Any, scales: Any) -> list[Any]:
+        """Return a strip's weights, as eight vectors of fp32. `scales` is from `spread`, if they are packed."""
+        lanes, words = self.isa.lanes, ir.VectorType(INT, self.isa.lanes)
+        if self.packed:
+            pairs = [cast(builder, each, INT) for each in self.shorts(builder, place, table)]
+            values = [builder.ashr(builder.shl(each, words(up)), words(16)) for each in pairs for up in (16, 0)]
+            return [builder.fmul(to_floats(builder, each), scales) for each in values]
+        if self.format == "bf16":
+            pairs = [fetch(builder, past(builder, place, 4 * lanes * each), INT, lanes) for each in range(4)]
+            halves = [
+                half for each in pairs for half in (builder.shl(each, words(16)), builder.and_(each, words(-65536)))
+            ]
+            return [cast(builder, each, FLOAT) for each in halves]
+        starts = (past(builder, place, each * lanes * self.bits // 8) for each in range(VECTORS))
+        return [fetch_floats(builder, start, self.format, lanes) for start in starts]
+
+    def scales(self, builder: Any, row: Any, group: Any, count: int) -> Any:
+        """Return the scales of `count` groups of a packed row, from `group` on, in fp32."""
+        if self.grouped:
+            return fetch_floats(builder, past(builder, row, group, 2), "fp16", count)
+        return shuffle(builder, fetch_floats(builder, row, "fp16", 1), count * [0])
+
+    def spread(self, builder: Any, scales: Any) -> Any:
+        """Return a strip's scales with each in all the lanes that its group has."""
+        return shuffle(builder, scales, [lane // 4 for lane in range(self.isa.lanes)])
+
+    def _codes(self, builder: Any, place: Any) -> list[Any]:
+        """Return vectors of int16 whose elements hold four codes each, or two of 8 bits."""
+        count, size = 2 * self.isa.lanes, self.strip * self.bits // 8
+        if self.bits == 4:
+            return [fetch(builder, place, SHORT, count)]
+        if self.bits == 8:
+            both = fetch(builder, place, SHORT, 2 * count)
+            return [
+                shuffle(builder, both, [each // 8 * 16 + half + each % 8 for each in range(count)]) for half in (0, 8)
+            ]
+        starts = [4 * self.bits * each for each in range(count)]
+        order = [min(start // 8 + byte, size - 1) for start in starts for byte in (0, 1)]
+        codes = cast(builder, shuffle(builder, fetch(builder, place, BYTE, size), order), SHORT)
+        return [builder.lshr(codes, codes.type([start % 8 for start in starts]))]
+
+    def _values(self, builder: Any, codes: list[Any], table: Any) -> list[Any]:
+        if self.bits < 8:
+            return self.isa.look_up(builder, table, codes[0], self.bits)
+        return [builder.ashr(builder.shl(each, each.type(up)), each.type(8)) for each in codes for up in (8, 0)]

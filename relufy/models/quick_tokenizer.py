@@ -1,0 +1,84 @@
+"""Encoding and decoding without importing transformers, which takes longer than loading a small export."""
+
+import hashlib
+import os
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from relufy.models.location import cache_folder, is_export
+from relufy.models.tokenizer import load_tokenizer
+
+_LARGEST_FILE = 1 << 27  # No tokenizer has a larger one.
+_TEXT_METHODS = {"__call__", "encode", "_encode_plus", "decode", "_decode"}
+
+
+class QuickTokenizer:
+    """transformers builds its own pipeline from an export's files, and that is kept in the user's cache.
+
+    Everything but plain encoding and decoding goes to transformers' tokenizer, which is loaded when it is first needed.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name, file = name, _cache_file(Path(name)) if is_export(name) else None
+        self._pipeline = file and _read(file)
+        if not self._pipeline:
+            whole = self._whole
+            if file and _is_its_pipeline(whole):
+                _write(file, whole.backend_tokenizer)
+
+    def encode(self, text: str, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
+        if self._pipeline:
+            return self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
+        return self._whole.encode(text, add_special_tokens=add_special_tokens, verbose=verbose)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool = False, **_: object) -> str:
+        if self._pipeline:
+            return self._pipeline.decode(ids, skip_special_tokens=skip_special_tokens)
+        return self._whole.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._whole, name)
+
+    @cached_property
+    def _whole(self) -> Any:
+        return load_tokenizer(self._name)
+
+
+def _cache_file(folder: Path) -> Path:
+    """Its name stands for all that transformers might read, and for the manifest that the tokenizer must match."""
+    digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
+    for file in sorted(folder.iterdir()):
+        if file.suffix != ".safetensors" and file.is_file() and file.stat().st_size < _LARGEST_FILE:
+            digest.update(os.fsencode(file.name) + hashlib.sha256(file.read_bytes()).digest())
+    return cache_folder() / "tokenizers" / f"{digest.hexdigest()[:32]}.json"
+
+
+def _is_its_pipeline(tokenizer: Any) -> bool:
+    """Return whether the tokenizer adds nothing of its own to the pipeline of the tokenizers library."""
+    from transformers import PreTrainedTokenizerFast as Base
+
+    same = isinstance(tokenizer, Base) and all(
+        getattr(type(tokenizer), each) is getattr(Base, each) for each in _TEXT_METHODS
+    )
+    return same and not tokenizer.split_special_tokens
+
+
+def _read(file: Path) -> Tokenizer | None:
+    try:
+        pipeline = Tokenizer.from_file(str(file))
+    except Exception:  # The library raises bare Exception for a file that is missing or cut off.
+        return None
+    pipeline.no_truncation()
+    pipeline.no_padding()
+    return pipeline
+
+
+def _write(file: Path, pipeline: Tokenizer) -> None:
+    with suppress(OSError):  # Without a cache, every start is a slow one.
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(pipeline.to_str(), "utf-8")

@@ -1,0 +1,139 @@
+"""Random arrivals, lengths and aborts, in a cache that is too small for them all."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import relufy
+import tiny
+from relufy.engine import block_pool, lazy_prefill
+from relufy.engine.sampling_params import SamplingParams
+
+TEXTS = [tiny.token_ids(90, seed) for seed in range(3)]
+
+
+@st.composite
+def requests(draw):
+    """Prompts begin alike, for any length, and then part."""
+    shared, length = draw(st.integers(0, 70)), draw(st.integers(1, 80))
+    return {
+        "prompt": tuple((draw(st.sampled_from(TEXTS[:2]))[:shared] + TEXTS[2])[:length]),
+        "new": draw(st.integers(0, 40)),
+        "kind": draw(st.sampled_from(["greedy", "sampled", "scored"])),
+        "arrives": draw(st.integers(0, 12)),
+        "aborted": draw(st.none() | st.integers(0, 20)),
+    }
+
+
+def add(engine, prompt, new, kind, **_):
+    if kind == "scored":
+        return engine.add_scoring(prompt, new % len(prompt), prompt=new % 2)
+    return engine.add_request(prompt, SamplingParams(new, temperature=float(kind == "sampled"), seed=new))
+
+
+@pytest.fixture(scope="module")
+def engines(checkpoint, predicted, cli, text_file, tmp_path_factory):
+    @cache
+    def make(kind):
+        path = checkpoint("llama", 1, activation="threshold")
+        if kind == "int4":
+            options = ["--weights", "int4", "--data", text_file, "--tokens", 1000]
+            path = cli("export", path, "--out", tmp_path_factory.mktemp("int4"), *options)["out"]
+        elif kind == "predictors":
+            path = predicted("llama", 1, "--heads", "--look-ahead")
+        elif kind in ("gemma3", "phi3"):
+            path = checkpoint(kind)
+        return path
+
+    return lambda kind, **options: relufy.Engine.load(make(kind), lazy="1:0.3" * (kind == "lazy"), **options)
+
+
+@pytest.mark.parametrize("kind", ["thresholds", "int4", "predictors", "gemma3", "phi3", "lazy"])
+def test_each_sequence_gives_what_it_gives_alone_and_every_block_is_freed(engines, monkeypatch, kind):
+    """Gemma 3 has layers with a sliding window and without, and all of Phi-3's have one."""
+    monkeypatch.setattr(block_pool, "FIRST_BLOCKS", 1)
+    monkeypatch.setattr(lazy_prefill, "FEWEST", 30)
+    monkeypatch.setattr(lazy_prefill, "LATEST", 2)
+    lone = engines(kind)
+
+    @settings(max_examples=25)
+    @given(st.lists(requests(), min_size=2, max_size=7), st.integers(1, 5), st.integers(96, 250), st.integers(1, 96))
+    def check(plan, sequences, room, budget):
+        model = replace(lone.model, cache_tokens=room)
+        engine, found = relufy.Engine(lone.name, model, replace(lone.options, max_sequences=sequences)), {}
+        engine.scheduler.step_tokens = budget
+        for step in range(10_000):
+            found |= {index: add(engine, **each) for index, each in enumerate(plan) if each["arrives"] == step}
+            for index, sequence in found.items():
+                if plan[index]["aborted"] == step - plan[index]["arrives"]:
+                    engine.abort(sequence)
+            if not (stepped := engine.step()) and len(found) == len(plan):
+                break
+            assert len(stepped) <= sequences and all(pool.size * 16 < room + 16 for pool in engine.cache.pools.values())
+        assert engine.cache.blocks_in_use == 0
+        for index, sequence in found.items():
+            lone.reset_prefix_cache()
+            lone.wait([alone := add(lone, **plan[index])])
+            if sequence.finish_reason == "abort":
+                assert plan[index]["aborted"] is not None and sequence.ids == alone.ids[: len(sequence.ids)]
+            else:
+                assert (sequence.ids, sequence.finish_reason) == (alone.ids, alone.finish_reason)
+                assert plan[index]["kind"] != "scored" or torch.equal(sequence.logits, alone.logits)
+
+    check()
+
+
+def computed_by(engine):
+    """A list that gets each step's chunks, as ranges of positions."""
+    steps, run = [], engine.runner.run
+    engine.runner.run = lambda chunks, cache: steps.append([each.positions for each in chunks]) or run(chunks, cache)
+    return steps
+
+
+def test_a_long_prompt_goes_in_chunks_and_stalls_no_one(engines):
+    engine = engines("thresholds")
+    engine.scheduler.step_tokens, steps = 21, computed_by(engine)
+    engine.add_request([5], SamplingParams(9, ignore_eos=True))
+    engine.step()
+    engine.add_request(TEXTS[0][:50], SamplingParams(1))
+    engine.step()
+    engine.wait([engine.add_request([6, 7, 8], SamplingParams(1))])
+    assert steps[1:] == [[range(1, 2), range(20)], [range(2, 3), range(3), range(20, 37)]]
+
+
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(engines):
+    engine = engines("thresholds")
+    steps = computed_by(engine)
+    engine.generate_batch([[*TEXTS[0][:70], token] for token in (5, 6, 7)], 1)
+    assert steps == [[range(71)], 2 * [range(64, 71)]]
+
+
+def test_the_youngest_gives_way_when_the_cache_is_full(engines):
+    engine = engines("thresholds", cache_tokens=96)
+    first, second = (engine.add_request(text[:40], SamplingParams(30, ignore_eos=True)) for text in TEXTS[:2])
+    engine.run_until(lambda: len(first.ids) == 50)
+    assert engine.scheduler.running == [first] and list(engine.scheduler.waiting) == [second] and len(second.ids) == 49
+
+
+def test_a_sliding_window_frees_what_it_has_passed(engines):
+    engine, used = engines("gemma3"), []
+    for _ in engine.stream([5], 95, ignore_eos=True):
+        used.append({window: pool.used for window, pool in engine.cache.pools.items()})
+    assert max(each[8] for each in used) == 2 and max(each[0] for each in used) == 6
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
+@pytest.mark.parametrize("kind", ["thresholds", "predictors", "gemma3"])
+def test_the_other_backends_give_the_same_in_a_batch(engines, kind, backend):
+    """The first step is a large batch, the second a mixed one, and the others are padded decoding."""
+    cpu, engine = engines(kind, device="cpu"), engines(kind, backend=backend, dtype="float32")
+    prompts, params = [TEXTS[0][:3], TEXTS[1][:36], TEXTS[1][:32] + TEXTS[2][:34]], SamplingParams(3, ignore_eos=True)
+    sequences = [engine.add_request(prompt, params) for prompt in prompts]
+    scored = engine.add_scoring(TEXTS[2][:4])
+    engine.wait([*sequences, scored])
+    assert [each.output_ids for each in sequences] == [cpu.generate(each, 3, ignore_eos=True) for each in prompts]
+    tiny.assert_near(scored.logits, cpu.logits(TEXTS[2][:4]))

@@ -1,0 +1,55 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+import relufy
+import tiny
+from relufy.models.location import cache_folder
+from relufy.models.quick_tokenizer import QuickTokenizer
+
+
+@pytest.fixture(scope="module", params=["bytes", "pieces"])
+def export(request, cli, tmp_path_factory):
+    model = tiny.make_model(tmp_path_factory.mktemp("model"), tokenizer=False)
+    (tiny.make_tokenizer(bos=True) if request.param == "bytes" else tiny.make_piece_tokenizer()).save_pretrained(model)
+    return cli("export", model, "--out", tmp_path_factory.mktemp("export"))["out"]
+
+
+def test_it_gives_the_ids_and_the_text_of_transformers(export):
+    whole, (_, quick) = AutoTokenizer.from_pretrained(export), (QuickTokenizer(export) for _ in range(2))
+
+    @given(st.lists(st.sampled_from(["<s>", "</s>", " ", "cat", " .", "é", "🙂", "\n"])).map("".join), st.booleans())
+    def check(text, special):
+        ids = whole.encode(text, add_special_tokens=special)
+        assert quick.encode(text, add_special_tokens=special) == ids
+        assert quick.decode(ids, special) == whole.decode(ids, special, clean_up_tokenization_spaces=False)
+
+    check()
+    assert "_whole" not in vars(quick) and quick.eos_token_id == whole.eos_token_id
+
+
+def test_an_edit_or_a_damaged_cache_changes_nothing_that_transformers_would_do(export, tmp_path):
+    QuickTokenizer(folder := str(shutil.copytree(export, tmp_path / "copy")))
+    for file in (cache_folder() / "tokenizers").iterdir():
+        file.write_text(file.read_text("utf-8")[:99], "utf-8")
+    before = QuickTokenizer(folder).encode("a</s>")
+    config = tmp_path / "copy/tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": True}))
+    for _ in range(2):
+        assert QuickTokenizer(folder).encode("a</s>") == AutoTokenizer.from_pretrained(folder).encode("a</s>") != before
+    (tmp_path / "copy/tokenizer.json").write_text("{")
+    with pytest.raises(relufy.UserError, match="may be damaged"):
+        QuickTokenizer(folder)
+
+
+@pytest.mark.slow
+def test_a_later_run_of_an_export_does_without_transformers(cli, export):
+    program = "import sys; sys.modules['transformers'] = None; from relufy.cli.main import main; main()"
+    expected = cli(*(command := ["run", export, "--prompt", "a cat"]))["text"]
+    assert json.loads(subprocess.check_output([sys.executable, "-c", program, *command, "--json"]))["text"] == expected
