@@ -1,5 +1,7 @@
+import gc
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -241,3 +243,18 @@ def test_the_context_is_the_models_own_and_memory_follows_the_tokens(tmp_path):
     assert engine.max_context == 100_000 and engine.cache.pools[0].size == 16
     engine.generate(tiny.token_ids(600), 2)
     assert engine.cache.pools[0].size == 64
+
+
+def test_a_dropped_engine_frees_its_cache(checkpoint):
+    engine = relufy.Engine.load(checkpoint())
+    engine.generate([5], 2)
+    memory = weakref.ref(engine.cache.layer(0).keys.untyped_storage())
+    assert memory() is not None
+    del engine
+    gc.collect()
+    assert memory() is None
+
+
+def test_more_sequences_than_a_kernel_takes_at_once(checkpoint, engine):
+    prompts, wide = [[token] for token in range(130)], relufy.Engine.load(checkpoint("llama", 1), max_sequences=130)
+    assert wide.generate_batch(prompts, 3) == engine.generate_batch(prompts, 3)

@@ -11,7 +11,7 @@ from relufy.formats.weights import Matrix, Norm
 from relufy.kernels.cpu.unpacking import Unpacker
 
 TOKENS = 96  # The kernels take this many at a time. By then they are bound by arithmetic, so more would gain nothing.
-DEPTH = 64  # The input-sparse kernel unpacks at most this many rows at a time.
+DEPTH = 32  # The input-sparse kernel unpacks at most this many rows at a time.
 SET, ADD, MULTIPLY, MULTIPLY_BY_RELU = range(4)  # What a product does to its output.
 NO_VALUES = np.empty(0, np.float32)
 NO_NORM = Norm(NO_VALUES, NO_VALUES, 0.0, False, False)

@@ -40,7 +40,17 @@ _NO_ROWS, _NO_MASK, _NO_HEADS = np.empty((0, 0), np.float32), np.empty(0, np.boo
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.view(_STAND_INS.get(tensor.dtype, tensor.dtype)).numpy()
+    """Return a view, which stays on the tensor. Making them anew would take a sixth of a small model's step."""
+    if (array := tensor.__dict__.get("array")) is None:
+        # It is a view of `data`, since one of the tensor would keep that alive for ever.
+        array = tensor.__dict__["array"] = tensor.data.view(_STAND_INS.get(tensor.dtype, tensor.dtype)).numpy()
+    return array
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    tensor.__dict__["array"] = array
+    return tensor
 
 
 def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scratch) -> Callable[..., None]:
@@ -62,6 +72,7 @@ class CpuBackend:
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
         scratch = make_scratch(columns, max(len(matrix.weight) for matrix in matrices), self._threads, dense)
         self._kernels = {each: bind(each, isa.available()[0], dtype != torch.float32, scratch) for each in matrices}
+        self._outputs = {each: each.outputs for each in matrices}  # Asking a tensor for its size is slow too.
         self._norms: dict[int, tuple[Norm | None, Norm]] = {id(None): (None, NO_NORM)}
         self._hidden = torch.empty(TOKENS * config.intermediate_size).numpy()
         scores = torch.empty(self._threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
@@ -89,12 +100,11 @@ class CpuBackend:
         wanted: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        y = out if out is not None else (torch.empty if wanted is None else torch.zeros)(len(x), matrix.outputs)
-        inputs, outputs, mode = x.numpy(), y.numpy(), SET if out is None else ADD
-        dense = _NO_MASK if batch is None else batch.dense.numpy()
-        needs = _NO_ROWS if wanted is None else wanted.float().numpy()
-        for rows in _tiles(len(inputs)):
-            self._kernels[matrix](self._norm(norm), inputs[rows], dense[rows], needs[rows], outputs[rows], mode)
+        inputs, dense = as_array(x), _NO_MASK if batch is None else as_array(batch.dense)
+        y = out if out is not None else _as_tensor(np.zeros((len(inputs), self._outputs[matrix]), np.float32))
+        needs, mode = _NO_ROWS if wanted is None else as_array(wanted).astype(np.float32), SET if out is None else ADD
+        for tile in _tiles(inputs, dense, needs, as_array(y)):
+            self._kernels[matrix](self._norm(norm), *tile, mode)
         return y
 
     def attention(
@@ -106,38 +116,40 @@ class CpuBackend:
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        config, mask = self._config, _NO_MASK if batch.attention_mask is None else batch.attention_mask.numpy()
-        tables, chosen = batch.block_tables[config.window(layer)].numpy(), _NO_HEADS if heads is None else heads.numpy()
-        by_head = qkv.numpy().reshape(qkv.shape[0], -1, config.head_size)
-        mixed = np.empty((len(by_head), config.heads, config.head_size), np.float32)
+        config, mask = self._config, _NO_MASK if batch.attention_mask is None else as_array(batch.attention_mask)
+        tables, chosen = (
+            as_array(batch.block_tables[config.window(layer)]),
+            _NO_HEADS if heads is None else as_array(heads),
+        )
+        positions = as_array(batch.positions)
+        mixed = np.empty((len(positions), config.heads * config.head_size), np.float32)
         attention(
             self._attentions[layer],
-            Tokens(batch.positions.numpy(), batch.sequences.numpy(), tables, mask, chosen),
-            Rotary(rotary.cos.numpy(), rotary.sin.numpy()),
+            Tokens(positions, as_array(batch.sequences), tables, mask, chosen),
+            Rotary(as_array(rotary.cos), as_array(rotary.sin)),
             LayerCache(as_array(cache.keys), as_array(cache.values)),
-            by_head,
-            mixed,
+            as_array(qkv).reshape(len(mixed), -1, config.head_size),
+            mixed.reshape(len(mixed), -1, config.head_size),
         )
-        return torch.from_numpy(mixed.reshape(len(mixed), -1))
+        return _as_tensor(mixed)
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
         """The gate comes first. It tells which neurons fire, and only their rows of `up` and `down` are read."""
         weights, kernels = self._weights.layers[layer], self._kernels
-        norm, size, inputs, outputs = self._norm(weights.mlp_norm), weights.gate.outputs, x.numpy(), out.numpy()
+        norm, size = self._norm(weights.mlp_norm), self._outputs[weights.gate]
         mode = MULTIPLY_BY_RELU if self._weights.manifest.activation == DRELU else MULTIPLY
-        for rows in _tiles(len(inputs)):
-            tile, dense = inputs[rows], batch.dense.numpy()[rows]
+        allowed = _NO_ROWS if neurons is None else as_array(neurons).astype(np.float32)
+        for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
-            wanted = _NO_ROWS if neurons is None else neurons[rows].float().numpy()
             kernels[weights.gate](norm, tile, dense, wanted, hidden, SET)
             activate(self._activation, np.float32(weights.threshold), hidden, self._threads)
             if neurons is not None:
                 hidden[wanted == 0] = 0
             if weights.up is not None:
                 kernels[weights.up](norm, tile, dense, hidden, hidden, mode)
-            kernels[weights.down](NO_NORM, hidden, dense, _NO_ROWS, outputs[rows], ADD)
+            kernels[weights.down](NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
 
     def _norm(self, norm: Norm | None) -> Norm:
         if norm is not None and id(norm) not in self._norms:  # The entry holds on to the norm, so its id stays its own.
@@ -145,5 +157,8 @@ class CpuBackend:
         return self._norms[id(norm)][1]
 
 
-def _tiles(tokens: int) -> list[slice]:
-    return [slice(first, first + TOKENS) for first in range(0, tokens, TOKENS)]
+def _tiles(*arrays: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+    """Cut arrays that have a row for each token into as many tokens as the kernels take."""
+    if len(arrays[0]) <= TOKENS:
+        return [arrays]
+    return [tuple(each[first : first + TOKENS] for each in arrays) for first in range(0, len(arrays[0]), TOKENS)]

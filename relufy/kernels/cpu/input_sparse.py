@@ -8,7 +8,6 @@ sums are exact. In fp32 a thread adds its rows in order, and a zero adds nothing
 same to the bit, whatever rows its neighbours need.
 """
 
-import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -40,8 +39,6 @@ from relufy.kernels.cpu.parallel import locator
 from relufy.kernels.cpu.unpacking import VECTORS, Unpacker
 from relufy.kernels.cpu.vectors import LARGEST_SHORT, ROUNDER
 
-SHALLOW = int(os.environ.get("SH", 8))  # The rows in a panel that is read straight from memory.
-MID = int(os.environ.get("MID", 32))
 FROM_MEMORY, UNPACK, FROM_PANEL = range(3)
 # Where a thread's own memory holds a panel's unpacked strip, its inputs by step and token, and its scales by step.
 _FACTORS, _SCALES = DEPTH * 128, DEPTH * (128 + TOKENS)
@@ -59,16 +56,13 @@ def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
             return unpacker.paired_shorts(builder, places[0], places[1], table)
         return unpacker.floats(builder, places[0], table, scales)
 
-    def add_products(builder: Any, sums: list[Any], values: list[Any], factor: Any, scales: Any) -> None:
+    def add_product(builder: Any, place: Any, value: Any, factor: Any) -> None:
         if unpacker.integers:
-            factor = isa.multiply_high(builder, cast(builder, factor, SHORT), cast(builder, scales, SHORT))
-        for place, value in zip(sums, values, strict=True):
-            if unpacker.integers:
-                builder.store(
-                    isa.add_pair_products(builder, builder.load(place), cast(builder, value, SHORT), factor), place
-                )
-            else:
-                builder.store(multiply_add(builder, value, factor, builder.load(place)), place)
+            builder.store(
+                isa.add_pair_products(builder, builder.load(place), cast(builder, value, SHORT), factor), place
+            )
+        else:
+            builder.store(multiply_add(builder, value, factor, builder.load(place)), place)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         codes, row_bytes, rows, steps, codebook, panel, scales, stride = cgutils.unpack_tuple(builder, args[0])
@@ -82,15 +76,22 @@ def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
                 builder, builder.gep(scales, [builder.mul(loop.index, stride)]), element, unpacker.strip // GROUP
             )
             own, kept = unpacker.spread(builder, own), past(builder, panel, loop.index, unpacker.strip)
-            if mode == FROM_PANEL:
-                values = [fetch(builder, past(builder, kept, each * lanes), element, lanes) for each in range(VECTORS)]
-            else:
+            inputs = (past(builder, past(builder, args[1], loop.index), token * DEPTH) for token in range(tokens))
+            factors = [repeat(builder, fetch(builder, each, element), lanes) for each in inputs]
+            if unpacker.integers:
+                factors = [
+                    isa.multiply_high(builder, cast(builder, each, SHORT), cast(builder, own, SHORT))
+                    for each in factors
+                ]
+            if mode != FROM_PANEL:
                 values = weights(builder, codes, row_bytes, past(builder, rows, loop.index, together), table, own)
-            for index, value in enumerate(values if mode == UNPACK else ()):
-                put(builder, past(builder, kept, index * lanes), value)
-            for token in range(tokens):
-                factor = fetch(builder, past(builder, past(builder, args[1], loop.index), token * DEPTH), element)
-                add_products(builder, sums[token * VECTORS :][:VECTORS], values, repeat(builder, factor, lanes), own)
+            for index in range(VECTORS):  # One vector at a time, or the sums would not fit the registers.
+                place = past(builder, kept, index * lanes)
+                value = fetch(builder, place, element, lanes) if mode == FROM_PANEL else values[index]
+                if mode == UNPACK:
+                    put(builder, place, value)
+                for token, factor in enumerate(factors):
+                    add_product(builder, sums[token * VECTORS + index], value, factor)
         for place, total in zip(places, sums, strict=True):
             put(builder, place, builder.load(total))
 
@@ -124,11 +125,13 @@ def prefetch_rows(matrix: np.ndarray, rows: np.ndarray, cursor: Any, lines: int)
     """
     index, offset = cursor
     while lines > 0 and index < len(rows):
-        start, stop = rows[index] * matrix.shape[1], min(offset + lines * LINE_BYTES, matrix.shape[1] + LINE_BYTES - 1)
-        while offset < stop:
-            prefetch(at(matrix, start + min(offset, matrix.shape[1] - 1)))
-            offset, lines = offset + LINE_BYTES, lines - 1
-        if offset >= matrix.shape[1] + LINE_BYTES - 1:
+        start = rows[index] * matrix.shape[1]
+        before = (np.intp(matrix.ctypes.data) + start) % LINE_BYTES
+        count = min(lines, (before + matrix.shape[1] - offset + LINE_BYTES - 1) // LINE_BYTES)
+        for line in range(count):
+            prefetch(at(matrix, start - before + offset + line * LINE_BYTES))
+        offset, lines = offset + count * LINE_BYTES, lines - count
+        if offset >= before + matrix.shape[1]:
             index, offset = index + 1, 0
     return index, offset
 
@@ -150,7 +153,8 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
         own, sums = scratch.own[thread], scratch.sums[thread]
         for index in range(strips * tokens * width):
             sums[index] = 0
-        depth = SHALLOW if tokens <= direct else MID if tokens <= 8 else 32 * together
+        # A deep panel loads and stores the sums less often, and a shallow one is still in L1 when it is read.
+        depth = DEPTH // 4 if tokens <= 2 else DEPTH // 2 if tokens <= 6 else DEPTH
         groups = (matrix.strips[-1] + width) // GROUP
         stride, calls = (
             groups + -groups % lanes,

@@ -3,7 +3,6 @@
 Every output is summed in the same order in every tile, so a token's result does not depend on its neighbours.
 """
 
-import os
 from collections.abc import Callable
 from functools import cache
 from itertools import product
@@ -35,10 +34,8 @@ from relufy.kernels.cpu.parallel import locator
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import combined
 
-ROWS = int(os.environ.get("RW", 8))  # A thread reads this many side by side, one from each part of its list.
-AHEAD_BYTES = int(
-    os.environ.get("AH", 1024)
-)  # Shorter rows are prefetched several steps ahead, or they would come too late.
+ROWS = 8  # A thread reads this many side by side, one from each part of its list.
+AHEAD_BYTES = 1024  # Shorter rows are prefetched several steps ahead, or they would come too late.
 MOST_TOKENS = 6  # in a tile
 
 
