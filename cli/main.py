@@ -1,5 +1,6 @@
 """The `relufy` command."""
 
+import gc
 import sys
 from typing import Annotated
 
@@ -38,5 +39,6 @@ def _version(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # Importing torch and Numba makes so many objects that collecting would slow the start.
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # models write what some locales cannot show
     app(prog_name="relufy")

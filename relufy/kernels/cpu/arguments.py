@@ -1,5 +1,6 @@
 """A matrix and the scratch memory, as the product kernels take them."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -50,11 +51,7 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
     rows, padded = matrix.weight.contiguous().view(torch.uint8), count_groups(columns) * GROUP if packing else columns
     if padded < strip:  # Only a matrix this narrow is copied.
         rows, padded = functional.pad(rows, (0, (strip - padded) * unpacker.bits // 8)), strip
-    strips = np.minimum(np.arange(0, padded, strip), padded - strip)
-    by_place = (strips[:, None] + unpacker.order(matrix.in_out)).flatten()
-    places = np.unique(by_place, return_index=True)[1][:columns]
-    order = np.full(len(by_place), columns)  # Padding and repeated columns take a zero that follows the inputs.
-    order[places] = np.arange(columns)
+    strips, order = _strips(unpacker, columns, padded, matrix.in_out)
     codebook = np.zeros(1, np.int8) if matrix.codebook is None else matrix.codebook.numpy()
     scaled = packing and matrix.in_out and unpacker.integers
     return MatrixArguments(
@@ -62,7 +59,7 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
         header=packing.header_bytes if packing else 0,
         strip=strip,
         strips=strips,
-        order=(places if matrix.in_out else order).astype(np.uint32),
+        order=order,
         codebook=np.resize(codebook, 16),
         largest_scales=packing.largest_scales(matrix.weight).clamp_(min=1e-30).numpy()
         if packing and scaled
@@ -73,6 +70,17 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
         in_out=matrix.in_out,
         integers=unpacker.integers,
     )
+
+
+@cache
+def _strips(unpacker: Unpacker, columns: int, padded: int, in_out: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return `strips` and `order`. Matrices of one shape share them, which also keeps them in the CPU's caches."""
+    strips = np.minimum(np.arange(0, padded, unpacker.strip), padded - unpacker.strip)
+    by_place = (strips[:, None] + unpacker.order(in_out)).flatten()
+    places = np.unique(by_place, return_index=True)[1][:columns]
+    order = np.full(len(by_place), columns)  # Padding and repeated columns take a zero that follows the inputs.
+    order[places] = np.arange(columns)
+    return strips, (places if in_out else order).astype(np.uint32)
 
 
 def make_scratch(columns: int, rows: int, threads: int, dense: bool) -> Scratch:

@@ -11,6 +11,8 @@ from typing import Any
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from relufy.jit import announce_compiles, keyed_by_sources
@@ -20,13 +22,24 @@ _WORD = ir.IntType(64)
 _WORKER = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
 
 
+class _QuickCache(FunctionCache):
+    """Numba's own cache first imports its whole compiler and SciPy, which compiled code does not need."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
+
 def cached(label: str) -> Callable[[Any], Any]:
     """Compile a function once for each machine. The `label` tells the user what is being compiled."""
 
     def decorate(function: Any) -> Any:
         announce_compiles()
         function.label = label
-        return kernel(cache=True)(keyed_by_sources(function))
+        dispatcher = kernel()(keyed_by_sources(function))
+        dispatcher._cache = _QuickCache(function)
+        return dispatcher
 
     return decorate
 
