@@ -18,13 +18,18 @@ from relufy.engine.block_pool import BlockPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+QUICK_FAMILIES = "llama", "gpt2", "gemma3"
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Triton's interpreter takes seconds for a model's token, so those tests are all slow."""
+    """Tests in Triton's interpreter are slow, and so is repeating a test for every family."""
     for item in items:
-        if item.get_closest_marker("triton"):
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if (
+            item.get_closest_marker("triton")
+            or given.get("variant", given.get("family", "llama")) not in QUICK_FAMILIES
+        ):
             item.add_marker(pytest.mark.slow)
 
 

@@ -186,6 +186,7 @@ def test_sorting_the_neurons_costs_nothing(cli, checkpoint, predicted, text_file
         assert (layer.firing.diff() <= 0).all() and layer.firing[0] > layer.firing[-1]
 
 
+@pytest.mark.slow
 def test_the_commands_use_them_unless_told_not_to(cli, checkpoint, predicted, text_file, tmp_path):
     cli("export", predicted(), "--out", tmp_path / "with")
     cli("export", checkpoint("llama", 1), "--out", tmp_path / "without")

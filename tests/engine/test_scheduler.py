@@ -52,7 +52,14 @@ def engines(checkpoint, predicted, cli, text_file, tmp_path_factory):
     return lambda kind, **options: relufy.Engine.load(make(kind), lazy="1:0.3" * (kind == "lazy"), **options)
 
 
-@pytest.mark.parametrize("kind", ["thresholds", "int4", "predictors", "gemma3", "phi3", "lazy"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "int4",
+        "gemma3",
+        *(pytest.param(each, marks=pytest.mark.slow) for each in ("thresholds", "predictors", "phi3", "lazy")),
+    ],
+)
 def test_each_sequence_gives_what_it_gives_alone_and_every_block_is_freed(engines, monkeypatch, kind):
     """Gemma 3 has layers with a sliding window and without, and all of Phi-3's have one."""
     monkeypatch.setattr(block_pool, "FIRST_BLOCKS", 1)

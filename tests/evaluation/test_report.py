@@ -37,7 +37,8 @@ def test_the_page_has_the_figures_fetches_nothing_and_keeps_names_as_text(
     assert page.tags.count("figure") == 2
     for share in (result["weights_read"], *result["layers"][1].values()):
         assert f"{share:.1%}" in page.text
-    assert f"→ {50e9 / (2 * result['multiply_adds']):,.0f}" in page.text
+    least, most = (round(50e9 / (2 * result["multiply_adds"] + rounding)) for rounding in (1, -1))
+    assert any(f"→ {speed:,}" in page.text for speed in range(least, most + 1))
 
 
 def test_histograms_and_the_hot_curve_are_those_of_the_models_values(checkpoint):

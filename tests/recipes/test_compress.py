@@ -82,6 +82,7 @@ def test_the_export_is_the_model_that_was_trained(cli, checkpoint, tmp_path, var
     assert torch.tensor(found["perplexity"]).log() == pytest.approx(trained["loss"], abs=0.02) and found["kl"] < 0.2
 
 
+@pytest.mark.slow
 def test_training_comes_closer_to_the_original_than_its_start(cli, checkpoint, compressed, tmp_path):
     (tmp_path / "other.txt").write_text(" ".join(tiny.documents(8, seed=9)), "utf-8")
     options = "--tokens", "12k", "--batch-tokens", 192
@@ -99,6 +100,7 @@ def test_training_comes_closer_to_the_original_than_its_start(cli, checkpoint, c
     assert after < 0.9 * before
 
 
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_one_left_alone_and_keeps_no_saves(cli, six_steps, tmp_path, monkeypatch):
     result = cli(*six_steps, "--out", tmp_path / "alone", "--set", "gradient_checkpointing=true")
     assert result["bytes"] == sum(file.stat().st_size for file in (tmp_path / "alone").glob("[!.]*"))

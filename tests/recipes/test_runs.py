@@ -36,6 +36,7 @@ def fill_the_disk(_):
 
 
 @pytest.mark.parametrize("command", ["finetune", "compress"])
+@pytest.mark.slow
 def test_the_old_output_lives_until_the_new_one_is_whole(cli, four_steps, tmp_path, monkeypatch, command):
     out = tmp_path / "out"
     first, second = (

@@ -31,21 +31,21 @@ _NAMES = {
 def architecture_of(config: Any) -> str:
     """Refuses, by name, whatever PowerInfer would compute wrongly."""
     family, plan = family_of(config), history_of(config).plan
-    config, name = family.config, family.powerinfer
+    sizes, name = family.config, family.powerinfer
     faults = {
-        f"the {config.model_type} family": not name and not any(config.windows),
-        "sliding windows": any(config.windows),
-        "post-norm, or no final norm": not config.final_norm,
+        f"the {config.model_type} family": not name and not any(sizes.windows),
+        "sliding windows": any(sizes.windows),
+        "post-norm, or no final norm": not sizes.final_norm,
         "word_embed_proj_dim": bool(family.project_in),
         "a model without ReLU": not plan.stage,
         "stage 2": plan.stage == 2,
         str(plan.kind): plan.kind not in (None, "relu", DRELU),
         **{f"rope_type={rope}": rope != "default" for rope in family.rope_types(config)},
-        "heads that do not add up to the width": config.heads * config.head_size != config.hidden_size,
-        "a width that is not a multiple of 8": config.hidden_size % 8 != 0,
-        "parallel_attn=false": name == "falcon" and not config.parallel_residual,
+        "heads that do not add up to the width": sizes.heads * sizes.head_size != sizes.hidden_size,
+        "a width that is not a multiple of 8": sizes.hidden_size % 8 != 0,
+        "parallel_attn=false": name == "falcon" and not sizes.parallel_residual,
         "a head apart from the embeddings": name == "opt" and not config.tie_word_embeddings,
-        "a context past 2,048": name == "opt" and config.context + family.position_offset > OPT_POSITIONS,
+        "a context past 2,048": name == "opt" and sizes.context + family.position_offset > OPT_POSITIONS,
     }
     _refuse(config.name_or_path, [fault for fault, present in faults.items() if present])
     return "bamboo" if plan.kind == DRELU else str(name)

@@ -16,19 +16,19 @@ MAGIC = b"PWRI"  # llama.cpp refuses it, where it would run a plain GGUF with Si
 
 def describe_model(path: Path, architecture: str, config: Any, tokenizer: Any) -> Any:
     writer, family = gguf.GGUFWriter(path, architecture, use_temp_file=True), family_of(config)
-    config = family.config
+    sizes = family.config
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.layers)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    (writer.add_layer_norm_rms_eps if config.rms_norm else writer.add_layer_norm_eps)(config.norm_eps)
+    writer.add_context_length(sizes.context)
+    writer.add_embedding_length(sizes.hidden_size)
+    writer.add_feed_forward_length(sizes.intermediate_size)
+    writer.add_block_count(sizes.layers)
+    writer.add_head_count(sizes.heads)
+    writer.add_head_count_kv(sizes.kv_heads)
+    (writer.add_layer_norm_rms_eps if sizes.rms_norm else writer.add_layer_norm_eps)(sizes.norm_eps)
     if family.rotary:
         writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
     writer.add_float32("powerinfer.sparse_threshold", 0.0)
-    _add_vocabulary(writer, tokenizer, config.vocab)
+    _add_vocabulary(writer, tokenizer, sizes.vocab)
     return writer
 
 

@@ -10,7 +10,7 @@ BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
 NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a block with nothing to attend to gives no NaN.
 
 
-@triton.jit(do_not_specialize=["blocks", "table_width"])
+@triton.jit(do_not_specialize=["tokens", "blocks", "table_width"])
 def store_kv(
     qkv: tl.tensor,
     query_norm: tl.tensor,
@@ -18,6 +18,7 @@ def store_kv(
     cos: tl.tensor,
     sin: tl.tensor,
     queries: tl.tensor,
+    tokens: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
     tables: tl.tensor,
@@ -30,18 +31,20 @@ def store_kv(
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
+    TOKENS: tl.constexpr,
 ) -> None:
-    """Norm and rotate one of a token's heads. A query goes to `queries`, and a key to the cache, with its value."""
-    token, head, channels = tl.program_id(0), tl.program_id(1), tl.arange(0, triton.next_power_of_2(SIZE))
-    source, inside = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * SIZE, channels < SIZE
+    """Norm and rotate a head of TOKENS tokens. Queries go to `queries`, and keys to the cache, with their values."""
+    rows, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1)
+    channels, present = tl.arange(0, triton.next_power_of_2(SIZE))[None, :], rows < tokens
+    source, inside = qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * SIZE, present & (channels < SIZE)
     if head < HEADS:
-        query = _rotated(source, query_norm, cos, sin, token, SIZE, PAIRS, EPS)
-        tl.store(queries + (token * HEADS + head) * SIZE + channels, query, inside)
+        query = _rotated(source, query_norm, cos, sin, rows, present, SIZE, PAIRS, EPS)
+        tl.store(queries + (rows * HEADS + head) * SIZE + channels, query, inside)
     else:
-        position = tl.load(positions + token)
-        block = tl.load(tables + tl.load(sequences + token) * table_width + position // BLOCK_SIZE)
+        position, table = tl.load(positions + rows, present, 0), tl.load(sequences + rows, present, 0) * table_width
+        block = tl.load(tables + table + position // BLOCK_SIZE, present, 0)
         start, slot = ((head - HEADS).to(tl.int64) * blocks + block) * (SIZE * BLOCK_SIZE), position % BLOCK_SIZE
-        key = _rotated(source, key_norm, cos, sin, token, SIZE, PAIRS, EPS)
+        key = _rotated(source, key_norm, cos, sin, rows, present, SIZE, PAIRS, EPS)
         tl.store(keys + start + channels * BLOCK_SIZE + slot, key.to(keys.dtype.element_ty), inside)
         value = tl.load(source + KV_HEADS * SIZE + channels, inside, 0.0)
         tl.store(values + start + slot * SIZE + channels, value.to(values.dtype.element_ty), inside)
@@ -78,7 +81,7 @@ def attend(
     head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position, table = tl.load(positions + token).to(tl.int32), tables + tl.load(sequences + token) * table_width
     oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
-    busy = tl.minimum(position // ROWS - oldest // ROWS + 1, SPLITS)
+    busy = tl.minimum(position // ROWS - oldest // ROWS + 1, tl.num_programs(1))
     kv_head, channels = head // (HEADS // KV_HEADS), tl.arange(0, triton.next_power_of_2(SIZE))
     index, inside = token * HEADS + head, channels < SIZE
     if chosen is not None:
@@ -108,7 +111,7 @@ def attend(
             higher = tl.maximum(peak, tl.max(scores))
             shares, fade = tl.where(seen, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
             mixed = mixed * fade + tl.sum(old_values.to(tl.float32) * shares[:, None], 0)
-            peak, mass, first = higher, mass * fade + tl.sum(shares), first + SPLITS * ROWS
+            peak, mass, first = higher, mass * fade + tl.sum(shares), first + busy * ROWS
 
         part = parts + (index * SPLITS + split) * (SIZE + 2)
         tl.store(part + channels, mixed, inside)
@@ -126,23 +129,24 @@ def _rotated(
     norm: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    token: tl.tensor,
+    rows: tl.tensor,
+    present: tl.tensor,
     SIZE: tl.constexpr,
     PAIRS: tl.constexpr,
     EPS: tl.constexpr,
 ) -> tl.tensor:
-    channels = tl.arange(0, triton.next_power_of_2(SIZE))
-    values = tl.load(head + channels, channels < SIZE, 0.0)
+    channels = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
+    values = tl.load(head + channels, present & (channels < SIZE), 0.0)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(values * values) / SIZE + EPS)
+        scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + EPS)
         values *= scale * tl.load(norm + channels, channels < SIZE, 0.0)
     if PAIRS > 0:
-        turns, leading = channels < 2 * PAIRS, channels < PAIRS
+        turns, leading = present & (channels < 2 * PAIRS), channels < PAIRS
         others = channels + tl.where(leading, PAIRS, -PAIRS)
         partners = tl.load(head + others, turns, 0.0)
         if norm is not None:
-            partners *= scale * tl.load(norm + others, turns, 0.0)
-        angles = token * PAIRS + channels % PAIRS
+            partners *= scale * tl.load(norm + others, channels < 2 * PAIRS, 0.0)
+        angles = rows * PAIRS + channels % PAIRS
         values *= tl.load(cos + angles, turns, 1.0)
         values += tl.where(leading, -partners, partners) * tl.load(sin + angles, turns, 0.0)
     return values

@@ -124,7 +124,8 @@ class Launcher:
         arguments = self._paged(batch, window, cache, slice(None)) | {"qkv": qkv, "queries": queries}
         arguments |= {name: (norm := getattr(layer, name)) and norm.weight for name in ("query_norm", "key_norm")}
         arguments |= {"cos": rotary.cos if pairs else None, "sin": rotary.sin if pairs else None, "PAIRS": pairs}
-        grid = len(qkv), config.heads + config.kv_heads
+        arguments["tokens"] = len(qkv)
+        grid = triton.cdiv(len(qkv), tiles.STORING["TOKENS"]), config.heads + config.kv_heads
         self._launch(attention.store_kv, lambda _: grid, [tiles.STORING], arguments | {"EPS": float(config.norm_eps)})
         return queries
 
@@ -139,10 +140,12 @@ class Launcher:
         rows: slice,
     ) -> None:
         """Fill those rows of `y`, which are FEW_TOKENS at most."""
-        config, grid = self._config, (self._config.heads, tiles.ATTENTION["SPLITS"], rows.stop - rows.start)
+        config, tokens = self._config, rows.stop - rows.start
+        grid = config.heads, tiles.attention_splits(tokens * config.heads, self._cores), tokens
+        parts = y.new_empty(tokens, config.heads, tiles.ATTENTION["SPLITS"], config.head_size + 2)
         arguments = self._paged(batch, window, cache, rows) | {"queries": queries[rows], "y": y[rows]}
         arguments |= {"chosen": None if heads is None else heads[rows], "allowed": batch.attention_mask}
-        arguments |= {"parts": y.new_empty(*grid, config.head_size + 2), "arrivals": self._arrivals}
+        arguments |= {"parts": parts, "arrivals": self._arrivals}
         arguments |= {"WINDOW": window, "SCALE": config.score_scale, "CAP": float(config.score_cap)}
         # It is never tuned, since that would happen at the first positions, where attention has nothing to do.
         self._launch(attention.attend, lambda _: grid, [tiles.ATTENTION], arguments)

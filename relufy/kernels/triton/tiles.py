@@ -24,7 +24,7 @@ CORE_REGISTERS, CORE_THREADS = 65536, 1024
 MOST_SPLITS = 32  # one program adds up the parts of all
 GEMM_TOKENS = 16  # in a tile of sparse_gemm
 FEW_TOKENS = 32  # More than this are bound by arithmetic, and go to cuBLAS and torch's fused attention.
-STORING: Tile = {"num_warps": 1}
+STORING: Tile = {"TOKENS": 16, "num_warps": 4}
 PREPARING: Tile = {"COLUMNS": 1024, "num_warps": 8}
 ATTENTION: Tile = {"ROWS": 32, "SPLITS": 16, "num_warps": 4}
 UNPACKING: Tile = {"ROWS": 32, "COLUMNS": 128, "num_warps": 4}
@@ -45,6 +45,11 @@ def for_rows(inputs: int, outputs: int, cores: int, wide: bool) -> list[Tile]:
         for rows, warps, per_core in settings
         if rows and _fits(warps, per_core)
     )
+
+
+def attention_splits(heads: int, cores: int) -> int:
+    """Return how many programs share each head. A batch has heads enough to fill the GPU with fewer."""
+    return min(cdiv(4 * cores, heads), ATTENTION["SPLITS"])
 
 
 def for_gemm(inputs: int, outputs: int, cores: int, tensor_cores: bool) -> Tile:
