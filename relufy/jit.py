@@ -87,13 +87,18 @@ def _warn_of_workqueue() -> None:
 
 
 def _source_key(module: str) -> str:
-    """Hash the files of the module's package, and the constants that they hold, wherever those were defined."""
+    """Hash the files of the module's package, and the constants and named tuples that they use from anywhere."""
     package, digest = module.rpartition(".")[0], hashlib.sha256()
     for file in sorted(Path(str(sys.modules[module].__file__)).parent.rglob("*.py")):
         digest.update(file.read_bytes())
     for each in sorted(_modules_used(sys.modules[module], package, set()), key=lambda each: each.__name__):
         constants = {name: value for name, value in vars(each).items() if name.isupper() and _is_plain(value)}
-        digest.update(repr(constants).encode())
+        fields = {
+            name: getattr(value, "_fields", ())
+            for name, value in vars(each).items()
+            if isinstance(value, type) and issubclass(value, tuple)
+        }
+        digest.update(repr((constants, fields)).encode())
     return digest.hexdigest()[:12]
 
 

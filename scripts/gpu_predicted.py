@@ -62,23 +62,23 @@ def offloaded(weights: Weights, device: torch.device, budget: int) -> Engine:
     weights = weights.without_predictors()
     count = (budget - bytes_in(replace(weights, layers=[]))) // bytes_in(weights.layers[0])
     on_gpu = moved(replace(weights, layers=weights.layers[:count]), device)
-    config = replace(weights.manifest.config, layers=count)
-    engine = engine_for(replace(on_gpu, manifest=replace(weights.manifest, config=config)), dense=True)
-    engine.runner = _WholeLayers(engine, weights)
+    config, context = replace(weights.manifest.config, layers=count), min(CONTEXT, weights.manifest.config.context)
+    engine = Engine("random", LoadedModel(weights, "cpu", torch.bfloat16, context, context), RuntimeOptions(dense=True))
+    engine.runner = _WholeLayers(replace(on_gpu, manifest=replace(weights.manifest, config=config)), engine)
     return engine
 
 
 class _WholeLayers(ModelRunner):
     """The stream goes to the CPU once a step, and comes back for the head."""
 
-    def __init__(self, gpu: Engine, weights: Weights) -> None:
-        super().__init__(gpu.model.weights, make_backend("triton", gpu.model.weights, torch.bfloat16, dense=True))
-        self._cpu = ModelRunner(weights, make_backend("cpu", weights, torch.bfloat16, dense=True))
-        # It has every block from the start, so the GPU's block tables serve it too.
-        self._cpu_cache = KVCache(self._cpu.config, gpu.model.cache_tokens, torch.bfloat16, CPU)
-        self._cpu_cache.start(everything := Sequence([0], 1), 0)
-        self._cpu_cache.reserve(everything, gpu.model.cache_tokens)
+    def __init__(self, weights: Weights, cpu: Engine) -> None:
+        super().__init__(weights, make_backend("triton", weights, torch.bfloat16, dense=True))
+        assert isinstance(cpu.runner, ModelRunner)
+        # The GPU's cache has every block from the start, so the block tables of the CPU's serve it too.
+        self._cpu, self._cache = cpu.runner, KVCache(self.config, cpu.max_context, torch.bfloat16, self.device)
+        self._cache.start(everything := Sequence([0], 1), 0)
+        self._cache.reserve(everything, cpu.max_context)
 
     def through_layers(self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range) -> torch.Tensor:
-        x, others = super().through_layers(x, batch, cache, layers).cpu(), range(layers.stop, self._cpu.config.layers)
-        return self._cpu.through_layers(x, batch.to(CPU), self._cpu_cache, others).to(self.device)
+        x, others = super().through_layers(x, batch, self._cache, layers), range(layers.stop, self._cpu.config.layers)
+        return self._cpu.through_layers(x.cpu(), batch.to(CPU), cache, others).to(self.device)

@@ -15,8 +15,9 @@ from relufy.kernels.cpu import isa
 
 KEYS = """
 from relufy.calibration.codebook import round_inputs
+from relufy.kernels.cpu.linear import linear
 from relufy.kernels.cpu.vectors import activate
-print(activate.py_func.__qualname__, round_inputs.py_func.__qualname__)
+print(*(each.py_func.__qualname__ for each in (activate, linear, round_inputs)))
 """
 pytestmark = pytest.mark.slow
 
@@ -34,7 +35,12 @@ def test_a_constant_from_another_module_is_part_of_the_caches_key(tmp_path):
     assert keys() == first
     reordered = keys("formats/manifest.py", '("relu", "silu", "gelu",', '("relu", "gelu", "silu",')
     assert reordered[0] != first[0]
-    assert not set(keys("formats/packing.py", "GROUP = 32", "GROUP = 64")) & set(reordered)
+    regrouped = keys("formats/packing.py", "GROUP = 32", "GROUP = 64")
+    assert not set(regrouped[1:]) & set(reordered)
+    assert (
+        keys("formats/weights.py", "    weight: Any\n    bias: Any", "    bias: Any\n    weight: Any")[1]
+        != regrouped[1]
+    )
 
 
 EVERY_FP16 = """
