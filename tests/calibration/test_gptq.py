@@ -40,6 +40,7 @@ def test_int8_is_within_half_a_step(height, width, size):
 
 
 @given(sizes, sizes, st.booleans(), st.sampled_from([0, 1e-3, 1, 1e4]))
+@pytest.mark.slow
 def test_without_any_text_int4_takes_the_nearest_level(inputs, outputs, in_out, size):
     torch.manual_seed(inputs)
     weights = size * torch.randn(inputs, outputs)

@@ -161,6 +161,7 @@ def test_a_damaged_file_is_named(cli, copy, edit, cause):
     assert cause in message and "predictors.safetensors" in message
 
 
+@pytest.mark.slow
 def test_further_training_leaves_the_predictors_behind(cli, predicted, text_file, tmp_path):
     shown = cli.raw("finetune", predicted(), "--out", tmp_path, "--data", text_file, "--tokens", 256)
     assert "train-predictors" in shown.stderr and not os.path.exists(tmp_path / FILE)

@@ -74,6 +74,7 @@ def test_the_default_dtype_and_a_split_read_it_too(checkpoint, compressed):
 
 
 @pytest.mark.parametrize("variant", ["llama-biased", "falcon-40b", "opt", "gpt_neox", "gpt2"])
+@pytest.mark.slow
 def test_the_export_is_the_model_that_was_trained(cli, checkpoint, tmp_path, variant):
     (tmp_path / "text.txt").write_text(" ".join(tiny.documents(3)), "utf-8")
     text, source = ["--data", tmp_path / "text.txt", "--tokens", 96], checkpoint(variant, 1)

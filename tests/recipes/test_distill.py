@@ -50,6 +50,7 @@ def test_the_floor_ramps_and_the_penalty_rests_above_it():
 @pytest.mark.parametrize(
     ("variant", "rule"), [*((family, "relu") for family in ("llama", "falcon", "gpt2")), ("llama", "threshold")]
 )
+@pytest.mark.slow
 def test_quick_brings_the_model_closer_to_the_original(cli, checkpoint, text_file, other_text, tmp_path, variant, rule):
     source = checkpoint(variant, 1, repair=False, activation=rule)
     no_floor = ["--set", "sparsity=null"]  # random models have 50% zeros, and more would cost quality

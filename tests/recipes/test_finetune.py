@@ -63,6 +63,7 @@ def test_merged_lora_computes_what_the_adapters_did(checkpoint, variant, rule):
 
 
 @pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.slow
 def test_mixed_precision_trains_in_fp32_and_saves_in_bf16(cli, text_file, tmp_path, lora):
     source = tiny.make_model(tmp_path / "in", dtype=torch.bfloat16, hidden_act="relu")
     student = Student(load_without_plan(str(source)), Settings(lora=lora), torch.bfloat16)
@@ -76,6 +77,7 @@ def test_mixed_precision_trains_in_fp32_and_saves_in_bf16(cli, text_file, tmp_pa
 
 @pytest.mark.parametrize("mode", ["--no-lora", "--lora"])
 @pytest.mark.parametrize("setting", ["micro_batch_tokens=64", "gradient_checkpointing=true"])
+@pytest.mark.slow
 def test_saving_memory_changes_no_gradient(cli, twelve_steps, tmp_path, mode, setting):
     cli(*twelve_steps, mode, "--tokens", 900, "--out", tmp_path / "a")
     cli(*twelve_steps, mode, "--tokens", 900, "--out", tmp_path / "b", "--set", setting)
@@ -84,6 +86,7 @@ def test_saving_memory_changes_no_gradient(cli, twelve_steps, tmp_path, mode, se
 
 
 @pytest.mark.parametrize("mode", ["--no-lora", "--lora"])
+@pytest.mark.slow
 def test_a_run_stopped_twice_ends_as_one_left_alone(cli, twelve_steps, tmp_path, monkeypatch, mode):
     whole = cli(*twelve_steps, mode, "--out", tmp_path / "a")
     before_step(monkeypatch, 4, lambda _: os.kill(os.getpid(), signal.SIGTERM))

@@ -85,6 +85,7 @@ def test_an_export_keeps_the_rule(cli, text_file, tmp_path, rule):
     ("rule", "options"),
     [("shifted-relu", []), ("shifted-relu", ["--no-repair"]), ("fatrelu", ["--passes", 0]), ("relu", ["--passes", 12])],
 )
+@pytest.mark.slow
 def test_the_zeros_reach_their_target(cli, checkpoint, text_file, tmp_path, rule, options):
     command = ["convert", checkpoint(), "--out", tmp_path, "--data", text_file, "--tokens", 4096, *options]
     assert cli(*command, "--activation", rule, "--sparsity", 0.7)["sparsity"]["down"] == pytest.approx(0.7, abs=0.04)

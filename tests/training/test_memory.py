@@ -36,6 +36,7 @@ def foreseen(cli, model, *options):
 
 
 @pytest.mark.parametrize("options", [["--lora"], ["--set", "train=mlp"]], ids=str)
+@pytest.mark.slow
 def test_the_casts_of_an_fp16_model_are_foreseen(cli, text_file, tmp_path, monkeypatch, options):
     model, measured = tiny.make_model(tmp_path / "in", dtype=torch.float16, **WIDE), []
     options = [*options, "--tokens", 16, "--seq-len", 16, "--data", text_file]
