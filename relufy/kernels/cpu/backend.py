@@ -55,7 +55,9 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
 
 def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scratch) -> Callable[..., None]:
     """Return `linear` for this matrix, with the kernel for its layout and format, which is compiled if it is new."""
-    integers = rounds and instructions.integers and bool(matrix.packing)
+    # A matrix with a massive input keeps 8 bits. Beside that input, the others would be rounded away in 16.
+    massive = matrix.in_out and matrix.packing and matrix.packing.bits == 8
+    integers = rounds and instructions.integers and bool(matrix.packing) and not massive
     unpacker = Unpacker(instructions, matrix.format.name.removesuffix("-column"), integers)
     arguments, locate = matrix_arguments(matrix, unpacker), (input_sparse if matrix.in_out else output_sparse)(unpacker)
     return partial(linear, locate(arguments, scratch, _NO_ROWS, SET), arguments, scratch)
