@@ -43,10 +43,12 @@ def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, T
 
 
 def _write_aligned(path: Path, tensors: Tensors) -> None:
-    """Pad the header with spaces, as the format allows, so that rows start on cache lines once mapped."""
+    """Pad the header with spaces, as the format allows, so that the largest matrix starts on a cache line."""
     content = memoryview(save(tensors))
     header = int.from_bytes(content[:8], "little")
-    padding = -(8 + header) % CACHE_LINE
+    spans = [each["data_offsets"] for each in json.loads(bytes(content[8 : 8 + header])).values()]
+    start = max(spans, key=lambda span: span[1] - span[0])[0]
+    padding = -(8 + header + start - start % 4) % CACHE_LINE  # The vectors before it must stay aligned too.
     with path.open("wb") as file:
         file.writelines(
             [(header + padding).to_bytes(8, "little"), content[8 : 8 + header], b" " * padding, content[8 + header :]]
