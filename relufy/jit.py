@@ -88,9 +88,7 @@ def _warn_of_workqueue() -> None:
 
 def _source_key(module: str) -> str:
     """Hash the files of the module's package, and the constants and named tuples that they use from anywhere."""
-    package, digest = module.rpartition(".")[0], hashlib.sha256()
-    for file in sorted(Path(str(sys.modules[module].__file__)).parent.rglob("*.py")):
-        digest.update(file.read_bytes())
+    package, digest = module.rpartition(".")[0], _files_hash(Path(str(sys.modules[module].__file__)).parent).copy()
     for each in sorted(_modules_used(sys.modules[module], package, set()), key=lambda each: each.__name__):
         constants = {name: value for name, value in vars(each).items() if name.isupper() and _is_plain(value)}
         fields = {
@@ -100,6 +98,11 @@ def _source_key(module: str) -> str:
         }
         digest.update(repr((constants, fields)).encode())
     return digest.hexdigest()[:12]
+
+
+@cache
+def _files_hash(folder: Path) -> Any:
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.py"))))
 
 
 def _modules_used(module: ModuleType, package: str, seen: set[ModuleType]) -> Iterator[ModuleType]:

@@ -15,7 +15,7 @@ from relufy.engine.placement import Placement, place
 from relufy.engine.sequence import Sequence
 from relufy.formats.weights import Weights
 from relufy.kernels import make_backend
-from relufy.kernels.batch import Batch
+from relufy.kernels.batch import Batch, Rotary
 from relufy.models.history import History
 from relufy.models.plan import Plan
 from relufy.models.predictors import FIRING, NEURONS, Form, LayerPredictors
@@ -73,12 +73,15 @@ class _WholeLayers(ModelRunner):
 
     def __init__(self, weights: Weights, cpu: Engine) -> None:
         super().__init__(weights, make_backend("triton", weights, torch.bfloat16, dense=True))
-        assert isinstance(cpu.runner, ModelRunner)
+        eager = getattr(cpu.runner, "eager", cpu.runner)
+        assert isinstance(eager, ModelRunner)
         # The GPU's cache has every block from the start, so the block tables of the CPU's serve it too.
-        self._cpu, self._cache = cpu.runner, KVCache(self.config, cpu.max_context, torch.bfloat16, self.device)
+        self._cpu, self._cache = eager, KVCache(self.config, cpu.max_context, torch.bfloat16, self.device)
         self._cache.start(everything := Sequence([0], 1), 0)
         self._cache.reserve(everything, cpu.max_context)
 
-    def through_layers(self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range) -> torch.Tensor:
+    def through_layers(
+        self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None
+    ) -> torch.Tensor:
         x, others = super().through_layers(x, batch, self._cache, layers), range(layers.stop, self._cpu.config.layers)
         return self._cpu.through_layers(x.cpu(), batch.to(CPU), cache, others).to(self.device)

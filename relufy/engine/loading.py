@@ -16,6 +16,7 @@ from relufy.engine.options import RuntimeOptions
 from relufy.engine.partitions import split
 from relufy.engine.placement import Placement, place
 from relufy.engine.predictor_runner import PredictorRunner
+from relufy.engine.replay import ReplayRunner, can_replay
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of, open_weights
 from relufy.formats.weights import Weights
@@ -87,6 +88,8 @@ def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, in
     )
     # A graph cannot wait for the CPU.
     runner: Runner = GraphRunner(eager) if model.backend == "triton" and not model.cold else eager
+    if hasattr(backend, "capture") and can_replay(config) and not weights.predicts:
+        runner = ReplayRunner(eager, backend.capture)
     schedule = _schedule(options, config.layers)
     return LazyRunner(runner, eager, schedule) if schedule else runner, backend.step_tokens
 

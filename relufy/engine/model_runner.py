@@ -78,9 +78,11 @@ class ModelRunner:
         found = [Rotary((each.cos() * scale).float(), (each.sin() * scale).float()) for each, scale in angles]
         return [found[-1 if self.config.window(layer) else 0] for layer in range(self.config.layers)]
 
-    def through_layers(self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range) -> torch.Tensor:
+    def through_layers(
+        self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None
+    ) -> torch.Tensor:
         """Take the residual stream, [tokens, hidden size], through those layers. `x` may be overwritten."""
-        parallel, rotaries = self.config.parallel_residual, self.rotaries(batch.positions)
+        parallel, rotaries = self.config.parallel_residual, rotaries or self.rotaries(batch.positions)
         for layer in layers:
             weights, out = self.weights.layers[layer], self._target(x, keep=parallel)
             self._attention(layer, x, out, batch, rotaries[layer], cache.layer(layer))

@@ -64,7 +64,8 @@ def test_an_interrupted_step_ends_only_the_call_that_took_it(checkpoint):
     engine = relufy.Engine.load(checkpoint("llama", 1))
     expected, stream = engine.generate(PROMPTS[1], 9, ignore_eos=True), engine.stream(PROMPTS[1], 9, ignore_eos=True)
     first = next(stream)
-    with patch.object(engine.runner.backend, "mlp", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    backend = engine.runner.eager.backend
+    with patch.object(backend, "mlp", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         engine.generate(PROMPTS[0])
     assert [first, *stream] == expected and engine.cache.blocks_in_use == 0
 

@@ -20,7 +20,7 @@ from relufy.formats.weights import Matrix
 from relufy.jit import share_threads_with_numba
 from relufy.kernels import make_backend
 from relufy.kernels.cpu import isa, vectors
-from relufy.kernels.cpu.arguments import NO_NORM, SET, make_scratch
+from relufy.kernels.cpu.arguments import NO_NORM, NO_TAPE, SET, make_scratch
 from relufy.kernels.cpu.backend import as_array, bind
 from relufy.kernels.cpu.llvm import at, store_float
 from relufy.kernels.cpu.pages import page_runs
@@ -56,7 +56,7 @@ def product(matrix, x, instructions, rounds, wanted=None):
         torch.empty(0, 0) if wanted is None else wanted.float(),
     )
     bind(matrix, instructions, rounds, scratch)(
-        NO_NORM, x.numpy(), np.empty(0, bool), needs.numpy(), whole[1:-1].numpy(), SET
+        NO_TAPE, NO_NORM, x.numpy(), np.empty(0, bool), needs.numpy(), whole[1:-1].numpy(), SET
     )
     assert (whole[[0, -1]] == GUARD).all()
     return whole[1:-1]
@@ -101,6 +101,20 @@ def test_integer_sums_neither_overflow_nor_hide_a_nan(instructions, entry, value
         matrix = Matrix(packing.pack(codes.to(torch.int8), codes[..., 0] + 1), None, in_out, packing=packing)
         found = product(matrix, torch.full((1, matrix.inputs), value), instructions, True)[0].tolist()
         assert found == pytest.approx([matrix.inputs * entry * value] * matrix.outputs, rel=2e-3, nan_ok=True)
+
+
+@pytest.mark.parametrize(("instructions", "form", "rounds"), CASES, ids=lambda value: getattr(value, "name", None))
+def test_massive_inputs_round_no_others_away(instructions, form, rounds):
+    """As in real models, a massive input's row has one group of large weights. The other outputs must stay exact."""
+    torch.manual_seed(0)
+    (matrix, weights), x = random_matrix(form, 2048, 165, True), torch.randn(3, 2048)
+    x[1, [7, 900, 2047]] = torch.tensor([1e6, -1e6, 2e4])
+    if matrix.packing and matrix.packing.grouped:
+        matrix.weight.view(torch.float16)[[7, 900, 2047], 1:6] = 0
+        weights[[7, 900, 2047], 32:] = 0
+    found, expected = product(matrix, x, instructions, rounds), x.double() @ weights.double()
+    assert ((found - expected).abs() < 1e-5 * expected.abs() + 0.01 * expected[0].std()).all()
+    assert torch.equal(found[1:2], product(matrix, x[1:2], instructions, rounds))
 
 
 @settings(max_examples=40)

@@ -13,8 +13,10 @@ from relufy.kernels.cpu.unpacking import Unpacker
 
 TOKENS = 96  # The kernels take this many at a time. By then they are bound by arithmetic, so more would gain nothing.
 DEPTH = 32  # The input-sparse kernel unpacks at most this many rows at a time.
+MOST_OUTLIERS = 32
 SET, ADD, MULTIPLY, MULTIPLY_BY_RELU = range(4)  # What a product does to its output.
 NO_VALUES = np.empty(0, np.float32)
+NO_TAPE = np.empty(0, np.intp)
 NO_NORM = Norm(NO_VALUES, NO_VALUES, 0.0, False, False)
 
 
@@ -23,6 +25,8 @@ class MatrixArguments(NamedTuple):
 
     rows: np.ndarray  # [rows, bytes] in uint8, whatever the format
     header: int  # the bytes of a row before its codes
+    bits: int
+    grouped: bool
     strip: int  # the columns in a strip
     strips: np.ndarray  # The first column of each. The last overlaps the one before, so that none reads past a row.
     order: np.ndarray  # For [in, out], each column's place in the strips. For [out, in], each place's column.
@@ -40,8 +44,12 @@ class Scratch(NamedTuple):
     floats: np.ndarray  # [tokens, columns], each token's own
     inputs: np.ndarray  # [tokens, columns] in int32, which holds the inputs in the form that the kernel multiplies
     units: np.ndarray  # [tokens], what one counts for in a sum of integers
+    outliers: np.ndarray  # [tokens, MOST_OUTLIERS + 1], the rows whose inputs stay out of the integers, and then -1
+    outlier_values: np.ndarray
     live: np.ndarray  # the rows to read
     bounds: np.ndarray  # [threads + 1], where each thread's part of them starts
+    starts: np.ndarray  # [threads, rows], the byte at which each of a thread's rows starts
+    factors: np.ndarray  # [threads, tokens, rows] in int32, the inputs of those rows
     sums: np.ndarray  # [threads, words] in int32, like the next
     own: np.ndarray  # what a thread keeps at hand
 
@@ -57,6 +65,8 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
     return MatrixArguments(
         rows=rows.numpy(),
         header=packing.header_bytes if packing else 0,
+        bits=unpacker.bits,
+        grouped=unpacker.grouped,
         strip=strip,
         strips=strips,
         order=order,
@@ -92,10 +102,14 @@ def make_scratch(columns: int, rows: int, threads: int, dense: bool) -> Scratch:
         floats=torch.empty(TOKENS, words).numpy(),
         inputs=torch.empty(TOKENS, words, dtype=torch.int32).numpy(),
         units=np.empty(TOKENS, np.float32),
+        outliers=np.empty((TOKENS, MOST_OUTLIERS + 1), np.intp),
+        outlier_values=np.empty((TOKENS, MOST_OUTLIERS), np.float32),
         live=np.empty(rows + 1, np.intp),
         bounds=np.empty(threads + 1, np.intp),
+        starts=np.empty((threads, words + 2 * DEPTH), np.intp),
+        factors=torch.empty(threads, TOKENS, words + DEPTH, dtype=torch.int32).numpy(),
         sums=torch.empty(threads, max(TOKENS * words, rows + -rows % 16), dtype=torch.int32).numpy(),
-        own=torch.empty(threads, DEPTH * (128 + TOKENS + words // GROUP + 32), dtype=torch.int32).numpy(),
+        own=torch.empty(threads, DEPTH * (128 + words // GROUP + 32), dtype=torch.int32).numpy(),
     )
 
 

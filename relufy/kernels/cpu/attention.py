@@ -25,7 +25,7 @@ from relufy.kernels.cpu.llvm import (
     repeat,
     store_float,
 )
-from relufy.kernels.cpu.parallel import address_of, cached, parallel_for
+from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
 from relufy.kernels.cpu.vectors import normalise, rotate, soft_cap, softmax
 
 QUERIES = 4  # in a tile
@@ -93,8 +93,19 @@ _for_one, _for_tile = _accumulate(1, BLOCKS), _accumulate(QUERIES, TILE_BLOCKS)
 
 
 @cached("attention")
-def attention(
-    layer: AttentionArguments, tokens: Tokens, rotary: Rotary, cache: LayerCache, qkv: np.ndarray, mixed: np.ndarray
+def attention(tape: np.ndarray, *arguments: Any) -> None:
+    launch(address_of(_attention, arguments), arguments, tape)
+
+
+@helper()
+def _attention(
+    _: int,
+    layer: AttentionArguments,
+    tokens: Tokens,
+    rotary: Rotary,
+    cache: LayerCache,
+    qkv: np.ndarray,
+    mixed: np.ndarray,
 ) -> None:
     """`qkv` is [tokens, heads + 2 x KV heads, head size], and `mixed` is [tokens, heads, head size]."""
     threads, before, after = len(layer.scores), (layer, tokens, rotary, cache, qkv), (layer, tokens, cache, qkv, mixed)

@@ -19,6 +19,7 @@ from relufy.kernels.cpu.arguments import (
     MULTIPLY,
     MULTIPLY_BY_RELU,
     NO_NORM,
+    NO_TAPE,
     SET,
     TOKENS,
     Scratch,
@@ -31,6 +32,7 @@ from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.linear import linear
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.pages import prefer_huge_pages
+from relufy.kernels.cpu.parallel import CALL_WORDS, replay
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import activate
 from relufy.models.plan import DRELU
@@ -55,9 +57,7 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
 
 def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scratch) -> Callable[..., None]:
     """Return `linear` for this matrix, with the kernel for its layout and format, which is compiled if it is new."""
-    # A matrix with a massive input keeps 8 bits. Beside that input, the others would be rounded away in 16.
-    massive = matrix.in_out and matrix.packing and matrix.packing.bits == 8
-    integers = rounds and instructions.integers and bool(matrix.packing) and not massive
+    integers = rounds and instructions.integers and bool(matrix.packing)
     unpacker = Unpacker(instructions, matrix.format.name.removesuffix("-column"), integers)
     arguments, locate = matrix_arguments(matrix, unpacker), (input_sparse if matrix.in_out else output_sparse)(unpacker)
     return partial(linear, locate(arguments, scratch, _NO_ROWS, SET), arguments, scratch)
@@ -73,8 +73,9 @@ class CpuBackend:
         prefer_huge_pages(matrix.weight for matrix in matrices)
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
         scratch = make_scratch(columns, max(len(matrix.weight) for matrix in matrices), self._threads, dense)
-        self._kernels = {each: bind(each, isa.available()[0], dtype != torch.float32, scratch) for each in matrices}
-        self._outputs = {each: each.outputs for each in matrices}  # Asking a tensor for its size is slow too.
+        instructions = isa.available()[0]
+        self._kernels = {each: bind(each, instructions, dtype != torch.float32, scratch) for each in matrices}
+        self._tape, self._held = NO_TAPE, list[object]()
         self._norms: dict[int, tuple[Norm | None, Norm]] = {id(None): (None, NO_NORM)}
         self._hidden = torch.empty(TOKENS * config.intermediate_size).numpy()
         scores = torch.empty(self._threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
@@ -103,10 +104,10 @@ class CpuBackend:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         inputs, dense = as_array(x), _NO_MASK if batch is None else as_array(batch.dense)
-        y = out if out is not None else _as_tensor(np.zeros((len(inputs), self._outputs[matrix]), np.float32))
+        y = out if out is not None else _as_tensor(np.zeros((len(inputs), matrix.outputs), np.float32))
         needs, mode = _NO_ROWS if wanted is None else as_array(wanted).astype(np.float32), SET if out is None else ADD
         for tile in _tiles(inputs, dense, needs, as_array(y)):
-            self._kernels[matrix](self._norm(norm), *tile, mode)
+            self._call(self._kernels[matrix], self._norm(norm), *tile, mode)
         return y
 
     def attention(
@@ -125,7 +126,8 @@ class CpuBackend:
         )
         positions = as_array(batch.positions)
         mixed = np.empty((len(positions), config.heads * config.head_size), np.float32)
-        attention(
+        self._call(
+            attention,
             self._attentions[layer],
             Tokens(positions, as_array(batch.sequences), tables, mask, chosen),
             Rotary(as_array(rotary.cos), as_array(rotary.sin)),
@@ -140,18 +142,37 @@ class CpuBackend:
     ) -> None:
         """The gate comes first. It tells which neurons fire, and only their rows of `up` and `down` are read."""
         weights, kernels = self._weights.layers[layer], self._kernels
-        norm, size = self._norm(weights.mlp_norm), self._outputs[weights.gate]
+        norm, size = self._norm(weights.mlp_norm), weights.gate.outputs
         mode = MULTIPLY_BY_RELU if self._weights.manifest.activation == DRELU else MULTIPLY
         allowed = _NO_ROWS if neurons is None else as_array(neurons).astype(np.float32)
         for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
-            kernels[weights.gate](norm, tile, dense, wanted, hidden, SET)
-            activate(self._activation, np.float32(weights.threshold), hidden, self._threads)
+            self._call(kernels[weights.gate], norm, tile, dense, wanted, hidden, SET)
+            self._call(activate, self._activation, np.float32(weights.threshold), hidden, self._threads)
             if neurons is not None:
                 hidden[wanted == 0] = 0
             if weights.up is not None:
-                kernels[weights.up](norm, tile, dense, hidden, hidden, mode)
-            kernels[weights.down](NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
+                self._call(kernels[weights.up], norm, tile, dense, hidden, hidden, mode)
+            self._call(kernels[weights.down], NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
+
+    def capture(self, step: Callable[[], object], calls: int) -> Callable[[], None]:
+        """Run `step`, and return a function that makes its calls of kernels again, on the same memory and with no
+        Python between them. Nothing else that `step` does is repeated.
+        """
+        self._tape, self._held = tape, held = np.zeros(1 + calls * CALL_WORDS, np.intp), list[object]()
+        try:
+            replay(tape)  # It is still empty, and this compiles `replay` along with the others.
+            step()
+        finally:
+            self._tape, self._held = NO_TAPE, []
+        return partial(lambda _: replay(tape), held)
+
+    def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
+        if len(self._tape):
+            if self._tape[0] + CALL_WORDS >= len(self._tape):
+                raise OverflowError("The step has more calls than its tape has room for.")
+            self._held.append(arguments)
+        kernel(self._tape, *arguments)
 
     def _norm(self, norm: Norm | None) -> Norm:
         if norm is not None and id(norm) not in self._norms:  # The entry holds on to the norm, so its id stays its own.

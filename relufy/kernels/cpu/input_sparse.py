@@ -9,7 +9,8 @@ same to the bit, whatever rows its neighbours need.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from relufy.formats.packing import GROUP
-from relufy.kernels.cpu.arguments import DEPTH, TOKENS, MatrixArguments, Scratch
+from relufy.kernels.cpu.arguments import DEPTH, MatrixArguments, Scratch
 from relufy.kernels.cpu.llvm import (
     FLOAT,
     INT,
+    L2,
     LINE_BYTES,
     SHORT,
     at,
@@ -32,66 +34,81 @@ from relufy.kernels.cpu.llvm import (
     multiply_add,
     past,
     prefetch,
+    prefetch_line,
     put,
     repeat,
 )
 from relufy.kernels.cpu.parallel import locator
 from relufy.kernels.cpu.unpacking import VECTORS, Unpacker
-from relufy.kernels.cpu.vectors import LARGEST_SHORT, ROUNDER
+from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ROUNDER
 
 FROM_MEMORY, UNPACK, FROM_PANEL = range(3)
-# Where a thread's own memory holds a panel's unpacked strip, its inputs by step and token, and its scales by step.
-_FACTORS, _SCALES = DEPTH * 128, DEPTH * (128 + TOKENS)
+SHALLOW = 8  # The rows in a panel for one or two tokens. Memory serves about that many streams well.
+AHEAD_BYTES = 192
+BLOCK_SUMS = 1 << 16  # A block of columns has at most this many sums, so that they stay in the L2 cache.
+_GROUP_BITS = GROUP.bit_length() - 1  # Python's division rounds down, which takes more than a shift.
+_SCALES = DEPTH * 128  # In a thread's own memory, a panel's scales follow its unpacked strip.
 
 
 def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
-    """Return the inner loop, which adds a panel's strip to the sums of that many tokens, held in registers."""
-    isa, lanes, together = unpacker.isa, unpacker.isa.lanes, 1 + unpacker.integers
-    element = INT if unpacker.integers else FLOAT
+    """Return the inner loop, which adds a panel's strip to the sums of that many tokens, held in registers.
 
-    def weights(builder: Any, codes: Any, row_bytes: Any, rows: Any, table: Any, scales: Any) -> list[Any]:
-        indices = (builder.load(past(builder, rows, each)) for each in range(together))
-        places = [builder.gep(codes, [builder.mul(index, row_bytes)]) for index in indices]
+    A core cannot guess where a row starts. So this fetches the same strip of the next panel into L2, and what follows
+    in its own rows from there into L1.
+    """
+    isa, lanes, together = unpacker.isa, unpacker.isa.lanes, 1 + unpacker.integers
+    element, lines = INT if unpacker.integers else FLOAT, range(0, unpacker.strip * unpacker.bits // 8, LINE_BYTES)
+
+    def weights(builder: Any, codes: Any, starts: Any, ahead: Any, table: Any, scales: Any) -> list[Any]:
+        places, following = (
+            [builder.gep(codes, [builder.load(past(builder, rows, each))]) for each in range(together)]
+            for rows in (starts, ahead)
+        )
+        for place, line in product(following, lines):
+            prefetch_line(builder, past(builder, place, line + LINE_BYTES - 1), L2)
+        for place, line in product(places, lines):
+            prefetch_line(builder, past(builder, place, line + AHEAD_BYTES))
         if unpacker.integers:
             return unpacker.paired_shorts(builder, places[0], places[1], table)
         return unpacker.floats(builder, places[0], table, scales)
 
-    def add_product(builder: Any, place: Any, value: Any, factor: Any) -> None:
+    def add_product(builder: Any, total: Any, value: Any, factor: Any) -> Any:
         if unpacker.integers:
-            builder.store(
-                isa.add_pair_products(builder, builder.load(place), cast(builder, value, SHORT), factor), place
-            )
-        else:
-            builder.store(multiply_add(builder, value, factor, builder.load(place)), place)
+            return isa.add_pair_products(builder, total, cast(builder, value, SHORT), factor)
+        return multiply_add(builder, value, factor, total)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        codes, row_bytes, rows, steps, codebook, panel, scales, stride = cgutils.unpack_tuple(builder, args[0])
-        table, places = (
-            unpacker.table(builder, codebook),
-            [past(builder, args[2], each * lanes) for each in range(tokens * VECTORS)],
-        )
+        codes, starts, steps, codebook, panel, scales, stride, token_stride = cgutils.unpack_tuple(builder, args[0])
+        table = unpacker.table(builder, codebook)
+        places = [past(builder, args[2], each * lanes) for each in range(tokens * VECTORS)]
         sums = [cgutils.alloca_once_value(builder, fetch(builder, place, element, lanes)) for place in places]
-        with cgutils.for_range(builder, steps) as loop:
-            own = fetch(
-                builder, builder.gep(scales, [builder.mul(loop.index, stride)]), element, unpacker.strip // GROUP
-            )
-            own, kept = unpacker.spread(builder, own), past(builder, panel, loop.index, unpacker.strip)
-            inputs = (past(builder, past(builder, args[1], loop.index), token * DEPTH) for token in range(tokens))
+
+        def add_step(step: Any) -> None:
+            own = fetch(builder, builder.gep(scales, [builder.mul(step, stride)]), element, unpacker.strip // GROUP)
+            own, kept = unpacker.spread(builder, own), past(builder, panel, step, unpacker.strip)
+            inputs = (past(builder, past(builder, args[1], step), token_stride, token) for token in range(tokens))
             factors = [repeat(builder, fetch(builder, each, element), lanes) for each in inputs]
             if unpacker.integers:
-                factors = [
-                    isa.multiply_high(builder, cast(builder, each, SHORT), cast(builder, own, SHORT))
-                    for each in factors
-                ]
+                scaled = partial(isa.multiply_high, builder, cast(builder, own, SHORT))
+                factors = [scaled(cast(builder, each, SHORT)) for each in factors]
             if mode != FROM_PANEL:
-                values = weights(builder, codes, row_bytes, past(builder, rows, loop.index, together), table, own)
+                rows = past(builder, starts, step, together)
+                values = weights(builder, codes, rows, past(builder, rows, steps, together), table, own)
             for index in range(VECTORS):  # One vector at a time, or the sums would not fit the registers.
                 place = past(builder, kept, index * lanes)
                 value = fetch(builder, place, element, lanes) if mode == FROM_PANEL else values[index]
                 if mode == UNPACK:
                     put(builder, place, value)
-                for token, factor in enumerate(factors):
-                    add_product(builder, sums[token * VECTORS + index], value, factor)
+                for total, factor in zip(sums[index::VECTORS], factors, strict=True):
+                    builder.store(add_product(builder, builder.load(total), value, factor), total)
+
+        if mode == FROM_MEMORY and tokens == 1:
+            steps = steps.type(SHALLOW // together)
+            for step in range(SHALLOW // together):
+                add_step(steps.type(step))
+        else:
+            with cgutils.for_range(builder, steps) as loop:
+                add_step(loop.index)
         for place, total in zip(places, sums, strict=True):
             put(builder, place, builder.load(total))
 
@@ -117,29 +134,10 @@ def _widen_scales(unpacker: Unpacker) -> Any:
     return intrinsic(lambda typing, a, b, c, d, e, f: (types.void(a, b, c, d, types.intp, f), build))
 
 
-@helper(inline="always")
-def prefetch_rows(matrix: np.ndarray, rows: np.ndarray, cursor: Any, lines: int) -> Any:
-    """Prefetch that many lines of the listed rows, one row after another, and return the next (index, byte).
-
-    A core gets its share of the bandwidth only with many reads in flight, and it cannot guess where a row starts.
-    """
-    index, offset = cursor
-    while lines > 0 and index < len(rows):
-        start = rows[index] * matrix.shape[1]
-        before = (np.intp(matrix.ctypes.data) + start) % LINE_BYTES
-        count = min(lines, (before + matrix.shape[1] - offset + LINE_BYTES - 1) // LINE_BYTES)
-        for line in range(count):
-            prefetch(at(matrix, start - before + offset + line * LINE_BYTES))
-        offset, lines = offset + count * LINE_BYTES, lines - count
-        if offset >= before + matrix.shape[1]:
-            index, offset = index + 1, 0
-    return index, offset
-
-
 @cache
 def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
     """Return the locator of the worker that leaves a thread's sums, as [strips, tokens, strip], in its scratch."""
-    integers, packed, bits = unpacker.integers, unpacker.packed, unpacker.bits
+    integers, packed, grouped, bits = unpacker.integers, unpacker.packed, unpacker.grouped, unpacker.bits
     lanes, width, together = unpacker.isa.lanes, unpacker.strip, 1 + integers
     most = (unpacker.isa.registers - 8) // VECTORS  # the tokens whose sums the registers hold
     direct = min(2, most)
@@ -148,58 +146,75 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
     later_one, later_two, later_most = (_tile(unpacker, FROM_PANEL, count) for count in (1, direct, most))
 
     def multiply(thread: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
-        tokens, row_bytes, strips = len(y), matrix.rows.shape[1], len(matrix.strips)
-        live = scratch.live[scratch.bounds[thread] : scratch.bounds[thread + 1]]
-        own, sums = scratch.own[thread], scratch.sums[thread]
-        for index in range(strips * tokens * width):
-            sums[index] = 0
-        # A deep panel loads and stores the sums less often, and a shallow one is still in L1 when it is read.
-        depth = DEPTH // 4 if tokens <= 2 else DEPTH // 2 if tokens <= 6 else DEPTH
-        groups = (matrix.strips[-1] + width) // GROUP
-        stride, calls = (
-            groups + -groups % lanes,
-            strips * (1 + (tokens - direct + most - 1) // most if tokens > 1 else 1),
-        )
-        lines = (depth * ((row_bytes + 2 * LINE_BYTES - 2) // LINE_BYTES) + calls - 1) // calls
-        for first in range(0, len(live), depth):
-            rows, following, cursor = live[first : first + depth], live[first + depth : first + 2 * depth], (0, 0)
-            steps = (len(rows) + together - 1) // together
-            for step in range(steps):
-                a = rows[together * step]
-                b = live[min(first + together * step + 1, len(live) - 1)] if integers else a
-                for token in range(tokens):
-                    factor = scratch.inputs[token, a]
-                    if integers:  # An odd row out has the list's next for its partner, with no weight.
-                        factor = factor & 0xFFFF | (0 if a == b else scratch.inputs[token, b] << 16)
-                    own[_FACTORS + token * DEPTH + step] = factor
-                if packed:
-                    of_a = of_b = np.float32(1)
+        tokens, strips, live = len(y), matrix.strips, scratch.live[scratch.bounds[thread] : scratch.bounds[thread + 1]]
+        own, sums, starts = scratch.own[thread], scratch.sums[thread], scratch.starts[thread]
+        # A deep panel loads and stores the sums less often, and a shallow one is read from memory faster.
+        depth = SHALLOW if tokens <= 2 else DEPTH // 2 if tokens <= 6 else DEPTH
+        steps, factors = depth // together, scratch.factors[thread]
+        _gather(matrix, scratch, thread, tokens, depth)
+        stride, block = (strips[-1] + width) // GROUP + lanes, max(1, BLOCK_SUMS // (tokens * width))
+        for low in range(0, len(strips), block):
+            high = min(low + block, len(strips))
+            for index in range(np.uint64(low * tokens * width), np.uint64(high * tokens * width)):
+                sums[index] = 0
+            for first in range(0, len(live), depth):
+                for step in range(steps if packed else 0):
+                    a = first + together * step
+                    b, of_a, of_b = a + together - 1, ONE, ONE
                     if integers:
-                        of_a, of_b = LARGEST_SHORT / matrix.largest_scales[a], LARGEST_SHORT / matrix.largest_scales[b]
-                    for group in range(0, groups, lanes):
-                        target = at(own, _SCALES + step * stride + group)
-                        widen_scales(
-                            at(matrix.rows, a * row_bytes), at(matrix.rows, b * row_bytes), of_a, of_b, group, target
-                        )
-            for index in range(strips):
-                column, start = matrix.strips[index], index * tokens * width
-                codes, scales = at(matrix.rows, matrix.header + column * bits // 8), at(own, _SCALES + column // GROUP)
-                strip = codes, row_bytes, at(rows, 0), steps, at(matrix.codebook, 0), at(own, 0), scales, stride
-                cursor = prefetch_rows(matrix.rows, following, cursor, lines)
-                if tokens == 1:
-                    one(strip, at(own, _FACTORS), at(sums, start))
-                elif tokens == direct:
-                    two(strip, at(own, _FACTORS), at(sums, start))
-                else:
-                    unpack(strip, at(own, _FACTORS), at(sums, start))
-                for token in range(direct, tokens, most):
-                    cursor = prefetch_rows(matrix.rows, following, cursor, lines)
-                    factors, totals = at(own, _FACTORS + token * DEPTH), at(sums, start + token * width)
-                    if tokens - token >= most:
-                        later_most(strip, factors, totals)
-                    elif tokens - token == 1:
-                        later_one(strip, factors, totals)
-                    else:
-                        later_two(strip, factors, totals)
+                        of_a = LARGEST_SHORT / matrix.largest_scales[live[min(a, len(live) - 1)]]
+                        of_b = LARGEST_SHORT / matrix.largest_scales[live[min(b, len(live) - 1)]]
+                    rows = at(matrix.rows, starts[a]), at(matrix.rows, starts[b])
+                    prefetch(at(matrix.rows, starts[a + depth]))
+                    prefetch(at(matrix.rows, starts[b + depth]))
+                    for group in range(strips[low] >> _GROUP_BITS, strips[high - 1] + width >> _GROUP_BITS, lanes):
+                        widen_scales(rows[0], rows[1], of_a, of_b, group, at(own, _SCALES + step * stride + group))
+                inputs, spacing = first // together, factors.shape[1]
+                for index in range(np.uint64(low), np.uint64(high)):
+                    column, start = strips[index], np.intp(index) * tokens * width
+                    codes, scales = (
+                        at(matrix.rows, matrix.header + (column * bits >> 3)),
+                        at(own, _SCALES + (column >> _GROUP_BITS)),
+                    )
+                    strip = codes, at(starts, first), steps, at(matrix.codebook, 0), at(own, 0), scales, stride, spacing
+                    if grouped:  # A line of scales serves eight strips or more, so the next panel's rows take turns.
+                        following = starts[first + depth + (np.intp(index) & depth - 1)]
+                        prefetch(at(matrix.rows, following + (column >> _GROUP_BITS - 1)))
+                    if tokens == 1:
+                        one(strip, at(factors, inputs), at(sums, start))
+                        continue
+                    if tokens == direct:
+                        two(strip, at(factors, inputs), at(sums, start))
+                        continue
+                    unpack(strip, at(factors, inputs), at(sums, start))
+                    for token in range(direct, tokens, most):
+                        theirs, totals = at(factors, inputs + token * spacing), at(sums, start + token * width)
+                        if tokens - token >= most:
+                            later_most(strip, theirs, totals)
+                        elif tokens - token == 1:
+                            later_one(strip, theirs, totals)
+                        else:
+                            later_two(strip, theirs, totals)
 
     return locator(multiply, f"input_sparse_{unpacker.name}", f"the input-sparse {unpacker.format} product")
+
+
+@helper()
+def _gather(matrix: MatrixArguments, scratch: Scratch, thread: int, tokens: int, depth: int) -> None:
+    """List where the thread's rows start, and each token's inputs for them. The last row pads the list, with zeros."""
+    live, starts = scratch.live[scratch.bounds[thread] : scratch.bounds[thread + 1]], scratch.starts[thread]
+    for index in range(len(live)):
+        starts[index] = live[index] * matrix.rows.shape[1]
+    for index in range(len(live), len(live) + 2 * depth if len(live) else 0):
+        starts[index] = starts[len(live) - 1]
+    for token in range(tokens):
+        inputs, words = scratch.inputs[token], scratch.factors[thread, token]
+        if matrix.integers:
+            shorts = words.view(np.int16)
+            for index in range(len(live)):
+                shorts[index] = inputs[np.uint64(live[index])]
+            shorts[len(live) : len(live) + depth] = 0
+        else:
+            for index in range(len(live)):
+                words[index] = inputs[np.uint64(live[index])]
+            words[len(live) : len(live) + depth] = 0

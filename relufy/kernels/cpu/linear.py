@@ -1,11 +1,14 @@
 """A projection of a few tokens: prepare their inputs, list the rows that any of them needs, and share those out."""
 
+from typing import Any
+
 import numpy as np
 
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
 from relufy.kernels.cpu.llvm import helper
-from relufy.kernels.cpu.parallel import address_of, cached, parallel_for
+from relufy.kernels.cpu.outliers import add_outliers, take_outliers
+from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
 from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, combined, normalise, rounded, size_of
 
 # In fp32, runs of this many rows go to the threads in turn, so that what a thread sums does not depend on the batch.
@@ -13,7 +16,14 @@ RUN = 16
 
 
 @cached("the norms and thresholds")
-def linear(
+def linear(worker: int, matrix: MatrixArguments, scratch: Scratch, tape: np.ndarray, *others: Any) -> None:
+    arguments = (worker, matrix, scratch, *others)
+    launch(address_of(_linear, arguments), arguments, tape)
+
+
+@helper()
+def _linear(
+    _: int,
     worker: int,
     matrix: MatrixArguments,
     scratch: Scratch,
@@ -54,7 +64,7 @@ def _prepare(
     if matrix.in_out and matrix.integers:
         for row in range(count):
             values[row] = values[row] * matrix.largest_scales[row] if values[row] != 0 else ZERO
-        largest, length = size_of(values[:count])
+        largest, length = take_outliers(values[:count], scratch.outliers[token], scratch.outlier_values[token])
         # No sum can pass the inputs' length times that of a column of codes, so this keeps them within 32 bits.
         unit = max(length * np.float32(np.sqrt(count) * 128 / (2**31 - 128 * count)), largest / LARGEST_SHORT)
         inverse = ONE / unit
@@ -104,8 +114,6 @@ def _list_rows(needs: np.ndarray, rows: int, in_runs: bool, scratch: Scratch) ->
     scratch.bounds[threads] = count
     for thread in range(0 if in_runs else threads):
         scratch.bounds[thread] = count * thread // threads
-    # The kernel that takes rows in pairs reads one entry past an odd list.
-    live[count] = live[max(count - 1, 0)]
 
 
 @helper()
@@ -131,6 +139,8 @@ def _reduce(token: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray
     outputs, values = y[token], scratch.inputs[token].view(np.float32)
     for column in range(len(outputs)):
         values[column] = totals[matrix.order[column]]
+    if matrix.integers:
+        add_outliers(matrix, scratch.outliers[token], scratch.outlier_values[token], values[: len(outputs)])
     for column in range(len(matrix.column_scales)):
         values[column] *= matrix.column_scales[column]
     for column in range(len(matrix.bias)):

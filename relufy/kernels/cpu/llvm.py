@@ -20,6 +20,7 @@ CONVERTS_FP16 = "+f16c" in FEATURES or platform.machine().lower() not in ("x86_6
 FLOAT, INT, SHORT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
 FORMATS = {types.uint16: "bf16", types.int16: "fp16", types.float32: "fp32"}
 LINE_BYTES = 64
+L1, L2 = 3, 2  # A prefetch names a cache by these.
 
 # Kernels allocate nothing, so they go without Numba's reference counts, which are atomic and slow.
 kernel = partial(njit, nogil=True, _nrt=False, error_model="numpy", no_cfunc_wrapper=True)
@@ -125,6 +126,14 @@ def at(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def load_fp16(typing: Any, place: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_element(fetch_floats(builder, args[0], "fp16", 1), INT(0))
+
+    return types.float32(place), build
+
+
+@intrinsic
 def store_float(typing: Any, place: Any, value: Any) -> Any:
     """Store an fp32 in the pointer's format, rounding to nearest even."""
 
@@ -141,9 +150,9 @@ def store_float(typing: Any, place: Any, value: Any) -> Any:
     return types.void(place, types.float32), build
 
 
-def prefetch_line(builder: Any, place: Any) -> None:
-    read, keep_close, data = INT(0), INT(3), INT(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t), read, keep_close, data)
+def prefetch_line(builder: Any, place: Any, cache: int = L1) -> None:
+    read, locality, data = INT(0), INT(cache), INT(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), builder.bitcast(place, cgutils.voidptr_t), read, locality, data)
 
 
 @intrinsic

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import prange, types
 from numba.core import cgutils
@@ -16,8 +17,9 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from relufy.jit import announce_compiles, keyed_by_sources
-from relufy.kernels.cpu.llvm import helper, kernel
+from relufy.kernels.cpu.llvm import at, helper, kernel, put
 
+CALL_WORDS = 256  # No call takes more of a tape than this.
 _WORD = ir.IntType(64)
 _WORKER = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])
 
@@ -72,6 +74,17 @@ def _on_stack(typing: Any, arguments: Any) -> Any:
 
 
 @intrinsic
+def _store(typing: Any, arguments: Any, place: Any) -> Any:
+    """Copy the arguments to that place, and return how many words they take."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        put(builder, args[1], args[0])
+        return _WORD(context.get_abi_sizeof(args[0].type) // 8 + 1)
+
+    return types.intp(arguments, place), build
+
+
+@intrinsic
 def _call(typing: Any, worker: Any, item: Any, arguments: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.call(builder.inttoptr(args[0], _WORKER.as_pointer()), args[1:])
@@ -94,6 +107,28 @@ def parallel_for(worker: int, arguments: Any, items: int, threads: int) -> None:
     else:
         for item in range(items):
             _call(worker, item, _on_stack(arguments))
+
+
+@helper(inline="always")
+def launch(worker: int, arguments: Any, tape: np.ndarray) -> None:
+    """Call `worker(0, *arguments)`, and unless the tape is empty, add the call to it for `replay`.
+
+    A tape's first word counts those that follow. A call has its worker, its arguments' length, and those arguments.
+    """
+    if len(tape):
+        end = tape[0] + 1
+        tape[end], tape[end + 1] = worker, _store(arguments, at(tape, end + 2))
+        tape[0] += 2 + tape[end + 1]
+    _call(worker, 0, _on_stack(arguments))
+
+
+@cached("the replay of a step")
+def replay(tape: np.ndarray) -> None:
+    """Make a tape's calls again. All the arrays that they were given must still be there."""
+    index = 1
+    while index <= tape[0]:
+        _call(tape[index], 0, np.intp(tape.ctypes.data) + 8 * (index + 2))
+        index += 2 + tape[index + 1]
 
 
 def _locate(*arguments: Any) -> int:

@@ -1,6 +1,7 @@
 """The steps between the products, in loops that the compiler can vectorise."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from relufy.formats.manifest import ACTIVATIONS
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import ADD, MULTIPLY, SET
 from relufy.kernels.cpu.llvm import helper
-from relufy.kernels.cpu.parallel import address_of, cached, parallel_for
+from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
 
 SILU, GELU, GELU_TANH, FAT = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu"))
 REORDER = {"reassoc", "contract"}  # These let sums vectorise, while NaN and infinity keep their meaning.
@@ -131,7 +132,12 @@ def _activate(token: int, activation: int, threshold: np.float32, gate: np.ndarr
 
 
 @cached("the activations")
-def activate(activation: int, threshold: np.float32, gate: np.ndarray, threads: int) -> None:
+def activate(tape: np.ndarray, *arguments: Any) -> None:
+    launch(address_of(_activate_all, arguments), arguments, tape)
+
+
+@helper()
+def _activate_all(_: int, activation: int, threshold: np.float32, gate: np.ndarray, threads: int) -> None:
     """Apply the activation to [tokens, neurons], in place."""
     arguments = activation, threshold, gate
     parallel_for(address_of(_activate, arguments), arguments, len(gate), threads)
