@@ -162,6 +162,12 @@ def print_next(*words: str) -> None:
 
 
 def print_next_for_checkpoint(result: dict[str, Any]) -> None:
-    """Suggest an export, unless the model is not worth one."""
+    """Suggest the fastest export, unless the model is not worth one."""
     out = result["out"]
-    print_next(*(("export", out, "--out", f"{out}-export") if result["usable"] else ("evaluate", out)))
+    print_next(
+        *(("export", out, "--out", f"{out}-export", "--weights", "int4") if result["usable"] else ("evaluate", out))
+    )
+
+
+def print_next_for_export(result: dict[str, Any]) -> None:
+    print_next("run", result["out"], *(("--chat",) if result["chat"] else ("--prompt", "Once upon a time")))

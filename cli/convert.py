@@ -8,7 +8,6 @@ from typer import Option
 from relufy.cli import options
 from relufy.cli.console import print_next, print_next_for_checkpoint, print_result, print_table, showing_progress
 from relufy.counts import parse_count
-from relufy.errors import UserError
 
 
 def convert(
@@ -23,6 +22,7 @@ def convert(
         float | None,
         Option(help="The share of zeros at down, or for threshold, of the blocks' weights to skip. Like 0.4."),
     ] = None,
+    max_kl: options.MaxKl = None,
     repair: Annotated[bool, Option(help="Refit each changed block to the original.")] = True,
     passes: Annotated[int, Option(min=0, help="Of training each block's MLP. 0 leaves least squares alone.")] = 4,
     data: options.Data = None,
@@ -37,8 +37,7 @@ def convert(
     json: options.Json = False,
 ) -> None:
     """Give a model zeros, by ReLU or by thresholds, and repair the damage."""
-    if sparsity is not None and not 0 < sparsity < 1:
-        raise UserError(f"--sparsity is {sparsity}. Give a share between 0 and 1, like 0.4.")
+    options.check_targets(sparsity, max_kl)
     count = parse_count(tokens)
     from relufy.recipes.convert import convert
 
@@ -49,6 +48,7 @@ def convert(
             stage=stage,
             activation=activation,
             sparsity=sparsity,
+            max_kl=max_kl,
             repair=repair,
             passes=passes,
             data=data or ["self"],
@@ -78,6 +78,8 @@ def _describe(model: str, data: list[str], result: dict[str, Any]) -> None:
     ]
     rows.append(("perplexity", f"{result['perplexity_before']:,.2f}", f"{result['perplexity_after']:,.2f}"))
     print_table((f"{result['held_out_tokens']:,} held-out tokens", "before", "after"), rows)
+    if result["max_kl"]:
+        print(f"KL from the original: {result['kl']:.4f} nats a token, in a budget of {result['max_kl']:.4f}.")
     if result["needs_relufy"]:
         print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")
     if not result["stage"]:

@@ -20,7 +20,10 @@ def evaluate(
     tokens: options.Tokens = "4096",
     seq_len: options.SeqLen = None,
     tasks: Annotated[list[str] | None, Option(help="lm-eval's tasks, or task files, with commas. May repeat.")] = None,
-    limit: Annotated[int | None, Option(min=1, help="Examples of each task. Default: all.")] = None,
+    answers: Annotated[bool, Option("--answers", help="Also check generated answers to short questions.")] = False,
+    limit: Annotated[
+        int | None, Option(min=1, help="Examples of each task, and questions of each kind. Default: all, and 60.")
+    ] = None,
     seed: options.Seed = 0,
     *,
     runtime: RuntimeOptions,
@@ -36,6 +39,7 @@ def evaluate(
             model,
             baseline=baseline,
             tasks=[name for name in names if name],
+            answers=answers,
             limit=limit,
             data=data or ["self"],
             text_column=text_column,
@@ -56,6 +60,10 @@ def _describe(result: dict[str, Any]) -> None:
         (f"{task} {metric}", *(f"{result[f'{key}tasks'][task][metric]:.4f}" for key in columns.values()))
         for task, metrics in result.get("tasks", {}).items()
         for metric in metrics
+    ]
+    rows += [
+        (f"right answers: {kind}", *(f"{result[f'{key}answers'][kind]:.1%}" for key in columns.values()))
+        for kind in result.get("answers", ())
     ]
     print_table((f"{result['tokens']:,} tokens, through {result['backend']}", *columns), rows)
     if "ratio" in result:

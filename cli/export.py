@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next, print_result, showing_progress
+from relufy.cli.console import print_next_for_export, print_result, showing_progress
 from relufy.counts import parse_count, size_text
 
 
@@ -56,7 +56,9 @@ def export(
 
 def _describe(result: dict[str, Any]) -> None:
     print(f"Wrote {result['out']}: {size_text(result['bytes'])} in {result['weights']}.")
-    print_next("run", result["out"], "--prompt", "Once upon a time")
+    if result["weights"] != "int4":
+        print("`--weights int4` decodes faster, and `relufy optimize` of the original fastest.")
+    print_next_for_export(result)
 
 
 def _describe_powerinfer(result: dict[str, Any]) -> None:

@@ -7,7 +7,18 @@ from typing import Annotated
 import typer
 
 from relufy import __version__
-from relufy.cli import bench, compress, convert, evaluate, export, finetune, measure_sparsity, run, train_predictors
+from relufy.cli import (
+    bench,
+    compress,
+    convert,
+    evaluate,
+    export,
+    finetune,
+    measure_sparsity,
+    optimize,
+    run,
+    train_predictors,
+)
 from relufy.cli.console import reporting_errors
 
 app = typer.Typer(
@@ -18,6 +29,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
+    optimize.optimize,
     convert.convert,
     finetune.finetune,
     measure_sparsity.measure_sparsity,

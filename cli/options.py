@@ -1,5 +1,6 @@
 """The options that commands share."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from inspect import Signature, signature
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from relufy.engine.options import RuntimeOptions
+from relufy.errors import UserError
 
 if TYPE_CHECKING:
     from relufy.hardware import Compute
@@ -35,8 +37,9 @@ Backend = Annotated[str | None, Option(help="triton (the default on a GPU), cpu 
 Dense = Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")]
 Autotune = Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")]
 MaxContext = Annotated[int | None, Option(help="The most tokens in a text. Default: the model's context.")]
+KvCache = Annotated[Literal["int8"] | None, Option(help="Keep keys and values in 8 bits, which speeds up long texts.")]
 Predictors = Annotated[
-    bool, Option(help="Use the model's predictors, if it has any. Without them the result is exact.")
+    bool, Option(help="Use the model's predictors and its head's screen. Without them the result is exact.")
 ]
 GpuBudget = Annotated[
     str | None, Option(help="GPU memory to use, like 8GB. The neurons that do not fit are computed on the CPU.")
@@ -53,7 +56,18 @@ SaveEvery = Annotated[int | None, Option(metavar="STEPS", help="Default: 200.")]
 Keep = Annotated[int | None, Option(help="How many of the newest saves to keep. Default: 2.")]
 Resume = Annotated[bool, Option("--resume", help="Start the run, continue it, or exit if it is done.")]
 WeightFormat = Literal["bf16", "fp16", "int8", "int4"]
+MaxKl = Annotated[
+    float | None,
+    Option(help="The most KL from the original, in nats a token. Default: that of plain 4-bit rounding, up to 0.1."),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
+
+
+def check_targets(sparsity: float | None, max_kl: float | None) -> None:
+    if sparsity is not None and not 0 < sparsity < 1:
+        raise UserError(f"--sparsity is {sparsity}. Give a share between 0 and 1, like 0.4.")
+    if max_kl is not None and not 0 < max_kl < math.inf:
+        raise UserError(f"--max-kl is {max_kl}. Give a positive number, like 0.05.")
 
 
 def compute_for(device: str | None, dtype: object, threads: int | None) -> "Compute":
@@ -72,6 +86,7 @@ def _runtime_options(
     lazy_schedule: LazySchedule = None,
     autotune: Autotune = False,
     max_context: MaxContext = None,
+    kv_cache: KvCache = None,
     device: Device = None,
     dtype: Dtype = None,
     threads: Threads = None,

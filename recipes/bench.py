@@ -140,7 +140,8 @@ def _engine(job: _Job, variant: str) -> Engine:
 
 
 def _predicts(job: _Job, variant: str) -> bool:
-    return _engine(job, variant).model.weights.predicts
+    weights = _engine(job, variant).model.weights
+    return weights.predicts or bool(weights.screen)
 
 
 def _generate(job: _Job, variant: str) -> Timing:
@@ -156,6 +157,6 @@ def _peak_memory(job: _Job, variant: str) -> int:
 def _bytes_read(job: _Job, variant: str) -> float:
     engine, texts = _engine(job, variant), [ids[:-1] for ids in _generate(job, variant).texts]
     if (model := engine.model).cold:  # Counting needs the whole model in one place.
-        weights = open_weights(job.model, CPU, model.weights.predicts)
+        weights = open_weights(job.model, CPU, _predicts(job, variant))
         model = replace(model, weights=weights, cold=None, backend=model.backend.replace("triton", "cpu"))
     return bytes_per_token(model, replace(engine.options, autotune=False), texts, job.new_tokens - 1)

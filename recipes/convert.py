@@ -5,11 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from relufy.calibration.repair import Effort
 from relufy.calibration.repair import repair as swap_and_repair
-from relufy.calibration.thresholds import THRESHOLD_TOKENS, find_thresholds, spread_windows
+from relufy.calibration.thresholds import THRESHOLD_TOKENS, find_thresholds, spread_windows, thresholds_within
 from relufy.data.corpus import SELF, Corpus, check_calibration
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
@@ -30,10 +28,9 @@ from relufy.recipes.destination import open_destination
 
 log = logging.getLogger(__name__)
 
-HELD_OUT_TOKENS = 2048
 TOKENS_PER_NEURON = 2  # under this, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x
 MOST_THRESHOLD_RATIO = 3  # of the perplexities after and before
-DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8, THRESHOLD: 0.4}
+DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
 
 
 def convert(
@@ -43,6 +40,7 @@ def convert(
     stage: int,
     activation: str | None,
     sparsity: float | None,
+    max_kl: float | None = None,
     repair: bool,
     passes: int,
     data: Sequence[str],
@@ -60,7 +58,9 @@ def convert(
     rules = _new_rules(history.plan, stage, kind, sparsity)
     repair = repair and bool(rules) and kind != THRESHOLD
     reads = repair or ("down" in rules and kind in WITH_THRESHOLD)
-    _check(config, stage, kind, rules, repair)
+    check_rules(config, stage, kind, rules, repair)
+    if max_kl and (kind != THRESHOLD or sparsity):
+        raise UserError("--max-kl is for --activation threshold, in place of --sparsity.")
     if sparsity and kind not in WITH_THRESHOLD and not (repair and passes):
         raise UserError(
             f"--sparsity would do nothing here: {kind} has no threshold, and no repair pass will run. "
@@ -72,7 +72,7 @@ def convert(
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
     with open_destination(out, name, data, overwrite) as output:
         corpus = Corpus(metadata_of(name), data, text_column, seq_len)
-        calibration, held_out = _read(corpus, tokens if reads else 0, seed, compute, progress)
+        calibration, held_out = corpus.read_with_held_out(tokens if reads else 0, seed, compute, progress)
         if reads:
             check_calibration(count_tokens(calibration), "repair" if repair else "finding thresholds")
         if repair and (count := count_tokens(calibration)) < TOKENS_PER_NEURON * family.config.intermediate_size:
@@ -82,10 +82,14 @@ def convert(
             )
         model = load_model(name)
         before = after = survey(model, held_out, compute, progress, "Measuring before")
+        kl = None
         if rules:
             if kind == THRESHOLD:
                 calibration = spread_windows(calibration)
-                plan = find_thresholds(model, calibration, float(sparsity or 0), compute, progress)
+                if sparsity:
+                    plan = find_thresholds(model, calibration, sparsity, compute, progress)
+                else:
+                    plan, kl, max_kl = thresholds_within(model, calibration, held_out, max_kl, compute, progress)
                 apply_plan(model, plan)
             elif reads:
                 effort = Effort(sparsity, repair, passes, seed)
@@ -116,6 +120,8 @@ def convert(
         "needs_relufy": history.needs_relufy,
         "tokens": count_tokens(calibration),
         "held_out_tokens": count_tokens(held_out),
+        "kl": kl,
+        "max_kl": max_kl,
         "perplexity_before": before.perplexity,
         "perplexity_after": after.perplexity,
         "sparsity_before": before.zeros.sites(),
@@ -132,7 +138,7 @@ def _new_rules(plan: Plan, stage: int, kind: str, sparsity: float | None) -> dic
     return at_norms | ({"down": Rule(kind)} if kind != plan.kind or (sparsity and kind in WITH_THRESHOLD) else {})
 
 
-def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: bool) -> None:
+def check_rules(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: bool) -> None:
     name, family, history = config.name_or_path, family_of(config), history_of(config)
     has = history.plan.kind
     if has == THRESHOLD or (has == DRELU and kind != DRELU) or (kind == THRESHOLD and history.needs_relufy):
@@ -149,23 +155,3 @@ def _check(config: Any, stage: int, kind: str, rules: dict[str, Rule], repair: b
             f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, thresholds nor "
             "repair. Use --activation threshold, or --stage 1 --no-repair."
         )
-
-
-def _read(
-    corpus: Corpus, tokens: int, seed: int, compute: Compute, progress: Progress
-) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-    """Text to repair on, and other text to measure on: what follows it, or its last eighth if nothing does."""
-    if corpus.names == [SELF] or not tokens:
-        calibration = corpus.read("train", tokens, seed, compute, progress) if tokens else []
-        return calibration, corpus.read("held-out", HELD_OUT_TOKENS, seed, compute, progress)
-    windows = corpus.windows("train", tokens + HELD_OUT_TOKENS, seed, compute, progress)
-    calibration, held_out = windows.take(tokens), windows.take(HELD_OUT_TOKENS)
-    if not held_out:
-        if len(calibration) == 1 and len(calibration[0]) >= 4:
-            calibration = list(calibration[0].chunk(2))
-        if len(calibration) < 2:
-            raise UserError(f"{', '.join(corpus.names)} holds too little text to repair on and to measure on.")
-        kept_back = max(1, len(calibration) // 8)
-        calibration, held_out = calibration[:-kept_back], calibration[-kept_back:]
-    corpus.check_enough(count_tokens(calibration), tokens)
-    return calibration, held_out

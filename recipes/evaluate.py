@@ -6,11 +6,13 @@ from importlib.util import find_spec
 from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
+from relufy.data.questions import TEST
 from relufy.data.windows import count_tokens
 from relufy.engine.engine import Engine
 from relufy.engine.memory import SHORT_CONTEXT
 from relufy.engine.options import RuntimeOptions
 from relufy.errors import UserError
+from relufy.evaluation.answers import OF_A_KIND, AnswerTest, scores, through_engine
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import Scorer, through_runtime, through_transformers
 from relufy.formats.storage import metadata_of
@@ -21,6 +23,7 @@ from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 
 LAZY_PROMPT = 7 / 8  # --lazy works on prompts, so this much of each window is one, and the rest is scored
+MOST_OF_A_KIND = 10_000
 
 
 def evaluate(
@@ -28,6 +31,7 @@ def evaluate(
     *,
     baseline: str | None,
     tasks: Sequence[str],
+    answers: bool = False,
     limit: int | None,
     data: Sequence[str],
     text_column: str | None,
@@ -40,13 +44,14 @@ def evaluate(
 ) -> dict[str, Any]:
     """An export goes through the runtime, and so does a checkpoint if the `options` name a way to run it."""
     corpus = Corpus(metadata_of(name), data, text_column, seq_len)
-    ways = options.backend, options.dense, options.autotune, options.gpu_budget, options.lazy
+    ways = options.backend, options.dense, options.autotune, options.gpu_budget, options.lazy, options.kv_cache
     in_runtime = is_export(name) or any(ways)
     if (options.max_context or corpus.seq_len) < corpus.seq_len:
         raise UserError(f"--max-context is under the window of {corpus.seq_len} tokens. Raise it, or lower --seq-len.")
     if baseline:
         _check_comparable(name, baseline, corpus)
     suite = _load_tasks(list(tasks), limit) if tasks else None
+    test = _answer_test(name, limit, seed, options) if answers else None
     windows = corpus.read("held-out", tokens, seed, compute, progress)
 
     def load_engine(path: str, lazy: bool | str = False) -> Engine:
@@ -64,6 +69,11 @@ def evaluate(
         "tokens": count_tokens(windows),
         "backend": models[""].backend if in_runtime else "transformers",
     }
+    for prefix, path in zip(models, (name, baseline), strict=False) if test else ():
+        # Generating takes the runtime, so a checkpoint is loaded in it for as long as that lasts.
+        generate = through_engine(models[prefix] if isinstance(models[prefix], Engine) else load_engine(str(path)))
+        result[f"{prefix}answers"] = scores(test.marks(generate, progress))
+        del generate
     for prefix in list(models) if suite else ():
         result[f"{prefix}tasks"] = _task_scores(suite, models.pop(prefix), name, compute)
     return result
@@ -79,6 +89,15 @@ def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
     words = [load_tokenizer(each).get_vocab() for each in (name, baseline) if has_tokenizer(each)]
     if ours.vocab != theirs.vocab or any(each != words[0] for each in words):
         raise UserError(f"--baseline {baseline} has another vocabulary than {name}, so their odds cannot be compared.")
+
+
+def _answer_test(name: str, limit: int | None, seed: int, options: RuntimeOptions) -> Any:
+    if limit and limit > MOST_OF_A_KIND:
+        raise UserError(f"--limit is {limit:,}, and --answers asks at most {MOST_OF_A_KIND:,} of a kind. Lower it.")
+    test = AnswerTest(load_tokenizer(name), limit or OF_A_KIND, TEST, seed)
+    if (context := metadata_of(name).context(options.max_context)) < test.context:
+        raise UserError(f"--answers needs a context of {test.context} tokens, and this one is {context}.")
+    return test
 
 
 def _load_tasks(names: list[str], limit: int | None) -> Any:

@@ -9,7 +9,7 @@ import torch
 
 from relufy.errors import UserError
 from relufy.formats.assembly import Tensors, group_names
-from relufy.formats.manifest import IN_OUT, Manifest
+from relufy.formats.manifest import Manifest
 from relufy.formats.packing import WEIGHT_BYTES
 from relufy.formats.storage import metadata_of, write_export
 from relufy.formats.translate import check_runnable, describe, group_tensors
@@ -57,13 +57,15 @@ def export(
             log.warning(f"{name} has no tokenizer, so its export will take token ids alone.")
         predictors = _paying(load_predictors(name, model), weights)
         manifest, packed = describe(model, tokenizer, predictors), weights in ("int8", "int4")
-        groups = _laid_out(model, manifest, predictors, None if packed else parse_dtype(weights), progress)
         if packed:
-            groups = _packed(groups, model, manifest, predictors, windows, compute)
+            groups = packed_groups(model, manifest, predictors, windows, compute, progress)
+        else:
+            groups = _laid_out(model, manifest, predictors, parse_dtype(weights), progress)
         with output.staged(replace=True) as folder:
             write_export(folder, manifest, groups, tokenizer)
         size = sum((out / file).stat().st_size for file in output.written)
     found = {"tokens": sum(map(len, windows)), "predictors": sum(len(layer.forms) for layer in predictors)}
+    found["chat"] = bool(tokenizer is not None and tokenizer.chat_template)
     return {"out": str(out), "weights": weights, "bytes": size, "data": read} | found
 
 
@@ -94,35 +96,26 @@ def _laid_out(
     progress("Exporting", len(groups), len(groups))
 
 
-def _packed(
-    groups: Groups,
+def packed_groups(
     model: Any,
     manifest: Manifest,
     predictors: list[LayerPredictors],
     windows: list[torch.Tensor],
     compute: Compute,
+    progress: Progress,
 ) -> Groups:
     """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
-    from relufy.calibration.codebook import CODEBOOK
-    from relufy.calibration.gptq import Gptq, has_massive_input, to_int8
+    from relufy.calibration.gptq import in_int4, in_int8
     from relufy.calibration.hessians import layer_hessians
 
-    hessians = layer_hessians(model, windows, compute)
-    orders = (layer.order for layer in predictors)
+    groups = _laid_out(model, manifest, predictors, None, progress)
+    by_layer, orders = layer_hessians(model, windows, compute), (layer.order for layer in predictors)
     for layouts, (group, tensors) in zip([None, *manifest.layouts], groups, strict=True):
         if not (layouts and windows):
-            matrices = layouts or [name for name, tensor in tensors.items() if tensor.ndim == 2]
-            yield group, tensors | {name: to_int8(tensors[name]) for name in matrices}
+            yield group, in_int8(tensors, layouts)
             continue
-        for site, hessian in next(hessians).items():
-            if site == "down" and predictors:
-                order = next(orders).to(hessian.device)
-                hessian = hessian[order][:, order]
-            gptq = None if has_massive_input(hessian) else Gptq(hessian, sum(map(len, windows)))
-            for name in layouts.keys() & ({"gate", "up"} if site == "up" else {site}):
-                if gptq:
-                    tensors[name] = gptq.to_int4(tensors[name], layouts[name] == IN_OUT)
-                    tensors[f"{name}.levels"] = CODEBOOK.clone()
-                else:
-                    tensors[name] = to_int8(tensors[name])
-        yield group, tensors
+        hessians = next(by_layer)
+        if predictors:
+            order = next(orders).to(compute.device)
+            hessians["down"] = hessians["down"][order][:, order]
+        yield group, in_int4(tensors, layouts, hessians, sum(map(len, windows)))

@@ -14,8 +14,9 @@ from relufy.errors import UserError, check_version
 
 BOOKKEEPING = ".relufy"
 RECORD_VERSION = 1
-# Inside the bookkeeping folder: files that are being written, and a training run that will replace the output.
-STAGING, REPLACEMENT = "partial", "replacement"
+# Inside the bookkeeping folder: files that are being written, a training run that will replace the output, and what
+# a job has done so far.
+STAGING, REPLACEMENT, WORK = "partial", "replacement", "work"
 # A folder is a model only while it has one of these, so they are the last to arrive and the first to go.
 MARKERS = ("config.json", "manifest.json")
 CARD = "README.md"  # a user's own stays, and ours is then left out
@@ -72,6 +73,20 @@ class Output:
         finally:
             if not self._journal.exists():
                 shutil.rmtree(staging, ignore_errors=True)
+
+    @contextmanager
+    def resumable(self, key: str) -> Iterator[Path]:
+        """Yield a hidden folder that outlasts a kill, for the next job with this `key`. Any other job's is deleted."""
+        root = self.path / BOOKKEEPING / WORK
+        if not (root / key).is_dir():
+            shutil.rmtree(root, ignore_errors=True)
+            (root / key).mkdir(parents=True)
+        try:
+            yield root / key
+        except UserError:  # The same job would only fail again.
+            shutil.rmtree(root, ignore_errors=True)
+            raise
+        shutil.rmtree(root, ignore_errors=True)
 
     def promote(self) -> None:
         """Put the finished `replacement` in the place of all earlier output."""
@@ -183,7 +198,7 @@ def open_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--o
         with lock:
             yield output
     finally:
-        if not output.written:
+        if not output.written and not (path / BOOKKEEPING / WORK).exists():
             shutil.rmtree(path / BOOKKEEPING, ignore_errors=True)
             if not existed:
                 with suppress(OSError):

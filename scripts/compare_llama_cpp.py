@@ -1,174 +1,224 @@
-"""Time exports in turns with native llama.cpp on their original, and measure the perplexity of each. Linux only.
+"""Time exports in turns with native llama.cpp on their original, and measure the quality of the same files.
 
-llama.cpp gets the original because it has neither thresholds nor ReLU for these models. The first run builds it.
+llama.cpp gets the original, since it has no thresholds, and an importance matrix. Qualities are kept in .peer.
 """
 
 import argparse
-import json
-import math
-import subprocess
+import csv
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
-from typing import Any
 
+import llama_cpp
 import torch
-from huggingface_hub import snapshot_download
+from llama_cpp import PEER, TOOLS, Build, Speeds, gguf_of
 
 from relufy import Engine, load_model
+from relufy.calibration.budget import final_states, through_head
+from relufy.calibration.work import Work
 from relufy.data.corpus import Corpus
-from relufy.evaluation.bytes_read import Bandwidth
+from relufy.data.questions import TEST
+from relufy.evaluation.answers import OF_A_KIND, AnswerTest, Generate, chance_of_losing, in_order, through_engine
+from relufy.evaluation.bytes_read import Bandwidth, bytes_per_token
 from relufy.evaluation.compare import compare
-from relufy.evaluation.scorers import through_runtime, through_transformers
+from relufy.evaluation.scorers import Scorer, through_runtime
 from relufy.evaluation.speed import time_batch
+from relufy.formats.manifest import Manifest
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, use_threads
-from relufy.models.fingerprint import fingerprint
+from relufy.kernels.cpu import isa
+from relufy.models.cost import cache_bytes
+from relufy.models.fingerprint import digest, fingerprint
+from relufy.models.location import MANIFEST
 from relufy.models.originals import find_original
+from relufy.models.tokenizer import load_tokenizer
 from relufy.progress import silent
 
-ROOT = Path(__file__).resolve().parent.parent
-PEER = ROOT / ".peer"
-TOOLS = PEER / "llama.cpp/build/bin"
-NEW_TOKENS, PREFILL_TOKENS, WINDOW = 64, 256, 512
-# relufy asks for huge pages and llama.cpp does not, so glibc is told to give them to it when it does not map its file.
-HUGE_PAGES = ["env", "GLIBC_TUNABLES=glibc.malloc.hugetlb=1"]
-PEER_SETTINGS = ["", "-lm none -fa on", "-lm none -fa off"]
+WINDOW, COUNTED_TOKENS = 512, 32
 CPU = Compute(torch.device("cpu"), torch.float32)
-
-
-class Relufy:
-    def __init__(self, export: str, dense: bool) -> None:
-        self.engine, self.size = Engine.load(export, "cpu", dense=dense), metadata_of(export).weight_bytes
-
-    def warm_up(self, text: list[int], context: int) -> None:
-        self.engine.generate(text[:PREFILL_TOKENS], 8, ignore_eos=True)
-
-    def speeds(self, text: list[int], context: int) -> tuple[float, float]:
-        """Return the tokens a second, in decoding and in prefill."""
-        decoded = time_batch(self.engine, [text[:context]], NEW_TOKENS + 1)
-        return decoded.tokens_per_s, PREFILL_TOKENS / time_batch(self.engine, [text[:PREFILL_TOKENS]], 1).ttft_s
-
-    def perplexity(self, windows: Sequence[torch.Tensor]) -> float:
-        return compare(through_runtime(self.engine), None, windows, silent)["perplexity"]
-
-
-class LlamaCpp:
-    def __init__(self, original: str, kind: str) -> None:
-        self.gguf, self.threads = gguf_of(original, kind), torch.get_num_threads()
-        self.size = self.gguf.stat().st_size
-
-    def warm_up(self, text: list[int], context: int) -> None:
-        """Find its fastest settings, for decoding and for prefill."""
-        tests = f"-p 0 -n {NEW_TOKENS} -d {context}", f"-p {PREFILL_TOKENS} -n 0"
-        self.tests = [max((f"{test} {setting}" for setting in PEER_SETTINGS), key=self._speed) for test in tests]
-
-    def speeds(self, text: list[int], context: int) -> tuple[float, float]:
-        return self._speed(self.tests[0]), self._speed(self.tests[1])
-
-    def perplexity(self, windows: Sequence[torch.Tensor]) -> float:
-        ids = " ".join(map(str, torch.cat(list(windows)).tolist()))
-        loss = output_of([TOOLS / "peer_loss", self.gguf, self.threads, WINDOW], ids)
-        return math.exp(float(loss) / len(windows) / (WINDOW - 1))
-
-    def _speed(self, options: str) -> float:
-        command = [TOOLS / "llama-bench", "-m", self.gguf, *f"-t {self.threads} -r 1 -o json {options}".split()]
-        speed = json.loads(output_of([*HUGE_PAGES, *command] if "-lm none" in options else command))[0]["avg_ts"]
-        print(f"{self.gguf.name} {options}: {speed:.1f}", file=sys.stderr)
-        return speed
-
-
-def gguf_of(original: str, kind: str) -> Path:
-    if not all((TOOLS / tool).exists() for tool in ("peer_loss", "llama-batched-bench")):
-        subprocess.run([ROOT / "scripts/build_llama_cpp.sh"], stdout=sys.stderr, check=True)
-    gguf = PEER / f"{fingerprint(original)}-{kind}.gguf"
-    if not gguf.exists():
-        draft = gguf.with_suffix(".partial")
-        if kind == "F16":
-            wanted = ["*.json", "*.safetensors", "*.txt", "*.model"]
-            folder = original if Path(original).is_dir() else snapshot_download(original, allow_patterns=wanted)
-            converter = PEER / "llama.cpp/convert_hf_to_gguf.py"
-            output_of([sys.executable, converter, folder, "--outtype", "f16", "--outfile", draft])
-        else:
-            output_of([TOOLS / "llama-quantize", gguf_of(original, "F16"), draft, kind])
-        draft.rename(gguf)
-    return gguf
-
-
-def output_of(command: list[Any], stdin: str = "") -> str:
-    done = subprocess.run(list(map(str, command)), input=stdin, capture_output=True, text=True, errors="replace")
-    if done.returncode:
-        sys.exit(f"{command[0]} failed: {done.stderr[-2000:]}")
-    return done.stdout
 
 
 @dataclass
 class Row:
+    runtime: str
     name: str
-    size: int
-    decode: Sequence[float]
-    prefill: Sequence[float]
-    perplexity: float  # NaN if it was not measured
+    file: Path  # an export's folder, or a GGUF
+    time: Callable[[list[int]], Speeds]
+    bytes_per_token: float  # of weights and the KV cache
+    rounds: list[Speeds] = field(default_factory=list)
+    quality: list[dict[str, float]] = field(default_factory=list)  # for each text
+    marks: list[bool] = field(default_factory=list)
+
+    @property
+    def kl(self) -> float:
+        return self.quality[0]["kl"]
+
+    @property
+    def decode(self) -> float:
+        return median(each.decode for each in self.rounds)
 
 
-def table(rows: list[Row], original: float) -> str:
-    lines = ["| | MB | Decode, tokens/s | Prefill, tokens/s | Perplexity | Over the original |", "|---" * 6 + "|"]
+class Judge:
+    """Measures a file's quality, once."""
+
+    def __init__(self, original: str, manifest: Manifest, kv_cache: str | None) -> None:
+        self._original, self._manifest, self._kv_cache = original, manifest, kv_cache
+        (folder := PEER / f"{fingerprint(original)}-quality").mkdir(exist_ok=True)
+        self._work, self._model = Work(folder), cache(partial(load_model, original))
+
+    def quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
+        key, model = digest([each.tolist() for each in windows]), self._model()
+        states = self._work.tensors(key, lambda: {"states": final_states(model, windows, CPU, silent)})["states"]
+
+        def make() -> dict[str, torch.Tensor]:
+            with self._opened(file) as (scorer, _):
+                found = compare(scorer, through_head(model, windows, states, CPU), windows, silent)
+            return {name: torch.tensor(value) for name, value in found.items()}
+
+        return {name: value.item() for name, value in self._work.tensors(f"{key}-{self._name(file)}", make).items()}
+
+    def marks(self, file: Path, of_a_kind: int) -> list[bool]:
+        def make() -> dict[str, torch.Tensor]:
+            test = AnswerTest(load_tokenizer(self._original), of_a_kind, TEST, 0)
+            with self._opened(file) as (_, generate):
+                return {"marks": torch.tensor(in_order(test.marks(generate, silent)))}
+
+        return self._work.tensors(f"answers-{of_a_kind}-{self._name(file)}", make)["marks"].tolist()
+
+    def _name(self, file: Path) -> str:
+        return digest(Manifest.read(file / MANIFEST).checksums, self._kv_cache) if file.is_dir() else file.stem
+
+    @contextmanager
+    def _opened(self, file: Path) -> Iterator[tuple[Scorer, Generate]]:
+        if file.is_dir():
+            engine = Engine.load(file, "cpu", kv_cache=self._kv_cache)
+            yield through_runtime(engine), through_engine(engine)
+        else:
+            with closing(llama_cpp.Model(file, self._manifest.config.vocab, self._manifest.stop_ids)) as model:
+                yield model, model.generate
+
+
+def read_windows(original: str, text: str, length: int, count: int) -> list[torch.Tensor]:
+    return Corpus(metadata_of(original), [text], None, length).read("held-out", count * length, 0, CPU, silent)
+
+
+def row_of_export(folder: Path, prompt: list[int], new_tokens: int, kv_cache: str | None) -> Row:
+    engine = Engine.load(folder, "cpu", kv_cache=kv_cache)
+
+    def time(prompt: list[int]) -> Speeds:
+        timing = time_batch(engine, [prompt], new_tokens + 1)
+        return Speeds(timing.tokens_per_s, len(prompt) / timing.ttft_s)
+
+    decoded = min(new_tokens, COUNTED_TOKENS)  # Generating them is the warm-up too.
+    read = bytes_per_token(engine.model, engine.options, time_batch(engine, [prompt], decoded + 1).texts, decoded)
+    return Row("relufy", folder.name, folder, time, read)
+
+
+def equal_peer(row: Row, peers: list[Row]) -> Row:
+    """Return the fastest whose KL is no higher than the row's, or if there is none, that with the lowest."""
+    good = [each for each in peers if each.kl <= row.kl]
+    return max(good, key=lambda each: each.decode) if good else min(peers, key=lambda each: each.kl)
+
+
+def print_table(rows: list[Row], texts: list[str]) -> None:
+    header = ["", *(f"KL, {Path(text).stem}" for text in texts), "Perplexity", "Right answers", "Decode, tokens/s"]
+    print(
+        "|", " | ".join([*header, "Prefill, tokens/s", "MB a token", "GB/s"]), "|\n" + "|---" * (len(header) + 3) + "|"
+    )
     for row in rows:
-        speeds = (f"{median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in (row.decode, row.prefill))
-        quality = (
-            ["", ""] if math.isnan(row.perplexity) else [f"{row.perplexity:.2f}", f"{row.perplexity / original:.3f}x"]
+        cells = [f"{row.runtime} {row.name}", *(f"{each['kl']:.3f}" for each in row.quality)]
+        cells += [f"{row.quality[0]['ratio']:.3f}x", f"{sum(row.marks)} of {len(row.marks)}" if row.marks else ""]
+        cells += [f"{median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in zip(*row.rounds, strict=True)]
+        print(
+            "|",
+            " | ".join([*cells, f"{row.bytes_per_token / 1e6:,.0f}", f"{row.bytes_per_token * row.decode / 1e9:.1f}"]),
+            "|",
         )
-        lines.append("| " + " | ".join([row.name, f"{row.size / 1e6:,.0f}", *speeds, *quality]) + " |")
-    return "\n".join(lines)
+
+
+def print_gain(row: Row, peer: Row) -> None:
+    gain = median(ours.decode / theirs.decode for ours, theirs in zip(row.rounds, peer.rounds, strict=True))
+    print(
+        f"{row.name} decodes {gain:.2f}x as fast as {peer.runtime} {peer.name}, at KL {row.kl:.3f} and {peer.kl:.3f}."
+    )
+    if row.marks and peer.marks:
+        print(
+            f"The sign test's odds of doing as badly on the answers are {chance_of_losing(row.marks, peer.marks):.2f}."
+        )
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("exports", nargs="+", type=Path, help="of one original")
+    parser.add_argument(
+        "--peers", nargs="+", default=["Q4_0", "Q4_K_M", "IQ4_XS", "Q3_K_M"], help="llama.cpp's formats"
+    )
+    parser.add_argument("--build", nargs=2, action="append", default=[], metavar=("NAME", "BIN"), help="to time too")
+    parser.add_argument("--text", nargs="+", required=True, help="held-out; the first gives the prompts and the gains")
+    parser.add_argument("--windows", type=int, nargs="+", default=[32], help="of 512 tokens, for each text's KL")
+    parser.add_argument(
+        "--answers", type=int, default=OF_A_KIND, help="of each kind, for the first export and its peer"
+    )
+    parser.add_argument("--context", type=int, default=200, help="tokens of the prompt, on which prefill is timed")
+    parser.add_argument("--new-tokens", type=int, default=48)
+    parser.add_argument("--kv-cache", choices=["int8"], help="the peers then try theirs too")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--csv", type=Path, help="add the rows to this file, for plot_speed.py")
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("exports", nargs="+", help="of one original")
-    parser.add_argument("--dense", nargs="*", default=[], help="exports to time with --dense too")
-    parser.add_argument("--peers", nargs="+", default=["F16", "Q8_0", "Q4_0", "Q4_K_M"], help="llama.cpp's formats")
-    parser.add_argument("--text", required=True, help="held-out text, for the prompts and the perplexity")
-    parser.add_argument("--windows", type=int, default=32, help="of 512 tokens, for the perplexity; 0 leaves it out")
-    parser.add_argument("--context", type=int, default=200, help="tokens before those that are timed")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int)
-    args = parser.parse_args()
-
-    threads, original = use_threads(args.threads), find_original(metadata_of(args.exports[0]).history, args.exports[0])
-    length = max(args.context, PREFILL_TOKENS)
-    texts = Corpus(metadata_of(original), [args.text], None, length).read(
-        "held-out", args.rounds * length, 0, CPU, silent
-    )
-    contenders: dict[str, Relufy | LlamaCpp] = {
-        f"relufy {Path(name).name}": Relufy(name, False) for name in args.exports
-    }
-    contenders |= {f"relufy {Path(name).name} --dense": Relufy(name, True) for name in args.dense}
-    contenders |= {f"llama.cpp {kind}": LlamaCpp(original, kind) for kind in args.peers}
-    for contender in contenders.values():
-        contender.warm_up(texts[0].tolist(), args.context)
-    bandwidth, rates, rounds = Bandwidth(CPU.device), [], []
-    for text in texts:
-        rounds.append({name: each.speeds(text.tolist(), args.context) for name, each in contenders.items()})
+    args = parse()
+    threads, manifest = use_threads(args.threads), Manifest.read(args.exports[0] / MANIFEST)
+    original = find_original(manifest.history, str(args.exports[0]))
+    ggufs, judge = {kind: gguf_of(original, kind) for kind in args.peers}, Judge(original, manifest, args.kv_cache)
+    prompts = [each.tolist() for each in read_windows(original, args.text[0], args.context, args.rounds)]
+    ours, peers = [row_of_export(each, prompts[0], args.new_tokens, args.kv_cache) for each in args.exports], {}
+    for runtime, tools in ("llama.cpp", TOOLS), *args.build:
+        (build := Build(Path(tools), args.context, args.new_tokens)).tune(ggufs[args.peers[0]], 1, bool(args.kv_cache))
+        print(f"{runtime} decodes with '{build.settings[0]}', and prefills with '{build.settings[1]}'.")
+        dtype = torch.int8 if "q8_0" in build.settings[0] else torch.float16
+        cached = cache_bytes(manifest.config, dtype, args.context + args.new_tokens // 2, True)
+        peers[runtime] = [
+            Row(runtime, kind, file, partial(lambda b, f, _: b.speeds(f), build, file), file.stat().st_size + cached)
+            for kind, file in ggufs.items()
+        ]
+    rows, bandwidth, rates = [*ours, *(row for each in peers.values() for row in each)], Bandwidth(CPU.device), []
+    for prompt in prompts:
+        for row in rows:
+            row.rounds.append(row.time(prompt))
         rates.append(bandwidth.gb_per_s())
-        print(f"Round {len(rounds)} of {len(texts)}: {rounds[-1]}", file=sys.stderr)
+        print(f"Round {len(rates)}:", *(f"{row.rounds[-1].decode:.1f}" for row in rows), file=sys.stderr)
+    for text, count in zip(args.text, args.windows + args.windows[-1:] * len(args.text), strict=False):
+        windows = read_windows(original, text, WINDOW, count)
+        for row in rows:
+            row.quality.append(judge.quality(row.file, windows))
+            print(f"{row.runtime} {row.name}, {text}: {row.quality[-1]}", file=sys.stderr)
+    for row in (ours[0], equal_peer(ours[0], peers["llama.cpp"])) if args.answers else ():
+        row.marks = judge.marks(row.file, args.answers)
 
-    windows, reference, rows = [], math.nan, []
-    if args.windows:
-        windows = Corpus(metadata_of(original), [args.text], None, WINDOW).read(
-            "held-out", args.windows * WINDOW, 0, CPU, silent
-        )
-        reference = compare(through_transformers(load_model(original), CPU), None, windows, silent)["perplexity"]
-    for name, contender in contenders.items():
-        decode, prefill = zip(*(each[name] for each in rounds), strict=True)
-        scored = windows and not name.endswith("--dense")  # that gives the same logits
-        rows.append(Row(name, contender.size, decode, prefill, contender.perplexity(windows) if scored else math.nan))
-        print(rows[-1], file=sys.stderr)
-    print(table(rows, reference))
-    print(f"\n{threads} threads, on which a plain sum over memory reads {median(rates):.1f} GB/s.")
-    if windows:
-        print(f"The original's perplexity in transformers is {reference:.2f}.")
+    print_table(rows, args.text)
+    print(f"{threads} threads with {isa.available()[0].name}, on which a plain sum reads {median(rates):.1f} GB/s.")
+    for row in ours:
+        for each in peers.values():
+            print_gain(row, equal_peer(row, each))
+    if args.csv:
+        with args.csv.open("a", newline="") as file:
+            for row in rows:
+                speeds = row.decode, min(row.rounds).decode, max(row.rounds).decode
+                values = (
+                    Path(original).name,
+                    row.runtime,
+                    row.name,
+                    f"{row.kl:.4f}",
+                    *(f"{each:.1f}" for each in speeds),
+                )
+                csv.writer(file, lineterminator="\n").writerow(values)
 
 
 if __name__ == "__main__":

@@ -27,22 +27,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
-    parser.add_argument("--activation", default="threshold", help="or relu, which needs far more --tokens")
-    parser.add_argument("--tokens", "--repair-tokens", default="8k", help="for the thresholds, or for repair")
-    parser.add_argument("--tune-tokens", help="also fine-tune, on this many")
+    parser.add_argument("--activation", help="convert with this rule, like relu, and export, in place of optimize")
+    parser.add_argument("--tokens", "--repair-tokens", default="6k", help="to calibrate on; repair needs far more")
+    parser.add_argument("--tune-tokens", help="convert, and fine-tune on this many")
     parser.add_argument("--runs", type=int, default=3, help="timed generations of each model")
     args = parser.parse_args()
-    model, export = args.out / "converted", args.out / "export"
+    model, export, common = args.out / "converted", args.out / "export", ["--tokens", args.tokens, "--overwrite"]
 
-    relufy(
-        "convert", args.model, "--out", model, "--activation", args.activation, "--tokens", args.tokens, "--overwrite"
-    )
-    if args.tune_tokens:
-        tuning = ["--config", "quick", "--data", "self", "--tokens", args.tune_tokens, "--overwrite"]
-        relufy("finetune", model, "--out", model := args.out / "tuned", *tuning)
-    zeros = relufy("measure-sparsity", model, "--tokens", 1024)
-    quality = relufy("evaluate", model, "--baseline", args.model)
-    relufy("export", model, "--out", export, "--overwrite")
+    if args.activation or args.tune_tokens:
+        relufy("convert", args.model, "--out", model, "--activation", args.activation or "threshold", *common)
+        if args.tune_tokens:
+            tuning = ["--config", "quick", "--data", "self", "--tokens", args.tune_tokens, "--overwrite"]
+            relufy("finetune", model, "--out", model := args.out / "tuned", *tuning)
+        relufy("export", model, "--out", export, "--overwrite")
+        skipped = relufy("measure-sparsity", model, "--tokens", 1024)["blocks_skipped"]
+        quality = relufy("evaluate", export, "--baseline", args.model)
+    else:
+        quality = relufy("optimize", args.model, "--out", export, *common)
+        skipped = quality["blocks_skipped"]
     generate = ["--prompt", PROMPT, "--max-new-tokens", 64, "--temperature", 0.7, "--seed", 0, "--ignore-eos"]
     turns = [[relufy("run", each, *generate) for each in (args.model, export)] for _ in range(args.runs)]
 
@@ -52,7 +54,7 @@ def main() -> None:
     print_table(
         ("", "before", "after"),
         [
-            ("weights read", "100%", f"{zeros['weights_read']:.0%}"),
+            ("blocks' weights read", "100%", f"{1 - skipped:.0%}"),
             ("perplexity", f"{quality['baseline_perplexity']:.1f}", f"{quality['perplexity']:.1f}"),
             ("tokens/s", *(f"{speed:.1f}" for speed in speeds)),
         ],

@@ -76,7 +76,7 @@ def attention_times(weights: Weights) -> dict[int, float]:
     cache, text = KVCache(config, config.context, dtype, device), Text(config.context * [0], 1)
     cache.start(text, 0)
     cache.reserve(text, config.context)
-    for part in (part for layer in range(config.layers) for part in cache.layer(layer)):
+    for part in (part for layer in range(config.layers) for part in cache.layer(layer)[:2]):
         part.normal_()
     qkv = torch.randn(1, 3 * config.hidden_size, device=device)
 

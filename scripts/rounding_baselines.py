@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from relufy import load_model
+from relufy.calibration.budget import round_plainly
 from relufy.data.corpus import Corpus
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import through_transformers
@@ -17,22 +18,9 @@ from relufy.formats.storage import metadata_of
 from relufy.formats.translate import describe, projections_of, weights_of
 from relufy.hardware import Compute
 from relufy.models.families import family_of
-from relufy.models.family import SITES
 from relufy.progress import silent
 from relufy.recipes.compress import STARTING_TOKENS
 from relufy.training.dkm.student import starting_clusters
-
-
-def round_plainly(model: Any, bits: int, group: int = 64) -> None:
-    """Even steps from each group's least weight to its greatest. The embeddings stay whole."""
-    family = family_of(model.config)
-    for projection in (
-        each for block in family.blocks_of(model) for site in SITES for each in family.readers(block, site)
-    ):
-        for part in family.matrix(projection).split(group, dim=1):
-            least, most = part.aminmax(dim=1, keepdim=True)
-            step = (most - least).clamp(min=1e-12) / (2**bits - 1)
-            part.copy_(((part - least) / step).round() * step + least)
 
 
 def round_with_compensation(model: Any, bits: int, windows: list[torch.Tensor], compute: Compute) -> None:
@@ -65,7 +53,9 @@ def main() -> None:
     )
 
     def models() -> Iterator[tuple[str, Any]]:
-        round_plainly(model := load_model(args.model, dtype=torch.float32), args.bits)
+        family = family_of((model := load_model(args.model, dtype=torch.float32)).config)
+        for block in family.blocks_of(model):
+            round_plainly(family, block, args.bits, 64)
         yield "Plain rounding in groups of 64", model
         round_with_compensation(model := load_model(args.model, dtype=torch.float32), args.bits, windows, compute)
         yield "Error-compensated rounding", model

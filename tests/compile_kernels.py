@@ -42,7 +42,11 @@ class Compiler(Launcher):
         self.form, self.biased, self.built, self.rivals = form, not config.rms_norm, {}, rivals
         self.dtype = DTYPES.get(form, torch.bfloat16)
         super().__init__(
-            SimpleNamespace(config=config, activation=activation), torch.device("cpu"), self.dtype, False, False
+            SimpleNamespace(config=config, activation=activation, screening=None),
+            torch.device("cpu"),
+            self.dtype,
+            False,
+            False,
         )
         self._cores, self._tf32 = CORES[capability], capability >= 80 and self.dtype != torch.float32
 
@@ -69,12 +73,14 @@ class Compiler(Launcher):
         def fire(norm, gate, up, mask=None):
             self.fire(x, Layer(None, None, None, norm, gate, up, None), chosen, mask)
 
-        def attention(norm, mask):
+        def attention(norm, mask, int8=False):
             rows, window = torch.zeros(1, dtype=torch.int64), config.window(0)
             batch = SimpleNamespace(
                 positions=rows, sequences=rows, block_tables={window: rows[None].int()}, attention_mask=mask
             )
             cache = LayerCache(*2 * [torch.empty(1, 4, dtype=self.dtype)])
+            if int8:
+                cache = LayerCache(cache.keys.char(), cache.values.char(), torch.empty(1, 4))
             rotary = Rotary(*2 * [torch.empty(1, config.head_size // (6 if self.biased else 2))])
             self.store_kv(SimpleNamespace(query_norm=norm, key_norm=norm), window, y, batch, rotary, cache)
             self.attend(window, y, batch, cache, mask, x, slice(0, 1))
@@ -96,6 +102,8 @@ class Compiler(Launcher):
             head = Matrix(torch.empty(config.vocab, packing.row_bytes, dtype=torch.uint8), None, False, packing=packing)
             self.gemv(x, plain, head, y)
             self.gemm(few, plain, head, few)
+            self.gemv(x, plain, head, y, mask=chosen)
+            self.gemv(x, plain, replace(self.matrix(hidden, config.vocab, True), threshold=0.1), y)  # its screen
         # Stage 2, and then thresholds.
         self.gemv(x, rectified, sparse_qkv, y)
         fire(rectified, sparse_wide, wide)
@@ -105,6 +113,7 @@ class Compiler(Launcher):
         fire(plain, wide, wide, chosen)
         self.gemv(x, plain, qkv, y, mask=chosen)
         attention(plain, chosen)
+        attention(of_heads, None, int8=True)
         return self.built.values()
 
     def _launch(self, kernel, grid, choices, arguments):

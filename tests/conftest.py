@@ -67,8 +67,8 @@ def new_blocks_hold_nan():
     def poisoning(pool):
         before = pool.size
         grow(pool)
-        for part in (part for layer in pool.layers.values() for part in layer):
-            part[:, before:] = torch.nan
+        for part in (part for layer in pool.layers.values() for part in layer if part is not None):
+            part[:, before:] = torch.nan if part.is_floating_point() else 127
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BlockPool, "_grow", poisoning)
@@ -107,6 +107,7 @@ def checkpoint(tmp_path_factory, cli, text_file):
         if not stage:
             return tiny.make_model(folder, variant)
         options = ["--stage", stage, "--data", text_file, "--tokens", 4096, "--repair" if repair else "--no-repair"]
+        options += ["--sparsity", 0.4] * (activation == "threshold")
         cli("convert", make(variant), "--out", folder, *options, "--activation", activation, "--device", "cpu")
         return folder
 

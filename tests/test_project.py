@@ -117,8 +117,9 @@ def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, limit,
 
 
 @pytest.mark.slow
-def test_the_demo_runs_through(checkpoint, tmp_path):
-    sizes = ["--repair-tokens", "1k", "--tune-tokens", "1k", "--runs", "1"]
+@pytest.mark.parametrize("route", [[], ["--tune-tokens", "1k"]])
+def test_the_demo_runs_through(checkpoint, tmp_path, route):
+    sizes = ["--repair-tokens", "1k", *route, "--runs", "1"]
     command = [sys.executable, ROOT / "scripts/demo.py", "--model", checkpoint(), "--out", tmp_path, *sizes]
     shown = subprocess.check_output(command, text=True)
     assert all(words in shown for words in ("After: The best way", "weights read", "perplexity", "tokens/s"))

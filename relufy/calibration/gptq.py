@@ -10,15 +10,18 @@ import torch
 from relufy.calibration.codebook import CODEBOOK, best_scales, round_inputs
 from relufy.calibration.gram import damped_root
 from relufy.errors import JobStopped
+from relufy.formats.assembly import Tensors
+from relufy.formats.manifest import IN_OUT
 from relufy.formats.packing import GROUP, Packing, in_groups
 from relufy.jit import share_threads_with_numba
+from relufy.models.family import site_of
 
 # Added to the diagonal, so that a short text's chance correlations go unused: a share of the input's own energy, and
 # the median energy times PULL over the tokens per input. At 2 tokens per input, `down` of SmolLM2-135M had up to 1.5x
 # the error of plain rounding on other text without the second, and at most 0.98x with it.
 DAMPING, PULL = 0.05, 3.0
 BLOCK = 128  # inputs rounded between two matrix products
-SLAB_ROWS = 1024
+SLAB_ROWS, SLAB_COLUMNS = 1024, 8192
 
 
 def to_int8(matrix: torch.Tensor, grouped: bool = True) -> torch.Tensor:
@@ -59,18 +62,20 @@ class Gptq:
     def to_int4(self, matrix: torch.Tensor, in_out: bool) -> torch.Tensor:
         """Packed rows, for CODEBOOK. An input's row gets its scales when its turn comes; an output's, beforehand."""
         share_threads_with_numba()
-        stored = in_groups(matrix.float())
-        if in_out:
-            weights, scales = stored.flatten(1)[self.order], torch.zeros(stored.shape[:2])
-        else:
+        packing, back = Packing(matrix.shape[1], CODEBOOK), self.order.argsort()
+        if not in_out:
+            stored = in_groups(matrix.float())
             fixed = torch.from_numpy(best_scales(stored.flatten(0, 1).numpy())).view(stored.shape[:2])
             weights = in_groups(matrix.float().T[self.order]).flatten(1)
-            scales = in_groups(fixed.T).flatten(1)[self.order // GROUP]
-        codes, back = self._round(weights, scales), self.order.argsort()
-        packing = Packing(matrix.shape[1], CODEBOOK)
-        if in_out:
-            return packing.pack(codes[back].view(stored.shape), scales[back])
-        return packing.pack(in_groups(codes[back].T[: len(matrix)]), fixed)
+            codes = self._round(weights, in_groups(fixed.T).flatten(1)[self.order // GROUP])
+            return packing.pack(in_groups(codes[back].T[: len(matrix)]), fixed)
+        parts = []
+        for slab in matrix.split(SLAB_COLUMNS, 1):  # Outputs are rounded independently, and a head has very many.
+            groups = in_groups(slab[self.order].float())
+            scales = torch.zeros(groups.shape[:2])
+            parts.append((self._round(groups.flatten(1), scales).view(groups.shape), scales))
+        codes, scales = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+        return torch.cat([packing.pack(codes[rows], scales[rows]) for rows in back.split(SLAB_ROWS)])
 
     def moved(self, weights: torch.Tensor, scales: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
         """Return [in, out] weights over their scales, each as it stands just before it is rounded to `codebook`."""
@@ -95,3 +100,23 @@ class Gptq:
             round_inputs(own.numpy(), wanted.numpy(), within, scales[block].numpy(), codes[block].numpy())
             errors[block] = own
         return codes
+
+
+def in_int8(tensors: Tensors, layouts: dict[str, str] | None) -> Tensors:
+    """Return a layer's tensors with its matrices packed, or without `layouts`, the outer ones."""
+    matrices = layouts or [name for name, tensor in tensors.items() if tensor.ndim == 2]
+    return tensors | {name: to_int8(tensors[name]) for name in matrices}
+
+
+def in_int4(tensors: Tensors, layouts: dict[str, str], hessians: Tensors, tokens: int) -> Tensors:
+    """Return a layer's tensors with its matrices packed. Those that have a massive input keep 8 bits."""
+    packed = dict(tensors)
+    for site, hessian in hessians.items():
+        gptq = None if has_massive_input(hessian) else Gptq(hessian, tokens)
+        for name in (name for name in layouts if site_of(name) == site):
+            if gptq:
+                packed[name] = gptq.to_int4(tensors[name], layouts[name] == IN_OUT)
+                packed[f"{name}.levels"] = CODEBOOK.clone()
+            else:
+                packed[name] = to_int8(tensors[name])
+    return packed

@@ -1,64 +1,98 @@
-"""What each site's zeros would cost, at every share, from one backward pass.
+"""What each site's zeros would cost at every share, and each matrix's rounding, from one backward pass.
 
 To second order, a change adds half its square under the Fisher information to the KL. So with the gradient of the loss
-on tokens that the model itself draws, zeroing some inputs of a site costs half the square of gradient times input.
+on tokens that the model itself draws, changing some activations costs half the square of gradient times change.
 """
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from relufy.calibration.sequential import Batch, enter, multiplying_in, visiting
-from relufy.errors import finite
+from relufy.calibration.sequential import Batch, copy_of, enter, multiplying_in, through_block
+from relufy.data.windows import count_tokens
+from relufy.errors import NotFinite, finite
 from relufy.evaluation.loss import CHUNK_TOKENS
+from relufy.formats.translate import projections_of
 from relufy.hardware import Compute
 from relufy.models.families import family_of
-from relufy.models.family import SITES, Family, capped
+from relufy.models.family import SITES, Family, capped, site_of
+from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.progress import Progress
 
 STEPS = 100
 SAMPLED_VALUES = 1 << 18
 TASK = "Weighing each site"
+Rounded = dict[str, torch.Tensor]  # A layer's [out, in] weights after rounding, by the runtime's names.
+
+
+class Sensitivity(NamedTuple):
+    """Damage is a KL in nats a token. Step `n` zeroes a site's smallest `n` hundredths."""
+
+    damage: torch.Tensor  # [layers, sites, STEPS]
+    thresholds: torch.Tensor  # [layers, sites, STEPS]
+    rounding: torch.Tensor  # [layers, matrices], the damage of those that were given rounded
+
+    def plan(self, steps: torch.Tensor) -> Plan:
+        """Return the plan that takes those steps, [layers, sites]."""
+        layers = self.thresholds.gather(2, steps[..., None])[..., 0].tolist()
+        return Plan(tuple({s: Rule(THRESHOLD, t, True) for s, t in zip(SITES, each, strict=True)} for each in layers))
+
+
+def layer_inputs(
+    model: Any, windows: Sequence[torch.Tensor], compute: Compute, progress: Progress
+) -> list[torch.Tensor]:
+    """Return each block's inputs, and then the head's."""
+    blocks, (hidden, batches) = family_of(model.config).blocks_of(model), enter(model, windows, compute.device)
+    inputs = [hidden]
+    for layer, block in enumerate(blocks):
+        inputs.append(through_block(copy_of(block, compute.device), batches[layer], inputs[-1], compute))
+        progress("Reading the text", layer + 1, len(blocks))
+    return inputs
 
 
 @torch.no_grad()
-def damage_curves(model: Any, windows: Sequence[torch.Tensor], compute: Compute, progress: Progress) -> torch.Tensor:
-    """[layers x sites, STEPS]: the KL, summed over the text, of zeroing a site's smallest 0, 1, 2... hundredths."""
-    family, device = family_of(model.config), compute.device
-    blocks, (hidden, batches) = family.blocks_of(model), enter(model, windows, device)
-    inputs, curves = [hidden], torch.zeros(len(blocks), len(SITES), STEPS, dtype=torch.float64)
+def weigh(
+    model: Any,
+    windows: Sequence[torch.Tensor],
+    inputs: Callable[[int], torch.Tensor],
+    compute: Compute,
+    progress: Progress,
+    rounded: Callable[[int], Rounded] = lambda layer: {},
+) -> Sensitivity:
+    """`inputs` gives those of `layer_inputs`, by their index, for a text that starts with the windows."""
+    family, device, tokens = family_of(model.config), compute.device, count_tokens(windows)
+    blocks, batches, layers = family.blocks_of(model), enter(model, windows, device)[1], list[Sensitivity]()
+    progress(TASK, 0, len(blocks))
     with multiplying_in(compute):
-        for layer, block in enumerate(blocks):
-            progress(TASK, layer, 3 * len(blocks))
-            with visiting(block, device):
-                outputs = [batch.through(block, inputs[-1][batch.rows]).cpu() for batch in batches[layer]]
-                inputs.append(torch.cat(outputs))
-        with visiting(head := family.head_of(model), device):
-            at_head = partial(_at_head, head, family.config.logit_cap, torch.Generator().manual_seed(0))
-            gradient = torch.cat([at_head(x.to(device)) for x in inputs.pop().split(CHUNK_TOKENS)])
-        for layer, block in reversed(list(enumerate(blocks))):
-            hidden = inputs.pop()
-            with visiting(block, device):
-                for batch in batches[layer]:
-                    gradient[batch.rows], found = _at_block(family, block, batch, hidden, gradient)
-                    curves[layer] += found
-            progress(TASK, 3 * len(blocks) - 2 * layer, 3 * len(blocks))
-    return curves.flatten(0, 1)
+        head, generator = copy_of(family.head_of(model), device), torch.Generator().manual_seed(0)
+        chunks = inputs(len(blocks))[:tokens].split(CHUNK_TOKENS)
+        gradient = torch.cat([_at_head(head, family.config.logit_cap, generator, x.to(device)) for x in chunks])
+        del head
+        for layer in reversed(range(len(blocks))):
+            hidden, weights, found = inputs(layer), rounded(layer), []
+            for batch in batches[layer]:
+                block = copy_of(blocks[layer], device)
+                gradient[batch.rows], sums = _at_block(family, block, batch, hidden, gradient, weights)
+                found.append(sums)
+            layers.insert(0, Sensitivity(*(torch.stack(each).sum(0) / tokens for each in zip(*found, strict=True))))
+            progress(TASK, len(layers), len(blocks))
+    if not all(each.isfinite().all() for layer in layers for each in layer):
+        raise NotFinite("A gradient on this text")
+    return Sensitivity(*(torch.stack(each).double() for each in zip(*layers, strict=True)))
 
 
-def damage_curve(values: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
-    """Both are [tokens, inputs]."""
+def damage_curve(values: torch.Tensor, gradient: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each step's damage, summed over the tokens, and its threshold. Both arguments are [tokens, inputs]."""
     sizes = sorted_sizes(values)
     edges = sizes[torch.arange(STEPS, device=sizes.device) * len(sizes) // STEPS]
     edges[0] = 0
     # The first step whose threshold is over the value. Those over every threshold fall in a last one, which is dropped.
     steps = torch.bucketize(values.abs(), edges, right=True)
     changes = values.new_zeros(len(values), STEPS + 1).scatter_add_(1, steps, values * gradient)
-    return changes[:, :-1].cumsum(1).square().sum(0).cpu() / 2
+    return changes[:, :-1].cumsum(1).square().sum(0).cpu() / 2, edges.cpu()
 
 
 def sorted_sizes(values: torch.Tensor) -> torch.Tensor:
@@ -79,21 +113,31 @@ def _at_head(head: nn.Module, cap: float, generator: torch.Generator, hidden: to
 
 
 def _at_block(
-    family: Family, block: nn.Module, batch: Batch, hidden: torch.Tensor, gradient: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The gradient at the block's input, and its sites' curves. Attention sinks stay dense, so they cost nothing."""
-    seen: dict[str, torch.Tensor] = {}
+    family: Family, block: nn.Module, batch: Batch, hidden: torch.Tensor, gradient: torch.Tensor, rounded: Rounded
+) -> tuple[torch.Tensor, Sensitivity]:
+    """Return the gradient at the block's input, and sums over the batch's tokens. The block is left with hooks."""
+    seen, made = dict[str, torch.Tensor](), dict[nn.Module, torch.Tensor]()
 
     def alias(site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        return seen.setdefault(site, inputs[0].view_as(inputs[0]))  # in Falcon-7B, two sites read one tensor
+        return seen.setdefault(site, inputs[0].view_as(inputs[0]))  # In Falcon-7B, two sites read one tensor.
 
-    with ExitStack() as hooks, torch.enable_grad():
-        for site in SITES:
-            for reader in family.readers(block, site):
-                hooks.enter_context(reader.register_forward_pre_hook(partial(alias, site)))
-        output = batch.through(block, entry := hidden[batch.rows].requires_grad_())
-    values = [seen[site] for site in SITES]
-    before, *gradients = torch.autograd.grad(output, [entry, *values], gradient[batch.rows].to(batch.device))
-    pairs = zip(values, gradients, strict=True)
-    later = ([x.reshape(*batch.ids.shape, -1)[:, 1:].flatten(0, 1).float() for x in pair] for pair in pairs)
-    return before, torch.stack([damage_curve(*pair) for pair in later])
+    for site in SITES:
+        for reader in family.readers(block, site):
+            reader.register_forward_pre_hook(partial(alias, site))
+            # A block may change a projection's output in place, so it gets a copy.
+            reader.register_forward_hook(lambda reader, _, output: made.setdefault(reader, output).clone())
+    with torch.enable_grad():
+        output = batch.through(block, entry := hidden[batch.rows].clone().requires_grad_())
+    watched = seen | made
+    before, *others = torch.autograd.grad(output, [entry, *watched.values()], gradient[batch.rows].to(batch.device))
+    at, curves, rounding = dict(zip(watched, others, strict=True)), [], []
+    for site in SITES:  # Attention sinks stay dense, so their zeros cost nothing.
+        later = (x.reshape(*batch.ids.shape, -1)[:, 1:].flatten(0, 1).float() for x in (seen[site], at[site]))
+        curves.append(damage_curve(*later))
+    for name, weights in rounded.items():
+        parts = projections_of(block, family, name)
+        change = seen[site_of(name)].flatten(0, -2) @ (weights.to(batch.device) - family.stacked(parts)[0]).T
+        slopes = torch.cat([at[part].flatten(0, -2) for part in parts], 1)
+        rounding.append((change.float() * slopes).sum(1).square().sum().item() / 2)
+    damage, thresholds = map(torch.stack, zip(*curves, strict=True))
+    return before, Sensitivity(damage, thresholds * batch.ids.numel(), torch.tensor(rounding))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,8 +84,21 @@ def multiplying_in(compute: Compute) -> torch.autocast:
     return torch.autocast(compute.device.type, torch.bfloat16, narrow, cache_enabled=False)
 
 
+def copy_of(block: nn.Module, device: torch.device) -> nn.Module:
+    """Return a copy in fp32, which may be changed. The model's own weights stay mapped, and so take no memory."""
+    return deepcopy(block).to(device, torch.float32)
+
+
+@torch.no_grad()
+def through_block(block: nn.Module, batches: list[Batch], hidden: torch.Tensor, compute: Compute) -> torch.Tensor:
+    """Return the block's outputs for the whole text, on the CPU."""
+    with multiplying_in(compute):
+        return torch.cat([batch.through(block, hidden[batch.rows]).float().cpu() for batch in batches])
+
+
 @contextmanager
 def visiting(block: nn.Module, device: torch.device) -> Iterator[None]:
+    """Inside, the block itself is on the device in fp32. What is done to its weights lasts."""
     stored = next(block.parameters()).dtype
     block.to(device, torch.float32)
     yield

@@ -3,28 +3,32 @@
 Magnitude thresholds at the input of every projection are the method of TEAL (Liu et al., arXiv 2408.14690).
 """
 
-from collections.abc import Sequence
+from bisect import bisect
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from relufy.calibration.sensitivity import damage_curves, sorted_sizes
+from relufy.calibration.budget import MOST_DEFAULT_KL, final_states, round_plainly, spend, through_head
+from relufy.calibration.sensitivity import STEPS, Sensitivity, layer_inputs, sorted_sizes, weigh
 from relufy.calibration.sequential import BATCH_TOKENS
 from relufy.data.windows import batches, count_tokens
 from relufy.errors import NotFinite
+from relufy.evaluation.compare import compare
 from relufy.hardware import Compute
 from relufy.models.cost import site_weights
 from relufy.models.families import family_of
-from relufy.models.family import SITES
+from relufy.models.family import SITES, Family
 from relufy.models.offload import computing_on
 from relufy.models.plan import THRESHOLD, Plan, Rule
-from relufy.models.surgery import Thresholds
-from relufy.progress import Progress
+from relufy.models.surgery import Thresholds, apply_rules
+from relufy.progress import Progress, silent
 
 WEIGHING_TOKENS, THRESHOLD_TOKENS = 4096, 8192
+SHARES = 1000  # A budget is spent to within one in this many of the blocks' weights.
 
 
 def spread_windows(windows: Sequence[torch.Tensor], tokens: int = THRESHOLD_TOKENS) -> list[torch.Tensor]:
@@ -37,16 +41,49 @@ def spread_windows(windows: Sequence[torch.Tensor], tokens: int = THRESHOLD_TOKE
 def find_thresholds(
     model: Any, windows: Sequence[torch.Tensor], sparsity: float, compute: Compute, progress: Progress
 ) -> Plan:
-    """A plan that skips `sparsity` of the blocks' weights. The model is left as it is."""
-    family = family_of(model.config)
-    curves = damage_curves(model, spread_windows(windows, WEIGHING_TOKENS), compute, progress)
-    if not curves.isfinite().all():
-        raise NotFinite("A gradient on this text")
+    """Return a plan that skips `sparsity` of the blocks' weights. The model is left as it is."""
+    steps = steps_for(family_of(model.config), _weigh(model, windows, compute, progress), sparsity)
+    shares = [dict(zip(SITES, each, strict=True)) for each in (steps / STEPS).tolist()]
+    return _find_values(model, windows, shares, compute, progress)
+
+
+def thresholds_within(
+    model: Any,
+    windows: Sequence[torch.Tensor],
+    held_out: Sequence[torch.Tensor],
+    max_kl: float | None,
+    compute: Compute,
+    progress: Progress,
+) -> tuple[Plan, float, float]:
+    """Return the plan that skips the most within the budget, its KL on the held-out text, and that budget."""
+    family, found = family_of(model.config), _weigh(model, windows, compute, progress)
+    original = through_head(model, held_out, final_states(model, held_out, compute, progress), compute)
+
+    def kl_after(change: Callable[[int, nn.Module], None]) -> float:
+        changed = through_head(model, held_out, final_states(model, held_out, compute, progress, change), compute)
+        return compare(changed, original, held_out, silent)["kl"]
+
+    def foreseen(share: int) -> float:
+        return found.damage.gather(2, steps_for(family, found, share / SHARES)[..., None]).sum().item()
+
+    @cache
+    def attempt(aim: float) -> tuple[Plan, float]:
+        plan = found.plan(steps_for(family, found, (bisect(range(SHARES), aim, lo=1, key=foreseen) - 1) / SHARES))
+        return plan, kl_after(lambda layer, block: apply_rules(family, block, plan.layers[layer]))
+
+    budget = max_kl or min(MOST_DEFAULT_KL, kl_after(lambda _, block: round_plainly(family, block)))
+    return *attempt(spend(budget, lambda aim: attempt(aim)[1])), budget
+
+
+def steps_for(family: Family, found: Sensitivity, sparsity: float) -> torch.Tensor:
+    """Return the steps, [layers, sites], that skip that share of the blocks' weights with the least damage."""
     weights = torch.tensor([site_weights(family)[site] for site in SITES] * family.config.layers, dtype=torch.float64)
-    shares = allot(curves, weights, sparsity).view(-1, len(SITES))
-    return _find_values(
-        model, windows, [dict(zip(SITES, each, strict=True)) for each in shares.tolist()], compute, progress
-    )
+    return (allot(found.damage.flatten(0, 1), weights, sparsity) * STEPS).round().long().view(-1, len(SITES))
+
+
+def _weigh(model: Any, windows: Sequence[torch.Tensor], compute: Compute, progress: Progress) -> Sensitivity:
+    windows = spread_windows(windows, WEIGHING_TOKENS)
+    return weigh(model, windows, layer_inputs(model, windows, compute, progress).__getitem__, compute, progress)
 
 
 def allot(curves: torch.Tensor, weights: torch.Tensor, sparsity: float) -> torch.Tensor:

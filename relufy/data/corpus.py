@@ -24,6 +24,7 @@ from relufy.progress import Progress
 
 SELF = "self"
 DEFAULT_SEQ_LEN = 512
+HELD_OUT_TOKENS = 2048
 CHECKED_CHARS = 1 << 23
 MOST_TOKENS = 10**8  # To sample, or to hold in memory from a stream that may have no end.
 # Under the first, calibration has next to nothing to go on. Under the second, its result is poor.
@@ -73,7 +74,7 @@ class Corpus:
         sources = []
         for name in self.names:
             if name == SELF:
-                _check_bounded(tokens, "--data self")
+                check_bounded(tokens, "--data self")
                 sources.append(self.sampled.shards(split, tokens, seed, compute, progress))
             else:
                 sources.append(list(self.sources[name].shards))
@@ -94,7 +95,7 @@ class Corpus:
     def windows(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> Windows:
         """Open the data at its start, to be read in order and held in memory."""
         if any(shard.remote for source in self.sources.values() for shard in source.shards[:1]):
-            _check_bounded(tokens, "a stream from the hub, which this command holds in memory")
+            check_bounded(tokens, "a stream from the hub, which this command holds in memory")
         self._opened.append(Windows(self.streams(self.shards(split, tokens, seed, compute, progress)), self.seq_len))
         return self._opened[-1]
 
@@ -103,6 +104,25 @@ class Corpus:
         windows = self.windows(split, tokens, seed, compute, progress).take(tokens)
         self.check_enough(count_tokens(windows), tokens)
         return windows
+
+    def read_with_held_out(
+        self, tokens: int, seed: int, compute: Compute, progress: Progress
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Return text to calibrate on, and other text to measure on: what follows it, or else its last eighth."""
+        if self.names == [SELF] or not tokens:
+            calibration = self.read("train", tokens, seed, compute, progress) if tokens else []
+            return calibration, self.read("held-out", HELD_OUT_TOKENS, seed, compute, progress)
+        windows = self.windows("train", tokens + HELD_OUT_TOKENS, seed, compute, progress)
+        calibration, held_out = windows.take(tokens), windows.take(HELD_OUT_TOKENS)
+        if not held_out:
+            if len(calibration) == 1 and len(calibration[0]) >= 4:
+                calibration = list(calibration[0].chunk(2))
+            if len(calibration) < 2:
+                raise UserError(f"{', '.join(self.names)} holds too little text to calibrate on and to measure on.")
+            kept_back = max(1, len(calibration) // 8)
+            calibration, held_out = calibration[:-kept_back], calibration[-kept_back:]
+        self.check_enough(count_tokens(calibration), tokens)
+        return calibration, held_out
 
     def check_enough(self, found: int, wanted: int) -> None:
         if not found:
@@ -162,6 +182,6 @@ def _some_of(addresses: list[str]) -> str:
     return ", ".join(addresses[:FILES_NAMED]) + (f" and {more:,} more{f' ({kinds})' * bool(kinds)}" if more > 0 else "")
 
 
-def _check_bounded(tokens: int, what: str) -> None:
+def check_bounded(tokens: int, what: str) -> None:
     if tokens > MOST_TOKENS:
         raise UserError(f"--tokens is {tokens:,}, and the most is {MOST_TOKENS:,} for {what}. Lower it, or give files.")

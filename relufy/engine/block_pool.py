@@ -75,8 +75,10 @@ class BlockPool:
             count = config.kv_heads * size * config.head_size * BLOCK_SIZE
             memory = torch.empty(2 * count + 4 * BLOCK_SIZE, dtype=self._dtype, device=self._device)
             values = memory[:count].view(config.kv_heads, size, BLOCK_SIZE, config.head_size)
-            grown = LayerCache(memory[count : 2 * count].view(config.kv_heads, size, -1, BLOCK_SIZE), values)
+            grown = [memory[count : 2 * count].view(config.kv_heads, size, -1, BLOCK_SIZE), values]
+            if self._dtype == torch.int8:
+                grown.append(torch.empty(config.kv_heads, size, 2, BLOCK_SIZE, device=self._device))
             for new, old in zip(grown, self.layers.get(layer, ()), strict=False):
                 new[:, : self.size] = old[:, : self.size]
-            self.layers[layer] = grown
+            self.layers[layer] = LayerCache(*grown)
         self.size, self._empty = size, list(reversed(range(self.size, size)))

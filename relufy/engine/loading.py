@@ -35,7 +35,7 @@ class LoadedModel:
 
     weights: Weights
     backend: str
-    dtype: torch.dtype  # of the KV cache
+    dtype: torch.dtype  # of the activations that are rounded, and by default of the KV cache
     context: int
     cache_tokens: int
     cold: Weights | None = None  # the neurons that `weights` lacks, on the CPU

@@ -20,9 +20,13 @@ USABLE = 0.8  # of a GPU's spare memory. The rest is for the blocks that torch's
 log = logging.getLogger(__name__)
 
 
+def cache_dtype(options: RuntimeOptions, dtype: torch.dtype) -> torch.dtype:
+    return torch.int8 if options.kv_cache else dtype
+
+
 def size_cache(model: Metadata, options: RuntimeOptions, dtype: torch.dtype, device: torch.device) -> tuple[int, int]:
     """Return the context, and the most tokens that the cache may hold over all sequences."""
-    context, token = model.context(options.max_context), cache_bytes(model.config, dtype, 1)
+    context, token = model.context(options.max_context), cache_bytes(model.config, cache_dtype(options, dtype), 1)
     shortest = context if options.max_context else min(context, SHORT_CONTEXT)
     if options.cache_tokens:
         return min(context, options.cache_tokens), options.cache_tokens
@@ -56,5 +60,6 @@ def needs(
     if options.lazy:  # Every prompt token's hidden state is held.
         step += max(context, cache_tokens) * config.hidden_size
     # While the cache grows, one of its layers is there twice.
-    cache = cache_bytes(config, dtype, count_blocks(cache_tokens) * BLOCK_SIZE) * (config.layers + 1) // config.layers
+    cache = cache_bytes(config, cache_dtype(options, dtype), count_blocks(cache_tokens) * BLOCK_SIZE)
+    cache += cache // config.layers
     return {"the weights": model.weight_bytes, f"a cache of {cache_tokens} tokens": cache, "a step": 4 * step}

@@ -28,14 +28,15 @@ class ModelRunner:
     def __init__(self, weights: Weights, backend: Backend) -> None:
         manifest = weights.manifest
         self.weights, self.backend, self.config, self.device = weights, backend, manifest.config, weights.device
-        self._dense_sink = manifest.history.plan.dense_sink
+        self._dense_sink, self._dense_prompt = manifest.history.plan.dense_sink, manifest.dense_prompt
         # Frequencies and a scale. The second pair, if there is one, is for the layers with a sliding window.
         self._ropes = [(torch.tensor(manifest.rope_frequencies, device=self.device), manifest.rope_scale)]
         if frequencies := manifest.window_rope_frequencies:
             self._ropes.append((torch.tensor(frequencies, device=self.device), manifest.window_rope_scale))
 
     def prepare(self, sequence: Sequence, known: int) -> None:
-        pass
+        if self._dense_prompt:
+            sequence.exact = sequence.prompt_length
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         return self.forward(self.batch_of(chunks).to(self.device), cache)
@@ -52,11 +53,12 @@ class ModelRunner:
         wanted = [
             row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
         ]
+        prompts = np.array([each.sequence.prompt_length for each in chunks])[sequences]
         return Batch(
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
             sequences=torch.from_numpy(sequences),
-            dense=torch.from_numpy((positions == 0) & self._dense_sink),
+            dense=torch.from_numpy(positions < (prompts if self._dense_prompt else int(self._dense_sink))),
             starts=starts,
             decoding=sum(len(each.positions) for each in chunks if each.decoded),
             logit_rows=torch.tensor(wanted, dtype=torch.int64),
@@ -96,7 +98,12 @@ class ModelRunner:
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         if not len(x):
             return x.new_empty(0, self.config.vocab)
-        return capped(self.backend.linear(x, self.weights.final_norm, self.weights.head), self.config.logit_cap)
+        weights, manifest, cap = self.weights, self.weights.manifest, self.config.logit_cap
+        if not (weights.screen and manifest.screening):
+            return capped(self.backend.linear(x, weights.final_norm, weights.head), cap)
+        rough = capped(self.backend.linear(x, weights.final_norm, weights.screen), cap)
+        wanted = candidates(rough, manifest.usable_ids, manifest.screening.margin)
+        return capped(self.backend.linear(x, weights.final_norm, weights.head, None, wanted), cap).where(wanted, rough)
 
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
@@ -115,6 +122,11 @@ class ModelRunner:
     def _stream_after(self, x: torch.Tensor, out: torch.Tensor, norm: Norm | None) -> torch.Tensor:
         out = normed(out, norm)
         return out.add_(x) if self.config.output_norms else out
+
+
+def candidates(rough: torch.Tensor, usable_ids: int, margin: float) -> torch.Tensor:
+    """Return the ids that the head scores, [tokens, vocab] in bool. The others keep the screen's `rough` logits."""
+    return rough >= rough[:, :usable_ids].amax(1, keepdim=True) - margin
 
 
 def _block_tables(chunks: list[Chunk], window: int) -> torch.Tensor:

@@ -19,6 +19,7 @@ class RuntimeOptions:
     max_context: int | None = None
     max_sequences: int = 32  # Those past this many wait for their turn.
     cache_tokens: int | None = None  # The most that the KV cache grows to, over all sequences.
+    kv_cache: str | None = None  # "int8", or by default the dtype
     threads: int | None = None
     dense: bool = False
     autotune: bool = False
@@ -33,6 +34,8 @@ class RuntimeOptions:
                 check_integer(name, value, 1)
         if self.max_context and self.cache_tokens and self.cache_tokens < self.max_context:
             raise UserError(f"cache_tokens is {self.cache_tokens}, which cannot hold a context of {self.max_context}.")
+        if self.kv_cache not in (None, "int8"):
+            raise UserError(f"kv_cache is {self.kv_cache!r}. Give 'int8', or leave it out for a cache in the dtype.")
         if not isinstance(self.lazy, bool | str | None):
             raise UserError(f"lazy is {self.lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
 

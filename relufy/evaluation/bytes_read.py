@@ -10,6 +10,7 @@ import torch
 
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import LoadedModel
+from relufy.engine.memory import cache_dtype
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.options import RuntimeOptions
 from relufy.formats.weights import Matrix, Norm, Weights, normed
@@ -27,20 +28,22 @@ def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence
     """
     weights = model.weights if options.predicts else model.weights.without_predictors()
     skips = not options.dense and model.backend != "reference" and any(weights.manifest.history.plan.layers)
-    shares = _shares_read(model, options, texts, decoded) if skips else {}
+    of_a_step = weight_bytes(weights, shares_read(model, options, texts, decoded) if skips else {})
+    lengths, dtype = (len(ids) - back for ids in texts for back in range(decoded)), cache_dtype(options, model.dtype)
+    return of_a_step / len(texts) + mean(cache_bytes(weights.manifest.config, dtype, each, True) for each in lengths)
+
+
+def weight_bytes(weights: Weights, shares: dict[Matrix, float]) -> float:
+    """Return the bytes of weights that a step reads. Matrices that have no share are read whole."""
     layers = [layer.matrices() for layer in weights.layers]
-    of_a_step = bytes_read(
+    return bytes_read(
         [{name: matrix.weight.nbytes for name, matrix in each.items()} for each in layers],
         [{name: shares.get(matrix, 1.0) for name, matrix in each.items()} for each in layers],
-        weights.head.weight.nbytes,
-    )
-    lengths = (len(ids) - back for ids in texts for back in range(decoded))
-    return of_a_step / len(texts) + mean(
-        cache_bytes(weights.manifest.config, model.dtype, each, True) for each in lengths
+        sum(each.weight.nbytes * shares.get(each, 1.0) for each in (weights.head, weights.screen) if each),
     )
 
 
-def _shares_read(
+def shares_read(
     model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int
 ) -> dict[Matrix, float]:
     """Return the share of each matrix's rows that a step reads, which are those that any of its tokens needs."""
@@ -74,8 +77,8 @@ class _Counter:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         needed = thresholded(normed(x, norm), matrix, batch) != 0 if matrix.in_out else wanted
-        if batch and needed is not None:
-            self.rows[matrix].append(needed[: batch.decoding].cpu())
+        if needed is not None:  # The head and its screen are given only the rows that want logits, and no batch.
+            self.rows[matrix].append(needed[: batch.decoding if batch else None].cpu())
         return self._backend.linear(x, norm, matrix, batch, wanted, out)
 
     def mlp(

@@ -9,7 +9,7 @@ from relufy.errors import UserError
 from relufy.formats.manifest import IN_OUT, Manifest
 from relufy.formats.packing import FLOATS, PACKED_NAME, Floats, Packing
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
-from relufy.models.family import ModelConfig
+from relufy.models.family import ModelConfig, site_of
 from relufy.models.plan import RELU, THRESHOLD
 from relufy.models.predictors import FIRING, NEURONS, Form
 
@@ -54,7 +54,11 @@ def assemble(
     head = embedding if manifest.tied_head else outer.matrix("head", config.vocab, config.hidden_size)
     positions = None if manifest.rope_frequencies else outer.matrix("positions", config.context, config.hidden_size)
     final_norm = outer.norm("final_norm", config.hidden_size, relu=False) if config.final_norm else None
-    return Weights(replace(manifest, formats=formats), embedding, positions, layers, final_norm, head)
+    screen = None
+    if manifest.screening and predictors:
+        screen = outer.matrix("screen", config.hidden_size, config.vocab)
+        screen = replace(screen, in_out=True, threshold=manifest.screening.threshold)
+    return Weights(replace(manifest, formats=formats), embedding, positions, layers, final_norm, head, screen)
 
 
 def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) -> Layer:
@@ -64,7 +68,7 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
         in_out = layouts[name] == IN_OUT
         found = group.matrix(name, *((inputs, outputs) if in_out else (outputs, inputs)))
-        threshold = thresholds.get("up" if name == "gate" else name, 0.0)
+        threshold = thresholds.get(site_of(name), 0.0)
         return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold)
 
     def predictor(kind: str, form: Form) -> Predictor:

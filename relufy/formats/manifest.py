@@ -1,7 +1,8 @@
 """What the runtime must know of a model besides its tensors. An export stores it as manifest.json."""
 
+import math
 from collections.abc import Collection
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 from relufy.models.predictors import HEADS, NEURONS, Form
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -30,6 +31,14 @@ def layouts_for(rules: dict[str, Rule], gated: bool, predicted: Collection[str] 
     # tells which are dead only after `up` has run, so there `up` skips its inputs.
     up = IN_OUT if "up" in rules and rules["up"].kind == THRESHOLD else OUT_IN
     return layouts | ({"up": up} if gated else {}) | {"down": IN_OUT}
+
+
+@dataclass(frozen=True)
+class Screening:
+    """The head's screen is an int4 copy of it. The head scores only the ids that the screen puts near its best."""
+
+    threshold: float  # for the screen's inputs
+    margin: float  # in logits
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,8 @@ class Manifest:
     vocabulary_hash: str | None = None  # of the tokenizer, if the model has one
     generation: dict[str, Any] = field(default_factory=dict)  # what generation_config.json changes about decoding
     formats: dict[str, dict[str, str]] = field(default_factory=dict)  # each matrix's, by file and name
+    screening: Screening | None = None
+    dense_prompt: bool = False  # Thresholds apply to decoded tokens alone.
 
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}
@@ -73,6 +84,8 @@ class Manifest:
             config = replace(config, windows=tuple(config.windows))
             forms = stored.get("predictors", [])
             stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
+            if stored.get("screening") is not None:
+                stored["screening"] = Screening(**stored["screening"])
             manifest = Manifest(config, History.from_json(stored.pop("history"), config.layers, path), **stored)
             missing = (version > 2 and not manifest.checksums.keys()) or (version > 6 and not manifest.formats)
             if missing or not manifest._consistent():
@@ -103,6 +116,8 @@ class Manifest:
             and len(config.windows) in (0, config.layers)
             and all(isinstance(window, int) and window >= 0 for window in config.windows)
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
+            and (not self.screening or all(0 <= each < math.inf for each in astuple(self.screening)))
+            and isinstance(self.dense_prompt, bool)
             and self.activation in ACTIVATIONS
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage else 0)

@@ -59,7 +59,7 @@ def open_weights(name: str, device: torch.device, predictors: bool = True) -> We
     """An export is mapped. A checkpoint is laid out in memory, in the dtype that it is stored in."""
     if is_export(name):
         manifest = Manifest.read(Path(name) / MANIFEST)
-        weights = assemble(manifest, partial(_map, Path(name)), device, predictors)
+        weights = assemble(manifest, partial(map_group, Path(name)), device, predictors)
         if manifest.checksums:
             _check_unchanged(Path(name), manifest)
         return weights
@@ -90,7 +90,9 @@ def metadata_of(name: str) -> Metadata:
 
 
 def _with_formats(folder: Path, manifest: Manifest) -> Manifest:
-    return manifest if manifest.formats else assemble(manifest, partial(_map, folder), torch.device("cpu")).manifest
+    return (
+        manifest if manifest.formats else assemble(manifest, partial(map_group, folder), torch.device("cpu")).manifest
+    )
 
 
 def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict[str, int]:
@@ -112,6 +114,6 @@ def _file(folder: Path, group: str) -> Path:
     return folder / f"{group}.safetensors"
 
 
-def _map(folder: Path, group: str) -> Tensors:
+def map_group(folder: Path, group: str) -> Tensors:
     with open_tensors(_file(folder, group)) as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

@@ -108,17 +108,19 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm | None
     head: Matrix
+    screen: Matrix | None = None  # It predicts the ids that the head must score. See `Screening`.
 
     @property
     def device(self) -> torch.device:
         return self.embedding.weight.device
 
     def matrices(self) -> list[Matrix]:
-        return [self.head, *(matrix for layer in self.layers for matrix in layer.matrices().values())]
+        heads = [self.head, self.screen] if self.screen else [self.head]
+        return [*heads, *(matrix for layer in self.layers for matrix in layer.matrices().values())]
 
     @property
     def predicts(self) -> bool:
         return any(layer.predictors for layer in self.layers)
 
     def without_predictors(self) -> "Weights":
-        return replace(self, layers=[replace(layer, predictors={}) for layer in self.layers])
+        return replace(self, layers=[replace(layer, predictors={}) for layer in self.layers], screen=None)

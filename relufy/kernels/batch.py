@@ -17,7 +17,7 @@ class Batch:
     ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
     sequences: torch.Tensor  # [tokens], the row of the block tables that each uses
-    dense: torch.Tensor  # [tokens] in bool. No threshold applies to these, which are attention sinks.
+    dense: torch.Tensor  # [tokens] in bool. No threshold applies to these: attention sinks, or a whole prompt.
     starts: list[int]  # Each sequence's first row, and then the number of rows.
     decoding: int  # How many of the rows are decoded.
     logit_rows: torch.Tensor  # The rows that want logits.
@@ -36,6 +36,7 @@ class LayerCache(NamedTuple):
 
     keys: Any  # [KV heads, blocks, head size, BLOCK_SIZE]
     values: Any  # [KV heads, blocks, BLOCK_SIZE, head size]
+    scales: Any = None  # An int8 cache has one for each key and each value: [KV heads, blocks, 2, BLOCK_SIZE] in fp32.
 
 
 class Rotary(NamedTuple):

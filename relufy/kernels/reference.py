@@ -52,7 +52,22 @@ def rotated(heads: torch.Tensor, rotary: Rotary) -> torch.Tensor:
 def cached(cache: LayerCache, block_table: torch.Tensor, positions: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Return one sequence's keys and values at those positions, each [KV heads, positions, head size]."""
     blocks, offsets = block_table[positions // BLOCK_SIZE], positions % BLOCK_SIZE
-    return cache.keys.mT[:, blocks, offsets], cache.values[:, blocks, offsets]
+    keys, values = cache.keys.mT[:, blocks, offsets], cache.values[:, blocks, offsets]
+    if cache.scales is None:
+        return keys, values
+    scales = cache.scales.mT[:, blocks, offsets]
+    return keys * scales[..., :1], values * scales[..., 1:]
+
+
+def store(
+    cache: LayerCache, blocks: torch.Tensor, offsets: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
+) -> None:
+    """Put keys and values, each [tokens, KV heads, head size], in those slots."""
+    both = torch.stack([keys, values], 2).transpose(0, 1)
+    if cache.scales is not None:
+        cache.scales.mT[:, blocks, offsets] = scales = both.abs().amax(3).clamp(min=1e-30) / 127
+        both = (both / scales[..., None]).round()
+    cache.keys.mT[:, blocks, offsets], cache.values[:, blocks, offsets] = both.to(cache.keys.dtype).unbind(2)
 
 
 def attended(batch: Batch, config: ModelConfig, window: int, first: int = 0) -> Iterator[Attended]:
@@ -133,8 +148,7 @@ class ReferenceBackend:
         queries, keys = rotated(normed(queries, weights.query_norm), rotary), normed(keys, weights.key_norm)
         tables, offsets = batch.block_tables[window], batch.positions % BLOCK_SIZE
         blocks = tables[batch.sequences, batch.positions // BLOCK_SIZE]
-        cache.keys.mT[:, blocks, offsets] = rotated(keys, rotary).transpose(0, 1).to(cache.keys.dtype)
-        cache.values[:, blocks, offsets] = values.transpose(0, 1).to(cache.values.dtype)
+        store(cache, blocks, offsets, rotated(keys, rotary), values)
         mixed = qkv.new_empty(len(qkv), config.kv_heads, config.heads // config.kv_heads, config.head_size)
         for sequence, rows, earlier, seen in attended(batch, config, window):
             grouped = queries[rows].unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)

@@ -24,7 +24,7 @@ def site_weights(family: Family) -> dict[str, int]:
 
 
 def bytes_read(sizes: Sequence[ByMatrix], shares: Sequence[ByMatrix], head: float) -> float:
-    """Return the bytes of weights that a token reads: a share of each of the layers' matrices, and the whole head."""
+    """Return the bytes of weights that a token reads: a share of each of the layers' matrices, and `head`."""
     return head + sum(
         size * read[name] for each, read in zip(sizes, shares, strict=True) for name, size in each.items()
     )
@@ -33,7 +33,8 @@ def bytes_read(sizes: Sequence[ByMatrix], shares: Sequence[ByMatrix], head: floa
 def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: bool = False) -> int:
     """Return the bytes of that many tokens' keys and values, or of those among them that the last one attends to."""
     kept = (min(tokens, (attended and config.window(layer)) or tokens) for layer in range(config.layers))
-    return 2 * config.kv_heads * config.head_size * dtype.itemsize * sum(kept)
+    scale = torch.float32.itemsize if dtype == torch.int8 else 0
+    return 2 * config.kv_heads * (config.head_size * dtype.itemsize + scale) * sum(kept)
 
 
 def bytes_by_plan(family: Family, plan: Plan, zeros: Sequence[dict[str, float]], block: float, head: float) -> float:

@@ -42,6 +42,11 @@ class ModelConfig:
         return self.windows[layer] if self.windows else 0
 
 
+def site_of(matrix: str) -> str:
+    """Return the site that one of the runtime's matrices reads."""
+    return "up" if matrix == "gate" else matrix
+
+
 @dataclass(frozen=True, kw_only=True)
 class Family:
     """One model's entry. Modules are named by their path in transformers."""

@@ -13,12 +13,41 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from relufy.calibration.sensitivity import damage_curve, damage_curves
+from relufy.calibration.sensitivity import damage_curve, layer_inputs, weigh
 from relufy.calibration.thresholds import allot
 from relufy.hardware import Compute
 from relufy.progress import silent
 
 IDS = tiny.token_ids()
+
+
+def weighed(model, ids, *rounded):
+    cpu = Compute.choose("cpu")
+    return weigh(model, list(ids), layer_inputs(model, list(ids), cpu, silent).__getitem__, cpu, silent, *rounded)
+
+
+def test_without_a_sparsity_they_spend_a_budget(cli, checkpoint, text_file, tmp_path):
+    options = ["--activation", "threshold", "--data", text_file, "--tokens", "2k", "--overwrite"]
+    loose, default = (
+        cli("convert", checkpoint(), "--out", tmp_path, *options, *more) for more in (["--max-kl", 0.4], [])
+    )
+    assert all(0.8 * each["max_kl"] < each["kl"] <= each["max_kl"] for each in (loose, default))
+    assert default["max_kl"] <= 0.1 and 0 < default["blocks_skipped"] < loose["blocks_skipped"]
+    found = cli("evaluate", tmp_path, "--baseline", checkpoint(), "--data", text_file)
+    assert found["kl"] == pytest.approx(default["kl"], rel=0.3)
+    assert "--max-kl is for" in cli.error("convert", checkpoint(), "--out", tmp_path / "relu", "--max-kl", 0.1)
+
+
+@pytest.mark.parametrize(("name", "reader"), [("gate", "mlp.gate_proj"), ("o", "self_attn.o_proj")])
+def test_the_foreseen_damage_is_the_kl_that_rounding_brings(checkpoint, name, reader):
+    model = AutoModelForCausalLM.from_pretrained(checkpoint()).requires_grad_(False)
+    ids = torch.randint(200, (128, 32), generator=torch.Generator().manual_seed(0))
+    weights = [block.get_submodule(reader).weight for block in model.model.layers]
+    foreseen = weighed(model, ids, lambda layer: {name: (weights[layer] * 30).round() / 30}).rounding[1, 0]
+    clean = model(ids).logits.log_softmax(-1)
+    weights[1].mul_(30).round_().div_(30)
+    kl = (clean.exp() * (clean - model(ids).logits.log_softmax(-1))).sum(-1).mean()
+    assert foreseen.item() == pytest.approx(kl.item(), rel=0.2)
 
 
 @pytest.mark.parametrize(("family", "dtype"), [*((family, "fp32") for family in tiny.FAMILIES), ("llama", "bf16")])
@@ -35,22 +64,23 @@ def test_a_site_that_does_not_matter_gets_the_zeros(cli, text_file, tmp_path):
     model.model.layers[1].mlp.down_proj.weight.data *= 1e-3
     model.save_pretrained(tmp_path / "in")
     options = ["--data", text_file, "--tokens", "1k"]
-    cli("convert", tmp_path / "in", "--out", tmp_path / "out", "--activation", "threshold", *options)
+    cli("convert", tmp_path / "in", "--out", tmp_path / "out", "--activation", "threshold", "--sparsity", 0.4, *options)
     first, second = cli("measure-sparsity", tmp_path / "out", *options)["layers"]
     assert second["up"] > 0.85 and first["up"] < 0.2
 
 
 def test_a_damage_curve_by_hand():
-    curve = damage_curve(torch.tensor([[1.0, -4], [-2, 3]]), torch.tensor([[2.0, 9], [1, 2]]))
+    curve, thresholds = damage_curve(torch.tensor([[1.0, -4], [-2, 3]]), torch.tensor([[2.0, 9], [1, 2]]))
     # As 1, -2 and 3 go in turn, the two tokens' losses change by (2, 0), (2, -2) and (2, 4).
     assert curve.tolist() == [0] * 25 + [2] * 25 + [4] * 25 + [10] * 25
+    assert thresholds[[0, 25, 50, 75]].tolist() == [0, 2, 3, 4]
 
 
 @pytest.mark.parametrize(("index", "reader"), [(1, "0.self_attn.o_proj"), (7, "1.mlp.down_proj")])
 def test_the_foreseen_damage_is_the_kl_that_zeroing_brings(checkpoint, index, reader):
     model = AutoModelForCausalLM.from_pretrained(checkpoint()).requires_grad_(False)
     ids = torch.randint(200, (128, 32), generator=torch.Generator().manual_seed(0))
-    foreseen = damage_curves(model, list(ids), Compute.choose("cpu"), silent)[index, 40]
+    foreseen = weighed(model, ids).damage.flatten(0, 1)[index, 40] * ids.numel()
 
     def zero(_, inputs):
         x = inputs[0].clone()

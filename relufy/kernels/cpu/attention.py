@@ -26,7 +26,7 @@ from relufy.kernels.cpu.llvm import (
     store_float,
 )
 from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
-from relufy.kernels.cpu.vectors import normalise, rotate, soft_cap, softmax
+from relufy.kernels.cpu.vectors import normalise, rotate, size_of, soft_cap, softmax
 
 QUERIES = 4  # in a tile
 # The blocks whose scores one query holds in registers, and how many a whole tile does. Values take as many registers.
@@ -131,6 +131,13 @@ def _store(
             qkv[row, queries + head],
             qkv[row, queries + kv_heads + head],
         )
+        for kind in range(2 if len(cache.scales) else 0):
+            channels = value if kind else key
+            largest, length = size_of(channels)
+            scale = largest / np.float32(127)
+            cache.scales[head, block, kind, slot] = scale if length == length else length  # A NaN must not vanish.
+            for channel in range(size):
+                channels[channel] /= scale
         for channel in range(size):
             store_float(at(cache.keys, start + channel * BLOCK_SIZE + slot), key[channel])
         for channel in range(size):
@@ -185,11 +192,13 @@ def _attend_tile(
         for query in range(count):
             end = tokens.positions[(first + query) // group] + 1
             start = max(0, end - layer.window)
+            _rescale(cache.scales, head, 0, table, start, end, scores[query])
             if layer.cap:
                 soft_cap(scores[query, start:end], layer.cap)
             for position in range(start, end if len(mask) else 0):
                 scores[query, position] = scores[query, position] if mask[position] else -np.inf
             softmax(scores[query, start:end], layer.scale)
+            _rescale(cache.scales, head, 1, table, start, end, scores[query])
             scores[query, oldest:start] = scores[query, end:stop] = 0
         _mix(cache.values[head], table, oldest, stop, mask, scores, count, sums)
     for query in range(count):
@@ -197,6 +206,17 @@ def _attend_tile(
         kept = not len(tokens.heads) or tokens.heads[row, head]
         for channel in range(size):
             mixed[row, head * group + member, channel] = sums[query, channel] if kept else 0
+
+
+@helper()
+def _rescale(
+    scales: np.ndarray, head: int, kind: int, table: np.ndarray, start: int, stop: int, scores: np.ndarray
+) -> None:
+    """Multiply whole blocks of scores by an int8 cache's scales: those of the keys, or for `kind` 1, of the values."""
+    for block in range(start // BLOCK_SIZE, (stop - 1) // BLOCK_SIZE + 1 if len(scales) else 0):
+        factors, own = scales[head, table[block], kind], scores[block * BLOCK_SIZE :]
+        for slot in range(BLOCK_SIZE):
+            own[slot] *= factors[slot]
 
 
 @helper(inline="always")

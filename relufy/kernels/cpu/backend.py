@@ -39,6 +39,7 @@ from relufy.models.plan import DRELU
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_ROWS, _NO_MASK, _NO_HEADS = np.empty((0, 0), np.float32), np.empty(0, np.bool_), np.empty((0, 0), np.bool_)
+_NO_SCALES = np.empty((0, 0, 0, 0), np.float32)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -124,14 +125,14 @@ class CpuBackend:
             as_array(batch.block_tables[config.window(layer)]),
             _NO_HEADS if heads is None else as_array(heads),
         )
-        positions = as_array(batch.positions)
+        positions, scales = as_array(batch.positions), _NO_SCALES if cache.scales is None else as_array(cache.scales)
         mixed = np.empty((len(positions), config.heads * config.head_size), np.float32)
         self._call(
             attention,
             self._attentions[layer],
             Tokens(positions, as_array(batch.sequences), tables, mask, chosen),
             Rotary(as_array(rotary.cos), as_array(rotary.sin)),
-            LayerCache(as_array(cache.keys), as_array(cache.values)),
+            LayerCache(as_array(cache.keys), as_array(cache.values), scales),
             as_array(qkv).reshape(len(mixed), -1, config.head_size),
             mixed.reshape(len(mixed), -1, config.head_size),
         )

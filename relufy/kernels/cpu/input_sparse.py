@@ -43,38 +43,43 @@ from relufy.kernels.cpu.unpacking import VECTORS, Unpacker
 from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ROUNDER
 
 FROM_MEMORY, UNPACK, FROM_PANEL = range(3)
-SHALLOW = 8  # The rows in a panel for one or two tokens. Memory serves about that many streams well.
+SHALLOW = 8  # The rows in a panel that is not unpacked. Memory serves about that many streams well.
 AHEAD_BYTES = 192
 BLOCK_SUMS = 1 << 16  # A block of columns has at most this many sums, so that they stay in the L2 cache.
 _GROUP_BITS = GROUP.bit_length() - 1  # Python's division rounds down, which takes more than a shift.
 _SCALES = DEPTH * 128  # In a thread's own memory, a panel's scales follow its unpacked strip.
 
 
-def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
-    """Return the inner loop, which adds a panel's strip to the sums of that many tokens, held in registers.
+def _prefetch(builder: Any, unpacker: Unpacker, places: list[Any], following: list[Any]) -> None:
+    """Fetch the same strip of the next panel into L2, since a core cannot guess where a row starts.
 
-    A core cannot guess where a row starts. So this fetches the same strip of the next panel into L2, and what follows
-    in its own rows from there into L1.
+    What follows in the panel's own rows goes from there into L1.
     """
+    lines = range(0, unpacker.strip * unpacker.bits // 8, LINE_BYTES)
+    for place, line in product(following, lines):
+        prefetch_line(builder, past(builder, place, line + LINE_BYTES - 1), L2)
+    for place, line in product(places, lines):
+        prefetch_line(builder, past(builder, place, line + AHEAD_BYTES))
+
+
+def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
+    """Return the inner loop, which adds a panel's strip to the sums of that many tokens, held in registers."""
     isa, lanes, together = unpacker.isa, unpacker.isa.lanes, 1 + unpacker.integers
-    element, lines = INT if unpacker.integers else FLOAT, range(0, unpacker.strip * unpacker.bits // 8, LINE_BYTES)
+    element = INT if unpacker.integers else FLOAT
 
     def weights(builder: Any, codes: Any, starts: Any, ahead: Any, table: Any, scales: Any) -> list[Any]:
         places, following = (
             [builder.gep(codes, [builder.load(past(builder, rows, each))]) for each in range(together)]
             for rows in (starts, ahead)
         )
-        for place, line in product(following, lines):
-            prefetch_line(builder, past(builder, place, line + LINE_BYTES - 1), L2)
-        for place, line in product(places, lines):
-            prefetch_line(builder, past(builder, place, line + AHEAD_BYTES))
+        _prefetch(builder, unpacker, places, following)
         if unpacker.integers:
             return unpacker.paired_shorts(builder, places[0], places[1], table)
         return unpacker.floats(builder, places[0], table, scales)
 
     def add_product(builder: Any, total: Any, value: Any, factor: Any) -> Any:
         if unpacker.integers:
-            return isa.add_pair_products(builder, total, cast(builder, value, SHORT), factor)
+            return isa.opaque(builder, isa.add_pair_products(builder, total, cast(builder, value, SHORT), factor), True)
         return multiply_add(builder, value, factor, total)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -84,8 +89,14 @@ def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
         sums = [cgutils.alloca_once_value(builder, fetch(builder, place, element, lanes)) for place in places]
 
         def add_step(step: Any) -> None:
-            own = fetch(builder, builder.gep(scales, [builder.mul(step, stride)]), element, unpacker.strip // GROUP)
-            own, kept = unpacker.spread(builder, own), past(builder, panel, step, unpacker.strip)
+            kept = past(builder, panel, step, unpacker.strip + lanes * unpacker.integers)
+            after = past(builder, kept, unpacker.strip)  # In integers, a step's spread scales follow its weights.
+            if mode == FROM_PANEL and unpacker.integers:
+                own = fetch(builder, after, INT, lanes)
+            else:
+                own = cast(builder, isa.spread(builder, builder.gep(scales, [builder.mul(step, stride)])), element)
+            if mode == UNPACK and unpacker.integers:
+                put(builder, after, own)
             inputs = (past(builder, past(builder, args[1], step), token_stride, token) for token in range(tokens))
             factors = [repeat(builder, fetch(builder, each, element), lanes) for each in inputs]
             if unpacker.integers:
@@ -102,25 +113,66 @@ def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
                 for total, factor in zip(sums[index::VECTORS], factors, strict=True):
                     builder.store(add_product(builder, builder.load(total), value, factor), total)
 
-        if mode == FROM_MEMORY and tokens == 1:
-            steps = steps.type(SHALLOW // together)
-            for step in range(SHALLOW // together):
-                add_step(steps.type(step))
-        else:
-            with cgutils.for_range(builder, steps) as loop:
-                add_step(loop.index)
+        unrolled = SHALLOW // 2 if mode == FROM_PANEL and unpacker.integers else 1
+        with cgutils.for_range(builder, builder.udiv(steps, steps.type(unrolled))) as loop:
+            for each in range(unrolled):
+                add_step(builder.add(builder.mul(loop.index, steps.type(unrolled)), steps.type(each)))
         for place, total in zip(places, sums, strict=True):
             put(builder, place, builder.load(total))
 
     return intrinsic(lambda typing, strip, factors, sums: (types.void(strip, factors, sums), build))
 
 
-def _widen_scales(unpacker: Unpacker) -> Any:
-    """Return the code that stores a register of a step's scales: in fp32, or times a factor for each row in int16."""
-    lanes = unpacker.isa.lanes
+def _integer_gemv(unpacker: Unpacker) -> Any:
+    """Return the loop over a whole panel for one token, whose inputs are in the scales already.
+
+    Decoding spends most of its time here, and a core's arithmetic bounds it as much as memory does.
+    """
+    isa, half = unpacker.isa, SHALLOW // 2
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        first, second, first_factor, second_factor, group, target = args
+        if not unpacker.integers:  # Numba compiles the call, though it is never made.
+            return
+        codes, starts, codebook, scales, stride, strips, count, sums = args
+        table = unpacker.table(builder, codebook)
+        rows = [builder.load(past(builder, starts, row)) for row in range(SHALLOW)]
+        with cgutils.for_range(builder, count) as loop:
+            column = builder.load(past(builder, strips, loop.index))
+            strip = past(builder, codes, builder.lshr(column, column.type(3)), unpacker.bits)
+            own = past(builder, scales, builder.lshr(column, column.type(_GROUP_BITS)))
+            places, ahead = [builder.gep(strip, [row]) for row in rows], past(builder, starts, SHALLOW)
+            if unpacker.strip * unpacker.bits <= 4 * LINE_BYTES:  # A line lasts two strips, so the rows take turns.
+                turn = past(builder, ahead, builder.and_(loop.index, column.type(1)), half)
+                for row in (builder.load(past(builder, turn, each)) for each in range(half)):
+                    prefetch_line(builder, past(builder, builder.gep(strip, [row]), LINE_BYTES - 1))
+            else:
+                following = [builder.gep(strip, [builder.load(past(builder, ahead, each))]) for each in range(SHALLOW)]
+                _prefetch(builder, unpacker, places, following)
+            first = past(builder, sums, loop.index, unpacker.strip)
+            targets = [past(builder, first, each * isa.lanes) for each in range(VECTORS)]
+            totals = [fetch(builder, each, INT, isa.lanes) for each in targets]
+            for step in range(half):
+                factor = cast(builder, isa.spread(builder, past(builder, own, stride, step)), SHORT)
+                values = unpacker.paired_shorts(builder, places[2 * step], places[2 * step + 1], table)
+                pairs = zip(totals, values, strict=True)
+                totals = [isa.opaque(builder, isa.add_pair_products(builder, *pair, factor), True) for pair in pairs]
+            for target, total in zip(targets, totals, strict=True):
+                put(builder, target, total)
+
+    return intrinsic(
+        lambda typing, a, b, c, d, e, f, g, h: (types.void(a, b, c, d, types.intp, f, types.intp, h), build)
+    )
+
+
+def _widen_scales(unpacker: Unpacker, of_one_token: bool) -> Any:
+    """Return the code that stores a register of a step's scales: in fp32, or times a factor for each row in int16.
+
+    Those `of_one_token` are multiplied by its pair of inputs too.
+    """
+    isa, lanes = unpacker.isa, unpacker.isa.lanes
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        first, second, first_factor, second_factor, inputs, group, target = args
         scales = unpacker.scales(builder, first, group, lanes)
         if unpacker.integers:
             words, rounder = ir.VectorType(INT, lanes), scales.type(float(ROUNDER))
@@ -129,9 +181,13 @@ def _widen_scales(unpacker: Unpacker) -> Any:
                 cast(builder, multiply_add(builder, a, repeat(builder, b, lanes), rounder), INT) for a, b in both
             )
             scales = builder.or_(builder.and_(low, words(0xFFFF)), builder.shl(high, words(16)))
+            if of_one_token:
+                scales = isa.multiply_high(
+                    builder, *(cast(builder, x, SHORT) for x in (scales, repeat(builder, inputs, lanes)))
+                )
         put(builder, target, scales)
 
-    return intrinsic(lambda typing, a, b, c, d, e, f: (types.void(a, b, c, d, types.intp, f), build))
+    return intrinsic(lambda typing, a, b, c, d, e, f, g: (types.void(a, b, c, d, e, types.intp, g), build))
 
 
 @cache
@@ -141,15 +197,20 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
     lanes, width, together = unpacker.isa.lanes, unpacker.strip, 1 + integers
     most = (unpacker.isa.registers - 8) // VECTORS  # the tokens whose sums the registers hold
     direct = min(2, most)
-    one, two = _tile(unpacker, FROM_MEMORY, 1), _tile(unpacker, FROM_MEMORY, direct)
-    unpack, widen_scales = _tile(unpacker, UNPACK, direct), _widen_scales(unpacker)
+    one, two, unpack = (
+        _tile(unpacker, FROM_MEMORY, 1),
+        _tile(unpacker, FROM_MEMORY, direct),
+        _tile(unpacker, UNPACK, direct),
+    )
+    widen_scales, widen_for_one = _widen_scales(unpacker, False), _widen_scales(unpacker, True)
+    gemv = _integer_gemv(unpacker)
     later_one, later_two, later_most = (_tile(unpacker, FROM_PANEL, count) for count in (1, direct, most))
 
     def multiply(thread: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
         tokens, strips, live = len(y), matrix.strips, scratch.live[scratch.bounds[thread] : scratch.bounds[thread + 1]]
         own, sums, starts = scratch.own[thread], scratch.sums[thread], scratch.starts[thread]
         # A deep panel loads and stores the sums less often, and a shallow one is read from memory faster.
-        depth = SHALLOW if tokens <= 2 else DEPTH // 2 if tokens <= 6 else DEPTH
+        depth = SHALLOW if tokens <= direct else DEPTH // 2 if tokens <= 6 else DEPTH
         steps, factors = depth // together, scratch.factors[thread]
         _gather(matrix, scratch, thread, tokens, depth)
         stride, block = (strips[-1] + width) // GROUP + lanes, max(1, BLOCK_SUMS // (tokens * width))
@@ -165,10 +226,32 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
                         of_a = LARGEST_SHORT / matrix.largest_scales[live[min(a, len(live) - 1)]]
                         of_b = LARGEST_SHORT / matrix.largest_scales[live[min(b, len(live) - 1)]]
                     rows = at(matrix.rows, starts[a]), at(matrix.rows, starts[b])
-                    prefetch(at(matrix.rows, starts[a + depth]))
-                    prefetch(at(matrix.rows, starts[b + depth]))
+                    next_a, next_b, pair = starts[a + depth], starts[b + depth], factors[0, first // together + step]
+                    for start in next_a, next_b:
+                        prefetch(at(matrix.rows, start))
+                        prefetch(at(matrix.rows, start + matrix.header + LINE_BYTES // 2 - 1))
                     for group in range(strips[low] >> _GROUP_BITS, strips[high - 1] + width >> _GROUP_BITS, lanes):
-                        widen_scales(rows[0], rows[1], of_a, of_b, group, at(own, _SCALES + step * stride + group))
+                        target = at(own, _SCALES + step * stride + group)
+                        if tokens == 1:
+                            widen_for_one(rows[0], rows[1], of_a, of_b, pair, group, target)
+                        else:
+                            widen_scales(rows[0], rows[1], of_a, of_b, pair, group, target)
+                        if grouped:
+                            prefetch(at(matrix.rows, next_a + 2 * (group + lanes)))
+                            prefetch(at(matrix.rows, next_b + 2 * (group + lanes)))
+                if integers and tokens == 1:
+                    codes, codebook, scales = at(matrix.rows, matrix.header), at(matrix.codebook, 0), at(own, _SCALES)
+                    gemv(
+                        codes,
+                        at(starts, first),
+                        codebook,
+                        scales,
+                        stride,
+                        at(strips, low),
+                        high - low,
+                        at(sums, low * width),
+                    )
+                    continue
                 inputs, spacing = first // together, factors.shape[1]
                 for index in range(np.uint64(low), np.uint64(high)):
                     column, start = strips[index], np.intp(index) * tokens * width
@@ -177,13 +260,10 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
                         at(own, _SCALES + (column >> _GROUP_BITS)),
                     )
                     strip = codes, at(starts, first), steps, at(matrix.codebook, 0), at(own, 0), scales, stride, spacing
-                    if grouped:  # A line of scales serves eight strips or more, so the next panel's rows take turns.
-                        following = starts[first + depth + (np.intp(index) & depth - 1)]
-                        prefetch(at(matrix.rows, following + (column >> _GROUP_BITS - 1)))
-                    if tokens == 1:
+                    if tokens == 1 and not integers:
                         one(strip, at(factors, inputs), at(sums, start))
                         continue
-                    if tokens == direct:
+                    if direct > 1 and tokens == direct:
                         two(strip, at(factors, inputs), at(sums, start))
                         continue
                     unpack(strip, at(factors, inputs), at(sums, start))

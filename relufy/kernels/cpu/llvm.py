@@ -18,7 +18,7 @@ FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else c
 # For x86 without F16C, LLVM would convert fp16 by calling functions that no library in the process has.
 CONVERTS_FP16 = "+f16c" in FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
 FLOAT, INT, SHORT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
-FORMATS = {types.uint16: "bf16", types.int16: "fp16", types.float32: "fp32"}
+FORMATS = {types.uint16: "bf16", types.int16: "fp16", types.float32: "fp32", types.int8: "int8"}
 LINE_BYTES = 64
 L1, L2 = 3, 2  # A prefetch names a cache by these.
 
@@ -78,7 +78,9 @@ def add_lanes(builder: Any, vector: Any) -> Any:
 
 
 def fetch_floats(builder: Any, place: Any, stored: str, count: int) -> Any:
-    """Load values that are `stored` as bf16, fp16 or fp32, as a vector of fp32."""
+    """Load values that are `stored` as int8, bf16, fp16 or fp32, as a vector of fp32."""
+    if stored == "int8":
+        return to_floats(builder, fetch(builder, place, BYTE, count))
     if stored == "fp32":
         return fetch(builder, place, FLOAT, count)
     bits, words = fetch(builder, place, SHORT, count), ir.VectorType(INT, count)
@@ -145,6 +147,10 @@ def store_float(typing: Any, place: Any, value: Any) -> Any:
             value = builder.trunc(builder.lshr(builder.add(bits, half), words(16)), ir.VectorType(SHORT, 1))
         elif FORMATS[place.dtype] == "fp16":
             value = _to_fp16(builder, value)
+        elif FORMATS[place.dtype] == "int8":
+            value = builder.trunc(
+                cast(builder, builder.fadd(value, value.type(1.5 * 2**23)), INT), ir.VectorType(BYTE, 1)
+            )
         put(builder, args[0], value)
 
     return types.void(place, types.float32), build

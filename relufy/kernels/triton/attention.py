@@ -24,6 +24,7 @@ def store_kv(
     tables: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     blocks: tl.tensor,
     table_width: tl.tensor,
     HEADS: tl.constexpr,
@@ -43,10 +44,14 @@ def store_kv(
     else:
         position, table = tl.load(positions + rows, present, 0), tl.load(sequences + rows, present, 0) * table_width
         block = tl.load(tables + table + position // BLOCK_SIZE, present, 0)
-        start, slot = ((head - HEADS).to(tl.int64) * blocks + block) * (SIZE * BLOCK_SIZE), position % BLOCK_SIZE
+        place, slot = (head - HEADS).to(tl.int64) * blocks + block, position % BLOCK_SIZE
+        start = place * (SIZE * BLOCK_SIZE)
         key = _rotated(source, key_norm, cos, sin, rows, present, SIZE, PAIRS, EPS)
-        tl.store(keys + start + channels * BLOCK_SIZE + slot, key.to(keys.dtype.element_ty), inside)
         value = tl.load(source + KV_HEADS * SIZE + channels, inside, 0.0)
+        if scales is not None:
+            key = _quantized(key, scales + 2 * place * BLOCK_SIZE + slot, present)
+            value = _quantized(value, scales + (2 * place + 1) * BLOCK_SIZE + slot, present)
+        tl.store(keys + start + channels * BLOCK_SIZE + slot, key.to(keys.dtype.element_ty), inside)
         tl.store(values + start + slot * SIZE + channels, value.to(values.dtype.element_ty), inside)
 
 
@@ -63,6 +68,7 @@ def attend(
     tables: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    scales: tl.tensor,
     blocks: tl.tensor,
     table_width: tl.tensor,
     HEADS: tl.constexpr,
@@ -98,20 +104,23 @@ def attend(
             seen = (rows >= oldest) & (rows <= position)
             if allowed is not None:
                 seen &= tl.load(allowed + rows, seen, 0) != 0
-            starts = (kv_head.to(tl.int64) * blocks + tl.load(table + rows // BLOCK_SIZE, seen, 0)) * (
-                SIZE * BLOCK_SIZE
-            )
+            places = kv_head.to(tl.int64) * blocks + tl.load(table + rows // BLOCK_SIZE, seen, 0)
+            starts = places * (SIZE * BLOCK_SIZE)
             slots, used = rows % BLOCK_SIZE, seen[:, None] & inside[None, :]
-            old_keys = tl.load(keys + (starts + slots)[:, None] + channels[None, :] * BLOCK_SIZE, used, 0.0)
-            old_values = tl.load(values + (starts + slots * SIZE)[:, None] + channels[None, :], used, 0.0)
+            old_keys = tl.load(keys + (starts + slots)[:, None] + channels[None, :] * BLOCK_SIZE, used, 0)
+            old_values = tl.load(values + (starts + slots * SIZE)[:, None] + channels[None, :], used, 0)
             scores = tl.sum(old_keys.to(tl.float32) * query[None, :], 1)
+            if scales is not None:
+                scores *= tl.load(scales + 2 * places * BLOCK_SIZE + slots, seen, 0.0)
             if CAP > 0:
                 scores = CAP * (2 * tl.sigmoid(2 / CAP * scores) - 1)  # tanh(u) is 2 sigmoid(2u) - 1
             scores = tl.where(seen, scores, NO_SCORE)
             higher = tl.maximum(peak, tl.max(scores))
             shares, fade = tl.where(seen, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
-            mixed = mixed * fade + tl.sum(old_values.to(tl.float32) * shares[:, None], 0)
             peak, mass, first = higher, mass * fade + tl.sum(shares), first + busy * ROWS
+            if scales is not None:
+                shares *= tl.load(scales + (2 * places + 1) * BLOCK_SIZE + slots, seen, 0.0)
+            mixed = mixed * fade + tl.sum(old_values.to(tl.float32) * shares[:, None], 0)
 
         part = parts + (index * SPLITS + split) * (SIZE + 2)
         tl.store(part + channels, mixed, inside)
@@ -121,6 +130,14 @@ def attend(
             tl.store(
                 y + index * SIZE + channels, _merged(parts + index * SPLITS * (SIZE + 2), busy, SIZE, SPLITS), inside
             )
+
+
+@triton.jit
+def _quantized(heads: tl.tensor, scales: tl.tensor, present: tl.tensor) -> tl.tensor:
+    """Store each row's scale, and return the rows in its whole multiples. The sum carries a NaN into the scale."""
+    scale = tl.maximum(tl.max(tl.abs(heads), 1), 1e-30)[:, None] / 127
+    tl.store(scales, scale + 0 * tl.sum(heads, 1)[:, None], present)
+    return tl.floor(heads / scale + 0.5)
 
 
 @triton.jit

@@ -29,6 +29,7 @@ class Launcher:
         # TF32 keeps as many bits as fp16 does. Triton uses tensor cores from compute capability 8.0 on.
         self._tf32 = on_gpu and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
         widest = max(config.hidden_size, config.intermediate_size, config.heads * 3 * config.head_size)
+        widest = max(widest, config.vocab if manifest.screening else 0)
         self._parts = torch.empty(tiles.MOST_SPLITS * widest, device=device)
         self._arrivals = torch.zeros(max(widest, tiles.FEW_TOKENS * config.heads), dtype=torch.int32, device=device)
 

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from llvmlite import ir
+
 from relufy.kernels.cpu.isa.generic import Generic
-from relufy.kernels.cpu.llvm import BYTE, SHORT, call, cast, shuffle
+from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, call, cast, fetch, repeat, shuffle
 
 
 class Avx2(Generic):
@@ -30,6 +32,12 @@ class Avx2(Generic):
             low.append(call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, *first))
             high.append(builder.ashr(entries, shorts(8)))
         return low + high
+
+    def spread(self, builder: Any, place: Any) -> Any:
+        """A load can repeat both words, and then one shuffle does. LLVM would take two, if it knew the order."""
+        both = cast(builder, repeat(builder, fetch(builder, place, ir.IntType(64)), 4), BYTE)
+        order = self.opaque(builder, both.type([byte // 16 * 4 + byte % 4 for byte in range(32)]))
+        return cast(builder, call(builder, "llvm.x86.avx2.pshuf.b", both.type, both, order), INT)
 
     def add_pair_products(self, builder: Any, sums: Any, a: Any, b: Any) -> Any:
         return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, a, b))

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from relufy.kernels.cpu.llvm import INT, SHORT
+from relufy.kernels.cpu.llvm import INT, SHORT, fetch, shuffle
 
 
 class Generic:
@@ -12,7 +12,7 @@ class Generic:
     features: tuple[str, ...] = ()  # as LLVM names them
     lanes = 8  # the floats in a vector register
     registers = 16
-    integers = False  # Whether it has the two products below. Without them, packed weights are multiplied in fp32.
+    integers = False  # Whether it has the last three primitives. Without them, packed weights are multiplied in fp32.
 
     def table(self, builder: Any, codebook: Any) -> Any:
         """Return a vector of 16 int8 entries in the form that `look_up` takes."""
@@ -31,6 +31,14 @@ class Generic:
                 entries = builder.insert_element(entries, entry, lane)
             found.append(entries)
         return found
+
+    def spread(self, builder: Any, place: Any) -> Any:
+        """Return a vector of int32 that has each of the words at `place` four times over, and so in 128 bits."""
+        return shuffle(builder, fetch(builder, place, INT, self.lanes // 4), [lane // 4 for lane in range(self.lanes)])
+
+    def opaque(self, builder: Any, vector: Any, in_order: bool = False) -> Any:
+        """Return the vector, of which LLVM then knows nothing. It would regroup sums until they spill the registers."""
+        return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], in_order)
 
     def add_pair_products(self, builder: Any, sums: Any, a: Any, b: Any) -> Any:
         """Return each int32 of `sums` plus the two products of the int16 of `a` and `b` that lie in its place."""

@@ -1,0 +1,117 @@
+"""optimize: from a model to the export that reads the fewest bytes within a budget of KL."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from relufy import __version__
+from relufy.calibration.budget import MOST_DEFAULT_KL
+from relufy.calibration.own_text import QUESTIONS_EVERY, WINDOW, own_text, with_questions
+from relufy.calibration.parts import Parts
+from relufy.calibration.search import Search
+from relufy.calibration.trials import Trials, load_engine
+from relufy.calibration.work import Work
+from relufy.data.corpus import SELF, Corpus, check_bounded, check_calibration
+from relufy.data.windows import count_tokens
+from relufy.errors import UserError
+from relufy.formats.manifest import Manifest
+from relufy.formats.storage import metadata_of, write_export
+from relufy.formats.translate import describe
+from relufy.hardware import Compute
+from relufy.models.checkpoint import load_config, load_model
+from relufy.models.families import family_of
+from relufy.models.family import SITES
+from relufy.models.fingerprint import digest, fingerprint
+from relufy.models.history import history_of
+from relufy.models.plan import THRESHOLD, Plan, Rule
+from relufy.models.predictors import warn_of_leaving
+from relufy.progress import Progress, Stages, silent
+from relufy.recipes.convert import check_rules
+from relufy.recipes.destination import open_destination
+from relufy.recipes.export import packed_groups
+
+EXPORTING, SAMPLING, MEASURING, ROUNDING, WEIGHING, TRYING = (
+    "packing to 8 bits",
+    "sampling text",
+    "measuring the original",
+    "rounding to 4 bits",
+    "weighing each site",
+    "trying exports",
+)
+
+
+def optimize(
+    name: str,
+    out: Path,
+    *,
+    max_kl: float | None,
+    sparsity: float | None,
+    data: Sequence[str],
+    text_column: str | None,
+    tokens: int,
+    seed: int,
+    compute: Compute,
+    overwrite: bool,
+    progress: Progress = silent,
+) -> dict[str, Any]:
+    config, metadata, sampled = load_config(name), metadata_of(name), list(data) == [SELF]
+    check_rules(config, 1, THRESHOLD, {}, False)
+    warn_of_leaving(name, metadata.history)
+    check_calibration(tokens, "optimize")
+    check_bounded(tokens, "optimize")
+    stages, length = Stages("Optimizing", _stage_costs(tokens, sampled), progress), min(WINDOW, metadata.config.context)
+    with open_destination(out, name, data, overwrite) as output:
+        corpus, of_text = Corpus(metadata, data, text_column, length), tokens - tokens // QUESTIONS_EVERY
+        text, held_out = ([], []) if sampled else corpus.read_with_held_out(of_text, seed, compute, progress)
+        if not sampled and count_tokens(text) < of_text - 1:
+            check_calibration(count_tokens(text), "optimize")
+        ids = [each.tolist() for each in (*text, *held_out)]
+        with output.resumable(digest(__version__, fingerprint(name), ids, tokens, seed, str(compute))) as folder:
+            work, model, tokenizer = Work(folder), load_model(name), corpus.tokenizer
+            manifest = _without_zeros(model, tokenizer)
+            groups = packed_groups(model, manifest, [], [], compute, stages.of(EXPORTING))
+            int8 = work.folder("int8", lambda draft: write_export(draft, manifest, groups, tokenizer))
+            if sampled:
+                count, load = -(-of_text // length), lambda: load_engine(int8, compute)
+                text, held_out = own_text(name, tokenizer, length, count, seed, load, stages.of(SAMPLING))
+            text, trials = (
+                with_questions(text, tokenizer, length, seed),
+                Trials(model, tokenizer, held_out, compute, work),
+            )
+            trials.measure_original(stages.of(MEASURING, 0, 4))
+            if not (max_kl or sparsity):
+                max_kl = min(MOST_DEFAULT_KL, trials.kl_of_plain_rounding(stages.of(MEASURING, 1, 4)))
+            floor = trials.quality("int8", lambda: int8, stages.of(MEASURING, 2, 4))["kl"] if max_kl else 0.0
+            if max_kl and max_kl <= floor:
+                raise UserError(f"Even 8-bit weights have a KL of {floor:.2g}. Raise --max-kl, or use `relufy export`.")
+            marks = trials.marks("int8", lambda: int8, stages.of(MEASURING, 3, 4))
+            parts = Parts(model, manifest, int8, text, compute, work)
+            parts.round_blocks(stages.of(ROUNDING))
+            step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(text)}
+            costs = parts.costs(stages.of(WEIGHING))
+            search = Search(parts, costs, manifest, step, tokenizer, trials, work, partial(stages.of, TRYING))
+            first = search.for_sparsity(family_of(config), sparsity) if sparsity else None
+            choice = search.keeping_answers(search.best(max_kl, floor, first), marks, max_kl)
+            result = search.report(choice, marks)
+            with output.staged(replace=True) as staging:
+                search.write(staging, choice)
+        size = sum((out / file).stat().st_size for file in output.written)
+    stages.finish()
+    counts = {"tokens": count_tokens(text), "held_out_tokens": count_tokens(held_out), "bytes": size}
+    chat, read = bool(tokenizer is not None and tokenizer.chat_template), None if sampled else corpus.report()
+    return {"out": str(out), "max_kl": max_kl, "chat": chat, "data": read} | result | counts
+
+
+def _stage_costs(tokens: int, sampled: bool) -> dict[str, float]:
+    """Return about how long each stage takes on a CPU, as the tokens of a forward pass that takes as long."""
+    sampling, rounding, weighing = 1.2 * (tokens + 2000) * sampled, 1.6 * tokens + 5000, min(tokens, 12_000) + 2000
+    return {EXPORTING: 700, SAMPLING: sampling, MEASURING: 9000, ROUNDING: rounding, WEIGHING: weighing, TRYING: 9000}
+
+
+def _without_zeros(model: Any, tokenizer: Any) -> Manifest:
+    """Return the manifest of an export that has thresholds everywhere, all at zero."""
+    history, layers = history_of(model.config), family_of(model.config).config.layers
+    replace(history, plan=Plan((dict.fromkeys(SITES, Rule(THRESHOLD, 0.0, True)),) * layers)).write_to(model.config)
+    return replace(describe(model, tokenizer), dense_prompt=True)

@@ -1,0 +1,118 @@
+"""The parts that `optimize` chooses from: each matrix in 8 bits and in 4, the head's screen, and what each costs."""
+
+from collections.abc import Iterator
+from dataclasses import astuple
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relufy.calibration.allocation import Choice, Costs
+from relufy.calibration.codebook import CODEBOOK
+from relufy.calibration.gptq import in_int4
+from relufy.calibration.hessians import block_hessians
+from relufy.calibration.screen import make_screen, screen_costs, screenings
+from relufy.calibration.sensitivity import Rounded, Sensitivity, weigh
+from relufy.calibration.sequential import enter
+from relufy.calibration.thresholds import WEIGHING_TOKENS
+from relufy.calibration.work import Work
+from relufy.data.windows import count_tokens
+from relufy.formats.assembly import OUTER, Tensors, layer_group
+from relufy.formats.manifest import Manifest, Screening
+from relufy.formats.packing import Packing
+from relufy.formats.storage import map_group, open_weights
+from relufy.formats.translate import group_tensors, projections_of, weights_of
+from relufy.formats.weights import Matrix, Weights
+from relufy.hardware import Compute
+from relufy.models.families import family_of
+from relufy.progress import Progress, silent
+
+SCREEN_TOKENS = 1024  # The screen's settings are weighed on these.
+
+
+class Parts:
+    """`int8` is an export of the model with `manifest`, whose thresholds are all zero."""
+
+    def __init__(
+        self, model: Any, manifest: Manifest, int8: Path, windows: list[torch.Tensor], compute: Compute, work: Work
+    ) -> None:
+        self._model, self._manifest, self._int8 = model, manifest, int8
+        self._windows, self._compute, self._work = windows, compute, work
+        self._family, self._layers = family_of(model.config), manifest.config.layers
+        self._embedded, self._batches = enter(model, windows, compute.device)
+
+    def round_blocks(self, progress: Progress) -> None:
+        for layer in range(self._layers):
+            self._int4(layer, progress)
+
+    def costs(self, progress: Progress) -> Costs:
+        """The sites are weighed on the first third of the text, since that takes three times the work of a pass."""
+        count = max(1, min(len(self._windows) // 3, WEIGHING_TOKENS // len(self._windows[0])))
+        arguments = self._model, self._windows[:count], self._inputs, self._compute, progress, self._rounded
+        sensitivity = Sensitivity(**self._work.tensors("sensitivity", lambda: weigh(*arguments)._asdict()))
+        names, layers = list(self._manifest.layouts[0]), range(self._layers)
+        int4, int8 = (
+            torch.tensor([[tensors[name].nbytes for name in names] for tensors in each], dtype=torch.float64)
+            for each in (map(self._int4, layers), (map_group(self._int8, layer_group(layer)) for layer in layers))
+        )
+        whole = torch.tensor([[0, self._weights().head.weight.nbytes]], dtype=torch.float64)
+        return Costs(sensitivity, names, int4, int8, torch.cat([whole, self._screen["costs"][:, :2]]))
+
+    def screening(self, choice: Choice) -> Screening | None:
+        return Screening(*self._screen["settings"][choice.head - 1].tolist()) if choice.head else None
+
+    def screen_effect(self, screening: Screening, states: torch.Tensor) -> dict[str, float]:
+        """Return what the screen alone changes, for those outputs of the last block."""
+        kl, _, same = screen_costs(self._weights(), self._matrix(self._screen["screen"]), [screening], states)[0]
+        return {"kl": kl.item(), "top1_agreement": same.item()}
+
+    def groups(self, choice: Choice) -> Iterator[tuple[str, Tensors]]:
+        screen = {"screen": self._screen["screen"], "screen.levels": CODEBOOK} if choice.head else {}
+        yield OUTER, map_group(self._int8, OUTER) | screen
+        for layer, (layouts, wide) in enumerate(zip(self._manifest.layouts, choice.int8.tolist(), strict=True)):
+            narrow = {name for name, int8 in zip(layouts, wide, strict=True) if not int8}
+            chosen = {key: each for key, each in self._int4(layer).items() if key.removesuffix(".levels") in narrow}
+            yield layer_group(layer), map_group(self._int8, layer_group(layer)) | chosen
+
+    def _weights(self) -> Weights:
+        return open_weights(str(self._int8), torch.device("cpu"))
+
+    def _inputs(self, layer: int) -> torch.Tensor:
+        return self._int4(layer - 1)["outputs"] if layer else self._embedded
+
+    def _int4(self, layer: int, progress: Progress = silent) -> Tensors:
+        """Return a layer's tensors, and the original block's `outputs` on the text."""
+
+        def make() -> Tensors:
+            progress("Rounding", layer, self._layers)
+            block, inputs = self._family.blocks_of(self._model)[layer], self._inputs(layer)
+            hessians, outputs = block_hessians(self._family, block, self._batches[layer], inputs, self._compute)
+            tensors = group_tensors(self._model, self._manifest, layer_group(layer), self._model.dtype)
+            layouts = self._manifest.layouts[layer]
+            return in_int4(tensors, layouts, hessians, count_tokens(self._windows)) | {"outputs": outputs}
+
+        return self._work.tensors(layer_group(layer), make)
+
+    def _rounded(self, layer: int) -> Rounded:
+        tensors, block, rounded = self._int4(layer), self._family.blocks_of(self._model)[layer], Rounded()
+        for name, layout in self._manifest.layouts[layer].items():
+            outputs = sum(len(self._family.matrix(each)) for each in projections_of(block, self._family, name))
+            matrix = Packing(outputs, tensors.get(f"{name}.levels")).unpack(tensors[name])
+            rounded[name] = weights_of(matrix, self._family, name, layout)
+        return rounded
+
+    @cached_property
+    def _screen(self) -> Tensors:
+        def make() -> Tensors:
+            outer = group_tensors(self._model, self._manifest, OUTER, self._model.dtype)
+            weights, states = self._weights(), self._inputs(self._layers)
+            screen = make_screen(outer.get("head", outer["embedding"]), weights, states)
+            settings, sample = screenings(weights, states), states[:: max(1, len(states) // SCREEN_TOKENS) | 1]
+            costs = screen_costs(weights, self._matrix(screen), settings, sample)
+            return {"screen": screen, "settings": torch.tensor([astuple(each) for each in settings]), "costs": costs}
+
+        return self._work.tensors("screen", make)
+
+    def _matrix(self, screen: torch.Tensor) -> Matrix:
+        return Matrix(screen, None, in_out=True, packing=Packing(self._manifest.config.vocab, CODEBOOK))

@@ -1,0 +1,96 @@
+"""Measuring exports beside their original: on held-out text, on generated answers, and in the bytes that they read."""
+
+import gc
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from relufy.calibration.budget import final_states, round_plainly, through_head
+from relufy.calibration.work import Work
+from relufy.data.questions import CALIBRATION
+from relufy.engine.engine import Engine
+from relufy.engine.options import RuntimeOptions
+from relufy.evaluation.answers import AnswerTest, in_order, through_engine
+from relufy.evaluation.bytes_read import shares_read, weight_bytes
+from relufy.evaluation.compare import compare
+from relufy.evaluation.scorers import Scorer, through_runtime
+from relufy.formats.assembly import Tensors
+from relufy.formats.storage import metadata_of
+from relufy.hardware import Compute
+from relufy.models.families import family_of
+from relufy.progress import Progress, silent
+
+OF_A_KIND = 12
+CONTEXT, SEQUENCES = 1024, 16
+COUNTED_TOKENS = 64  # Zeros are counted in this many of each held-out window.
+log = logging.getLogger(__name__)
+
+
+def load_engine(folder: Path, compute: Compute) -> Engine:
+    gc.collect()  # An engine is part of cycles, so the last one may still hold its weights.
+    context = min(CONTEXT, metadata_of(str(folder)).config.context)
+    options = RuntimeOptions(str(compute.device), max_context=context, max_sequences=SEQUENCES)
+    return Engine.from_options(str(folder), options)
+
+
+class Trials:
+    """An export is given by a name, and by a function that makes its folder if it has yet to be measured."""
+
+    def __init__(self, model: Any, tokenizer: Any, held_out: list[torch.Tensor], compute: Compute, work: Work) -> None:
+        self._model, self._held_out, self._compute, self._work = model, held_out, compute, work
+        self._test = None if tokenizer is None else AnswerTest(tokenizer, OF_A_KIND, CALIBRATION, 0)
+        if not self._test or self._test.context > min(CONTEXT, family_of(model.config).config.context):
+            log.warning("Answers are not checked, since the model has no tokenizer or too short a context.")
+            self._test = None
+
+    def measure_original(self, progress: Progress) -> None:
+        arguments = self._model, self._held_out, self._compute, progress
+        self.original_states = self._work.tensors("original", lambda: {"states": final_states(*arguments)})["states"]
+
+    def kl_of_plain_rounding(self, progress: Progress) -> float:
+        def make() -> Tensors:
+            family, arguments = family_of(self._model.config), (self._model, self._held_out, self._compute, progress)
+            return self._compared(self._scorer(final_states(*arguments, lambda _, block: round_plainly(family, block))))
+
+        return self._work.tensors("plain-rounding", make)["kl"].item()
+
+    def quality(self, name: str, folder: Callable[[], Path], progress: Progress) -> dict[str, float]:
+        """Return the figures of `compare`. Every token counts as decoded, so none gains from a dense prompt."""
+
+        def make() -> Tensors:
+            return self._compared(through_runtime(load_engine(folder(), self._compute)), progress)
+
+        return {key: value.item() for key, value in self._work.tensors(f"quality-{name}", make).items()}
+
+    def marks(self, name: str, folder: Callable[[], Path], progress: Progress) -> list[bool]:
+        """Return whether each question got the right answer."""
+        if not (test := self._test):
+            return []
+
+        def make() -> Tensors:
+            marks = test.marks(through_engine(load_engine(folder(), self._compute)), progress)
+            return {"marks": torch.tensor(in_order(marks))}
+
+        return self._work.tensors(f"marks-{name}", make)["marks"].tolist()
+
+    def reads(self, folder: Path) -> dict[str, float]:
+        """Return the bytes of weights that a decoded token reads, and the share of the blocks' that it skips."""
+        engine, texts = load_engine(folder, self._compute), [each[:COUNTED_TOKENS].tolist() for each in self._held_out]
+        found = [shares_read(engine.model, engine.options, [ids], len(ids) - 1) for ids in texts]
+        shares, weights = (
+            {each: sum(one[each] for one in found) / len(found) for each in found[0]},
+            engine.model.weights,
+        )
+        sizes = {each: each.inputs * each.outputs for layer in weights.layers for each in layer.matrices().values()}
+        read = sum(size * shares[each] for each, size in sizes.items()) / sum(sizes.values())
+        return {"bytes_per_token": weight_bytes(weights, shares), "blocks_skipped": 1 - read}
+
+    def _scorer(self, states: torch.Tensor) -> Scorer:
+        return through_head(self._model, self._held_out, states, self._compute)
+
+    def _compared(self, scorer: Scorer, progress: Progress = silent) -> Tensors:
+        found = compare(scorer, self._scorer(self.original_states), self._held_out, progress)
+        return {key: torch.tensor(value, dtype=torch.float64) for key, value in found.items()}

@@ -1,0 +1,63 @@
+"""Which of some seeded questions a model answers rightly, when it generates greedily after one solved example."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import mean
+from typing import Any
+
+from relufy.data.questions import KINDS, Dialogue, make_questions
+from relufy.engine.core import EngineCore
+from relufy.engine.sampling_params import SamplingParams
+from relufy.progress import Progress
+
+OF_A_KIND = 60
+SPARE_TOKENS = 8  # A reply may be this much longer than the known answer.
+# From prompts, and the most new tokens of each, to their continuations.
+Generate = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]
+Marks = dict[str, list[bool]]  # by kind
+
+
+class AnswerTest:
+    def __init__(self, tokenizer: Any, of_a_kind: int, wording: int, seed: int) -> None:
+        self._dialogue, self._kinds = Dialogue(tokenizer), {}
+        encode = partial(tokenizer.encode, add_special_tokens=False)
+        for kind in KINDS:
+            example, questions = make_questions(kind, of_a_kind, wording, seed)
+            prompts = [self._dialogue.prompt([example], each.text) for each in questions]
+            self._kinds[kind] = questions, prompts, [len(encode(each.answer)) + SPARE_TOKENS for each in questions]
+        # The tokens that a model's context must hold.
+        self.context = max(max(map(len, prompts)) + max(limits) for _, prompts, limits in self._kinds.values())
+
+    def marks(self, generate: Generate, progress: Progress) -> Marks:
+        found = Marks()
+        for kind, (questions, prompts, limits) in self._kinds.items():
+            progress("Answering", len(found), len(KINDS))
+            replies = map(self._dialogue.reply, generate(prompts, limits))
+            found[kind] = [each.is_right(reply) for each, reply in zip(questions, replies, strict=True)]
+        progress("Answering", len(KINDS), len(KINDS))
+        return found
+
+
+def through_engine(engine: EngineCore) -> Generate:
+    def generate(prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
+        sequences = [engine.add_request(*each) for each in zip(prompts, map(SamplingParams, limits), strict=True)]
+        engine.wait(sequences)
+        return [each.ids[each.prompt_length :] for each in sequences]
+
+    return generate
+
+
+def in_order(marks: Marks) -> list[bool]:
+    return [mark for each in marks.values() for mark in each]
+
+
+def scores(marks: Marks) -> dict[str, float]:
+    """Return the share that is right, of each kind and of `all`."""
+    return {kind: float(mean(each)) for kind, each in (marks | {"all": in_order(marks)}).items()}
+
+
+def chance_of_losing(ours: Sequence[bool], theirs: Sequence[bool]) -> float:
+    """Return the odds that an equally good model would fall this far behind, by a one-sided sign test."""
+    won = [a for a, b in zip(ours, theirs, strict=True) if a != b]
+    return sum(math.comb(len(won), count) for count in range(sum(won) + 1)) / 2 ** len(won)

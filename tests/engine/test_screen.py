@@ -1,0 +1,97 @@
+"""The head's screen, the dense prompt and the int8 KV cache."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import relufy
+import tiny
+from engines import decoded, engine_for
+from relufy.calibration.codebook import CODEBOOK
+from relufy.calibration.screen import make_screen, screen_costs
+from relufy.evaluation.bytes_read import shares_read
+from relufy.formats.manifest import Screening
+from relufy.formats.packing import Packing
+from relufy.formats.storage import open_weights
+from relufy.formats.weights import Matrix
+
+IDS = tiny.token_ids()
+BACKENDS = ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)]
+
+
+def weights_for(path, backend):
+    return open_weights(str(path), tiny.TRITON_DEVICE if backend == "triton" else torch.device("cpu"))
+
+
+def screened(weights, margin):
+    states = torch.randn(512, weights.head.inputs, generator=torch.Generator().manual_seed(0))
+    on_cpu = replace(weights, final_norm=None)
+    rows = make_screen(weights.head.weight.cpu(), on_cpu, states).to(weights.device)
+    screen = Matrix(rows, None, True, 0.1, Packing(tiny.VOCAB, CODEBOOK.to(weights.device)))
+    return replace(weights, manifest=replace(weights.manifest, screening=Screening(0.1, margin)), screen=screen)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_screen_leaves_the_likely_ids_their_exact_logits(checkpoint, backend):
+    expected, weights = (
+        tiny.logits_of(relufy.load_model(checkpoint()), IDS[:12]),
+        screened(weights_for(checkpoint(), backend), 2),
+    )
+    engine = engine_for(weights, backend)
+    for found in engine.logits(IDS[:12]).cpu(), decoded(engine, IDS[:12]).cpu():
+        exact, below = (found - expected).abs() < 2e-4, expected[:, :290].amax(1, keepdim=True) - expected
+        assert exact[below < 1].all() and exact[below > 3].float().mean() < 0.02
+        tiny.assert_near(found, expected, share=0.15)
+    tiny.assert_near(engine_for(weights, backend, predictors=False).logits(IDS[:12]), expected)
+
+
+def test_the_rows_of_the_head_that_are_not_candidates_are_not_read(checkpoint):
+    weights = screened(weights_for(checkpoint("llama-biased"), "cpu"), 1)
+    clean = engine_for(weights, "cpu").logits(IDS[:1])[0]
+    far = clean < clean[:290].max() - 2
+    weights.head.weight[far] = torch.nan
+    assert far.sum() > 200 and torch.equal(engine_for(weights, "cpu").logits(IDS[:1])[0], clean)
+
+
+def test_a_screens_cost_is_what_the_engine_reads_and_loses(checkpoint):
+    weights, model = screened(weights_for(checkpoint(), "cpu"), 2), relufy.load_model(checkpoint())
+    states = []
+    model.model.norm.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))
+    exact, engine = tiny.logits_of(model, IDS).log_softmax(1), engine_for(weights, "cpu")
+    kl, size, _ = screen_costs(weights, weights.screen, [Screening(0.1, 2)], states[0])[0].tolist()
+    assert kl == pytest.approx(
+        (exact.exp() * (exact - engine.logits(IDS).log_softmax(1))).sum(1).mean().item(), rel=0.02
+    )
+    shares = shares_read(engine.model, engine.options, [IDS], len(IDS) - 1)
+    assert size == pytest.approx(
+        sum(shares[each] * each.weight.nbytes for each in (weights.head, weights.screen)), rel=0.02
+    )
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_dense_prompt_has_the_originals_logits_and_what_follows_has_zeros(checkpoint, backend):
+    weights = weights_for(checkpoint(stage=1, activation="threshold"), backend)
+    engine = engine_for(replace(weights, manifest=replace(weights.manifest, dense_prompt=True)), backend)
+    found, expected = decoded(engine, IDS[:12], 10).cpu(), tiny.logits_of(relufy.load_model(checkpoint()), IDS[:12])[9:]
+    tiny.assert_near(found[0], expected[0])
+    assert (found[1] - expected[1]).abs().max() > 0.01 * expected.abs().max()
+
+
+def test_decoded_tokens_are_not_taken_from_the_cache_for_a_dense_prompt(checkpoint):
+    weights = weights_for(checkpoint(stage=1, activation="threshold"), "cpu")
+    engine = engine_for(replace(weights, manifest=replace(weights.manifest, dense_prompt=True)), "cpu")
+    text = IDS[:20] + engine.generate(IDS[:20], 40, ignore_eos=True)
+    after = engine.generate(text, 12, ignore_eos=True), engine.generate(text[:20], 40, ignore_eos=True)
+    engine.reset_prefix_cache()
+    assert after == (engine.generate(text, 12, ignore_eos=True), text[20:])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
+def test_an_int8_cache_is_near_the_exact_one(checkpoint, family, backend):
+    engine = engine_for(weights_for(checkpoint(family), backend), backend, kv_cache="int8")
+    expected = tiny.logits_of(relufy.load_model(checkpoint(family)), IDS)
+    for found in engine.logits(IDS).cpu(), decoded(engine, IDS, 36).cpu():
+        assert 1e-4 < (found - expected[-len(found) :]).norm() / expected[-len(found) :].norm() < 0.04
+    assert engine.cache.layer(0).keys.dtype == torch.int8

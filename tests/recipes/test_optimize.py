@@ -1,0 +1,125 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import relufy
+import tiny
+from relufy.calibration import parts, trials
+
+QUICK = "--tokens", 1024, "--device", "cpu"
+
+
+@pytest.fixture(scope="module")
+def optimized(cli, checkpoint, text_file, tmp_path_factory):
+    out = tmp_path_factory.mktemp("optimized")
+    return cli("optimize", checkpoint(), "--out", out, "--data", text_file, *QUICK)
+
+
+def tensors_of(folder):
+    return {file.name: file.read_bytes() for file in folder.glob("*.safetensors")}
+
+
+def test_the_default_budget_is_spent_and_kept_on_other_text(cli, checkpoint, optimized, tmp_path):
+    assert 0.8 * optimized["max_kl"] < optimized["kl"] <= optimized["max_kl"] <= 0.1
+    (other := tmp_path / "other.txt").write_text(" ".join(tiny.documents(40, seed=1)))
+    found = cli("evaluate", optimized["out"], "--baseline", checkpoint(), "--data", other, "--tokens", 2048)
+    assert found["kl"] == pytest.approx(optimized["kl"], rel=0.3)
+
+
+def test_a_larger_budget_reads_less(cli, checkpoint, text_file, optimized, tmp_path):
+    loose = cli("optimize", checkpoint(), "--out", tmp_path, "--data", text_file, "--max-kl", 0.5, *QUICK)
+    assert 0.4 < loose["kl"] <= loose["max_kl"] == 0.5
+    assert (
+        loose["bytes_per_token"] < optimized["bytes_per_token"]
+        and loose["blocks_skipped"] > optimized["blocks_skipped"]
+    )
+    assert [each.name for each in (tmp_path / ".relufy").iterdir() if each.is_dir()] == []
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_sparsity_is_reached_with_no_data(cli, checkpoint, tmp_path, family):
+    result = cli("optimize", checkpoint(family), "--out", tmp_path, "--sparsity", 0.4, *QUICK)
+    assert result["max_kl"] is None and result["blocks_skipped"] == pytest.approx(0.4, abs=0.04)
+    ids = tiny.token_ids()
+    found, expected = (
+        relufy.Engine.load(tmp_path, dtype="float32", backend=each).logits(ids) for each in ("cpu", "reference")
+    )
+    assert (found.argmax(1) == expected.argmax(1)).float().mean() > 0.9
+
+
+def test_a_budget_beats_a_sparsity(cli, checkpoint, text_file, tmp_path):
+    result = cli(
+        "optimize", checkpoint(), "--out", tmp_path, "--data", text_file, "--sparsity", 0.8, "--max-kl", 0.2, *QUICK
+    )
+    assert result["kl"] <= 0.2 and result["blocks_skipped"] < 0.5
+
+
+def test_it_backs_off_until_the_answers_hold(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
+    marks = iter([20 * [True], 20 * [False], 20 * [False]])  # int8's, and then those of two exports
+    monkeypatch.setattr(trials.Trials, "marks", lambda *_: next(marks, 20 * [True]))
+    result = cli("optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK)
+    assert result["kl"] < 0.6 * optimized["kl"] and result["answers"] == {"questions": 20, "right": 1, "int8_right": 1}
+
+
+@pytest.mark.slow
+def test_it_asks_its_questions_of_a_model_with_room_for_them(cli, text_file, tmp_path):
+    model = tiny.make_model(tmp_path / "in", max_position_embeddings=512)
+    result = cli("optimize", model, "--out", tmp_path / "out", "--data", text_file, "--tokens", "2k")
+    assert result["answers"] == {"questions": 60, "right": 0, "int8_right": 0}
+
+
+def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
+    command, calls, in_int4 = (
+        ("optimize", checkpoint(), "--out", tmp_path / "out", "--data", text_file, *QUICK),
+        [],
+        parts.in_int4,
+    )
+
+    def stopping_once(*arguments):
+        calls.append(None)
+        if len(calls) == 2:
+            raise KeyboardInterrupt
+        return in_int4(*arguments)
+
+    monkeypatch.setattr(parts, "in_int4", stopping_once)
+    assert cli.raw(*command).exit_code and not (tmp_path / "out/manifest.json").exists()
+    assert cli(*command) == optimized | {"out": str(tmp_path / "out")}
+    assert len(calls) == 3  # The first of the two layers was not rounded again.
+    assert tensors_of(tmp_path / "out") == tensors_of(Path(optimized["out"]))
+
+
+@pytest.mark.slow
+def test_it_goes_on_after_a_kill(cli, checkpoint, text_file, optimized, tmp_path):
+    command = ["optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK]
+    with subprocess.Popen([sys.executable, "-m", "relufy.cli", *map(str, command)]) as job:
+        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/layer-000")):
+            time.sleep(0.005)
+        job.kill()
+    assert cli(*command)["kl"] == pytest.approx(optimized["kl"], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--max-kl", 0], "positive"),
+        (["--max-kl", "nan"], "positive"),
+        (["--max-kl", 1e-9], "Even 8-bit"),
+        (["--sparsity", 40], "between 0 and 1"),
+        (["--tokens", 10], "too few"),
+    ],
+)
+def test_a_mistake_leaves_nothing(cli, checkpoint, tmp_path, options, words):
+    assert words in cli.error("optimize", checkpoint(), "--out", tmp_path / "out", *QUICK, *options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_has_thresholds_is_refused(cli, checkpoint, tmp_path):
+    assert "has thresholds" in cli.error("optimize", checkpoint(stage=1, activation="threshold"), "--out", tmp_path)
+
+
+def test_a_model_without_a_tokenizer(cli, tmp_path):
+    result = cli("optimize", tiny.make_model(tmp_path / "in", tokenizer=False), "--out", tmp_path / "out", *QUICK)
+    assert result["kl"] <= result["max_kl"] and result["answers"] is None
