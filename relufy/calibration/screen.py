@@ -15,7 +15,7 @@ from relufy.kernels.reference import ReferenceBackend
 from relufy.models.family import capped
 
 ZEROS = 0.0, 0.2, 0.4, 0.6  # among the screen's inputs
-MARGINS = 3.0, 4.5, 6.0, 8.0
+MARGINS = 4.0, 6.0, 8.0, 10.0
 
 
 def make_screen(head: torch.Tensor, weights: Weights, states: torch.Tensor) -> torch.Tensor:

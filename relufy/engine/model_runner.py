@@ -45,8 +45,8 @@ class ModelRunner:
         x = self.through_layers(self.embed(batch), batch, cache, range(self.config.layers))
         return self.logits(x.index_select(0, batch.logit_rows))
 
-    def batch_of(self, chunks: list[Chunk]) -> Batch:
-        """Return the chunks as tensors on the CPU."""
+    def batch_of(self, chunks: list[Chunk], table_step: int = 1) -> Batch:
+        """Return the chunks as tensors on the CPU. Block tables are padded to a multiple of `table_step`."""
         rows = [(each.sequence.ids[at], at, index) for index, each in enumerate(chunks) for at in each.positions]
         ids, positions, sequences = np.array(rows, np.int64).T.copy()
         starts = [0, *accumulate(len(each.positions) for each in chunks)]
@@ -63,7 +63,9 @@ class ModelRunner:
             decoding=sum(len(each.positions) for each in chunks if each.decoded),
             logit_rows=torch.tensor(wanted, dtype=torch.int64),
             state_indices=torch.tensor([each.sequence.state_index for each in chunks]),
-            block_tables={window: _block_tables(chunks, window) for window in chunks[0].sequence.block_tables},
+            block_tables={
+                window: _block_tables(chunks, window, table_step) for window in chunks[0].sequence.block_tables
+            },
         )
 
     def embed(self, batch: Batch) -> torch.Tensor:
@@ -129,9 +131,9 @@ def candidates(rough: torch.Tensor, usable_ids: int, margin: float) -> torch.Ten
     return rough >= rough[:, :usable_ids].amax(1, keepdim=True) - margin
 
 
-def _block_tables(chunks: list[Chunk], window: int) -> torch.Tensor:
+def _block_tables(chunks: list[Chunk], window: int, step: int) -> torch.Tensor:
     tables = [each.sequence.block_tables[window] for each in chunks]
-    padded = np.zeros((len(tables), max(map(len, tables))), np.int32)
+    padded = np.zeros((len(tables), -(-max(map(len, tables)) // step) * step), np.int32)
     for row, table in zip(padded, tables, strict=True):
         row[: len(table)] = table
     return torch.from_numpy(padded)

@@ -14,6 +14,7 @@ from relufy.models.family import ModelConfig
 
 MOST_TOKENS = 32  # With more, Python's share of a step is too small to matter.
 CALLS_A_LAYER = 7
+TABLE_STEP = 64  # A longer block table needs a new capture, so it grows by this many blocks.
 
 
 def can_replay(config: ModelConfig) -> bool:
@@ -30,7 +31,7 @@ class ReplayRunner:
         self._inputs: list[np.ndarray] = []
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
-        runner, batch = self.eager, self.eager.batch_of(chunks)
+        runner, batch = self.eager, self.eager.batch_of(chunks, TABLE_STEP)
         if len(batch.ids) > MOST_TOKENS:
             return runner.forward(batch, cache)
         x, rotaries = runner.embed(batch), runner.rotaries(batch.positions)

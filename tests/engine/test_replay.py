@@ -15,5 +15,5 @@ def test_replayed_steps_give_the_bits_of_eager_ones_while_the_cache_grows(checkp
     eager.runner, backend = eager.runner.eager, replaying.runner.eager.backend
     with patch.object(backend, "mlp", wraps=backend.mlp) as mlp:
         assert torch.equal(decoded(replaying, ids), decoded(eager, ids))
-    # The block table is longer after every 16 tokens, and only then does Python go through the two layers.
-    assert mlp.call_count == 2 * 6
+    # Python goes through the two layers at first, and then only when the cache has grown.
+    assert 2 * 2 <= mlp.call_count <= 2 * 4

@@ -48,7 +48,9 @@ class Scratch(NamedTuple):
     outlier_values: np.ndarray
     live: np.ndarray  # the rows to read
     bounds: np.ndarray  # [threads + 1], where each thread's part of them starts
+    claimed: np.ndarray  # [1], how many of them the threads have taken, where they have no fixed parts
     starts: np.ndarray  # [threads, rows], the byte at which each of a thread's rows starts
+    inverse_scales: np.ndarray  # [threads, rows], what brings each one's scales to the range of int16
     factors: np.ndarray  # [threads, tokens, rows] in int32, the inputs of those rows
     sums: np.ndarray  # [threads, words] in int32, like the next
     own: np.ndarray  # what a thread keeps at hand
@@ -106,11 +108,18 @@ def make_scratch(columns: int, rows: int, threads: int, dense: bool) -> Scratch:
         outlier_values=np.empty((TOKENS, MOST_OUTLIERS), np.float32),
         live=np.empty(rows + 1, np.intp),
         bounds=np.empty(threads + 1, np.intp),
+        claimed=make_counter(),
         starts=np.empty((threads, words + 2 * DEPTH), np.intp),
+        inverse_scales=np.zeros((threads, words + 2 * DEPTH), np.float32),
         factors=torch.empty(threads, TOKENS, words + DEPTH, dtype=torch.int32).numpy(),
         sums=torch.empty(threads, max(TOKENS * words, rows + -rows % 16), dtype=torch.int32).numpy(),
         own=torch.empty(threads, DEPTH * (128 + words // GROUP + 32), dtype=torch.int32).numpy(),
     )
+
+
+def make_counter() -> np.ndarray:
+    """Return one that has a cache line to itself."""
+    return torch.zeros(16, dtype=torch.int64).numpy()[:1]
 
 
 def vector(values: torch.Tensor | None) -> np.ndarray:

@@ -16,6 +16,7 @@ from relufy.kernels.cpu.llvm import (
     FORMATS,
     at,
     fetch,
+    fetch_add,
     fetch_floats,
     helper,
     multiply_add,
@@ -43,6 +44,7 @@ class AttentionArguments(NamedTuple):
     cap: np.float32  # It applies to the scores before they are scaled, and 0 is none.
     scores: np.ndarray  # scratch memory, [threads, QUERIES, context + BLOCKS x BLOCK_SIZE]
     sums: np.ndarray  # scratch memory, [threads, 2 x QUERIES, head size in whole CHANNELS]
+    claimed: np.ndarray  # [1], the tiles that threads have taken
 
 
 class Tokens(NamedTuple):
@@ -110,6 +112,7 @@ def _attention(
     """`qkv` is [tokens, heads + 2 x KV heads, head size], and `mixed` is [tokens, heads, head size]."""
     threads, before, after = len(layer.scores), (layer, tokens, rotary, cache, qkv), (layer, tokens, cache, qkv, mixed)
     parallel_for(address_of(_store, before), before, len(qkv), threads)
+    layer.claimed[0] = 0
     parallel_for(address_of(_attend, after), after, threads, threads)
 
 
@@ -148,17 +151,18 @@ def _store(
 def _attend(
     thread: int, layer: AttentionArguments, tokens: Tokens, cache: LayerCache, qkv: np.ndarray, mixed: np.ndarray
 ) -> None:
-    """The threads take the tiles in turn, so that they finish together."""
-    kv_heads, turn, start = len(cache.keys), 0, 0
+    """A thread claims the next tile when it is free, so that all finish together."""
+    kv_heads, turn, start, own = len(cache.keys), 0, 0, fetch_add(at(layer.claimed, 0), 1)
     group = mixed.shape[1] // kv_heads
     for stop in range(1, len(qkv) + 1):
         if stop < len(qkv) and tokens.sequences[stop] == tokens.sequences[start]:
             continue
         for head in range(kv_heads):
             for first in range(start * group, stop * group, QUERIES):
-                if turn % len(layer.scores) == thread:
+                if turn == own:
                     count = min(QUERIES, stop * group - first)
                     _attend_tile(layer, tokens, cache, qkv, mixed, head, first, count, thread)
+                    own = fetch_add(at(layer.claimed, 0), 1)
                 turn += 1
         start = stop
 

@@ -23,6 +23,7 @@ from relufy.kernels.cpu.arguments import (
     SET,
     TOKENS,
     Scratch,
+    make_counter,
     make_scratch,
     matrix_arguments,
     vector,
@@ -91,6 +92,7 @@ class CpuBackend:
                 cap,
                 scores,
                 sums,
+                make_counter(),
             )
             for index, layer in enumerate(weights.layers)
         ]

@@ -30,7 +30,6 @@ from relufy.kernels.cpu.llvm import (
     at,
     cast,
     fetch,
-    helper,
     multiply_add,
     past,
     prefetch,
@@ -39,8 +38,9 @@ from relufy.kernels.cpu.llvm import (
     repeat,
 )
 from relufy.kernels.cpu.parallel import locator
+from relufy.kernels.cpu.rows import claim_rows
 from relufy.kernels.cpu.unpacking import VECTORS, Unpacker
-from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ROUNDER
+from relufy.kernels.cpu.vectors import ROUNDER
 
 FROM_MEMORY, UNPACK, FROM_PANEL = range(3)
 SHALLOW = 8  # The rows in a panel that is not unpacked. Memory serves about that many streams well.
@@ -133,7 +133,10 @@ def _integer_gemv(unpacker: Unpacker) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         if not unpacker.integers:  # Numba compiles the call, though it is never made.
             return
-        codes, starts, codebook, scales, stride, strips, count, sums = args
+        (codes, starts, codebook, scales, stride), (strips, count, sums) = (
+            cgutils.unpack_tuple(builder, args[0]),
+            args[1:],
+        )
         table = unpacker.table(builder, codebook)
         rows = [builder.load(past(builder, starts, row)) for row in range(SHALLOW)]
         with cgutils.for_range(builder, count) as loop:
@@ -159,9 +162,7 @@ def _integer_gemv(unpacker: Unpacker) -> Any:
             for target, total in zip(targets, totals, strict=True):
                 put(builder, target, total)
 
-    return intrinsic(
-        lambda typing, a, b, c, d, e, f, g, h: (types.void(a, b, c, d, types.intp, f, types.intp, h), build)
-    )
+    return intrinsic(lambda typing, a, b, c, d: (types.void(a, b, types.intp, d), build))
 
 
 def _widen_scales(unpacker: Unpacker, of_one_token: bool) -> Any:
@@ -207,59 +208,55 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
     later_one, later_two, later_most = (_tile(unpacker, FROM_PANEL, count) for count in (1, direct, most))
 
     def multiply(thread: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
-        tokens, strips, live = len(y), matrix.strips, scratch.live[scratch.bounds[thread] : scratch.bounds[thread + 1]]
-        own, sums, starts = scratch.own[thread], scratch.sums[thread], scratch.starts[thread]
+        tokens, strips, codebook = len(y), matrix.strips, at(matrix.codebook, 0)
+        own, sums, starts, factors = (
+            scratch.own[thread],
+            scratch.sums[thread],
+            scratch.starts[thread],
+            scratch.factors[thread],
+        )
         # A deep panel loads and stores the sums less often, and a shallow one is read from memory faster.
         depth = SHALLOW if tokens <= direct else DEPTH // 2 if tokens <= 6 else DEPTH
-        steps, factors = depth // together, scratch.factors[thread]
-        _gather(matrix, scratch, thread, tokens, depth)
+        steps, spacing, inverses = depth // together, factors.shape[1], scratch.inverse_scales[thread]
         stride, block = (strips[-1] + width) // GROUP + lanes, max(1, BLOCK_SUMS // (tokens * width))
+        count, unclaimed = claim_rows(matrix, scratch, thread, tokens, depth, 0, scratch.bounds[-1])
         for low in range(0, len(strips), block):
-            high = min(low + block, len(strips))
+            high, first = min(low + block, len(strips)), -depth
             for index in range(np.uint64(low * tokens * width), np.uint64(high * tokens * width)):
                 sums[index] = 0
-            for first in range(0, len(live), depth):
+            while (first := first + depth) < count:
+                if unclaimed and first + depth >= count:  # The next panel must be known, to be prefetched.
+                    count, unclaimed = claim_rows(matrix, scratch, thread, tokens, depth, count, unclaimed)
+                inputs = first // together
                 for step in range(steps if packed else 0):
-                    a = first + together * step
-                    b, of_a, of_b = a + together - 1, ONE, ONE
-                    if integers:
-                        of_a = LARGEST_SHORT / matrix.largest_scales[live[min(a, len(live) - 1)]]
-                        of_b = LARGEST_SHORT / matrix.largest_scales[live[min(b, len(live) - 1)]]
-                    rows = at(matrix.rows, starts[a]), at(matrix.rows, starts[b])
-                    next_a, next_b, pair = starts[a + depth], starts[b + depth], factors[0, first // together + step]
+                    a, b = first + together * step, first + together * step + together - 1
+                    row_a, row_b, pair = (
+                        at(matrix.rows, starts[a]),
+                        at(matrix.rows, starts[b]),
+                        factors[0, inputs + step],
+                    )
+                    next_a, next_b, of_a, of_b = starts[a + depth], starts[b + depth], inverses[a], inverses[b]
                     for start in next_a, next_b:
                         prefetch(at(matrix.rows, start))
                         prefetch(at(matrix.rows, start + matrix.header + LINE_BYTES // 2 - 1))
                     for group in range(strips[low] >> _GROUP_BITS, strips[high - 1] + width >> _GROUP_BITS, lanes):
                         target = at(own, _SCALES + step * stride + group)
                         if tokens == 1:
-                            widen_for_one(rows[0], rows[1], of_a, of_b, pair, group, target)
+                            widen_for_one(row_a, row_b, of_a, of_b, pair, group, target)
                         else:
-                            widen_scales(rows[0], rows[1], of_a, of_b, pair, group, target)
+                            widen_scales(row_a, row_b, of_a, of_b, pair, group, target)
                         if grouped:
                             prefetch(at(matrix.rows, next_a + 2 * (group + lanes)))
                             prefetch(at(matrix.rows, next_b + 2 * (group + lanes)))
                 if integers and tokens == 1:
-                    codes, codebook, scales = at(matrix.rows, matrix.header), at(matrix.codebook, 0), at(own, _SCALES)
-                    gemv(
-                        codes,
-                        at(starts, first),
-                        codebook,
-                        scales,
-                        stride,
-                        at(strips, low),
-                        high - low,
-                        at(sums, low * width),
-                    )
+                    panel = at(matrix.rows, matrix.header), at(starts, first), codebook, at(own, _SCALES), stride
+                    gemv(panel, at(strips, low), high - low, at(sums, low * width))
                     continue
-                inputs, spacing = first // together, factors.shape[1]
                 for index in range(np.uint64(low), np.uint64(high)):
                     column, start = strips[index], np.intp(index) * tokens * width
-                    codes, scales = (
-                        at(matrix.rows, matrix.header + (column * bits >> 3)),
-                        at(own, _SCALES + (column >> _GROUP_BITS)),
-                    )
-                    strip = codes, at(starts, first), steps, at(matrix.codebook, 0), at(own, 0), scales, stride, spacing
+                    codes = at(matrix.rows, matrix.header + (column * bits >> 3))
+                    scales = at(own, _SCALES + (column >> _GROUP_BITS))
+                    strip = codes, at(starts, first), steps, codebook, at(own, 0), scales, stride, spacing
                     if tokens == 1 and not integers:
                         one(strip, at(factors, inputs), at(sums, start))
                         continue
@@ -277,24 +274,3 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
                             later_two(strip, theirs, totals)
 
     return locator(multiply, f"input_sparse_{unpacker.name}", f"the input-sparse {unpacker.format} product")
-
-
-@helper()
-def _gather(matrix: MatrixArguments, scratch: Scratch, thread: int, tokens: int, depth: int) -> None:
-    """List where the thread's rows start, and each token's inputs for them. The last row pads the list, with zeros."""
-    live, starts = scratch.live[scratch.bounds[thread] : scratch.bounds[thread + 1]], scratch.starts[thread]
-    for index in range(len(live)):
-        starts[index] = live[index] * matrix.rows.shape[1]
-    for index in range(len(live), len(live) + 2 * depth if len(live) else 0):
-        starts[index] = starts[len(live) - 1]
-    for token in range(tokens):
-        inputs, words = scratch.inputs[token], scratch.factors[thread, token]
-        if matrix.integers:
-            shorts = words.view(np.int16)
-            for index in range(len(live)):
-                shorts[index] = inputs[np.uint64(live[index])]
-            shorts[len(live) : len(live) + depth] = 0
-        else:
-            for index in range(len(live)):
-                words[index] = inputs[np.uint64(live[index])]
-            words[len(live) : len(live) + depth] = 0

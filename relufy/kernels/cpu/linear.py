@@ -9,10 +9,8 @@ from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
 from relufy.kernels.cpu.llvm import helper
 from relufy.kernels.cpu.outliers import add_outliers, take_outliers
 from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
+from relufy.kernels.cpu.rows import list_rows
 from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, combined, normalise, rounded, size_of
-
-# In fp32, runs of this many rows go to the threads in turn, so that what a thread sums does not depend on the batch.
-RUN = 16
 
 
 @cached("the norms and thresholds")
@@ -42,9 +40,9 @@ def _linear(
     threads, before, during = len(scratch.sums), (matrix, scratch, norm, x, dense), (matrix, scratch, y, mode)
     parallel_for(address_of(_prepare, before), before, len(x), threads)
     if matrix.in_out:
-        _list_rows(scratch.inputs[: len(x)], len(matrix.rows), not matrix.integers, scratch)
+        list_rows(scratch.inputs[: len(x)], len(matrix.rows), not matrix.integers, scratch)
     else:
-        _list_rows(wanted.view(np.int32), len(matrix.rows), False, scratch)
+        list_rows(wanted.view(np.int32), len(matrix.rows), False, scratch)
     parallel_for(worker, during, threads, threads)
     if matrix.in_out:
         parallel_for(address_of(_reduce, during), during, len(x), threads)
@@ -87,33 +85,6 @@ def _prepare(
             for place in range(len(matrix.order)):
                 inputs[place] = np.float32(values[matrix.order[place]]).view(np.int32)
     scratch.units[token] = unit
-
-
-@helper()
-def _list_rows(needs: np.ndarray, rows: int, in_runs: bool, scratch: Scratch) -> None:
-    """List the rows for which any token `needs` a value other than zero, or all if there are no such tokens."""
-    threads, live, count = len(scratch.sums), scratch.live, 0
-    needed = scratch.sums[0]
-    if not len(needs) or (scratch.dense and not in_runs):
-        for row in range(rows):
-            live[row] = row
-        count = rows
-    else:
-        for row in range(rows):
-            needed[row] = scratch.dense
-        for token in range(len(needs)):
-            for row in range(rows):
-                needed[row] |= needs[token, row] & 0x7FFFFFFF
-        run = RUN if in_runs else rows
-        for thread in range(threads):
-            scratch.bounds[thread] = count
-            for first in range(thread * run, rows, threads * run):
-                for row in range(np.uint64(first), np.uint64(min(first + run, rows))):
-                    live[np.uint64(count)] = row  # A branch on the value would be mispredicted half of the time.
-                    count += needed[row] != 0
-    scratch.bounds[threads] = count
-    for thread in range(0 if in_runs else threads):
-        scratch.bounds[thread] = count * thread // threads
 
 
 @helper()

@@ -128,6 +128,14 @@ def at(typing: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
+def fetch_add(typing: Any, place: Any, amount: Any) -> Any:
+    """Add to a counter that threads share, and return what it was."""
+    return types.intp(place, types.intp), lambda context, builder, _, args: builder.atomic_rmw(
+        "add", *args, "monotonic"
+    )
+
+
+@intrinsic
 def load_fp16(typing: Any, place: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_element(fetch_floats(builder, args[0], "fp16", 1), INT(0))
