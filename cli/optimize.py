@@ -1,5 +1,6 @@
 """relufy optimize"""
 
+import os
 from typing import Annotated, Any
 
 from typer import Option
@@ -29,6 +30,8 @@ def optimize(
     """Make the fastest export within a quality budget. Run it again to go on after a kill."""
     options.check_targets(sparsity, max_kl)
     count = parse_count(tokens)
+    # torch then asks Linux for huge pages. Without them, faulting in large tensors takes a third of the time.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     from relufy.recipes.optimize import optimize
 
     with showing_progress() as progress:

@@ -50,6 +50,10 @@ class Check:
         export = folder / "export"
         if relufy("export", "export", model, "--out", export, "--weights", "int4", *data):
             relufy("run the export", "run", export, *prompt, "--backend", "triton")
+        if relufy(
+            "optimize", "optimize", folder / "original", "--out", fast := folder / "fast", *data, "--max-kl", 0.3
+        ):
+            relufy("run the optimized export", "run", fast, *prompt, "--backend", "triton", "--kv-cache", "int8")
         # In fp32, rounding is too slight to change a token.
         run = ["run", model, *prompt, "--dtype", "float32", "--backend"]
         shown = relufy("run", *run, "triton"), relufy("run on the CPU", *run, "reference", device="cpu")

@@ -90,10 +90,9 @@ class Build:
         settings = list(IK_SETTINGS if b"--run-time-repack" in self._bench.read_bytes() else SETTINGS)
         settings += [f"{each} {INT8_CACHE}" for each in settings if int8_cache and "-fa on" in each]
         found = {each: self._time(gguf, sequences, each) for each in settings}
-        self.settings = (
-            max(found, key=lambda each: found[each].decode),
-            max(found, key=lambda each: found[each].prefill),
-        )
+        decoding, prefill = (max(found, key=lambda each: found[each][kind]) for kind in range(2))
+        # One run times both, unless another setting is clearly the faster for prefill.
+        self.settings = decoding, prefill if found[prefill].prefill > 1.05 * found[decoding].prefill else decoding
 
     def speeds(self, gguf: Path, sequences: int = 1, prefill: bool = True) -> Speeds:
         found = [self._time(gguf, sequences, each) for each in dict.fromkeys(self.settings[: 1 + prefill])]

@@ -11,7 +11,7 @@ import tiny
 from relufy.calibration.gram import damped_root
 
 COMMANDS = ["run", "measure-sparsity", "evaluate", "convert --stage 2", "finetune", "compress", "train-predictors"]
-COMMANDS += ["export --weights int4", "convert --activation threshold"]
+COMMANDS += ["export --weights int4", "convert --activation threshold", "optimize"]
 
 
 def changed(source, folder, change):

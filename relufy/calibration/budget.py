@@ -71,7 +71,7 @@ def spend(budget: float, measure: Callable[[float], float], floor: float = 0.0) 
     An aim is a foreseen damage, and `measure` gives the KL of the result that is made for it. Damage compounds, so
     that is a little more as a rule.
     """
-    fits, fails, aim = 0.0, math.inf, 0.85 * (budget - floor)
+    fits, fails, aim, before = 0.0, math.inf, 0.85 * (budget - floor), tuple[float, ...]()
     for tried in range(1, 2 * TRIES + 1):
         if (kl := measure(aim)) <= budget:
             fits = aim
@@ -79,7 +79,11 @@ def spend(budget: float, measure: Callable[[float], float], floor: float = 0.0) 
             fails = aim
         if CLOSE_ENOUGH * budget <= kl <= budget or (fits and tried >= TRIES):
             break
-        aim *= min(4, (1 + CLOSE_ENOUGH) / 2 * (budget - floor) / max(kl - floor, 1e-12))
+        # The KL grows as some power of the aim, which the last two tries tell.
+        now = math.log(aim), math.log(max(kl - floor, 1e-12))
+        power = min(2, max(0.5, (now[1] - before[1]) / (now[0] - before[0]))) if before else 1
+        wanted, before = math.log((1 + CLOSE_ENOUGH) / 2 * (budget - floor)), now
+        aim *= math.exp(min(1.5, (wanted - now[1]) / power))
         if not fits < aim < fails:
             aim = (fits + fails) / 2 if fails < math.inf else 1.05 * fits
     return fits

@@ -5,6 +5,7 @@ on tokens that the model itself draws, changing some activations costs half the 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -72,10 +73,11 @@ def weigh(
         gradient = torch.cat([_at_head(head, family.config.logit_cap, generator, x.to(device)) for x in chunks])
         del head
         for layer in reversed(range(len(blocks))):
-            hidden, weights, found = inputs(layer), rounded(layer), []
+            block, hidden, errors, found = copy_of(blocks[layer], device), inputs(layer), rounded(layer), []
+            for name, weights in errors.items():
+                errors[name] = weights.to(device) - family.stacked(projections_of(block, family, name))[0]
             for batch in batches[layer]:
-                block = copy_of(blocks[layer], device)
-                gradient[batch.rows], sums = _at_block(family, block, batch, hidden, gradient, weights)
+                gradient[batch.rows], sums = _at_block(family, block, batch, hidden, gradient, errors)
                 found.append(sums)
             layers.insert(0, Sensitivity(*(torch.stack(each).sum(0) / tokens for each in zip(*found, strict=True))))
             progress(TASK, len(layers), len(blocks))
@@ -113,20 +115,23 @@ def _at_head(head: nn.Module, cap: float, generator: torch.Generator, hidden: to
 
 
 def _at_block(
-    family: Family, block: nn.Module, batch: Batch, hidden: torch.Tensor, gradient: torch.Tensor, rounded: Rounded
+    family: Family, block: nn.Module, batch: Batch, hidden: torch.Tensor, gradient: torch.Tensor, errors: Rounded
 ) -> tuple[torch.Tensor, Sensitivity]:
-    """Return the gradient at the block's input, and sums over the batch's tokens. The block is left with hooks."""
+    """Return the gradient at the block's input, and sums over the batch's tokens."""
     seen, made = dict[str, torch.Tensor](), dict[nn.Module, torch.Tensor]()
 
     def alias(site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         return seen.setdefault(site, inputs[0].view_as(inputs[0]))  # In Falcon-7B, two sites read one tensor.
 
-    for site in SITES:
-        for reader in family.readers(block, site):
-            reader.register_forward_pre_hook(partial(alias, site))
-            # A block may change a projection's output in place, so it gets a copy.
-            reader.register_forward_hook(lambda reader, _, output: made.setdefault(reader, output).clone())
-    with torch.enable_grad():
+    def keep(reader: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
+        made[reader] = output
+        return output.clone()  # The block may change it in place.
+
+    with ExitStack() as hooks, torch.enable_grad():
+        for site in SITES:
+            for reader in family.readers(block, site):
+                hooks.enter_context(reader.register_forward_pre_hook(partial(alias, site)))
+                hooks.enter_context(reader.register_forward_hook(keep))
         output = batch.through(block, entry := hidden[batch.rows].clone().requires_grad_())
     watched = seen | made
     before, *others = torch.autograd.grad(output, [entry, *watched.values()], gradient[batch.rows].to(batch.device))
@@ -134,10 +139,9 @@ def _at_block(
     for site in SITES:  # Attention sinks stay dense, so their zeros cost nothing.
         later = (x.reshape(*batch.ids.shape, -1)[:, 1:].flatten(0, 1).float() for x in (seen[site], at[site]))
         curves.append(damage_curve(*later))
-    for name, weights in rounded.items():
-        parts = projections_of(block, family, name)
-        change = seen[site_of(name)].flatten(0, -2) @ (weights.to(batch.device) - family.stacked(parts)[0]).T
-        slopes = torch.cat([at[part].flatten(0, -2) for part in parts], 1)
+    for name, error in errors.items():
+        change = seen[site_of(name)].flatten(0, -2) @ error.T
+        slopes = torch.cat([at[part].flatten(0, -2) for part in projections_of(block, family, name)], 1)
         rounding.append((change.float() * slopes).sum(1).square().sum().item() / 2)
     damage, thresholds = map(torch.stack, zip(*curves, strict=True))
     return before, Sensitivity(damage, thresholds * batch.ids.numel(), torch.tensor(rounding))

@@ -96,6 +96,15 @@ def test_an_export_that_states_its_formats_gives_the_logits_that_transformers_ga
     tiny.assert_near(found, torch.tensor(expected["logits"]))
 
 
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_an_export_with_a_screen_and_a_dense_prompt_gives_the_logits_that_transformers_gave(backend):
+    folder = Path(__file__).parent / "v8"
+    expected = json.loads((folder / "expected.json").read_text())
+    for key, predictors in (("logits", True), ("exact_logits", False)):
+        engine = relufy.Engine.load(folder / "export", dtype="float32", backend=backend, predictors=predictors)
+        tiny.assert_near(engine.logits(expected["ids"], 7, prompt=True)[0, :32], torch.tensor(expected[key]))
+
+
 def test_a_run_of_version_2_keeps_its_files_though_its_folder_now_gives_more(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v3", tmp_path / "copy"))
     Path("data").mkdir()

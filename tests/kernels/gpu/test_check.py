@@ -50,7 +50,7 @@ def test_it_runs_through_without_datasets_or_pydantic(tmp_path):
 
 def test_it_goes_on_past_every_failure_and_lists_them(tmp_path):
     code, summary = check(tmp_path, FAULTS)
-    assert code == 1 and summary.endswith("5 failed, 6 passed.\n"), summary
+    assert code == 1 and summary.endswith("5 failed, 8 passed.\n"), summary
     assert "FAILED  convert: exit code 139" in summary and "test_triton_engine.py: exit code 139" in summary
     assert "torch_compile raised TypeError" in summary and "0% ended its process" in summary
     assert all(f"passed  {step}\n" in summary for step in ("finetune", "export", "run"))

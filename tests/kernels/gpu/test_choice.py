@@ -80,6 +80,6 @@ def test_the_sizes_are_those_of_the_tensors(cli, checkpoint, tmp_path, variant):
     export, cache = metadata_of(str(tmp_path)), relufy.Engine.load(tmp_path, dtype="bf16").cache
     assert metadata_of(str(checkpoint(variant))).weight_bytes == matrices
     assert export.dtype == torch.bfloat16 and export.weight_bytes == pytest.approx(matrices / 2, rel=0.06)
-    held = sum(part.nbytes for layer in range(2) for part in cache.layer(layer))
+    held = sum(part.nbytes for layer in range(2) for part in cache.layer(layer)[:2])
     # One of the two layers is there twice while the cache grows.
     assert needs(export, RuntimeOptions(), torch.bfloat16, 96, 256)["a cache of 256 tokens"] == 1.5 * held

@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future
 from contextlib import nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from pretend_gpu import using_gpu
 
 import relufy
 import tiny
+from relufy.calibration import trials
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
@@ -71,6 +73,13 @@ def test_convert_agrees_with_the_cpu(on_both, checkpoint, family, options):
 
 def test_convert_in_the_gpus_own_precision_is_near_the_cpu(on_both, checkpoint):
     found, expected = on_both("convert", checkpoint(), on_gpu=[])
+    assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_optimize_agrees_with_the_cpu(on_both, checkpoint, monkeypatch):
+    if not REAL:
+        monkeypatch.setattr(trials, "RuntimeOptions", partial(trials.RuntimeOptions, backend="reference"))
+    found, expected = on_both("optimize", checkpoint(), "--max-kl", 0.3)
     assert found == pytest.approx(expected, rel=0.25)
 
 
