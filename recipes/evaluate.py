@@ -51,7 +51,7 @@ def evaluate(
     if baseline:
         _check_comparable(name, baseline, corpus)
     suite = _load_tasks(list(tasks), limit) if tasks else None
-    test = _answer_test(name, limit, seed, options) if answers else None
+    test: Any = _answer_test(name, limit, seed, options) if answers else None
     windows = corpus.read("held-out", tokens, seed, compute, progress)
 
     def load_engine(path: str, lazy: bool | str = False) -> Engine:

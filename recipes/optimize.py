@@ -32,14 +32,8 @@ from relufy.recipes.convert import check_rules
 from relufy.recipes.destination import open_destination
 from relufy.recipes.export import packed_groups
 
-EXPORTING, SAMPLING, MEASURING, ROUNDING, WEIGHING, TRYING = (
-    "packing to 8 bits",
-    "sampling text",
-    "measuring the original",
-    "rounding to 4 bits",
-    "weighing each site",
-    "trying exports",
-)
+EXPORTING, SAMPLING, MEASURING = "packing to 8 bits", "sampling text", "measuring the original"
+ROUNDING, WEIGHING, TRYING = "rounding to 4 bits", "weighing each site", "trying exports"
 
 
 def optimize(
@@ -76,10 +70,9 @@ def optimize(
             if sampled:
                 count, load = -(-of_text // length), lambda: load_engine(int8, compute)
                 text, held_out = own_text(name, tokenizer, length, count, seed, load, stages.of(SAMPLING))
-            text, trials = (
-                with_questions(text, tokenizer, length, seed),
-                Trials(model, tokenizer, held_out, compute, work),
-            )
+            text = with_questions(text, tokenizer, length, seed)
+
+            trials = Trials(model, tokenizer, held_out, compute, work)
             trials.measure_original(stages.of(MEASURING, 0, 4))
             if not (max_kl or sparsity):
                 max_kl = min(MOST_DEFAULT_KL, trials.kl_of_plain_rounding(stages.of(MEASURING, 1, 4)))
@@ -87,10 +80,12 @@ def optimize(
             if max_kl and max_kl <= floor:
                 raise UserError(f"Even 8-bit weights have a KL of {floor:.2g}. Raise --max-kl, or use `relufy export`.")
             marks = trials.marks("int8", lambda: int8, stages.of(MEASURING, 3, 4))
+
             parts = Parts(model, manifest, int8, text, compute, work)
             parts.round_blocks(stages.of(ROUNDING))
-            step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(text)}
             costs = parts.costs(stages.of(WEIGHING))
+
+            step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(text)}
             search = Search(parts, costs, manifest, step, tokenizer, trials, work, partial(stages.of, TRYING))
             first = search.for_sparsity(family_of(config), sparsity) if sparsity else None
             choice = search.keeping_answers(search.best(max_kl, floor, first), marks, max_kl)
@@ -106,8 +101,8 @@ def optimize(
 
 def _stage_costs(tokens: int, sampled: bool) -> dict[str, float]:
     """Return about how long each stage takes on a CPU, as the tokens of a forward pass that takes as long."""
-    sampling, rounding, weighing = 1.2 * (tokens + 2000) * sampled, 1.6 * tokens + 5000, min(tokens, 12_000) + 2000
-    return {EXPORTING: 700, SAMPLING: sampling, MEASURING: 9000, ROUNDING: rounding, WEIGHING: weighing, TRYING: 9000}
+    sampling, rounding, weighing = 0.9 * (tokens + 2000) * sampled, 1.6 * tokens + 5000, min(tokens, 12_000) + 2000
+    return {EXPORTING: 1200, SAMPLING: sampling, MEASURING: 9000, ROUNDING: rounding, WEIGHING: weighing, TRYING: 9000}
 
 
 def _without_zeros(model: Any, tokenizer: Any) -> Manifest:

@@ -78,13 +78,14 @@ class Output:
     def resumable(self, key: str) -> Iterator[Path]:
         """Yield a hidden folder that outlasts a kill, for the next job with this `key`. Any other job's is deleted."""
         root = self.path / BOOKKEEPING / WORK
-        if not (root / key).is_dir():
+        if new := not (root / key).is_dir():
             shutil.rmtree(root, ignore_errors=True)
             (root / key).mkdir(parents=True)
         try:
             yield root / key
-        except UserError:  # The same job would only fail again.
-            shutil.rmtree(root, ignore_errors=True)
+        except UserError:
+            if new:  # A mistake leaves nothing behind, but it must not cost an earlier job's work.
+                shutil.rmtree(root, ignore_errors=True)
             raise
         shutil.rmtree(root, ignore_errors=True)
 

@@ -3,6 +3,7 @@
 import csv
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -20,7 +21,7 @@ def main() -> None:
     models = list(dict.fromkeys(row["model"] for row in rows))
     figure = Figure(figsize=(10, 4.6), layout="constrained")
     # The first model has the left side to itself.
-    panels = figure.subplot_mosaic([[models[0], other] for other in models[1:]] or [models])
+    panels: dict[str, Any] = figure.subplot_mosaic([[models[0], other] for other in models[1:]] or [models])
     for model, axes in panels.items():
         for runtime, marker in MARKERS.items():
             own = sorted((row for row in rows if (row["model"], row["runtime"]) == (model, runtime)), key=_kl)

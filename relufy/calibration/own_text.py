@@ -92,7 +92,7 @@ def with_questions(windows: list[torch.Tensor], tokenizer: Any, length: int, see
 
 def _openings(tokenizer: Any, count: int, held_out: bool) -> list[list[int]]:
     if tokenizer is None:
-        return count * [[]]
+        return [[] for _ in range(count)]
     dialogue, topics = Dialogue(tokenizer), {}
     for kind, texts in ("prose", _PROSE), ("request", _REQUESTS), ("code", _CODE):
         cut = len(texts) - HELD_OUT_WINDOWS * _MIX.count(kind) // len(_MIX)

@@ -49,7 +49,7 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
     if options.autotune and (backend, device.type) != ("triton", "cuda"):
         raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {device}.")
     metadata = metadata_of(name)
-    _schedule(options, metadata.config.layers)
+    _schedule(options, metadata.config.layers)  # A bad one is refused now, though `make_runner` is what uses it.
     dtype = parse_dtype(str(options.dtype or metadata.activations(device)))
     context, cache_tokens = size_cache(metadata, options, dtype, device)
     sizes = needs(metadata, options, dtype, context, cache_tokens)

@@ -86,6 +86,7 @@ def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, 
 
     monkeypatch.setattr(parts, "in_int4", stopping_once)
     assert cli.raw(*command).exit_code and not (tmp_path / "out/manifest.json").exists()
+    assert "Even 8-bit" in cli.error(*command, "--max-kl", 1e-9)
     assert cli(*command) == optimized | {"out": str(tmp_path / "out")}
     assert len(calls) == 3  # The first of the two layers was not rounded again.
     assert tensors_of(tmp_path / "out") == tensors_of(Path(optimized["out"]))
