@@ -34,7 +34,11 @@ class AnyTile(Launcher):
     def __init__(self, choice=0, activation="relu", heads=(1, 1, 2), autotune=False):
         self.config = ModelConfig(1, 300, 300, *heads, 1, 608, EPS)
         super().__init__(
-            SimpleNamespace(config=self.config, activation=activation), DEVICE, torch.float32, False, autotune
+            SimpleNamespace(config=self.config, activation=activation, screening=None),
+            DEVICE,
+            torch.float32,
+            False,
+            autotune,
         )
         self.choice = choice
 
@@ -157,7 +161,9 @@ def test_attention(data, dtype, grouping, size, share):
     launcher, frequencies = AnyTile(heads=(heads, kv_heads, size)), torch.rand(pairs).tolist()
     window, cap = data.draw(st.sampled_from([0, 1, 33, 500])), data.draw(st.sampled_from([0.0, 1.5]))
     launcher._config = config = replace(launcher.config, windows=(window,), score_cap=cap)
-    manifest = SimpleNamespace(config=config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[])
+    manifest = SimpleNamespace(
+        config=config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[], dense_prompt=False
+    )
     manifest.history = SimpleNamespace(plan=SimpleNamespace(dense_sink=False))
     batch, rotaries, cache = batch_at(SimpleNamespace(manifest=manifest, device=DEVICE), *zip(positions), dtype=dtype)
     allowed, stored, tables = chance(601, share), cache.layer(0), batch.block_tables[window]
