@@ -29,9 +29,11 @@ def main() -> None:
             spread = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(speeds)]
             if own:
                 axes.errorbar(list(map(_kl, own)), speeds[1], spread, fmt=marker, elinewidth=0.8, label=runtime)
-            for row, speed in zip(own, speeds[0] if runtime == "llama.cpp" else (), strict=False):
+            for index, row in enumerate(own if runtime == "llama.cpp" else ()):
+                # Neighbours are named on opposite sides, so that no two names overlap.
+                end, offset = (speeds[2][index], 4) if index % 2 else (speeds[0][index], -11)
                 axes.annotate(
-                    row["format"], (_kl(row), speed), (0, -11), textcoords="offset points", size=7, ha="center"
+                    row["format"], (_kl(row), end), (0, offset), textcoords="offset points", size=7, ha="center"
                 )
         axes.set(title=model, ylabel="Decoding, tokens/s")
         axes.margins(0.1)
