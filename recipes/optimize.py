@@ -8,7 +8,7 @@ from typing import Any
 
 from relufy import __version__
 from relufy.calibration.budget import MOST_DEFAULT_KL
-from relufy.calibration.own_text import QUESTIONS_EVERY, WINDOW, own_text, with_questions
+from relufy.calibration.own_text import WINDOW, own_text, tokens_of_text, with_questions
 from relufy.calibration.parts import Parts
 from relufy.calibration.search import Search
 from relufy.calibration.trials import Trials, load_engine
@@ -57,7 +57,7 @@ def optimize(
     check_bounded(tokens, "optimize")
     stages, length = Stages("Optimizing", _stage_costs(tokens, sampled), progress), min(WINDOW, metadata.config.context)
     with open_destination(out, name, data, overwrite) as output:
-        corpus, of_text = Corpus(metadata, data, text_column, length), tokens - tokens // QUESTIONS_EVERY
+        corpus, of_text = Corpus(metadata, data, text_column, length), tokens_of_text(tokens)
         text, held_out = ([], []) if sampled else corpus.read_with_held_out(of_text, seed, compute, progress)
         if not sampled and count_tokens(text) < of_text - 1:
             check_calibration(count_tokens(text), "optimize")
@@ -68,8 +68,8 @@ def optimize(
             groups = packed_groups(model, manifest, [], [], compute, stages.of(EXPORTING))
             int8 = work.folder("int8", lambda draft: write_export(draft, manifest, groups, tokenizer))
             if sampled:
-                count, load = -(-of_text // length), lambda: load_engine(int8, compute)
-                text, held_out = own_text(name, tokenizer, length, count, seed, load, stages.of(SAMPLING))
+                load = partial(load_engine, int8, compute)
+                text, held_out = own_text(name, tokenizer, length, tokens, seed, load, stages.of(SAMPLING))
             text = with_questions(text, tokenizer, length, seed)
 
             trials = Trials(model, tokenizer, held_out, compute, work)

@@ -118,9 +118,8 @@ class Output:
         written = self.written
         if (self.path / CARD).exists() and CARD not in written:
             names = names - {CARD}
-        for name in names:  # They must be on the disk before the old ones go, in case the power fails.
-            with (self.path / BOOKKEEPING / folder / name).open("r+b") as file:
-                os.fsync(file.fileno())
+        # They must be on the disk before the old ones go, in case the power fails.
+        sync(self.path / BOOKKEEPING / folder / name for name in names)
         self.claim(names)
         self._write(self._journal, folder=folder, new=sorted(names), stale=sorted(written) * replace, replace=replace)
         self.finish_moving()
@@ -204,3 +203,10 @@ def open_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--o
             if not existed:
                 with suppress(OSError):
                     path.rmdir()
+
+
+def sync(files: Iterable[Path]) -> None:
+    """Return once the files' contents are on the disk."""
+    for path in files:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())

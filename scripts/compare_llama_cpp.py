@@ -5,13 +5,14 @@ llama.cpp gets the original, since it has no thresholds, and an importance matri
 
 import argparse
 import csv
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import llama_cpp
 import torch
@@ -38,7 +39,7 @@ from relufy.models.originals import find_original
 from relufy.models.tokenizer import load_tokenizer
 from relufy.progress import silent
 
-WINDOW, COUNTED_TOKENS = 512, 32
+WINDOW, KEPT_WINDOWS, COUNTED_TOKENS = 512, 8, 32
 CPU = Compute(torch.device("cpu"), torch.float32)
 
 
@@ -71,6 +72,13 @@ class Judge:
         self._work, self._model = Work(folder), cache(partial(load_model, original))
 
     def quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
+        """Return the KL and the ratio of perplexities. They are kept in parts, so a longer run adds to them."""
+        parts = [windows[first : first + KEPT_WINDOWS] for first in range(0, len(windows), KEPT_WINDOWS)]
+        found, sizes = [self._quality(file, part) for part in parts], [len(part) for part in parts]
+        ratio = math.exp(fmean([math.log(each["ratio"]) for each in found], sizes))
+        return {"kl": fmean([each["kl"] for each in found], sizes), "ratio": ratio}
+
+    def _quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
         key, model = digest([each.tolist() for each in windows]), self._model()
         states = self._work.tensors(key, lambda: {"states": final_states(model, windows, CPU, silent)})["states"]
 

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from relufy import Engine
-from relufy.calibration.own_text import QUESTIONS_EVERY, WINDOW, own_text, with_questions
+from relufy.calibration.own_text import WINDOW, own_text, with_questions
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.fingerprint import fingerprint
 from relufy.models.tokenizer import load_tokenizer
@@ -64,11 +64,8 @@ def gguf_of(original: str, kind: str) -> Path:
 
 
 def _calibration_text(original: str) -> str:
-    tokenizer, count = (
-        load_tokenizer(original),
-        -(-(CALIBRATION_TOKENS - CALIBRATION_TOKENS // QUESTIONS_EVERY) // WINDOW),
-    )
-    text, _ = own_text(original, tokenizer, WINDOW, count, 0, lambda: Engine.load(original), silent)
+    tokenizer = load_tokenizer(original)
+    text, _ = own_text(original, tokenizer, WINDOW, CALIBRATION_TOKENS, 0, lambda: Engine.load(original), silent)
     return "".join(map(tokenizer.decode, with_questions(text, tokenizer, WINDOW, 0)))
 
 

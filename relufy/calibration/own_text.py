@@ -61,10 +61,16 @@ _CODE = [
 _MIX = "prose", "request", "prose", "code"
 
 
+def tokens_of_text(tokens: int) -> int:
+    """Return how many of the tokens to calibrate on are not solved questions."""
+    return tokens - tokens // QUESTIONS_EVERY
+
+
 def own_text(
-    name: str, tokenizer: Any, length: int, windows: int, seed: int, load: Callable[[], EngineCore], progress: Progress
+    name: str, tokenizer: Any, length: int, tokens: int, seed: int, load: Callable[[], EngineCore], progress: Progress
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return windows to calibrate on, and held-out ones. They are kept in the user's cache."""
+    windows = -(-tokens_of_text(tokens) // length)
     file = cache_folder() / "optimize" / f"{digest(CACHE_VERSION, fingerprint(name), length, windows, seed)}.npy"
     rows = None
     with suppress(OSError, ValueError, EOFError):

@@ -1,7 +1,7 @@
 """The parts that `optimize` chooses from: each matrix in 8 bits and in 4, the head's screen, and what each costs."""
 
 from collections.abc import Iterator
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -56,7 +56,7 @@ class Parts:
             torch.tensor([[tensors[name].nbytes for name in names] for tensors in each], dtype=torch.float64)
             for each in (map(self._int4, layers), (map_group(self._int8, layer_group(layer)) for layer in layers))
         )
-        whole = torch.tensor([[0, self._weights().head.weight.nbytes]], dtype=torch.float64)
+        whole = torch.tensor([[0, self._weights.head.weight.nbytes]], dtype=torch.float64)
         return Costs(sensitivity, names, int4, int8, torch.cat([whole, self._screen["costs"][:, :2]]))
 
     def screening(self, choice: Choice) -> Screening | None:
@@ -64,7 +64,7 @@ class Parts:
 
     def screen_effect(self, screening: Screening, states: torch.Tensor) -> dict[str, float]:
         """Return what the screen alone changes, for those outputs of the last block."""
-        kl, _, same = screen_costs(self._weights(), self._matrix(self._screen["screen"]), [screening], states)[0]
+        kl, _, same = screen_costs(self._weights, self._matrix(self._screen["screen"]), [screening], states)[0]
         return {"kl": kl.item(), "top1_agreement": same.item()}
 
     def groups(self, choice: Choice) -> Iterator[tuple[str, Tensors]]:
@@ -75,8 +75,10 @@ class Parts:
             chosen = {key: each for key, each in self._int4(layer).items() if key.removesuffix(".levels") in narrow}
             yield layer_group(layer), map_group(self._int8, layer_group(layer)) | chosen
 
+    @cached_property
     def _weights(self) -> Weights:
-        return open_weights(str(self._int8), torch.device("cpu"))
+        """Return the int8 export without its blocks, whose files then need not stay mapped."""
+        return replace(open_weights(str(self._int8), torch.device("cpu")), layers=[])
 
     def _inputs(self, layer: int) -> torch.Tensor:
         return self._int4(layer - 1)["outputs"] if layer else self._embedded
@@ -106,7 +108,7 @@ class Parts:
     def _screen(self) -> Tensors:
         def make() -> Tensors:
             outer = group_tensors(self._model, self._manifest, OUTER, self._model.dtype)
-            weights, states = self._weights(), self._inputs(self._layers)
+            weights, states = self._weights, self._inputs(self._layers)
             screen = make_screen(outer.get("head", outer["embedding"]), weights, states)
             settings, sample = screenings(weights, states), states[:: max(1, len(states) // SCREEN_TOKENS) | 1]
             costs = screen_costs(weights, self._matrix(screen), settings, sample)

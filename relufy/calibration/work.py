@@ -1,6 +1,5 @@
 """Results that are kept on disk as they are made, so that a job holds few at a time and can go on after a kill."""
 
-import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +7,8 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from relufy.formats.assembly import Tensors
-from relufy.models.location import open_tensors
+from relufy.formats.storage import map_group
+from relufy.output import sync
 
 
 class Work:
@@ -23,8 +23,7 @@ class Work:
         def write(folder: Path) -> None:
             save_file({key: tensor.contiguous() for key, tensor in make().items()}, folder / "tensors.safetensors")
 
-        with open_tensors(self.folder(name, write) / "tensors.safetensors") as file:
-            return {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        return map_group(self.folder(name, write), "tensors")
 
     def discard(self, folder: Path) -> None:
         """Delete a result. It loses its name first, so that half of it never passes for whole."""
@@ -36,8 +35,6 @@ class Work:
             shutil.rmtree(draft := self.root / f"{name}.partial", ignore_errors=True)
             draft.mkdir()
             write(draft)
-            for path in filter(Path.is_file, draft.iterdir()):  # If the power fails, no empty file may pass for whole.
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
+            sync(filter(Path.is_file, draft.iterdir()))  # If the power fails, no empty file may pass for whole.
             draft.rename(folder)
         return folder

@@ -38,8 +38,8 @@ class EngineCore:
         self._kernel_lock = kernel_lock() if model.backend == "cpu" or model.cold else nullcontext()
         with torch.inference_mode(False), self._kernel_lock:  # Its tensors outlive whatever mode the caller is in.
             self.runner, step_tokens = make_runner(model, options)
-        self.cache_dtype = cache_dtype(options, model.dtype)
-        self.cache = KVCache(self.manifest.config, model.cache_tokens, self.cache_dtype, model.weights.device)
+        dtype = cache_dtype(options, model.dtype)
+        self.cache = KVCache(self.manifest.config, model.cache_tokens, dtype, model.weights.device)
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens)
         self._arrivals: deque[Sequence] = deque()
         self._turn, self._busy, self._process = threading.Condition(), False, os.getpid()

@@ -61,8 +61,8 @@ class ModelRunner:
             dense=torch.from_numpy(positions < (prompts if self._dense_prompt else int(self._dense_sink))),
             starts=starts,
             decoding=sum(len(each.positions) for each in chunks if each.decoded),
-            logit_rows=torch.tensor(wanted, dtype=torch.int64),
-            state_indices=torch.tensor([each.sequence.state_index for each in chunks]),
+            logit_rows=torch.from_numpy(np.array(wanted, np.int64)),
+            state_indices=torch.from_numpy(np.array([each.sequence.state_index for each in chunks], np.int64)),
             block_tables={
                 window: _block_tables(chunks, window, table_step) for window in chunks[0].sequence.block_tables
             },
@@ -105,7 +105,11 @@ class ModelRunner:
             return capped(self.backend.linear(x, weights.final_norm, weights.head), cap)
         rough = capped(self.backend.linear(x, weights.final_norm, weights.screen), cap)
         wanted = candidates(rough, manifest.usable_ids, manifest.screening.margin)
-        return capped(self.backend.linear(x, weights.final_norm, weights.head, None, wanted), cap).where(wanted, rough)
+        exact = capped(self.backend.linear(x, weights.final_norm, weights.head, None, wanted), cap)
+        if rough.is_cuda:
+            return exact.where(wanted, rough)
+        np.copyto(rough.numpy(), exact.numpy(), where=wanted.numpy())
+        return rough
 
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
@@ -128,7 +132,10 @@ class ModelRunner:
 
 def candidates(rough: torch.Tensor, usable_ids: int, margin: float) -> torch.Tensor:
     """Return the ids that the head scores, [tokens, vocab] in bool. The others keep the screen's `rough` logits."""
-    return rough >= rough[:, :usable_ids].amax(1, keepdim=True) - margin
+    if rough.is_cuda:
+        return rough >= rough[:, :usable_ids].amax(1, keepdim=True) - margin
+    rows = rough.numpy()  # torch is several times as slow as NumPy with masks.
+    return torch.from_numpy(rows >= rows[:, :usable_ids].max(1, keepdims=True) - margin)
 
 
 def _block_tables(chunks: list[Chunk], window: int, step: int) -> torch.Tensor:

@@ -13,6 +13,7 @@ from relufy.kernels.batch import Rotary
 from relufy.models.family import ModelConfig
 
 MOST_TOKENS = 32  # With more, Python's share of a step is too small to matter.
+MOST_STEPS = 8  # Each holds its activations, so the least recently used is dropped.
 CALLS_A_LAYER = 7
 TABLE_STEP = 64  # A longer block table needs a new capture, so it grows by this many blocks.
 
@@ -23,33 +24,41 @@ def can_replay(config: ModelConfig) -> bool:
 
 
 class ReplayRunner:
-    """A step is captured as it runs, and replayed for as long as the following ones have the same sizes."""
+    """A step is captured as it runs, and replayed for later ones that have the same sizes."""
 
     def __init__(self, runner: ModelRunner, capture: Callable[[Callable[[], object], int], Callable[[], None]]) -> None:
         self.eager, self.prepare, self._capture = runner, runner.prepare, capture
-        self._sizes: object = None
-        self._inputs: list[np.ndarray] = []
+        self._steps: dict[object, tuple[list[np.ndarray], Callable[[], None]]] = {}  # the inputs, and the replay
+        self._pools: object = None
+        self._rope_tables: list[np.ndarray] = []
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         runner, batch = self.eager, self.eager.batch_of(chunks, TABLE_STEP)
         if len(batch.ids) > MOST_TOKENS:
             return runner.forward(batch, cache)
-        x, rotaries = runner.embed(batch), runner.rotaries(batch.positions)
-        tensors = x, batch.positions, batch.sequences, batch.dense, *batch.block_tables.values()
-        inputs = [each.numpy() for each in (*tensors, *(part for each in _distinct(rotaries) for part in each))]
-        # A cache that has grown has moved.
-        sizes = [each.shape for each in inputs], [(pool, pool.size) for pool in cache.pools.values()]
-        if sizes == self._sizes:
-            for kept, new in zip(self._inputs, inputs, strict=True):
+        if (pools := [(pool, pool.size) for pool in cache.pools.values()]) != self._pools:
+            self._steps, self._pools = {}, pools  # A cache that has grown has moved.
+        x, tables = runner.embed(batch), batch.block_tables.values()
+        inputs = [each.numpy() for each in (x, batch.positions, batch.sequences, batch.dense, *tables)]
+        if found := self._steps.pop(sizes := tuple(each.shape for each in inputs), None):
+            for kept, new in zip(found[0], inputs + self._rope(inputs[1]), strict=True):
                 kept[...] = new
-            self._replay()
+            found[1]()
         else:
-            layers, self._sizes = range(runner.config.layers), None
+            layers, rotaries = range(runner.config.layers), runner.rotaries(batch.positions)
             step = partial(runner.through_layers, x, batch, cache, layers, rotaries)
-            self._replay: Callable[[], None] = self._capture(step, CALLS_A_LAYER * len(layers))
-            self._sizes, self._inputs = sizes, inputs
-        return runner.logits(torch.from_numpy(self._inputs[0][batch.logit_rows.numpy()]))
+            found = inputs + _arrays(rotaries), self._capture(step, CALLS_A_LAYER * len(layers))
+        self._steps[sizes] = found
+        if len(self._steps) > MOST_STEPS:
+            del self._steps[next(iter(self._steps))]
+        return runner.logits(torch.from_numpy(found[0][0][batch.logit_rows.numpy()]))
+
+    def _rope(self, positions: np.ndarray) -> list[np.ndarray]:
+        if not self._rope_tables or positions.max() >= len(self._rope_tables[0]):
+            self._rope_tables = _arrays(self.eager.rotaries(torch.arange(2 * positions.max() + 256)))
+        return [table[positions] for table in self._rope_tables]
 
 
-def _distinct(rotaries: list[Rotary]) -> list[Rotary]:
-    return list({id(each): each for each in rotaries}.values())
+def _arrays(rotaries: list[Rotary]) -> list[np.ndarray]:
+    """Return the cosines and sines of those that are distinct."""
+    return [part.numpy() for each in {id(each): each for each in rotaries}.values() for part in each]

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from relufy.formats.packing import GROUP, count_groups
 from relufy.formats.weights import Matrix, Norm
+from relufy.kernels.cpu.team import make_team
 from relufy.kernels.cpu.unpacking import Unpacker
 
 TOKENS = 96  # The kernels take this many at a time. By then they are bound by arithmetic, so more would gain nothing.
@@ -40,6 +41,7 @@ class MatrixArguments(NamedTuple):
 
 
 class Scratch(NamedTuple):
+    team: np.ndarray
     dense: bool  # Whether to read the weights of zeros too, to show what skipping gains.
     floats: np.ndarray  # [tokens, columns], each token's own
     inputs: np.ndarray  # [tokens, columns] in int32, which holds the inputs in the form that the kernel multiplies
@@ -100,6 +102,7 @@ def make_scratch(columns: int, rows: int, threads: int, dense: bool) -> Scratch:
     # The odd line keeps tokens from lying a power of two apart, where they would crowd a few sets of the cache.
     words = columns + -columns % 128 + 16
     return Scratch(
+        team=make_team(threads),
         dense=dense,
         floats=torch.empty(TOKENS, words).numpy(),
         inputs=torch.empty(TOKENS, words, dtype=torch.int32).numpy(),

@@ -11,6 +11,7 @@ from numba.extending import intrinsic
 from relufy.formats.weights import Norm
 from relufy.kernels.batch import BLOCK_SIZE, LayerCache, Rotary
 from relufy.kernels.cpu import isa
+from relufy.kernels.cpu.launch import cached, launch
 from relufy.kernels.cpu.llvm import (
     FLOAT,
     FORMATS,
@@ -26,8 +27,9 @@ from relufy.kernels.cpu.llvm import (
     repeat,
     store_float,
 )
-from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
+from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.vectors import normalise, rotate, size_of, soft_cap, softmax
+from relufy.kernels.cpu.workers import address_of
 
 QUERIES = 4  # in a tile
 # The blocks whose scores one query holds in registers, and how many a whole tile does. Values take as many registers.
@@ -45,6 +47,7 @@ class AttentionArguments(NamedTuple):
     scores: np.ndarray  # scratch memory, [threads, QUERIES, context + BLOCKS x BLOCK_SIZE]
     sums: np.ndarray  # scratch memory, [threads, 2 x QUERIES, head size in whole CHANNELS]
     claimed: np.ndarray  # [1], the tiles that threads have taken
+    team: np.ndarray
 
 
 class Tokens(NamedTuple):
@@ -96,7 +99,7 @@ _for_one, _for_tile = _accumulate(1, BLOCKS), _accumulate(QUERIES, TILE_BLOCKS)
 
 @cached("attention")
 def attention(tape: np.ndarray, *arguments: Any) -> None:
-    launch(address_of(_attention, arguments), arguments, tape)
+    launch(address_of(_attention, arguments), arguments, tape, arguments[0].team)
 
 
 @helper()
@@ -110,10 +113,10 @@ def _attention(
     mixed: np.ndarray,
 ) -> None:
     """`qkv` is [tokens, heads + 2 x KV heads, head size], and `mixed` is [tokens, heads, head size]."""
-    threads, before, after = len(layer.scores), (layer, tokens, rotary, cache, qkv), (layer, tokens, cache, qkv, mixed)
-    parallel_for(address_of(_store, before), before, len(qkv), threads)
+    before, after = (layer, tokens, rotary, cache, qkv), (layer, tokens, cache, qkv, mixed)
+    parallel_for(address_of(_store, before), before, len(qkv), layer.team)
     layer.claimed[0] = 0
-    parallel_for(address_of(_attend, after), after, threads, threads)
+    parallel_for(address_of(_attend, after), after, len(layer.scores), layer.team)
 
 
 @helper()

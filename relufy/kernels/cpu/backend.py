@@ -30,10 +30,10 @@ from relufy.kernels.cpu.arguments import (
 )
 from relufy.kernels.cpu.attention import CHANNELS, QUERIES, AttentionArguments, Tokens, attention
 from relufy.kernels.cpu.input_sparse import input_sparse
+from relufy.kernels.cpu.launch import CALL_WORDS, replay
 from relufy.kernels.cpu.linear import linear
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.pages import prefer_huge_pages
-from relufy.kernels.cpu.parallel import CALL_WORDS, replay
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import activate
 from relufy.models.plan import DRELU
@@ -70,18 +70,18 @@ class CpuBackend:
 
     def __init__(self, weights: Weights, dtype: torch.dtype, dense: bool) -> None:
         self._weights, self._config = weights, weights.manifest.config
-        self._activation, self._threads = ACTIVATIONS.index(weights.manifest.activation), share_threads_with_numba()
+        self._activation, threads = ACTIVATIONS.index(weights.manifest.activation), share_threads_with_numba()
         config, matrices = self._config, [each for each in weights.matrices() if each.inputs and each.outputs]
         prefer_huge_pages(matrix.weight for matrix in matrices)
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
-        scratch = make_scratch(columns, max(len(matrix.weight) for matrix in matrices), self._threads, dense)
-        instructions = isa.available()[0]
+        scratch = make_scratch(columns, max(len(matrix.weight) for matrix in matrices), threads, dense)
+        instructions, self._team = isa.available()[0], scratch.team
         self._kernels = {each: bind(each, instructions, dtype != torch.float32, scratch) for each in matrices}
         self._tape, self._held = NO_TAPE, list[object]()
         self._norms: dict[int, tuple[Norm | None, Norm]] = {id(None): (None, NO_NORM)}
         self._hidden = torch.empty(TOKENS * config.intermediate_size).numpy()
-        scores = torch.empty(self._threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
-        sums = torch.zeros(self._threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
+        scores = torch.empty(threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
+        sums = torch.zeros(threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
         scale, cap = np.float32(config.score_scale), np.float32(config.score_cap / config.score_scale)
         self._attentions = [
             AttentionArguments(
@@ -93,6 +93,7 @@ class CpuBackend:
                 scores,
                 sums,
                 make_counter(),
+                self._team,
             )
             for index, layer in enumerate(weights.layers)
         ]
@@ -151,7 +152,7 @@ class CpuBackend:
         for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
             self._call(kernels[weights.gate], norm, tile, dense, wanted, hidden, SET)
-            self._call(activate, self._activation, np.float32(weights.threshold), hidden, self._threads)
+            self._call(activate, self._activation, np.float32(weights.threshold), hidden, self._team)
             if neurons is not None:
                 hidden[wanted == 0] = 0
             if weights.up is not None:
@@ -164,11 +165,11 @@ class CpuBackend:
         """
         self._tape, self._held = tape, held = np.zeros(1 + calls * CALL_WORDS, np.intp), list[object]()
         try:
-            replay(tape)  # It is still empty, and this compiles `replay` along with the others.
+            replay(tape, self._team)  # It is still empty, and this compiles `replay` along with the others.
             step()
         finally:
             self._tape, self._held = NO_TAPE, []
-        return partial(lambda _: replay(tape), held)
+        return partial(lambda _: replay(tape, self._team), held)
 
     def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
         if len(self._tape):

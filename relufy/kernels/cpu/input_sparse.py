@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 
 from relufy.formats.packing import GROUP
 from relufy.kernels.cpu.arguments import DEPTH, MatrixArguments, Scratch
+from relufy.kernels.cpu.launch import locator
 from relufy.kernels.cpu.llvm import (
     FLOAT,
     INT,
@@ -37,7 +38,6 @@ from relufy.kernels.cpu.llvm import (
     put,
     repeat,
 )
-from relufy.kernels.cpu.parallel import locator
 from relufy.kernels.cpu.rows import claim_rows
 from relufy.kernels.cpu.unpacking import VECTORS, Unpacker
 from relufy.kernels.cpu.vectors import ROUNDER

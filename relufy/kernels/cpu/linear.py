@@ -6,17 +6,19 @@ import numpy as np
 
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
-from relufy.kernels.cpu.llvm import helper
+from relufy.kernels.cpu.launch import cached, launch
+from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, prefetch
 from relufy.kernels.cpu.outliers import add_outliers, take_outliers
-from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
 from relufy.kernels.cpu.rows import list_rows
+from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, combined, normalise, rounded, size_of
+from relufy.kernels.cpu.workers import address_of
 
 
 @cached("the norms and thresholds")
 def linear(worker: int, matrix: MatrixArguments, scratch: Scratch, tape: np.ndarray, *others: Any) -> None:
     arguments = (worker, matrix, scratch, *others)
-    launch(address_of(_linear, arguments), arguments, tape)
+    launch(address_of(_linear, arguments), arguments, tape, scratch.team)
 
 
 @helper()
@@ -37,15 +39,15 @@ def _linear(
     Tokens that are `dense` take no threshold. An [out, in] matrix may skip outputs that are zero throughout `wanted`.
     Either may be empty.
     """
-    threads, before, during = len(scratch.sums), (matrix, scratch, norm, x, dense), (matrix, scratch, y, mode)
-    parallel_for(address_of(_prepare, before), before, len(x), threads)
+    team, before, during = scratch.team, (matrix, scratch, norm, x, dense), (matrix, scratch, y, mode)
+    parallel_for(address_of(_prepare, before), before, len(x), team)
     if matrix.in_out:
         list_rows(scratch.inputs[: len(x)], len(matrix.rows), not matrix.integers, scratch)
     else:
         list_rows(wanted.view(np.int32), len(matrix.rows), False, scratch)
-    parallel_for(worker, during, threads, threads)
+    parallel_for(worker, during, len(scratch.sums), team)
     if matrix.in_out:
-        parallel_for(address_of(_reduce, during), during, len(x), threads)
+        parallel_for(address_of(_reduce, during), during, len(x), team)
 
 
 @helper()
@@ -54,6 +56,11 @@ def _prepare(
 ) -> None:
     """Put a token's inputs in the form and order that the kernel takes. Integers are scaled for each token alone."""
     count, values, inputs, unit = x.shape[1], scratch.floats[token], scratch.inputs[token], ONE
+    # The weights have pushed these out of the caches since the last step, and one by one the misses would add up.
+    prefetch(at(matrix.codebook, 0))
+    for vector in norm.weight, matrix.largest_scales:
+        for index in range(0, len(vector), LINE_BYTES // 4):
+            prefetch(at(vector, index))
     normalise(norm, x[token], values)
     if matrix.in_out:
         threshold = ZERO if len(dense) and dense[token] else matrix.threshold

@@ -129,10 +129,8 @@ def at(typing: Any, array: Any, index: Any) -> Any:
 
 @intrinsic
 def fetch_add(typing: Any, place: Any, amount: Any) -> Any:
-    """Add to a counter that threads share, and return what it was."""
-    return types.intp(place, types.intp), lambda context, builder, _, args: builder.atomic_rmw(
-        "add", *args, "monotonic"
-    )
+    """Add to a counter that threads share, and return what it was. Other reads and writes keep their side of it."""
+    return types.intp(place, types.intp), lambda context, builder, _, args: builder.atomic_rmw("add", *args, "acq_rel")
 
 
 @intrinsic

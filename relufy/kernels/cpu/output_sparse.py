@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 
 from relufy.formats.packing import GROUP
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
+from relufy.kernels.cpu.launch import locator
 from relufy.kernels.cpu.llvm import (
     FLOAT,
     INT,
@@ -30,7 +31,6 @@ from relufy.kernels.cpu.llvm import (
     put,
     to_floats,
 )
-from relufy.kernels.cpu.parallel import locator
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import combined
 

@@ -8,8 +8,10 @@ import numpy as np
 from relufy.formats.manifest import ACTIVATIONS
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import ADD, MULTIPLY, SET
+from relufy.kernels.cpu.launch import cached, launch
 from relufy.kernels.cpu.llvm import helper
-from relufy.kernels.cpu.parallel import address_of, cached, launch, parallel_for
+from relufy.kernels.cpu.team import parallel_for
+from relufy.kernels.cpu.workers import address_of
 
 SILU, GELU, GELU_TANH, FAT = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu"))
 REORDER = {"reassoc", "contract"}  # These let sums vectorise, while NaN and infinity keep their meaning.
@@ -133,11 +135,11 @@ def _activate(token: int, activation: int, threshold: np.float32, gate: np.ndarr
 
 @cached("the activations")
 def activate(tape: np.ndarray, *arguments: Any) -> None:
-    launch(address_of(_activate_all, arguments), arguments, tape)
+    launch(address_of(_activate_all, arguments), arguments, tape, arguments[-1])
 
 
 @helper()
-def _activate_all(_: int, activation: int, threshold: np.float32, gate: np.ndarray, threads: int) -> None:
+def _activate_all(_: int, activation: int, threshold: np.float32, gate: np.ndarray, team: np.ndarray) -> None:
     """Apply the activation to [tokens, neurons], in place."""
     arguments = activation, threshold, gate
-    parallel_for(address_of(_activate, arguments), arguments, len(gate), threads)
+    parallel_for(address_of(_activate, arguments), arguments, len(gate), team)

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from relufy.kernels.cpu.llvm import INT, SHORT, fetch, shuffle
+from relufy.kernels.cpu.llvm import FEATURES, INT, SHORT, call, fetch, shuffle
 
 
 class Generic:
@@ -35,6 +35,11 @@ class Generic:
     def spread(self, builder: Any, place: Any) -> Any:
         """Return a vector of int32 that has each of the words at `place` four times over, and so in 128 bits."""
         return shuffle(builder, fetch(builder, place, INT, self.lanes // 4), [lane // 4 for lane in range(self.lanes)])
+
+    def pause(self, builder: Any) -> None:
+        """Tell the core that this thread is spinning, so that it leaves more to its sibling."""
+        if "+sse2" in FEATURES:
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
     def opaque(self, builder: Any, vector: Any, in_order: bool = False) -> Any:
         """Return the vector, of which LLVM then knows nothing. It would regroup sums until they spill the registers."""

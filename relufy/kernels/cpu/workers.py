@@ -1,0 +1,46 @@
+"""Calling compiled code by its address. So one team of threads runs every loop, and one caller serves every format."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+WORD = ir.IntType(64)
+WORKER = ir.FunctionType(ir.VoidType(), [WORD, WORD])  # It takes an item, and the address of its other arguments.
+
+
+@intrinsic
+def address_of(typing: Any, worker: Any, arguments: Any) -> Any:
+    """Return the address by which `call_worker` calls `worker(item, *arguments)`, for arguments of those types."""
+    typed = worker.get_call_type(typing, (types.intp, *arguments), {})
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        compiled = worker.dispatcher.overloads[typed.args]
+        context.add_linking_libs([compiled.library])
+        entry = ir.Function(builder.module, WORKER, builder.module.get_unique_name("worker"))
+        entry.linkage, inside = "internal", ir.IRBuilder(entry.append_basic_block())
+        values = inside.load(inside.inttoptr(entry.args[1], args[1].type.as_pointer()), typ=args[1].type)
+        given = [entry.args[0], *cgutils.unpack_tuple(inside, values)]
+        context.call_internal_no_propagate(inside, compiled.fndesc, compiled.signature, given)
+        inside.ret_void()
+        return builder.ptrtoint(entry, WORD)
+
+    return types.intp(worker, arguments), build
+
+
+@intrinsic
+def on_stack(typing: Any, arguments: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(cgutils.alloca_once_value(builder, args[0]), WORD)
+
+    return types.intp(arguments), build
+
+
+@intrinsic
+def call_worker(typing: Any, worker: Any, item: Any, arguments: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.call(builder.inttoptr(args[0], WORKER.as_pointer()), args[1:])
+
+    return types.void(types.intp, types.intp, types.intp), build
