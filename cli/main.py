@@ -17,6 +17,7 @@ from relufy.cli import (
     measure_sparsity,
     optimize,
     run,
+    serve,
     train_predictors,
 )
 from relufy.cli.console import reporting_errors
@@ -38,6 +39,7 @@ for command in (
     export.export,
     compress.compress,
     run.run,
+    serve.serve,
     bench.bench,
 ):
     app.command()(reporting_errors(command))

@@ -50,6 +50,13 @@ Lazy = Annotated[
 LazySchedule = Annotated[
     str | None, Option(help="For --lazy: from which layers on, what share of the prompt is kept. Like 12:0.2,21:0.1.")
 ]
+Speculate = Annotated[
+    str | None,
+    Option(
+        metavar="lookup|off|MODEL",
+        help="Draft tokens from the text so far, or with a smaller model. Default: lookup on the cpu backend.",
+    ),
+]
 Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")]
 BatchTokens = Annotated[str | None, Option(help="Tokens in a step. Default: from the budget.")]
 SaveEvery = Annotated[int | None, Option(metavar="STEPS", help="Default: 200.")]

@@ -2,8 +2,9 @@
 
 import sys
 from contextlib import closing, nullcontext, suppress
+from json import loads
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -26,28 +27,64 @@ def run(
     chat: Annotated[
         bool, Option("--chat", help="Use the chat template. On a terminal and with no prompt, hold a conversation.")
     ] = False,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="Default: 64, or with --chat the whole reply.")] = None,
+    system: Annotated[str | None, Option(help="A system prompt. It implies --chat.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="Default: 64, or with --chat or --json-schema the whole reply.")
+    ] = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. May repeat.")] = None,
+    json_schema: Annotated[Path | None, Option(metavar="FILE", help="Write only JSON that fits this schema.")] = None,
     temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
     top_p: Annotated[float, Option(min=0, max=1, help="Sample from the likeliest tokens with this much mass.")] = 1.0,
     top_k: Annotated[int, Option(min=0, help="Sample from this many of the likeliest tokens. 0 is all.")] = 0,
+    min_p: Annotated[
+        float, Option(min=0, max=1, help="Leave out tokens with under this share of the best odds.")
+    ] = 0.0,
     repetition_penalty: Annotated[
         float | None, Option(help="1 is none. Default: that of the model's generation_config.json.")
     ] = None,
+    presence_penalty: Annotated[float, Option(help="Taken off the logit of each token that was written.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="Taken off a token's logit each time that it is written.")] = 0.0,
+    logit_bias: Annotated[
+        list[str] | None, Option(metavar="ID=BIAS", help="Added to an id's logit. May repeat.")
+    ] = None,
+    logprobs: Annotated[
+        int | None, Option(min=0, max=20, help="With --json: each token's log-probability, and this many of the best.")
+    ] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past the end of the text.")] = False,
     seed: options.Seed = None,
+    speculate: options.Speculate = None,
     *,
     runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, or chat."""
+    chat = chat or system is not None
+    if logprobs is not None and not json:
+        raise UserError("--logprobs are given in the output of --json, so add that.")
     conversing = chat and not json and prompt is None and prompt_file is None and sys.stdin.isatty()
-    params = SamplingParams(max_new_tokens, temperature, top_p, top_k, repetition_penalty, seed, ignore_eos, chat)
+    params = SamplingParams(
+        max_new_tokens,
+        temperature,
+        top_p,
+        top_k,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        logit_bias=dict(map(_parse_bias, logit_bias or ())),
+        json_schema=None if json_schema is None else _read_schema(json_schema),
+        stop=stop,
+        seed=seed,
+        ignore_eos=ignore_eos,
+        chat=chat,
+        speculate=speculate,
+    )
     if conversing:
-        return _converse(model, params, runtime)
+        return _converse(model, system, params, runtime)
     text = read_prompt(prompt, prompt_file)
     from relufy.recipes.run import run
 
-    result = run(model, text, params, runtime, on_text=(lambda _: None) if json else _show)
+    result = run(model, text, system, params, logprobs, runtime, on_text=(lambda _: None) if json else _show)
     if json:
         print_json(result)
         return
@@ -66,6 +103,8 @@ def run(
             f"Computed {first:.0%} of the prompt's token-layers for the first token, {whole:.0%} in all.",
             file=sys.stderr,
         )
+    if result["drafted"]:
+        print(f"{result['accepted']:,} of {result['drafted']:,} drafted tokens were accepted.", file=sys.stderr)
     speed = f", then {rate:.1f} tokens/s" if (rate := result["decode_tokens_per_s"]) else ""
     print(f"{result['backend']} backend: first token in {result['ttft_s']:.2f} s{speed}", file=sys.stderr)
 
@@ -75,25 +114,24 @@ def _show(piece: str) -> None:
     print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
-def _converse(model: str, params: SamplingParams, runtime: RuntimeOptions) -> None:
+def _converse(model: str, system: str | None, params: SamplingParams, runtime: RuntimeOptions) -> None:
+    from relufy.cli.prompt import typed_messages
     from relufy.recipes.run import open_conversation
 
-    conversation = open_conversation(model, params, runtime)
-    with suppress(ImportError):  # Windows has none
-        import readline  # noqa: F401  # gives input() editing keys, and lines of any length
-    print("Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
-    with suppress(EOFError, KeyboardInterrupt):
-        while True:
-            if not (message := input("> ").strip()):
-                continue
-            try:
-                with suppress(KeyboardInterrupt), closing(conversation.reply(read_prompt(message, None))) as pieces:
-                    for piece in pieces:
-                        _show(piece)
-                print("\n")
-            except UserError as error:
-                print_error(error)
-    print()
+    conversation = open_conversation(model, system, params, runtime)
+    print("Alt-Enter adds a line, /clear starts afresh, Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    for message in typed_messages():
+        if message == "/clear":
+            conversation.clear()
+            print("The conversation is forgotten.", file=sys.stderr)
+            continue
+        try:
+            with suppress(KeyboardInterrupt), closing(conversation.reply(read_prompt(message, None))) as pieces:
+                for piece in pieces:
+                    _show(piece)
+            print("\n", flush=True)
+        except UserError as error:
+            print_error(error)
 
 
 def read_prompt(prompt: str | None, file: Path | None) -> str:
@@ -101,19 +139,42 @@ def read_prompt(prompt: str | None, file: Path | None) -> str:
         raise UserError("Give --prompt or --prompt-file, not both.")
     if prompt is None and file is None and sys.stdin.isatty():
         raise UserError("There is no prompt. Give --prompt or --prompt-file, or pipe text in.")
-    text = (_read(file) if prompt is None else prompt.removeprefix("\ufeff")).replace("\r\n", "\n").replace("\r", "\n")
+    text = (
+        (_read(file, "--prompt-file") if prompt is None else prompt.removeprefix("\ufeff"))
+        .replace("\r\n", "\n")
+        .replace("\r", "\n")
+    )
     if not text:
         raise UserError(f"{file or 'The prompt'} is empty. Give some text to continue.")
     return text
 
 
-def _read(file: Path | None) -> str:
+def _parse_bias(given: str) -> tuple[int, float]:
+    token, _, bias = given.partition("=")
+    try:
+        return int(token), float(bias)
+    except ValueError as error:
+        raise UserError(f"--logit-bias is {given!r}. Give a token's id and a number, like 504=-100.") from error
+
+
+def _read_schema(file: Path) -> dict[str, Any]:
+    text = _read(file, "--json-schema")
+    try:
+        schema = loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--json-schema {file} is not JSON: {error}.") from error
+    if not isinstance(schema, dict):
+        raise UserError(f"--json-schema {file} does not hold a JSON object.")
+    return schema
+
+
+def _read(file: Path | None, option: str) -> str:
     name = file or "The prompt"
     try:
         with file.open("rb") if file else nullcontext(sys.stdin.buffer) as source:
             content = source.read(MOST_PROMPT_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read --prompt-file {file}: {error.strerror}.") from error
+        raise UserError(f"Cannot read {option} {file}: {error.strerror}.") from error
     if len(content) > MOST_PROMPT_BYTES:
         raise UserError(f"{name} is over {size_text(MOST_PROMPT_BYTES)}, past any context. Shorten it.")
     return decode(content, str(name))

@@ -12,18 +12,24 @@ from relufy.engine.options import RuntimeOptions
 from relufy.engine.sampling_params import SamplingParams
 from relufy.engine.text import check_fits, encode_prompt
 from relufy.formats.storage import metadata_of
-from relufy.models.chat_template import ChatTemplate
 from relufy.models.quick_tokenizer import QuickTokenizer
 
 
 def run(
-    name: str, prompt: str, params: SamplingParams, options: RuntimeOptions, on_text: Callable[[str], object]
+    name: str,
+    prompt: str,
+    system: str | None,
+    params: SamplingParams,
+    top_logprobs: int | None,
+    options: RuntimeOptions,
+    on_text: Callable[[str], object],
 ) -> dict[str, Any]:
     limit, tokenizer = metadata_of(name).context(options.max_context), QuickTokenizer(name)
-    check_fits(ids := encode_prompt(tokenizer, prompt, params.chat, limit), limit)  # before the weights load
+    check_fits(ids := encode_prompt(tokenizer, prompt, params.chat, limit, system), limit)  # before the weights load
     engine = Engine.from_options(name, options)
     engine.tokenizer = tokenizer
     sequence, lazy = engine.add_request(ids, params), dict[str, Any]()
+    sequence.top_logprobs = top_logprobs
 
     def tokens() -> Iterator[int]:
         for token in engine.tokens(sequence):
@@ -40,6 +46,9 @@ def run(
         "text": text,
         "token_ids": timed.ids,
         "finish_reason": sequence.finish_reason,
+        "logprobs": None if top_logprobs is None else [each._asdict() for each in sequence.logprobs],
+        "drafted": sequence.drafted,
+        "accepted": sequence.accepted,
         "prompt_tokens": len(ids),
         "backend": engine.backend,
         "placement": asdict(placement) if (placement := engine.model.placement) else None,
@@ -49,12 +58,12 @@ def run(
     }
 
 
-def open_conversation(name: str, params: SamplingParams, options: RuntimeOptions) -> Conversation:
-    metadata_of(name)  # These two refuse a wrong model before its weights load.
-    ChatTemplate(tokenizer := QuickTokenizer(name)).render([{"role": "user", "content": "Hello"}], open_reply=True)
+def open_conversation(name: str, system: str | None, params: SamplingParams, options: RuntimeOptions) -> Conversation:
+    limit = metadata_of(name).context(options.max_context)  # These two refuse a wrong model before its weights load.
+    encode_prompt(tokenizer := QuickTokenizer(name), "Hello", True, limit, system)
     engine = Engine.from_options(name, options)
     engine.tokenizer = tokenizer
-    return Conversation(engine, params)
+    return Conversation(engine, params, system)
 
 
 class TimedTokens:

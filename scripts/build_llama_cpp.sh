@@ -13,7 +13,7 @@ if [ ! -d "$tree" ]; then
   mv ".peer/llama_cpp_python-$version/vendor/llama.cpp" "$tree"
 fi
 cmake -S "$tree" -B "$tree/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON \
-  -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_USE_PREBUILT_UI=OFF
+  -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_{TESTS,EXAMPLES,APP}=OFF -DLLAMA_BUILD_SERVER=ON -DLLAMA_USE_PREBUILT_UI=OFF
 cmake --build "$tree/build" --parallel "$(getconf _NPROCESSORS_ONLN)" --target llama-{batched-bench,quantize,imatrix}
 "${CXX:-c++}" -O2 scripts/peer_logits.cpp -I"$tree/include" -I"$tree/ggml/include" -L"$tree/build/bin" -lllama \
   -Wl,-rpath,"$PWD/$tree/build/bin" -o "$tree/build/bin/peer_logits"

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from relufy.hardware import usable_cores
+from serving import ask, serving
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"relufy": "relufy", "cli": "relufy/cli", "recipes": "relufy/recipes", "configs": "relufy/configs"}
@@ -26,7 +27,18 @@ def run_without(modules, *args):
 
 # Each part may import those before it.
 ORDER = ["errors", "progress", "counts", "encoding", "hardware", "jit", "output", "models", "data", "formats"]
-ORDER += ["kernels", "engine", "evaluation", "calibration", "training", "__init__", "configs", "recipes", "cli"]
+ORDER += [
+    "kernels",
+    "engine",
+    "server",
+    "evaluation",
+    "calibration",
+    "training",
+    "__init__",
+    "configs",
+    "recipes",
+    "cli",
+]
 
 
 def imported_parts(file):
@@ -53,11 +65,17 @@ def test_the_readmes_commands_work(cli, checkpoint, text_file, tmp_path, monkeyp
     blocks = re.findall("```sh(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     lines = re.findall("^relufy .*", "".join(blocks), re.MULTILINE)
     assert len(lines) > 4
-    for line in lines:
+    for line in (each for each in lines if not each.startswith("relufy serve")):
         words = [
             checkpoint() if word.startswith("HuggingFaceTB/") else word for word in shlex.split(line, comments=True)
         ]
         assert cli.raw(*words[1:], stdin="Hello").exit_code == 0, line
+    (model,), ((path, body),) = (
+        re.findall(r"relufy serve (\S+)", "".join(blocks)),
+        re.findall(r":8000(\S+) -d '(.*)'", "".join(blocks)),
+    )
+    with serving(model, name=None) as server:
+        assert ask(server.url, body.encode(), path)[1]["choices"][0]["message"]["role"] == "assistant"
 
 
 def test_the_manuals_links_lead_somewhere():
@@ -81,7 +99,17 @@ def test_help_and_the_version_need_no_torch():
 @pytest.mark.parametrize(("command", "key"), [("run", "token_ids"), ("bench", "variants")])
 @pytest.mark.slow
 def test_running_needs_no_training_code(checkpoint, command, key):
-    absent = ["datasets", "pydantic", "accelerate", "peft", "pyarrow", "relufy.data"]
+    absent = [
+        "datasets",
+        "pydantic",
+        "fastapi",
+        "llguidance",
+        "prompt_toolkit",
+        "accelerate",
+        "peft",
+        "pyarrow",
+        "relufy.data",
+    ]
     absent += ["relufy.calibration", "relufy.training"]
     assert json.loads(run_without(absent, command, checkpoint("llama", 2), "--prompt", "a", "--json"))[key]
 

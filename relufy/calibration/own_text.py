@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from relufy.data.questions import CALIBRATION, KINDS, Dialogue
-from relufy.engine.core import EngineCore
+from relufy.engine.engine import Engine
 from relufy.engine.sampling_params import SamplingParams
 from relufy.models.fingerprint import digest, fingerprint
 from relufy.models.location import cache_folder
@@ -67,7 +67,7 @@ def tokens_of_text(tokens: int) -> int:
 
 
 def own_text(
-    name: str, tokenizer: Any, length: int, tokens: int, seed: int, load: Callable[[], EngineCore], progress: Progress
+    name: str, tokenizer: Any, length: int, tokens: int, seed: int, load: Callable[[], Engine], progress: Progress
 ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
     """Return windows to calibrate on, and held-out ones. They are kept in the user's cache."""
     windows = -(-tokens_of_text(tokens) // length)
@@ -107,9 +107,7 @@ def _openings(tokenizer: Any, count: int, held_out: bool) -> list[list[int]]:
     return [dialogue.prompt([], text) if kind == "request" else tokenizer.encode(text) for kind, text in chosen]
 
 
-def _sample(
-    engine: EngineCore, openings: list[list[int]], length: int, seed: int, progress: Progress
-) -> list[list[int]]:
+def _sample(engine: Engine, openings: list[list[int]], length: int, seed: int, progress: Progress) -> list[list[int]]:
     sequences = []
     for index, opening in enumerate(openings):
         ids, own_seed = opening[: length // 2] or [0], zlib.crc32(f"{seed} {index}".encode())

@@ -21,6 +21,7 @@ class BlockPool:
     ) -> None:
         self._config, self._window, self._capacity, self._dtype, self._device = config, window, capacity, dtype, device
         self.size = 0  # in blocks
+        self.kept = 0  # Up to this size, it grows where it could evict.
         self.layers: dict[int, LayerCache] = {}
         self.by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
@@ -33,7 +34,7 @@ class BlockPool:
         return len(self._users)
 
     def allocate(self) -> int:
-        if not self._empty and self._evictable:
+        if not self._empty and self._evictable and self.size >= self.kept:
             self._evict(next(iter(self._evictable)))
         elif not self._empty:
             self._grow()

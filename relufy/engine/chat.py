@@ -13,8 +13,13 @@ log = logging.getLogger(__name__)
 
 
 class Conversation:
-    def __init__(self, engine: Engine, params: SamplingParams) -> None:
+    def __init__(self, engine: Engine, params: SamplingParams, system: str | None = None) -> None:
         self._engine, self._params, self._template = engine, params, engine.template
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget all but the system prompt."""
         self._messages: list[dict[str, str]] = []
         self._last_turn: Generation | None = None
 
@@ -32,11 +37,11 @@ class Conversation:
     def _prompt_for(self, message: str) -> list[int]:
         turn, limit = {"role": "user", "content": message}, self._engine.max_context
         check_text(message, limit)
-        if len(self._template.encode([turn], open_reply=True)) > limit:
+        if len(self._template.encode([*self._system, turn], open_reply=True)) > limit:
             raise UserError(f"That message is past the context of {limit:,} tokens. Shorten it.")
         messages, room = [*self._messages, turn], limit - min(self._params.max_new_tokens or limit, limit // 4)
         for dropped in range(0, len(messages), 2):
-            if len(prompt := self._template.encode(messages[dropped:], open_reply=True)) <= room:
+            if len(prompt := self._template.encode(self._system + messages[dropped:], open_reply=True)) <= room:
                 break
         if dropped:
             log.warning(f"The context of {limit:,} tokens is full, so the oldest turns are forgotten.")

@@ -8,20 +8,19 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from contextlib import nullcontext
 from functools import partial
-from itertools import takewhile
+from time import perf_counter
 from typing import TypeVar
 
 import torch
 
 from relufy.engine.kv_cache import KVCache
 from relufy.engine.loading import LoadedModel, make_runner
-from relufy.engine.logits_processors import processor_for
 from relufy.engine.memory import cache_dtype
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampler import Sampler, likeliest
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampler import likeliest
 from relufy.engine.scheduler import Scheduler
-from relufy.engine.sequence import ABORT, ERROR, Chunk, Generation, Scoring, Sequence
+from relufy.engine.sequence import ABORT, ERROR, Chunk, Scoring, Sequence
+from relufy.engine.speculative import StepCosts, decodes_alone, with_draft
 from relufy.engine.text import check_fits
 from relufy.errors import UserError, check_integer
 from relufy.jit import check_not_forked, kernel_lock
@@ -41,28 +40,21 @@ class EngineCore:
         dtype = cache_dtype(options, model.dtype)
         self.cache = KVCache(self.manifest.config, model.cache_tokens, dtype, model.weights.device)
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens)
+        self.step_costs = StepCosts()
         self._arrivals: deque[Sequence] = deque()
         self._turn, self._busy, self._process = threading.Condition(), False, os.getpid()
 
-    def add_request(
-        self, prompt: Iterable[int], params: SamplingParams, follows: Generation | None = None
-    ) -> Generation:
-        """Queue a prompt to be continued. It `follows` the previous turn of its conversation, if there was one."""
-        ids, manifest, count = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
-        penalty = {} if params.repetition_penalty is None else {"repetition_penalty": params.repetition_penalty}
-        process = processor_for(manifest.generation | penalty, len(ids), count, manifest.stop_ids)
-        sampler, known = Sampler(params, manifest.usable_ids, process), 0
-        if follows:
-            sampler.generator = follows.sampler.generator
-            known = 0 if follows.pruned else len(list(takewhile(bool, map(operator.eq, follows.ids[:-1], ids))))
-        stop_ids = () if params.ignore_eos else self.stop_ids(params.chat)
-        return self._add(Generation(ids, params, sampler, stop_ids, min(len(ids) + count, self.max_context + 1)), known)
+    def add(self, sequence: Request, known: int = 0) -> Request:
+        """Queue a sequence of `checked` ids. An earlier turn of its conversation has computed the first `known`."""
+        self.runner.prepare(sequence, known)
+        self._arrivals.append(sequence)
+        return sequence
 
     def add_scoring(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> Scoring:
         """Queue ids for their logits from `start` on. They count as decoded, unless those up to it are a `prompt`."""
         ids = self.checked(token_ids)
         check_integer("start", start, 0, len(ids) - 1)
-        return self._add(Scoring(ids, start + 1 if prompt else 1, start), 0)
+        return self.add(Scoring(ids, start + 1 if prompt else 1, start))
 
     def step(self) -> list[Sequence]:
         """Take one batch through the model, and return the sequences that had tokens in it."""
@@ -99,9 +91,6 @@ class EngineCore:
         self.cache.forget_prefixes()
         self._end_turn()
 
-    def stop_ids(self, chat: bool) -> Collection[int]:
-        return self.manifest.stop_ids
-
     def checked(self, token_ids: Iterable[int]) -> list[int]:
         """Return the ids as a new list. Kernels check no bounds, so every id passes here first."""
         try:
@@ -117,11 +106,6 @@ class EngineCore:
             if not 0 <= token < vocab:
                 raise UserError(f"Token id {token} is outside the model's vocabulary of {vocab}.")
         return ids
-
-    def _add(self, sequence: Request, known: int) -> Request:
-        self.runner.prepare(sequence, known)
-        self._arrivals.append(sequence)
-        return sequence
 
     def _take_turn(self, done: Callable[[], object]) -> bool:
         """Wait until the scheduler is this thread's, and return True, or until `done` is true."""
@@ -147,7 +131,7 @@ class EngineCore:
                 self.scheduler.waiting.append(self._arrivals.popleft())
             with torch.inference_mode(False), self._kernel_lock:
                 if chunks := self.scheduler.schedule():
-                    self._hand_out(chunks, self.runner.run(chunks, self.cache))
+                    self._run(chunks)
             return [chunk.sequence for chunk in chunks]
         except BaseException:  # Ctrl-C or a lack of memory may leave a step half done, so every sequence starts again.
             while self.scheduler.running:
@@ -156,14 +140,23 @@ class EngineCore:
         finally:
             self._end_turn()
 
+    def _run(self, chunks: list[Chunk]) -> None:
+        if alone := decodes_alone(chunks):
+            chunks = [with_draft(chunks[0], self.cache)]
+        started = perf_counter()
+        self._hand_out(chunks, self.runner.run(chunks, self.cache))
+        if alone:
+            self.step_costs.note(len(chunks[0].draft), perf_counter() - started)
+
     def _hand_out(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
         best, stop = likeliest(logits[:, : self.manifest.usable_ids]), 0
         for chunk in chunks:
             sequence, start, stop = chunk.sequence, stop, stop + chunk.logit_count
-            self.cache.advance(sequence, chunk.positions[-1] + 1)
             try:
                 if start < stop and not sequence.finish_reason:
-                    sequence.take(logits[start:stop], best[stop - 1])
+                    sequence.take(logits[start:stop], best[start:stop], chunk.draft)
             except UserError as error:  # It is this sequence's alone.
                 sequence.error = error
                 sequence.finish(ERROR)
+            # After a draft, all but the newest token have been computed, and what lies past them was rejected.
+            self.cache.advance(sequence, len(sequence.ids) - 1 if chunk.draft else chunk.positions[-1] + 1)

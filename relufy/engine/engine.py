@@ -1,21 +1,29 @@
 """`Engine`: text, chats and streams, as clients of `EngineCore`'s requests and steps."""
 
 import logging
+import operator
 import os
 import reprlib
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import torch
 
+from relufy.engine.constraint import Constraint, Vocabulary, json_rule
 from relufy.engine.core import EngineCore
+from relufy.engine.detokenizer import Detokenizer
+from relufy.engine.drafters import DraftModel, Lookup, ModelDrafter, load_draft_model
 from relufy.engine.loading import LoadedModel, load
+from relufy.engine.logits_processors import processor_for
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.sequence import LENGTH, Generation
-from relufy.engine.text import encode_chat, encode_prompt, stream_text
+from relufy.engine.sampler import Sampler
+from relufy.engine.sampling_params import LOOKUP, OFF, SamplingParams
+from relufy.engine.sequence import LENGTH, Drafter, Generation
+from relufy.engine.text import encode_chat, encode_prompt
 from relufy.errors import UserError
 from relufy.models.chat_template import ChatTemplate, Messages
 from relufy.models.location import address_of
@@ -30,7 +38,9 @@ class Engine(EngineCore):
 
     def __init__(self, name: str, model: LoadedModel, options: RuntimeOptions) -> None:
         super().__init__(model, options)
-        self.name, self._encoding = name, threading.Lock()
+        self.name, self._encoding = name, threading.RLock()
+        self._draft_models: dict[str, DraftModel] = {}
+        self._vocabularies: dict[bool, Vocabulary] = {}
         self._warm_up()
 
     @classmethod
@@ -48,6 +58,36 @@ class Engine(EngineCore):
     @classmethod
     def from_options(cls, name: str, options: RuntimeOptions) -> "Engine":
         return cls(address_of(name), load(name, options), options)
+
+    def add_request(
+        self, prompt: Iterable[int], params: SamplingParams, follows: Generation | None = None
+    ) -> Generation:
+        """Queue a prompt to be continued. It `follows` the previous turn of its conversation, if there was one."""
+        sequence, known = self.new_request(prompt, params), 0
+        if follows:
+            sequence.sampler.generator = follows.sampler.generator
+            known = 0 if follows.pruned else sum(takewhile(bool, map(operator.eq, follows.ids[:-1], sequence.ids)))
+        return self.add(sequence, known)
+
+    def new_request(
+        self, prompt: Iterable[int], params: SamplingParams, constraint: Constraint | None = None
+    ) -> Generation:
+        """Return a sequence for `add`. A `constraint` takes the place of the schema in `params`."""
+        ids, manifest, count = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
+        if params.json_schema is not None and not constraint:
+            constraint = self.vocabulary(params.chat).constraint(f"start: {json_rule(params.json_schema)}")
+        penalty = {} if params.repetition_penalty is None else {"repetition_penalty": params.repetition_penalty}
+        process = processor_for(manifest.generation | penalty, len(ids), count, manifest.stop_ids)
+        sampler = Sampler(params, manifest.usable_ids, process, constraint)
+        stop_ids = () if params.ignore_eos else self.stop_ids(params.chat)
+        sequence = Generation(ids, params, sampler, stop_ids, min(len(ids) + count, self.max_context + 1))
+        sequence.drafter = self._drafter(ids, params)
+        if params.stops:
+            sequence.detokenizer = self.detokenizer(sequence)
+        if params.chat and manifest.dense_prompt:
+            with self._encoding:
+                sequence.replies = self.template.replies_in(ids, self.stop_ids(chat=True))
+        return sequence
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Any:
         """Return the continuation: a string for a text, and a list of ids for ids. The options are `SamplingParams`."""
@@ -77,10 +117,8 @@ class Engine(EngineCore):
 
     def chat(self, messages: Messages, max_new_tokens: int | None = None, **options: Any) -> str:
         """Return the reply to a list of messages, each with a `role` and its `content`."""
-        params = SamplingParams(max_new_tokens, **options | {"chat": True})
-        with self._encoding:
-            ids = encode_chat(self.template, messages, self.max_context)
-        return "".join(self.text(self.add_request(ids, params)))
+        params = replace(SamplingParams(max_new_tokens, **options), chat=True)
+        return "".join(self.text(self.add_request(self.encode_chat(messages), params)))
 
     def logits(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> torch.Tensor:
         """Return the logits that decoding gives for these ids, [len - start, vocab] in fp32. See `add_scoring`."""
@@ -94,6 +132,10 @@ class Engine(EngineCore):
             return self.checked(prompt)
         with self._encoding:
             return self.checked(encode_prompt(self.tokenizer, prompt, chat, self.max_context))
+
+    def encode_chat(self, messages: Messages, tools: list[Any] | None = None) -> list[int]:
+        with self._encoding:
+            return self.checked(encode_chat(self.template, messages, self.max_context, tools))
 
     def tokens(self, sequence: Generation) -> Generator[int, None, None]:
         """Yield a request's new ids as they are made. Closing or dropping the generator aborts it."""
@@ -116,13 +158,24 @@ class Engine(EngineCore):
         self._warn_if_cut(sequence)
 
     def text(self, sequence: Generation, tokens: Iterable[int] | None = None) -> Generator[str, None, None]:
-        """Yield the text of a request's `tokens`. That which ends a reply is left out, even if it is not special."""
+        """Yield the text of a request's `tokens`."""
         try:
-            hidden = self.stop_ids(chat=True) if sequence.params.chat else ()
-            shown = (token for token in tokens or self.tokens(sequence) if token not in hidden)
-            yield from stream_text(self.tokenizer, sequence.ids[: sequence.prompt_length], shown)
+            detokenizer = self.detokenizer(sequence)
+            yield from filter(None, map(detokenizer.push, tokens or self.tokens(sequence)))
+            yield from filter(None, [detokenizer.flush()])
         finally:
             self.abort(sequence)
+
+    def detokenizer(self, sequence: Generation) -> Detokenizer:
+        """The token that ends a reply is left out, even if it is not special."""
+        params, prompt = sequence.params, sequence.ids[: sequence.prompt_length]
+        return Detokenizer(self.tokenizer, prompt, params.stops, self.stop_ids(chat=True) if params.chat else ())
+
+    def vocabulary(self, chat: bool) -> Vocabulary:
+        with self._encoding:
+            if chat not in self._vocabularies:
+                self._vocabularies[chat] = Vocabulary(self.tokenizer.whole, self.stop_ids(chat))
+            return self._vocabularies[chat]
 
     def stop_ids(self, chat: bool) -> Collection[int]:
         """The template is asked again, since an earlier export's manifest may lack the token that ends a turn."""
@@ -139,6 +192,16 @@ class Engine(EngineCore):
     @cached_property
     def _reply_stop_ids(self) -> set[int]:
         return {token for token in (*self.manifest.stop_ids, self.template.turn_end()) if token is not None}
+
+    def _drafter(self, prompt: list[int], params: SamplingParams) -> Drafter | None:
+        """On a GPU a draft would go around the CUDA graphs, so there it must be asked for."""
+        name = os.fspath(params.speculate or (LOOKUP if self.backend == "cpu" else OFF))
+        if name in (LOOKUP, OFF):
+            return Lookup(prompt, self.step_costs) if name == LOOKUP else None
+        with self._encoding:
+            if name not in self._draft_models:
+                self._draft_models[name] = load_draft_model(name, self.name, self)
+        return ModelDrafter(self._draft_models[name], self.step_costs)
 
     def _warm_up(self) -> None:
         """Compile the kernels and start the libraries, so that no request's time includes that."""

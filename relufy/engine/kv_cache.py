@@ -61,6 +61,7 @@ class KVCache:
 
     def start(self, sequence: Sequence, prefix_blocks: int) -> None:
         sequence.computed = prefix_blocks * BLOCK_SIZE
+        sequence.cached = sequence.computed if sequence.cached is None else sequence.cached
         for window, pool in self.pools.items():
             first = _first_needed(window, sequence.computed)
             shared = [pool.hold(pool.by_hash[key]) for key in sequence.block_hashes[first:prefix_blocks]]
@@ -73,10 +74,12 @@ class KVCache:
                 table.append(pool.allocate())
 
     def advance(self, sequence: Sequence, computed: int) -> None:
-        """Share the blocks that are now full, and free those that a sliding window has passed."""
+        """Share the blocks that are now full, and free those that a sliding window has passed, or a draft had."""
         full = range(sequence.computed // BLOCK_SIZE, min(computed, sequence.exact) // BLOCK_SIZE)
         for window, pool in self.pools.items():
             table = sequence.block_tables[window]
+            while len(table) > count_blocks(computed):
+                pool.release(table.pop())
             for index in full:
                 pool.register(table[index], self._hashes(sequence, index + 1)[index])
             passed = range(_first_needed(window, sequence.computed), _first_needed(window, computed))
@@ -93,6 +96,11 @@ class KVCache:
                     self.pools[window].release(block)
         sequence.computed = 0
 
+    def keep_prefixes(self, tokens: int) -> None:
+        """Grow to hold this many tokens before any prefix is evicted."""
+        for pool in self.pools.values():
+            pool.kept = min(count_blocks(tokens), self.capacity)
+
     def forget_prefixes(self) -> None:
         for pool in self.pools.values():
             pool.evict_all()
@@ -107,7 +115,8 @@ class KVCache:
         hashes = sequence.block_hashes
         for start in range(len(hashes) * BLOCK_SIZE, blocks * BLOCK_SIZE, BLOCK_SIZE):
             ids = array("q", sequence.ids[start : start + BLOCK_SIZE]).tobytes()
-            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], ids])).digest())
+            dense = sequence.dense[start : start + BLOCK_SIZE].ljust(BLOCK_SIZE, b"\0")
+            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], ids, dense])).digest())
         return hashes[:blocks]
 
 

@@ -35,7 +35,7 @@ class LazyRunner:
     def prepare(self, sequence: Sequence, known: int) -> None:
         self._plain.prepare(sequence, known)
         if sequence.prompt_length - known > FEWEST:
-            sequence.pruned, sequence.exact = True, 0
+            sequence.pruned, sequence.exact, sequence.truncatable = True, 0, False
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         if not (plain := [each for each in chunks if not each.sequence.pruned]):
@@ -48,7 +48,7 @@ class LazyRunner:
         return self._prompts[sequence].share_computed() if sequence in self._prompts else 1.0
 
     def _run_pruned(self, chunk: Chunk, cache: KVCache) -> torch.Tensor:
-        sequence, positions = chunk
+        sequence, positions, _ = chunk
         if not positions[0]:
             self._prompts[sequence] = _PrunedPrompt(self._model, self.schedule, sequence.prompt_length - 1)
         prompt, logits = self._prompts[sequence], [torch.empty(0, self._model.config.vocab, device=self._model.device)]

@@ -35,8 +35,12 @@ class ModelRunner:
             self._ropes.append((torch.tensor(frequencies, device=self.device), manifest.window_rope_scale))
 
     def prepare(self, sequence: Sequence, known: int) -> None:
+        """Earlier replies keep their thresholds, so what was cached as they were decoded is just what is needed."""
         if self._dense_prompt:
-            sequence.exact = sequence.prompt_length
+            dense = bytearray(b"\1" * sequence.prompt_length)
+            for reply in sequence.replies:
+                dense[reply.start : reply.stop] = bytes(len(reply))
+            sequence.dense = bytes(dense)
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         return self.forward(self.batch_of(chunks).to(self.device), cache)
@@ -47,18 +51,21 @@ class ModelRunner:
 
     def batch_of(self, chunks: list[Chunk], table_step: int = 1) -> Batch:
         """Return the chunks as tensors on the CPU. Block tables are padded to a multiple of `table_step`."""
-        rows = [(each.sequence.ids[at], at, index) for index, each in enumerate(chunks) for at in each.positions]
-        ids, positions, sequences = np.array(rows, np.int64).T.copy()
+        rows = [
+            (token, at, index, at < self._dense_sink or each.sequence.dense[at : at + 1] == b"\1")
+            for index, each in enumerate(chunks)
+            for token, at in zip(each.ids, each.positions, strict=True)
+        ]
+        ids, positions, sequences, dense = np.array(rows, np.int64).T.copy()
         starts = [0, *accumulate(len(each.positions) for each in chunks)]
         wanted = [
             row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
         ]
-        prompts = np.array([each.sequence.prompt_length for each in chunks])[sequences]
         return Batch(
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
             sequences=torch.from_numpy(sequences),
-            dense=torch.from_numpy(positions < (prompts if self._dense_prompt else int(self._dense_sink))),
+            dense=torch.from_numpy(dense.astype(bool)),
             starts=starts,
             decoding=sum(len(each.positions) for each in chunks if each.decoded),
             logit_rows=torch.from_numpy(np.array(wanted, np.int64)),

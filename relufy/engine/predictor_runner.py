@@ -26,6 +26,7 @@ class PredictorRunner(ModelRunner):
 
     def prepare(self, sequence: Sequence, known: int) -> None:
         sequence.exact = sequence.prompt_length
+        sequence.truncatable = not any(HEADS in layer.predictors for layer in self.weights.layers)
 
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache

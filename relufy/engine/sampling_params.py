@@ -1,25 +1,38 @@
 """`SamplingParams`: how a request's tokens are chosen, and when it ends."""
 
 import math
-from dataclasses import dataclass
+import os
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
 from numbers import Real
 from typing import Any
 
 from relufy.errors import UserError, check_integer
 
 NEW_TOKENS = 64
+MOST_STOPS, LONGEST_STOP = 64, 1000
+LOOKUP, OFF = "lookup", "off"
 
 
 @dataclass(frozen=True)
 class SamplingParams:
-    max_new_tokens: int | None = None  # By default NEW_TOKENS, or in a chat the whole reply.
+    max_new_tokens: int | None = None  # By default NEW_TOKENS, or in a chat or with a schema, the whole reply.
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
+    _: KW_ONLY
+    min_p: float = 0.0
     repetition_penalty: float | None = None  # It takes the place of the one in the model's generation config.
+    presence_penalty: float = 0.0  # These two count the new tokens, and not the prompt's.
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    json_schema: dict[str, Any] | None = None
+    stop: str | Sequence[str] | None = None
     seed: int | None = None
     ignore_eos: bool = False
     chat: bool = False  # The tokens are a reply, which also ends where the chat template closes a turn.
+    speculate: str | os.PathLike[str] | None = None  # LOOKUP, OFF or a draft model. By default LOOKUP on a CPU.
 
     def __post_init__(self) -> None:
         if not (_is_number(self.temperature) and self.temperature >= 0):
@@ -28,15 +41,39 @@ class SamplingParams:
             raise UserError(f"top-p is {self.top_p!r}. Give a number above 0 and at most 1.")
         if (penalty := self.repetition_penalty) is not None and not (_is_number(penalty) and 1e-3 <= penalty <= 1e3):
             raise UserError(f"The repetition penalty is {penalty!r}. Give 0.001 to 1000, where 1 is none.")
+        _check_range("min-p", self.min_p, 0, 1)
+        _check_range("The presence penalty", self.presence_penalty, -2, 2)
+        _check_range("The frequency penalty", self.frequency_penalty, -2, 2)
         check_integer("top-k", self.top_k, 0)
         if self.seed is not None:
             check_integer("The seed", self.seed, -(2**63), 2**64 - 1)
         if self.max_new_tokens is not None:
             check_integer("max_new_tokens", self.max_new_tokens, 0)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise UserError(f"logit_bias is {reprlib.repr(self.logit_bias)}. Give a dict from token ids to numbers.")
+        for bias in (self.logit_bias or {}).values():
+            _check_range("A value of logit_bias", bias, -100, 100)
+        listed = isinstance(self.stop, str | list | tuple | None) and len(self.stops) <= MOST_STOPS
+        if not (listed and all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in self.stops)):
+            wanted = f"up to {MOST_STOPS} strings, each of 1 to {LONGEST_STOP:,} characters"
+            raise UserError(f"stop is {reprlib.repr(self.stop)}. Give {wanted}.")
+        if not isinstance(self.speculate, str | os.PathLike | None) or self.speculate == "":
+            raise UserError(f"speculate is {self.speculate!r}. Give '{LOOKUP}', '{OFF}' or a draft model.")
+
+    @property
+    def stops(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or []
 
     def most_tokens(self, context: int) -> int:
-        return (context + 1 if self.chat else NEW_TOKENS) if self.max_new_tokens is None else self.max_new_tokens
+        if self.max_new_tokens is not None:
+            return self.max_new_tokens
+        return context + 1 if self.chat or self.json_schema is not None else NEW_TOKENS
 
 
 def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
+
+
+def _check_range(name: str, value: Any, least: float, most: float) -> None:
+    if not (_is_number(value) and least <= value <= most):
+        raise UserError(f"{name} is {reprlib.repr(value)}. Give a number from {least} to {most}.")

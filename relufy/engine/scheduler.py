@@ -18,6 +18,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Return the next step's chunks, with their blocks reserved. The decoded ones come first, shortest first."""
         self.retire()
+        self.waiting = deque(each for each in self.waiting if not each.finish_reason)
         while not self._cache.fits(self.running):
             self.preempt()
         self._admit()
@@ -44,10 +45,7 @@ class Scheduler:
     def _admit(self) -> None:
         index = 0  # Those before it wait for a running sequence to compute a prefix that they share.
         while index < len(self.waiting) and len(self.running) + index < self._max_sequences:
-            if (sequence := self.waiting[index]).finish_reason:
-                del self.waiting[index]
-                continue
-            if not self._cache.fits([*self.running, sequence]):
+            if not self._cache.fits([*self.running, sequence := self.waiting[index]]):
                 return
             prefix = self._cache.find_prefix(sequence)
             if any(self._cache.will_share(each, sequence, prefix) for each in self.running):

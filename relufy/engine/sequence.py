@@ -2,11 +2,13 @@
 
 import sys
 from collections.abc import Collection
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import NamedTuple, Protocol
 
 import torch
 
-from relufy.engine.sampler import Sampler
+from relufy.engine.detokenizer import Detokenizer
+from relufy.engine.sampler import Logprobs, Sampler
 from relufy.engine.sampling_params import SamplingParams
 from relufy.errors import NotFinite, finite
 
@@ -22,29 +24,45 @@ class Sequence:
         self.error: Exception | None = None
         self.next_logit = prompt_length - 1  # The first position whose logits are still wanted.
         self.computed = 0  # How many of the tokens have their keys and values in the cache.
+        self.cached: int | None = None  # How many the prefix cache held when it was first admitted.
+        self.replies: list[range] = []  # The parts of the prompt that were decoded in a conversation's earlier turns.
         self.block_tables: dict[int, list[int]] = {}  # by sliding window
         self.block_hashes: list[bytes] = []  # Each stands for all the ids up to the end of its block.
         self.state_index = 0  # No other running sequence has the same, so a runner can keep state under it.
-        # A runner that approximates sets these two.
+        # A runner that approximates sets these.
+        self.dense = b""  # For each of the first positions, 1 if no threshold applies to it.
+        self.truncatable = True  # Nothing but the KV cache remembers its tokens, so a rejected draft leaves no trace.
         self.exact = sys.maxsize  # From here on, its keys and values are not those that another sequence would have.
         self.pruned = False  # Earlier tokens may still be computed, so a sliding window frees nothing.
 
     def finish(self, reason: str) -> None:
         self.finish_reason = self.finish_reason or reason
 
-    def take(self, logits: torch.Tensor, likeliest: int) -> None:
-        """Take the logits from `next_logit` on, and the last row's likeliest id."""
+    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
+        """Take the logits from `next_logit` on, and each row's likeliest id. The last rows follow a draft's tokens."""
         raise NotImplementedError
 
 
+class Drafter(Protocol):
+    """Guesses one sequence's next tokens. See `speculative.py`."""
+
+    def propose(self, ids: list[int], most: int) -> list[int]:
+        """Return as many tokens to follow `ids` as are worth checking, which may be none."""
+
+
 class Generation(Sequence):
-    """A prompt that is being continued, until it has `max_length` ids or one of `stop_ids`."""
+    """A prompt that is being continued, until it has `max_length` ids, one of `stop_ids` or a stop string."""
 
     def __init__(
         self, prompt: list[int], params: SamplingParams, sampler: Sampler, stop_ids: Collection[int], max_length: int
     ) -> None:
         super().__init__(prompt, len(prompt))
-        self.params, self.sampler, self._stop_ids, self._max_length = params, sampler, stop_ids, max_length
+        self.params, self.sampler, self.stop_ids, self.max_length = params, sampler, stop_ids, max_length
+        self.detokenizer: Detokenizer | None = None  # It looks out for the stop strings, if there are any.
+        self.top_logprobs: int | None = None  # With a number, each new token gets `logprobs`.
+        self.logprobs: list[Logprobs] = []
+        self.drafter: Drafter | None = None
+        self.drafted = self.accepted = 0
         if max_length == len(prompt):
             self.finish(LENGTH)
 
@@ -52,14 +70,34 @@ class Generation(Sequence):
     def output_ids(self) -> list[int]:
         return self.ids[self.prompt_length :]
 
-    def take(self, logits: torch.Tensor, likeliest: int) -> None:
-        token = likeliest if self.sampler.takes_likeliest else self.sampler.choose(self.ids, logits[0])
-        if token < 0:
-            raise NotFinite("A logit")
+    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
+        """Each token is chosen as it would be without a draft, which only tells whether the next row is of use.
+
+        So speculation keeps the distribution, and with a seed, the very tokens.
+        """
+        self.drafted += len(draft)
+        for row, (best, guess) in enumerate(zip_longest(likeliest, draft)):
+            token = best if self.sampler.takes_likeliest else self.sampler.choose(self.ids, logits[row])
+            if token < 0:
+                raise NotFinite("A logit")
+            if self.top_logprobs is not None:
+                self.logprobs.append(Logprobs.of(logits[row, : self.sampler.usable_ids], token, self.top_logprobs))
+            self.accepted += token == guess
+            self._append(token)
+            if token != guess or self.finish_reason:
+                break
+
+    def _append(self, token: int) -> None:
         self.ids.append(token)
-        self.next_logit = len(self.ids) - 1
-        if token in self._stop_ids or len(self.ids) == self._max_length:
-            self.finish(STOP if token in self._stop_ids else LENGTH)
+        self.next_logit, constraint = len(self.ids) - 1, self.sampler.constraint
+        if text := self.detokenizer:
+            text.push(token)
+            if len(self.ids) == self.max_length:
+                text.flush()
+        if token in self.stop_ids or (text and text.stopped) or (constraint and constraint.complete):
+            self.finish(STOP)
+        elif len(self.ids) == self.max_length:
+            self.finish(LENGTH)
 
 
 class Scoring(Sequence):
@@ -69,7 +107,7 @@ class Scoring(Sequence):
         super().__init__(ids, prompt_length)
         self.next_logit, self._start, self.logits = start, start, torch.empty(0)
 
-    def take(self, logits: torch.Tensor, likeliest: int) -> None:
+    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
         if not (done := self.next_logit - self._start):
             self.logits = torch.empty(len(self.ids) - self._start, logits.shape[1])
         self.logits[done : done + len(logits)] = finite(logits).cpu()
@@ -83,6 +121,12 @@ class Chunk(NamedTuple):
 
     sequence: Sequence
     positions: range | list[int]
+    draft: tuple[int, ...] = ()  # The ids of the last positions, which are past the sequence's own.
+
+    @property
+    def ids(self) -> list[int]:
+        own = self.positions[: len(self.positions) - len(self.draft)]
+        return [*map(self.sequence.ids.__getitem__, own), *self.draft]
 
     @property
     def decoded(self) -> bool:

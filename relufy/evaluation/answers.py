@@ -7,7 +7,7 @@ from statistics import mean
 from typing import Any
 
 from relufy.data.questions import KINDS, Dialogue, make_questions
-from relufy.engine.core import EngineCore
+from relufy.engine.engine import Engine
 from relufy.engine.sampling_params import SamplingParams
 from relufy.progress import Progress
 
@@ -39,7 +39,7 @@ class AnswerTest:
         return found
 
 
-def through_engine(engine: EngineCore) -> Generate:
+def through_engine(engine: Engine) -> Generate:
     def generate(prompts: Sequence[list[int]], limits: Sequence[int]) -> list[list[int]]:
         sequences = [engine.add_request(*each) for each in zip(prompts, map(SamplingParams, limits), strict=True)]
         engine.wait(sequences)

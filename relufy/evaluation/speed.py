@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from time import perf_counter
 from typing import NamedTuple
 
-from relufy.engine.core import EngineCore
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.engine import Engine
+from relufy.engine.sampling_params import OFF, SamplingParams
 from relufy.errors import UserError
 
 
@@ -15,11 +15,12 @@ class Timing(NamedTuple):
     texts: list[list[int]]  # each prompt with its continuation
 
 
-def time_batch(engine: EngineCore, prompts: Iterable[Iterable[int]], new_tokens: int) -> Timing:
-    """Continue the prompts greedily, with nothing left in the cache from an earlier run."""
+def time_batch(engine: Engine, prompts: Iterable[Iterable[int]], new_tokens: int) -> Timing:
+    """Continue the prompts greedily, with no drafts, and nothing left in the cache from an earlier run."""
     engine.reset_prefix_cache()
     started = perf_counter()
-    sequences = [engine.add_request(prompt, SamplingParams(new_tokens, ignore_eos=True)) for prompt in prompts]
+    params = SamplingParams(new_tokens, ignore_eos=True, speculate=OFF)
+    sequences = [engine.add_request(prompt, params) for prompt in prompts]
     engine.run_until(lambda: all(each.finish_reason or len(each.ids) > each.prompt_length for each in sequences))
     filled, before = perf_counter(), sum(len(each.ids) for each in sequences)
     engine.run_until(lambda: any(each.finish_reason for each in sequences))

@@ -101,18 +101,12 @@ class _EngineLM(TemplateLM):
         return found
 
     def _continue(self, group: list[tuple[str, dict[str, Any]]]) -> list[str]:
-        engine, stops, texts = self._engine, {}, {}
+        engine, sequences = self._engine, []
         for prompt, options in group:
             count, until = options.get("max_gen_toks", NEW_TOKENS), options.get("until") or []
-            params = SamplingParams(count, options.get("temperature", 1.0) if options.get("do_sample") else 0.0, seed=0)
-            sequence = engine.add_request(self.tok_encode(prompt)[-max(1, engine.max_context - count) :], params)
-            stops[sequence], texts[sequence] = [until] if isinstance(until, str) else until, ""
-        while not all(sequence.finish_reason for sequence in stops):
-            for sequence in stops.keys() & engine.step():
-                if sequence.error:
-                    raise sequence.error
-                texts[sequence] = text = self.tokenizer.decode(sequence.output_ids, skip_special_tokens=True)
-                if ends := [text.index(stop) for stop in stops[sequence] if stop in text]:
-                    texts[sequence] = text[: min(ends)]
-                    engine.abort(sequence)
-        return list(texts.values())
+            temperature = options.get("temperature", 1.0) if options.get("do_sample") else 0.0
+            stop = [each for each in ([until] if isinstance(until, str) else until) if each]
+            ids = self.tok_encode(prompt)[-max(1, engine.max_context - count) :]
+            sequences.append(engine.add_request(ids, SamplingParams(count, temperature, stop=stop, seed=0)))
+        engine.wait(sequences)
+        return ["".join(engine.text(sequence)) for sequence in sequences]

@@ -1,12 +1,14 @@
 """From chat messages to ids. What a message says stays text, even where it spells one of the template's tokens."""
 
 import json
+import operator
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
+from itertools import takewhile
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -81,12 +83,31 @@ class ChatTemplate:
             self._renamed = {names: self._encoder_without(names)}
         return text, self._renamed[names]
 
+    def replies_in(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
+        """Return the positions of a chat's earlier replies: from each opening of one, up to the token that ends it."""
+        opening, replies, start = self._opening, [], None
+        for at, token in enumerate(ids):
+            if start is not None and token in stop_ids:
+                replies.append(range(start, at))
+                start = None
+            elif token == opening[-1] and ids[max(0, at + 1 - len(opening)) : at + 1] == opening:
+                start = at + 1
+        return replies
+
     def turn_end(self) -> int | None:
         """Return the added token that follows a reply. Some models' configs leave it out of their stop ids."""
         for text in self._probes:
             if match := _any_of(self._added).match(text.partition(_REPLY)[2].lstrip()):
                 return self._added[match[0]]
         return None
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """The ids that open a reply. Where a template adds none, those are the last of the user's turn."""
+        closed, opened = (
+            self.encode([{"role": "user", "content": "Hello"}], open_reply=each) for each in (False, True)
+        )
+        return opened[sum(takewhile(bool, map(operator.eq, closed, opened))) :] or opened[-1:]
 
     @cached_property
     def _probes(self) -> list[str]:

@@ -27,25 +27,25 @@ class QuickTokenizer:
         self._name, file = name, _cache_file(Path(name)) if is_export(name) else None
         self._pipeline = file and _read(file)
         if not self._pipeline:
-            whole = self._whole
+            whole = self.whole
             if file and _is_its_pipeline(whole):
                 _write(file, whole.backend_tokenizer)
 
     def encode(self, text: str, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
         if self._pipeline:
             return self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
-        return self._whole.encode(text, add_special_tokens=add_special_tokens, verbose=verbose)
+        return self.whole.encode(text, add_special_tokens=add_special_tokens, verbose=verbose)
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False, **_: object) -> str:
         if self._pipeline:
             return self._pipeline.decode(ids, skip_special_tokens=skip_special_tokens)
-        return self._whole.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
+        return self.whole.decode(ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._whole, name)
+        return getattr(self.whole, name)
 
     @cached_property
-    def _whole(self) -> Any:
+    def whole(self) -> Any:
         return load_tokenizer(self._name)
 
 

@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import shutil
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from relufy.engine.sampling_params import SamplingParams
 TURNS = ["the cat sat", "a dog", "and then"]
 
 
-def conversation_with(path, count=4, **options):
+def conversation_with(path, count=4, system=None, **options):
     """With each turn's prompt, how much of it the cache held, and the logits after it."""
     engine, prefills, held = relufy.Engine.load(path, **options), [], {}
     run = engine.runner.run
@@ -29,7 +30,7 @@ def conversation_with(path, count=4, **options):
         return logits
 
     engine.runner.run = noting
-    return Conversation(engine, SamplingParams(count, ignore_eos=True, chat=True)), prefills
+    return Conversation(engine, SamplingParams(count, ignore_eos=True, chat=True), system), prefills
 
 
 @pytest.fixture(scope="module")
@@ -98,12 +99,25 @@ def test_the_token_that_closes_a_turn_stops_a_reply_though_no_config_names_it(ch
 @pytest.mark.slow
 def test_a_terminal_holds_a_conversation(roomy):
     keyboard, terminal = pty.openpty()
-    os.write(keyboard, f"a cat\n\n{'#' * 400}\na dog\n\x04".encode())
-    options = ["--chat", "--max-new-tokens", "4", "--ignore-eos", "--backend", "reference"]
+    pasted = "\x1b[200~a dog\nsat\x1b[201~"
+    os.write(keyboard, f"cat\x01a \n\n{'#' * 400}\n{pasted}\n/clear\nthe\n\x04".encode())  # \x01 is Ctrl-A.
+    options = ["--system", "big", "--max-new-tokens", "6", "--ignore-eos", "--backend", "reference"]
     command = [sys.executable, "-m", "relufy.cli", "run", roomy, *options]
     shown = subprocess.run(command, stdin=terminal, capture_output=True, check=True, timeout=120)
     for each in (keyboard, terminal):
         os.close(each)
-    conversation, _ = conversation_with(roomy)
-    first, second = ("".join(conversation.reply(turn)) for turn in ("a cat", "a dog"))
-    assert shown.stdout.decode() == f"> {first}\n\n> > > {second}\n\n> \n" and b"past the context" in shown.stderr
+    (first, _), (second, _) = (conversation_with(roomy, 6, "big") for _ in range(2))
+    replies = ["".join(each.reply(turn)) for each, turn in ((first, "a cat"), (first, "a dog\nsat"), (second, "the"))]
+    assert re.search(".*".join(re.escape(f"{each}\n\n") for each in replies), shown.stdout.decode(), re.DOTALL)
+    assert b"past the context" in shown.stderr and shown.stderr.count(b"is cut after") == 3
+
+
+def test_a_system_prompt_outlasts_the_oldest_turns_and_clearing(checkpoint):
+    conversation, prefills = conversation_with(checkpoint(), system="big tree")
+    for turn in ("first", *TURNS):
+        list(conversation.reply(turn))
+    conversation.clear()
+    list(conversation.reply("a"))
+    full, cleared = (tiny.make_tokenizer().decode(each[0]) for each in prefills[-2:])
+    assert full.startswith("<s>system: big tree\nuser: ") and "first" not in full
+    assert cleared == "<s>system: big tree\nuser: a\nassistant:"

@@ -5,16 +5,12 @@ import weakref
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, models, processors
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import relufy
 import tiny
-from relufy.engine.sampler import Sampler
-from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.text import encode_prompt, stream_text
+from relufy.engine.text import encode_prompt
 
 TOKENIZER = tiny.make_tokenizer()
 
@@ -79,36 +75,6 @@ def test_ids_need_no_tokenizer(cli, tmp_path):
         engine.generate("a cat")
 
 
-@pytest.mark.parametrize(
-    ("temperature", "top_p", "top_k", "expected"),
-    [
-        (1, 1, 0, [0.1, 0.4, 0.2, 0.3]),
-        (0.5, 1, 0, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
-        (1, 1, 3, [0, 4 / 9, 2 / 9, 3 / 9]),
-        (1, 0.6, 0, [0, 4 / 7, 0, 3 / 7]),
-        (1e-300, 1, 9, [0, 1, 0, 0]),
-    ],
-)
-def test_sampling_frequencies(temperature, top_p, top_k, expected):
-    sampler = Sampler(SamplingParams(None, temperature, top_p, top_k, seed=0), 4)
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    found = torch.tensor([sampler.choose([], logits) for _ in range(3000)]).bincount(minlength=4) / 3000
-    assert found.tolist() == pytest.approx(expected, abs=0.025)
-    assert [share == 0 for share in found] == [share == 0 for share in expected]
-
-
-@given(st.text(st.sampled_from("ab .,\n'é猫🙂"), max_size=20))
-def test_streamed_text_never_breaks_a_character(text):
-    assert "".join(stream_text(TOKENIZER, TOKENIZER.encode("猫"), TOKENIZER.encode(text))) == text
-
-
-def test_streamed_text_keeps_the_spaces_of_sentencepiece():
-    core = Tokenizer(models.WordLevel({"▁a": 0, "▁cat": 1, "s": 2, "</s>": 3}, unk_token="</s>"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
-    assert list(stream_text(tokenizer, [0], [1, 2, 3, 0])) == [" cat", "s", " a"]
-
-
 @pytest.mark.parametrize(("prompt", "chat"), [("a cat", False), ("<s>a cat", False), ("a cat", True)])
 def test_a_prompt_gets_exactly_one_bos(prompt, chat):
     ids = encode_prompt(tiny.make_tokenizer(bos=True), prompt, chat, 96)
@@ -123,6 +89,16 @@ def test_a_prompt_gets_exactly_one_bos(prompt, chat):
         ("a\ud83d", {"chat": True}, "Character 2"),
         ("a", {"seed": 2**64}, "seed is"),
         ("a", {"max_new_tokens": 2.5}, "max_new_tokens is 2.5"),
+        ("a", {"min_p": 2}, "min-p is 2"),
+        ("a", {"presence_penalty": 3}, "presence penalty"),
+        ("a", {"logit_bias": [1]}, "logit_bias is"),
+        ("a", {"logit_bias": {1: float("nan")}}, "value of logit_bias"),
+        ("a", {"stop": ["a", ""]}, "stop is"),
+        ("a", {"stop": 5}, "stop is"),
+        ("a", {"speculate": True}, "speculate is"),
+        ("a", {"speculate": "./gone"}, "gone"),
+        ("a", {"json_schema": "{}"}, "Give an object"),
+        ("a", {"json_schema": {"type": "text"}}, "cannot be enforced"),
         ("a", {"top_k": 1.5}, "top-k"),
         ("a", {"temperature": "1"}, "temperature"),
         ("a", {"repetition_penalty": 0}, "repetition penalty"),

@@ -31,7 +31,7 @@ def test_it_gives_the_ids_and_the_text_of_transformers(export):
         assert quick.decode(ids, special) == whole.decode(ids, special, clean_up_tokenization_spaces=False)
 
     check()
-    assert "_whole" not in vars(quick) and quick.eos_token_id == whole.eos_token_id
+    assert "whole" not in vars(quick) and quick.eos_token_id == whole.eos_token_id
 
 
 def test_an_edit_or_a_damaged_cache_changes_nothing_that_transformers_would_do(export, tmp_path):

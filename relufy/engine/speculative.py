@@ -1,0 +1,81 @@
+"""Speculative decoding (Leviathan et al., arXiv 2211.17192): one step checks a draft of several tokens.
+
+The step is an ordinary batch, so it reads the union of the drafted tokens' live rows, as in "ReLU Strikes Back".
+`Generation.take` accepts a draft as far as it is right. This file decides how long a draft is worth its time.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from statistics import median
+
+from relufy.engine.kv_cache import KVCache
+from relufy.engine.sequence import Chunk, Generation
+
+LENGTHS = 1, 2, 3, 5, 7, 11, 15, 23, 31  # They are few, since a runner captures each size of step.
+# In plain steps, checking a draft costs OVERHEAD and a slope for each of its tokens. The slope depends on the machine
+# and the format, so it is measured. It starts as that of int4 on two cores, which is about the worst.
+OVERHEAD, FIRST_SLOPE = 1.25, 0.6
+LEAST_GAIN = 1.05
+
+
+class StepCosts:
+    """What the steps of one sequence have cost lately. Medians pass over those that were captured or disturbed."""
+
+    def __init__(self) -> None:
+        self._plain, self._slopes = deque[float](maxlen=9), deque(2 * [FIRST_SLOPE], maxlen=9)
+
+    @property
+    def timed_a_draft(self) -> bool:
+        return len(self._slopes) > 2
+
+    def note(self, drafted: int, seconds: float) -> None:
+        if not drafted:
+            self._plain.append(seconds)
+        elif self._plain:
+            # Under the upper limit a sure draft always pays, so a slow spell cannot end speculation for good.
+            self._slopes.append(min(0.9, max(0.02, (seconds / median(self._plain) - OVERHEAD) / drafted)))
+
+    def best_length(self, chances: Iterable[float], most: int, drafting_seconds: float = 0.0) -> int:
+        """Return the length that makes the most tokens a second.
+
+        `chances` has each drafted token's of being accepted if those before it are, and each takes `drafting_seconds`.
+        """
+        if not self._plain:
+            return 0
+        slope = median(self._slopes) + drafting_seconds / median(self._plain)
+        best, best_gain, expected, reached = 0, LEAST_GAIN, 1.0, 1.0
+        for length, chance in zip(range(1, most + 1), chances, strict=False):
+            reached *= chance
+            expected += reached
+            if length in LENGTHS and (gain := expected / (OVERHEAD + slope * length)) > best_gain:
+                best, best_gain = length, gain
+        return best
+
+
+class Chance:
+    """How often guesses of one kind have come true lately, starting from a belief that is worth a few of them."""
+
+    BELIEF, MEMORY = 3, 0.98
+
+    def __init__(self, prior: float) -> None:
+        self.value, self._weight = prior, float(self.BELIEF)
+
+    def note(self, right: bool) -> None:
+        self._weight = self.MEMORY * self._weight + 1
+        self.value += (right - self.value) / self._weight
+
+
+def decodes_alone(chunks: list[Chunk]) -> bool:
+    """Only such a step takes a draft. A batch already shares each read of the weights."""
+    sequence = chunks[0].sequence
+    return len(chunks) == 1 and chunks[0].decoded and sequence.computed == len(sequence.ids) - 1
+
+
+def with_draft(chunk: Chunk, cache: KVCache) -> Chunk:
+    """Return the chunk of a sequence that `decodes_alone`, with its drafter's tokens and blocks for them."""
+    sequence = chunk.sequence
+    if not (isinstance(sequence, Generation) and sequence.drafter and sequence.truncatable):
+        return chunk
+    draft = sequence.drafter.propose(sequence.ids, min(LENGTHS[-1], sequence.max_length - len(sequence.ids) - 1))
+    cache.reserve(sequence, stop := len(sequence.ids) + len(draft))
+    return Chunk(sequence, range(sequence.computed, stop), tuple(draft))

@@ -1,0 +1,1 @@
+"""The OpenAI-style endpoints, as a client of the engine."""

@@ -1,0 +1,47 @@
+"""Who may use the server. Every request passes here before its body is read."""
+
+import hmac
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from relufy.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None
+    hosts: Collection[str] | None  # The names that a Host header may have, or None for any.
+    origins: Collection[str] = ()  # The web pages that may call the server.
+
+
+class Guard:
+    """A web page can send requests to this machine, but its browser then adds an Origin. A page that has pointed its
+    own name at this machine, by DNS rebinding, may send none, but that name is in the Host.
+    """
+
+    def __init__(self, app: ASGIApp, access: Access) -> None:
+        self._app, self._access = app, access
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal(Headers(scope=scope), scope["path"])
+        await (refusal.response() if refusal else self._app)(scope, receive, send)
+
+    def _refusal(self, headers: Headers, path: str) -> ApiError | None:
+        access, host, origin = self._access, headers.get("host", "").lower(), headers.get("origin")
+        name, _, port = host.rpartition(":")
+        if access.hosts is not None and (name if port.isdigit() else host) not in access.hosts:
+            return ApiError(403, "The Host header does not name this machine. Use localhost or 127.0.0.1.")
+        # The server has no pages, so an origin that equals the host can only be a program that fills it in.
+        if origin is not None and origin.lower() not in (f"http://{host}", *access.origins):
+            return ApiError(403, "Requests from this Origin are refused. To let it in, serve with --allow-origin.")
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        if access.api_key is None or path == "/health":
+            return None
+        if scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), access.api_key.encode()):
+            return None
+        return ApiError(
+            401, "The API key is wrong or missing. Send 'Authorization: Bearer KEY'.", None, "invalid_api_key"
+        )

@@ -1,0 +1,101 @@
+"""The bodies of responses, whole and in chunks."""
+
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from relufy.server.choice import Choice, Delta, Scored
+
+Json = dict[str, Any]
+
+
+class Completion:
+    """One request's, at /v1/completions. `spell` gives a token's bytes, if the request wants log-probabilities."""
+
+    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, model: str, choices: list[Choice], n: int, spell: Callable[[int], bytes] | None) -> None:
+        self.choices, self._prompts, self._spell = choices, [each.sequence for each in choices[::n]], spell
+        self._shared = {"id": f"{self.PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+
+    def whole(self) -> Json:
+        choices = [self._choice(index, each.whole(), streamed=False) for index, each in enumerate(self.choices)]
+        return self._shared | {"object": self.WHOLE, "choices": choices, "usage": self.usage()}
+
+    def opening(self) -> list[Json]:
+        """Return the chunks that go before any token."""
+        return []
+
+    def chunks(self, index: int, delta: Delta) -> list[Json]:
+        return [self.chunk_of([self._choice(index, delta, streamed=True)])]
+
+    def chunk_of(self, choices: list[Json]) -> Json:
+        return self._shared | {"object": self.CHUNK, "choices": choices}
+
+    def usage(self) -> Json:
+        prompt, made = sum(each.prompt_length for each in self._prompts), sum(each.tokens_read for each in self.choices)
+        details = {"cached_tokens": sum(each.cached or 0 for each in self._prompts)}
+        counts = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+        return counts | {"prompt_tokens_details": details}
+
+    def _choice(self, index: int, delta: Delta, streamed: bool) -> Json:
+        logprobs = self._logprobs(delta.tokens, self._spell) if self._spell else None
+        shared = {"index": index, "logprobs": logprobs, "finish_reason": delta.finish_reason}
+        return shared | self._content(delta, streamed)
+
+    def _content(self, delta: Delta, streamed: bool) -> Json:
+        return {"text": delta.text}
+
+    def _logprobs(self, tokens: list[Scored], spell: Callable[[int], bytes]) -> Json:
+        # The chosen token is listed even if it is not among the likeliest.
+        tops = [[*each.logprobs.top, (each.token, each.logprobs.chosen)] for each in tokens]
+        return {
+            "tokens": [_shown(spell(each.token)) for each in tokens],
+            "token_logprobs": [each.logprobs.chosen for each in tokens],
+            "top_logprobs": [{_shown(spell(token)): value for token, value in top} for top in tops],
+            "text_offset": [each.offset for each in tokens],
+        }
+
+
+class ChatCompletion(Completion):
+    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def opening(self) -> list[Json]:
+        first = {
+            "delta": {"role": "assistant", "content": "", "refusal": None},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return [self.chunk_of([{"index": index} | first]) for index in range(len(self.choices))]
+
+    def chunks(self, index: int, delta: Delta) -> list[Json]:
+        """The reason comes in a chunk of its own, since some clients read no further in one that has it."""
+        parts = [Delta(delta.text, delta.tokens, delta.calls)] * bool(delta.text or delta.tokens or delta.calls)
+        parts += [Delta(finish_reason=delta.finish_reason)] * bool(delta.finish_reason)
+        return [self.chunk_of([self._choice(index, part, streamed=True)]) for part in parts]
+
+    def _content(self, delta: Delta, streamed: bool) -> Json:
+        # Mistral's templates want an id of nine letters and digits back.
+        calls = [
+            {"id": secrets.token_hex(5)[:9], "type": "function", "function": each._asdict()} for each in delta.calls
+        ]
+        if streamed:
+            parts = {"content": delta.text, "tool_calls": [{"index": at} | each for at, each in enumerate(calls)]}
+            return {"delta": {key: value for key, value in parts.items() if value}}
+        message: Json = {"role": "assistant", "content": delta.text, "refusal": None, "annotations": []}
+        return {"message": message | ({"content": delta.text or None, "tool_calls": calls} if calls else {})}
+
+    def _logprobs(self, tokens: list[Scored], spell: Callable[[int], bytes]) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            return {"token": _shown(spelled := spell(token)), "logprob": logprob, "bytes": list(spelled)}
+
+        content = [
+            entry(each.token, each.logprobs.chosen) | {"top_logprobs": [entry(*other) for other in each.logprobs.top]}
+            for each in tokens
+        ]
+        return {"content": content, "refusal": None}
+
+
+def _shown(token: bytes) -> str:
+    return token.decode(errors="backslashreplace")

@@ -1,0 +1,94 @@
+"""`Worker`: takes the engine's steps on one thread, and wakes the event loop's requests when they have news."""
+
+import asyncio
+import math
+import queue
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from time import monotonic
+
+from relufy.engine.engine import Engine
+from relufy.engine.sequence import ERROR, Sequence
+from relufy.server.errors import ApiError, as_api_error
+
+# A wake-up takes a core from the kernels. So a fast model's tokens go out a few at a time, but no reader can tell.
+WAKE_SECONDS = 0.05
+IDLE_SECONDS = 0.5  # Python runs a signal's handler only when the main thread wakes.
+
+
+@dataclass
+class _Listener:
+    loop: asyncio.AbstractEventLoop
+    news: asyncio.Event
+    woken: float = -math.inf
+
+
+class Worker:
+    """`run` is for the engine's thread, and the rest for the event loop's."""
+
+    def __init__(self, engine: Engine, max_queue: int) -> None:
+        self._engine, self._room, self.sequences = engine, engine.options.max_sequences + max_queue, 0
+        self._listeners: dict[Sequence, _Listener] = {}
+        self._orders = queue.SimpleQueue[bool]()  # True for new sequences, and False to stop.
+
+    def run(self) -> None:
+        while True:
+            with suppress(queue.Empty):
+                if not self._orders.get(timeout=IDLE_SECONDS):
+                    return
+            while stepped := self._step():
+                for sequence in stepped:
+                    self._wake(sequence)
+
+    def stop(self) -> None:
+        self._orders.put(False)
+
+    @contextmanager
+    def room_for(self, count: int) -> Iterator[None]:
+        """Hold places for that many sequences, from before they are made until the last of them has been sent."""
+        if count > self._room:
+            raise ApiError(400, f"'n' and the prompts ask for {count} choices, and the most is {self._room}.", "n")
+        if self.sequences + count > self._room:
+            raise ApiError(429, "The server's queue is full. Try again soon.", code="rate_limit_exceeded")
+        self.sequences += count
+        try:
+            yield
+        finally:
+            self.sequences -= count
+
+    @contextmanager
+    def running(self, sequences: list[Sequence]) -> Iterator[asyncio.Event]:
+        """Queue them, and give an event that is set when any has advanced. Leaving aborts those that still run."""
+        listener = _Listener(asyncio.get_running_loop(), asyncio.Event())
+        try:
+            for sequence in sequences:
+                self._listeners[sequence] = listener
+                self._engine.add(sequence)
+            if self._orders.empty():
+                self._orders.put(True)
+            listener.news.set()  # A sequence that may have no tokens is finished already.
+            yield listener.news
+        finally:
+            for sequence in sequences:
+                self._listeners.pop(sequence, None)
+                self._engine.abort(sequence)
+
+    def _step(self) -> list[Sequence]:
+        try:
+            return self._engine.step()
+        except Exception as error:  # A lack of memory, say. The same step would fail again, so its requests end.
+            failure, failed = as_api_error(error), [each for each in list(self._listeners) if not each.finish_reason]
+            for sequence in failed:
+                sequence.error = failure
+                sequence.finish(ERROR)
+            return failed
+
+    def _wake(self, sequence: Sequence) -> None:
+        if not (listener := self._listeners.get(sequence)):
+            return
+        begun, now = len(sequence.ids) > sequence.prompt_length, monotonic()
+        if sequence.finish_reason or (begun and now - listener.woken >= WAKE_SECONDS):
+            listener.woken = now
+            with suppress(RuntimeError):  # A forced exit closes the loop.
+                listener.loop.call_soon_threadsafe(listener.news.set)

@@ -1,0 +1,104 @@
+import json
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.generation import logits_process
+
+import relufy
+import tiny
+from relufy.engine.sampler import Sampler
+from relufy.engine.sampling_params import SamplingParams
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 4}, "pet": {"$ref": "#/$defs/pet"}},
+    "required": ["name", "pet"],
+    "additionalProperties": False,
+    "$defs": {"pet": {"enum": ["cat", "café", 7, None]}},
+}
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint):
+    return relufy.Engine.load(checkpoint())
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"top_k": 3}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_p": 0.6}, [0, 4 / 7, 0, 3 / 7]),
+        ({"min_p": 0.45}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"logit_bias": {0: 1.0986, 1: -100}}, [3 / 8, 0, 2 / 8, 3 / 8]),
+        ({"temperature": 1e-300, "top_k": 9}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling_frequencies(options, expected):
+    sampler = Sampler(SamplingParams(**{"temperature": 1, "seed": 0} | options), 4)
+    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
+    found = torch.tensor([sampler.choose([], logits) for _ in range(3000)]).bincount(minlength=4) / 3000
+    assert found.tolist() == pytest.approx(expected, abs=0.025)
+    assert [share == 0 for share in found] == [share == 0 for share in expected]
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(12, 0.8, 0.01), (30, 0.95, 0.2), (50, 0.5, 0.05)])
+def test_the_filters_together_keep_the_tokens_that_transformers_keeps(top_k, top_p, min_p):
+    logits = torch.randn(50, generator=torch.Generator().manual_seed(top_k))
+    rules = ("Temperature", 0.9), ("TopK", top_k), ("TopP", top_p), ("MinP", min_p)
+    chain = logits_process.LogitsProcessorList(getattr(logits_process, f"{name}LogitsWarper")(x) for name, x in rules)
+    sampler = Sampler(SamplingParams(None, 0.9, top_p, top_k, min_p=min_p, seed=0), 50)
+    kept = chain(None, logits[None])[0].isfinite().nonzero()[:, 0].tolist()
+    assert {sampler.choose([], logits) for _ in range(1000)} == set(kept)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"presence_penalty": 0.8}, [0, 1, 0, 0, 0]), ({"frequency_penalty": 0.4}, [0, 0, 1, 0, 1])],
+)
+def test_penalties_count_the_new_tokens(options, expected):
+    sampler = Sampler(SamplingParams(**options), 3)
+    assert [sampler.choose([0, 0, 0], torch.tensor([1.0, 0.5, -0.1])) for _ in range(5)] == expected
+
+
+def test_a_bias_for_an_id_outside_the_tokenizer_is_refused(engine):
+    with pytest.raises(relufy.UserError, match="logit_bias is 290"):
+        engine.generate("a", logit_bias={290: 1})
+
+
+def test_run_has_the_engines_sampling_and_transformers_log_probabilities(cli, checkpoint, engine):
+    flags = ["--temperature", 1, "--seed", 3, "--min-p", 0.1, "--presence-penalty", 1, "--frequency-penalty", 0.5]
+    result = cli(
+        "run", checkpoint(), "--prompt", "a", "--system", "cat", *flags, "--logit-bias", "9=4", "--logprobs", 2
+    )
+    options = {"temperature": 1, "seed": 3, "min_p": 0.1, "presence_penalty": 1, "frequency_penalty": 0.5}
+    messages = [{"role": "system", "content": "cat"}, {"role": "user", "content": "a"}]
+    assert result["text"] == engine.chat(messages, logit_bias={9: 4}, **options)
+    prompt, new = engine.encode_chat(messages), result["token_ids"]
+    logits = tiny.logits_of(AutoModelForCausalLM.from_pretrained(checkpoint()), prompt + new[:-1])
+    for found, row, token in zip(result["logprobs"], logits[len(prompt) - 1 :, :290].log_softmax(1), new, strict=True):
+        assert found["chosen"] == pytest.approx(row[token].item(), abs=1e-3)
+        assert [each[0] for each in found["top"]] == row.topk(2).indices.tolist()
+
+
+def test_a_schema_holds_a_random_model_to_it(cli, checkpoint, engine, tmp_path):
+    texts = [engine.generate("a", temperature=2, seed=seed, json_schema=SCHEMA) for seed in range(12)]
+    for text in texts:
+        jsonschema.validate(json.loads(text), SCHEMA)
+    assert len(set(texts)) > 6
+    (tmp_path / "a.json").write_text(json.dumps(SCHEMA, indent=1), "utf-16", newline="\r\n")
+    result = cli(
+        "run", checkpoint(), "--prompt", "a", "--json-schema", tmp_path / "a.json", "--temperature", 2, "--seed", 0
+    )
+    assert (result["text"], result["finish_reason"]) == (texts[0], "stop")
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"), [("{", "not JSON"), ("[]", "JSON object"), ("[" * 10**5, "not JSON")], ids=len
+)
+def test_a_bad_schema_file_is_named(cli, checkpoint, tmp_path, content, cause):
+    (tmp_path / "a.json").write_text(content)
+    assert cause in cli.error("run", checkpoint(), "--prompt", "a", "--json-schema", tmp_path / "a.json")

@@ -1,0 +1,289 @@
+"""Every feature, through the openai client."""
+
+import json
+from dataclasses import replace
+
+import jsonschema
+import openai
+import pydantic
+import pytest
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import relufy
+import tiny
+from relufy.formats.manifest import Manifest
+from serving import HELLO, ask, chat_model, serving
+
+# The client warns of /v1/completions itself, and of sending its own parsed message back.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")
+WORDS = {str(token): 50 for token in tiny.make_tokenizer().encode(" " + " ".join(tiny.WORDS[:9]))}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return chat_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with serving(model) as server:
+        yield server
+
+
+def chat(server, messages=HELLO, **fields):
+    fields = {"model": "tiny", "max_tokens": 20, "temperature": 0} | fields
+    return server.client.chat.completions.create(messages=messages, **fields)
+
+
+def text_of(server, *messages, **fields):
+    return chat(server, *messages, **fields).choices[0].message.content
+
+
+def test_health_and_the_list_of_models(server):
+    assert ask(server.url, None, "/health") == (200, {"status": "ok"})
+    assert [each.id for each in server.client.models.list()] == [server.client.models.retrieve("tiny").id] == ["tiny"]
+
+
+def test_a_reply_and_its_log_probabilities_are_transformers(server, model):
+    tokenizer, messages = AutoTokenizer.from_pretrained(model), [{"role": "system", "content": "a dog"}, *HELLO]
+    ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    reply, original = chat(server, messages, logprobs=True, top_logprobs=3), AutoModelForCausalLM.from_pretrained(model)
+    (choice,), start = reply.choices, len(ids)
+    for entry in choice.logprobs.content:
+        best = tiny.logits_of(original, ids)[-1, : len(tokenizer)].log_softmax(0).topk(3)
+        assert [each.logprob for each in entry.top_logprobs] == pytest.approx(best.values.tolist(), abs=1e-3)
+        assert (entry.token, entry.logprob) == (entry.top_logprobs[0].token, entry.top_logprobs[0].logprob)
+        ids.append(best.indices[0].item())
+    assert (choice.message.content, choice.finish_reason) == (tokenizer.decode(ids[start:]), "length")
+    assert (
+        bytes(byte for each in choice.logprobs.content for byte in each.bytes).decode(errors="replace")
+        == choice.message.content
+    )
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
+        start,
+        20,
+        start + 20,
+    )
+    type(reply).model_validate(reply.to_dict())
+
+
+def test_a_stream_has_what_the_whole_reply_has_and_then_its_usage(server):
+    fields = {"n": 3, "temperature": 1, "seed": 7, "logprobs": True, "stop": ["cat s"], "logit_bias": WORDS}
+    whole = chat(server, **fields)
+    *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **fields)
+    for choice in whole.choices:
+        own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
+        assert "".join(each.delta.content or "" for each in own) == choice.message.content
+        assert [entry for each in own if each.logprobs for entry in each.logprobs.content] == choice.logprobs.content
+        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        assert own[0].delta.role == "assistant" and len(own) > 3
+    assert len({each.message.content for each in whole.choices}) == 3
+    assert (last.choices, last.usage.total_tokens) == ([], whole.usage.total_tokens)
+    assert all(
+        chunk.usage is None and chunk.id == last.id and type(chunk).model_validate(chunk.to_dict()) for chunk in chunks
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0.7},
+        {"top_p": 0.5},
+        {"top_k": 3},
+        {"min_p": 0.3},
+        {"presence_penalty": -2},
+        {"frequency_penalty": -1},
+        {"repetition_penalty": 0.2},
+        {"logit_bias": {9: 5}},
+    ],
+    ids=str,
+)
+def test_sampling_is_the_engines(server, model, options):
+    expected = relufy.Engine.load(model).chat(HELLO, 20, **{"temperature": 1, "seed": 5} | options)
+    assert (
+        text_of(server, temperature=1, seed=5, extra_body=options) == expected != text_of(server, temperature=1, seed=5)
+    )
+
+
+def test_stops_and_limits(server):
+    whole = text_of(server, logit_bias=WORDS)
+    stop = whole[15:21]
+    (cut,) = chat(server, logit_bias=WORDS, stop=stop, logprobs=True).choices
+    assert (cut.message.content, cut.finish_reason) == (whole[: whole.index(stop)], "stop")
+    assert (
+        stop not in (spelled := "".join(each.token for each in cut.logprobs.content)) and cut.message.content in spelled
+    )
+    (ended,) = chat(server, logit_bias={"1": 100}).choices
+    assert (ended.message.content, ended.finish_reason) == ("", "stop")
+    assert chat(server, max_tokens=None, max_completion_tokens=3).usage.completion_tokens == 3
+    assert chat(server, max_tokens=None, logit_bias=WORDS).usage.total_tokens == 401
+    assert text_of(server, temperature=2, top_p=0) == text_of(server)
+
+
+def test_parts_and_a_developer_are_text_and_a_system_prompt(server):
+    parts = [{"type": "text", "text": text} for text in ("the", "cat")]
+    found = text_of(server, [{"role": "developer", "content": "a"}, {"role": "user", "content": parts}])
+    assert found == text_of(server, [{"role": "system", "content": "a"}, {"role": "user", "content": "the\ncat"}])
+
+
+@pytest.mark.parametrize("typed", ["</s>", "<s>", "<tool_call>"])
+def test_a_special_token_in_a_message_stays_text(server, typed):
+    counts = [chat(server, [{"role": "user", "content": each}]).usage.prompt_tokens for each in ("", typed)]
+    assert counts[1] - counts[0] > 2
+
+
+def test_json_fits_its_schema(server):
+    class Pet(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=5)
+        tame: bool
+
+    for seed in range(4):
+        parsed = server.client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Pet, seed=seed)
+        jsonschema.validate(json.loads(parsed.choices[0].message.content), Pet.model_json_schema())
+    assert text_of(server, [*HELLO, parsed.choices[0].message, *HELLO])  # The client's own message can be sent back.
+    closing = {str(tiny.make_tokenizer().encode("}")[0]): 100}
+    assert text_of(server, response_format={"type": "json_object"}, logit_bias=closing) == "{}"
+
+
+def test_completions_take_every_form_of_prompt(server, model):
+    def complete(prompt, **fields):
+        return server.client.completions.create(model="tiny", prompt=prompt, temperature=0, logit_bias=WORDS, **fields)
+
+    engine, bias = relufy.Engine.load(model), {int(token): value for token, value in WORDS.items()}
+    first, second = engine.generate_batch(["a cat", "the"], 16, logit_bias=bias)
+    ids = engine.encode("a cat")
+    assert all(complete(each).choices[0].text == first for each in ("a cat", ["a cat"], ids, [ids]))
+    both = complete(["a cat", "the"], n=2, echo=True)
+    assert [each.text for each in both.choices] == 2 * [f"a cat{first}"] + 2 * [f"the{second}"]
+    assert (both.usage.prompt_tokens, both.usage.completion_tokens) == (len(ids) + len(engine.encode("the")), 64)
+    assert "".join(chunk.choices[0].text for chunk in complete(ids, stream=True, echo=True)) == f"a cat{first}"
+    assert [each.choices[0].finish_reason for each in complete("a", max_tokens=0, stream=True)] == ["length"]
+    scored = complete("a cat", logprobs=2).choices[0].logprobs
+    assert [
+        first[at : at + len(token)] for at, token in zip(scored.text_offset, scored.tokens, strict=True)
+    ] == scored.tokens
+    assert [top[token] for top, token in zip(scored.top_logprobs, scored.tokens, strict=True)] == scored.token_logprobs
+
+
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        ({}, {"temperature": 1}),
+        ({"do_sample": False}, {}),
+        ({"temperature": 0.5, "top_k": 4, "max_new_tokens": 9}, None),
+    ],
+)
+def test_an_exports_generation_config_gives_the_defaults(cli, tmp_path, config, options):
+    cli("export", chat_model(tmp_path / "model", **config), "--out", out := tmp_path / "out")
+    with serving(out) as server:
+        found = server.client.chat.completions.create(model="tiny", messages=HELLO, seed=2).choices[0].message.content
+    assert found == relufy.Engine.load(out).chat(HELLO, seed=2, **config if options is None else options)
+
+
+def test_a_next_turn_computes_what_is_new_and_gives_what_a_cold_server_does(
+    cli, model, text_file, tmp_path, monkeypatch
+):
+    """With a dense prompt, a reply's keys and values are not those that its tokens would have as a prompt."""
+    cli(
+        "convert",
+        model,
+        "--out",
+        tmp_path / "zeros",
+        "--activation",
+        "threshold",
+        "--sparsity",
+        0.4,
+        "--data",
+        text_file,
+        "--tokens",
+        2000,
+    )
+    cli("export", tmp_path / "zeros", "--out", tmp_path / "out")
+    read = Manifest.read
+    monkeypatch.setattr(Manifest, "read", lambda path: replace(read(path), dense_prompt=True))
+    with serving(tmp_path / "out") as server:
+        first = chat(server, max_tokens=70, logit_bias=WORDS)
+        for index in range(3):  # Other conversations come between, with more tokens than the cache starts with.
+            chat(server, [{"role": "user", "content": str(index) * 200}])
+        messages = [*HELLO, first.choices[0].message, {"role": "user", "content": "and then"}]
+        warm = chat(server, messages, logprobs=True)
+        server.engine.reset_prefix_cache()
+        cold = chat(server, messages, logprobs=True)
+    assert warm.usage.prompt_tokens_details.cached_tokens == (first.usage.total_tokens - 1) // 16 * 16
+    assert cold.usage.prompt_tokens_details.cached_tokens == 0 and warm.choices == cold.choices
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"model": None}, "model"),
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages"),
+        ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a"}}]}]},
+            "messages[0].content[0].type",
+        ),
+        ({"messages": [{"role": "user", "content": "#" * 400}]}, "messages"),
+        ({"temperature": "1"}, "temperature"),
+        ({"temperature": 3}, "temperature"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"n": 129}, "n"),
+        ({"stop": [""]}, "stop[0]"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"292": 1}}, "logit_bias"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"stream_options": {"include_usage": True}}, "stream_options"),
+        ({"audio": {"voice": "ash"}}, "audio"),
+        ({"modalities": ["audio"]}, "modalities[0]"),
+        ({"store": True}, "store"),
+        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        (with_schema(nested(70)), "response_format"),
+        (with_schema({"type": "array", "uniqueItems": True}), "response_format"),
+        (with_schema({"enum": list(range(10**5))}), "response_format"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        chat(server, extra_body=fields)
+    assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
+    assert param in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"suffix": "a"},
+        {"best_of": 2},
+        {"echo": True, "logprobs": 1},
+        {"prompt": [331]},
+        {"prompt": [{}]},
+        {"prompt": ""},
+    ],
+    ids=str,
+)
+def test_so_it_is_for_completions(server, fields):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.client.completions.create(**{"model": "tiny", "prompt": "a"} | fields)
+    assert refusal.value.param == next(iter(fields))
+
+
+def test_other_errors_have_their_statuses_and_codes(server):
+    with pytest.raises(openai.NotFoundError, check=lambda error: error.code == "model_not_found"):
+        chat(server, model="other")
+    with pytest.raises(openai.BadRequestError, check=lambda error: error.code == "context_length_exceeded"):
+        chat(server, 500 * HELLO)
+    with pytest.raises(openai.NotFoundError, match="This server answers"):
+        server.client.embeddings.create(model="tiny", input="a")
+    assert text_of(server, audio=None, stop=None, user="a", store=False) == text_of(server)

@@ -1,0 +1,72 @@
+"""A server in this process, and a tiny model whose chat template has tools."""
+
+import http.client
+import json
+import threading
+import time
+from contextlib import closing, contextmanager
+from urllib.parse import urlsplit
+
+import openai
+
+import tiny
+from relufy.engine.options import RuntimeOptions
+from relufy.recipes.serve import Server
+
+HELLO = [{"role": "user", "content": "the cat"}]
+# Calls are written as Hermes and Qwen write them.
+TEMPLATE = (
+    "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"
+    "{% for c in m.tool_calls or [] %}CALL{% endfor %}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<s>assistant:{% endif %}"
+)
+HERMES = (
+    '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}\n</tool_call>\n'
+)
+
+
+def chat_model(folder, call=HERMES, added=("<tool_call>", "</tool_call>"), special=False, **generation):
+    tiny.make_model(folder, tokenizer=False, max_position_embeddings=400)
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.add_tokens(list(added), special_tokens=special)
+    tokenizer.chat_template = TEMPLATE.replace("CALL", call)
+    tokenizer.save_pretrained(folder)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | generation))
+    return folder
+
+
+@contextmanager
+def serving(model, max_sequences=32, **given):
+    """The server gets a `client`, which is the real one."""
+    settings = {"host": "127.0.0.1", "port": 0, "api_key": None, "origins": [], "name": "tiny", "max_queue": 128}
+    server = Server(str(model), RuntimeOptions(max_sequences=max_sequences), speculate=None, **settings | given)
+    (thread := threading.Thread(target=server.run)).start()
+    try:
+        with openai.OpenAI(base_url=server.url, api_key=given.get("api_key", "-"), max_retries=0, timeout=60) as client:
+            server.client = client
+            yield server
+    finally:
+        server.stop()
+        thread.join(60)
+    assert not thread.is_alive()
+
+
+def begin(url, body=None, path="/v1/chat/completions", **headers):
+    """Send a request as it is given, and return its connection."""
+    connection = http.client.HTTPConnection("127.0.0.1", urlsplit(url).port, timeout=60)
+    content = json.dumps({"model": "tiny", "messages": HELLO} | body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, content, headers)
+    return connection
+
+
+def ask(*arguments, **headers):
+    with closing(begin(*arguments, **headers)) as connection:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
