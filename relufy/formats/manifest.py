@@ -62,7 +62,7 @@ class Manifest:
     generation: dict[str, Any] = field(default_factory=dict)  # what generation_config.json changes about decoding
     formats: dict[str, dict[str, str]] = field(default_factory=dict)  # each matrix's, by file and name
     screening: Screening | None = None
-    dense_prompt: bool = False  # Thresholds apply to decoded tokens alone.
+    dense_prompt: bool = False  # Thresholds apply to decoded tokens alone, and to a chat's earlier replies.
 
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}
