@@ -11,6 +11,10 @@ import torch
 from relufy.errors import UserError, first_line
 
 MOST_DEPTH, MOST_SCHEMA_CHARS = 64, 1 << 18
+MOST_OBJECTS = 2000  # llguidance's time grows with the square of an object's properties.
+# It follows references by recursion, and over a thousand levels overflow its stack, which kills the process. No chain
+# of them is deeper than the sum of the depths at which they stand.
+MOST_REFERENCE_DEPTHS = 800
 # Free white space would let a model pad its JSON for ever.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -19,12 +23,7 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
     """Return the body of a Lark rule for JSON that fits the schema. If `lenient`, unknown keywords are passed over."""
     if not isinstance(schema, dict):
         raise UserError(f"The JSON schema is {reprlib.repr(schema)}. Give an object.")
-    level: list[Any] = [schema]
-    for _ in range(MOST_DEPTH):
-        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
-        level = list({id(value): value for value in values if isinstance(value, dict | list | tuple)}.values())
-    if level:
-        raise UserError(f"The JSON schema is nested too deeply. Its depth can be at most {MOST_DEPTH}.")
+    _check_size(schema)
     try:
         text = json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}, allow_nan=False)
     except (TypeError, ValueError) as error:
@@ -32,6 +31,22 @@ def json_rule(schema: Any, lenient: bool = False) -> str:
     if len(text) > MOST_SCHEMA_CHARS:
         raise UserError(f"The JSON schema has {len(text):,} characters. It can have at most {MOST_SCHEMA_CHARS:,}.")
     return f"%json {text}"
+
+
+def _check_size(schema: dict[str, Any]) -> None:
+    level: list[Any] = [schema]
+    objects = reference_depths = 0
+    for depth in range(1, MOST_DEPTH + 1):
+        objects += len(level)
+        if objects > MOST_OBJECTS:
+            raise UserError(f"The JSON schema is too large. It can have at most {MOST_OBJECTS:,} objects and arrays.")
+        reference_depths += depth * sum("$ref" in each for each in level if isinstance(each, dict))
+        values = (value for each in level for value in (each.values() if isinstance(each, dict) else each))
+        level = [value for value in values if isinstance(value, dict | list | tuple)]
+    if level:
+        raise UserError(f"The JSON schema is nested too deeply. Its depth can be at most {MOST_DEPTH}.")
+    if reference_depths > MOST_REFERENCE_DEPTHS:
+        raise UserError(f"The JSON schema has too many $ref. Their depths can add up to {MOST_REFERENCE_DEPTHS}.")
 
 
 class Constraint:

@@ -61,36 +61,32 @@ class Requests:
         params = self._params(request, min(limits, default=self._defaults.max_new_tokens), True)
         if request.tools or any(each.tool_calls for each in request.messages):
             with blaming("tools" if request.tools else "messages"):
-                form = self._call_format
+                self._call_format  # noqa: B018  # A template without tools would silently drop them, and their calls.
         with blaming("messages"):
             if len(request.messages) > engine.max_context:
                 raise TooLong(f"{len(request.messages):,} messages", engine.max_context)
             tools = [for_template(each.function) for each in request.tools]
             ids = engine.encode_chat(list(map(_for_template, request.messages)), tools or None)
-        constraint, top = (
-            self._format_constraint(request, True),
-            (request.top_logprobs or 0) if request.logprobs else None,
-        )
-        if not functions:
-            return [
-                Choice(each, engine.detokenizer(each))
-                for each in self._sequences(request.n, ids, params, constraint, top)
-            ]
+        top = (request.top_logprobs or 0) if request.logprobs else None
+        if functions:
+            return self._with_calls(request, functions, ids, params, top)
+        sequences = self._sequences(request.n, ids, params, self._format_constraint(request, True), top)
+        return [Choice(each, engine.detokenizer(each)) for each in sequences]
 
-        otherwise = (_format_rule(request) or "") if request.tool_choice == "auto" else None
+    def _with_calls(
+        self, request: ChatRequest, functions: list[Function], ids: list[int], params: SamplingParams, top: int | None
+    ) -> list[Choice]:
+        form, names, choices = self._call_format, [each.name for each in functions], []
+        with blaming("response_format"):
+            otherwise = (_format_rule(request) or "") if request.tool_choice == "auto" else None
         parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
         with blaming("tools"):
             grammar = form.grammar(functions, self._special_tokens, parallel, otherwise)
-            constraint = engine.vocabulary(chat=True).constraint(grammar)
-        names, hidden = [each.name for each in functions], self._hidden_beside_calls
-        return [
-            Choice(
-                each,
-                Detokenizer(engine.tokenizer, ids, params.stops, hidden, False),
-                CallReader(form, names, otherwise == ""),
-            )
-            for each in self._sequences(request.n, ids, params, constraint, top)
-        ]
+            constraint = self._engine.vocabulary(chat=True).constraint(grammar)
+        for sequence in self._sequences(request.n, ids, params, constraint, top):
+            text = Detokenizer(self._engine.tokenizer, ids, params.stops, self._hidden_beside_calls, skip_special=False)
+            choices.append(Choice(sequence, text, CallReader(form, names, anywhere=otherwise == "")))
+        return choices
 
     def _params(self, request: Request, limit: int | None, chat: bool) -> SamplingParams:
         if request.stream_options and not request.stream:
@@ -112,11 +108,9 @@ class Requests:
     def _sequences(
         self, count: int, ids: list[int], params: SamplingParams, constraint: Constraint | None, top: int | None
     ) -> list[Generation]:
-        if top is not None:
+        if top is not None:  # The vocabulary gives the tokens' bytes, and is too slow to make in the event loop.
             with blaming("logprobs"):
-                self._engine.vocabulary(
-                    params.chat
-                )  # It gives the tokens' bytes, and is too slow to make in the event loop.
+                self._engine.vocabulary(params.chat)
         seeds = [None if params.seed is None else (params.seed + index * SEED_STEP) % 2**64 for index in range(count)]
         sequences = [
             self._engine.new_request(ids, replace(params, seed=seed), constraint and constraint.copy())

@@ -102,3 +102,16 @@ def test_a_schema_holds_a_random_model_to_it(cli, checkpoint, engine, tmp_path):
 def test_a_bad_schema_file_is_named(cli, checkpoint, tmp_path, content, cause):
     (tmp_path / "a.json").write_text(content)
     assert cause in cli.error("run", checkpoint(), "--prompt", "a", "--json-schema", tmp_path / "a.json")
+
+
+def chain(length):
+    links = {str(index): {"items": {"$ref": f"#/$defs/{index + 1}"}} for index in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {"type": "null"}}}
+
+
+def test_schemas_that_would_crash_or_stall_llguidance_are_refused(engine):
+    assert engine.generate("a", 3, json_schema=chain(199))
+    wide = {"properties": {str(index): {} for index in range(15_000)}}
+    for schema, cause in (chain(200), "too many .ref"), (chain(4000), "too large"), (wide, "too large"):
+        with pytest.raises(relufy.UserError, match=cause):
+            engine.generate("a", json_schema=schema)
