@@ -1,5 +1,6 @@
 """relufy serve"""
 
+import gc
 import signal
 import sys
 from dataclasses import replace
@@ -49,6 +50,10 @@ def serve(
         max_queue=max_queue,
         speculate=speculate,
     )
+    # Requests leave cycles behind. With all that was loaded set aside, collecting those often costs little.
+    gc.freeze()
+    gc.collect()
+    gc.set_threshold(700)
     before = {each: signal.signal(each, server.stop) for each in (signal.SIGINT, signal.SIGTERM)}
     if json:
         print_json({"url": server.url, "model": server.name})

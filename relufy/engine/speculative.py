@@ -19,21 +19,24 @@ LEAST_GAIN = 1.05
 
 
 class StepCosts:
-    """What the steps of one sequence have cost lately. Medians pass over those that were captured or disturbed."""
+    """What the steps of one sequence have cost lately."""
+
+    BELIEF, MEMORY = 4.0, 0.8  # The first slope counts as that many drafted tokens, and each draft fades the others.
 
     def __init__(self) -> None:
-        self._plain, self._slopes = deque[float](maxlen=9), deque(2 * [FIRST_SLOPE], maxlen=9)
-
-    @property
-    def timed_a_draft(self) -> bool:
-        return len(self._slopes) > 2
+        self._plain, self._slope, self._weight = deque[float](maxlen=9), FIRST_SLOPE, self.BELIEF
+        self.timed_a_draft = False
 
     def note(self, drafted: int, seconds: float) -> None:
         if not drafted:
             self._plain.append(seconds)
+            # A slope that a slow spell has raised would stop the very drafts that could correct it, so it sinks back.
+            self._slope -= 0.02 * max(0.0, self._slope - FIRST_SLOPE)
         elif self._plain:
-            # Under the upper limit a sure draft always pays, so a slow spell cannot end speculation for good.
-            self._slopes.append(min(0.9, max(0.02, (seconds / median(self._plain) - OVERHEAD) / drafted)))
+            # A long draft tells more than a short one. The limits pass over a step that was captured or disturbed.
+            slope = min(0.9, max(0.02, (seconds / median(self._plain) - OVERHEAD) / drafted))
+            self._weight, self.timed_a_draft = self.MEMORY * self._weight + drafted, True
+            self._slope += (slope - self._slope) * drafted / self._weight
 
     def best_length(self, chances: Iterable[float], most: int, drafting_seconds: float = 0.0) -> int:
         """Return the length that makes the most tokens a second.
@@ -42,7 +45,7 @@ class StepCosts:
         """
         if not self._plain:
             return 0
-        slope = median(self._slopes) + drafting_seconds / median(self._plain)
+        slope = self._slope + drafting_seconds / median(self._plain)
         best, best_gain, expected, reached = 0, LEAST_GAIN, 1.0, 1.0
         for length, chance in zip(range(1, most + 1), chances, strict=False):
             reached *= chance

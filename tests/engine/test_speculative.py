@@ -134,7 +134,7 @@ def test_lookup_continues_a_longest_match(ids, prompt):
 
 def costs_with(slope):
     costs = StepCosts()
-    for drafted in 5 * [0] + 9 * [7]:
+    for drafted in 5 * [0] + 40 * [7]:
         costs.note(drafted, 1.25 + slope * drafted if drafted else 1.0)
     return costs
 
@@ -144,6 +144,14 @@ def test_drafts_are_longer_where_they_are_surer_and_cheaper():
     # At 0.7 and a slope of 0.05, five tokens make 2.94 for 1.5, seven make 3.14 for 1.6, and eleven make 3.29 for 1.8.
     assert dear == [0, 0, 31] and cheap == [0, 7, 31]
     assert costs_with(0.05).best_length(repeat(0.7), 31, drafting_seconds=1) == 0
+
+
+def test_drafts_come_back_after_a_slow_spell():
+    costs = costs_with(5)
+    assert costs.best_length(repeat(0.95), 31) == 0
+    for _ in range(100):
+        costs.note(0, 1.0)
+    assert costs.best_length(repeat(0.95), 31) >= 5
 
 
 def test_lookup_learns_from_tokens_that_it_did_not_draft():
