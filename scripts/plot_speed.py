@@ -30,11 +30,9 @@ def main() -> None:
             if own:
                 axes.errorbar(list(map(_kl, own)), speeds[1], spread, fmt=marker, elinewidth=0.8, label=runtime)
             for index, row in enumerate(own if runtime == "llama.cpp" else ()):
-                # Neighbours are named on opposite sides, so that no two names overlap.
-                end, offset = (speeds[2][index], 4) if index % 2 else (speeds[0][index], -11)
-                axes.annotate(
-                    row["format"], (_kl(row), end), (0, offset), textcoords="offset points", size=7, ha="center"
-                )
+                # Names go below, since ik_llama.cpp is above, and at two depths, so that no two overlap.
+                place, offset = (_kl(row), speeds[0][index]), (0, -18 if index % 2 else -9)
+                axes.annotate(row["format"], place, offset, textcoords="offset points", size=7, ha="center")
         axes.set(title=model, ylabel="Decoding, tokens/s")
         axes.margins(0.1)
         axes.set_xlim(left=0)
