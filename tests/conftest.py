@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import tiny
 from relufy.cli.main import app
 from relufy.engine.block_pool import BlockPool
+from relufy.engine.speculative import FIRST_SLOPE, OVERHEAD, StepCosts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -72,6 +73,19 @@ def new_blocks_hold_nan():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(BlockPool, "_grow", poisoning)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def drafts_ignore_the_clock():
+    """Their lengths follow what steps cost, which would make a test's steps differ from run to run."""
+
+    class SteadyCosts(StepCosts):
+        def note(self, drafted, seconds):
+            super().note(drafted, OVERHEAD + FIRST_SLOPE * drafted if drafted else 1.0)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("relufy.engine.core.StepCosts", SteadyCosts)
         yield
 
 

@@ -128,7 +128,7 @@ def test_the_youngest_gives_way_when_the_cache_is_full(engines):
 
 def test_a_sliding_window_frees_what_it_has_passed(engines):
     engine, used = engines("gemma3"), []
-    for _ in engine.stream([5], 95, ignore_eos=True):
+    for _ in engine.stream([5], 95, ignore_eos=True, speculate="off"):
         used.append({window: pool.used for window, pool in engine.cache.pools.items()})
     assert max(each[8] for each in used) == 2 and max(each[0] for each in used) == 6
 

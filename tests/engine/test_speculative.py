@@ -20,7 +20,7 @@ FEW = dict.fromkeys([5, 6, 7], 30)  # With so few tokens in use, a text repeats 
 
 @pytest.fixture
 def always_drafting(monkeypatch):
-    """Lengths follow the clock, which a test must not."""
+    """A random model's drafts are seldom worth checking, so they are forced."""
     monkeypatch.setattr(StepCosts, "best_length", lambda self, chances, most, *_: min(most, 3))
 
 
