@@ -156,6 +156,8 @@ def check_rules(config: Any, stage: int, kind: str, rules: dict[str, Rule], repa
         check_runnable(config)
     if kind == DRELU and not family.up:
         raise UserError(f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu.")
+    if stage == 2 and not family.config.input_norms:
+        raise UserError(f"{name} has no norms before its sublayers for a ReLU to follow, so it has no stage 2.")
     if family.config.post_norm and rules and (stage == 2 or repair or kind in (SHIFTED, FAT)):
         raise UserError(
             f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, thresholds nor "

@@ -22,6 +22,10 @@ GEMMA = GATED | {"head_dim": 18, "query_pre_attn_scalar": 7, "sliding_window": 8
 GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1000.0}}
 GEMMA3_ROPE |= {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.7, 2.0], "long_factor": [4.0] * 5}
+GRANITE = GATED | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
+GRANITE |= {"logits_scaling": 1.7, "rms_norm_eps": 0.1}
+YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 8.0, "original_max_position_embeddings": 12}
+OLMO3_ROPE = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
 MIXED = ["full_attention", "sliding_attention"]
 VARIANTS = {
     "llama": ("llama", {"intermediate_size": 172, "num_key_value_heads": 2, "tie_word_embeddings": True}),
@@ -49,10 +53,18 @@ AWKWARD = {
     "qwen2": ("qwen2", GATED | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
     "gemma": ("gemma", GATED | {"head_dim": 18, "hidden_act": "gelu"}),
     "gemma3-all-windows": ("gemma3_text", GEMMA),
-    "phi3-longrope": ("phi3", GATED | {"original_max_position_embeddings": 64, "rope_parameters": LONG_ROPE}),
+    "phi3-longrope": ("phi3", GATED | {"original_max_position_embeddings": 44, "rope_parameters": LONG_ROPE}),
     "falcon-11b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}),
     "opt-350m": ("opt", {"ffn_dim": 172, "init_std": 0.2, "do_layer_norm_before": False, "word_embed_proj_dim": 36}),
     "opt-no-final-norm": ("opt", {"ffn_dim": 172, "init_std": 0.2, "_remove_final_layer_norm": True}),
+}
+# These have tests of their own, with each rule.
+RECENT = {
+    "granite": ("granite", GRANITE),
+    "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
+    "olmo2": ("olmo2", GATED),
+    "olmo3": ("olmo3", GATED | {"sliding_window": 7, "layer_types": MIXED, "rope_parameters": OLMO3_ROPE}),
+    "ministral3": ("ministral3", GATED | {"head_dim": 10, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
 }
 FAMILIES = ["llama", "falcon", "opt", "gpt_neox", "gpt2", "gemma2", "phi3"]
 CHAT_TEMPLATE = (
@@ -98,7 +110,7 @@ def make_piece_tokenizer():
 
 
 def make_model(folder, variant="llama", dtype=torch.float32, tokenizer=True, **changes):
-    model_type, particular = copy.deepcopy((VARIANTS | AWKWARD)[variant])  # transformers changes nested ones
+    model_type, particular = copy.deepcopy((VARIANTS | AWKWARD | RECENT)[variant])  # transformers changes nested ones
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(COMMON | particular | changes)))
     for parameter in model.parameters():

@@ -86,10 +86,12 @@ class _Repair:
         family, effort, original, self.batches = self.family, self.effort, copy.deepcopy(block), batches
         if clips:
             self.clip_norms(block, clips, original)
+            unswapped = copy.deepcopy(block)
         else:
             apply_rules(family, block, {site: rule for site, rule in rules.items() if site != "down"})
+            unswapped = original
 
-        examples, unswapped = self.advance_to_mlp(block, original), copy.deepcopy(block) if clips else original
+        examples = self.advance_to_mlp(block, original)
         if rule := rules.get("down"):
             rules = rules | {"down": self.swap_activation(block, rule)}
         if effort.refit and effort.passes:
@@ -106,7 +108,7 @@ class _Repair:
         norm = block.get_submodule(family.after_mlp_norm) if family.after_mlp_norm else nn.Identity()
         for batch in self.batches:
             added = norm(mlp_output(family, block, self.mlp_inputs[batch.rows].to(batch.device)))
-            self.student[batch.rows] += added.cpu()
+            self.student[batch.rows] += family.residual_scale * added.cpu()
         return rules
 
     def clip_norms(self, block: nn.Module, clips: dict[str, Clip], original: nn.Module) -> None:
@@ -147,7 +149,8 @@ class _Repair:
                 self.mlp_inputs[batch.rows] = call["input"]
         if unnormed:
             return Examples(self.mlp_inputs, targets := torch.cat(unnormed), _relative_to(targets) * self.emphasis)
-        return Examples(self.mlp_inputs, self.teacher - self.student, _relative_to(self.teacher) * self.emphasis)
+        targets = (self.teacher - self.student).div_(self.family.residual_scale)
+        return Examples(self.mlp_inputs, targets, _relative_to(self.teacher) * self.emphasis)
 
     def swap_activation(self, block: nn.Module, rule: Rule) -> Rule:
         """A rule with a threshold gets the one under which the wanted share of the pre-activations lie."""

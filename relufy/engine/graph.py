@@ -64,8 +64,9 @@ class _Graph:
         self._replay = capture(step, runner.device)
 
     def replay(self, batch: Batch) -> torch.Tensor:
-        for name in ("ids", "positions", "state_indices"):
-            getattr(self._batch, name).copy_(getattr(batch, name))
+        for name in ("ids", "positions", "state_indices", "long_rope"):
+            if (values := getattr(batch, name)) is not None:
+                getattr(self._batch, name).copy_(values)
         for window, tables in batch.block_tables.items():
             self._batch.block_tables[window][:, : tables.shape[1]].copy_(tables)
         self._replay()

@@ -22,7 +22,7 @@ class KVCache:
     """Layers with the same sliding window share a pool of blocks, and a sequence has a block table for each pool."""
 
     def __init__(self, config: ModelConfig, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._config, self.capacity = config, count_blocks(tokens)
+        self._config, self.capacity, self.short_context = config, count_blocks(tokens), config.short_context
         windows = sorted(set(map(config.window, range(config.layers))))
         self.pools = {window: BlockPool(config, window, self.capacity, dtype, device) for window in windows}
 
@@ -116,7 +116,7 @@ class KVCache:
         for start in range(len(hashes) * BLOCK_SIZE, blocks * BLOCK_SIZE, BLOCK_SIZE):
             ids = array("q", sequence.ids[start : start + BLOCK_SIZE]).tobytes()
             dense = sequence.dense[start : start + BLOCK_SIZE].ljust(BLOCK_SIZE, b"\0")
-            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], ids, dense])).digest())
+            hashes.append(hashlib.sha256(b"".join([*hashes[-1:], ids, dense, bytes([sequence.long_rope])])).digest())
         return hashes[:blocks]
 
 

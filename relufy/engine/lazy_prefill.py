@@ -109,9 +109,9 @@ class _PrunedPrompt:
     ) -> torch.Tensor:
         """Return the most attention that any head of the newest token pays each of the positions."""
         config, weights, window = self._config, self._model.weights.layers[layer], self._config.window(layer)
-        qkv = self._model.backend.linear(x, weights.attention_norm, weights.qkv, batch)
+        qkv = self._model.qkv(layer, x, batch)
         queries = normed(qkv.view(1, -1, config.head_size)[:, : config.heads], weights.query_norm)
-        queries = rotated(queries, self._model.rotaries(batch.positions)[layer])
+        queries = rotated(queries, self._model.rotaries(batch.positions, batch.long_rope)[layer])
         keys, _ = cached(cache.layer(layer), batch.block_tables[window][0], positions)
         scores = queries.view(config.kv_heads, -1, config.head_size) @ keys.float().mT
         scores = capped(scores * config.score_scale, config.score_cap)

@@ -33,6 +33,7 @@ class ModelRunner:
         self._ropes = [(torch.tensor(manifest.rope_frequencies, device=self.device), manifest.rope_scale)]
         if frequencies := manifest.window_rope_frequencies:
             self._ropes.append((torch.tensor(frequencies, device=self.device), manifest.window_rope_scale))
+        self._long_frequencies = torch.tensor(manifest.long_rope_frequencies, device=self.device)
 
     def prepare(self, sequence: Sequence, known: int) -> None:
         """Earlier replies keep their thresholds, so what was cached as they were decoded is just what is needed."""
@@ -61,6 +62,7 @@ class ModelRunner:
         wanted = [
             row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
         ]
+        long_rope = np.array([each.sequence.long_rope for each in chunks])[sequences]
         return Batch(
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
@@ -73,6 +75,7 @@ class ModelRunner:
             block_tables={
                 window: _block_tables(chunks, window, table_step) for window in chunks[0].sequence.block_tables
             },
+            long_rope=torch.from_numpy(long_rope) if self.config.short_context else None,
         )
 
     def embed(self, batch: Batch) -> torch.Tensor:
@@ -83,17 +86,22 @@ class ModelRunner:
             x if self.weights.positions is None else x.add_(self.weights.positions.rows(batch.positions))
         ).contiguous()
 
-    def rotaries(self, positions: torch.Tensor) -> list[Rotary]:
+    def rotaries(self, positions: torch.Tensor, long_rope: torch.Tensor | None = None) -> list[Rotary]:
         """Return each layer's. The angles are rounded as in transformers, and the rest is the same in any batch."""
-        angles = [((positions[:, None] * frequencies).double(), scale) for frequencies, scale in self._ropes]
+        config, ropes = self.config, self._ropes
+        if long_rope is not None:
+            ropes = [(self._long_frequencies.where(long_rope[:, None], short), scale) for short, scale in ropes]
+        angles = [((positions[:, None] * frequencies).double(), scale) for frequencies, scale in ropes]
         found = [Rotary((each.cos() * scale).float(), (each.sin() * scale).float()) for each, scale in angles]
-        return [found[-1 if self.config.window(layer) else 0] for layer in range(self.config.layers)]
+        by_layer = [found[-1 if config.window(layer) else 0] for layer in range(config.layers)]
+        nothing = Rotary(*found[0].cos.new_empty(2, len(positions), 0))
+        return [nothing if layer in config.nope_layers else each for layer, each in enumerate(by_layer)]
 
     def through_layers(
         self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None
     ) -> torch.Tensor:
         """Take the residual stream, [tokens, hidden size], through those layers. `x` may be overwritten."""
-        parallel, rotaries = self.config.parallel_residual, rotaries or self.rotaries(batch.positions)
+        parallel, rotaries = self.config.parallel_residual, rotaries or self.rotaries(batch.positions, batch.long_rope)
         for layer in layers:
             weights, out = self.weights.layers[layer], self._target(x, keep=parallel)
             self._attention(layer, x, out, batch, rotaries[layer], cache.layer(layer))
@@ -103,6 +111,19 @@ class ModelRunner:
             self._mlp(layer, x, out, batch)
             x = self._stream_after(x, out, weights.after_mlp_norm)
         return x
+
+    def qkv(self, layer: int, x: torch.Tensor, batch: Batch, wanted: torch.Tensor | None = None) -> torch.Tensor:
+        """Return the queries, keys and values, as attention takes them."""
+        weights, config = self.weights.layers[layer], self.config
+        wanted = None if config.projection_norms else wanted
+        qkv = self.backend.linear(x, weights.attention_norm, weights.qkv, batch, wanted)
+        queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        if config.projection_norms:
+            for part, norm in (qkv[:, :queries], weights.q_proj_norm), (qkv[:, queries:-keys], weights.k_proj_norm):
+                part.copy_(normed(part, norm))
+        if config.query_beta:
+            qkv[:, :queries] *= 1 + config.query_beta * (batch.positions[:, None] // config.query_span).log1p()
+        return qkv
 
     def logits(self, x: torch.Tensor) -> torch.Tensor:
         if not len(x):
@@ -121,8 +142,7 @@ class ModelRunner:
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
     ) -> None:
-        weights, backend = self.weights.layers[layer], self.backend
-        qkv = backend.linear(x, weights.attention_norm, weights.qkv, batch)
+        weights, backend, qkv = self.weights.layers[layer], self.backend, self.qkv(layer, x, batch)
         backend.linear(backend.attention(layer, qkv, batch, rotary, cache), None, weights.o, batch, out=out)
 
     def _mlp(self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch) -> None:

@@ -40,7 +40,7 @@ class PredictorRunner(ModelRunner):
         queries = heads[:, :, None].expand(-1, -1, config.heads // config.kv_heads * config.head_size).flatten(1)
         # Later tokens may choose a group that this one skips, so all keys and values are computed.
         wanted = functional.pad(queries, (0, 2 * config.kv_heads * config.head_size), value=True)
-        qkv = backend.linear(x, weights.attention_norm, weights.qkv, batch, wanted)
+        qkv = self.qkv(layer, x, batch, wanted)
         backend.linear(backend.attention(layer, qkv, batch, rotary, cache, heads), None, weights.o, batch, out=out)
 
     def _mlp(self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch) -> None:

@@ -20,7 +20,8 @@ TABLE_STEP = 64  # A longer block table needs a new capture, so it grows by this
 
 def can_replay(config: ModelConfig) -> bool:
     """Return whether the layers are kernels alone. The others have steps in torch, which a replay would leave out."""
-    return not (config.parallel_residual or config.output_norms or config.post_norm)
+    between_sublayers = config.parallel_residual or config.output_norms or config.post_norm
+    return not (between_sublayers or config.projection_norms or config.query_beta)
 
 
 class ReplayRunner:
@@ -34,7 +35,7 @@ class ReplayRunner:
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         runner, batch = self.eager, self.eager.batch_of(chunks, TABLE_STEP)
-        if len(batch.ids) > MOST_TOKENS:
+        if len(batch.ids) > MOST_TOKENS or any(each.sequence.long_rope for each in chunks):
             return runner.forward(batch, cache)
         if (pools := [(pool, pool.size) for pool in cache.pools.values()]) != self._pools:
             self._steps, self._pools = {}, pools  # A cache that has grown has moved.

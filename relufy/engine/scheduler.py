@@ -19,6 +19,8 @@ class Scheduler:
         """Return the next step's chunks, with their blocks reserved. The decoded ones come first, shortest first."""
         self.retire()
         self.waiting = deque(each for each in self.waiting if not each.finish_reason)
+        if self._cache.short_context:
+            self._switch_rope()
         while not self._cache.fits(self.running):
             self.preempt()
         self._admit()
@@ -37,10 +39,18 @@ class Scheduler:
             self._cache.free(sequence)
             self.running.remove(sequence)
 
-    def preempt(self) -> None:
-        """Take the youngest sequence's blocks away. It computes its tokens again when there is room."""
-        self._cache.free(self.running[-1])
-        self.waiting.appendleft(self.running.pop())
+    def preempt(self, index: int = -1) -> None:
+        """Take a sequence's blocks away, by default the youngest's. It computes its tokens again when there is room."""
+        self._cache.free(self.running[index])
+        self.waiting.appendleft(self.running.pop(index))
+
+    def _switch_rope(self) -> None:
+        """A sequence that outgrows LongRoPE's short table starts again with the long one, as in transformers."""
+        for sequence in [*self.running, *self.waiting]:
+            if len(sequence.ids) > self._cache.short_context and not sequence.long_rope:
+                if sequence in self.running:
+                    self.preempt(self.running.index(sequence))
+                sequence.long_rope, sequence.block_hashes = True, []
 
     def _admit(self) -> None:
         index = 0  # Those before it wait for a running sequence to compute a prefix that they share.

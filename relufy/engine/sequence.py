@@ -29,6 +29,7 @@ class Sequence:
         self.block_tables: dict[int, list[int]] = {}  # by sliding window
         self.block_hashes: list[bytes] = []  # Each stands for all the ids up to the end of its block.
         self.state_index = 0  # No other running sequence has the same, so a runner can keep state under it.
+        self.long_rope = False  # It has outgrown LongRoPE's short table.
         # A runner that approximates sets these.
         self.dense = b""  # For each of the first positions, 1 if no threshold applies to it.
         self.truncatable = True  # Nothing but the KV cache remembers its tokens, so a rejected draft leaves no trace.

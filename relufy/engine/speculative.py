@@ -79,6 +79,9 @@ def with_draft(chunk: Chunk, cache: KVCache) -> Chunk:
     sequence = chunk.sequence
     if not (isinstance(sequence, Generation) and sequence.drafter and sequence.truncatable):
         return chunk
-    draft = sequence.drafter.propose(sequence.ids, min(LENGTHS[-1], sequence.max_length - len(sequence.ids) - 1))
+    longest = sequence.max_length - 1
+    if cache.short_context and not sequence.long_rope:  # A longer text would need LongRoPE's other table.
+        longest = min(longest, cache.short_context)
+    draft = sequence.drafter.propose(sequence.ids, min(LENGTHS[-1], longest - len(sequence.ids)))
     cache.reserve(sequence, stop := len(sequence.ids) + len(draft))
     return Chunk(sequence, range(sequence.computed, stop), tuple(draft))

@@ -16,8 +16,8 @@ CHUNK_TOKENS = 256
 
 def logits_in_chunks(model: Any, ids: torch.Tensor, first: int = 1) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """The logits that predict a row's ids from `first` on, with those ids."""
-    hidden = model.base_model(input_ids=ids, use_cache=False)[0][:, first - 1 : -1].flatten(0, 1)
-    cap = family_of(model.config).config.logit_cap
+    family = family_of(model.config)
+    hidden, cap = family.head_inputs(model, ids)[:, first - 1 : -1].flatten(0, 1), family.config.logit_cap
     for states, targets in zip(hidden.split(CHUNK_TOKENS), ids[:, first:].flatten().split(CHUNK_TOKENS), strict=True):
         yield capped(model.get_output_embeddings()(states).float(), cap), targets
 

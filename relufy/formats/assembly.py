@@ -28,7 +28,10 @@ def group_names(manifest: Manifest) -> list[str]:
 
 def layer_norms(config: ModelConfig) -> dict[str, int]:
     """Return the size of each norm that a layer has, by its name in `Family`, in `Layer` and in an export."""
-    sizes = {} if config.post_norm else dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size)
+    led = config.input_norms and not config.post_norm
+    sizes = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size) if led else {}
+    if config.projection_norms:
+        sizes |= {"q_proj_norm": config.heads * config.head_size, "k_proj_norm": config.kv_heads * config.head_size}
     if config.post_norm or config.output_norms:
         sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), config.hidden_size)
     return sizes | (dict.fromkeys(("query_norm", "key_norm"), config.head_size) if config.head_norms else {})

@@ -14,7 +14,7 @@ from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 from relufy.models.predictors import HEADS, NEURONS, Form
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -58,6 +58,7 @@ class Manifest:
     # For the layers with a sliding window, if theirs differ.
     window_rope_frequencies: list[float] = field(default_factory=list)
     window_rope_scale: float = 1.0
+    long_rope_frequencies: list[float] = field(default_factory=list)  # for texts past `ModelConfig.short_context`
     vocabulary_hash: str | None = None  # of the tokenizer, if the model has one
     generation: dict[str, Any] = field(default_factory=dict)  # what generation_config.json changes about decoding
     formats: dict[str, dict[str, str]] = field(default_factory=dict)  # each matrix's, by file and name
@@ -81,7 +82,7 @@ class Manifest:
         names = {key: name for name, key in _STORED_KEYS.items()}
         try:
             config = ModelConfig(**{names.get(key, key): value for key, value in stored.pop("shape").items()})
-            config = replace(config, windows=tuple(config.windows))
+            config = replace(config, windows=tuple(config.windows), nope_layers=tuple(config.nope_layers))
             forms = stored.get("predictors", [])
             stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
             if stored.get("screening") is not None:
@@ -113,6 +114,9 @@ class Manifest:
             and config.heads % config.kv_heads == 0
             and 2 * len(self.rope_frequencies) <= config.head_size
             and len(self.window_rope_frequencies) in (0, len(self.rope_frequencies))
+            and len(self.long_rope_frequencies) == (len(self.rope_frequencies) if config.short_context else 0)
+            and all(isinstance(size, int) and size >= 0 for size in (config.short_context, config.query_span))
+            and (config.query_span > 0 or not config.query_beta)
             and len(config.windows) in (0, config.layers)
             and all(isinstance(window, int) and window >= 0 for window in config.windows)
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())

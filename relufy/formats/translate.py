@@ -1,6 +1,5 @@
 """From a transformers model to the runtime's manifest and tensors, one layer at a time."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -27,9 +26,8 @@ _ACTIVATIONS = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-# The others' tables change with the length of the text. So does longrope's, but not within `ModelConfig.context`.
+# The others' tables change with every length of the text. LongRoPE has just two.
 _FIXED_ROPE = {"default", "linear", "llama3", "yarn", "longrope"}
-log = logging.getLogger(__name__)
 
 
 def check_runnable(config: Any) -> None:
@@ -39,13 +37,13 @@ def check_runnable(config: Any) -> None:
     if (activation := history_of(config).activation) not in _ACTIVATIONS:
         settings.append(f"{family.activation_key}={activation}")
     settings += [f"rope_type={rope}" for rope in sorted(family.rope_types(config) - _FIXED_ROPE)]
+    if family.rope_by_window and "longrope" in family.rope_types(config):
+        settings.append("rope_type=longrope for one kind of layer")
     if settings:
         raise UserError(
             f"The runtime does not implement {', '.join(settings)}, which {config.name_or_path} uses. "
             "relufy.load_model can still run it through transformers."
         )
-    if family.config.context < config.max_position_embeddings:
-        log.warning(f"The runtime has only longrope's short table, so the context is {family.config.context:,} tokens.")
 
 
 def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] = ()) -> Manifest:
@@ -63,7 +61,8 @@ def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] =
         history=history,
         activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
         layouts=[layouts_for(rules, bool(family.up), predicted) for rules, predicted in kinds],
-        rope_frequencies=frequencies,
+        rope_frequencies=_long_rope(model, short) if (short := family.config.short_context) else frequencies,
+        long_rope_frequencies=_long_rope(model, short + 1) if short else [],
         rope_scale=scale,
         window_rope_frequencies=window_frequencies,
         window_rope_scale=window_scale,
@@ -121,8 +120,16 @@ def _rope(model: Any, family: Family, windowed: bool) -> tuple[list[float], floa
     return getattr(rotary, f"{kind}inv_freq").tolist(), float(getattr(rotary, f"{kind}attention_scaling"))
 
 
+def _long_rope(model: Any, length: int) -> list[float]:
+    """Return the frequencies for a text of that length. The model holds only those of the last text that it saw."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    return ROPE_INIT_FUNCTIONS["longrope"](model.config, seq_len=length)[0].tolist()
+
+
 def _outer_tensors(model: Any, family: Family, tied_head: bool) -> dict[str, Any]:
-    tensors = _norm_tensors(model.base_model, family, ["final_norm"])
+    norm = _norm_tensors(model.base_model, family, ["final_norm"])
+    tensors = {name: vector * family.logit_scale for name, vector in norm.items() if vector is not None}
     tensors["embedding"] = model.get_input_embeddings().weight
     if not tied_head:
         tensors["head"] = model.get_output_embeddings().weight

@@ -91,6 +91,8 @@ class Layer:
     firing: torch.Tensor | None = None  # the share of tokens on which each neuron fired, which descends
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    q_proj_norm: Norm | None = None
+    k_proj_norm: Norm | None = None
     after_attention_norm: Norm | None = None
     after_mlp_norm: Norm | None = None
 

@@ -25,6 +25,7 @@ class Batch:
     # By sliding window, where 0 is none: [sequences, blocks] in int32. Position p is in entry p // BLOCK_SIZE.
     block_tables: dict[int, torch.Tensor]
     attention_mask: torch.Tensor | None = None  # [positions] in bool. Only these may be attended to.
+    long_rope: torch.Tensor | None = None  # [tokens] in bool, in a model with LongRoPE. These have its long table.
 
     def to(self, device: torch.device) -> "Batch":
         moved: dict[str, Any] = {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}

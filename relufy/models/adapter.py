@@ -49,7 +49,7 @@ def merge_adapter(model: Any, name: str) -> Any:
             raise ValueError(f"{len(faulty)} of its weights are missing or fit no module, first {faulty[0]}")
         for layer in (module for module in model.modules() if isinstance(module, BaseTunerLayer)):
             base = layer.get_base_layer()
-            if model.config.tie_word_embeddings and model.config.vocab_size in base.weight.shape:
+            if model.config.tie_word_embeddings and model.config.get_text_config().vocab_size in base.weight.shape:
                 base.weight = nn.Parameter(base.weight.data.clone())  # Its twin must not change with it.
             layer.float().merge(safe_merge=True)
             layer.to(dtype)

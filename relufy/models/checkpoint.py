@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
 from transformers.activations import ACT2FN
 
 from relufy.errors import NotFinite, UserError, check_integer, first_line
@@ -20,20 +20,16 @@ from relufy.hardware import parse_device, parse_dtype
 from relufy.models.adapter import merge_adapter, without_adapter
 from relufy.models.biases import load_biases
 from relufy.models.card import model_card
-from relufy.models.families import FAMILIES, family_of
+from relufy.models.families import FAMILIES, MULTIMODAL, family_of
 from relufy.models.fused import part_fused, rejoined
 from relufy.models.history import History, history_of
 from relufy.models.location import adapter_path, base_of, config_path, open_tensors, read_json_object, weight_files
+from relufy.models.multimodal import text_config, text_model
 from relufy.models.originals import without_paths
 from relufy.models.public import PUBLIC, as_llama
 from relufy.models.surgery import apply_plan
 from relufy.output import CARD
 
-_REFUSED = {
-    "a mixture of experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
-    "multimodal": ("vision_config", "audio_config"),
-    "already quantised": ("quantization_config",),
-}
 MOST_LAYERS = 4096
 # transformers patches its own classes while it loads, so two loads at once can leave weights untied for good.
 _LOADING = threading.Lock()
@@ -47,25 +43,24 @@ def load_config(name: str) -> Any:
     """Read a model's config, and refuse what relufy cannot convert before any weights are fetched."""
     path = config_path(name)
     stored = read_json_object(path)
-    for kind, keys in _REFUSED.items():
-        for key in keys:
-            if stored.get(key):
-                raise UserError(
-                    f"{name} is {kind} (its config has {key}). relufy takes dense, unquantised text models."
-                )
-    if (kind := str(stored.get("model_type"))) not in (known := [*FAMILIES, *PUBLIC]):
-        raise UserError(f"{name} is of the unknown family '{kind}'. Known: {', '.join(known)}.")
+    if stored.get("quantization_config"):
+        raise UserError(f"{name} is already quantised (its config has quantization_config). Give its original.")
+    _check_family(name, kind := str(stored.get("model_type")), [*FAMILIES, *MULTIMODAL, *PUBLIC])
     try:
         json.dumps(stored, allow_nan=False)
     except ValueError:
         raise UserError(f"{path} holds a number that is not finite. Correct it.") from None
-    for key in stored.keys() & {"num_hidden_layers", "n_layer"}:  # transformers makes lists of this length.
-        check_integer(f"{key} in {path}", stored[key], 1, MOST_LAYERS)
+    for part in (each for each in (stored, stored.get("text_config")) if isinstance(each, dict)):
+        for key in part.keys() & {"num_hidden_layers", "n_layer"}:  # transformers makes lists of this length.
+            check_integer(f"{key} in {path}", part[key], 1, MOST_LAYERS)
     try:
         if kind in PUBLIC:
             config = AutoConfig.for_model("llama", **as_llama(stored, name))
         else:
             config = AutoConfig.from_pretrained(base_of(name), trust_remote_code=False)
+        if kind in MULTIMODAL:
+            config = text_config(config, name)
+            _check_family(name, config.model_type, list(FAMILIES))
         config.name_or_path, sizes = name, family_of(config).config
     except UserError:
         raise
@@ -81,6 +76,11 @@ def load_config(name: str) -> Any:
     if (activation := history_of(config).activation) not in ACT2FN:
         raise UserError(f"{path} names the unknown activation '{activation}'.")
     return config
+
+
+def _check_family(name: str, kind: str, known: list[str]) -> None:
+    if kind not in known:
+        raise UserError(f"{name} is of the unknown family '{kind}'. Known: {', '.join(sorted(known))}.")
 
 
 def load_model(path: str | os.PathLike[str], *, dtype: str | torch.dtype | None = None, device: str = "cpu") -> Any:
@@ -100,6 +100,8 @@ def load_without_plan(name: str, dtype: str | torch.dtype | None = None) -> Any:
         model, unused = _load_weights(base, folder, config, parse_dtype(str(dtype)) if dtype else "auto")
     if adapter_path(name):
         model = merge_adapter(model, name)
+    if model.config.model_type in MULTIMODAL:
+        model = text_model(model)
     model.config.name_or_path = name
     part_fused(model)
     if history.plan.biased:
@@ -137,13 +139,17 @@ def _load_weights(name: str, folder: str, config: Any, dtype: str | torch.dtype)
     # transformers passes over one that it cannot read.
     if os.path.exists(generation := Path(name) / "generation_config.json"):
         read_json_object(generation)
+    kind, capped = read_json_object(config_path(name)).get("model_type"), family_of(config).config.score_cap
+    if kind in MULTIMODAL:  # It is loaded whole, since its files and any adapter have the whole model's names.
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if kind in MULTIMODAL else MODEL_FOR_CAUSAL_LM_MAPPING
     try:
-        model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+        model, report = classes[type(config)].from_pretrained(
             folder,
             config=config,
             dtype=dtype,
             # torch's fused attention has no cap.
-            attn_implementation="eager" if family_of(config).config.score_cap else None,
+            attn_implementation="eager" if capped else None,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -157,7 +163,7 @@ def _load_weights(name: str, folder: str, config: Any, dtype: str | torch.dtype)
     if faulty := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UserError(f"{len(faulty)} weights of {name} are missing or do not fit its config, first {faulty[0]}.")
     unused = {key for key in report["unexpected_keys"] if not _OLD_BUFFERS.search(key)}
-    if read_json_object(config_path(name)).get("model_type") in PUBLIC:  # Their own predictors only save time.
+    if kind in PUBLIC:  # Their own predictors only save time.
         unused = {key for key in unused if ".predictor." not in key}
     return model, unused
 

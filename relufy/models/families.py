@@ -18,8 +18,8 @@ def _model_config(config: Any, **particular: Any) -> ModelConfig:
         "context": config.max_position_embeddings,
     }
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this length, transformers swaps the table under all the text
-        common["context"] = min(common["context"], rope["original_max_position_embeddings"])
+    if rope.get("rope_type") == "longrope":
+        common["short_context"] = rope["original_max_position_embeddings"]
     return ModelConfig(**(common | particular))
 
 
@@ -27,17 +27,19 @@ def _windows(config: Any) -> tuple[int, ...]:
     return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types)
 
 
+def _one_window(config: Any) -> tuple[int, ...]:
+    return (config.sliding_window,) * config.num_hidden_layers if config.sliding_window else ()
+
+
 def _llama_like(config: Any, **flags: Any) -> Family:
+    sizes = {
+        "intermediate_size": config.intermediate_size,
+        "kv_heads": config.num_key_value_heads,
+        "head_size": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        "norm_eps": config.rms_norm_eps,
+    }
     return Family(
-        config=_model_config(
-            config,
-            intermediate_size=config.intermediate_size,
-            kv_heads=config.num_key_value_heads,
-            head_size=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            norm_eps=config.rms_norm_eps,
-            rms_norm=True,
-            **flags,
-        ),
+        config=_model_config(config, rms_norm=True, **(sizes | flags)),
         activation_key="hidden_act",
         blocks="layers",
         final_norm="norm",
@@ -58,9 +60,12 @@ def _llama(config: Any) -> Family:
 
 
 def _mistral(config: Any) -> Family:
-    if not config.sliding_window:
-        return _llama(config)
-    return _llama_like(config, windows=(config.sliding_window,) * config.num_hidden_layers)
+    return _llama_like(config, windows=_one_window(config)) if config.sliding_window else _llama(config)
+
+
+def _ministral3(config: Any) -> Family:
+    beta, span = map(config.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    return _llama_like(config, windows=_one_window(config), query_beta=beta or 0.0, query_span=span or 0)
 
 
 def _qwen2(config: Any, **flags: Any) -> Family:
@@ -69,6 +74,39 @@ def _qwen2(config: Any, **flags: Any) -> Family:
 
 def _qwen3(config: Any) -> Family:
     return replace(_qwen2(config, head_norms=True), query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+
+
+def _smollm3(config: Any) -> Family:
+    rotated = config.no_rope_layers[: config.num_hidden_layers]  # Despite its name, it has 1 for a layer with RoPE.
+    return _qwen2(config, nope_layers=tuple(layer for layer, rope in enumerate(rotated) if not rope))
+
+
+def _granite(config: Any, **flags: Any) -> Family:
+    """An RMSNorm gives the same for a stream of any scale, if its epsilon follows."""
+    scale = config.residual_multiplier
+    flags |= {"embedding_scale": config.embedding_multiplier / scale, "norm_eps": config.rms_norm_eps / scale**2}
+    granite = _llama_like(config, score_divisor=config.attention_multiplier**-2, **flags)
+    return replace(granite, residual_scale=scale, logit_scale=1 / config.logits_scaling)
+
+
+def _olmo_like(config: Any, **flags: Any) -> Family:
+    olmo = _llama_like(config, projection_norms=True, **flags)
+    return replace(olmo, q_proj_norm="self_attn.q_norm", k_proj_norm="self_attn.k_norm")
+
+
+def _olmo2(config: Any, **flags: Any) -> Family:
+    return replace(
+        _olmo_like(config, input_norms=False, output_norms=True, **flags),
+        attention_norm=None,
+        mlp_norm=None,
+        after_attention_norm="post_attention_layernorm",
+        after_mlp_norm="post_feedforward_layernorm",
+    )
+
+
+def _olmo3(config: Any) -> Family:
+    olmo = _olmo2(config, windows=_windows(config))
+    return replace(olmo, rope_by_window=True)
 
 
 def _gemma(config: Any, **flags: Any) -> Family:
@@ -234,14 +272,20 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "gemma3_text": _gemma3,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
+    "granite": _granite,
     "llama": _llama,
     "ministral": _qwen2,  # what transformers makes of a Mistral whose layers differ in their windows
+    "ministral3": _ministral3,
     "mistral": _mistral,
+    "olmo2": _olmo2,
+    "olmo3": _olmo3,
     "opt": _opt,
     "phi3": _phi3,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "smollm3": _smollm3,
 }
+MULTIMODAL = "gemma3", "mistral3"  # Each holds a text model of one of those families.
 
 
 def family_of(config: Any) -> Family:

@@ -34,6 +34,13 @@ class ModelConfig:
     score_cap: float = 0.0
     logit_cap: float = 0.0
     embedding_scale: float = 1.0
+    input_norms: bool = True  # without them, sublayers read the stream itself
+    projection_norms: bool = False  # all of a token's queries are normed as one vector, and so are its keys
+    nope_layers: tuple[int, ...] = ()  # these rotate nothing
+    short_context: int = 0  # in LongRoPE, a longer text has the long table at all its positions
+    # A query is multiplied by 1 + beta log(1 + position // span).
+    query_beta: float = 0.0
+    query_span: int = 0
 
     @property
     def score_scale(self) -> float:
@@ -73,6 +80,8 @@ class Family:
     fused_gate_up: str | None = None  # one projection in transformers, which fused.py parts into `gate` and `up`
     query_norm: str | None = None
     key_norm: str | None = None
+    q_proj_norm: str | None = None  # see `ModelConfig.projection_norms`
+    k_proj_norm: str | None = None
     after_attention_norm: str | None = None  # see `ModelConfig.post_norm` and `ModelConfig.output_norms`
     after_mlp_norm: str | None = None
 
@@ -80,6 +89,9 @@ class Family:
     qkv_by_group: bool = False  # fused as (queries, key, value) for each KV head, not as all queries first
     transposed: bool = False  # matrices are stored [in, out]
     norm_offset: float = 0.0  # a norm multiplies by its weight plus this
+    # The runtime has neither of these. Its stream is the model's over the first, and its final norm has the second.
+    residual_scale: float = 1.0  # of what each sublayer adds
+    logit_scale: float = 1.0
     rope_by_window: bool = False  # layers with a window have a rotary table of their own
     powerinfer: str | None = None  # its name for the architecture
     # Settings that the runtime does not implement, and whether this model has them.
@@ -107,8 +119,12 @@ class Family:
 
     def head_of(self, model: Any) -> nn.Module:
         """From the last block's output to the logits, before their cap."""
-        paths = filter(None, (self.final_norm, self.project_out))
-        return nn.Sequential(*map(model.base_model.get_submodule, paths), model.get_output_embeddings())
+        before = map(model.base_model.get_submodule, filter(None, (self.final_norm, self.project_out)))
+        return nn.Sequential(*before, _Scale(self.logit_scale), model.get_output_embeddings())
+
+    def head_inputs(self, model: Any, ids: torch.Tensor) -> torch.Tensor:
+        """Return what the output embeddings turn into the logits before their cap, [rows, tokens, their width]."""
+        return model.base_model(input_ids=ids, use_cache=False)[0] * self.logit_scale
 
     def rope_types(self, config: Any) -> set[str]:
         if not self.rotary:
@@ -124,6 +140,15 @@ class Family:
         """Projections that share an input, as one [out, in] matrix and its bias."""
         weight = torch.cat([self.matrix(projection) for projection in projections])
         return weight, None if projections[0].bias is None else torch.cat([each.bias.data for each in projections])
+
+
+class _Scale(nn.Module):
+    def __init__(self, factor: float) -> None:
+        super().__init__()
+        self.factor = factor
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.factor
 
 
 def capped(values: torch.Tensor, cap: float) -> torch.Tensor:

@@ -34,10 +34,14 @@ def public_name(name: str) -> str:
 
 def adapter_path(name: str) -> Path | None:
     """Return the config of the model's PEFT adapter, if it has one."""
+    return optional_file(name, ADAPTER)
+
+
+def optional_file(name: str, file: str) -> Path | None:
     if os.path.exists(name) or _is_path(name):
-        return path if os.path.isfile(path := Path(name) / ADAPTER) else None
+        return path if os.path.isfile(path := Path(name) / file) else None
     with suppress(UserError):  # If the hub is at fault, fetching config.json will say so.
-        return _from_hub(name, ADAPTER)
+        return _from_hub(name, file)
     return None
 
 

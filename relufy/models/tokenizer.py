@@ -6,7 +6,7 @@ from typing import Any
 
 from relufy.errors import UserError, first_line
 from relufy.models.fingerprint import digest
-from relufy.models.location import MANIFEST, base_of, is_export, read_json_object
+from relufy.models.location import MANIFEST, base_of, is_export, optional_file, read_json_object
 
 _VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tekken.json", "*.model")
 
@@ -29,6 +29,9 @@ def load_tokenizer(name: str | Path) -> Any:
         raise UserError(
             f"Cannot load the tokenizer of {source}, whose files may be damaged: {first_line(error)}"
         ) from error
+    # Some multimodal models keep their template for their processor alone.
+    if not tokenizer.chat_template and (file := optional_file(source, "chat_template.json")):
+        tokenizer.chat_template = read_json_object(file).get("chat_template")
     if is_export(name) and not _belongs(tokenizer, read_json_object(Path(name) / MANIFEST)):
         raise UserError(f"The tokenizer in {name} is not the one that it was exported with. Export the model again.")
     return tokenizer

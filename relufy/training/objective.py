@@ -13,8 +13,9 @@ from relufy.training.settings import Settings
 
 def head_of(model: Any, ids: torch.Tensor) -> Head:
     """Return the model's head, with its inputs at each id but a row's last."""
-    states = model.base_model(input_ids=ids, use_cache=False)[0][:, :-1].flatten(0, 1)
-    return Head(states, model.get_output_embeddings().weight, family_of(model.config).config.logit_cap)
+    family = family_of(model.config)
+    states = family.head_inputs(model, ids)[:, :-1].flatten(0, 1)
+    return Head(states, model.get_output_embeddings().weight, family.config.logit_cap)
 
 
 class Objective(nn.Module):

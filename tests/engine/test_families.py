@@ -1,6 +1,7 @@
 """Every family and awkward setting, against transformers' eager attention. The windows are shorter than the text."""
 
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -13,7 +14,8 @@ from relufy.calibration.sequential import enter
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
-EVERY = [*tiny.VARIANTS, *tiny.AWKWARD]
+EVERY = [*tiny.VARIANTS, *tiny.AWKWARD, *tiny.RECENT]
+RULES = [*product(["threshold", "relu", "shifted-relu", "fatrelu", "drelu"], [1]), ("relu", 2)]
 IN_TRITON = ["gemma2", "gemma3", "opt-350m"] if INTERPRETED else EVERY
 
 
@@ -38,7 +40,40 @@ def test_triton_decodes_past_the_window(checkpoint, variant):
     tiny.assert_near(decoded(engine, IDS, 38), eager_logits(checkpoint(variant))[37:])
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m"])
+def cases_with_rules():
+    for variant, (activation, stage) in product(tiny.RECENT, RULES):
+        if stage == 1 or variant not in ("olmo2", "olmo3"):
+            yield from ((variant, activation, stage, backend) for backend in ("reference", "cpu"))
+            if activation == "threshold" or not INTERPRETED:
+                yield pytest.param(variant, activation, stage, "triton", marks=pytest.mark.triton)
+
+
+@pytest.mark.parametrize(("variant", "activation", "stage", "backend"), list(cases_with_rules()))
+def test_each_rule_gives_the_logits_of_transformers_in_a_batch(checkpoint, variant, activation, stage, backend):
+    path = checkpoint(variant, stage, False, activation)
+    model, engine = relufy.load_model(path), relufy.Engine.load(path, dtype="float32", backend=backend)
+    texts = [IDS[:35], IDS[20:23]]
+    sequences = [engine.add_scoring(ids, len(ids) - 2, prompt=True) for ids in texts]
+    engine.wait(sequences)
+    for ids, sequence in zip(texts, sequences, strict=True):
+        tiny.assert_near(sequence.logits, tiny.logits_of(model, ids)[-2:])
+    tiny.assert_near(engine.logits(IDS[:1]), tiny.logits_of(model, IDS[:1]))
+
+
+def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoint, tmp_path):
+    assert "no norms before" in cli.error("convert", checkpoint("olmo2"), "--out", tmp_path, "--stage", 2)
+
+
+@pytest.mark.parametrize("variant", ["granite", "olmo2"])
+def test_repair_comes_nearer_the_original_than_a_plain_swap(checkpoint, variant):
+    ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
+    original, swapped, repaired = (
+        tiny.logits_of(relufy.load_model(checkpoint(variant, *how)), ids) for how in ((0,), (1, False), (1, True))
+    )
+    assert (repaired - original).norm() < 0.8 * (swapped - original).norm()
+
+
+@pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m", "granite", "olmo3"])
 @pytest.mark.slow
 def test_every_command_takes_it(cli, checkpoint, text_file, tmp_path, variant):
     source, data = checkpoint(variant), ["--data", text_file, "--tokens", 1024]
@@ -56,7 +91,7 @@ def test_every_command_takes_it(cli, checkpoint, text_file, tmp_path, variant):
     tiny.assert_near(found, expected)
 
 
-@pytest.mark.parametrize("variant", ["gemma2", "gemma3", "opt-350m"])
+@pytest.mark.parametrize("variant", ["gemma2", "gemma3", "opt-350m", "granite"])
 def test_evaluate_gives_the_loss_of_transformers(cli, checkpoint, tmp_path, variant):
     (tmp_path / "a.txt").write_text(text := " ".join(tiny.documents(3)))
     ids = torch.tensor([tiny.make_tokenizer().encode(text)[:40]])
@@ -84,6 +119,20 @@ def test_a_fused_gate_keeps_its_name_in_files_and_state_dicts(checkpoint, tmp_pa
     )
 
 
-def test_longrope_is_held_to_its_short_table(cli, checkpoint):
-    assert "longrope" in cli.raw("run", checkpoint("phi3-longrope"), "--prompt", "a").stderr
-    assert "context of 64" in cli.error("run", checkpoint("phi3-longrope"), "--prompt", "#" * 65)
+@pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
+def test_longrope_changes_its_table_under_a_whole_text_as_that_outgrows_the_short_one(checkpoint, backend):
+    path, ids = checkpoint("phi3-longrope"), tiny.token_ids(42)
+    model, engine = AutoModelForCausalLM.from_pretrained(path), relufy.Engine.load(path, backend=backend, dtype="fp32")
+    while len(ids) < 50:
+        ids.append(tiny.logits_of(model, ids)[-1, :290].argmax().item())
+    prompts = [ids[:42], ids[:46], ids[:40]]  # They share a prefix, but not its keys.
+    assert engine.generate_batch(prompts, 4)[:2] == [ids[42:46], ids[46:]]
+    for length in 44, 45:
+        tiny.assert_near(decoded(engine, ids[:length], length - 1), tiny.logits_of(model, ids[:length])[-2:])
+
+
+def test_no_draft_reaches_past_the_short_table_of_longrope(checkpoint):
+    engine = relufy.Engine.load(path := checkpoint("phi3-longrope"))
+    for length in range(36, 42):
+        plain, drafted = (engine.generate(IDS[:length], 12, speculate=how) for how in ("off", str(path)))
+        assert plain == drafted

@@ -83,8 +83,8 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
     ("changes", "cause"),
     [
         ({"model_type": "mamba"}, "unknown family 'mamba'. Known: falcon, gemma, gemma2, gemma3_text, gpt2"),
-        ({"model_type": "mixtral", "num_local_experts": 8}, "mixture of experts"),
-        ({"model_type": "llava", "vision_config": {"depth": 1}}, "multimodal"),
+        ({"model_type": "gpt_oss", "num_local_experts": 8}, "unknown family 'gpt_oss'"),
+        ({"model_type": "llava", "vision_config": {"depth": 1}}, "unknown family 'llava'"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"hidden_act": "fancy"}, "unknown activation 'fancy'"),
         ({"hidden_size": "wide"}, "hidden_size"),

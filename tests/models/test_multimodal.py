@@ -1,0 +1,63 @@
+import copy
+import json
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+import relufy
+import tiny
+from relufy.models.tokenizer import load_tokenizer
+
+IDS = tiny.token_ids()
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+VISION |= {"image_size": 28, "patch_size": 14}
+KINDS = {"gemma3": "gemma3", "mistral": "mistral3", "ministral3": "mistral3"}
+
+
+def multimodal(folder, variant, **saving):
+    kind, text = copy.deepcopy((tiny.VARIANTS | tiny.AWKWARD | tiny.RECENT)[variant])
+    options = {"text_config": tiny.COMMON | text | {"model_type": kind}, "vision_config": dict(VISION)}
+    options |= {"mm_tokens_per_image": 4, "tie_word_embeddings": variant != "mistral", "eos_token_id": [1, 7]}
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(KINDS[variant], **options))
+    model.save_pretrained(folder, **saving)
+    tiny.make_tokenizer().save_pretrained(folder)
+    return model
+
+
+@pytest.mark.parametrize("original_names", [True, False])
+@pytest.mark.parametrize("variant", KINDS)
+def test_the_text_model_gives_the_logits_of_the_whole(cli, tmp_path, variant, original_names):
+    expected = tiny.logits_of(multimodal(tmp_path / "in", variant, save_original_format=original_names), IDS)
+    shown = cli.raw("export", tmp_path / "in", "--out", tmp_path / "out")
+    assert shown.exit_code == 0 and shown.stderr.count("also takes images") == 1
+    engine = relufy.Engine.load(tmp_path / "in")
+    tiny.assert_near(engine.logits(IDS), expected)
+    assert 7 in engine.manifest.stop_ids and engine.manifest.tied_head == (variant != "mistral")
+
+
+@pytest.mark.parametrize("variant", KINDS)
+def test_its_checkpoint_is_a_plain_text_model_that_the_whole_can_teach(cli, text_file, tmp_path, variant):
+    multimodal(source := tmp_path / "in", variant)
+    data = ["--data", text_file, "--tokens", 512]
+    cli("convert", source, "--out", tmp_path / "relu", *data, "--no-repair")
+    cli("finetune", tmp_path / "relu", "--out", out := tmp_path / "tuned", *data, "--config", "quick")
+    plain, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values()) and not hasattr(plain.config, "vision_config")
+    tiny.assert_near(relufy.Engine.load(out).logits(IDS), tiny.logits_of(plain, IDS))
+
+
+def test_an_adapter_of_the_whole_model_is_merged(tmp_path):
+    multimodal(tmp_path / "base", "gemma3")
+    lora = LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+    adapted = get_peft_model(AutoModelForImageTextToText.from_pretrained(tmp_path / "base"), lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    tiny.assert_near(tiny.logits_of(relufy.load_model(tmp_path / "adapter"), IDS), tiny.logits_of(adapted, IDS))
+
+
+def test_the_processors_chat_template_serves_a_tokenizer_that_has_none(tmp_path):
+    tiny.make_piece_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHAT_TEMPLATE}))
+    assert load_tokenizer(tmp_path).chat_template == tiny.CHAT_TEMPLATE
