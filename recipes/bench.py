@@ -1,6 +1,5 @@
 """bench: time a model in turns with its dense self and a baseline. Each model has a process, which gives its memory."""
 
-import resource
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -151,6 +150,17 @@ def _generate(job: _Job, variant: str) -> Timing:
 def _peak_memory(job: _Job, variant: str) -> int:
     if (device := _engine(job, variant).model.weights.device).type == "cuda":
         return torch.cuda.max_memory_allocated(device)
+    return peak_memory()
+
+
+def peak_memory() -> int:
+    """Return the most bytes that this process has held."""
+    try:
+        import resource
+    except ImportError:  # Windows has none. There psutil tells the peak, and elsewhere only the present.
+        import psutil
+
+        return getattr(found := psutil.Process().memory_info(), "peak_wset", found.rss)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -92,6 +92,7 @@ def optimize(
             result = search.report(choice, marks)
             with output.staged(replace=True) as staging:
                 search.write(staging, choice)
+            del trials, parts, costs, search  # They map the work's files, which Windows would then not delete.
         size = sum((out / file).stat().st_size for file in output.written)
     stages.finish()
     counts = {"tokens": count_tokens(text), "held_out_tokens": count_tokens(held_out), "bytes": size}

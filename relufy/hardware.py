@@ -1,12 +1,11 @@
 """Which device, number format and threads a job computes with."""
 
-import math
 import os
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
+from relufy.cores import performance_cores, usable_cores
 from relufy.counts import size_text
 from relufy.errors import JobStopped, UserError, check_integer
 
@@ -74,15 +73,11 @@ def check_room(device: torch.device, needs: dict[str, int], advice: str) -> None
 
 
 def use_threads(threads: int | None = None) -> int:
-    """Set the threads of torch, which the cpu backend follows. By default, the cores that this process may use."""
+    """Set the threads of torch, which the cpu backend follows. By default, the performance cores that it may use."""
     if threads is not None:
         check_integer("threads", threads, 1, MOST_THREADS)
-    torch.set_num_threads(threads or min(torch.get_num_threads(), usable_cores()))
+    else:
+        fast = None if "OMP_NUM_THREADS" in os.environ else performance_cores()
+        threads = min(torch.get_num_threads(), usable_cores(), fast or MOST_THREADS)
+    torch.set_num_threads(threads)
     return torch.get_num_threads()
-
-
-def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The CPU affinity, capped by the container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quota, period = cgroup_limit.read_text().split() if cgroup_limit.exists() else ("max", "1")
-    return cores if quota == "max" else min(cores, math.ceil(int(quota) / int(period)))

@@ -1,5 +1,6 @@
 """An output folder that never looks finished too early, and loses neither the user's files nor its last result."""
 
+import gc
 import json
 import os
 import shutil
@@ -87,6 +88,7 @@ class Output:
             if new:  # A mistake leaves nothing behind, but it must not cost an earlier job's work.
                 shutil.rmtree(root, ignore_errors=True)
             raise
+        gc.collect()  # Windows deletes no mapped file, and garbage may still map some.
         shutil.rmtree(root, ignore_errors=True)
 
     def promote(self) -> None:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 
-from relufy.hardware import usable_cores
 from serving import ask, serving
 
 ROOT = Path(__file__).parent.parent
@@ -26,7 +25,7 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = ["errors", "progress", "counts", "encoding", "hardware", "jit", "output", "models", "data", "formats"]
+ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "models", "data", "formats"]
 ORDER += [
     "kernels",
     "engine",
@@ -159,13 +158,6 @@ def test_the_wheel_holds_everything_and_works_outside_the_checkout(checkpoint, t
     environment = os.environ | {"PYTHONPATH": str(site)}
     shown = subprocess.check_output([*command, "--dry-run", "--json"], cwd=tmp_path, env=environment)
     assert json.loads(shown)["tokens"] == 50 * 10**9
-
-
-@pytest.mark.parametrize(("limit", "cores"), [("max 100000", 8), ("150000 100000", 2), ("9900000 100000", 8)])
-def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, limit, cores):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    (tmp_path / "cpu.max").write_text(limit)
-    assert usable_cores(tmp_path / "cpu.max") == cores
 
 
 @pytest.mark.slow

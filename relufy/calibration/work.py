@@ -1,5 +1,6 @@
 """Results that are kept on disk as they are made, so that a job holds few at a time and can go on after a kill."""
 
+import gc
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -27,6 +28,7 @@ class Work:
 
     def discard(self, folder: Path) -> None:
         """Delete a result. It loses its name first, so that half of it never passes for whole."""
+        gc.collect()  # An engine is part of cycles, and Windows moves no file that it still maps.
         shutil.rmtree(bin := self.root / "discarded", ignore_errors=True)
         shutil.rmtree(folder.rename(bin))
 

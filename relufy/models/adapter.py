@@ -2,31 +2,24 @@
 
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
+from transformers.modeling_utils import load_state_dict
 
 from relufy.errors import UserError, first_line
-from relufy.models.location import ADAPTER, adapter_path
+from relufy.models.location import CONFIG, adapter_path, weight_files
 
 
-@contextmanager
-def without_adapter(name: str) -> Iterator[str]:
-    """Yield a name for the model's own weights. With an adapter, transformers would not tell if any were missing."""
+def without_adapter(name: str) -> dict[str, Any]:
+    """Return where `from_pretrained` finds the model's own weights. Beside an adapter, it reports none missing."""
     if not adapter_path(name):
-        yield name
-        return
+        return {"pretrained_model_name_or_path": name}
     if not os.path.isdir(name):
         raise UserError(f"The base model {name} is an adapter itself. Merge it into its own base first.")
-    with TemporaryDirectory() as folder:
-        for file in Path(name).absolute().iterdir():
-            if file.name != ADAPTER:
-                Path(folder, file.name).symlink_to(file)
-        yield folder
+    weights = {key: each for file in weight_files(Path(name) / CONFIG) for key, each in load_state_dict(file).items()}
+    return {"pretrained_model_name_or_path": None, "state_dict": weights}
 
 
 def merge_adapter(model: Any, name: str) -> Any:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, GenerationConfig
 from transformers.activations import ACT2FN
 
 from relufy.errors import NotFinite, UserError, check_integer, first_line
@@ -96,8 +96,8 @@ def load_without_plan(name: str, dtype: str | torch.dtype | None = None) -> Any:
     config = load_config(name)
     family, history = family_of(config), history_of(config)
     setattr(config, family.activation_key, history.activation)
-    with _LOADING, _without_report(), without_adapter(base := base_of(name)) as folder:
-        model, unused = _load_weights(base, folder, config, parse_dtype(str(dtype)) if dtype else "auto")
+    with _LOADING, _without_report():
+        model, unused = _load_weights(base := base_of(name), config, parse_dtype(str(dtype)) if dtype else "auto")
     if adapter_path(name):
         model = merge_adapter(model, name)
     if model.config.model_type in MULTIMODAL:
@@ -134,18 +134,18 @@ def check_finite(weights: Iterable[tuple[str, torch.Tensor]], owner: str) -> Non
             raise NotFinite(f"The weight {name} of {owner}")
 
 
-def _load_weights(name: str, folder: str, config: Any, dtype: str | torch.dtype) -> tuple[Any, set[str]]:
-    """Load the model `name` from `folder`, which is the same or stands for it. Also return the tensors left over."""
+def _load_weights(name: str, config: Any, dtype: str | torch.dtype) -> tuple[Any, set[str]]:
+    """Return the model without any adapter, and the names of the tensors that are left over."""
     # transformers passes over one that it cannot read.
-    if os.path.exists(generation := Path(name) / "generation_config.json"):
+    if has_generation := os.path.exists(generation := Path(name) / "generation_config.json"):
         read_json_object(generation)
     kind, capped = read_json_object(config_path(name)).get("model_type"), family_of(config).config.score_cap
     if kind in MULTIMODAL:  # It is loaded whole, since its files and any adapter have the whole model's names.
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
     classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if kind in MULTIMODAL else MODEL_FOR_CAUSAL_LM_MAPPING
     try:
         model, report = classes[type(config)].from_pretrained(
-            folder,
+            **without_adapter(name),
             config=config,
             dtype=dtype,
             # torch's fused attention has no cap.
@@ -154,11 +154,13 @@ def _load_weights(name: str, folder: str, config: Any, dtype: str | torch.dtype)
             ignore_mismatched_sizes=True,
         )
     except Exception as error:  # A damaged file raises whatever torch, pickle or zipfile meets first.
-        if isinstance(error, PermissionError):
+        if isinstance(error, PermissionError | UserError):
             raise
         for file in weight_files(config_path(name)):
             _check_opens(file)
         raise UserError(f"Cannot load the weights of {name}: {first_line(error)}") from error
+    if has_generation and adapter_path(name):  # transformers was given the weights alone.
+        model.generation_config = GenerationConfig.from_pretrained(name)
     # transformers fills these with random numbers and carries on.
     if faulty := sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}):
         raise UserError(f"{len(faulty)} weights of {name} are missing or do not fit its config, first {faulty[0]}.")

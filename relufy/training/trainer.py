@@ -141,8 +141,8 @@ class Trainer:
         for name, weight in self.student.trainable().items():
             weight.copy_(sliced_like(weight, state["weights"][name]))
         weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
-        moments = {
-            index: {name: sliced_like(weights[index], tensor) for name, tensor in tensors.items()}
+        moments = {  # They are copies, since the state is mapped, and its file will be deleted in time.
+            index: {name: sliced_like(weights[index], tensor).clone() for name, tensor in tensors.items()}
             for index, tensors in state["optimizer"]["state"].items()
         }
         self._optimizer.load_state_dict(state["optimizer"] | {"state": moments})
