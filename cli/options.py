@@ -15,8 +15,8 @@ from relufy.errors import UserError
 if TYPE_CHECKING:
     from relufy.hardware import Compute
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, or the folder of a checkpoint.")]
-Runnable = Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint or a hub id.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, the folder of a checkpoint, or a GGUF file.")]
+Runnable = Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint, a GGUF file or a hub id.")]
 Out = Annotated[Path, Option(help="The folder to write.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what relufy wrote in --out before.")]
 Data = Annotated[

@@ -1,7 +1,6 @@
 """export --format powerinfer: a GGUF file with predictors of PowerInfer's own form, and the firing counts."""
 
 from collections.abc import Iterator, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.formats.assembly import OUTER, layer_group
 from relufy.formats.powerinfer.tensors import architecture_of, check_biases, layer_tensors, outer_tensors
+from relufy.formats.powerinfer.writer import describe_model, write_tensors
 from relufy.formats.storage import metadata_of
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute
@@ -48,9 +48,6 @@ def export_powerinfer(
     architecture, family = architecture_of(config), family_of(config)
     if weights in ("int8", "int4"):
         raise UserError(f"--format powerinfer writes fp16, not {weights}. PowerInfer's `quantize` makes Q4_0 of that.")
-    if not find_spec("gguf"):
-        raise UserError("--format powerinfer needs gguf. Install relufy's `powerinfer` extra, or `pip install gguf`.")
-    from relufy.formats.powerinfer.writer import describe_model, write_tensors
 
     def tensors(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
         manifest, blocks = describe(model, None), family.blocks_of(model)

@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from relufy.errors import UserError
-from relufy.models.location import adapter_path, base_of, config_path, read_json_object, weight_files
+from relufy.models.location import adapter_path, base_of, config_path, is_gguf, read_json_object, weight_files
 
 
 def digest(*values: object) -> str:
@@ -18,6 +18,8 @@ def digest(*values: object) -> str:
 
 def fingerprint(name: str) -> str:
     """Return a hash of a folder's config, weights and adapter. A hub model is known by its commit."""
+    if is_gguf(name):
+        return digest(*_of_weights([Path(name)]))
     config, adapter = config_path(name), adapter_path(name)
     parts = [_of_files(config, weight_files(config)) if os.path.exists(base_of(name)) else config.parent.name]
     if adapter:
@@ -27,12 +29,16 @@ def fingerprint(name: str) -> str:
 
 
 def _of_files(config: Path, weights: list[Path]) -> str:
+    return digest(read_json_object(config), *_of_weights(weights))
+
+
+def _of_weights(weights: list[Path]) -> list[str]:
     try:
         stamps = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, weights)]
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing. Copy or download the model again.") from error
     with ThreadPoolExecutor(4) as pool:
-        return digest(read_json_object(config), *pool.map(_of_bytes, map(Path.resolve, weights), stamps))
+        return list(pool.map(_of_bytes, map(Path.resolve, weights), stamps))
 
 
 @cache

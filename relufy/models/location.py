@@ -21,6 +21,14 @@ def is_export(name: str | Path) -> bool:
     return os.path.isfile(Path(name) / MANIFEST) and not (Path(name) / CONFIG).exists()
 
 
+def is_gguf(name: str) -> bool:
+    """Ollama keeps its files under their hashes, so a file's first bytes count as well as its suffix."""
+    if not os.path.isfile(name):
+        return False
+    with open(name, "rb") as file:
+        return file.read(4) == b"GGUF" or name.lower().endswith(".gguf")
+
+
 def address_of(name: str) -> str:
     """A name for the model that holds in any working directory."""
     return str(Path(name).resolve()) if os.path.exists(name) else name
@@ -46,7 +54,11 @@ def optional_file(name: str, file: str) -> Path | None:
 
 
 def base_of(name: str) -> str:
-    """Return the model that has the config and the weights: `name`, unless that is an adapter for another."""
+    """Return the model that has the config and the weights: `name`, unless that is an adapter or a GGUF file."""
+    if is_gguf(name):
+        from relufy.models.gguf_file import unpacked  # It imports this module.
+
+        return unpacked(name)
     if os.path.isfile(Path(name) / CONFIG) or not (adapter := adapter_path(name)):
         return name
     base = read_json_object(adapter).get("base_model_name_or_path")
@@ -111,6 +123,8 @@ def _own_config(name: str) -> Path:
         if not (Path(name) / CONFIG).is_file():
             raise UserError(f"{name} is not a folder with a config.json: it is no model, or its job did not finish.")
         return Path(name) / CONFIG
+    if name.lower().endswith(".gguf"):
+        raise UserError(f"The file {name} does not exist. If it is on the hub, fetch it first with `hf download`.")
     if _is_path(name):
         raise UserError(f"The model folder {name} does not exist.")
     return _from_hub(name, CONFIG)

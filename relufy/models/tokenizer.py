@@ -64,7 +64,7 @@ def leading_token(tokenizer: Any) -> int | None:
 
 
 def _has_vocabulary(name: str) -> bool:
-    if os.path.isdir(name):
+    if os.path.exists(name):
         return any(any(Path(name).glob(pattern)) for pattern in _VOCABULARIES)
 
     from transformers.utils import cached_file
