@@ -117,5 +117,5 @@ def packed_groups(
         hessians = next(by_layer)
         if predictors:
             order = next(orders).to(compute.device)
-            hessians["down"] = hessians["down"][order][:, order]
-        yield group, in_int4(tensors, layouts, hessians, sum(map(len, windows)))
+            hessians["down"] = hessians["down"]._replace(sums=hessians["down"].sums[:, order][:, :, order])
+        yield group, in_int4(tensors, layouts, hessians)

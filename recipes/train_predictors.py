@@ -42,6 +42,8 @@ def train_predictors(
     config = load_config(name)
     family, history = family_of(config), history_of(config)
     check_runnable(config)
+    if family.mixture:
+        raise UserError(f"{name} is a mixture of experts. Its routers choose the neurons, so it takes no predictors.")
     if not history.plan.stage:
         raise UserError(
             f"Predictors tell which neurons a ReLU will silence, and {name} has none. "

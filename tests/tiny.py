@@ -58,8 +58,19 @@ AWKWARD = {
     "opt-350m": ("opt", {"ffn_dim": 172, "init_std": 0.2, "do_layer_norm_before": False, "word_embed_proj_dim": 36}),
     "opt-no-final-norm": ("opt", {"ffn_dim": 172, "init_std": 0.2, "_remove_final_layer_norm": True}),
 }
+# transformers' products of experts need sizes that are multiples of four.
+EXPERTS = {"intermediate_size": 44, "num_experts_per_tok": 2}
+QWEN_EXPERTS = GATED | {"moe_intermediate_size": 36, "num_experts": 7, "num_experts_per_tok": 3}
+MIXTURES = {
+    "mixtral": ("mixtral", GATED | EXPERTS | {"num_local_experts": 5, "sliding_window": 9}),
+    "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 72}),
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 18, "norm_topk_prob": True}),
+    "olmoe": ("olmoe", GATED | EXPERTS | {"num_experts": 4, "num_experts_per_tok": 1}),
+    "granitemoe": ("granitemoe", GRANITE | EXPERTS | {"num_local_experts": 6, "tie_word_embeddings": True}),
+    "granitemoeshared": ("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 88}),
+}
 # These have tests of their own, with each rule.
-RECENT = {
+RECENT = MIXTURES | {
     "granite": ("granite", GRANITE),
     "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
     "olmo2": ("olmo2", GATED),

@@ -12,6 +12,7 @@ from torch import nn
 from relufy.calibration.penalty import Steering, density
 from relufy.calibration.sequential import BATCH_TOKENS
 from relufy.errors import JobStopped
+from relufy.models.experts import Routing, routed
 from relufy.models.family import Family
 
 STEP_TOKENS = 256
@@ -36,15 +37,19 @@ class Examples:
     weights: torch.Tensor
 
 
-def mlp_hidden(family: Family, block: nn.Module, inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The activation's output, and the input of `down`."""
+def mlp_hidden(
+    family: Family, block: nn.Module, inputs: torch.Tensor, **options: Routing
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the activation's output, and the input of `down`. A mixture needs its `routing`."""
     gate, *up = family.readers(block, "up")
-    fired = block.get_submodule(family.activation)(gate(inputs))
-    return fired, fired * up[0](inputs) if up else fired
+    fired = block.get_submodule(family.activation)(gate(inputs, **options))
+    hidden = fired * up[0](inputs, **options) if up else fired
+    return fired, options["routing"].weighted(hidden) if options else hidden
 
 
-def mlp_output(family: Family, block: nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-    return block.get_submodule(family.down)(mlp_hidden(family, block, inputs)[1])
+def mlp_output(family: Family, block: nn.Module, inputs: torch.Tensor, **options: Routing) -> torch.Tensor:
+    options = options or routed(family, block, inputs)
+    return block.get_submodule(family.down)(mlp_hidden(family, block, inputs, **options)[1], **options)
 
 
 @torch.no_grad()
@@ -90,9 +95,11 @@ def train_mlp(family: Family, block: nn.Module, batches: Iterator[Examples], ste
     )
     gains = family.output_gains(block, "down")
     for step, batch in enumerate(chain([first], batches)):
-        fired, hidden = mlp_hidden(family, block, batch.inputs - mean)
+        with torch.no_grad():
+            options = routed(family, block, batch.inputs)
+        fired, hidden = mlp_hidden(family, block, batch.inputs - mean, **options)
         weights = batch.weights if gains is None else batch.weights * gains
-        error = ((down(hidden) - batch.targets) * weights).square().mean()
+        error = ((down(hidden, **options) - batch.targets) * weights).square().mean()
         if not error.isfinite():
             raise JobStopped("Repair met an error that is not finite. Use --passes 0, which only refits.")
         live = hidden.count_nonzero().item() / hidden.numel()

@@ -4,11 +4,15 @@ The second is GPTQ (Frantar et al., arXiv 2210.17323) in the form of QuIP's LDLQ
 needs one Cholesky factor and no inverse.
 """
 
+from collections.abc import Iterator
+from itertools import cycle
+
 import numpy as np
 import torch
 
 from relufy.calibration.codebook import CODEBOOK, best_scales, round_inputs
 from relufy.calibration.gram import damped_root
+from relufy.calibration.hessians import Hessian
 from relufy.errors import JobStopped
 from relufy.formats.assembly import Tensors
 from relufy.formats.manifest import IN_OUT
@@ -20,6 +24,7 @@ from relufy.models.family import site_of
 # the median energy times PULL over the tokens per input. At 2 tokens per input, `down` of SmolLM2-135M had up to 1.5x
 # the error of plain rounding on other text without the second, and at most 0.98x with it.
 DAMPING, PULL = 0.05, 3.0
+FEWEST_TOKENS_PER_INPUT = 0.25  # An expert that the text reaches less often than this is rounded plainly.
 BLOCK = 128  # inputs rounded between two matrix products
 SLAB_ROWS, SLAB_COLUMNS = 1024, 8192
 
@@ -40,8 +45,8 @@ def has_massive_input(hessian: torch.Tensor) -> bool:
 
     A few `down` matrices have one, at a text's first token. In SmolLM2-135M, two of them caused half of int4's KL.
     """
-    energy = hessian.diagonal()
-    return bool(energy.max() > 10 * len(energy) * energy.quantile(0.9))
+    energy = hessian.diagonal(dim1=-2, dim2=-1)
+    return bool(energy.max() > 10 * energy.shape[-1] * energy.quantile(0.9))
 
 
 class Gptq:
@@ -102,17 +107,38 @@ class Gptq:
         return codes
 
 
+class SiteGptq:
+    """`Gptq` for the matrices of one site, each of which may hold many experts."""
+
+    def __init__(self, hessian: Hessian) -> None:
+        self._each, (experts, inputs, _) = list[Gptq](), hessian.sums.shape
+        for sums, tokens in zip(*hessian, strict=True):
+            seldom = experts > 1 and tokens < FEWEST_TOKENS_PER_INPUT * inputs
+            self._each.append(Gptq(torch.eye(inputs, device=sums.device), 1) if seldom else Gptq(sums, tokens))
+
+    def to_int4(self, matrix: torch.Tensor, in_out: bool) -> torch.Tensor:
+        parts = self._parts(matrix) if in_out else ((self._each[0], each) for each in matrix.split(SLAB_COLUMNS))
+        return torch.cat([gptq.to_int4(part, in_out) for gptq, part in parts])
+
+    def moved(self, weights: torch.Tensor, scales: torch.Tensor, codebook: torch.Tensor) -> torch.Tensor:
+        pairs = zip(self._parts(weights), self._parts(scales), strict=True)
+        return torch.cat([gptq.moved(part, own, codebook) for (gptq, part), (_, own) in pairs])
+
+    def _parts(self, in_out: torch.Tensor) -> Iterator[tuple[Gptq, torch.Tensor]]:
+        return zip(cycle(self._each), in_out.split(len(self._each[0].order)))
+
+
 def in_int8(tensors: Tensors, layouts: dict[str, str] | None) -> Tensors:
     """Return a layer's tensors with its matrices packed, or without `layouts`, the outer ones."""
     matrices = layouts or [name for name, tensor in tensors.items() if tensor.ndim == 2]
     return tensors | {name: to_int8(tensors[name]) for name in matrices}
 
 
-def in_int4(tensors: Tensors, layouts: dict[str, str], hessians: Tensors, tokens: int) -> Tensors:
+def in_int4(tensors: Tensors, layouts: dict[str, str], hessians: dict[str, Hessian]) -> Tensors:
     """Return a layer's tensors with its matrices packed. Those that have a massive input keep 8 bits."""
     packed = dict(tensors)
     for site, hessian in hessians.items():
-        gptq = None if has_massive_input(hessian) else Gptq(hessian, tokens)
+        gptq = None if has_massive_input(hessian.sums) else SiteGptq(hessian)
         for name in (name for name in layouts if site_of(name) == site):
             if gptq:
                 packed[name] = gptq.to_int4(tensors[name], layouts[name] == IN_OUT)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,7 +14,14 @@ from relufy.models.families import family_of
 from relufy.models.family import SITES, Family
 
 
-def layer_hessians(model: Any, windows: Sequence[torch.Tensor], compute: Compute) -> Iterator[dict[str, torch.Tensor]]:
+class Hessian(NamedTuple):
+    """A mixture has one for each expert at `down`. Its experts share that of `up`, so all tokens count for each."""
+
+    sums: torch.Tensor  # [1 or experts, inputs, inputs], of `x x^T` over the tokens
+    tokens: list[int]
+
+
+def layer_hessians(model: Any, windows: Sequence[torch.Tensor], compute: Compute) -> Iterator[dict[str, Hessian]]:
     """Yield the Hessians of each block in turn."""
     family, (hidden, by_layer) = family_of(model.config), enter(model, windows, compute.device)
     for block, batches in zip(family.blocks_of(model), by_layer, strict=True):
@@ -24,19 +31,31 @@ def layer_hessians(model: Any, windows: Sequence[torch.Tensor], compute: Compute
 
 def block_hessians(
     family: Family, block: nn.Module, batches: list[Batch], hidden: torch.Tensor, compute: Compute
-) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
-    """Return each site's sum over tokens of `x x^T`, and the block's outputs."""
-    block, sums = copy_of(block, compute.device), dict[str, torch.Tensor]()
+) -> tuple[dict[str, Hessian], torch.Tensor]:
+    """Return each site's Hessian, and the block's outputs."""
+    block, found = copy_of(block, compute.device), dict[str, Hessian]()
     for site in SITES:  # These hooks come after the plan's, so they see its zeros.
-        family.readers(block, site)[0].register_forward_pre_hook(partial(_add, sums, site, product_dtype(compute)))
+        add = partial(_add, found, site, product_dtype(compute))
+        family.readers(block, site)[0].register_forward_pre_hook(add, with_kwargs=True)
     outputs = through_block(block, batches, hidden, compute)
-    return {site: mirrored(half) for site, half in sums.items()}, outputs
+    for half in (half for hessian in found.values() for half in hessian.sums):
+        mirrored(half)
+    return found, outputs
 
 
 def _add(
-    sums: dict[str, torch.Tensor], site: str, dtype: torch.dtype, _: nn.Module, inputs: tuple[torch.Tensor]
+    found: dict[str, Hessian],
+    site: str,
+    dtype: torch.dtype,
+    _: nn.Module,
+    inputs: tuple[torch.Tensor],
+    options: dict[str, Any],
 ) -> None:
     x = inputs[0].flatten(0, -2)
-    if site not in sums:
-        sums[site] = torch.zeros(x.shape[1], x.shape[1], device=x.device)
-    add_gram(sums[site], x.to(dtype))
+    parts = options["routing"].by_expert(x) if site == "down" and "routing" in options else [x]
+    if site not in found:
+        size = parts[0].shape[1]
+        found[site] = Hessian(torch.zeros(len(parts), size, size, device=x.device), [0] * len(parts))
+    for expert, part in enumerate(parts):
+        add_gram(found[site].sums[expert], part.to(dtype))
+        found[site].tokens[expert] += len(part)

@@ -17,7 +17,6 @@ from relufy.calibration.sensitivity import Rounded, Sensitivity, weigh
 from relufy.calibration.sequential import enter
 from relufy.calibration.thresholds import WEIGHING_TOKENS
 from relufy.calibration.work import Work
-from relufy.data.windows import count_tokens
 from relufy.formats.assembly import OUTER, Tensors, layer_group
 from relufy.formats.manifest import Manifest, Screening
 from relufy.formats.packing import Packing
@@ -52,8 +51,9 @@ class Parts:
         arguments = self._model, self._windows[:count], self._inputs, self._compute, progress, self._rounded
         sensitivity = Sensitivity(**self._work.tensors("sensitivity", lambda: weigh(*arguments)._asdict()))
         names, layers = list(self._manifest.layouts[0]), range(self._layers)
+        passed = torch.tensor(list(map(self._manifest.config.share_passed, names)), dtype=torch.float64)
         int4, int8 = (
-            torch.tensor([[tensors[name].nbytes for name in names] for tensors in each], dtype=torch.float64)
+            passed * torch.tensor([[tensors[name].nbytes for name in names] for tensors in each])
             for each in (map(self._int4, layers), (map_group(self._int8, layer_group(layer)) for layer in layers))
         )
         whole = torch.tensor([[0, self._weights.head.weight.nbytes]], dtype=torch.float64)
@@ -92,7 +92,7 @@ class Parts:
             hessians, outputs = block_hessians(self._family, block, self._batches[layer], inputs, self._compute)
             tensors = group_tensors(self._model, self._manifest, layer_group(layer), self._model.dtype)
             layouts = self._manifest.layouts[layer]
-            return in_int4(tensors, layouts, hessians, count_tokens(self._windows)) | {"outputs": outputs}
+            return in_int4(tensors, layouts, hessians) | {"outputs": outputs}
 
         return self._work.tensors(layer_group(layer), make)
 
@@ -100,7 +100,9 @@ class Parts:
         tensors, block, rounded = self._int4(layer), self._family.blocks_of(self._model)[layer], Rounded()
         for name, layout in self._manifest.layouts[layer].items():
             outputs = sum(len(self._family.matrix(each)) for each in projections_of(block, self._family, name))
-            matrix = Packing(outputs, tensors.get(f"{name}.levels")).unpack(tensors[name])
+            matrix = Packing(outputs // self._manifest.config.stacked(name), tensors.get(f"{name}.levels")).unpack(
+                tensors[name]
+            )
             rounded[name] = weights_of(matrix, self._family, name, layout)
         return rounded
 

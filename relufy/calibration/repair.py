@@ -18,9 +18,10 @@ from relufy.calibration.clipping import SINK_WEIGHT, Clip, choose_clips, clip_no
 from relufy.calibration.descent import STEP_TOKENS, Examples, mixed_batches, mlp_hidden, mlp_output, train_mlp
 from relufy.calibration.fisher import weigh_channels
 from relufy.calibration.ridge import Ridge
-from relufy.calibration.sequential import Batch, enter, first_tokens, multiplying_in, spread, visiting
+from relufy.calibration.sequential import BATCH_TOKENS, Batch, enter, first_tokens, multiplying_in, spread, visiting
 from relufy.hardware import Compute
 from relufy.models.biases import add_biases
+from relufy.models.experts import Routing, mixture_of, routed
 from relufy.models.families import family_of
 from relufy.models.family import Family
 from relufy.models.history import history_of
@@ -94,6 +95,8 @@ class _Repair:
         examples = self.advance_to_mlp(block, original)
         if rule := rules.get("down"):
             rules = rules | {"down": self.swap_activation(block, rule)}
+        if effort.refit and family.mixture:
+            self.refit_experts(block, unswapped, examples)
         if effort.refit and effort.passes:
             self.refit_down(
                 block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.config.intermediate_size)
@@ -156,7 +159,8 @@ class _Repair:
         """A rule with a threshold gets the one under which the wanted share of the pre-activations lie."""
         if rule.kind in WITH_THRESHOLD and self.effort.sparsity:
             inputs = self.mlp_inputs[torch.randperm(len(self.mlp_inputs), generator=self.generator)[:THRESHOLD_TOKENS]]
-            values = block.get_submodule(self.family.gate)(inputs.to(self.batches[0].device)).flatten()
+            inputs = inputs.to(self.batches[0].device)
+            values = block.get_submodule(self.family.gate)(inputs, **routed(self.family, block, inputs)).flatten()
             threshold = values.kthvalue(max(1, round(self.effort.sparsity * len(values)))).values.item()
             rule = replace(rule, threshold=max(threshold, 0.0) if rule.kind == FAT else threshold)
         apply_rules(self.family, block, {"down": rule})
@@ -169,10 +173,26 @@ class _Repair:
         train_mlp(self.family, block, batches, steps, self.effort.sparsity)
 
     def refit_down(self, block: nn.Module, examples: Examples, batches: list[Batch]) -> None:
+        if self.family.mixture:  # Its experts share each token's target, and a fit of all at once would be too large.
+            return
         with self.refitting(self.family.readers(block, "down")) as add:
             for batch in batches:
                 inputs, targets, weights = (each[batch.rows].to(batch.device) for each in vars(examples).values())
                 add(mlp_hidden(self.family, block, inputs)[1], targets, weights)
+
+    def refit_experts(self, block: nn.Module, unswapped: nn.Module, examples: Examples) -> None:
+        """Make each expert's `down` give what it gave before the swap. One with few tokens keeps near its weights."""
+        family, device, experts = self.family, self.batches[0].device, self.family.config.all_experts
+        routings = map(mixture_of(family, block).routing, (x.to(device) for x in examples.inputs.split(BATCH_TOKENS)))
+        chosen = torch.cat([routing.chosen.cpu() for routing in routings])
+        for expert, weight in enumerate(family.matrix(block.get_submodule(family.down)).chunk(experts)):
+            ridge, tokens = Ridge(weight.shape[1], len(weight), device), (chosen == expert).any(1).nonzero()[:, 0]
+            for rows in tokens.split(BATCH_TOKENS) if len(tokens) else ():
+                x, ones = examples.inputs[rows].to(device), torch.ones(len(rows), 1, device=device)
+                alone = Routing(expert * ones.long(), ones, experts)
+                hidden = mlp_hidden(family, block, x, routing=alone)[1]
+                ridge.add(hidden, mlp_output(family, unswapped, x, routing=alone), examples.weights[rows].to(device))
+            weight.copy_(ridge.solve(weight).to(self.stored))
 
     @contextmanager
     def refitting(self, projections: list[Any]) -> Iterator[Any]:
@@ -200,13 +220,13 @@ def _without_mlp(family: Family, block: nn.Module) -> Iterator[dict[str, torch.T
     gate, other = nn.Identity(), nn.Identity()
     gate.register_forward_pre_hook(lambda _, inputs: call.update(input=inputs[0].flatten(0, -2)))
     other.register_forward_hook(lambda _, inputs, output: torch.zeros_like(output))
+    stand_ins: dict[Any, nn.Module] = {family.gate: gate} | dict.fromkeys(
+        (family.activation, family.up, family.down), other
+    )
+    if family.mixture:
+        stand_ins = {family.mixture.module: nn.Sequential(gate, other)}
     with ExitStack() as undo:
-        for path, stand_in in (
-            (family.gate, gate),
-            (family.activation, other),
-            (family.up, other),
-            (family.down, other),
-        ):
+        for path, stand_in in stand_ins.items():
             if path:
                 undo.callback(block.set_submodule, path, block.get_submodule(path))
                 block.set_submodule(path, stand_in)

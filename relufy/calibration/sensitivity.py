@@ -18,6 +18,7 @@ from relufy.errors import NotFinite, finite
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.formats.translate import projections_of
 from relufy.hardware import Compute
+from relufy.models.experts import ExpertsLinear, routed
 from relufy.models.families import family_of
 from relufy.models.family import SITES, Family, capped, site_of
 from relufy.models.plan import THRESHOLD, Plan, Rule
@@ -144,9 +145,11 @@ def _at_block(
     for site in SITES:  # Attention sinks stay dense, so their zeros cost nothing.
         later = (x.reshape(*batch.ids.shape, -1)[:, 1:].flatten(0, 1).float() for x in (seen[site], at[site]))
         curves.append(damage_curve(*later))
+    options = routed(family, block, seen["up"])
     for name, error in errors.items():
-        change = seen[site_of(name)].flatten(0, -2) @ error.T
-        slopes = torch.cat([at[part].flatten(0, -2) for part in projections_of(block, family, name)], 1)
+        x, parts = seen[site_of(name)].flatten(0, -2), projections_of(block, family, name)
+        change = parts[0].multiply(x, error, **options) if isinstance(parts[0], ExpertsLinear) else x @ error.T
+        slopes = torch.cat([at[part].flatten(0, -2) for part in parts], 1)
         rounding.append((change.float() * slopes).sum(1).square().sum().item() / 2)
     damage, thresholds = map(torch.stack, zip(*curves, strict=True))
     return before, Sensitivity(damage, thresholds * batch.ids.numel(), torch.tensor(rounding))

@@ -17,7 +17,7 @@ from relufy.evaluation.answers import AnswerTest, in_order, through_engine
 from relufy.evaluation.bytes_read import shares_read, weight_bytes
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import Scorer, through_runtime
-from relufy.formats.assembly import Tensors
+from relufy.formats.assembly import ROUTER, Tensors
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.families import family_of
@@ -84,8 +84,10 @@ class Trials:
             {each: sum(one[each] for one in found) / len(found) for each in found[0]},
             engine.model.weights,
         )
-        sizes = {each: each.inputs * each.outputs for layer in weights.layers for each in layer.matrices().values()}
-        read = sum(size * shares[each] for each, size in sizes.items()) / sum(sizes.values())
+        named = [pair for layer in weights.layers for pair in layer.matrices().items() if pair[0] != ROUTER]
+        sizes = {each: each.experts * each.inputs * each.outputs for _, each in named}
+        dense = sum(sizes[each] * weights.manifest.config.share_passed(name) for name, each in named)
+        read = sum(size * shares[each] for each, size in sizes.items()) / dense
         return {"bytes_per_token": weight_bytes(weights, shares), "blocks_skipped": 1 - read}
 
     def _scorer(self, states: torch.Tensor) -> Scorer:

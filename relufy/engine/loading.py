@@ -69,7 +69,7 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
     check_room(device, {"what --gpu-budget places there": placement.gpu_bytes}, "Lower --gpu-budget.")
     if device.type != "cuda":
         log.warning("No GPU is in use, so the CPU stands in for it: --gpu-budget gives a placement, but no speed.")
-    if weights.manifest.history.plan.stage and not weights.manifest.predictors:
+    if weights.manifest.history.plan.stage and not (weights.manifest.predictors or metadata.config.experts):
         log.warning(f"{name} has no firing counts, so all neurons count the same. Run `relufy train-predictors`.")
     hot, cold = split(weights, placement.neurons, device)
     return LoadedModel(hot, backend, dtype, context, cache_tokens, cold, placement)
@@ -82,12 +82,13 @@ def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, in
     backend = make_backend(model.backend, weights, model.dtype, options.dense, options.autotune)
     if model.cold:
         cold = make_backend("cpu", model.cold.without_predictors(), model.dtype, options.dense)
-        backend = HybridBackend(backend, cold, [each.down.inputs for each in weights.layers], config.intermediate_size)
+        splits = [each.down.inputs * config.experts_passed for each in weights.layers]
+        backend = HybridBackend(backend, cold, splits, config.intermediate_size)
     eager = (
         PredictorRunner(weights, backend, options.max_sequences) if weights.predicts else ModelRunner(weights, backend)
     )
-    # A graph cannot wait for the CPU.
-    runner: Runner = GraphRunner(eager) if model.backend == "triton" and not model.cold else eager
+    # A graph cannot wait for the CPU, which computes the cold neurons, and launches the experts that are chosen.
+    runner: Runner = GraphRunner(eager) if model.backend == "triton" and not (model.cold or config.experts) else eager
     if hasattr(backend, "capture") and can_replay(config) and not weights.predicts:
         runner = ReplayRunner(eager, backend.capture)
     schedule = _schedule(options, config.layers)

@@ -17,9 +17,15 @@ def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weigh
 
 
 def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
-    """Cut each MLP to its range, which starts with a group. The bias of `down` goes with neuron 0."""
+    """Cut each MLP to its range, which starts with a group. The bias of `down` goes with neuron 0.
+
+    A mixture of experts is not cut: a partition has all of it, or none.
+    """
 
     def cut(layer: Layer, span: range) -> Layer:
+        if layer.router:
+            nothing = replace(layer.down, weight=layer.down.weight[:0])
+            return layer if span else replace(layer, gate=nothing, up=nothing, down=nothing)
         down = replace(layer.down, weight=layer.down.weight[span.start : span.stop])
         down = down if 0 in span else replace(down, bias=None)
         gate, up = _outputs(layer.gate, span), layer.up and _outputs(layer.up, span)

@@ -42,7 +42,7 @@ def place(weights: Weights, budget: int, besides: int) -> Placement:
             f"--gpu-budget is {budget / 1e6:,.1f} MB, too little for attention, the head, predictors and the cache. "
             f"The least that would do is {math.ceil(fixed / 1e6)}MB. A lower --max-context needs less."
         )
-    layers = [_choices(layer) for layer in weights.layers]
+    layers = [_choices(layer, weights.manifest.config.intermediate_size) for layer in weights.layers]
     picks = list(zip(layers, solve(layers, budget - fixed), strict=True))
     served, every = sum(layer.firings[pick] for layer, pick in picks), sum(layer.firings[-1] for layer in layers)
     size = fixed + sum(int(layer.size[pick]) for layer, pick in picks)
@@ -66,8 +66,10 @@ def solve(layers: Sequence[Choices], room: int) -> list[int]:
     return picks[::-1]
 
 
-def _choices(layer: Layer) -> Choices:
-    count, matrices = len(layer.down.weight), [each for each in (layer.gate, layer.up, layer.down) if each]
+def _choices(layer: Layer, count: int) -> Choices:
+    matrices = [each for each in (layer.gate, layer.up, layer.down) if each]
+    if layer.router:
+        return Choices(np.array([0, count]), np.array([0, bytes_in(matrices)]), np.array([0.0, count]))
     step = count_groups(math.ceil(count / MOST_STEPS)) * GROUP
     neurons = np.array([*range(0, count, step), count])
     # A neuron that the text never saw fire still counts for a little, so that spare room is used.

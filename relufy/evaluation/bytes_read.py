@@ -17,7 +17,7 @@ from relufy.formats.weights import Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch
 from relufy.kernels.cpu.pages import prefer_huge_pages
-from relufy.kernels.reference import thresholded, unfused_mlp
+from relufy.kernels.reference import thresholded, unfused_mixture, unfused_mlp
 from relufy.models.cost import bytes_read, cache_bytes
 
 
@@ -28,7 +28,8 @@ def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence
     """
     weights = model.weights if options.predicts else model.weights.without_predictors()
     skips = not options.dense and model.backend != "reference" and any(weights.manifest.history.plan.layers)
-    of_a_step = weight_bytes(weights, shares_read(model, options, texts, decoded) if skips else {})
+    counted = skips or weights.manifest.config.experts
+    of_a_step = weight_bytes(weights, shares_read(model, options, texts, decoded, skips) if counted else {})
     lengths, dtype = (len(ids) - back for ids in texts for back in range(decoded)), cache_dtype(options, model.dtype)
     return of_a_step / len(texts) + mean(cache_bytes(weights.manifest.config, dtype, each, True) for each in lengths)
 
@@ -44,13 +45,16 @@ def weight_bytes(weights: Weights, shares: dict[Matrix, float]) -> float:
 
 
 def shares_read(
-    model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int
+    model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int, skips: bool = True
 ) -> dict[Matrix, float]:
-    """Return the share of each matrix's rows that a step reads, which are those that any of its tokens needs."""
+    """Return the share of each matrix's rows that a step reads, which are those that any of its tokens needs.
+
+    Unless the backend `skips` zeros, a token needs all but the experts that it does not pass.
+    """
     engine, needed = EngineCore(model, replace(options, lazy=False)), dict[Matrix, torch.Tensor]()
     engine.runner = runner = getattr(engine.runner, "eager", engine.runner)  # A graph would replay no counting.
     assert isinstance(runner, ModelRunner)
-    runner.backend = counter = _Counter(runner.backend, runner.weights)
+    runner.backend = counter = _Counter(runner.backend, runner.weights, skips)
     for ids in texts:
         engine.wait([engine.add_scoring(ids, len(ids) - decoded - 1, prompt=True)])
         for matrix, rows in counter.rows.items():
@@ -62,8 +66,9 @@ def shares_read(
 class _Counter:
     """A backend that notes the rows of each matrix that each decoded token needs, and lets another do the work."""
 
-    def __init__(self, backend: Backend, weights: Weights) -> None:
-        self._backend, self._weights = backend, weights
+    def __init__(self, backend: Backend, weights: Weights, skips: bool) -> None:
+        self._backend, self._weights, self._skips = backend, weights, skips
+        self._of_experts: dict[tuple[Matrix, int], torch.Tensor] = {}
         self.step_tokens, self.attention = backend.step_tokens, backend.attention
         self.rows = defaultdict[Matrix, list[torch.Tensor]](list)
 
@@ -77,14 +82,27 @@ class _Counter:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         needed = thresholded(normed(x, norm), matrix, batch) != 0 if matrix.in_out else wanted
-        if needed is not None:  # The head and its screen are given only the rows that want logits, and no batch.
-            self.rows[matrix].append(needed[: batch.decoding if batch else None].cpu())
+        if needed is not None and self._skips:
+            # The head and its screen are given only the rows that want logits, and no batch.
+            needed = needed[: batch.decoding if batch else None].cpu()
+            if matrix.source:
+                self._of_experts[matrix.source] = needed
+            else:
+                self.rows[matrix].append(needed)
         return self._backend.linear(x, norm, matrix, batch, wanted, out)
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
-        unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
+        if not (weights := self._weights.layers[layer]).router:
+            return unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
+        self._of_experts.clear()
+        chosen = unfused_mixture(self, self._weights, layer, x, batch, out)[: batch.decoding].cpu()
+        for matrix in filter(None, (weights.gate, weights.up, weights.down)):
+            needed = torch.zeros(len(chosen), matrix.experts, matrix.height, dtype=torch.bool)
+            for expert in chosen.unique().tolist():
+                needed[(chosen == expert).any(1), expert] = self._of_experts.get((matrix, expert), True)
+            self.rows[matrix].append(needed.flatten(1))
 
 
 class Bandwidth:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from relufy.models.experts import among_all_neurons
 from relufy.models.families import family_of
 
 BINS = 48
@@ -27,7 +28,8 @@ class NeuronWatcher:
     def __init__(self, model: Any) -> None:
         self._model, self._family = model, family_of(model.config)
         self.histograms: list[Histogram] = []
-        self._used = torch.zeros(self._family.config.layers, self._family.config.intermediate_size, dtype=torch.float64)
+        config = self._family.config
+        self._used = torch.zeros(config.layers, config.all_experts * config.expert_size, dtype=torch.float64)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -35,7 +37,7 @@ class NeuronWatcher:
             for layer, block in enumerate(self._family.blocks_of(self._model)):
                 gate, down = (self._family.readers(block, site)[0] for site in ("up", "down"))
                 hooks.enter_context(gate.register_forward_hook(partial(self._bin, layer)))
-                hooks.enter_context(down.register_forward_pre_hook(partial(self._count, layer)))
+                hooks.enter_context(down.register_forward_pre_hook(partial(self._count, layer), with_kwargs=True))
             yield
 
     def served(self) -> list[float]:
@@ -53,5 +55,5 @@ class NeuronWatcher:
         bins = ((values - each.low) * (BINS / (each.high - each.low))).clamp_(0, BINS - 1).long()
         each.counts += bins.bincount(minlength=BINS).cpu()
 
-    def _count(self, layer: int, down: object, inputs: tuple[torch.Tensor]) -> None:
-        self._used[layer] += inputs[0].flatten(0, -2).count_nonzero(0).cpu()
+    def _count(self, layer: int, down: object, inputs: tuple[torch.Tensor], options: dict[str, Any]) -> None:
+        self._used[layer] += among_all_neurons(inputs[0] != 0, options).flatten(0, -2).count_nonzero(0).cpu()

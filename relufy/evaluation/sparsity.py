@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from relufy.models.experts import among_all_neurons
 from relufy.models.families import family_of
 from relufy.models.family import SITES
 from relufy.models.history import history_of
@@ -30,7 +31,8 @@ class ZeroCounter:
             for layer, block in enumerate(self._family.blocks_of(self._model)):
                 for site in SITES:
                     reader = self._family.readers(block, site)[0]
-                    hooks.enter_context(reader.register_forward_pre_hook(partial(self._count, layer, site, seq_len)))
+                    count = partial(self._count, layer, site, seq_len)
+                    hooks.enter_context(reader.register_forward_pre_hook(count, with_kwargs=True))
                 if "gate" in self.names:
                     activation = block.get_submodule(self._family.activation)
                     hooks.enter_context(activation.register_forward_hook(partial(self._count_gate, layer)))
@@ -39,12 +41,15 @@ class ZeroCounter:
     def _count_gate(self, layer: int, activation: object, inputs: object, output: torch.Tensor) -> None:
         self._add((layer, "gate"), output == 0)
 
-    def _count(self, layer: int, site: str, seq_len: int, reader: object, inputs: tuple[torch.Tensor]) -> None:
+    def _count(
+        self, layer: int, site: str, seq_len: int, reader: object, inputs: tuple[torch.Tensor], options: dict[str, Any]
+    ) -> None:
         zero = (inputs[0] == 0).view(-1, seq_len, inputs[0].shape[-1])  # OPT's MLP flattens the batch
         self._add((layer, site), zero)
-        for span in self._spans:
-            if site == "down" and span <= seq_len:
-                self._add((layer, span), zero.unfold(1, span, span).all(-1))
+        if site == "down" and self._spans:
+            unused = ~among_all_neurons(~zero, options)
+            for span in (each for each in self._spans if each <= seq_len):
+                self._add((layer, span), unused.unfold(1, span, span).all(-1))
 
     def _add(self, key: tuple[int, str | int], zero: torch.Tensor) -> None:
         zeros, values = self._tally.get(key, (0, 0))

@@ -15,6 +15,7 @@ from relufy.models.predictors import FIRING, NEURONS, Form
 
 # Tensors come in groups, each a file of an export: one for every layer, and this one for the rest.
 OUTER = "outer"
+ROUTER = "router"  # This matrix is never rounded.
 Tensors = dict[str, torch.Tensor]
 
 
@@ -69,10 +70,10 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
     thresholds = {site: rule.threshold for site, rule in rules.items() if rule.kind == THRESHOLD}
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
-        in_out = layouts[name] == IN_OUT
-        found = group.matrix(name, *((inputs, outputs) if in_out else (outputs, inputs)))
-        threshold = thresholds.get(site_of(name), 0.0)
-        return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold)
+        in_out, experts = layouts[name] == IN_OUT, config.stacked(name)
+        rows, columns = (inputs, outputs) if in_out else (outputs, inputs)
+        found, threshold = group.matrix(name, experts * rows, columns), thresholds.get(site_of(name), 0.0)
+        return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold, experts=experts)
 
     def predictor(kind: str, form: Form) -> Predictor:
         norm, units = (mlp_norm, config.intermediate_size) if kind == NEURONS else (attention_norm, config.kv_heads)
@@ -88,9 +89,13 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
         qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
         o=matrix("o", config.heads * config.head_size, config.hidden_size),
         mlp_norm=mlp_norm,
-        gate=matrix("gate", config.hidden_size, config.intermediate_size),
-        up=matrix("up", config.hidden_size, config.intermediate_size) if "up" in layouts else None,
-        down=matrix("down", config.intermediate_size, config.hidden_size),
+        gate=matrix("gate", config.hidden_size, config.expert_size),
+        up=matrix("up", config.hidden_size, config.expert_size) if "up" in layouts else None,
+        down=matrix("down", config.expert_size, config.hidden_size),
+        router=group.matrix(ROUTER, routes, config.hidden_size)
+        if (routes := config.experts + config.shared_gate)
+        else None,
+        router_norm=mlp_norm._replace(relu=False) if mlp_norm and routes else None,
         threshold=rules["down"].threshold if manifest.history.plan.stage else 0.0,
         predictors={kind: predictor(kind, form) for kind, form in manifest.forms(index).items() if predictors},
         firing=group.vector(FIRING, config.intermediate_size) if manifest.predictors else None,

@@ -109,6 +109,7 @@ class Manifest:
         )
         forms = [each for layer in self.predictors for each in layer.items()]
         gated = "up" in self.layouts[0]
+        mixture = config.experts, config.active_experts, config.shared_experts, config.shared_gate
         return (
             all(isinstance(size, int) and size > 0 for size in (*sizes, config.vocab, self.usable_ids))
             and config.heads % config.kv_heads == 0
@@ -117,6 +118,7 @@ class Manifest:
             and len(self.long_rope_frequencies) == (len(self.rope_frequencies) if config.short_context else 0)
             and all(isinstance(size, int) and size >= 0 for size in (config.short_context, config.query_span))
             and (config.query_span > 0 or not config.query_beta)
+            and (self._experts_fit() if any(mixture) else all(isinstance(each, int) for each in mixture))
             and len(config.windows) in (0, config.layers)
             and all(isinstance(window, int) and window >= 0 for window in config.windows)
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
@@ -128,4 +130,16 @@ class Manifest:
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
             and self.layouts
             == [layouts_for(rules, gated, self.forms(index)) for index, rules in enumerate(plan.layers)]
+        )
+
+    def _experts_fit(self) -> bool:
+        config = self.config
+        return (
+            all(isinstance(count, int) for count in (config.experts, config.active_experts, config.shared_experts))
+            and isinstance(config.shared_gate, bool)
+            and 0 < config.active_experts <= config.experts > 1
+            and config.shared_experts >= 0
+            and config.intermediate_size % config.experts_passed == 0
+            and "up" in self.layouts[0]
+            and not self.predictors
         )

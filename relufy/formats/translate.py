@@ -6,10 +6,11 @@ from typing import Any
 import torch
 
 from relufy.errors import UserError
-from relufy.formats.assembly import OUTER, Tensors, layer_group, layer_norms
+from relufy.formats.assembly import OUTER, ROUTER, Tensors, layer_group, layer_norms
 from relufy.formats.generation_config import settings_of
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
 from relufy.models.chat_template import ChatTemplate
+from relufy.models.experts import mixture_of
 from relufy.models.families import family_of
 from relufy.models.family import Family
 from relufy.models.history import history_of
@@ -78,7 +79,7 @@ def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] =
 def group_tensors(
     model: Any, manifest: Manifest, group: str, dtype: torch.dtype, predictors: Sequence[LayerPredictors] = ()
 ) -> Tensors:
-    """One group's tensors: matrices in `dtype`, and vectors in fp32. Predictors stay packed."""
+    """One group's tensors: matrices in `dtype`, and vectors in fp32. Predictors and routers stay as they are."""
     family, extras = family_of(model.config), Tensors()
     if group == OUTER:
         tensors = _outer_tensors(model, family, manifest.tied_head)
@@ -86,6 +87,8 @@ def group_tensors(
         index = [layer_group(index) for index in range(family.config.layers)].index(group)
         order = predictors[index].order if predictors else None
         tensors = _layer_tensors(family.blocks_of(model)[index], family, manifest.layouts[index], order)
+        if family.mixture:
+            extras[ROUTER] = mixture_of(family, family.blocks_of(model)[index]).router.weight.data
         for name, tensor in predictors[index].tensors.items() if predictors else ():
             extras[name] = tensor[order] if name in (FIRING, f"{NEURONS}.last", f"{NEURONS}.last.bias") else tensor
     return extras | {
@@ -102,7 +105,7 @@ def projections_of(block: Any, family: Family, name: str) -> list[Any]:
 
 def weights_of(matrix: torch.Tensor, family: Family, name: str, layout: str) -> torch.Tensor:
     """The way back: from one of the runtime's matrices to its projections' stacked [out, in] weights."""
-    weights = matrix.T if layout == IN_OUT else matrix
+    weights = _transposed(matrix, family.config.stacked(name)) if layout == IN_OUT else matrix
     return weights[_queries_first(family).argsort()] if name == "qkv" and family.qkv_by_group else weights
 
 
@@ -153,8 +156,14 @@ def _layer_tensors(block: Any, family: Family, layouts: dict[str, str], neurons:
             weight = weight[:, order]
         elif order is not None:
             weight, bias = weight[order], None if bias is None else bias[order]
-        tensors |= {name: weight.T if layout == IN_OUT else weight, f"{name}.bias": bias}
+        weight = _transposed(weight, family.config.stacked(name)) if layout == IN_OUT else weight
+        tensors |= {name: weight, f"{name}.bias": bias}
     return tensors
+
+
+def _transposed(matrix: torch.Tensor, experts: int) -> torch.Tensor:
+    """Each expert's part is transposed by itself, so that its weights stay together."""
+    return matrix.unflatten(0, (experts, -1)).mT.flatten(0, 1)
 
 
 def _norm_tensors(owner: Any, family: Family, names: Iterable[str]) -> dict[str, Any]:

@@ -17,6 +17,13 @@ class Matrix:
     in_out: bool  # Whether it has a row for each input. Otherwise it has one for each output.
     threshold: float = 0.0  # Smaller inputs count as zero. Only an [in, out] matrix has one.
     packing: Packing | None = None  # With it, `weight` holds packed rows.
+    experts: int = 1  # The rows of this many follow one another. Only one of them can be multiplied at a time.
+    source: "tuple[Matrix, int] | None" = None  # One expert's matrix has the whole that it is cut from, and its index.
+
+    @property
+    def height(self) -> int:
+        """The rows of one expert."""
+        return len(self.weight) // self.experts
 
     @property
     def format(self) -> Floats | Packing:
@@ -24,11 +31,11 @@ class Matrix:
 
     @property
     def inputs(self) -> int:
-        return len(self.weight) if self.in_out else self.format.columns
+        return self.height if self.in_out else self.format.columns
 
     @property
     def outputs(self) -> int:
-        return self.format.columns if self.in_out else len(self.weight)
+        return self.format.columns if self.in_out else self.height
 
     @property
     def codebook(self) -> torch.Tensor | None:
@@ -37,6 +44,10 @@ class Matrix:
     @property
     def column_scales(self) -> torch.Tensor | None:
         return self.packing.column_scales if self.packing else None
+
+    def expert(self, index: int) -> "Matrix":
+        rows = self.weight[index * self.height : (index + 1) * self.height]
+        return replace(self, weight=rows, experts=1, source=(self, index))
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         """Return those rows in fp32."""
@@ -95,6 +106,13 @@ class Layer:
     k_proj_norm: Norm | None = None
     after_attention_norm: Norm | None = None
     after_mlp_norm: Norm | None = None
+    router: Matrix | None = None
+    router_norm: Norm | None = None  # the MLP's, without any ReLU
+
+    def expert(self, index: int) -> "Layer":
+        """Return the layer with that expert of its mixture as a dense MLP."""
+        gate, up, down = self.gate.expert(index), self.up and self.up.expert(index), self.down.expert(index)
+        return replace(self, gate=gate, up=up, down=down, router=None)
 
     def matrices(self) -> dict[str, Matrix]:
         """Return its own and its predictors', by name."""

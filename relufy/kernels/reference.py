@@ -1,15 +1,17 @@
 """The oracle: a backend in plain torch, with dense products in fp32. Read it first, since the others must match it."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from relufy.formats.weights import Matrix, Norm, Weights, normed
+from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
+from relufy.models.experts import route
 from relufy.models.family import ModelConfig, capped
 from relufy.models.plan import DRELU, FAT, SHIFTED
 
@@ -101,8 +103,35 @@ def unfused_mlp(
     out: torch.Tensor,
     neurons: torch.Tensor | None,
 ) -> None:
-    """Compute an MLP with the backend's products. The gate comes first, since it tells which rows of `up` matter."""
-    weights, activation = model.layers[layer], model.manifest.activation
+    """Compute an MLP with the backend's products."""
+    if (weights := model.layers[layer]).router:
+        unfused_mixture(backend, model, layer, x, batch, out)
+    else:
+        hidden = _hidden(backend, weights, model.manifest.activation, x, batch, neurons)
+        backend.linear(hidden, None, weights.down, batch, out=out)
+
+
+def unfused_mixture(
+    backend: Backend, model: Weights, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor
+) -> torch.Tensor:
+    """Take each expert's tokens through it. Return the experts that each token passed."""
+    weights, manifest = model.layers[layer], model.manifest
+    assert weights.router
+    chosen, shares = route(backend.linear(x, weights.router_norm, weights.router), manifest.config)
+    added = x.new_empty(*chosen.shape, x.shape[1])
+    for index in chosen.unique().tolist():
+        (rows, slots), expert = (chosen == index).nonzero(as_tuple=True), weights.expert(index)
+        theirs = replace(batch, dense=batch.dense[rows], decoding=int((rows < batch.decoding).sum()))
+        hidden = _hidden(backend, expert, manifest.activation, x[rows], theirs, None)
+        added[rows, slots] = backend.linear(hidden * shares[rows, slots, None], None, expert.down, theirs)
+    out += added.sum(1)
+    return chosen
+
+
+def _hidden(
+    backend: Backend, weights: Layer, activation: str, x: torch.Tensor, batch: Batch, neurons: torch.Tensor | None
+) -> torch.Tensor:
+    """Return the input of `down`. The gate comes first, since it tells which rows of `up` matter."""
     hidden = ACTIVATIONS[activation](
         backend.linear(x, weights.mlp_norm, weights.gate, batch, neurons), weights.threshold
     )
@@ -111,7 +140,7 @@ def unfused_mlp(
     if weights.up is not None:
         up = backend.linear(x, weights.mlp_norm, weights.up, batch, None if weights.up.in_out else hidden != 0)
         hidden *= up.relu_() if activation == DRELU else up
-    backend.linear(hidden, None, weights.down, batch, out=out)
+    return hidden
 
 
 class ReferenceBackend:

@@ -13,7 +13,7 @@ ByMatrix = dict[str, float]  # one layer's, by the names that an export gives it
 
 
 def site_weights(family: Family) -> dict[str, int]:
-    """Return how many weights of one block read each site."""
+    """Return how many weights of one block read each site. Of a mixture, only the experts that a token passes count."""
     config = family.config
     return {
         "qkv": config.hidden_size * (config.heads + 2 * config.kv_heads) * config.head_size,
@@ -67,8 +67,10 @@ def dense_multiply_adds(family: Family) -> float:
 
 
 def count_weights(config: Any) -> int:
-    """In the model's matrices, which leaves out only norms and biases."""
+    """In the model's matrices, which leaves out only norms, biases and routers."""
     family = family_of(config)
     tied = config.tie_word_embeddings and not family.project_in
     lookups = (0 if tied else family.config.vocab) + (family.config.context if family.positions else 0)
-    return round(dense_multiply_adds(family)) + lookups * family.config.hidden_size
+    sizes = family.config
+    other_experts = 3 * sizes.layers * (sizes.all_experts - sizes.experts_passed) * sizes.expert_size
+    return round(dense_multiply_adds(family)) + (lookups + other_experts) * sizes.hidden_size

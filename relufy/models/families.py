@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from relufy.models.family import Family, ModelConfig
+from relufy.errors import UserError, check_integer
+from relufy.models.family import Family, MixturePaths, ModelConfig
 
 
 def _model_config(config: Any, **particular: Any) -> ModelConfig:
@@ -81,10 +82,10 @@ def _smollm3(config: Any) -> Family:
     return _qwen2(config, nope_layers=tuple(layer for layer, rope in enumerate(rotated) if not rope))
 
 
-def _granite(config: Any, **flags: Any) -> Family:
+def _granite(config: Any) -> Family:
     """An RMSNorm gives the same for a stream of any scale, if its epsilon follows."""
     scale = config.residual_multiplier
-    flags |= {"embedding_scale": config.embedding_multiplier / scale, "norm_eps": config.rms_norm_eps / scale**2}
+    flags = {"embedding_scale": config.embedding_multiplier / scale, "norm_eps": config.rms_norm_eps / scale**2}
     granite = _llama_like(config, score_divisor=config.attention_multiplier**-2, **flags)
     return replace(granite, residual_scale=scale, logit_scale=1 / config.logits_scaling)
 
@@ -105,8 +106,61 @@ def _olmo2(config: Any, **flags: Any) -> Family:
 
 
 def _olmo3(config: Any) -> Family:
-    olmo = _olmo2(config, windows=_windows(config))
-    return replace(olmo, rope_by_window=True)
+    return replace(_olmo2(config, windows=_windows(config)), rope_by_window=True)
+
+
+def _with_experts(dense: Family, config: Any, paths: MixturePaths, size: int, shared_size: int = 0) -> Family:
+    """Give a family the experts that `config` counts, each with `size` neurons."""
+    experts = getattr(config, "num_experts", None) or config.num_local_experts
+    check_integer("The number of experts", experts, 2)
+    check_integer("num_experts_per_tok", config.num_experts_per_tok, 1, experts)
+    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1:
+        raise UserError(f"{config.name_or_path} has experts in only some of its layers, and relufy needs them in all.")
+    if shared_size % size:
+        raise UserError(f"The shared expert of {config.name_or_path} is not a whole number of times as wide as others.")
+    sizes = replace(
+        dense.config,
+        intermediate_size=config.num_experts_per_tok * size + shared_size,
+        experts=experts,
+        active_experts=config.num_experts_per_tok,
+        normalised_routing=config.norm_topk_prob if hasattr(type(config), "norm_topk_prob") else True,
+        shared_experts=shared_size // size,
+        shared_gate=bool(paths.shared_gate),
+    )
+    gate, up, down, act = (f"{paths.module}.{name}" for name in ("gate_proj", "up_proj", "down_proj", "act_fn"))
+    return replace(dense, config=sizes, mixture=paths, gate=gate, up=up, down=down, activation=act, powerinfer=None)
+
+
+_MIXTURE = MixturePaths("mlp", "mlp.gate")
+
+
+def _mixtral(config: Any) -> Family:
+    return _with_experts(_mistral(config), config, _MIXTURE, config.intermediate_size)
+
+
+def _qwen2_moe(config: Any) -> Family:
+    shared = tuple(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))
+    paths = replace(_MIXTURE, shared=shared, shared_gate="mlp.shared_expert_gate")
+    sizes = config.moe_intermediate_size, config.shared_expert_intermediate_size
+    return _with_experts(_qwen2(config), config, paths, *sizes)
+
+
+def _qwen3_moe(config: Any) -> Family:
+    dense = _llama_like(config, windows=_one_window(config), head_norms=True)
+    dense = replace(dense, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+    return _with_experts(dense, config, _MIXTURE, config.moe_intermediate_size)
+
+
+def _olmoe(config: Any) -> Family:
+    dense = replace(_olmo_like(config), unsupported={"clip_qkv": config.clip_qkv is not None})
+    return _with_experts(dense, config, _MIXTURE, config.intermediate_size)
+
+
+def _granite_moe(config: Any) -> Family:
+    shared_size = config.shared_intermediate_size if config.model_type == "granitemoeshared" else 0
+    shared = ("shared_mlp.input_linear", "shared_mlp.output_linear") if shared_size else ()
+    paths = MixturePaths("block_sparse_moe", "block_sparse_moe.router", shared)
+    return _with_experts(_granite(config), config, paths, config.intermediate_size, shared_size)
 
 
 def _gemma(config: Any, **flags: Any) -> Family:
@@ -273,16 +327,22 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
     "granite": _granite,
+    "granitemoe": _granite_moe,
+    "granitemoeshared": _granite_moe,
     "llama": _llama,
     "ministral": _qwen2,  # what transformers makes of a Mistral whose layers differ in their windows
     "ministral3": _ministral3,
     "mistral": _mistral,
+    "mixtral": _mixtral,
     "olmo2": _olmo2,
     "olmo3": _olmo3,
+    "olmoe": _olmoe,
     "opt": _opt,
     "phi3": _phi3,
     "qwen2": _qwen2,
+    "qwen2_moe": _qwen2_moe,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
     "smollm3": _smollm3,
 }
 MULTIMODAL = "gemma3", "mistral3"  # Each holds a text model of one of those families.

@@ -41,6 +41,33 @@ class ModelConfig:
     # A query is multiplied by 1 + beta log(1 + position // span).
     query_beta: float = 0.0
     query_span: int = 0
+    # In a mixture of experts, `intermediate_size` counts the neurons of all the experts that one token passes.
+    experts: int = 0  # that the router chooses from
+    active_experts: int = 0
+    normalised_routing: bool = False  # the weights of the chosen experts add up to one
+    shared_experts: int = 0  # every token passes these. A wider one counts as several
+    shared_gate: bool = False  # the router's last output, through a sigmoid, weighs them
+
+    @property
+    def all_experts(self) -> int:
+        """A dense MLP is the case of one."""
+        return self.experts + self.shared_experts or 1
+
+    @property
+    def experts_passed(self) -> int:
+        return self.active_experts + self.shared_experts or 1
+
+    @property
+    def expert_size(self) -> int:
+        return self.intermediate_size // self.experts_passed
+
+    def stacked(self, matrix: str) -> int:
+        """Return how many experts the runtime's matrix of that name holds, one after another."""
+        return self.all_experts if matrix in ("gate", "up", "down") else 1
+
+    def share_passed(self, matrix: str) -> float:
+        """Return the share of that matrix which a token reads if it has no zeros."""
+        return self.experts_passed / self.all_experts if self.stacked(matrix) > 1 else 1.0
 
     @property
     def score_scale(self) -> float:
@@ -53,6 +80,16 @@ class ModelConfig:
 def site_of(matrix: str) -> str:
     """Return the site that one of the runtime's matrices reads."""
     return "up" if matrix == "gate" else matrix
+
+
+@dataclass(frozen=True)
+class MixturePaths:
+    """Where transformers keeps a block's mixture of experts, which mixture.py puts its own module in the place of."""
+
+    module: str
+    router: str
+    shared: tuple[str, ...] = ()  # the shared expert's gate and `up`, which may be fused, and then its `down`
+    shared_gate: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +115,7 @@ class Family:
     activation: str
     down: str
     fused_gate_up: str | None = None  # one projection in transformers, which fused.py parts into `gate` and `up`
+    mixture: MixturePaths | None = None
     query_norm: str | None = None
     key_norm: str | None = None
     q_proj_norm: str | None = None  # see `ModelConfig.projection_norms`
@@ -133,7 +171,7 @@ class Family:
         return {table["rope_type"] for table in tables}
 
     def matrix(self, projection: Any) -> torch.Tensor:
-        """A projection's weights as an [out, in] view."""
+        """A projection's weights as an [out, in] view, or for a mixture, [experts x out, in]."""
         return projection.weight.data.T if self.transposed else projection.weight.data
 
     def stacked(self, projections: list[Any]) -> tuple[torch.Tensor, torch.Tensor | None]:

@@ -1,4 +1,4 @@
-"""A gate and `up` that transformers keeps as one projection: two modules in memory, and one tensor in files."""
+"""Projections that transformers keeps fused, a gate and `up` or all experts: apart in memory, and fused in files."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from relufy.models.families import family_of
+from relufy.models.mixture import on_saving, replace_mixture
 
 
 class GateAndUp(nn.Module):
@@ -21,17 +22,23 @@ class GateAndUp(nn.Module):
 
 def part_fused(model: Any) -> None:
     family = family_of(model.config)
-    if path := family.fused_gate_up:
-        for block in family.blocks_of(model):
+    for block in family.blocks_of(model):
+        if path := family.fused_gate_up:
             block.set_submodule(path, GateAndUp(block.get_submodule(path)))
+        if family.mixture:
+            replace_mixture(family, family.mixture, block)
+            model.config.output_router_logits = False  # transformers would look for them in its own routers.
 
 
 def rejoined(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """From weights by their names in `model` to those of a file."""
-    weights = dict(weights)
+    weights, family = dict(weights), family_of(model.config)
+    blocks = set(family.blocks_of(model))
     for name, module in model.named_modules():
         if isinstance(module, GateAndUp):
             _on_saving(module, weights, f"{name}.")
+        elif family.mixture and module in blocks:
+            on_saving(family, family.mixture, module, weights, f"{name}.")
     return weights
 
 

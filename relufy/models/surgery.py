@@ -64,8 +64,12 @@ def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Thr
             block.set_submodule(family.activation, ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
             if rule.kind == DRELU:
                 family.readers(block, "up")[1].register_forward_hook(_relu_after)
-    # A set, since Falcon-7B feeds both sites from one norm.
-    for norm in {family.norm(block, site) for site in NORMED_SITES if rules.get(site) in (RELU, BIASED_RELU)}:
+    sites = [site for site in NORMED_SITES if rules.get(site) in (RELU, BIASED_RELU)]
+    if family.mixture and "up" in sites:  # The router reads the norm's output as it is.
+        sites.remove("up")
+        for reader in family.readers(block, "up"):
+            reader.register_forward_pre_hook(lambda _, inputs: inputs[0].relu())
+    for norm in {family.norm(block, site) for site in sites}:  # A set, since Falcon-7B feeds both sites from one.
         norm.register_forward_hook(_relu_after)
     return thresholds
 

@@ -32,6 +32,8 @@ def estimate(
     else:
         modules = [block] if settings.train == "blocks" else readers
         trainable = sizes.layers * sum(weight.numel() for module in modules for weight in module.parameters())
+    if not settings.lora and settings.train != "mlp":  # Routers do not learn.
+        trainable -= sizes.layers * (sizes.experts + sizes.shared_gate) * sizes.hidden_size
     frozen = parameters if settings.lora else parameters - trainable
     frozen_size = stored_dtype.itemsize if stored_dtype == compute_dtype else 4
     weights = frozen * frozen_size

@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from relufy.models.experts import ExpertsLinear
 from relufy.models.families import family_of
 from relufy.models.history import history_of
+from relufy.models.mixture import freeze_routers
 from relufy.models.plan import THRESHOLD, Plan
 from relufy.models.surgery import apply_plan
 from relufy.training.settings import Settings
@@ -51,6 +53,7 @@ class Student:
             model.requires_grad_(False)
             for module in blocks if settings.train == "blocks" else projections:
                 module.requires_grad_(True)
+        freeze_routers(self._family, model)
         hooks = apply_plan(model, plan := history_of(model.config).plan)
         for hook in hooks:
             hook.straight_through = settings.straight_through
@@ -93,7 +96,13 @@ def _typical_size(projections: list[Any]) -> float:
 def _add_lora(model: Any, projections: list[nn.Module], rank: int, transposed: bool) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
-    names = [name for name, module in model.named_modules() if module in set(projections)]
+    named = {name: module for name, module in model.named_modules() if module in set(projections)}
+    # All experts share one adapter's first factor, since peft takes their stacked weights for one matrix.
+    stacks = [f"{name}.weight" for name, module in named.items() if isinstance(module, ExpertsLinear)]
+    targets = {
+        "target_modules": [name for name in named if f"{name}.weight" not in stacks],
+        "target_parameters": stacks,
+    }
     inject_adapter_in_model(
-        LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, target_modules=names, fan_in_fan_out=transposed), model
+        LoraConfig(r=rank, lora_alpha=LORA_SCALE * rank, fan_in_fan_out=transposed, **targets), model
     )

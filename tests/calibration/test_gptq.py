@@ -92,7 +92,7 @@ def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
         tiny.logits_of(model, ids)
     found = list(hessians.layer_hessians(model, [torch.tensor(ids)], Compute.choose("cpu")))
     assert (seen[0] == 0).float().mean() > 0.2
-    tiny.assert_near(found[1]["down"], seen[0].T @ seen[0])
+    tiny.assert_near(found[1]["down"].sums[0], seen[0].T @ seen[0])
 
 
 def test_rounding_keeps_to_the_threads_that_it_was_given():

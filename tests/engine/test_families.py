@@ -64,7 +64,7 @@ def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoi
     assert "no norms before" in cli.error("convert", checkpoint("olmo2"), "--out", tmp_path, "--stage", 2)
 
 
-@pytest.mark.parametrize("variant", ["granite", "olmo2"])
+@pytest.mark.parametrize("variant", ["granite", "olmo2", "granitemoeshared"])
 def test_repair_comes_nearer_the_original_than_a_plain_swap(checkpoint, variant):
     ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
     original, swapped, repaired = (

@@ -136,3 +136,12 @@ def test_a_run_that_began_under_the_earlier_quick_keeps_to_that(cli, tmp_path, m
     runs = ("run", "quick"), ("same", "earlier.yaml")
     ours, theirs = (cli("finetune", "checkpoint", "--out", out, "--config", name, *options) for out, name in runs)
     assert ours["loss"] == theirs["loss"] and ours["held_out"] is None
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("family", ["experts", "olmo2", "smollm3", "ministral3", "phi3-longrope"])
+def test_exports_with_the_flags_of_version_10_give_the_logits_that_transformers_gave(family, backend):
+    folder = Path(__file__).parent / "v10"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / family, dtype="float32", backend=backend).logits(expected["ids"])[-1, :16]
+    tiny.assert_near(found, torch.tensor(expected["logits"][family]))

@@ -65,7 +65,14 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
         rows, padded = functional.pad(rows, (0, (strip - padded) * unpacker.bits // 8)), strip
     strips, order = _strips(unpacker, columns, padded, matrix.in_out)
     codebook = np.zeros(1, np.int8) if matrix.codebook is None else matrix.codebook.numpy()
-    scaled = packing and matrix.in_out and unpacker.integers
+    largest = NO_VALUES
+    if packing and matrix.in_out and unpacker.integers:
+        lazily = matrix.experts > 1  # See `_cut` in mixture.py.
+        largest = (
+            np.zeros(len(rows), np.float32)
+            if lazily
+            else packing.largest_scales(matrix.weight).clamp_(min=1e-30).numpy()
+        )
     return MatrixArguments(
         rows=rows.numpy(),
         header=packing.header_bytes if packing else 0,
@@ -75,9 +82,7 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
         strips=strips,
         order=order,
         codebook=np.resize(codebook, 16),
-        largest_scales=packing.largest_scales(matrix.weight).clamp_(min=1e-30).numpy()
-        if packing and scaled
-        else NO_VALUES,
+        largest_scales=largest,
         column_scales=vector(matrix.column_scales),
         bias=vector(matrix.bias),
         threshold=np.float32(matrix.threshold),

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from relufy.formats.manifest import ACTIVATIONS
-from relufy.formats.weights import Matrix, Norm, Weights
+from relufy.formats.weights import Layer, Matrix, Norm, Weights
 from relufy.jit import share_threads_with_numba
 from relufy.kernels.batch import Batch, LayerCache, Rotary
 from relufy.kernels.cpu import isa
@@ -32,6 +32,7 @@ from relufy.kernels.cpu.attention import CHANNELS, QUERIES, AttentionArguments, 
 from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.launch import CALL_WORDS, replay
 from relufy.kernels.cpu.linear import linear
+from relufy.kernels.cpu.mixture import Experts, make_routes, mixture
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.pages import prefer_huge_pages
 from relufy.kernels.cpu.unpacking import Unpacker
@@ -57,7 +58,7 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
     return tensor
 
 
-def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scratch) -> Callable[..., None]:
+def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scratch) -> partial[None]:
     """Return `linear` for this matrix, with the kernel for its layout and format, which is compiled if it is new."""
     integers = rounds and instructions.integers and bool(matrix.packing)
     unpacker = Unpacker(instructions, matrix.format.name.removesuffix("-column"), integers)
@@ -72,13 +73,19 @@ class CpuBackend:
         self._weights, self._config = weights, weights.manifest.config
         self._activation, threads = ACTIVATIONS.index(weights.manifest.activation), share_threads_with_numba()
         config, matrices = self._config, [each for each in weights.matrices() if each.inputs and each.outputs]
-        prefer_huge_pages(matrix.weight for matrix in matrices)
+        prefer_huge_pages(matrix.weight for matrix in matrices if matrix.experts == 1)  # It would read all experts in.
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
-        scratch = make_scratch(columns, max(len(matrix.weight) for matrix in matrices), threads, dense)
-        instructions, self._team = isa.available()[0], scratch.team
-        self._kernels = {each: bind(each, instructions, dtype != torch.float32, scratch) for each in matrices}
+        self._scratch = scratch = make_scratch(columns, max(matrix.height for matrix in matrices), threads, dense)
+        self._bind = partial(bind, instructions=isa.available()[0], rounds=dtype != torch.float32, scratch=scratch)
+        self._kernels, self._team = {each: self._bind(each) for each in matrices}, scratch.team
         self._tape, self._held = NO_TAPE, list[object]()
         self._norms: dict[int, tuple[Norm | None, Norm]] = {id(None): (None, NO_NORM)}
+        self._up_mode = MULTIPLY_BY_RELU if weights.manifest.activation == DRELU else MULTIPLY
+        if config.experts:
+            size, apart = max(config.hidden_size, config.expert_size), config.experts_passed >= threads
+            self._scratches = [make_scratch(size, size, 1, dense) for _ in range(threads)] if apart else [scratch]
+            self._routes = make_routes(config, self._scratches)
+            self._experts = [self._experts_of(layer) if layer.down.inputs else None for layer in weights.layers]
         self._hidden = torch.empty(TOKENS * config.intermediate_size).numpy()
         scores = torch.empty(threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
         sums = torch.zeros(threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
@@ -110,8 +117,9 @@ class CpuBackend:
         inputs, dense = as_array(x), _NO_MASK if batch is None else as_array(batch.dense)
         y = out if out is not None else _as_tensor(np.zeros((len(inputs), matrix.outputs), np.float32))
         needs, mode = _NO_ROWS if wanted is None else as_array(wanted).astype(np.float32), SET if out is None else ADD
+        kernel = self._bind(matrix) if matrix.source else self._kernels[matrix]
         for tile in _tiles(inputs, dense, needs, as_array(y)):
-            self._call(self._kernels[matrix], self._norm(norm), *tile, mode)
+            self._call(kernel, self._norm(norm), *tile, mode)
         return y
 
     def attention(
@@ -146,8 +154,12 @@ class CpuBackend:
     ) -> None:
         """The gate comes first. It tells which neurons fire, and only their rows of `up` and `down` are read."""
         weights, kernels = self._weights.layers[layer], self._kernels
+        if weights.router:
+            logits = self.linear(x, weights.router_norm, weights.router)
+            for arrays in _tiles(*map(as_array, (logits, x, batch.dense, out))):
+                self._call(mixture, self._scratch, self._experts[layer], self._routes, *arrays)
+            return
         norm, size = self._norm(weights.mlp_norm), weights.gate.outputs
-        mode = MULTIPLY_BY_RELU if self._weights.manifest.activation == DRELU else MULTIPLY
         allowed = _NO_ROWS if neurons is None else as_array(neurons).astype(np.float32)
         for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
@@ -156,7 +168,7 @@ class CpuBackend:
             if neurons is not None:
                 hidden[wanted == 0] = 0
             if weights.up is not None:
-                self._call(kernels[weights.up], norm, tile, dense, hidden, hidden, mode)
+                self._call(kernels[weights.up], norm, tile, dense, hidden, hidden, self._up_mode)
             self._call(kernels[weights.down], NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
 
     def capture(self, step: Callable[[], object], calls: int) -> Callable[[], None]:
@@ -170,6 +182,14 @@ class CpuBackend:
         finally:
             self._tape, self._held = NO_TAPE, []
         return partial(lambda _: replay(tape, self._team), held)
+
+    def _experts_of(self, layer: Layer) -> Experts:
+        assert layer.up
+        workers, matrices, _ = zip(
+            *(self._kernels[each].args for each in (layer.gate, layer.up, layer.down)), strict=True
+        )
+        (gate, up, down), norm, threshold = matrices, self._norm(layer.mlp_norm), np.float32(layer.threshold)
+        return Experts(gate, up, down, workers, norm, NO_NORM, self._activation, threshold, self._up_mode)
 
     def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
         if len(self._tape):

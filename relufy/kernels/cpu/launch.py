@@ -11,11 +11,11 @@ from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from relufy.jit import announce_compiles, keyed_by_sources
-from relufy.kernels.cpu.llvm import at, helper, kernel, put
+from relufy.kernels.cpu.llvm import at, fetch, helper, kernel, put
 from relufy.kernels.cpu.team import lead
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
 
-CALL_WORDS = 256  # No call takes more of a tape than this.
+CALL_WORDS = 512  # No call takes more of a tape than this.
 
 
 class _QuickCache(FunctionCache):
@@ -49,6 +49,20 @@ def _store(typing: Any, arguments: Any, place: Any) -> Any:
         return WORD(context.get_abi_sizeof(args[0].type) // 8 + 1)
 
     return types.intp(arguments, place), build
+
+
+@cached("the threads' own memory")
+def store(value: Any, words: np.ndarray) -> None:
+    """Leave a tuple for `load_like`, which lets a kernel take any number of them without being compiled anew."""
+    _store(value, at(words, 0))
+
+
+@intrinsic
+def load_like(typing: Any, example: Any, place: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return fetch(builder, args[1], args[0].type)
+
+    return example(example, place), build
 
 
 @helper(inline="always")

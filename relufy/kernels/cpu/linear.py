@@ -18,11 +18,11 @@ from relufy.kernels.cpu.workers import address_of
 @cached("the norms and thresholds")
 def linear(worker: int, matrix: MatrixArguments, scratch: Scratch, tape: np.ndarray, *others: Any) -> None:
     arguments = (worker, matrix, scratch, *others)
-    launch(address_of(_linear, arguments), arguments, tape, scratch.team)
+    launch(address_of(project, arguments), arguments, tape, scratch.team)
 
 
 @helper()
-def _linear(
+def project(
     _: int,
     worker: int,
     matrix: MatrixArguments,

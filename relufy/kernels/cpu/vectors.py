@@ -15,7 +15,8 @@ from relufy.kernels.cpu.workers import address_of
 
 SILU, GELU, GELU_TANH, FAT = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu"))
 REORDER = {"reassoc", "contract"}  # These let sums vectorise, while NaN and infinity keep their meaning.
-ZERO, ONE, LARGEST_SHORT = np.float32(0), np.float32(1), np.float32(32767)
+ZERO, ONE = np.float32(0), np.float32(1)
+LARGEST_SHORT = np.float32(127 * 256 + 127)  # ARM multiplies an int16 as two digits of int8, which hold no more.
 ROUNDER = np.float32(1.5 * 2**23)  # A sum with it holds a whole number in its low bits.
 _EXPONENT = ROUNDER + np.float32(127)  # Likewise, with the bias of an exponent.
 _SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in reversed(range(7)))
@@ -113,7 +114,7 @@ def softmax(scores: np.ndarray, scale: np.float32) -> None:
 
 
 @helper()
-def _activate(token: int, activation: int, threshold: np.float32, gate: np.ndarray) -> None:
+def activate_token(token: int, activation: int, threshold: np.float32, gate: np.ndarray) -> None:
     x = gate[token]
     if activation == SILU:
         for neuron in range(len(x)):
@@ -142,4 +143,4 @@ def activate(tape: np.ndarray, *arguments: Any) -> None:
 def _activate_all(_: int, activation: int, threshold: np.float32, gate: np.ndarray, team: np.ndarray) -> None:
     """Apply the activation to [tokens, neurons], in place."""
     arguments = activation, threshold, gate
-    parallel_for(address_of(_activate, arguments), arguments, len(gate), team)
+    parallel_for(address_of(activate_token, arguments), arguments, len(gate), team)

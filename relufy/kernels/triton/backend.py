@@ -69,7 +69,7 @@ class TritonBackend:
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
     ) -> None:
-        if len(x) > 1:
+        if len(x) > 1 or self._config.experts:
             return unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
         weights = self._weights.layers[layer]
         self.linear(self._launcher.fire(x, weights, batch.dense, neurons), None, weights.down, batch, out=out)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from relufy.calibration.gptq import Gptq
+from relufy.calibration.gptq import SiteGptq
 from relufy.formats.packing import Packing, in_groups
 from relufy.training.dkm.kmeans import nearest, settled, soft_weights
 
@@ -27,7 +27,7 @@ class ClusteredMatrix(nn.Module):
 
     centroids: torch.Tensor  # from which each k-means starts
 
-    def __init__(self, matrix: torch.Tensor, in_out: bool, bits: int, energy: torch.Tensor, gptq: Gptq) -> None:
+    def __init__(self, matrix: torch.Tensor, in_out: bool, bits: int, energy: torch.Tensor, gptq: SiteGptq) -> None:
         super().__init__()
         columns = _sizes(matrix / _sizes(matrix, 1), 0)
         rows = _sizes(matrix / columns, 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.calibration.gptq import Gptq, has_massive_input
+from relufy.calibration.gptq import SiteGptq, has_massive_input
 from relufy.calibration.hessians import layer_hessians
 from relufy.formats.assembly import Tensors, layer_group
 from relufy.formats.manifest import IN_OUT
@@ -27,17 +27,17 @@ def starting_clusters(
     model: Any, bits: int, windows: Sequence[torch.Tensor], compute: Compute, progress: Progress
 ) -> list[dict[str, ClusteredMatrix]]:
     """For each layer, by the runtime's names. A matrix with one massive input is left out, and gets 8 bits."""
-    manifest, tokens, found = describe(model, None), sum(map(len, windows)), list[dict[str, ClusteredMatrix]]()
+    manifest, found = describe(model, None), list[dict[str, ClusteredMatrix]]()
     for layouts, hessians in zip(manifest.layouts, layer_hessians(model, windows, compute), strict=True):
         progress("Rounding", len(found), len(manifest.layouts))
         tensors, layer = group_tensors(model, manifest, layer_group(len(found)), torch.float32), {}
         for site, hessian in hessians.items():
-            if has_massive_input(hessian):
+            if has_massive_input(hessian.sums):
                 continue
-            gptq = Gptq(hessian, tokens)
+            gptq = SiteGptq(hessian)
             for name in (name for name in layouts if name in (("gate", "up") if site == "up" else (site,))):
-                matrix, in_out = tensors[name].to(hessian.device), layouts[name] == IN_OUT
-                layer[name] = ClusteredMatrix(matrix, in_out, bits, hessian.diagonal(), gptq)
+                matrix, in_out = tensors[name].to(hessian.sums.device), layouts[name] == IN_OUT
+                layer[name] = ClusteredMatrix(matrix, in_out, bits, hessian.sums[0].diagonal(), gptq)
         found.append(layer)
     progress("Rounding", len(found), len(found))
     return found

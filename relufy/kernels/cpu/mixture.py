@@ -1,0 +1,208 @@
+"""A mixture of experts: choose each token's experts, take each expert's tokens through it, and add up the results.
+
+Where a token passes as many experts as there are threads, a thread takes whole experts and waits for no other: small
+experts are over too soon to share. Otherwise all threads share each product.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from relufy.formats.packing import GROUP
+from relufy.formats.weights import Norm
+from relufy.kernels.cpu.arguments import SET, TOKENS, MatrixArguments, Scratch, make_counter
+from relufy.kernels.cpu.launch import CALL_WORDS, cached, launch, load_like, store
+from relufy.kernels.cpu.linear import project
+from relufy.kernels.cpu.llvm import at, fetch_add, helper, load_fp16
+from relufy.kernels.cpu.team import parallel_for
+from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token
+from relufy.kernels.cpu.workers import address_of
+from relufy.models.family import ModelConfig
+
+
+class Experts(NamedTuple):
+    """One layer's. Each matrix holds all of them."""
+
+    gate: MatrixArguments
+    up: MatrixArguments
+    down: MatrixArguments
+    workers: tuple[int, ...]  # the address of each one's kernel
+    norm: Norm
+    no_norm: Norm
+    activation: int
+    threshold: np.float32
+    up_mode: int
+
+
+class Routes(NamedTuple):
+    """How the router chooses, and scratch memory. A choice is `token * experts passed + slot`."""
+
+    experts: int
+    active: int
+    normalised: bool
+    weights: np.ndarray  # [tokens, experts passed]
+    counts: np.ndarray  # [all experts], of the choices that fell on each
+    choices: np.ndarray  # [all experts, tokens]
+    latest: np.ndarray  # [all experts], the last token that chose each
+    touched: np.ndarray  # the experts that have any tokens, and then -1 for each thread
+    claimed: np.ndarray  # [1], how many of them the threads have taken
+    added: np.ndarray  # [choices, hidden size]
+    # These have a row for each thread that takes experts of its own, or else one.
+    scratches: np.ndarray  # as `store` leaves a Scratch
+    inputs: np.ndarray  # [tokens, hidden size], and then the outputs
+    dense: np.ndarray  # [tokens]
+    hidden: np.ndarray  # [tokens, expert size]
+
+
+def make_routes(config: ModelConfig, scratches: list[Scratch]) -> Routes:
+    """The caller must keep the `scratches`, since the result holds only their addresses."""
+    count, stored = len(scratches), np.zeros((len(scratches), CALL_WORDS), np.intp)
+    for scratch, words in zip(scratches, stored, strict=True):
+        store(scratch, words)
+    return Routes(
+        experts=config.experts,
+        active=config.active_experts,
+        normalised=bool(config.normalised_routing),
+        weights=np.empty((TOKENS, config.experts_passed), np.float32),
+        counts=np.empty(config.all_experts, np.intp),
+        choices=np.empty((config.all_experts, TOKENS), np.intp),
+        latest=np.empty(config.all_experts, np.intp),
+        touched=np.empty(config.all_experts + count, np.intp),
+        claimed=make_counter(),
+        added=torch.empty(TOKENS * config.experts_passed, config.hidden_size).numpy(),
+        scratches=stored,
+        inputs=torch.empty(count, TOKENS, config.hidden_size).numpy(),
+        dense=np.empty((count, TOKENS), np.bool_),
+        hidden=torch.empty(count, TOKENS, config.expert_size).numpy(),
+    )
+
+
+@cached("the mixture of experts")
+def mixture(tape: np.ndarray, *arguments: Any) -> None:
+    launch(address_of(_mixture, arguments), arguments, tape, arguments[0].team)
+
+
+@helper()
+def _mixture(
+    _: int,
+    scratch: Scratch,
+    experts: Experts,
+    routes: Routes,
+    logits: np.ndarray,
+    x: np.ndarray,
+    dense: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    """Add the experts' outputs to `out`, which may be `x`. The order of that sum does not depend on the batch."""
+    for expert in range(len(routes.counts)):
+        routes.counts[expert], routes.latest[expert] = 0, -1
+    for token in range(len(x)):
+        _route(routes, token, logits[token])
+    count = routes.claimed[0] = 0
+    for expert in range(len(routes.counts)):
+        routes.touched[count] = expert
+        count += routes.counts[expert] > 0
+    for thread in range(len(routes.scratches)):
+        routes.touched[count + thread] = -1
+    arguments, passed = (scratch, experts, routes, x, dense), routes.weights.shape[1]
+    parallel_for(address_of(_take_experts, arguments), arguments, len(routes.scratches), scratch.team)
+    for choice in range(len(x) * passed):
+        total, part = out[choice // passed], routes.added[choice]
+        for channel in range(len(total)):
+            total[channel] += part[channel]
+
+
+@helper()
+def _route(routes: Routes, token: int, logits: np.ndarray) -> None:
+    """This is `route` of models/experts.py. Even among NaN it finds distinct experts."""
+    weights, largest, mass = routes.weights[token], ZERO, ZERO
+    for slot in range(len(weights)):
+        if slot < routes.active:
+            best = -1
+            for expert in range(routes.experts):
+                if routes.latest[expert] != token and (best < 0 or logits[expert] > logits[best]):
+                    best = expert
+            largest = largest if slot else logits[best]
+            weights[slot] = math.exp(logits[best] - largest)
+        else:
+            best = routes.experts + slot - routes.active
+            weights[slot] = ONE / (ONE + math.exp(-logits[-1])) if len(logits) > routes.experts else ONE
+        routes.choices[best, routes.counts[best]], routes.latest[best] = token * len(weights) + slot, token
+        routes.counts[best] += 1
+    for expert in range(routes.experts):
+        if routes.latest[expert] == token or not routes.normalised:
+            mass += math.exp(logits[expert] - largest)
+    for slot in range(routes.active):
+        weights[slot] /= mass
+
+
+@helper()
+def _take_experts(
+    thread: int, like: Scratch, experts: Experts, routes: Routes, x: np.ndarray, dense: np.ndarray
+) -> None:
+    scratch = load_like(like, at(routes.scratches[thread], 0))
+    passed, count = routes.weights.shape[1], len(routes.counts)
+    while True:
+        expert = routes.touched[fetch_add(at(routes.claimed, 0), 1)]
+        if expert < 0:
+            return
+        choices = routes.choices[expert, : routes.counts[expert]]
+        inputs, hidden = routes.inputs[thread][: len(choices)], routes.hidden[thread][: len(choices)]
+        whole, anything = routes.dense[thread][: len(choices)], hidden[:0]
+        for row, choice in enumerate(choices):
+            _copy(x[choice // passed], inputs[row])
+            whole[row] = dense[choice // passed]
+        gate, up = _cut(experts.gate, expert, count), _cut(experts.up, expert, count)
+        project(thread, experts.workers[0], gate, scratch, experts.norm, inputs, whole, anything, hidden, np.intp(SET))
+        for row in range(len(choices)):
+            activate_token(row, experts.activation, experts.threshold, hidden)
+        project(thread, experts.workers[1], up, scratch, experts.norm, inputs, whole, hidden, hidden, experts.up_mode)
+        for row, choice in enumerate(choices):
+            neurons, weight = hidden[row], routes.weights[choice // passed, choice % passed]
+            for neuron in range(len(neurons)):
+                neurons[neuron] *= weight
+        down = _cut(experts.down, expert, count)
+        project(
+            thread, experts.workers[2], down, scratch, experts.no_norm, hidden, whole, anything, inputs, np.intp(SET)
+        )
+        for row, choice in enumerate(choices):
+            _copy(inputs[row], routes.added[choice])
+
+
+@helper()
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for index in range(len(source)):
+        target[index] = source[index]
+
+
+@helper()
+def _cut(matrix: MatrixArguments, expert: int, experts: int) -> MatrixArguments:
+    """Return one expert's matrix. Its largest scales are found on its first use, so that loading touches no weights."""
+    height, scaled = len(matrix.rows) // experts, len(matrix.largest_scales) // experts
+    rows = matrix.rows[expert * height : (expert + 1) * height]
+    largest = matrix.largest_scales[expert * scaled : (expert + 1) * scaled]
+    if scaled and not largest[0]:
+        for row in range(height):
+            sizes, best = rows[row, : matrix.header].view(np.int16), 0
+            for group in range(-(-len(matrix.order) // GROUP) if matrix.grouped else 1):
+                best = group if sizes[group] & 0x7FFF > sizes[best] & 0x7FFF else best
+            size = abs(load_fp16(at(sizes, best)))
+            largest[row] = np.float32(1e-30) if size == 0 else size
+    return MatrixArguments(
+        rows,
+        matrix.header,
+        matrix.bits,
+        matrix.grouped,
+        matrix.strip,
+        matrix.strips,
+        matrix.order,
+        matrix.codebook,
+        largest,
+        matrix.column_scales,
+        matrix.bias,
+        matrix.threshold,
+        matrix.in_out,
+        matrix.integers,
+    )
