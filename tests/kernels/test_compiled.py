@@ -114,7 +114,9 @@ INSTRUCTIONS = {
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs x86")
-@pytest.mark.parametrize("target", isa.INSTRUCTION_SETS[:-1], ids=lambda each: each.name)
+@pytest.mark.parametrize(
+    "target", [each for each in isa.INSTRUCTION_SETS if each.name in INSTRUCTIONS], ids=lambda each: each.name
+)
 def test_every_instruction_set_compiles_to_its_own_products(target):
     features = ",".join([*target.features, "+avx2", "+fma", "+f16c"])
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}

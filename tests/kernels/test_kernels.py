@@ -25,6 +25,13 @@ from relufy.kernels.cpu.backend import as_array, bind
 from relufy.kernels.cpu.llvm import at, store_float
 from relufy.kernels.cpu.pages import page_runs
 
+
+class PortableDots(isa.Generic):
+    """The loops and the layout that ARM has, with primitives that any CPU runs. scripts/test_arm.sh tests its own."""
+
+    name, lanes, registers, integers, dots = "portable-dots", 4, 32, True, True
+
+
 BEST, GUARD = isa.available()[0], 7.0
 # The quick tier has the usual format on every instruction set, and floats on the best. Each case compiles kernels.
 QUICK = [(each, "int4-group", True) for each in isa.available()] + [(BEST, "fp32", False), (BEST, "bf16", False)]
@@ -32,6 +39,7 @@ OTHERS = [(each, form, True) for each in isa.available() for form in ("int8-grou
 OTHERS += [
     (BEST, form, rounds) for form in ("int4-group", "int4-row", "int2-row", "int8-row") for rounds in (False, True)
 ]
+OTHERS += [(dots, form, True) for dots in [PortableDots()] for form in ("int4-group", "int8-group", "int3-row")]
 CASES = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS if case not in QUICK)]
 
 

@@ -34,7 +34,7 @@ from relufy.kernels.cpu.workers import address_of
 QUERIES = 4  # in a tile
 # The blocks whose scores one query holds in registers, and how many a whole tile does. Values take as many registers.
 BLOCKS = 4
-TILE_BLOCKS = BLOCKS if isa.available()[0].registers > 16 else 1
+TILE_BLOCKS = BLOCKS if isa.available()[0].registers * isa.available()[0].lanes >= 512 else 1
 CHANNELS = BLOCKS * BLOCK_SIZE
 
 

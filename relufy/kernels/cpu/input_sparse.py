@@ -21,6 +21,7 @@ from numba.extending import intrinsic
 
 from relufy.formats.packing import GROUP
 from relufy.kernels.cpu.arguments import DEPTH, MatrixArguments, Scratch
+from relufy.kernels.cpu.dot_products import strip_products
 from relufy.kernels.cpu.launch import locator
 from relufy.kernels.cpu.llvm import (
     FLOAT,
@@ -204,7 +205,7 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
         _tile(unpacker, UNPACK, direct),
     )
     widen_scales, widen_for_one = _widen_scales(unpacker, False), _widen_scales(unpacker, True)
-    gemv = _integer_gemv(unpacker)
+    gemv, dots, by_dots = _integer_gemv(unpacker), unpacker.dots, strip_products(unpacker)
     later_one, later_two, later_most = (_tile(unpacker, FROM_PANEL, count) for count in (1, direct, most))
 
     def multiply(thread: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
@@ -241,14 +242,14 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
                         prefetch(at(matrix.rows, start + matrix.header + LINE_BYTES // 2 - 1))
                     for group in range(strips[low] >> _GROUP_BITS, strips[high - 1] + width >> _GROUP_BITS, lanes):
                         target = at(own, _SCALES + step * stride + group)
-                        if tokens == 1:
+                        if tokens == 1 and not dots:
                             widen_for_one(row_a, row_b, of_a, of_b, pair, group, target)
                         else:
                             widen_scales(row_a, row_b, of_a, of_b, pair, group, target)
                         if grouped:
                             prefetch(at(matrix.rows, next_a + 2 * (group + lanes)))
                             prefetch(at(matrix.rows, next_b + 2 * (group + lanes)))
-                if integers and tokens == 1:
+                if integers and tokens == 1 and not dots:
                     panel = at(matrix.rows, matrix.header), at(starts, first), codebook, at(own, _SCALES), stride
                     gemv(panel, at(strips, low), high - low, at(sums, low * width))
                     continue
@@ -257,6 +258,9 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
                     codes = at(matrix.rows, matrix.header + (column * bits >> 3))
                     scales = at(own, _SCALES + (column >> _GROUP_BITS))
                     strip = codes, at(starts, first), steps, codebook, at(own, 0), scales, stride, spacing
+                    if dots:
+                        by_dots(strip, at(factors, inputs), at(sums, start), tokens, index)
+                        continue
                     if tokens == 1 and not integers:
                         one(strip, at(factors, inputs), at(sums, start))
                         continue

@@ -13,10 +13,14 @@ from llvmlite import ir
 from numba import njit, types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
+from numpy._core._multiarray_umath import __cpu_features__
 
+X86 = platform.machine().lower() in ("x86_64", "amd64")
 FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+if __cpu_features__.get("ASIMD"):  # LLVM lists few of an ARM CPU's features, and on some systems none.
+    FEATURES += ",+neon" + ",+dotprod" * __cpu_features__["ASIMDDP"]
 # For x86 without F16C, LLVM would convert fp16 by calling functions that no library in the process has.
-CONVERTS_FP16 = "+f16c" in FEATURES or platform.machine().lower() not in ("x86_64", "amd64")
+CONVERTS_FP16 = "+f16c" in FEATURES or not X86
 FLOAT, INT, SHORT, BYTE = ir.FloatType(), ir.IntType(32), ir.IntType(16), ir.IntType(8)
 FORMATS = {types.uint16: "bf16", types.int16: "fp16", types.float32: "fp32", types.int8: "int8"}
 LINE_BYTES = 64

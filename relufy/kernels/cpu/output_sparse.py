@@ -16,6 +16,7 @@ from numba.extending import intrinsic
 
 from relufy.formats.packing import GROUP
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
+from relufy.kernels.cpu.dot_products import group_products
 from relufy.kernels.cpu.launch import locator
 from relufy.kernels.cpu.llvm import (
     FLOAT,
@@ -39,21 +40,28 @@ AHEAD_BYTES = 1024  # Shorter rows are prefetched several steps ahead, or they w
 MOST_TOKENS = 6  # in a tile
 
 
+def _pair_products(unpacker: Unpacker, builder: Any, weights: list[Any], inputs: Any) -> Any:
+    lanes, total = unpacker.isa.lanes, ir.VectorType(INT, unpacker.isa.lanes)(None)
+    for index, vector in enumerate(weights):
+        shorts = fetch(builder, past(builder, inputs, index * lanes), SHORT, 2 * lanes)
+        total = unpacker.isa.add_pair_products(builder, total, vector, shorts)
+    return total
+
+
 def _tile(unpacker: Unpacker, rows: int, tokens: int) -> Any:
     """Return the inner loop, which stores the products of that many rows and tokens as [tokens, ROWS]."""
-    isa, lanes, size = unpacker.isa, unpacker.isa.lanes, unpacker.strip * unpacker.bits // 8
+    lanes, size = unpacker.isa.lanes, unpacker.strip * unpacker.bits // 8
 
     def add_strip(
         builder: Any, sums: dict[Any, Any], codes: list[Any], scales: list[Any], x: list[Any], table: Any
     ) -> None:
         if unpacker.integers:
-            values = [unpacker.shorts(builder, each, table) for each in codes]
-            for token, row in sums:
-                total = ir.VectorType(INT, lanes)(None)
-                for index, value in enumerate(values[row]):
-                    inputs = fetch(builder, past(builder, x[token], index * lanes), SHORT, 2 * lanes)
-                    total = isa.add_pair_products(builder, total, value, inputs)
-                place = sums[token, row]
+            values = [
+                unpacker.bytes(builder, [each], table) if unpacker.dots else unpacker.shorts(builder, each, table)
+                for each in codes
+            ]
+            for (token, row), place in sums.items():
+                total = (group_products if unpacker.dots else _pair_products)(unpacker, builder, values[row], x[token])
                 builder.store(multiply_add(builder, to_floats(builder, total), scales[row], builder.load(place)), place)
             return
         by_row = [unpacker.floats(builder, each, table, scale) for each, scale in zip(codes, scales, strict=True)]

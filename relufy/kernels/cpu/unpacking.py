@@ -38,6 +38,10 @@ class Unpacker:
         return "group" in self.format
 
     @property
+    def dots(self) -> bool:
+        return self.integers and self.isa.dots
+
+    @property
     def bits(self) -> int:
         packed = PACKED_NAME.fullmatch(self.format)
         return int(packed["bits"]) if packed else 8 * FLOATS[self.format].itemsize
@@ -53,6 +57,9 @@ class Unpacker:
         if not self.packed:
             by_parity = np.arange(self.strip).reshape(-1, lanes, 2).transpose(0, 2, 1)
             return by_parity.flatten() if self.format == "bf16" else np.arange(self.strip)
+        if self.dots and self.bits >= 4:
+            half, word, byte = np.ogrid[:2, :4, :4]
+            return (8 * byte + 4 * half + word).flatten() if self.bits == 4 else np.arange(GROUP)
         vector, group, element = np.ogrid[:4, : self.strip // GROUP, :8]
         if self.bits == 8:
             columns = GROUP * group + 16 * (vector // 2) + vector % 2 + 2 * element
@@ -60,7 +67,11 @@ class Unpacker:
             columns = GROUP * group + 16 * (element % 2) + 4 * vector + element // 2
         if not self.integers:
             return columns.reshape(4, -1, 4, 2).transpose(0, 3, 1, 2).flatten()
-        return columns.reshape(4, -1, 2, 4).transpose(2, 0, 1, 3).flatten() if in_out else columns.flatten()
+        return (
+            columns.reshape(4, -1, 2, 4).transpose(2, 0, 1, 3).flatten()
+            if in_out and not self.dots
+            else columns.flatten()
+        )
 
     def table(self, builder: Any, codebook: Any) -> Any:
         return self.isa.table(builder, fetch(builder, codebook, BYTE, 16))
@@ -79,6 +90,25 @@ class Unpacker:
             ]
             values += self._values(builder, [shuffle(builder, a, order, b) for a, b in zip(*rows, strict=True)], table)
         return values
+
+    def bytes(self, builder: Any, places: list[Any], table: Any) -> list[Any]:
+        """Return the unscaled values of some rows' groups, as vectors of 16 int8 that take from the rows in turn."""
+        if self.bits >= 4:
+            rows = [
+                [fetch(builder, past(builder, each, at), BYTE, 16) for at in range(0, 4 * self.bits, 16)]
+                for each in places
+            ]
+        else:
+            wide = ([cast(builder, half, BYTE) for half in self.shorts(builder, each, table)] for each in places)
+            rows = [[shuffle(builder, row[at], range(0, 32, 2), row[at + 1]) for at in (0, 2)] for row in wide]
+        vectors = [vector for parts in zip(*rows, strict=True) for vector in _interleaved(builder, list(parts))]
+        if self.bits != 4:
+            return vectors
+        # Codes are interleaved before they are looked up, while a byte still holds two.
+        low, high = (
+            [split(each, each.type(by)) for each in vectors] for split, by in ((builder.and_, 15), (builder.lshr, 4))
+        )
+        return [self.isa.look_up_bytes(builder, table, each) for each in low + high]
 
     def floats(self, builder: Any, place: Any, table: Any, scales: Any) -> list[Any]:
         """Return a strip's weights, as eight vectors of fp32. `scales` is from `spread`, if they are packed."""
@@ -125,3 +155,12 @@ class Unpacker:
         if self.bits < 8:
             return self.isa.look_up(builder, table, codes[0], self.bits)
         return [builder.ashr(builder.shl(each, each.type(up)), each.type(8)) for each in codes for up in (8, 0)]
+
+
+def _interleaved(builder: Any, rows: list[Any]) -> list[Any]:
+    """Return as many vectors, with the first element of each row, then the second of each, and so on."""
+    half, count = len(rows) // 2, rows[0].type.count
+    zips = [[start + each // 2 + each % 2 * count for each in range(count)] for start in (0, count // 2)]
+    for _ in range(len(rows).bit_length() - 1):
+        rows = [shuffle(builder, a, order, b) for a, b in zip(rows[:half], rows[half:], strict=True) for order in zips]
+    return rows
