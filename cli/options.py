@@ -32,7 +32,9 @@ SeqLen = Annotated[int | None, Option(min=2, help="Tokens in a window. Default: 
 Device = Annotated[str | None, Option(help="cpu or cuda.")]
 Dtype = Annotated[str | None, Option(help="Of the activations: float32, bfloat16 or float16.")]
 Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes whatever is sampled repeatable.")]
-Threads = Annotated[int | None, Option(min=1, max=1024, help="Default: the cores that this process may use.")]
+Threads = Annotated[
+    int | None, Option(min=1, max=1024, help="Default: the performance cores that this process may use.")
+]
 Backend = Annotated[str | None, Option(help="triton (the default on a GPU), cpu or reference.")]
 Dense = Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")]
 Autotune = Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")]

@@ -56,7 +56,7 @@ def _unpacked(file: Path, stamp: str) -> str:
 
 def _unpack(file: Path, folder: Path) -> None:
     from gguf import GGUFReader
-    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, GgufConfig, PreTrainedConfig, PreTrainedTokenizerFast
 
     where, options = str(file.parent), {"gguf_file": str(file)}
     try:
@@ -65,7 +65,12 @@ def _unpack(file: Path, folder: Path) -> None:
         log.warning(f"Unpacking {file.name} into {folder.parent}. Later runs reuse it.", extra={"notice": True})
         config = AutoConfig.for_model(**PreTrainedConfig.get_config_dict(where, **options)[0] | corrections)
         model, report = AutoModelForCausalLM.from_pretrained(
-            where, config=copy.deepcopy(config), dtype=torch.bfloat16, output_loading_info=True, **options
+            where,
+            config=copy.deepcopy(config),
+            dtype=torch.bfloat16,
+            quantization_config=GgufConfig(dequantize=True),
+            output_loading_info=True,
+            **options,
         )
         tokenizer = PreTrainedTokenizerFast.from_pretrained(where, **options)
     except (UserError, MemoryError, PermissionError):
