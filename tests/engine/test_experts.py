@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import relufy
 import tiny
 from engines import batch_at, decoded
+from jobs import launch, metrics
 from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.gptq import SiteGptq
 from relufy.calibration.hessians import Hessian
@@ -140,6 +141,15 @@ def test_training_moves_the_experts_and_not_the_router(cli, checkpoint, text_fil
     assert cli("evaluate", tmp_path, "--baseline", checkpoint("qwen2_moe"), *data[:4])["kl"] == pytest.approx(
         found["held_out"]["after"]["kl"], rel=0.2
     )
+
+
+def test_two_processes_under_fsdp_train_experts_through_thresholds_as_one_does(cli, checkpoint, text_file, tmp_path):
+    command = ["finetune", checkpoint("granitemoeshared", 1, False, "threshold"), "--data", text_file, "--tokens", 768]
+    command += ["--batch-tokens", 384, "--config", "quick"]
+    cli(*command, "--out", one := tmp_path / "one")
+    launch(*command, "--set", "fsdp=true", out=(two := tmp_path / "two"))
+    assert metrics(two, "grad_norm") == pytest.approx(metrics(one, "grad_norm"), rel=1e-2)
+    torch.testing.assert_close(*(load_file(each / "model.safetensors") for each in (one, two)), rtol=0, atol=1e-3)
 
 
 @pytest.mark.parametrize("activation", ["relu", "threshold"])
