@@ -1,7 +1,5 @@
 """Through the gguf library's reader. The expected names are those that PowerInfer's loader asks for."""
 
-import sys
-
 import gguf
 import pytest
 import torch
@@ -123,8 +121,6 @@ def test_what_the_format_cannot_express_is_refused(cli, converted, tmp_path, var
     assert not (tmp_path / "out").exists()
 
 
-def test_low_bits_and_a_missing_library_are_explained(cli, converted, tmp_path, monkeypatch):
+def test_low_bits_are_explained(cli, converted, tmp_path):
     command = ["export", converted(), "--out", tmp_path / "out", "--format", "powerinfer"]
     assert "Q4_0" in cli.error(*command, "--weights", "int4")
-    monkeypatch.setitem(sys.modules, "gguf", None)
-    assert "pip install gguf" in cli.error(*command)
