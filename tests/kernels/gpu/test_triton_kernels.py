@@ -164,6 +164,7 @@ def test_attention(data, dtype, grouping, size, share):
     manifest = SimpleNamespace(
         config=config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[], dense_prompt=False
     )
+    manifest.long_rope_frequencies = []
     manifest.history = SimpleNamespace(plan=SimpleNamespace(dense_sink=False))
     batch, rotaries, cache = batch_at(SimpleNamespace(manifest=manifest, device=DEVICE), *zip(positions), dtype=dtype)
     allowed, stored, tables = chance(601, share), cache.layer(0), batch.block_tables[window]
