@@ -66,7 +66,7 @@ def print_tables(models: dict[str, dict[str, Any]]) -> None:
     ]
     print_table(("", *models), [(name, *(each[name] for each in figures)) for name in figures[0]])
     for name, found in models.items():
-        if found["sparsity"]["down"]:
+        if found["sparsity"]["down"] > 0.001:  # A dense model has a stray zero now and then.
             by_span = {span: each for span, each in found["aggregated_by_layer"].items() if span in SPANS}
             print(f"Aggregated sparsity of {name}: the neurons that no token of a span used.")
             layers = enumerate(zip(*by_span.values(), strict=True))

@@ -10,7 +10,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def main() -> None:
-    axes = (figure := Figure(figsize=(7.5, 4.2), layout="constrained")).subplots()
+    axes = (figure := Figure(figsize=(7.5, 5.2), layout="constrained")).subplots()
     models: dict[str, list[tuple[float, float]]] = {}
     _, *rows = csv.reader((DOCS / "routes.csv").read_text("utf-8").splitlines())
     for index, (model, route, skipped, ratio) in enumerate(sorted(rows, key=lambda row: float(row[3]))):
@@ -20,7 +20,7 @@ def main() -> None:
     for (model, points), marker in zip(models.items(), "os^", strict=False):
         axes.scatter(*zip(*points, strict=True), marker=marker, label=f"SmolLM2-{model}")
     axes.set(xlabel="Weights of the blocks that zeros skip, %", ylabel="Perplexity over the original's")
-    axes.set(xlim=(25, 65), ylim=(0.9, 3))
+    axes.set(xlim=(25, 65), ylim=(0.9, 4.1))
     axes.grid(alpha=0.3)
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "relufy"}):
