@@ -16,6 +16,7 @@ from statistics import fmean, median
 
 import llama_cpp
 import torch
+from gguf import GGUFReader
 from llama_cpp import PEER, TOOLS, Build, Speeds, gguf_of
 
 from relufy import Engine, load_model
@@ -180,6 +181,14 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def bytes_of(file: Path, experts_passed: float) -> int:
+    """Return the file's size, less the experts that a token does not pass."""
+    experts = (
+        sum(each.n_bytes for each in GGUFReader(file).tensors if "_exps" in each.name) if experts_passed < 1 else 0
+    )
+    return file.stat().st_size - round(experts * (1 - experts_passed))
+
+
 def main() -> None:
     args = parse()
     threads, manifest = use_threads(args.threads), Manifest.read(args.exports[0] / MANIFEST)
@@ -187,13 +196,14 @@ def main() -> None:
     ggufs, judge = {kind: gguf_of(original, kind) for kind in args.peers}, Judge(original, manifest, args.kv_cache)
     prompts = [each.tolist() for each in read_windows(original, args.text[0], args.context, args.rounds)]
     ours, peers = [row_of_export(each, prompts[0], args.new_tokens, args.kv_cache) for each in args.exports], {}
+    sizes = {kind: bytes_of(file, manifest.config.share_passed("down")) for kind, file in ggufs.items()}
     for runtime, tools in ("llama.cpp", TOOLS), *args.build:
         (build := Build(Path(tools), args.context, args.new_tokens)).tune(ggufs[args.peers[0]], 1, bool(args.kv_cache))
         print(f"{runtime} decodes with '{build.settings[0]}', and prefills with '{build.settings[1]}'.")
         dtype = torch.int8 if "q8_0" in build.settings[0] else torch.float16
         cached = cache_bytes(manifest.config, dtype, args.context + args.new_tokens // 2, True)
         peers[runtime] = [
-            Row(runtime, kind, file, partial(lambda b, f, _: b.speeds(f), build, file), file.stat().st_size + cached)
+            Row(runtime, kind, file, partial(lambda b, f, _: b.speeds(f), build, file), sizes[kind] + cached)
             for kind, file in ggufs.items()
         ]
     rows, bandwidth, rates = [*ours, *(row for each in peers.values() for row in each)], Bandwidth(CPU.device), []
