@@ -5,12 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from relufy.calibration.gptq import to_int8
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.errors import UserError
-from relufy.formats.assembly import ROUTER, Tensors, group_names
+from relufy.formats.assembly import Tensors, group_names
 from relufy.formats.manifest import Manifest
 from relufy.formats.storage import write_export
 from relufy.formats.translate import check_runnable, describe, group_tensors
@@ -80,5 +78,5 @@ def export_groups(model: Any, manifest: Manifest, layers: list[Tensors]) -> Iter
     """Whatever matrix is not among those of `layers` gets 8 bits."""
     for index, (group, clustered) in enumerate(zip(group_names(manifest), [{}, *layers], strict=True)):
         tensors = group_tensors(model, manifest, group, model.dtype) | clustered
-        plain = [name for name, tensor in tensors.items() if tensor.ndim == 2 and tensor.dtype != torch.uint8]
-        yield group, tensors | {name: to_int8(tensors[name], grouped=index > 0) for name in plain if name != ROUTER}
+        matrices = manifest.layouts[index - 1] if index else [name for name in tensors if tensors[name].ndim == 2]
+        yield group, tensors | {name: to_int8(tensors[name], index > 0) for name in matrices if name not in clustered}

@@ -80,7 +80,7 @@ def convert(
         calibration, held_out = corpus.read_with_held_out(tokens if reads else 0, seed, compute, progress)
         if reads:
             check_calibration(count_tokens(calibration), "repair" if repair else "finding thresholds")
-        neurons = family.config.all_experts * family.config.expert_size
+        neurons = family.config.all_neurons
         if repair and (count := count_tokens(calibration)) * family.config.experts_passed < TOKENS_PER_NEURON * neurons:
             log.warning(
                 f"{count:,} tokens are too few to refit {neurons:,} neurons a layer, so expect "
@@ -157,11 +157,6 @@ def check_rules(config: Any, stage: int, kind: str, rules: dict[str, Rule], repa
         check_runnable(config)
     if kind == DRELU and not family.up:
         raise UserError(f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu.")
-    if repair and "up" in rules and family.mixture:
-        raise UserError(
-            f"{name} is a mixture of experts, and the repair of stage 2 would change what its routers read. "
-            "Use --activation threshold, or add --no-repair and then run `relufy finetune`."
-        )
     if stage == 2 and not family.config.input_norms:
         raise UserError(f"{name} has no norms before its sublayers for a ReLU to follow, so it has no stage 2.")
     if family.config.post_norm and rules and (stage == 2 or repair or kind in (SHIFTED, FAT)):

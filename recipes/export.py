@@ -15,6 +15,8 @@ from relufy.formats.storage import metadata_of, write_export
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute, parse_dtype
 from relufy.models.checkpoint import load_config, load_model
+from relufy.models.families import family_of
+from relufy.models.family import ModelConfig
 from relufy.models.predictors import LayerPredictors, load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
@@ -55,7 +57,7 @@ def export(
         model, tokenizer = load_model(name), load_tokenizer(name) if has_tokenizer(name) else None
         if tokenizer is None:
             log.warning(f"{name} has no tokenizer, so its export will take token ids alone.")
-        predictors = _paying(load_predictors(name, model), weights)
+        predictors = _paying(load_predictors(name, model), weights, family_of(model.config).config)
         manifest, packed = describe(model, tokenizer, predictors), weights in ("int8", "int4")
         if packed:
             groups = packed_groups(model, manifest, predictors, windows, compute, progress)
@@ -69,8 +71,8 @@ def export(
     return {"out": str(out), "weights": weights, "bytes": size, "data": read} | found
 
 
-def _paying(predictors: list[LayerPredictors], weights: str) -> list[LayerPredictors]:
-    kept = [layer.paying(WEIGHT_BYTES[weights]) for layer in predictors]
+def _paying(predictors: list[LayerPredictors], weights: str, config: ModelConfig) -> list[LayerPredictors]:
+    kept = [layer.paying(WEIGHT_BYTES[weights], config) for layer in predictors]
     if dropped := sum(len(old.forms) - len(new.forms) for old, new in zip(predictors, kept, strict=True)):
         log.warning(
             f"Left out {dropped} predictors, which cost more than they save beside {weights} weights. "
@@ -109,13 +111,13 @@ def packed_groups(
     from relufy.calibration.hessians import layer_hessians
 
     groups = _laid_out(model, manifest, predictors, None, progress)
-    by_layer, orders = layer_hessians(model, windows, compute), (layer.order for layer in predictors)
+    by_layer, orders = layer_hessians(model, windows, compute), (layer.order(manifest.config) for layer in predictors)
     for layouts, (group, tensors) in zip([None, *manifest.layouts], groups, strict=True):
         if not (layouts and windows):
             yield group, in_int8(tensors, layouts)
             continue
         hessians = next(by_layer)
-        if predictors:
-            order = next(orders).to(compute.device)
+        if (order := next(orders, None)) is not None:
+            order = order.to(compute.device)
             hessians["down"] = hessians["down"]._replace(sums=hessians["down"].sums[:, order][:, :, order])
         yield group, in_int4(tensors, layouts, hessians)

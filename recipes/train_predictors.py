@@ -42,8 +42,6 @@ def train_predictors(
     config = load_config(name)
     family, history = family_of(config), history_of(config)
     check_runnable(config)
-    if family.mixture:
-        raise UserError(f"{name} is a mixture of experts. Its routers choose the neurons, so it takes no predictors.")
     if not history.plan.stage:
         raise UserError(
             f"Predictors tell which neurons a ReLU will silence, and {name} has none. "
@@ -58,7 +56,8 @@ def train_predictors(
         for evidence in gather(model, windows, compute, heads, look_ahead):
             layer, verdicts = fit_layer(family, evidence, aim)
             found.append(layer)
-            layers.append(_figures(layer, NEURONS, verdicts) | {"active": layer.tensors[FIRING].mean().item()})
+            active = layer.tensors[FIRING].sum().item() / family.config.intermediate_size
+            layers.append(_figures(layer, NEURONS, verdicts) | {"active": active})
             if heads:
                 layers[-1][HEADS] = _figures(layer, HEADS, verdicts)
             progress("Fitting predictors", len(found), family.config.layers)

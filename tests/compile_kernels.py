@@ -113,6 +113,11 @@ class Compiler(Launcher):
         fire(plain, wide, wide, chosen)
         self.gemv(x, plain, qkv, y, mask=chosen)
         attention(plain, chosen)
+        # Experts.
+        experts = torch.zeros(8, dtype=torch.int64)
+        self.gemv(few, plain, replace(wide, bias=y), few, mask=chosen, experts=experts)
+        self.gemv(few, plain, replace(sparse_wide, threshold=0.1), few, dense=chosen, experts=experts)
+        self.gemv(few, None, down, few, experts=experts)
         attention(of_heads, None, int8=True)
         return self.built.values()
 

@@ -24,6 +24,8 @@ GEMMA3_ROPE |= {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0
 LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.7, 2.0], "long_factor": [4.0] * 5}
 GRANITE = GATED | {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
 GRANITE |= {"logits_scaling": 1.7, "rms_norm_eps": 0.1}
+GRANITE4 = GRANITE | {"shared_intermediate_size": 88, "position_embedding_type": "rope", "mamba_n_heads": 6}
+GRANITE4 |= {"layer_types": ["full_attention"] * 2}
 YARN = {"rope_type": "yarn", "rope_theta": 900.0, "factor": 8.0, "original_max_position_embeddings": 12}
 OLMO3_ROPE = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
 MIXED = ["full_attention", "sliding_attention"]
@@ -55,6 +57,8 @@ AWKWARD = {
     "gemma3-all-windows": ("gemma3_text", GEMMA),
     "phi3-longrope": ("phi3", GATED | {"original_max_position_embeddings": 44, "rope_parameters": LONG_ROPE}),
     "falcon-11b": ("falcon", {"new_decoder_architecture": True, "num_kv_heads": 2, "num_ln_in_parallel_attn": 1}),
+    "exaone4-no-window": ("exaone4", GATED | {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
+    "granite4-experts": ("granitemoehybrid", GRANITE4 | {"intermediate_size": 44}),
     "opt-350m": ("opt", {"ffn_dim": 172, "init_std": 0.2, "do_layer_norm_before": False, "word_embed_proj_dim": 36}),
     "opt-no-final-norm": ("opt", {"ffn_dim": 172, "init_std": 0.2, "_remove_final_layer_norm": True}),
 }
@@ -72,6 +76,12 @@ MIXTURES = {
 # These have tests of their own, with each rule.
 RECENT = MIXTURES | {
     "granite": ("granite", GRANITE),
+    "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "ernie": ("ernie4_5", GATED | {"head_dim": 18, "use_bias": True}),
+    "glm": ("glm", GATED | {"head_dim": 18}),
+    "glm4": ("glm4", GATED | {"head_dim": 12}),
+    "exaone4": ("exaone4", GATED | {"sliding_window": 7, "sliding_window_pattern": 2}),
+    "seed_oss": ("seed_oss", GATED | {"head_dim": 18}),
     "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
     "olmo2": ("olmo2", GATED),
     "olmo3": ("olmo3", GATED | {"sliding_window": 7, "layer_types": MIXED, "rope_parameters": OLMO3_ROPE}),

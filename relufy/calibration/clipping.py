@@ -19,6 +19,9 @@ SINK_WEIGHT = 16
 # An MLP that makes the first token this much larger than others has neurons with huge outputs, which are silent on
 # other tokens, so no gradient shows them. Clipped inputs wake them now and then, and one such token ruins all after it.
 SINK_GROWTH, SINK_PRICE = 3, 100
+# A normal channel's line has a slope under 4 at any share. A far steeper one passes through a sliver that a few frequent
+# tokens left, and would blow up any other token that reaches past them, so that channel is left out.
+STEEPEST = 32
 # Without a target, the share of zeros is the last of these whose foreseen KL is within the budget, or else the first.
 DEFAULT_SHARES, DEFAULT_KL = [percent / 100 for percent in range(10, 51)], 0.35
 
@@ -74,26 +77,30 @@ def choose_clips(
     return layers, sparsity
 
 
-def clip_norm(family: Family, block: nn.Module, site: str, clip: Clip, values: torch.Tensor) -> None:
+def clip_norm(family: Family, block: nn.Module, site: str, clip: Clip, values: torch.Tensor) -> torch.Tensor:
     """Move the norm's biases so that a ReLU after it makes the clip's zeros in `values`, its outputs on some text.
 
-    What is left of each channel is scaled back to its variance, and its readers take the best line through it.
+    What is left of each channel is scaled back to its variance, and its readers take the best line through it. Return
+    the slopes of those lines.
     """
     norm: Any = family.norm(block, site)
     signs, values = clip.signs.to(values.device), values.float()
     ranks = (clip.shares.to(values.device) * len(values)).round().long()
     floors = (values * signs).sort(0).values.gather(0, ranks[None].clamp(max=len(values) - 1))[0]
     kept = (values * signs - floors).relu()
-    scales = torch.where(kept.any(0), values.std(0) / kept.std(0), 1.0)
+    centred = kept - kept.mean(0)
+    slopes = (centred * (values - values.mean(0))).sum(0) / centred.square().sum(0).clamp(min=1e-20)
+    usable = kept.any(0) & (slopes.abs() <= STEEPEST)
+    scales = torch.where(usable, values.std(0) / kept.std(0), 1.0)
     norm.weight.copy_(family.gains(norm) * signs * scales - family.norm_offset)
     norm.bias.copy_((norm.bias * signs - floors) * scales)
-    centred = (kept - kept.mean(0)) * scales
-    slopes = (centred * (values - values.mean(0))).sum(0) / centred.square().sum(0).clamp(min=1e-20)
+    slopes = slopes * usable / scales
     lost = values.mean(0) - slopes * scales * kept.mean(0)
     for fed in NORMED_SITES:
         for reader in family.readers(block, fed) if family.norm(block, fed) is norm else ():
             reader.get_parameter("bias").add_((family.matrix(reader) * lost).sum(1))
             family.matrix(reader).mul_(slopes)
+    return slopes
 
 
 def lost_variance(values: torch.Tensor) -> torch.Tensor:

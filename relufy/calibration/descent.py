@@ -40,15 +40,17 @@ class Examples:
 def mlp_hidden(
     family: Family, block: nn.Module, inputs: torch.Tensor, **options: Routing
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the activation's output, and the input of `down`. A mixture needs its `routing`."""
+    """Return the activation's output, and the input of `down`. The last two arguments are those of `routed`."""
     gate, *up = family.readers(block, "up")
     fired = block.get_submodule(family.activation)(gate(inputs, **options))
     hidden = fired * up[0](inputs, **options) if up else fired
     return fired, options["routing"].weighted(hidden) if options else hidden
 
 
-def mlp_output(family: Family, block: nn.Module, inputs: torch.Tensor, **options: Routing) -> torch.Tensor:
-    options = options or routed(family, block, inputs)
+def mlp_output(family: Family, block: nn.Module, x: torch.Tensor, **options: Routing) -> torch.Tensor:
+    """A mixture takes its router's `routing`, unless it is given one."""
+    inputs, its_own = routed(family, block, x)
+    options = options or its_own
     return block.get_submodule(family.down)(mlp_hidden(family, block, inputs, **options)[1], **options)
 
 
@@ -84,11 +86,13 @@ def train_mlp(family: Family, block: nn.Module, batches: Iterator[Examples], ste
     groups[-1]["lr"] *= DOWN_RATE
     # Biased readers learn about their inputs' mean. A large one would make every step mostly a step of the bias.
     biased = readers if readers[0].bias is not None else []
-    mean = first.inputs.mean(0) * bool(biased)
+    with torch.no_grad():
+        inputs, options = routed(family, block, first.inputs)
+    mean = inputs.mean(0) * bool(biased)
     for reader, group in zip(biased, groups, strict=False):
         reader.bias.data += (family.matrix(reader) * mean).sum(1)
         group["params"] = [reader.weight]
-        groups.append({"params": [reader.bias], "lr": BIAS_RATE * rate * _size(reader(first.inputs - mean))})
+        groups.append({"params": [reader.bias], "lr": BIAS_RATE * rate * _size(reader(inputs - mean, **options))})
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / (WARMUP * steps), (steps - step) / ((1 - WARMUP) * steps))
@@ -96,8 +100,8 @@ def train_mlp(family: Family, block: nn.Module, batches: Iterator[Examples], ste
     gains = family.output_gains(block, "down")
     for step, batch in enumerate(chain([first], batches)):
         with torch.no_grad():
-            options = routed(family, block, batch.inputs)
-        fired, hidden = mlp_hidden(family, block, batch.inputs - mean, **options)
+            inputs, options = routed(family, block, batch.inputs)
+        fired, hidden = mlp_hidden(family, block, inputs - mean, **options)
         weights = batch.weights if gains is None else batch.weights * gains
         error = ((down(hidden, **options) - batch.targets) * weights).square().mean()
         if not error.isfinite():

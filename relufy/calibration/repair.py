@@ -97,17 +97,16 @@ class _Repair:
             rules = rules | {"down": self.swap_activation(block, rule)}
         if effort.refit and family.mixture:
             self.refit_experts(block, unswapped, examples)
+        elif effort.refit:
+            start = spread(batches, START_TOKENS_PER_NEURON * family.config.intermediate_size)
+            self.refit_down(block, examples, start if effort.passes else batches)
         if effort.refit and effort.passes:
-            self.refit_down(
-                block, examples, spread(self.batches, START_TOKENS_PER_NEURON * family.config.intermediate_size)
-            )
             self.descend(block, unswapped, examples)
             block.to(self.stored).float()  # so that the next block makes up for the rounding too
             if rule and rule.kind in WITH_THRESHOLD:  # descent has moved the gates
                 rules = rules | {"down": self.swap_activation(block, rule)}
-                self.refit_down(block, examples, self.batches)
-        elif effort.refit:
-            self.refit_down(block, examples, self.batches)
+                if not family.mixture:  # A refit of its experts would undo the descent.
+                    self.refit_down(block, examples, batches)
         norm = block.get_submodule(family.after_mlp_norm) if family.after_mlp_norm else nn.Identity()
         for batch in self.batches:
             added = norm(mlp_output(family, block, self.mlp_inputs[batch.rows].to(batch.device)))
@@ -121,9 +120,12 @@ class _Repair:
             if site in clips:
                 reader, sample = family.readers(block, site)[0], spread(self.batches, THRESHOLD_TOKENS)
                 values = torch.cat([batch.input_of(reader, block, self.student[batch.rows]) for batch in sample])
-                clip_norm(family, block, site, clips[site], values)
+                slopes = clip_norm(family, block, site, clips[site], values)
                 apply_rules(family, block, {site: BIASED_RELU})
-            self.refit_readers(block, original, site)
+            if site == "up" and family.mixture:
+                self.refit_experts_inputs(block, original, slopes)
+            else:
+                self.refit_readers(block, original, site)
 
     def refit_readers(self, block: nn.Module, original: nn.Module, site: str) -> None:
         """Make the site's projections give the teacher's outputs from the student's inputs."""
@@ -134,6 +136,23 @@ class _Repair:
                 targets = torch.cat([projection(clean) for projection in originals], dim=-1)
                 weights = _relative_to(targets) * self.emphasis[batch.rows].to(batch.device)
                 add(batch.input_of(readers[0], block, self.student[batch.rows]), targets, weights)
+
+    def refit_experts_inputs(self, block: nn.Module, original: nn.Module, slopes: torch.Tensor) -> None:
+        """Fit one map from the student's inputs to the teacher's, and multiply it into every expert's gate and `up`.
+
+        So an expert that the text seldom reaches is fitted on all of it, like the others.
+        """
+        readers, originals = self.family.readers(block, "up"), self.family.readers(original, "up")
+        ridge = Ridge(len(slopes), len(slopes), slopes.device, biased=True)
+        for batch in spread(self.batches, READER_TOKENS_PER_INPUT * len(slopes)):
+            clean = batch.input_of(originals[0], original, self.teacher[batch.rows])
+            weights = _relative_to(clean) * self.emphasis[batch.rows].to(batch.device)
+            ridge.add(batch.input_of(readers[0], block, self.student[batch.rows]), clean, weights)
+        fit = ridge.solve(slopes.diag())
+        for reader, old in zip(readers, map(self.family.matrix, originals), strict=True):
+            new = self.family.matrix(reader).addmm_(old, fit, beta=0)  # In place, autocast leaves it in fp32.
+            new.copy_(new.to(self.stored))
+            reader.get_parameter("bias").copy_((old * ridge.target_mean - new * ridge.input_mean).sum(1))
 
     def advance_to_mlp(self, block: nn.Module, original: nn.Module) -> Examples:
         """Take the teacher through the block, and the student through all but its MLP, which should supply the rest.
@@ -159,8 +178,8 @@ class _Repair:
         """A rule with a threshold gets the one under which the wanted share of the pre-activations lie."""
         if rule.kind in WITH_THRESHOLD and self.effort.sparsity:
             inputs = self.mlp_inputs[torch.randperm(len(self.mlp_inputs), generator=self.generator)[:THRESHOLD_TOKENS]]
-            inputs = inputs.to(self.batches[0].device)
-            values = block.get_submodule(self.family.gate)(inputs, **routed(self.family, block, inputs)).flatten()
+            inputs, options = routed(self.family, block, inputs.to(self.batches[0].device))
+            values = block.get_submodule(self.family.gate)(inputs, **options).flatten()
             threshold = values.kthvalue(max(1, round(self.effort.sparsity * len(values)))).values.item()
             rule = replace(rule, threshold=max(threshold, 0.0) if rule.kind == FAT else threshold)
         apply_rules(self.family, block, {"down": rule})
@@ -173,15 +192,16 @@ class _Repair:
         train_mlp(self.family, block, batches, steps, self.effort.sparsity)
 
     def refit_down(self, block: nn.Module, examples: Examples, batches: list[Batch]) -> None:
-        if self.family.mixture:  # Its experts share each token's target, and a fit of all at once would be too large.
-            return
         with self.refitting(self.family.readers(block, "down")) as add:
             for batch in batches:
                 inputs, targets, weights = (each[batch.rows].to(batch.device) for each in vars(examples).values())
                 add(mlp_hidden(self.family, block, inputs)[1], targets, weights)
 
     def refit_experts(self, block: nn.Module, unswapped: nn.Module, examples: Examples) -> None:
-        """Make each expert's `down` give what it gave before the swap. One with few tokens keeps near its weights."""
+        """Make each expert's `down` give what it gave before the swap. One with few tokens keeps near its weights.
+
+        The experts share each token's target, but a fit of all at once would be too large.
+        """
         family, device, experts = self.family, self.batches[0].device, self.family.config.all_experts
         routings = map(mixture_of(family, block).routing, (x.to(device) for x in examples.inputs.split(BATCH_TOKENS)))
         chosen = torch.cat([routing.chosen.cpu() for routing in routings])
@@ -190,7 +210,7 @@ class _Repair:
             for rows in tokens.split(BATCH_TOKENS) if len(tokens) else ():
                 x, ones = examples.inputs[rows].to(device), torch.ones(len(rows), 1, device=device)
                 alone = Routing(expert * ones.long(), ones, experts)
-                hidden = mlp_hidden(family, block, x, routing=alone)[1]
+                hidden = mlp_hidden(family, block, family.norm(block, "up")(x), routing=alone)[1]
                 ridge.add(hidden, mlp_output(family, unswapped, x, routing=alone), examples.weights[rows].to(device))
             weight.copy_(ridge.solve(weight).to(self.stored))
 

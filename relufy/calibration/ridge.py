@@ -18,7 +18,7 @@ class Ridge:
         self._gram = torch.zeros(inputs, inputs, device=device)
         self._cross = torch.zeros(inputs, outputs, device=device)
         self._mass = torch.zeros((), device=device)
-        self._input_mean, self._target_mean = torch.zeros(inputs, device=device), torch.zeros(outputs, device=device)
+        self.input_mean, self.target_mean = torch.zeros(inputs, device=device), torch.zeros(outputs, device=device)
 
     def add(self, inputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> None:
         """Rows are tokens. Each row's error is multiplied by its weight."""
@@ -31,7 +31,7 @@ class Ridge:
 
     def bias(self, matrix: torch.Tensor) -> torch.Tensor:
         """Return the best bias for the solution, which may have been rounded since."""
-        return self._target_mean - (matrix * self._input_mean).sum(1)
+        return self.target_mean - (matrix * self.input_mean).sum(1)
 
     def _centred(self, inputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
         """Return the rows about their own means, and one more for how far those are from the means so far.
@@ -40,7 +40,7 @@ class Ridge:
         """
         masses = weights.square()
         mass, rows = masses.sum(), []
-        for values, so_far in (inputs, self._input_mean), (targets, self._target_mean):
+        for values, so_far in (inputs, self.input_mean), (targets, self.target_mean):
             mean = (values * masses).sum(0) / mass
             rows.append(torch.cat([values - mean, (mean - so_far)[None]]))
             so_far.lerp_(mean, mass / (self._mass + mass))

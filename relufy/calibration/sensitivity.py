@@ -18,7 +18,7 @@ from relufy.errors import NotFinite, finite
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.formats.translate import projections_of
 from relufy.hardware import Compute
-from relufy.models.experts import ExpertsLinear, routed
+from relufy.models.experts import Routing
 from relufy.models.families import family_of
 from relufy.models.family import SITES, Family, capped, site_of
 from relufy.models.plan import THRESHOLD, Plan, Rule
@@ -124,20 +124,21 @@ def _at_block(
     family: Family, block: nn.Module, batch: Batch, hidden: torch.Tensor, gradient: torch.Tensor, errors: Rounded
 ) -> tuple[torch.Tensor, Sensitivity]:
     """Return the gradient at the block's input, and sums over the batch's tokens."""
-    seen, made = dict[str, torch.Tensor](), dict[nn.Module, torch.Tensor]()
+    seen, made, options = dict[str, torch.Tensor](), dict[nn.Module, torch.Tensor](), dict[str, Routing]()
 
     def alias(site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         return seen.setdefault(site, inputs[0].view_as(inputs[0]))  # In Falcon-7B, two sites read one tensor.
 
-    def keep(reader: nn.Module, _: object, output: torch.Tensor) -> torch.Tensor:
+    def keep(reader: nn.Module, _: object, given: dict[str, Routing], output: torch.Tensor) -> torch.Tensor:
         made[reader] = output
+        options.update(given)
         return output.clone()  # The block may change it in place.
 
     with ExitStack() as hooks, torch.enable_grad():
         for site in SITES:
             for reader in family.readers(block, site):
                 hooks.enter_context(reader.register_forward_pre_hook(partial(alias, site)))
-                hooks.enter_context(reader.register_forward_hook(keep))
+                hooks.enter_context(reader.register_forward_hook(keep, with_kwargs=True))
         output = batch.through(block, entry := hidden[batch.rows].clone().requires_grad_())
     watched = seen | made
     before, *others = torch.autograd.grad(output, [entry, *watched.values()], gradient[batch.rows].to(batch.device))
@@ -145,10 +146,11 @@ def _at_block(
     for site in SITES:  # Attention sinks stay dense, so their zeros cost nothing.
         later = (x.reshape(*batch.ids.shape, -1)[:, 1:].flatten(0, 1).float() for x in (seen[site], at[site]))
         curves.append(damage_curve(*later))
-    options = routed(family, block, seen["up"])
     for name, error in errors.items():
         x, parts = seen[site_of(name)].flatten(0, -2), projections_of(block, family, name)
-        change = parts[0].multiply(x, error, **options) if isinstance(parts[0], ExpertsLinear) else x @ error.T
+        change = (
+            options["routing"].product(x, error, name == "down") if family.config.stacked(name) > 1 else x @ error.T
+        )
         slopes = torch.cat([at[part].flatten(0, -2) for part in parts], 1)
         rounding.append((change.float() * slopes).sum(1).square().sum().item() / 2)
     damage, thresholds = map(torch.stack, zip(*curves, strict=True))

@@ -17,7 +17,7 @@ from relufy.evaluation.answers import AnswerTest, in_order, through_engine
 from relufy.evaluation.bytes_read import shares_read, weight_bytes
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import Scorer, through_runtime
-from relufy.formats.assembly import ROUTER, Tensors
+from relufy.formats.assembly import Tensors
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.families import family_of
@@ -84,7 +84,7 @@ class Trials:
             {each: sum(one[each] for one in found) / len(found) for each in found[0]},
             engine.model.weights,
         )
-        named = [pair for layer in weights.layers for pair in layer.matrices().items() if pair[0] != ROUTER]
+        named = [(name, getattr(layer, name)) for layer in weights.layers for name in weights.manifest.layouts[0]]
         sizes = {each: each.experts * each.inputs * each.outputs for _, each in named}
         dense = sum(sizes[each] * weights.manifest.config.share_passed(name) for name, each in named)
         read = sum(size * shares[each] for each, size in sizes.items()) / dense

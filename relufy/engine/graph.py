@@ -9,7 +9,7 @@ from torch.nn import functional
 from relufy.engine.kv_cache import KVCache, count_blocks
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
-from relufy.kernels.batch import Batch
+from relufy.kernels.batch import Batch, fits_a_graph
 
 SIZES = 1, 2, 4, 8, 16, 32
 
@@ -33,6 +33,7 @@ class GraphRunner:
 
     def __init__(self, runner: ModelRunner) -> None:
         self.eager, self.prepare = runner, runner.prepare
+        self._sizes = [size for size in SIZES if fits_a_graph(runner.config, size)]
         self._graphs: dict[int, _Graph] = {}
         self._cache_size: list[int] = []
 
@@ -40,9 +41,9 @@ class GraphRunner:
         if (cache_size := [pool.size for pool in cache.pools.values()]) != self._cache_size:
             self._graphs, self._cache_size = {}, cache_size  # A cache that has grown has moved.
         decoding = all(each.decoded and len(each.positions) == each.logit_count == 1 for each in chunks)
-        if not decoding or len(chunks) > SIZES[-1]:
+        if not decoding or len(chunks) > self._sizes[-1]:
             return self.eager.run(chunks, cache)
-        size = next(size for size in SIZES if size >= len(chunks))
+        size = next(size for size in self._sizes if size >= len(chunks))
         # Copies of a token need no further weights, and write what it writes.
         batch = self.eager.batch_of(chunks + (size - len(chunks)) * chunks[-1:])
         if size not in self._graphs:

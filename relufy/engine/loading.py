@@ -69,7 +69,7 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
     check_room(device, {"what --gpu-budget places there": placement.gpu_bytes}, "Lower --gpu-budget.")
     if device.type != "cuda":
         log.warning("No GPU is in use, so the CPU stands in for it: --gpu-budget gives a placement, but no speed.")
-    if weights.manifest.history.plan.stage and not (weights.manifest.predictors or metadata.config.experts):
+    if weights.manifest.history.plan.stage and not weights.manifest.predictors:
         log.warning(f"{name} has no firing counts, so all neurons count the same. Run `relufy train-predictors`.")
     hot, cold = split(weights, placement.neurons, device)
     return LoadedModel(hot, backend, dtype, context, cache_tokens, cold, placement)
@@ -81,14 +81,16 @@ def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, in
     config = weights.manifest.config
     backend = make_backend(model.backend, weights, model.dtype, options.dense, options.autotune)
     if model.cold:
-        cold = make_backend("cpu", model.cold.without_predictors(), model.dtype, options.dense)
+        # A mixture finishes its predictions where its experts are.
+        cold = model.cold if config.experts else model.cold.without_predictors()
         splits = [each.down.inputs * config.experts_passed for each in weights.layers]
-        backend = HybridBackend(backend, cold, splits, config.intermediate_size)
+        cpu = make_backend("cpu", cold, model.dtype, options.dense)
+        backend = HybridBackend(backend, cpu, splits, config.intermediate_size)
     eager = (
         PredictorRunner(weights, backend, options.max_sequences) if weights.predicts else ModelRunner(weights, backend)
     )
-    # A graph cannot wait for the CPU, which computes the cold neurons, and launches the experts that are chosen.
-    runner: Runner = GraphRunner(eager) if model.backend == "triton" and not (model.cold or config.experts) else eager
+    # A graph cannot wait for the CPU, which computes the cold neurons.
+    runner: Runner = GraphRunner(eager) if model.backend == "triton" and not model.cold else eager
     if hasattr(backend, "capture") and can_replay(config) and not weights.predicts:
         runner = ReplayRunner(eager, backend.capture)
     schedule = _schedule(options, config.layers)

@@ -49,7 +49,8 @@ def needs(
     """Return the bytes that a GPU must have, by purpose."""
     config, tokens = model.config, min(max(GPU_STEP_TOKENS, options.max_sequences), max(context, cache_tokens))
     qkv = (config.heads + 2 * config.kv_heads) * config.head_size
-    widest = max(qkv, config.intermediate_size)
+    # A mixture repeats a token for each expert that it passes.
+    widest = max(qkv, config.intermediate_size, config.experts_passed * config.hidden_size)
     # Four copies of the scores cover torch's plain attention, which runs wherever no fused kernel does.
     scores = max(config.heads * context, min(SCORES, tokens * config.heads * context))
     attention = 4 * scores + 3 * tokens * qkv + 3 * context * config.kv_heads * config.head_size

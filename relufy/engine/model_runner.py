@@ -62,7 +62,7 @@ class ModelRunner:
         wanted = [
             row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
         ]
-        long_rope = np.array([each.sequence.long_rope for each in chunks])[sequences]
+        long_rope = [each.sequence.long_rope for each in chunks] if self.config.short_context else None
         return Batch(
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
@@ -75,7 +75,7 @@ class ModelRunner:
             block_tables={
                 window: _block_tables(chunks, window, table_step) for window in chunks[0].sequence.block_tables
             },
-            long_rope=torch.from_numpy(long_rope) if self.config.short_context else None,
+            long_rope=torch.from_numpy(np.array(long_rope)[sequences]) if long_rope else None,
         )
 
     def embed(self, batch: Batch) -> torch.Tensor:
@@ -94,8 +94,9 @@ class ModelRunner:
         angles = [((positions[:, None] * frequencies).double(), scale) for frequencies, scale in ropes]
         found = [Rotary((each.cos() * scale).float(), (each.sin() * scale).float()) for each, scale in angles]
         by_layer = [found[-1 if config.window(layer) else 0] for layer in range(config.layers)]
-        nothing = Rotary(*found[0].cos.new_empty(2, len(positions), 0))
-        return [nothing if layer in config.nope_layers else each for layer, each in enumerate(by_layer)]
+        for layer in config.nope_layers:
+            by_layer[layer] = Rotary(*found[0].cos.new_empty(2, len(positions), 0))
+        return by_layer
 
     def through_layers(
         self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None

@@ -24,8 +24,7 @@ def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
 
     def cut(layer: Layer, span: range) -> Layer:
         if layer.router:
-            nothing = replace(layer.down, weight=layer.down.weight[:0])
-            return layer if span else replace(layer, gate=nothing, up=nothing, down=nothing)
+            return replace(layer if span else _without_experts(layer), firing=None)
         down = replace(layer.down, weight=layer.down.weight[span.start : span.stop])
         down = down if 0 in span else replace(down, bias=None)
         gate, up = _outputs(layer.gate, span), layer.up and _outputs(layer.up, span)
@@ -38,6 +37,14 @@ def moved(weights: Weights, device: torch.device) -> Weights:
     """What is shared, like a tied head, stays so."""
     copies = {id(tensor): tensor.to(device) for tensor in _tensors(weights)}
     return _mapped(weights, lambda tensor: copies[id(tensor)])
+
+
+def _without_experts(layer: Layer) -> Layer:
+    nothing = replace(layer.down, weight=layer.down.weight[:0])
+    predictors = {
+        kind: replace(each, last=nothing) if each.last.experts > 1 else each for kind, each in layer.predictors.items()
+    }
+    return replace(layer, gate=nothing, up=nothing, down=nothing, predictors=predictors)
 
 
 def _outputs(matrix: Matrix, span: range) -> Matrix:

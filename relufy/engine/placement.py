@@ -67,9 +67,11 @@ def solve(layers: Sequence[Choices], room: int) -> list[int]:
 
 
 def _choices(layer: Layer, count: int) -> Choices:
-    matrices = [each for each in (layer.gate, layer.up, layer.down) if each]
     if layer.router:
-        return Choices(np.array([0, count]), np.array([0, bytes_in(matrices)]), np.array([0.0, count]))
+        whole = bytes_in([each for each in layer.matrices().values() if each.experts > 1])
+        fired = count if layer.firing is None else layer.firing.sum().item() + 1e-9
+        return Choices(np.array([0, count]), np.array([0, whole]), np.array([0.0, fired]))
+    matrices = [each for each in (layer.gate, layer.up, layer.down) if each]
     step = count_groups(math.ceil(count / MOST_STEPS)) * GROUP
     neurons = np.array([*range(0, count, step), count])
     # A neuron that the text never saw fire still counts for a little, so that spare room is used.

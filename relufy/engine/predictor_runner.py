@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Sequence
-from relufy.formats.weights import Predictor, Weights
+from relufy.formats.weights import Predictor, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch, LayerCache, Rotary
 from relufy.models.predictors import HEADS, NEURONS
@@ -48,17 +48,26 @@ class PredictorRunner(ModelRunner):
             return super()._mlp(layer, x, out, batch)
         if predictor.ahead and self._stream:
             torch.cuda.current_stream(self.device).wait_stream(self._stream)
-        self.backend.mlp(layer, x, batch, out, self._neurons if predictor.ahead else self._predict(predictor, x, batch))
+        predicted = self._predicted if predictor.ahead else self._for_mlp(predictor, x, batch)
+        self.backend.mlp(layer, x, batch, out, predicted)
 
     def _look_ahead(self, predictor: Predictor, x: torch.Tensor, batch: Batch) -> None:
         """On a GPU, a second stream predicts while attention runs. That changes `x`, so it reads a copy."""
         if self._stream is None:
-            self._neurons = self._predict(predictor, x, batch)
+            self._predicted = self._for_mlp(predictor, x, batch)
             return
         self._block_input = x.clone()
         self._stream.wait_stream(torch.cuda.current_stream(self.device))
         with torch.cuda.stream(self._stream):
-            self._neurons = self._predict(predictor, self._block_input, batch)
+            self._predicted = self._for_mlp(predictor, self._block_input, batch)
+
+    def _for_mlp(self, predictor: Predictor, x: torch.Tensor, batch: Batch) -> torch.Tensor | None:
+        """Return what `Backend.mlp` takes as `predicted`."""
+        if not self.config.experts:
+            return self._predict(predictor, x, batch)
+        if not len(x := x[: batch.decoding]):
+            return None
+        return self.backend.linear(x, predictor.norm, predictor.first) if predictor.first else normed(x, predictor.norm)
 
     def _predict(self, predictor: Predictor, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return the units that each token computes, [tokens, units] in bool."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from statistics import mean
 from time import perf_counter
+from typing import Any
 
 import torch
 
@@ -17,8 +18,9 @@ from relufy.formats.weights import Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch
 from relufy.kernels.cpu.pages import prefer_huge_pages
-from relufy.kernels.reference import thresholded, unfused_mixture, unfused_mlp
+from relufy.kernels.reference import by_expert, thresholded, unfused_mlp
 from relufy.models.cost import bytes_read, cache_bytes
+from relufy.models.experts import Routing
 
 
 def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int) -> float:
@@ -51,16 +53,33 @@ def shares_read(
 
     Unless the backend `skips` zeros, a token needs all but the experts that it does not pass.
     """
-    engine, needed = EngineCore(model, replace(options, lazy=False)), dict[Matrix, torch.Tensor]()
+    engine = EngineCore(model, replace(options, lazy=False))
     engine.runner = runner = getattr(engine.runner, "eager", engine.runner)  # A graph would replay no counting.
     assert isinstance(runner, ModelRunner)
     runner.backend = counter = _Counter(runner.backend, runner.weights, skips)
     for ids in texts:
         engine.wait([engine.add_scoring(ids, len(ids) - decoded - 1, prompt=True)])
-        for matrix, rows in counter.rows.items():
-            needed[matrix] = torch.cat(rows) | needed.get(matrix, False)
-        counter.rows.clear()
-    return {matrix: int(rows.count_nonzero()) / rows.numel() for matrix, rows in needed.items()}
+        for reads in counter.reads.values():
+            reads.step = 0
+    return {
+        matrix: sum(int(rows.count_nonzero()) for rows in reads.rows.values()) / (reads.steps * len(matrix.weight))
+        for matrix, reads in counter.reads.items()
+    }
+
+
+class _Reads:
+    """The rows of one matrix that any text needs, by step and expert. A dense matrix is one expert."""
+
+    def __init__(self) -> None:
+        self.rows, self.step, self.steps = dict[tuple[int, int], torch.Tensor](), 0, 0
+
+    def add(self, experts: torch.Tensor, needed: torch.Tensor) -> None:
+        """Note a text's next tokens. `experts` is [tokens, experts passed], and `needed` has a row for each entry."""
+        for place, (expert, rows) in enumerate(zip(experts.flatten().tolist(), needed.cpu(), strict=True)):
+            key = self.step + place // experts.shape[1], expert
+            self.rows[key] = rows | self.rows.get(key, False)
+        self.step += len(experts)
+        self.steps = max(self.steps, self.step)
 
 
 class _Counter:
@@ -68,9 +87,8 @@ class _Counter:
 
     def __init__(self, backend: Backend, weights: Weights, skips: bool) -> None:
         self._backend, self._weights, self._skips = backend, weights, skips
-        self._of_experts: dict[tuple[Matrix, int], torch.Tensor] = {}
         self.step_tokens, self.attention = backend.step_tokens, backend.attention
-        self.rows = defaultdict[Matrix, list[torch.Tensor]](list)
+        self.reads = defaultdict[Matrix, _Reads](_Reads)
 
     def linear(
         self,
@@ -81,28 +99,35 @@ class _Counter:
         wanted: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        needed = thresholded(normed(x, norm), matrix, batch) != 0 if matrix.in_out else wanted
-        if needed is not None and self._skips:
-            # The head and its screen are given only the rows that want logits, and no batch.
-            needed = needed[: batch.decoding if batch else None].cpu()
-            if matrix.source:
-                self._of_experts[matrix.source] = needed
-            else:
-                self.rows[matrix].append(needed)
+        self._note(torch.zeros(len(x), 1, dtype=torch.int64), x, norm, matrix, batch, wanted)
         return self._backend.linear(x, norm, matrix, batch, wanted, out)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        if not (weights := self._weights.layers[layer]).router:
-            return unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
-        self._of_experts.clear()
-        chosen = unfused_mixture(self, self._weights, layer, x, batch, out)[: batch.decoding].cpu()
-        for matrix in filter(None, (weights.gate, weights.up, weights.down)):
-            needed = torch.zeros(len(chosen), matrix.experts, matrix.height, dtype=torch.bool)
-            for expert in chosen.unique().tolist():
-                needed[(chosen == expert).any(1), expert] = self._of_experts.get((matrix, expert), True)
-            self.rows[matrix].append(needed.flatten(1))
+        unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._by_expert)
+
+    def _by_expert(self, routing: Routing, *arguments: Any) -> torch.Tensor:
+        self._note(routing.chosen, *arguments)
+        return by_expert(self._backend, routing, *arguments)
+
+    def _note(
+        self,
+        experts: torch.Tensor,
+        x: torch.Tensor,
+        norm: Norm | None,
+        matrix: Matrix,
+        batch: Batch | None,
+        wanted: torch.Tensor | None,
+    ) -> None:
+        needed = thresholded(normed(x, norm), matrix, batch) != 0 if matrix.in_out else wanted
+        if needed is None or not self._skips:
+            if matrix.experts == 1:
+                return
+            needed = torch.ones(len(x), matrix.height, dtype=torch.bool)
+        # The head and its screen are given only the rows that want logits, and no batch.
+        rows = batch.decoding if batch else len(x)
+        self.reads[matrix].add(experts[: rows // experts.shape[1]], needed[:rows])
 
 
 class Bandwidth:

@@ -16,6 +16,7 @@ from relufy.models.predictors import FIRING, NEURONS, Form
 # Tensors come in groups, each a file of an export: one for every layer, and this one for the rest.
 OUTER = "outer"
 ROUTER = "router"  # This matrix is never rounded.
+ROUTER_NORM = "router_norm"  # It is stored only where the repair of stage 2 has changed the norm for the experts.
 Tensors = dict[str, torch.Tensor]
 
 
@@ -73,17 +74,24 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
         in_out, experts = layouts[name] == IN_OUT, config.stacked(name)
         rows, columns = (inputs, outputs) if in_out else (outputs, inputs)
         found, threshold = group.matrix(name, experts * rows, columns), thresholds.get(site_of(name), 0.0)
-        return replace(found, bias=group.bias(name, outputs), in_out=in_out, threshold=threshold, experts=experts)
+        bias = group.bias(name, experts * outputs)
+        return replace(found, bias=bias, in_out=in_out, threshold=threshold, experts=experts)
 
     def predictor(kind: str, form: Form) -> Predictor:
-        norm, units = (mlp_norm, config.intermediate_size) if kind == NEURONS else (attention_norm, config.kv_heads)
+        norm, units = (mlp_norm, config.all_neurons) if kind == NEURONS else (attention_norm, config.kv_heads)
         first = group.matrix(f"{kind}.first", form.rank, config.hidden_size) if form.rank else None
         last = group.matrix(f"{kind}.last", units, form.rank or config.hidden_size)
-        return Predictor(norm, first, replace(last, bias=group.vector(f"{kind}.last.bias", units)), form.ahead)
+        last = replace(last, bias=group.vector(f"{kind}.last.bias", units), experts=config.stacked(f"{kind}.last"))
+        return Predictor(norm, first, last, form.ahead)
 
     relu = dict.fromkeys(("attention_norm", "mlp_norm"), manifest.history.plan.stage == 2)
     norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config).items()}
     attention_norm, mlp_norm = norms.pop("attention_norm", None), norms.pop("mlp_norm", None)
+    router = router_norm = None
+    if config.experts and mlp_norm:
+        router = group.matrix(ROUTER, config.experts + config.shared_gate, config.hidden_size)
+        apart = manifest.history.plan.biased
+        router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if apart else mlp_norm._replace(relu=False)
     return Layer(
         attention_norm=attention_norm,
         qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
@@ -92,13 +100,11 @@ def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) ->
         gate=matrix("gate", config.hidden_size, config.expert_size),
         up=matrix("up", config.hidden_size, config.expert_size) if "up" in layouts else None,
         down=matrix("down", config.expert_size, config.hidden_size),
-        router=group.matrix(ROUTER, routes, config.hidden_size)
-        if (routes := config.experts + config.shared_gate)
-        else None,
-        router_norm=mlp_norm._replace(relu=False) if mlp_norm and routes else None,
+        router=router,
+        router_norm=router_norm,
         threshold=rules["down"].threshold if manifest.history.plan.stage else 0.0,
         predictors={kind: predictor(kind, form) for kind, form in manifest.forms(index).items() if predictors},
-        firing=group.vector(FIRING, config.intermediate_size) if manifest.predictors else None,
+        firing=group.vector(FIRING, config.all_neurons) if manifest.predictors else None,
         **norms,
     )
 

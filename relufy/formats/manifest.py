@@ -53,7 +53,7 @@ class Manifest:
     stop_ids: list[int]
     usable_ids: int  # the vocabulary may be padded beyond the tokenizer
     checksums: dict[str, int] = field(default_factory=dict)  # CRC-32 by file; before version 3 there are none
-    # Per layer, by kind. A model has this list only if its firings were counted, and then its neurons are sorted.
+    # Per layer, by kind. A model has this list only if its firings were counted. Those sort a dense MLP's neurons.
     predictors: list[dict[str, Form]] = field(default_factory=list)
     # For the layers with a sliding window, if theirs differ.
     window_rope_frequencies: list[float] = field(default_factory=list)
@@ -141,5 +141,6 @@ class Manifest:
             and config.shared_experts >= 0
             and config.intermediate_size % config.experts_passed == 0
             and "up" in self.layouts[0]
-            and not self.predictors
+            and config.input_norms
+            and not config.post_norm
         )

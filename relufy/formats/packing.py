@@ -106,11 +106,6 @@ class Packing:
         weights = (values * self._scales(rows, groups)[..., None].float()).flatten(1)[:, : stop - start]
         return weights if self.column_scales is None else weights * self.column_scales[start:stop]
 
-    def largest_scales(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return the size of each row's largest scale, in fp32. Sizes compare as their bits do, which is quicker."""
-        bits = self._scales(rows, slice(count_groups(self.columns))).view(torch.int16)
-        return (bits & 0x7FFF).amax(1).view(torch.float16).float()
-
     def _shifts(self, device: torch.device) -> torch.Tensor:
         return torch.arange(0, 8 * self.bits, self.bits, dtype=torch.int32, device=device)[:, None]
 

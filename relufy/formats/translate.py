@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from relufy.errors import UserError
-from relufy.formats.assembly import OUTER, ROUTER, Tensors, layer_group, layer_norms
+from relufy.formats.assembly import OUTER, ROUTER, ROUTER_NORM, Tensors, layer_group, layer_norms
 from relufy.formats.generation_config import settings_of
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
 from relufy.models.chat_template import ChatTemplate
@@ -85,12 +85,13 @@ def group_tensors(
         tensors = _outer_tensors(model, family, manifest.tied_head)
     else:
         index = [layer_group(index) for index in range(family.config.layers)].index(group)
-        order = predictors[index].order if predictors else None
+        order = predictors[index].order(family.config) if predictors else None
         tensors = _layer_tensors(family.blocks_of(model)[index], family, manifest.layouts[index], order)
         if family.mixture:
             extras[ROUTER] = mixture_of(family, family.blocks_of(model)[index]).router.weight.data
         for name, tensor in predictors[index].tensors.items() if predictors else ():
-            extras[name] = tensor[order] if name in (FIRING, f"{NEURONS}.last", f"{NEURONS}.last.bias") else tensor
+            by_neuron = name in (FIRING, f"{NEURONS}.last", f"{NEURONS}.last.bias")
+            extras[name] = tensor[order] if by_neuron and order is not None else tensor
     return extras | {
         name: tensor.detach().to(dtype if tensor.ndim == 2 else torch.float32).contiguous()
         for name, tensor in tensors.items()
@@ -106,7 +107,7 @@ def projections_of(block: Any, family: Family, name: str) -> list[Any]:
 def weights_of(matrix: torch.Tensor, family: Family, name: str, layout: str) -> torch.Tensor:
     """The way back: from one of the runtime's matrices to its projections' stacked [out, in] weights."""
     weights = _transposed(matrix, family.config.stacked(name)) if layout == IN_OUT else matrix
-    return weights[_queries_first(family).argsort()] if name == "qkv" and family.qkv_by_group else weights
+    return weights[order.argsort()] if name == "qkv" and (order := _qkv_order(family)) is not None else weights
 
 
 def _stop_ids(model: Any, tokenizer: Any) -> list[int]:
@@ -149,9 +150,12 @@ def _outer_tensors(model: Any, family: Family, tied_head: bool) -> dict[str, Any
 
 def _layer_tensors(block: Any, family: Family, layouts: dict[str, str], neurons: torch.Tensor | None) -> dict[str, Any]:
     tensors = _norm_tensors(block, family, layer_norms(family.config))
+    if family.mixture and (gains := mixture_of(family, block).input_gains).weight is not None:
+        norm = tensors["mlp_norm"]
+        tensors |= {ROUTER_NORM: norm, "mlp_norm": norm * family.gains(gains), "mlp_norm.bias": gains.bias}
     for name, layout in layouts.items():
         weight, bias = family.stacked(projections_of(block, family, name))
-        order = {"qkv": _queries_first(family) if family.qkv_by_group else None, "o": None}.get(name, neurons)
+        order = {"qkv": _qkv_order(family), "o": None}.get(name, neurons)
         if order is not None and name == "down":
             weight = weight[:, order]
         elif order is not None:
@@ -176,9 +180,18 @@ def _norm_tensors(owner: Any, family: Family, names: Iterable[str]) -> dict[str,
     return tensors
 
 
-def _queries_first(family: Family) -> torch.Tensor:
+def _qkv_order(family: Family) -> torch.Tensor | None:
+    """Return the model's row for each of the runtime's, if they differ.
+
+    The runtime has all queries first, and rotates by halves. Scores are the same in any order of the channels.
+    """
     config = family.config
-    rows = torch.arange((config.heads + 2 * config.kv_heads) * config.head_size).view(
-        config.kv_heads, -1, config.head_size
-    )
-    return torch.cat([rows[:, :-2].flatten(), rows[:, -2].flatten(), rows[:, -1].flatten()])
+    heads = torch.arange((config.heads + 2 * config.kv_heads) * config.head_size).view(-1, config.head_size)
+    if family.qkv_by_group:
+        groups = heads.unflatten(0, (config.kv_heads, -1))
+        return torch.cat([groups[:, :-2].flatten(), groups[:, -2].flatten(), groups[:, -1].flatten()])
+    if not family.interleaved_rope:
+        return None
+    rotated = heads[: -config.kv_heads, : family.interleaved_rope]
+    rotated.copy_(torch.cat([rotated[:, 0::2], rotated[:, 1::2]], 1))
+    return heads.flatten()

@@ -17,8 +17,7 @@ class Matrix:
     in_out: bool  # Whether it has a row for each input. Otherwise it has one for each output.
     threshold: float = 0.0  # Smaller inputs count as zero. Only an [in, out] matrix has one.
     packing: Packing | None = None  # With it, `weight` holds packed rows.
-    experts: int = 1  # The rows of this many follow one another. Only one of them can be multiplied at a time.
-    source: "tuple[Matrix, int] | None" = None  # One expert's matrix has the whole that it is cut from, and its index.
+    experts: int = 1  # The rows of this many follow one another, and so do their biases.
 
     @property
     def height(self) -> int:
@@ -47,7 +46,8 @@ class Matrix:
 
     def expert(self, index: int) -> "Matrix":
         rows = self.weight[index * self.height : (index + 1) * self.height]
-        return replace(self, weight=rows, experts=1, source=(self, index))
+        bias = None if self.bias is None else self.bias.view(self.experts, -1)[index]
+        return replace(self, weight=rows, bias=bias, experts=1)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         """Return those rows in fp32."""
@@ -81,7 +81,7 @@ class Predictor:
 
     norm: Norm | None
     first: Matrix | None  # down to a low rank
-    last: Matrix
+    last: Matrix  # In a mixture, that of the neurons has a part for each expert.
     ahead: bool  # it reads the block's input
 
     def matrices(self) -> list[Matrix]:
@@ -99,7 +99,7 @@ class Layer:
     down: Matrix
     threshold: float = 0.0  # of a shifted ReLU or a FATReLU
     predictors: dict[str, Predictor] = field(default_factory=dict)  # by kind
-    firing: torch.Tensor | None = None  # the share of tokens on which each neuron fired, which descends
+    firing: torch.Tensor | None = None  # the share of tokens on which each neuron fired. In a dense MLP it descends
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     q_proj_norm: Norm | None = None
@@ -107,12 +107,7 @@ class Layer:
     after_attention_norm: Norm | None = None
     after_mlp_norm: Norm | None = None
     router: Matrix | None = None
-    router_norm: Norm | None = None  # the MLP's, without any ReLU
-
-    def expert(self, index: int) -> "Layer":
-        """Return the layer with that expert of its mixture as a dense MLP."""
-        gate, up, down = self.gate.expert(index), self.up and self.up.expert(index), self.down.expert(index)
-        return replace(self, gate=gate, up=up, down=down, router=None)
+    router_norm: Norm | None = None  # the MLP's norm as it was before stage 2
 
     def matrices(self) -> dict[str, Matrix]:
         """Return its own and its predictors', by name."""

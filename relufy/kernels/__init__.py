@@ -45,9 +45,13 @@ class Backend(Protocol):
         """
 
     def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        """Add the MLP's output to `out`, which may be `x`. Only `neurons` ([tokens, neurons], bool) may fire."""
+        """Add the MLP's output to `out`, which may be `x`. Only `predicted` neurons ([tokens, neurons], bool) may fire.
+
+        A mixture has yet to choose its experts, so it finishes the prediction itself. Its `predicted` is the input of
+        the predictor's last matrix, with a row for each decoded token.
+        """
 
 
 def make_backend(

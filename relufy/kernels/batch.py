@@ -5,9 +5,21 @@ from typing import Any, NamedTuple
 
 import torch
 
+from relufy.models.family import ModelConfig
+
 BLOCK_SIZE = 16  # The KV cache is handed out in blocks of this many tokens.
 GPU_STEP_TOKENS = 512
 GPU_SLAB = 1 << 25  # A GPU widens this many weights at a time for a large batch. A slab costs three launches.
+READS_PER_EXPERT = 2
+
+
+def fits_a_graph(config: ModelConfig, tokens: int) -> bool:
+    """Return whether a GPU gives each of that many tokens' experts a GEMV, for which it need not wait for the host.
+
+    That reads an expert once for each of its tokens. Where the reads would far outnumber the experts, it is better that
+    the host sorts the tokens by expert. The limit has not been timed.
+    """
+    return not config.experts or tokens * config.experts_passed <= READS_PER_EXPERT * config.all_experts
 
 
 @dataclass(frozen=True)

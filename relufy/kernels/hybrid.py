@@ -18,18 +18,18 @@ class HybridBackend:
         self.step_tokens, self.linear, self.attention = hot.step_tokens, hot.linear, hot.attention
 
     def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
         if (split := self._splits[layer]) == self._intermediate_size:
-            return self.hot.mlp(layer, x, batch, out, neurons)
+            return self.hot.mlp(layer, x, batch, out, predicted)
         # The copies are queued before the GPU's partition, so the CPU can start as soon as they arrive.
         cold_x, dense = (each.to("cpu", non_blocking=True, copy=True) for each in (x, batch.dense))
-        cold_neurons = None if neurons is None else neurons[:, split:].contiguous().to("cpu", non_blocking=True)
+        cold_predicted = None if predicted is None else predicted[:, split:].contiguous().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream(x.device).record_event() if x.is_cuda else None
         if split:
-            self.hot.mlp(layer, x, batch, out, None if neurons is None else neurons[:, :split].contiguous())
+            self.hot.mlp(layer, x, batch, out, None if predicted is None else predicted[:, :split].contiguous())
         cold_out = torch.zeros(x.shape, pin_memory=x.is_cuda)
         if copied:
             copied.synchronize()
-        self.cold.mlp(layer, cold_x, replace(batch, dense=dense), cold_out, cold_neurons)
+        self.cold.mlp(layer, cold_x, replace(batch, dense=dense), cold_out, cold_predicted)
         out += cold_out.to(x.device, non_blocking=True)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from torch.nn import functional
 from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
-from relufy.models.experts import route
+from relufy.models.experts import Routing, route
 from relufy.models.family import ModelConfig, capped
 from relufy.models.plan import DRELU, FAT, SHIFTED
+from relufy.models.predictors import NEURONS
 
 # Each takes the gate's outputs and the layer's threshold.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
@@ -27,6 +29,7 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
 }
 SLAB = 1 << 21  # Weights are widened this many at a time, so that no second copy of a matrix exists.
 SCORES = 1 << 24  # Attention holds about this many scores at a time.
+Linear = Callable[[torch.Tensor, Norm | None, Matrix, Batch, torch.Tensor | None], torch.Tensor]  # as in `Backend`
 
 
 class Attended(NamedTuple):
@@ -101,44 +104,56 @@ def unfused_mlp(
     x: torch.Tensor,
     batch: Batch,
     out: torch.Tensor,
-    neurons: torch.Tensor | None,
+    predicted: torch.Tensor | None,
+    experts_linear: Callable[..., torch.Tensor] | None = None,
 ) -> None:
-    """Compute an MLP with the backend's products."""
-    if (weights := model.layers[layer]).router:
-        unfused_mixture(backend, model, layer, x, batch, out)
-    else:
-        hidden = _hidden(backend, weights, model.manifest.activation, x, batch, neurons)
-        backend.linear(hidden, None, weights.down, batch, out=out)
-
-
-def unfused_mixture(
-    backend: Backend, model: Weights, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor
-) -> torch.Tensor:
-    """Take each expert's tokens through it. Return the experts that each token passed."""
+    """Compute an MLP with the backend's products. For a mixture, `experts_linear` may take the place of `by_expert`."""
     weights, manifest = model.layers[layer], model.manifest
-    assert weights.router
-    chosen, shares = route(backend.linear(x, weights.router_norm, weights.router), manifest.config)
-    added = x.new_empty(*chosen.shape, x.shape[1])
-    for index in chosen.unique().tolist():
-        (rows, slots), expert = (chosen == index).nonzero(as_tuple=True), weights.expert(index)
-        theirs = replace(batch, dense=batch.dense[rows], decoding=int((rows < batch.decoding).sum()))
-        hidden = _hidden(backend, expert, manifest.activation, x[rows], theirs, None)
-        added[rows, slots] = backend.linear(hidden * shares[rows, slots, None], None, expert.down, theirs)
-    out += added.sum(1)
-    return chosen
+    if not weights.router:
+        hidden = _hidden(backend.linear, weights, manifest.activation, x, batch, predicted)
+        backend.linear(hidden, None, weights.down, batch, out=out)
+        return
+    routing = route(backend.linear(x, weights.router_norm, weights.router), manifest.config)
+    linear = partial(experts_linear or partial(by_expert, backend), routing)
+    # From here on, a token has a row for each expert that it passes.
+    passed, neurons = manifest.config.experts_passed, None
+    batch = replace(batch, dense=batch.dense.repeat_interleave(passed), decoding=batch.decoding * passed)
+    if predicted is not None:
+        inputs = functional.pad(predicted, (0, 0, 0, len(x) - len(predicted))).repeat_interleave(passed, 0)
+        neurons = linear(inputs, None, weights.predictors[NEURONS].last, batch, None) > 0
+        neurons[batch.decoding :].fill_(True)
+    hidden = _hidden(linear, weights, manifest.activation, x.repeat_interleave(passed, 0), batch, neurons)
+    added = linear(hidden.mul_(routing.weights.view(-1, 1)), None, weights.down, batch, None)
+    out += added.unflatten(0, (-1, passed)).sum(1)
+
+
+def by_expert(
+    backend: Backend,
+    routing: Routing,
+    x: torch.Tensor,
+    norm: Norm | None,
+    matrix: Matrix,
+    batch: Batch,
+    wanted: torch.Tensor | None,
+) -> torch.Tensor:
+    """Return `linear` for rows that each have an expert of their own. An expert's rows go through it together."""
+    y = x.new_empty(len(x), matrix.outputs)
+    for expert, rows in enumerate(routing.order.split(routing.counts)):
+        if len(rows):
+            theirs, asked = replace(batch, dense=batch.dense[rows]), None if wanted is None else wanted[rows]
+            y[rows] = backend.linear(x[rows], norm, matrix.expert(expert), theirs, asked)
+    return y
 
 
 def _hidden(
-    backend: Backend, weights: Layer, activation: str, x: torch.Tensor, batch: Batch, neurons: torch.Tensor | None
+    linear: Linear, weights: Layer, activation: str, x: torch.Tensor, batch: Batch, neurons: torch.Tensor | None
 ) -> torch.Tensor:
     """Return the input of `down`. The gate comes first, since it tells which rows of `up` matter."""
-    hidden = ACTIVATIONS[activation](
-        backend.linear(x, weights.mlp_norm, weights.gate, batch, neurons), weights.threshold
-    )
+    hidden = ACTIVATIONS[activation](linear(x, weights.mlp_norm, weights.gate, batch, neurons), weights.threshold)
     if neurons is not None:
         hidden.masked_fill_(~neurons, 0)
     if weights.up is not None:
-        up = backend.linear(x, weights.mlp_norm, weights.up, batch, None if weights.up.in_out else hidden != 0)
+        up = linear(x, weights.mlp_norm, weights.up, batch, None if weights.up.in_out else hidden != 0)
         hidden *= up.relu_() if activation == DRELU else up
     return hidden
 
@@ -185,9 +200,9 @@ class ReferenceBackend:
         return (mixed if heads is None else mixed.masked_fill_(~heads[:, :, None, None], 0)).flatten(1)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        unfused_mlp(self, self.weights, layer, x, batch, out, neurons)
+        unfused_mlp(self, self.weights, layer, x, batch, out, predicted)
 
     def _multiply(self, x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         y, step = x.new_zeros(len(x), matrix.outputs), max(1, SLAB // matrix.format.columns)

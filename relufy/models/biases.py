@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.core_model_loading import revert_weight_conversion
 
 from relufy.errors import UserError
 from relufy.models.families import family_of
@@ -32,7 +33,8 @@ def load_biases(model: Any, files: list[Path]) -> set[str]:
     wanted = {name: parameter for name, parameter in model.named_parameters() if parameter in added}
     opened = [open_tensors(file) for file in files if file.suffix == ".safetensors"]
     holders = {name: file for file in opened for name in file.keys()}  # noqa: SIM118
-    for name, parameter in wanted.items():
+    # Some families' files name a mixture otherwise than their modules do.
+    for name, parameter in revert_weight_conversion(model, wanted).items():
         if name not in holders or (stored := holders[name].get_tensor(name)).shape != parameter.shape:
             raise UserError(f"The weight {name} of {model.config.name_or_path} is missing or does not fit its config.")
         parameter.data.copy_(stored)

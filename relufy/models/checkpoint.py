@@ -101,7 +101,7 @@ def load_without_plan(name: str, dtype: str | torch.dtype | None = None) -> Any:
     if adapter_path(name):
         model = merge_adapter(model, name)
     if model.config.model_type in MULTIMODAL:
-        model = text_model(model)
+        model = text_model(model, config)
     model.config.name_or_path = name
     part_fused(model)
     if history.plan.biased:

@@ -73,8 +73,35 @@ def _qwen2(config: Any, **flags: Any) -> Family:
     return _llama_like(config, windows=_windows(config), **flags)
 
 
+def _with_head_norms(family: Family) -> Family:
+    config = replace(family.config, head_norms=True)
+    return replace(family, config=config, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+
+
+def _with_fused_gate(family: Family, path: str, activation: str) -> Family:
+    return replace(
+        family, fused_gate_up=path, gate=f"{path}.gate", up=f"{path}.up", activation=activation, powerinfer=None
+    )
+
+
 def _qwen3(config: Any) -> Family:
-    return replace(_qwen2(config, head_norms=True), query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+    return _with_head_norms(_qwen2(config))
+
+
+def _ernie(config: Any) -> Family:
+    ernie = _llama_like(config)
+    return replace(ernie, interleaved_rope=ernie.config.head_size)
+
+
+def _glm(config: Any, **flags: Any) -> Family:
+    glm = _with_fused_gate(_llama_like(config, **flags), "mlp.gate_up_proj", "mlp.activation_fn")
+    rotated = int(glm.config.head_size * config.rope_parameters.get("partial_rotary_factor", 1.0))
+    return replace(glm, interleaved_rope=rotated + rotated % 2)
+
+
+def _glm4(config: Any) -> Family:
+    glm = _glm(config, output_norms=True)
+    return replace(glm, after_attention_norm="post_self_attn_layernorm", after_mlp_norm="post_mlp_layernorm")
 
 
 def _smollm3(config: Any) -> Family:
@@ -90,19 +117,41 @@ def _granite(config: Any) -> Family:
     return replace(granite, residual_scale=scale, logit_scale=1 / config.logits_scaling)
 
 
-def _olmo_like(config: Any, **flags: Any) -> Family:
-    olmo = _llama_like(config, projection_norms=True, **flags)
-    return replace(olmo, q_proj_norm="self_attn.q_norm", k_proj_norm="self_attn.k_norm")
+def _granite4(config: Any) -> Family:
+    if set(config.layer_types) - {"attention", "full_attention"} or config.position_embedding_type != "rope":
+        raise UserError(f"{config.name_or_path} is a hybrid with Mamba. relufy takes the Granite 4 models without -h.")
+    if config.num_local_experts:
+        return _granite_moe(config)
+    dense = _granite(config)
+    sizes = replace(dense.config, intermediate_size=config.shared_intermediate_size)
+    dense = replace(dense, config=sizes, down="shared_mlp.output_linear")
+    return _with_fused_gate(dense, "shared_mlp.input_linear", "shared_mlp.activation")
 
 
-def _olmo2(config: Any, **flags: Any) -> Family:
+def _with_projection_norms(family: Family) -> Family:
+    config = replace(family.config, projection_norms=True)
+    return replace(family, config=config, q_proj_norm="self_attn.q_norm", k_proj_norm="self_attn.k_norm")
+
+
+def _normed_after(config: Any, **flags: Any) -> Family:
     return replace(
-        _olmo_like(config, input_norms=False, output_norms=True, **flags),
+        _llama_like(config, input_norms=False, output_norms=True, **flags),
         attention_norm=None,
         mlp_norm=None,
         after_attention_norm="post_attention_layernorm",
         after_mlp_norm="post_feedforward_layernorm",
     )
+
+
+def _exaone4(config: Any) -> Family:
+    """Where some layers have a window, the others rotate nothing."""
+    windows = _windows(config) if config.sliding_window else ()
+    unrotated = tuple(layer for layer, window in enumerate(windows) if not window)
+    return _with_head_norms(_normed_after(config, windows=windows, nope_layers=unrotated))
+
+
+def _olmo2(config: Any, **flags: Any) -> Family:
+    return _with_projection_norms(_normed_after(config, **flags))
 
 
 def _olmo3(config: Any) -> Family:
@@ -146,18 +195,17 @@ def _qwen2_moe(config: Any) -> Family:
 
 
 def _qwen3_moe(config: Any) -> Family:
-    dense = _llama_like(config, windows=_one_window(config), head_norms=True)
-    dense = replace(dense, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+    dense = _with_head_norms(_llama_like(config, windows=_one_window(config)))
     return _with_experts(dense, config, _MIXTURE, config.moe_intermediate_size)
 
 
 def _olmoe(config: Any) -> Family:
-    dense = replace(_olmo_like(config), unsupported={"clip_qkv": config.clip_qkv is not None})
+    dense = replace(_with_projection_norms(_llama_like(config)), unsupported={"clip_qkv": config.clip_qkv is not None})
     return _with_experts(dense, config, _MIXTURE, config.intermediate_size)
 
 
 def _granite_moe(config: Any) -> Family:
-    shared_size = config.shared_intermediate_size if config.model_type == "granitemoeshared" else 0
+    shared_size = config.shared_intermediate_size if config.model_type != "granitemoe" else 0
     shared = ("shared_mlp.input_linear", "shared_mlp.output_linear") if shared_size else ()
     paths = MixturePaths("block_sparse_moe", "block_sparse_moe.router", shared)
     return _with_experts(_granite(config), config, paths, config.intermediate_size, shared_size)
@@ -187,11 +235,9 @@ def _gemma2(config: Any) -> Family:
 
 
 def _gemma3(config: Any) -> Family:
-    gemma = _later_gemma(config, head_norms=True)
+    gemma = _with_head_norms(_later_gemma(config))
     return replace(
         gemma,
-        query_norm="self_attn.q_norm",
-        key_norm="self_attn.k_norm",
         rope_by_window=True,
         # transformers ignores this cap in Gemma 3, so there is no result to agree with.
         unsupported=gemma.unsupported | {"attn_logit_softcapping": bool(config.attn_logit_softcapping)},
@@ -199,15 +245,8 @@ def _gemma3(config: Any) -> Family:
 
 
 def _phi3(config: Any) -> Family:
-    return replace(
-        _mistral(config),
-        qkv=("self_attn.qkv_proj",),
-        fused_gate_up="mlp.gate_up_proj",
-        gate="mlp.gate_up_proj.gate",
-        up="mlp.gate_up_proj.up",
-        activation="mlp.activation_fn",
-        powerinfer=None,
-    )
+    phi = replace(_mistral(config), qkv=("self_attn.qkv_proj",))
+    return _with_fused_gate(phi, "mlp.gate_up_proj", "mlp.activation_fn")
 
 
 def _falcon(config: Any) -> Family:
@@ -320,14 +359,19 @@ def _gpt2(config: Any) -> Family:
 
 
 FAMILIES: dict[str, Callable[[Any], Family]] = {
+    "ernie4_5": _ernie,
+    "exaone4": _exaone4,
     "falcon": _falcon,
     "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
+    "glm": _glm,
+    "glm4": _glm4,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
     "granite": _granite,
     "granitemoe": _granite_moe,
+    "granitemoehybrid": _granite4,
     "granitemoeshared": _granite_moe,
     "llama": _llama,
     "ministral": _qwen2,  # what transformers makes of a Mistral whose layers differ in their windows
@@ -343,9 +387,19 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "qwen2_moe": _qwen2_moe,
     "qwen3": _qwen3,
     "qwen3_moe": _qwen3_moe,
+    "seed_oss": _llama_like,
     "smollm3": _smollm3,
 }
-MULTIMODAL = "gemma3", "mistral3"  # Each holds a text model of one of those families.
+# Each of these holds a text model. Where a family is named, that model has a type of its own, which computes the same
+# as that family with those settings when there is no image.
+MULTIMODAL: dict[str, dict[str, Any]] = {
+    "gemma3": {},
+    "mistral3": {},
+    "qwen2_vl": {"model_type": "qwen2"},
+    "qwen2_5_vl": {"model_type": "qwen2"},
+    "qwen3_vl": {"model_type": "qwen3"},
+    "qwen3_vl_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True},
+}
 
 
 def family_of(config: Any) -> Family:

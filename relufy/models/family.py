@@ -61,9 +61,13 @@ class ModelConfig:
     def expert_size(self) -> int:
         return self.intermediate_size // self.experts_passed
 
+    @property
+    def all_neurons(self) -> int:
+        return self.all_experts * self.expert_size
+
     def stacked(self, matrix: str) -> int:
         """Return how many experts the runtime's matrix of that name holds, one after another."""
-        return self.all_experts if matrix in ("gate", "up", "down") else 1
+        return self.all_experts if matrix in ("gate", "up", "down", "neurons.last") else 1
 
     def share_passed(self, matrix: str) -> float:
         """Return the share of that matrix which a token reads if it has no zeros."""
@@ -125,6 +129,7 @@ class Family:
 
     position_offset: int = 0
     qkv_by_group: bool = False  # fused as (queries, key, value) for each KV head, not as all queries first
+    interleaved_rope: int = 0  # this many of a head's first channels are rotated in adjacent pairs, not by halves
     transposed: bool = False  # matrices are stored [in, out]
     norm_offset: float = 0.0  # a norm multiplies by its weight plus this
     # The runtime has neither of these. Its stream is the model's over the first, and its final norm has the second.
@@ -144,7 +149,9 @@ class Family:
         return [block.get_submodule(path) for path in paths if path]
 
     def norm(self, block: nn.Module, site: str) -> nn.Module:
-        path = {"qkv": self.attention_norm, "up": self.mlp_norm}[site]
+        """The module whose output the site's projections read."""
+        mlp_norm = f"{self.mixture.module}.input_gains" if self.mixture else self.mlp_norm
+        path = {"qkv": self.attention_norm, "up": mlp_norm}[site]
         return block.get_submodule(path) if path else nn.Identity()
 
     def gains(self, norm: Any) -> torch.Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from relufy.models.experts import linear_of
 from relufy.models.families import family_of
 from relufy.models.mixture import on_saving, replace_mixture
 
@@ -12,7 +13,7 @@ from relufy.models.mixture import on_saving, replace_mixture
 class GateAndUp(nn.Module):
     def __init__(self, fused: Any) -> None:
         super().__init__()
-        self.gate, self.up = map(_projection, fused.weight.data.chunk(2))
+        self.gate, self.up = map(linear_of, fused.weight.data.chunk(2))
         self.register_state_dict_post_hook(_on_saving)
         self.register_load_state_dict_pre_hook(_on_loading)
 
@@ -40,12 +41,6 @@ def rejoined(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Te
         elif family.mixture and module in blocks:
             on_saving(family, family.mixture, module, weights, f"{name}.")
     return weights
-
-
-def _projection(weight: torch.Tensor) -> nn.Linear:
-    projection = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
-    projection.weight = nn.Parameter(weight)
-    return projection
 
 
 def _on_saving(module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save
 
 from relufy.errors import UserError, check_version, first_line
+from relufy.models.family import ModelConfig
 from relufy.models.history import History, history_of
 from relufy.models.location import open_tensors
 
@@ -38,19 +39,26 @@ class LayerPredictors:
     forms: dict[str, Form]
     skipped: dict[str, float]  # by kind, how many weights a token no longer reads, less the overhead
 
-    def size(self, kind: str) -> int:
-        return sum(tensor.nbytes for name, tensor in self.tensors.items() if name.startswith(f"{kind}."))
+    def of(self, kind: str) -> dict[str, torch.Tensor]:
+        return {name: tensor for name, tensor in self.tensors.items() if name.startswith(f"{kind}.")}
 
-    def paying(self, weight_bytes: float) -> "LayerPredictors":
+    def size(self, kind: str) -> int:
+        return sum(tensor.nbytes for tensor in self.of(kind).values())
+
+    def paying(self, weight_bytes: float, config: ModelConfig) -> "LayerPredictors":
         """Without those that cost more than they save, where a weight takes that many bytes."""
-        kinds = [kind for kind in self.forms if self.skipped[kind] * weight_bytes > self.size(kind)]
+        kinds = [kind for kind in self.forms if self.skipped[kind] * weight_bytes > bytes_read(self.of(kind), config)]
         tensors = {name: tensor for name, tensor in self.tensors.items() if name.split(".")[0] in (FIRING, *kinds)}
         return LayerPredictors(tensors, {kind: self.forms[kind] for kind in kinds}, self.skipped)
 
-    @property
-    def order(self) -> torch.Tensor:
-        """The neurons, busiest first."""
-        return self.tensors[FIRING].argsort(descending=True, stable=True)
+    def order(self, config: ModelConfig) -> torch.Tensor | None:
+        """The neurons as an export has them, busiest first. A mixture is never split, so it keeps its order."""
+        return None if config.experts else self.tensors[FIRING].argsort(descending=True, stable=True)
+
+
+def bytes_read(tensors: dict[str, torch.Tensor], config: ModelConfig) -> float:
+    """Return how much of a predictor's tensors a token reads."""
+    return sum(each.nbytes * config.share_passed(name.removesuffix(".bias")) for name, each in tensors.items())
 
 
 def save_predictors(folder: Path, model: Any, layers: list[LayerPredictors]) -> None:

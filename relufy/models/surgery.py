@@ -33,7 +33,9 @@ class Thresholds:
         self._later: dict[int | None, torch.Tensor] = {}
 
     def note_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._later[get_ident()] = self._later[None] = kwargs["position_ids"].expand(args[0].shape[:2]) > 0
+        # Granite 4's blocks are given only RoPE's angles, whose sines are all zero at the first position alone.
+        later = kwargs["position_ids"] > 0 if "position_ids" in kwargs else kwargs["position_embeddings"][1].any(-1)
+        self._later[get_ident()] = self._later[None] = later.expand(args[0].shape[:2])
 
     def zero(self, site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         (x,) = inputs
@@ -65,10 +67,6 @@ def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Thr
             if rule.kind == DRELU:
                 family.readers(block, "up")[1].register_forward_hook(_relu_after)
     sites = [site for site in NORMED_SITES if rules.get(site) in (RELU, BIASED_RELU)]
-    if family.mixture and "up" in sites:  # The router reads the norm's output as it is.
-        sites.remove("up")
-        for reader in family.readers(block, "up"):
-            reader.register_forward_pre_hook(lambda _, inputs: inputs[0].relu())
     for norm in {family.norm(block, site) for site in sites}:  # A set, since Falcon-7B feeds both sites from one.
         norm.register_forward_hook(_relu_after)
     return thresholds

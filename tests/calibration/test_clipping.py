@@ -70,6 +70,15 @@ def test_a_clip_with_no_zeros_changes_nothing(checkpoint, variant):
     tiny.assert_near(tiny.logits_of(copy.deepcopy(model), ids), expected)
 
 
+@torch.no_grad()
+def test_a_channel_of_which_a_sliver_is_left_blows_up_no_other_token(checkpoint):
+    model, values = relufy.load_model(checkpoint()), torch.randn(100, 60, generator=torch.Generator().manual_seed(0))
+    family, values[:, 0] = family_of(model.config), torch.tensor([-1.0] * 40 + [1.0] * 50 + [1.0001] * 10)
+    add_biases(family, block := family.blocks_of(model)[0])
+    slopes = clip_norm(family, block, "qkv", Clip(torch.full([60], 0.5), torch.ones(60)), values)
+    assert slopes[0] == 0 and (slopes[1:] > 0.7).all() and block.input_layernorm.weight.abs().max() < 5
+
+
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "falcon"])
 def test_stage_2_stops_at_the_share_asked_for_and_fewer_zeros_cost_less(cli, checkpoint, text_file, tmp_path, variant):
     found = []

@@ -102,7 +102,7 @@ def test_a_predictor_that_saves_bytes_but_not_its_overhead_is_left_out(checkpoin
 def test_a_miss_is_weighed_by_its_size():
     torch.manual_seed(0)
     values, importance = torch.randn(4000, 2), torch.tensor([100.0, 1.0])
-    sample = Sample(values, values, values.relu().square() * importance)
+    sample = Sample.of(values, values, values.relu().square() * importance)
     estimates = values + 0.3 * torch.randn_like(values) + 5
     chosen = estimates + find_biases(estimates, sample, importance, 0.99) > 0
     assert 0.99 <= judge(chosen, sample).recall < 0.991
@@ -111,15 +111,17 @@ def test_a_miss_is_weighed_by_its_size():
 
 def test_the_figures_by_hand():
     values = torch.tensor([[1.0, -1.0, 3.0, 2.0]])
-    verdict = judge(torch.tensor([[False, True, True, False]]), Sample(values, values, values.relu().square()))
+    verdict = judge(torch.tensor([[False, True, True, False]]), Sample.of(values, values, values.relu().square()))
     assert tuple(vars(verdict).values()) == pytest.approx((9 / 14, 1 / 3, 2 / 4, 3 / 4))
 
 
 def test_the_factors_lose_less_on_the_text_than_those_of_the_matrix_alone():
     torch.manual_seed(0)
     matrix, inputs = torch.randn(50, 20), torch.randn(2000, 20) * torch.logspace(-1, 0.5, 20)
-    found = Evidence(matrix, exact=True)
-    found.add(Sample(inputs, values := inputs @ matrix.T, values.relu().square()), torch.full([2000], FIT), CPU)
+    found = Evidence(matrix)
+    found.add(
+        Sample.of(inputs, values := inputs @ matrix.T, values.relu().square()), inputs, torch.full([2000], FIT), CPU
+    )
     first, last = factors(found)
     tiny.assert_near(last @ first, matrix)
     best = torch.linalg.svdvals(values)[5:].norm()

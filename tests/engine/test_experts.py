@@ -13,15 +13,19 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from engines import batch_at, decoded
+from engines import batch_at, decoded, engine_for
 from jobs import launch, metrics
 from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.gptq import SiteGptq
 from relufy.calibration.hessians import Hessian
+from relufy.calibration.predictors.cutoffs import find_biases
+from relufy.calibration.predictors.evidence import Sample
+from relufy.evaluation.bytes_read import bytes_per_token
 from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
 from relufy.kernels import make_backend
-from relufy.models.experts import route
+from relufy.models.experts import mixture_of, route
+from relufy.models.families import family_of
 
 IDS, CPU = tiny.token_ids(), torch.device("cpu")
 pytestmark = pytest.mark.slow
@@ -70,7 +74,7 @@ def test_the_cpu_reads_only_chosen_experts_and_gives_a_token_the_bits_that_it_ge
     weights, before = open_weights(str(int4), CPU), torch.get_num_threads()
     layer, x = weights.layers[0], torch.randn(tokens, 60, generator=torch.Generator().manual_seed(seed))
     reference = make_backend("reference", weights, torch.float32)
-    chosen, _ = route(reference.linear(x, layer.router_norm, layer.router), weights.manifest.config)
+    chosen = route(reference.linear(x, layer.router_norm, layer.router), weights.manifest.config).chosen
     poisoned = {
         name: replace(each := getattr(layer, name), weight=each.weight.clone()) for name in ("gate", "up", "down")
     }
@@ -170,11 +174,70 @@ def test_a_gpu_budget_places_whole_layers_of_experts(cli, int4):
     tiny.assert_near(short.logits(IDS), whole.logits(IDS))
 
 
-def test_what_a_mixture_cannot_take_is_refused(cli, checkpoint, tmp_path):
-    source, out = checkpoint("qwen3_moe", 1, False), ["--out", tmp_path / "out"]
-    assert "routers" in cli.error("convert", source, *out, "--stage", 2)
-    assert "no predictors" in cli.error("train-predictors", source, *out)
-    assert "qwen3_moe" in cli.error("export", source, *out, "--format", "powerinfer")
+@pytest.mark.parametrize("variant", ["mixtral", "qwen2_moe", "granitemoeshared"])
+def test_the_repair_of_stage_2_pays_and_leaves_the_router_its_weights_and_its_norm(checkpoint, variant):
+    ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
+    models = [relufy.load_model(checkpoint(variant, *how)) for how in ((0,), (2, False), (2, True))]
+    original, swapped, repaired = (tiny.logits_of(model, ids) for model in models)
+    assert (repaired - original).norm() < 0.7 * (swapped - original).norm()
+    family, x, seen = family_of(models[0].config), torch.randn(9, 60), []
+    for block in (model.model.layers[1] for model in models):
+        mixture = mixture_of(family, block)
+        mixture.router.register_forward_hook(lambda _, __, logits: seen.append(logits))
+        mixture(block.post_attention_layernorm(x))
+    assert torch.equal(seen[0], seen[2])
+    for backend in "reference", "cpu":
+        tiny.assert_near(relufy.Engine.load(checkpoint(variant, 2), backend=backend).logits(ids), repaired)
+
+
+@pytest.mark.parametrize("options", [[], ["--lora"]], ids=str)
+def test_the_biases_of_stage_2_go_through_training_and_rounding(cli, checkpoint, text_file, tmp_path, options):
+    source, data = checkpoint("mixtral", 2), ["--data", text_file, "--tokens", 1024]
+    cli("finetune", source, "--out", tuned := tmp_path / "tuned", *data, "--config", "quick", *options)
+    assert cli("evaluate", tuned, "--baseline", source, *data)["kl"] < 0.3
+    cli("export", tuned, "--out", tmp_path / "int8", "--weights", "int8")
+    assert cli("evaluate", tmp_path / "int8", "--baseline", tuned, *data)["kl"] < 0.05
+
+
+def test_an_expert_that_the_text_seldom_reaches_has_no_neuron_skipped():
+    torch.manual_seed(0)
+    values, chosen = torch.randn(900, 4), torch.tensor(890 * [[0]] + 10 * [[1]])
+    sample = Sample(values, values, values.relu().square(), chosen, 3)
+    biases = find_biases(values + 0.1 * torch.randn_like(values), sample, torch.ones(12), 0.9)
+    assert (biases[:4] < 0).all() and (biases[4:] > 1000).all()
+
+
+def test_the_bytes_of_a_predictor_that_chooses_nothing_by_hand(predicted):
+    weights = open_weights(str(predicted("mixtral")), CPU)
+    for layer in weights.layers:
+        layer.predictors["neurons"].last.bias.fill_(-1e9)
+    own = sum(
+        each.weight.nbytes * (2 / 5 if each.experts > 1 else 1)
+        for layer in weights.layers
+        for each in layer.predictors["neurons"].matrices()
+    )
+    engine = engine_for(weights, "cpu")
+    found = bytes_per_token(engine.model, engine.options, [IDS[:9], IDS[:9]], 1)
+    assert found == pytest.approx((own + 4 * (2 * 60 * (100 + 60 + 5) + 331 * 60)) / 2 + 9 * 2 * 2 * 2 * 10 * 4)
+
+
+def test_predictors_follow_their_experts_to_the_cpu_and_leave_a_prompt_beside_them_exact(predicted):
+    path = predicted("qwen2_moe")
+    whole = relufy.Engine.load(path, gpu_budget="1GB")
+    short = relufy.Engine.load(path, gpu_budget=str(whole.model.placement.gpu_bytes - 1))
+    assert sorted(short.model.placement.neurons) == [0, 180]
+    early = short.add_scoring(IDS, 0, prompt=True)
+    short.wait([early, prompt := short.add_scoring(IDS[::-1], len(IDS) - 1, prompt=True)])
+    exact = relufy.Engine.load(path, predictors=False)
+    tiny.assert_near(early.logits, whole.logits(IDS))
+    tiny.assert_near(prompt.logits, exact.logits(IDS[::-1])[-1:])
+    assert not torch.allclose(early.logits, exact.logits(IDS), atol=0.01)
+
+
+def test_powerinfer_has_no_experts(cli, checkpoint, tmp_path):
+    assert "qwen3_moe" in cli.error(
+        "export", checkpoint("qwen3_moe", 1, False), "--out", tmp_path, "--format", "powerinfer"
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from itertools import product
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import relufy
 import tiny
@@ -41,11 +41,10 @@ def test_triton_decodes_past_the_window(checkpoint, variant):
 
 
 def cases_with_rules():
-    for variant, (activation, stage) in product(tiny.RECENT, RULES):
-        if stage == 1 or variant not in ("olmo2", "olmo3"):
-            yield from ((variant, activation, stage, backend) for backend in ("reference", "cpu"))
-            if activation == "threshold" or not INTERPRETED:
-                yield pytest.param(variant, activation, stage, "triton", marks=pytest.mark.triton)
+    for variant, (activation, stage) in product(tiny.RECENT, [(None, 0), *RULES]):
+        if stage < 2 or variant not in ("olmo2", "olmo3", "exaone4"):
+            yield from ((variant, activation, stage, backend) for backend in ("reference", "cpu") if stage)
+            yield pytest.param(variant, activation, stage, "triton", marks=pytest.mark.triton)
 
 
 @pytest.mark.parametrize(("variant", "activation", "stage", "backend"), list(cases_with_rules()))
@@ -58,6 +57,11 @@ def test_each_rule_gives_the_logits_of_transformers_in_a_batch(checkpoint, varia
     for ids, sequence in zip(texts, sequences, strict=True):
         tiny.assert_near(sequence.logits, tiny.logits_of(model, ids)[-2:])
     tiny.assert_near(engine.logits(IDS[:1]), tiny.logits_of(model, IDS[:1]))
+
+
+def test_a_granite_with_mamba_layers_is_refused(cli, tmp_path):
+    AutoConfig.for_model("granitemoehybrid").save_pretrained(tmp_path)
+    assert "Mamba" in cli.error("run", tmp_path, "--prompt", "a")
 
 
 def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoint, tmp_path):
@@ -73,7 +77,7 @@ def test_repair_comes_nearer_the_original_than_a_plain_swap(checkpoint, variant)
     assert (repaired - original).norm() < 0.8 * (swapped - original).norm()
 
 
-@pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m", "granite", "olmo3"])
+@pytest.mark.parametrize("variant", ["qwen2", "gemma2", "gemma3", "phi3", "opt-350m", "granite4", "olmo3", "glm4"])
 @pytest.mark.slow
 def test_every_command_takes_it(cli, checkpoint, text_file, tmp_path, variant):
     source, data = checkpoint(variant), ["--data", text_file, "--tokens", 1024]

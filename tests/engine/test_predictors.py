@@ -36,11 +36,13 @@ def masked_transformers(path):
     model = relufy.load_model(path)
     family, width = family_of(model.config), model.config.hidden_size
 
-    def choose(layer, kind, x):
+    def choose(layer, kind, x, routing):
         for name in ["first"] * bool(layer.forms[kind].rank) + ["last"]:
             packing = Packing(x.shape[-1], layer.tensors.get(f"{kind}.{name}.levels"))
             x = x @ packing.unpack(layer.tensors[f"{kind}.{name}"]).T
         chosen = (x + layer.tensors[f"{kind}.last.bias"] > 0).flatten(0, -2)
+        if routing:
+            chosen = chosen.unflatten(1, (routing.experts, -1)).take_along_dim(routing.chosen[..., None], 1).flatten(1)
         chosen[0] = True
         for token in range(LONGEST_REST, len(chosen)) if kind == HEADS else ():
             chosen[token] |= ~chosen[token - LONGEST_REST + 1 : token].any(0)
@@ -48,17 +50,19 @@ def masked_transformers(path):
 
     def attach(block, layer):
         seen = {}
-        block.register_forward_pre_hook(lambda _, args: seen.update(early=family.norm(block, "up")(args[0])))
+        norms = [block.post_attention_layernorm] if family.mixture else []
+        early = torch.nn.Sequential(*norms, family.norm(block, "up"))
+        block.register_forward_pre_hook(lambda _, args: seen.update(early=early(args[0])))
         for site in ("qkv", "up"):
             family.readers(block, site)[0].register_forward_pre_hook(lambda _, x, site=site: seen.update({site: x[0]}))
 
         def mask(kind, source):
-            def hook(_, inputs):
-                chosen = choose(layer, kind, seen[source].view(-1, width))
+            def hook(_, inputs, options):
+                chosen = choose(layer, kind, seen[source].view(-1, width), options.get("routing"))
                 skipped.append(1 - chosen.float().mean())
-                return inputs[0] * chosen.repeat_interleave(inputs[0].shape[-1] // chosen.shape[1], 1)
+                return (inputs[0] * chosen.repeat_interleave(inputs[0].shape[-1] // chosen.shape[1], 1),), options
 
-            family.readers(block, "o" if kind == HEADS else "down")[0].register_forward_pre_hook(hook)
+            family.readers(block, "o" if kind == HEADS else "down")[0].register_forward_pre_hook(hook, with_kwargs=True)
 
         for kind, form in layer.forms.items():
             mask(kind, "qkv" if kind == HEADS else "early" if form.ahead else "up")
@@ -74,7 +78,10 @@ def masked_transformers(path):
 CASES = [(variant, 1, ALL, "relu") for variant in tiny.VARIANTS]
 CASES += [("llama", 1, (), rule) for rule in ("relu", "drelu", "fatrelu", "shifted-relu")]
 CASES += [(variant, 2, ("--heads",), "relu") for variant in ("llama-biased", "gpt2")]
-IN_TRITON = [case for case in CASES if not INTERPRETED or case[0] in ("llama-biased", "gpt_neox", "qwen3")]
+CASES += [("mixtral", 1, (), "relu"), ("qwen2_moe", 1, ALL, "relu"), ("granitemoeshared", 2, ALL, "fatrelu")]
+IN_TRITON = [
+    case for case in CASES if not INTERPRETED or case[0] in ("llama-biased", "gpt_neox", "qwen3", *tiny.MIXTURES)
+]
 
 
 @pytest.mark.parametrize(

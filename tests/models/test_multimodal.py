@@ -14,6 +14,8 @@ IDS = tiny.token_ids()
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 VISION |= {"image_size": 28, "patch_size": 14}
 KINDS = {"gemma3": "gemma3", "mistral": "mistral3", "ministral3": "mistral3"}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "embed_dim": 16, "num_heads": 2, "intermediate_size": 16}
+QWENS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3", "qwen3_vl_moe": "qwen3_moe"}
 
 
 def multimodal(folder, variant, **saving):
@@ -46,6 +48,26 @@ def test_its_checkpoint_is_a_plain_text_model_that_the_whole_can_teach(cli, text
     cli("finetune", tmp_path / "relu", "--out", out := tmp_path / "tuned", *data, "--config", "quick")
     plain, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
     assert not any(report.values()) and not hasattr(plain.config, "vision_config")
+    tiny.assert_near(relufy.Engine.load(out).logits(IDS), tiny.logits_of(plain, IDS))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", QWENS)
+def test_a_qwen_that_takes_images_becomes_a_plain_one(cli, text_file, tmp_path, kind):
+    text = tiny.COMMON | (tiny.VARIANTS | tiny.AWKWARD | tiny.RECENT)[QWENS[kind]][1]
+    text.pop("norm_topk_prob", None)
+    text["rope_parameters"] = {"rope_theta": 70.0, "mrope_section": [1, 2, text.get("head_dim", 10) // 2 - 3]}
+    text["rope_parameters"] |= {"type": "mrope"} if "2" in kind else tiny.YARN | {"mrope_interleaved": True}
+    config = AutoConfig.for_model(
+        kind, text_config=text, vision_config=dict(QWEN_VISION), tie_word_embeddings="3" in kind
+    )
+    torch.manual_seed(0)
+    (whole := AutoModelForImageTextToText.from_config(config)).save_pretrained(source := tmp_path / "in")
+    tiny.make_tokenizer().save_pretrained(source)
+    tiny.assert_near(relufy.Engine.load(source).logits(IDS), tiny.logits_of(whole, IDS))
+    cli("convert", source, "--out", out := tmp_path / "relu", "--data", text_file, "--tokens", 512, "--no-repair")
+    plain, report = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values()) and plain.config.model_type == QWENS[kind]
     tiny.assert_near(relufy.Engine.load(out).logits(IDS), tiny.logits_of(plain, IDS))
 
 

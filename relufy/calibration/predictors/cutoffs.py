@@ -8,6 +8,8 @@ import torch
 from relufy.calibration.predictors.evidence import Sample
 
 HALVINGS = 14
+FEWEST_VISITS = 32  # An expert that the sample reaches less often has errors of unknown size, so none of it is skipped.
+ALWAYS = 1e6  # This bias outweighs any estimate.
 # An estimate that is z errors above zero stands for a ReLU whose mean square is this many squared errors.
 _Z = torch.cat([torch.linspace(-6, 8, 281, dtype=torch.float64), torch.logspace(1, 8, 400, dtype=torch.float64)])
 _LOG_ENERGY = ((_Z**2 + 1) * torch.special.ndtr(_Z) + _Z * (-(_Z**2) / 2).exp() / math.sqrt(2 * math.pi)).log()
@@ -27,8 +29,10 @@ def find_biases(estimates: torch.Tensor, sample: Sample, importance: torch.Tenso
     Errors are taken to be Gaussian. All units are cut at the same expected worth, so one that matters more, or is
     estimated worse, is chosen sooner.
     """
-    errors = sample.values - estimates
-    offsets, spreads = errors.mean(0), errors.std(0, correction=0)
+    errors, routing, visits = sample.values - estimates, sample.routing, sample.visits()
+    offsets = routing.summed(errors) / visits.clamp(min=1)
+    spreads = (routing.summed((errors - routing.of_passed(offsets)).square_()) / visits.clamp(min=1)).sqrt()
+    seldom = (visits < FEWEST_VISITS) & (sample.experts > 1)
     spreads = spreads.clamp(min=1e-4 * sample.values.std().item() + 1e-12)
     log_units, zs, energies = (
         (importance * spreads**2).double().log(),
@@ -38,13 +42,13 @@ def find_biases(estimates: torch.Tensor, sample: Sample, importance: torch.Tenso
 
     def biases(log_worth: float) -> torch.Tensor:
         steps = (torch.searchsorted(energies, log_worth - log_units) - 1).clamp(min=0)
-        return offsets - spreads * zs[steps].float()
+        return (offsets - spreads * zs[steps].float()).masked_fill_(seldom, ALWAYS)
 
     allowed = (1 - recall) * sample.worth.sum()
     low, high = (log_units.min() + energies[0]).item(), math.log(sample.worth.max().item() + 1e-30)
     for _ in range(HALVINGS):
         middle = (low + high) / 2
-        lost = sample.worth.where(estimates <= -biases(middle), 0).sum()
+        lost = sample.worth.where(estimates <= -routing.of_passed(biases(middle)), 0).sum()
         low, high = (middle, high) if lost <= allowed else (low, middle)
     return biases(low)
 

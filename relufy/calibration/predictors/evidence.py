@@ -19,6 +19,7 @@ from relufy.calibration.ridge import Ridge
 from relufy.calibration.sequential import Batch, enter, multiplying_in, product_dtype, visiting
 from relufy.errors import JobStopped, UserError
 from relufy.hardware import Compute
+from relufy.models.experts import Routing, routed
 from relufy.models.families import family_of
 from relufy.models.family import SITES, Family
 from relufy.models.history import history_of
@@ -40,44 +41,80 @@ def tokens_to_read(wanted: int) -> int:
 
 @dataclass(frozen=True)
 class Sample:
-    """A row for each token."""
+    """A row for each token. In a mixture, a token's units are the neurons of the experts that it has `chosen`."""
 
     inputs: torch.Tensor
     values: torch.Tensor  # what a predictor estimates: a gate above its threshold, or the root of a group's worth
     worth: torch.Tensor
+    chosen: torch.Tensor  # [tokens, experts passed]. A dense MLP and the heads are the case of one expert.
+    experts: int
+
+    @staticmethod
+    def of(inputs: torch.Tensor, values: torch.Tensor, worth: torch.Tensor, routing: Routing | None = None) -> "Sample":
+        if routing:
+            return Sample(inputs, values, worth, routing.chosen, routing.experts)
+        return Sample(inputs, values, worth, inputs.new_zeros(len(inputs), 1, dtype=torch.int64), 1)
+
+    @cached_property
+    def routing(self) -> Routing:
+        return Routing(self.chosen, torch.ones_like(self.chosen), self.experts)
+
+    @property
+    def tensors(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+        return self.inputs, self.values, self.worth, self.chosen
+
+    def rows(self, which: torch.Tensor) -> "Sample":
+        inputs, values, worth, chosen = (each[which] for each in self.tensors)
+        return Sample(inputs, values, worth, chosen, self.experts)
+
+    def visits(self) -> torch.Tensor:
+        """Return how many of the tokens pass each unit."""
+        counts = torch.tensor(self.routing.counts, device=self.values.device)
+        return counts.repeat_interleave(self.values.shape[1] // self.chosen.shape[1])
 
 
 class Evidence:
-    """On one layer's neurons or heads. `matrix`, [units, width], gives the values, or is the start of a fit to them."""
+    """On one layer's neurons or heads.
 
-    def __init__(self, matrix: torch.Tensor, exact: bool) -> None:
-        units, width = matrix.shape
-        self._matrix, self._ridge = matrix, None if exact else Ridge(width + 1, units, matrix.device)
+    `readout` gives the values from the inputs. With a `start`, it gives them from other vectors, and a map from the
+    inputs to those is fitted, starting there.
+    """
+
+    def __init__(self, readout: torch.Tensor, start: torch.Tensor | None = None) -> None:
+        self._readout, self._start, width = readout, start, (readout if start is None else start).shape[1]
+        self._ridge = None if start is None else Ridge(width + 1, len(start), start.device)
         self.tokens, self._samples = 0, {role: list[Sample]() for role in (FIRST, TUNE, HELD_OUT)}
-        self._sum, self._products = matrix.new_zeros(width), matrix.new_zeros(width, width)
-        self._fired, self._worth, self._energy = matrix.new_zeros(3, units)
+        self._sum, self._products = readout.new_zeros(width), readout.new_zeros(width, width)
+        self.visits, self._fired, self._worth, self._energy = readout.new_zeros(4, len(readout))
 
-    def add(self, batch: Sample, roles: torch.Tensor, compute: Compute) -> None:
+    def add(self, batch: Sample, read_out: torch.Tensor, roles: torch.Tensor, compute: Compute) -> None:
+        """`read_out` holds the vectors from which `readout` gives the values."""
         for role, samples in self._samples.items():
-            samples.append(Sample(*(each[roles == role] for each in vars(batch).values())))
-        inputs, values, worth = (each[roles == FIT] for each in vars(batch).values())
-        self.tokens += len(inputs)
-        self._sum += inputs.sum(0)
-        add_gram(self._products, inputs.to(product_dtype(compute)))
-        self._fired += (values > 0).sum(0)
-        self._worth += worth.sum(0)
-        self._energy += values.relu().square_().sum(0)
+            samples.append(batch.rows(roles == role))
+        if not len((fit := batch.rows(roles == FIT)).inputs):
+            return
+        self.tokens += len(fit.inputs)
+        self.visits += fit.visits()
+        self._sum += fit.inputs.sum(0)
+        add_gram(self._products, fit.inputs.to(product_dtype(compute)))
+        self._fired += fit.routing.summed(fit.values > 0)
+        self._worth += fit.routing.summed(fit.worth)
+        self._energy += fit.routing.summed(fit.values.relu().square_())
         if self._ridge:
-            self._ridge.add(nn.functional.pad(inputs, (0, 1), value=1.0), values, inputs.new_ones(1))
+            inputs = nn.functional.pad(fit.inputs, (0, 1), value=1.0)
+            self._ridge.add(inputs, read_out[roles == FIT], inputs.new_ones(1))
 
     def sample(self, role: int) -> Sample:
-        parts = [vars(each).values() for each in self._samples[role]]
-        return Sample(*(torch.cat(each) for each in zip(*parts, strict=True)))
+        parts = self._samples[role]
+        inputs, values, worth, chosen = map(torch.cat, zip(*(each.tensors for each in parts), strict=True))
+        return Sample(inputs, values, worth, chosen, parts[0].experts)
 
     @cached_property
     def matrix(self) -> torch.Tensor:
-        """The one that best gives the values, once all the text is in."""
-        return self._ridge.solve(nn.functional.pad(self._matrix, (0, 1)))[:, :-1] if self._ridge else self._matrix
+        """The one that best gives the values from the inputs, [units, width], once all the text is in."""
+        if self._ridge is None or self._start is None:
+            return self._readout
+        return self._readout @ self._ridge.solve(nn.functional.pad(self._start, (0, 1)))[:, :-1]
 
     @cached_property
     def scatter(self) -> torch.Tensor:
@@ -135,11 +172,14 @@ class _Watcher:
             matrix if (gains := family.output_gains(block, site)) is None else matrix * gains[:, None]
             for site, matrix in (("o", o), ("down", down))
         )
-        self.kinds, self.live = {NEURONS: Evidence(gate, exact=not ahead)}, {site: gate.new_zeros(()) for site in SITES}
-        self._down_sizes = down.square().sum(0)
+        config, self.live = family.config, {site: gate.new_zeros(()) for site in SITES}
+        self.kinds = {NEURONS: Evidence(gate, torch.eye(config.hidden_size, device=gate.device) if ahead else None)}
+        self._down_sizes = down.unflatten(0, (config.all_experts, -1)).square().sum(1).flatten()
         if heads:
-            self.kinds[HEADS] = Evidence(gate.new_zeros(family.config.kv_heads, family.config.hidden_size), exact=False)
-            groups = o.T.unflatten(0, (family.config.kv_heads, -1))
+            self.kinds[HEADS] = Evidence(
+                torch.eye(config.kv_heads, device=gate.device), gate.new_zeros(config.kv_heads, config.hidden_size)
+            )
+            groups = o.T.unflatten(0, (config.kv_heads, -1))
             self._overlaps = groups @ groups.mT  # with these, a group's share of `o` is sized without being made
 
     def through(self, batch: Batch, hidden: torch.Tensor, roles: torch.Tensor, compute: Compute) -> torch.Tensor:
@@ -148,21 +188,29 @@ class _Watcher:
         for site in SITES:
             self.live[site] += seen[site].count_nonzero() / seen[site].shape[1]
         per_stream, roles = 1 / after.square().sum(1, keepdim=True).clamp(min=1e-12), roles.to(after.device)
-        inputs = self._family.norm(self._block, "up")(hidden.to(after.device)) if self._ahead else seen["up"]
-        worth = seen["down"].square().mul_(self._down_sizes).mul_(per_stream * seen.get("down scale", 1))
-        self.kinds[NEURONS].add(Sample(inputs, seen["gate"] - self._threshold, worth), roles, compute)
+        inputs, routing = self._normed(hidden.to(after.device)) if self._ahead else seen["up"], seen.get("routing")
+        sizes = routing.of_passed(self._down_sizes) if routing else self._down_sizes
+        worth = seen["down"].square().mul_(sizes).mul_(per_stream * seen.get("down scale", 1))
+        sample = Sample.of(inputs, seen["gate"] - self._threshold, worth, routing)
+        self.kinds[NEURONS].add(sample, seen["up"], roles, compute)
         if HEADS in self.kinds:
             mixed = seen["o"].unflatten(1, (len(self._overlaps), -1)).transpose(0, 1)
             worth = (mixed @ self._overlaps * mixed).sum(2).T.relu() * per_stream * seen.get("o scale", 1)
-            self.kinds[HEADS].add(Sample(seen["qkv"], worth.sqrt(), worth), roles, compute)
+            self.kinds[HEADS].add(sample := Sample.of(seen["qkv"], worth.sqrt(), worth), sample.values, roles, compute)
         return after
 
-    @contextmanager
-    def _watching(self) -> Iterator[dict[str, torch.Tensor]]:
-        """Each site's inputs, the gate's outputs, and the squared scale of any norm that follows `o` or `down`."""
-        seen: dict[str, torch.Tensor] = {}
+    def _normed(self, x: torch.Tensor) -> torch.Tensor:
+        """Return what the gate would read if the MLP came first."""
+        family, block = self._family, self._block
+        return routed(family, block, block.get_submodule(family.mlp_norm)(x))[0] if family.mlp_norm else x
 
-        def note(site: str, reader: nn.Module, inputs: tuple[torch.Tensor], output: torch.Tensor) -> None:
+    @contextmanager
+    def _watching(self) -> Iterator[dict[str, Any]]:
+        """Each site's inputs, the gate's outputs, any routing, and the squared scale of a norm after `o` or `down`."""
+        seen: dict[str, Any] = {}
+
+        def note(site: str, _: nn.Module, inputs: tuple[torch.Tensor], options: Any, output: torch.Tensor) -> None:
+            seen.update(options)
             seen[site] = inputs[0].flatten(0, -2).float()
             if site == "up":
                 seen["gate"] = output.flatten(0, -2).float()
@@ -173,5 +221,5 @@ class _Watcher:
         with ExitStack() as hooks:
             for site in SITES:
                 reader = self._family.readers(self._block, site)[0]
-                hooks.enter_context(reader.register_forward_hook(partial(note, site)))
+                hooks.enter_context(reader.register_forward_hook(partial(note, site), with_kwargs=True))
             yield seen

@@ -10,11 +10,11 @@ from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.gptq import Gptq, to_int8
 from relufy.calibration.gram import damped_root
 from relufy.calibration.predictors.cutoffs import Verdict, find_biases, judge
-from relufy.calibration.predictors.evidence import HELD_OUT, TUNE, Evidence, LayerEvidence
+from relufy.calibration.predictors.evidence import HELD_OUT, TUNE, Evidence, LayerEvidence, Sample
 from relufy.formats.packing import GROUP, Packing, count_groups
 from relufy.models.cost import site_weights
 from relufy.models.family import Family
-from relufy.models.predictors import FIRING, HEADS, NEURONS, Form, LayerPredictors
+from relufy.models.predictors import FIRING, HEADS, NEURONS, Form, LayerPredictors, bytes_read
 
 RANK_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2  # of the width
 DAMPING = 0.01
@@ -34,9 +34,9 @@ class _Candidate:
     rank: int
     matrices: dict[str, tuple[torch.Tensor, Packing]]  # in the order of their products
 
-    def estimates(self, inputs: torch.Tensor) -> torch.Tensor:
-        weights = (packing.unpack(rows).to(inputs.device) for rows, packing in self.matrices.values())
-        return reduce(torch.nn.functional.linear, weights, inputs)
+    def estimates(self, sample: Sample) -> torch.Tensor:
+        *first, last = (packing.unpack(rows).to(sample.inputs.device) for rows, packing in self.matrices.values())
+        return sample.routing.product(reduce(torch.nn.functional.linear, first, sample.inputs), last)
 
     def tensors(self, kind: str, biases: torch.Tensor) -> dict[str, torch.Tensor]:
         tensors = {f"{kind}.last.bias": biases.cpu()}
@@ -56,19 +56,19 @@ def fit_layer(family: Family, layer: LayerEvidence, aim: Aim) -> tuple[LayerPred
     for kind, evidence in layer.kinds.items():
         tune, held_out, best, most = evidence.sample(TUNE), evidence.sample(HELD_OUT), None, 0.0
         for candidate in _candidates(kind, evidence):
-            estimates = candidate.estimates(tune.inputs)
+            estimates = candidate.estimates(tune)
             biases = find_biases(estimates, tune, evidence.importance(), aim.recall)
-            skipped = _weights_skipped(family, kind, layer, judge(estimates > -biases, tune))
+            skipped = _weights_skipped(family, kind, layer, judge(estimates > -tune.routing.of_passed(biases), tune))
             if skipped * aim.weight_bytes <= most:  # those to come are coarser, so they would skip less still
                 break
-            saving = skipped * aim.weight_bytes - sum(each.nbytes for each in candidate.tensors(kind, biases).values())
+            saving = skipped * aim.weight_bytes - bytes_read(candidate.tensors(kind, biases), family.config)
             if saving > most:
                 best, most = (candidate, biases, skipped), saving
         if best:
             candidate, biases, found.skipped[kind] = best
             found.forms[kind] = Form(candidate.rank, aim.ahead and kind == NEURONS)
             found.tensors.update(candidate.tensors(kind, biases))
-            verdicts[kind] = judge(candidate.estimates(held_out.inputs) > -biases, held_out)
+            verdicts[kind] = judge(candidate.estimates(held_out) > -held_out.routing.of_passed(biases), held_out)
     return found, verdicts
 
 
@@ -80,7 +80,8 @@ def factors(evidence: Evidence) -> tuple[torch.Tensor, torch.Tensor]:
     covariance = evidence.scatter.double() / evidence.tokens
     root = damped_root(covariance, DAMPING * covariance.diagonal().mean().item() + 1e-12)
     whitened = evidence.matrix @ root.float()
-    weighed = whitened * (evidence.importance() / evidence.importance().mean()).sqrt()[:, None]
+    weights = evidence.importance() * evidence.visits
+    weighed = whitened * (weights / weights.mean()).sqrt()[:, None]
     directions = torch.linalg.eigh(weighed.T @ weighed).eigenvectors.flip(1)
     first = torch.linalg.solve_triangular(root, directions.T.double(), upper=False, left=False)
     return first.float(), whitened @ directions

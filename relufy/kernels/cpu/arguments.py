@@ -32,7 +32,7 @@ class MatrixArguments(NamedTuple):
     strips: np.ndarray  # The first column of each. The last overlaps the one before, so that none reads past a row.
     order: np.ndarray  # For [in, out], each column's place in the strips. For [out, in], each place's column.
     codebook: np.ndarray
-    largest_scales: np.ndarray  # by row, for an [in, out] matrix that is multiplied in integers
+    largest_scales: np.ndarray  # By row, for an [in, out] matrix in integers. They are zeros until its first product.
     column_scales: np.ndarray
     bias: np.ndarray
     threshold: np.float32
@@ -65,14 +65,7 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
         rows, padded = functional.pad(rows, (0, (strip - padded) * unpacker.bits // 8)), strip
     strips, order = _strips(unpacker, columns, padded, matrix.in_out)
     codebook = np.zeros(1, np.int8) if matrix.codebook is None else matrix.codebook.numpy()
-    largest = NO_VALUES
-    if packing and matrix.in_out and unpacker.integers:
-        lazily = matrix.experts > 1  # See `_cut` in mixture.py.
-        largest = (
-            np.zeros(len(rows), np.float32)
-            if lazily
-            else packing.largest_scales(matrix.weight).clamp_(min=1e-30).numpy()
-        )
+    scaled = packing and matrix.in_out and unpacker.integers
     return MatrixArguments(
         rows=rows.numpy(),
         header=packing.header_bytes if packing else 0,
@@ -82,7 +75,7 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
         strips=strips,
         order=order,
         codebook=np.resize(codebook, 16),
-        largest_scales=largest,
+        largest_scales=np.zeros(len(rows), np.float32) if scaled else NO_VALUES,
         column_scales=vector(matrix.column_scales),
         bias=vector(matrix.bias),
         threshold=np.float32(matrix.threshold),

@@ -38,6 +38,7 @@ from relufy.kernels.cpu.pages import prefer_huge_pages
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import activate
 from relufy.models.plan import DRELU
+from relufy.models.predictors import NEURONS
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_ROWS, _NO_MASK, _NO_HEADS = np.empty((0, 0), np.float32), np.empty(0, np.bool_), np.empty((0, 0), np.bool_)
@@ -77,7 +78,7 @@ class CpuBackend:
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
         self._scratch = scratch = make_scratch(columns, max(matrix.height for matrix in matrices), threads, dense)
         self._bind = partial(bind, instructions=isa.available()[0], rounds=dtype != torch.float32, scratch=scratch)
-        self._kernels, self._team = {each: self._bind(each) for each in matrices}, scratch.team
+        self._kernels = {each: self._bind(each) for each in matrices}
         self._tape, self._held = NO_TAPE, list[object]()
         self._norms: dict[int, tuple[Norm | None, Norm]] = {id(None): (None, NO_NORM)}
         self._up_mode = MULTIPLY_BY_RELU if weights.manifest.activation == DRELU else MULTIPLY
@@ -100,7 +101,7 @@ class CpuBackend:
                 scores,
                 sums,
                 make_counter(),
-                self._team,
+                self._scratch.team,
             )
             for index, layer in enumerate(weights.layers)
         ]
@@ -117,7 +118,7 @@ class CpuBackend:
         inputs, dense = as_array(x), _NO_MASK if batch is None else as_array(batch.dense)
         y = out if out is not None else _as_tensor(np.zeros((len(inputs), matrix.outputs), np.float32))
         needs, mode = _NO_ROWS if wanted is None else as_array(wanted).astype(np.float32), SET if out is None else ADD
-        kernel = self._bind(matrix) if matrix.source else self._kernels[matrix]
+        kernel = self._kernels.get(matrix) or self._bind(matrix)  # Counting bytes takes one expert at a time.
         for tile in _tiles(inputs, dense, needs, as_array(y)):
             self._call(kernel, self._norm(norm), *tile, mode)
         return y
@@ -150,22 +151,23 @@ class CpuBackend:
         return _as_tensor(mixed)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
         """The gate comes first. It tells which neurons fire, and only their rows of `up` and `down` are read."""
         weights, kernels = self._weights.layers[layer], self._kernels
         if weights.router:
             logits = self.linear(x, weights.router_norm, weights.router)
-            for arrays in _tiles(*map(as_array, (logits, x, batch.dense, out))):
+            inputs = _NO_ROWS if predicted is None else as_array(predicted)
+            for arrays in _tiles(*map(as_array, (logits, x, batch.dense)), inputs, as_array(out)):
                 self._call(mixture, self._scratch, self._experts[layer], self._routes, *arrays)
             return
         norm, size = self._norm(weights.mlp_norm), weights.gate.outputs
-        allowed = _NO_ROWS if neurons is None else as_array(neurons).astype(np.float32)
+        allowed = _NO_ROWS if predicted is None else as_array(predicted).astype(np.float32)
         for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
             self._call(kernels[weights.gate], norm, tile, dense, wanted, hidden, SET)
-            self._call(activate, self._activation, np.float32(weights.threshold), hidden, self._team)
-            if neurons is not None:
+            self._call(activate, self._activation, np.float32(weights.threshold), hidden, self._scratch.team)
+            if predicted is not None:
                 hidden[wanted == 0] = 0
             if weights.up is not None:
                 self._call(kernels[weights.up], norm, tile, dense, hidden, hidden, self._up_mode)
@@ -177,19 +179,22 @@ class CpuBackend:
         """
         self._tape, self._held = tape, held = np.zeros(1 + calls * CALL_WORDS, np.intp), list[object]()
         try:
-            replay(tape, self._team)  # It is still empty, and this compiles `replay` along with the others.
+            replay(tape, self._scratch.team)  # It is still empty, and this compiles `replay` along with the others.
             step()
         finally:
             self._tape, self._held = NO_TAPE, []
-        return partial(lambda _: replay(tape, self._team), held)
+        return partial(lambda _: replay(tape, self._scratch.team), held)
 
     def _experts_of(self, layer: Layer) -> Experts:
         assert layer.up
-        workers, matrices, _ = zip(
-            *(self._kernels[each].args for each in (layer.gate, layer.up, layer.down)), strict=True
+        last = predictor.last if (predictor := layer.predictors.get(NEURONS)) else layer.gate
+        bound = (self._kernels[each].args for each in (layer.gate, layer.up, layer.down, last))
+        workers, (gate, up, down, predicting), _ = zip(*bound, strict=True)
+        inputs = torch.empty(len(self._scratches), TOKENS if predictor else 0, last.inputs).numpy()
+        norm, threshold = self._norm(layer.mlp_norm), np.float32(layer.threshold)
+        return Experts(
+            gate, up, down, predicting, workers, inputs, norm, NO_NORM, self._activation, threshold, self._up_mode
         )
-        (gate, up, down), norm, threshold = matrices, self._norm(layer.mlp_norm), np.float32(layer.threshold)
-        return Experts(gate, up, down, workers, norm, NO_NORM, self._activation, threshold, self._up_mode)
 
     def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
         if len(self._tape):

@@ -15,7 +15,7 @@ from relufy.kernels.cpu.llvm import at, fetch, helper, kernel, put
 from relufy.kernels.cpu.team import lead
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
 
-CALL_WORDS = 512  # No call takes more of a tape than this.
+CALL_WORDS = 768  # No call takes more of a tape than this.
 
 
 class _QuickCache(FunctionCache):

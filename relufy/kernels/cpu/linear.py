@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from relufy.formats.packing import GROUP
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
 from relufy.kernels.cpu.launch import cached, launch
-from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, prefetch
+from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, load_fp16, prefetch
 from relufy.kernels.cpu.outliers import add_outliers, take_outliers
 from relufy.kernels.cpu.rows import list_rows
 from relufy.kernels.cpu.team import parallel_for
@@ -39,6 +40,8 @@ def project(
     Tokens that are `dense` take no threshold. An [out, in] matrix may skip outputs that are zero throughout `wanted`.
     Either may be empty.
     """
+    if len(matrix.largest_scales) and not matrix.largest_scales[0]:
+        _find_largest_scales(matrix)
     team, before, during = scratch.team, (matrix, scratch, norm, x, dense), (matrix, scratch, y, mode)
     parallel_for(address_of(_prepare, before), before, len(x), team)
     if matrix.in_out:
@@ -48,6 +51,18 @@ def project(
     parallel_for(worker, during, len(scratch.sums), team)
     if matrix.in_out:
         parallel_for(address_of(_reduce, during), during, len(x), team)
+
+
+@helper()
+def _find_largest_scales(matrix: MatrixArguments) -> None:
+    """This waits for a matrix's first product, so that an expert which is never chosen is never read."""
+    groups, halves = -(-len(matrix.order) // GROUP) if matrix.grouped else 1, matrix.largest_scales.view(np.int16)
+    for row in range(len(matrix.rows)):
+        scales, largest = matrix.rows[row, : matrix.header].view(np.int16), np.int16(0)
+        for group in range(groups):
+            largest = max(largest, np.int16(scales[group] & 0x7FFF))  # Sizes compare as their bits do.
+        halves[2 * row] = largest
+        matrix.largest_scales[row] = load_fp16(at(halves, 2 * row)) if largest else np.float32(1e-30)
 
 
 @helper()

@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from relufy.formats.packing import GROUP
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import SET, TOKENS, MatrixArguments, Scratch, make_counter
 from relufy.kernels.cpu.launch import CALL_WORDS, cached, launch, load_like, store
 from relufy.kernels.cpu.linear import project
-from relufy.kernels.cpu.llvm import at, fetch_add, helper, load_fp16
+from relufy.kernels.cpu.llvm import at, fetch_add, helper
 from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token
 from relufy.kernels.cpu.workers import address_of
@@ -28,7 +27,9 @@ class Experts(NamedTuple):
     gate: MatrixArguments
     up: MatrixArguments
     down: MatrixArguments
+    predictor: MatrixArguments  # Its last matrix. If there is none, any other stands here and is not read.
     workers: tuple[int, ...]  # the address of each one's kernel
+    predictor_inputs: np.ndarray  # scratch, [threads, tokens, their size]
     norm: Norm
     no_norm: Norm
     activation: int
@@ -54,6 +55,7 @@ class Routes(NamedTuple):
     inputs: np.ndarray  # [tokens, hidden size], and then the outputs
     dense: np.ndarray  # [tokens]
     hidden: np.ndarray  # [tokens, expert size]
+    wanted: np.ndarray  # [tokens, expert size], zero for the neurons that the predictor passes over
 
 
 def make_routes(config: ModelConfig, scratches: list[Scratch]) -> Routes:
@@ -76,6 +78,7 @@ def make_routes(config: ModelConfig, scratches: list[Scratch]) -> Routes:
         inputs=torch.empty(count, TOKENS, config.hidden_size).numpy(),
         dense=np.empty((count, TOKENS), np.bool_),
         hidden=torch.empty(count, TOKENS, config.expert_size).numpy(),
+        wanted=torch.empty(count, TOKENS, config.expert_size).numpy(),
     )
 
 
@@ -93,6 +96,7 @@ def _mixture(
     logits: np.ndarray,
     x: np.ndarray,
     dense: np.ndarray,
+    predicted: np.ndarray,
     out: np.ndarray,
 ) -> None:
     """Add the experts' outputs to `out`, which may be `x`. The order of that sum does not depend on the batch."""
@@ -106,7 +110,7 @@ def _mixture(
         count += routes.counts[expert] > 0
     for thread in range(len(routes.scratches)):
         routes.touched[count + thread] = -1
-    arguments, passed = (scratch, experts, routes, x, dense), routes.weights.shape[1]
+    arguments, passed = (scratch, experts, routes, x, dense, predicted), routes.weights.shape[1]
     parallel_for(address_of(_take_experts, arguments), arguments, len(routes.scratches), scratch.team)
     for choice in range(len(x) * passed):
         total, part = out[choice // passed], routes.added[choice]
@@ -140,7 +144,13 @@ def _route(routes: Routes, token: int, logits: np.ndarray) -> None:
 
 @helper()
 def _take_experts(
-    thread: int, like: Scratch, experts: Experts, routes: Routes, x: np.ndarray, dense: np.ndarray
+    thread: int,
+    like: Scratch,
+    experts: Experts,
+    routes: Routes,
+    x: np.ndarray,
+    dense: np.ndarray,
+    predicted: np.ndarray,
 ) -> None:
     scratch = load_like(like, at(routes.scratches[thread], 0))
     passed, count = routes.weights.shape[1], len(routes.counts)
@@ -155,9 +165,13 @@ def _take_experts(
             _copy(x[choice // passed], inputs[row])
             whole[row] = dense[choice // passed]
         gate, up = _cut(experts.gate, expert, count), _cut(experts.up, expert, count)
-        project(thread, experts.workers[0], gate, scratch, experts.norm, inputs, whole, anything, hidden, np.intp(SET))
+        wanted = routes.wanted[thread][: _predict(thread, scratch, experts, routes, expert, predicted)]
+        project(thread, experts.workers[0], gate, scratch, experts.norm, inputs, whole, wanted, hidden, np.intp(SET))
         for row in range(len(choices)):
             activate_token(row, experts.activation, experts.threshold, hidden)
+        for row in range(len(wanted)):
+            for neuron in range(wanted.shape[1]):
+                hidden[row, neuron] = hidden[row, neuron] if wanted[row, neuron] else ZERO
         project(thread, experts.workers[1], up, scratch, experts.norm, inputs, whole, hidden, hidden, experts.up_mode)
         for row, choice in enumerate(choices):
             neurons, weight = hidden[row], routes.weights[choice // passed, choice % passed]
@@ -172,6 +186,41 @@ def _take_experts(
 
 
 @helper()
+def _predict(
+    thread: int, scratch: Scratch, experts: Experts, routes: Routes, expert: int, predicted: np.ndarray
+) -> int:
+    """Fill a row of `wanted` for each of the expert's tokens, or none if none is decoded. Return how many."""
+    choices, passed, decoded = routes.choices[expert, : routes.counts[expert]], routes.weights.shape[1], 0
+    inputs, wanted = experts.predictor_inputs[thread], routes.wanted[thread][: len(choices)]
+    while decoded < len(choices) and choices[decoded] // passed < len(predicted):  # Decoded tokens come first.
+        _copy(predicted[choices[decoded] // passed], inputs[decoded])
+        decoded += 1
+    if not decoded:
+        return 0
+    last, worker, sparse = (
+        _cut(experts.predictor, expert, len(routes.counts)),
+        experts.workers[3],
+        routes.dense[thread][:0],
+    )
+    project(
+        thread,
+        worker,
+        last,
+        scratch,
+        experts.no_norm,
+        inputs[:decoded],
+        sparse,
+        wanted[:0],
+        wanted[:decoded],
+        np.intp(SET),
+    )
+    for row in range(len(wanted)):
+        for neuron in range(wanted.shape[1]):
+            wanted[row, neuron] = ONE if row >= decoded or wanted[row, neuron] > 0 else ZERO
+    return len(wanted)
+
+
+@helper()
 def _copy(source: np.ndarray, target: np.ndarray) -> None:
     for index in range(len(source)):
         target[index] = source[index]
@@ -179,19 +228,9 @@ def _copy(source: np.ndarray, target: np.ndarray) -> None:
 
 @helper()
 def _cut(matrix: MatrixArguments, expert: int, experts: int) -> MatrixArguments:
-    """Return one expert's matrix. Its largest scales are found on its first use, so that loading touches no weights."""
-    height, scaled = len(matrix.rows) // experts, len(matrix.largest_scales) // experts
-    rows = matrix.rows[expert * height : (expert + 1) * height]
-    largest = matrix.largest_scales[expert * scaled : (expert + 1) * scaled]
-    if scaled and not largest[0]:
-        for row in range(height):
-            sizes, best = rows[row, : matrix.header].view(np.int16), 0
-            for group in range(-(-len(matrix.order) // GROUP) if matrix.grouped else 1):
-                best = group if sizes[group] & 0x7FFF > sizes[best] & 0x7FFF else best
-            size = abs(load_fp16(at(sizes, best)))
-            largest[row] = np.float32(1e-30) if size == 0 else size
+    """Return one expert's matrix."""
     return MatrixArguments(
-        rows,
+        _part(matrix.rows, expert, experts),
         matrix.header,
         matrix.bits,
         matrix.grouped,
@@ -199,10 +238,16 @@ def _cut(matrix: MatrixArguments, expert: int, experts: int) -> MatrixArguments:
         matrix.strips,
         matrix.order,
         matrix.codebook,
-        largest,
+        _part(matrix.largest_scales, expert, experts),
         matrix.column_scales,
-        matrix.bias,
+        _part(matrix.bias, expert, experts),
         matrix.threshold,
         matrix.in_out,
         matrix.integers,
     )
+
+
+@helper(inline="always")
+def _part(array: np.ndarray, index: int, parts: int) -> np.ndarray:
+    size = len(array) // parts
+    return array[index * size : (index + 1) * size]

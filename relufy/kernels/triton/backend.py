@@ -6,11 +6,12 @@ import torch
 
 from relufy.formats.weights import Matrix, Norm, Weights, normed
 from relufy.hardware import multiplies_natively
-from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary
+from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary, fits_a_graph
 from relufy.kernels.reference import attended, cached, thresholded, unfused_mlp
 from relufy.kernels.triton import prefill
 from relufy.kernels.triton.launch import Launcher
 from relufy.kernels.triton.tiles import FEW_TOKENS
+from relufy.models.experts import Routing
 
 
 class TritonBackend:
@@ -67,9 +68,24 @@ class TritonBackend:
         return mixed.flatten(1)
 
     def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, neurons: torch.Tensor | None = None
+        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
         if len(x) > 1 or self._config.experts:
-            return unfused_mlp(self, self._weights, layer, x, batch, out, neurons)
+            few = len(x) <= FEW_TOKENS and fits_a_graph(self._config, len(x))
+            return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
         weights = self._weights.layers[layer]
-        self.linear(self._launcher.fire(x, weights, batch.dense, neurons), None, weights.down, batch, out=out)
+        self.linear(self._launcher.fire(x, weights, batch.dense, predicted), None, weights.down, batch, out=out)
+
+    def _gemvs(
+        self,
+        routing: Routing,
+        x: torch.Tensor,
+        norm: Norm | None,
+        matrix: Matrix,
+        batch: Batch,
+        wanted: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """This is `by_expert` of reference.py as one launch."""
+        y, experts = (x.new_empty if wanted is None else x.new_zeros)(len(x), matrix.outputs), routing.chosen.flatten()
+        self._launcher.gemv(x, norm, matrix, y, False, batch.dense, None if self._dense else wanted, experts)
+        return y

@@ -3,6 +3,9 @@
 Vectors and sums are fp32, whatever the weights are. A pointer that is None compiles its step away: with `norm_weight`,
 a kernel norms `x` as it reads it, and with ADD it adds to `y`, which is then the residual stream. Loops use `while`,
 because the interpreter of Triton 3.6 cannot take a `range` of run-time values under NumPy 2.4.
+
+With `experts`, `x` and `y` have a row for each of its entries, which the grid's last axis counts. A program reads its
+row's entry, and takes that expert's part of `weight`, which is EXPERT_SIZE elements long.
 """
 
 import triton
@@ -23,6 +26,8 @@ def output_sparse_gemv(
     bias: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
+    experts: tl.tensor,
+    EXPERT_SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FORM: tl.constexpr,
@@ -34,6 +39,14 @@ def output_sparse_gemv(
     PROGRAMS: tl.constexpr,
 ) -> None:
     """`weight` is [out, in]. A program holds the whole input in registers, and takes ROWS rows at a time."""
+    if experts is not None:
+        row = tl.program_id(1)
+        expert = tl.load(experts + row)
+        x, y, weight = x + row * INPUTS, y + row * OUTPUTS, weight + expert * EXPERT_SIZE
+        if bias is not None:
+            bias += expert * OUTPUTS
+        if mask is not None:
+            mask += row * OUTPUTS
     inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
     first = tl.program_id(0) * ROWS
     while first < OUTPUTS:
@@ -116,6 +129,8 @@ def input_sparse_gemv(
     arrivals: tl.tensor,
     threshold: tl.tensor,
     dense: tl.tensor,
+    experts: tl.tensor,
+    EXPERT_SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     FORM: tl.constexpr,
@@ -129,6 +144,15 @@ def input_sparse_gemv(
     SPLITS: tl.constexpr,
 ) -> None:
     """`weight` is [in, out]. SPLITS programs share the inputs, for each strip of COLUMNS."""
+    if experts is not None:
+        row = tl.program_id(2)
+        expert = tl.load(experts + row)
+        x, y, weight = x + row * INPUTS, y + row * OUTPUTS, weight + expert * EXPERT_SIZE
+        parts, arrivals = parts + row * SPLITS * OUTPUTS, arrivals + row * tl.num_programs(0)
+        if bias is not None:
+            bias += expert * OUTPUTS
+        if dense is not None:
+            dense += row
     strip, split = tl.program_id(0), tl.program_id(1)
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < OUTPUTS

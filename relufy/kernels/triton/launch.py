@@ -7,6 +7,7 @@ import torch
 import triton
 
 from relufy.formats.manifest import Manifest
+from relufy.formats.packing import GROUP
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.batch import Batch, LayerCache, Rotary
 from relufy.kernels.triton import attention, gemm, gemv, loads, tiles
@@ -31,7 +32,8 @@ class Launcher:
         widest = max(config.hidden_size, config.intermediate_size, config.heads * 3 * config.head_size)
         widest = max(widest, config.vocab if manifest.screening else 0)
         self._parts = torch.empty(tiles.MOST_SPLITS * widest, device=device)
-        self._arrivals = torch.zeros(max(widest, tiles.FEW_TOKENS * config.heads), dtype=torch.int32, device=device)
+        strips = config.experts_passed * triton.cdiv(widest, GROUP)  # No strip is narrower than a group.
+        self._arrivals = torch.zeros(tiles.FEW_TOKENS * max(strips, config.heads), dtype=torch.int32, device=device)
 
     def gemv(
         self,
@@ -42,20 +44,29 @@ class Launcher:
         add: bool = False,
         dense: torch.Tensor | None = None,
         mask: torch.Tensor | None = None,
+        experts: torch.Tensor | None = None,
     ) -> None:
-        """Set `y` to one token's product, or `add` it. An [out, in] matrix leaves outputs outside `mask` alone."""
-        arguments = _normed(x, norm) | _stored(matrix) | {"bias": matrix.bias, "y": y, "ADD": add}
-        inputs, outputs = matrix.inputs, matrix.outputs
-        arguments |= {"INPUTS": inputs, "OUTPUTS": outputs}
+        """Set `y` to one token's product, or `add` it. An [out, in] matrix leaves outputs outside `mask` alone.
+
+        With `experts`, there is a product for each row of `x`, with that expert's matrix.
+        """
+        arguments = _normed(x, norm) | _stored(matrix) | {"bias": matrix.bias, "y": y, "ADD": add, "experts": experts}
+        inputs, outputs, rows = matrix.inputs, matrix.outputs, 1 if experts is None else len(experts)
+        arguments |= {"INPUTS": inputs, "OUTPUTS": outputs, "EXPERT_SIZE": matrix.height * matrix.weight.shape[1]}
+        # The rows share the cores. Their number is rounded up, since each share compiles a kernel of its own.
+        cores = max(1, self._cores // triton.next_power_of_2(rows))
         if not matrix.in_out:
-            choices = tiles.for_rows(inputs, outputs, self._cores, _wide(matrix))
-            return self._launch(gemv.output_sparse_gemv, _programs, choices, arguments | {"mask": mask})
-        arguments |= {"parts": self._parts, "arrivals": self._arrivals, "DENSE": self._dense}
+            choices, arguments["mask"] = tiles.for_rows(inputs, outputs, cores, _wide(matrix)), mask
+            return self._launch(gemv.output_sparse_gemv, lambda tile: (tile["PROGRAMS"], rows), choices, arguments)
+        choices = tiles.for_strips(inputs, outputs, cores, _wide(matrix))
+        parts = self._parts if rows == 1 else x.new_empty(rows, max(tile["SPLITS"] for tile in choices), outputs)
         self._launch(
             gemv.input_sparse_gemv,
-            lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]),
-            tiles.for_strips(inputs, outputs, self._cores, _wide(matrix)),
-            arguments | _thresholded(matrix, dense),
+            lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"], rows),
+            choices,
+            arguments
+            | _thresholded(matrix, dense)
+            | {"parts": parts, "arrivals": self._arrivals, "DENSE": self._dense},
         )
 
     def gemm(
@@ -113,7 +124,7 @@ class Launcher:
         }
         arguments |= {"INPUTS": layer.gate.inputs, "ACTIVATION": self._activation, "DENSE": self._dense}
         choices = tiles.for_rows(layer.gate.inputs, neurons, self._cores, _wide(layer.gate))
-        self._launch(gemv.fire_neurons, _programs, choices, arguments)
+        self._launch(gemv.fire_neurons, lambda tile: (tile["PROGRAMS"],), choices, arguments)
         return arguments["y"]
 
     def store_kv(
@@ -205,7 +216,3 @@ def _stored(matrix: Matrix) -> dict[str, Any]:
 
 def _wide(matrix: Matrix) -> bool:
     return matrix.weight.dtype not in (torch.bfloat16, torch.float16)
-
-
-def _programs(tile: Tile) -> tuple[int, ...]:
-    return (tile["PROGRAMS"],)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from pretend_gpu import tensors_in
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 import relufy
 import tiny
@@ -74,7 +75,21 @@ def test_graph_equals_eager(checkpoint, monkeypatch):
     assert [graphs.index(each) for each in graphs] == [0, 1, 1, 3, 3, 5, 5]
 
 
-@pytest.mark.parametrize("variant", ["llama", "falcon", "opt", "gemma2", "predicted"])
+@pytest.mark.triton
+def test_a_graph_follows_the_router_and_a_batch_too_large_for_one_goes_without(checkpoint, monkeypatch):
+    if tiny.TRITON_DEVICE.type == "cpu":
+        monkeypatch.setattr("relufy.engine.graph.capture", recorded)
+    path = checkpoint("mixtral", 1, False, "threshold")
+    engine, reference = (relufy.Engine.load(path, backend=name, dtype="float32") for name in ("triton", "reference"))
+    for count, new in (1, 4), (2, 3), (5, 2):
+        prompts = [tiny.token_ids(35, seed) for seed in range(count)]
+        assert engine.generate_batch(prompts, new) == reference.generate_batch(prompts, new)
+        assert count in engine.runner._graphs if count < 5 else 8 not in engine.runner._graphs
+
+
+@pytest.mark.parametrize(
+    "variant", ["llama", "falcon", "opt", "gemma2", "granitemoeshared", "predicted", "predicted experts"]
+)
 @pytest.mark.parametrize("size", [1, 4])
 def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_device(
     checkpoint, predicted, monkeypatch, variant, size
@@ -83,7 +98,7 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
     work = []
 
     def outline(values):
-        return [(value.shape, value.storage_offset()) if torch.is_tensor(value) else value for value in values]
+        return tree_map_only(torch.Tensor, lambda tensor: (tensor.shape, tensor.storage_offset()), list(values))
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -94,7 +109,8 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
         work.append(("kernel", kernel, grid(choices[0]), outline(arguments.values())))
 
     monkeypatch.setattr(Launcher, "_launch", launch)
-    path = predicted("llama", 1, "--heads", "--look-ahead") if variant == "predicted" else checkpoint(variant, 2)
+    base = {"predicted": "llama", "predicted experts": "granitemoeshared"}.get(variant)
+    path = predicted(base, 1, "--heads", "--look-ahead") if base else checkpoint(variant, 2)
     engine, steps = relufy.Engine.load(path, backend="triton"), []
     for position in (1, 70):
         batch, _, cache = batch_at(engine.model.weights, *size * [[position]])
@@ -113,5 +129,5 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
         "lift_fresh",
         "masked_select",
     } & set(names)
-    if size == 1 and variant != "predicted":
-        assert names.count("kernel") == 2 * 7 + 1
+    if size == 1 and not base:
+        assert names.count("kernel") == 2 * (8 if variant in tiny.MIXTURES else 7) + 1

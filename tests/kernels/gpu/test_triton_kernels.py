@@ -111,6 +111,27 @@ def test_products(in_out, data, dtype, inputs, outputs, tokens, live, choice):
     )
 
 
+@pytest.mark.parametrize("in_out", [False, True])
+@settings(max_examples=12)
+@given(st.data(), st.booleans(), sizes, sizes, st.lists(st.integers(0, 3), min_size=1, max_size=5), st.integers(0, 5))
+def test_each_row_takes_its_own_expert_and_reads_no_other(in_out, data, packed, height, width, chosen, choice):
+    torch.manual_seed(height)
+    stored, packing, weights = tiny.random_packed(4 * height, width, 8)
+    stored, weights = (stored if packed else weights.clone()).to(DEVICE), weights.to(DEVICE).view(4, height, width)
+    stored.view(4, -1)[[each not in chosen for each in range(4)]] = 255 if packed else torch.nan
+    weights, rows = weights.mT if in_out else weights, len(chosen)
+    (norm, apply), (outputs, inputs) = draw_norm(data, weights.shape[2]), weights.shape[1:]
+    x, bias, dense, mask = random(rows, inputs), random(4, outputs), chance(rows, 0.5), chance((rows, outputs), 0.5)
+    matrix = Matrix(stored, bias.flatten(), in_out, 0.7 * in_out, packing if packed else None, 4)
+    used, (y, untouched) = apply(x) * ((apply(x).abs() >= matrix.threshold) | dense[:, None]), guarded(rows * outputs)
+    AnyTile(choice).gemv(x, norm, matrix, y, False, dense, mask, torch.tensor(chosen, device=DEVICE))
+    expected = torch.stack(
+        [times(weights[expert], row, bias[expert]) for expert, row in zip(chosen, used, strict=True)]
+    )
+    assert_close(y.view(rows, -1), expected if in_out else expected.where(mask, GUARD))
+    assert untouched()
+
+
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @settings(max_examples=10)
 @given(st.booleans(), st.booleans(), sizes, sizes, counts, shares, st.integers(0, 5))
