@@ -19,8 +19,8 @@ SINK_WEIGHT = 16
 # An MLP that makes the first token this much larger than others has neurons with huge outputs, which are silent on
 # other tokens, so no gradient shows them. Clipped inputs wake them now and then, and one such token ruins all after it.
 SINK_GROWTH, SINK_PRICE = 3, 100
-# A normal channel's line has a slope under 4 at any share. A far steeper one passes through a sliver that a few frequent
-# tokens left, and would blow up any other token that reaches past them, so that channel is left out.
+# A normal channel's line has a slope under 4 at any share. A far steeper one passes through a sliver that a few
+# frequent tokens left, and would blow up any other token that reaches past them, so that channel is left out.
 STEEPEST = 32
 # Without a target, the share of zeros is the last of these whose foreseen KL is within the budget, or else the first.
 DEFAULT_SHARES, DEFAULT_KL = [percent / 100 for percent in range(10, 51)], 0.35

@@ -11,18 +11,21 @@ from typing import Any
 import torch
 from filelock import FileLock
 from safetensors.torch import save_file
+from tokenizers import pre_tokenizers
 
 from relufy.errors import UserError, first_line
 from relufy.models.fingerprint import digest
 from relufy.models.location import cache_folder
 from relufy.output import sync
 
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 ARCHITECTURES = "llama", "qwen2", "qwen3", "qwen3moe", "gemma3"
 ROPE_FACTORS, QUANTISED = "rope_freqs.weight", "quantised.json"
 # All of Llama 3's scalings have these. A file holds only the factors that come of them.
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 GEMMA3_27B_LAYERS = 62  # llama.cpp knows that model, whose scores have a scale of their own, by this.
+# With these pre-tokenizers, a word in the vocabulary stays whole, and BOS leads a text unless the file says otherwise.
+LIKE_LLAMA3 = "llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral"
 log = logging.getLogger(__name__)
 
 
@@ -56,7 +59,7 @@ def _unpacked(file: Path, stamp: str) -> str:
 
 def _unpack(file: Path, folder: Path) -> None:
     from gguf import GGUFReader
-    from transformers import AutoConfig, AutoModelForCausalLM, GgufConfig, PreTrainedConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, GgufConfig, PreTrainedConfig
 
     where, options = str(file.parent), {"gguf_file": str(file)}
     try:
@@ -72,7 +75,7 @@ def _unpack(file: Path, folder: Path) -> None:
             output_loading_info=True,
             **options,
         )
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(where, **options)
+        tokenizer = _tokenizer(file, reader)
     except (UserError, MemoryError, PermissionError):
         raise
     except Exception as error:  # A damaged file raises whatever NumPy or transformers meets first.
@@ -115,6 +118,21 @@ def _corrections(file: Path, reader: Any) -> dict[str, Any]:
     if (factors := _rope_factors(reader)) is not None:
         found["rope_scaling"] = {"rope_type": "llama3", "factor": factors.max().item()} | LLAMA3_ROPE
     return found
+
+
+def _tokenizer(file: Path, reader: Any) -> Any:
+    """llama.cpp infers some settings from the pre-tokenizer's name, and transformers' loader leaves those out."""
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer: Any = PreTrainedTokenizerFast.from_pretrained(file.parent, gguf_file=str(file))
+    core, kind = tokenizer.backend_tokenizer, (field := reader.get_field("tokenizer.ggml.pre")) and field.contents()
+    if kind in LIKE_LLAMA3:
+        core.model.ignore_merges = True
+        if tokenizer.bos_token and not reader.get_field("tokenizer.ggml.add_bos_token"):
+            tokenizer.add_bos_token = True
+    if kind == "smollm":
+        core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), core.pre_tokenizer])
+    return tokenizer
 
 
 def _rope_factors(reader: Any) -> torch.Tensor | None:

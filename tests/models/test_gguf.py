@@ -24,14 +24,15 @@ def last_logits(path):
 
 
 def edited(tmp_path, fields=(), tensors=()):
-    """A copy of the Llama, in which a tensor of None is left out."""
+    """A copy of the Llama, in which a field or a tensor of None is left out."""
     reader, fields = gguf.GGUFReader(FILES / "llama.gguf"), dict(fields)
     writer = gguf.GGUFWriter(path := tmp_path / "edited.gguf", fields.pop("general.architecture", "llama"))
     for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
+        if not key.startswith(("GGUF.", "general.architecture")) and key not in fields:
             writer.add_key_value(key, field.contents(), field.types[0], sub_type=field.types[-1])
     for key, value in fields.items():
-        writer.add_uint32(key, value)
+        if value is not None:
+            {int: writer.add_uint32, str: writer.add_string, list: writer.add_array}[type(value)](key, value)
     for name, data in (
         {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors} | dict(tensors)
     ).items():
@@ -48,6 +49,18 @@ def test_a_file_gives_the_logits_and_the_tokens_of_the_model_that_it_was_made_fr
     ours, theirs = load_tokenizer(path), tiny.make_tokenizer(bos=family == "llama")
     assert ours.encode(text := "The café's 12 cats</s> slept") == theirs.encode(text)
     assert ours.chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_a_llama_3_vocabulary_takes_words_whole_and_has_a_bos_though_an_older_file_does_not_say_so(tmp_path):
+    merges = gguf.GGUFReader(FILES / "llama.gguf").get_field("tokenizer.ggml.merges").contents()
+    fields = {"pre": "llama-bpe", "add_bos_token": None, "merges": merges[:1]}
+    tokenizer = load_tokenizer(edited(tmp_path, {f"tokenizer.ggml.{key}": value for key, value in fields.items()}))
+    assert tokenizer.convert_ids_to_tokens(tokenizer.encode(" the")) == ["<s>", "Ġthe"]
+
+
+def test_smollms_vocabulary_parts_digits_before_it_parts_spaces(tmp_path):
+    core = load_tokenizer(edited(tmp_path, {"tokenizer.ggml.pre": "smollm"})).backend_tokenizer
+    assert [word for word, _ in core.pre_tokenizer.pre_tokenize_str("a  12")] == ["a", "ĠĠ", "1", "2"]
 
 
 @pytest.mark.slow

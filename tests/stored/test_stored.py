@@ -139,6 +139,16 @@ def test_a_run_that_began_under_the_earlier_quick_keeps_to_that(cli, tmp_path, m
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["checkpoint", "export"])
+def test_a_mixture_at_stage_2_with_predictors_gives_the_logits_that_transformers_gave(name, backend):
+    folder = Path(__file__).parent / "v10/predicted"
+    expected = json.loads((folder / "expected.json").read_text())
+    for key, predictors in (("logits", True), ("exact_logits", False)):
+        engine = relufy.Engine.load(folder / name, dtype="float32", backend=backend, predictors=predictors)
+        tiny.assert_near(engine.logits(expected["ids"])[-1, :16], torch.tensor(expected[key]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("family", ["experts", "olmo2", "smollm3", "ministral3", "phi3-longrope"])
 def test_exports_with_the_flags_of_version_10_give_the_logits_that_transformers_gave(family, backend):
     folder = Path(__file__).parent / "v10"
