@@ -91,7 +91,7 @@ def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, in
     )
     # A graph cannot wait for the CPU, which computes the cold neurons.
     runner: Runner = GraphRunner(eager) if model.backend == "triton" and not model.cold else eager
-    if hasattr(backend, "capture") and can_replay(config) and not weights.predicts:
+    if hasattr(backend, "capture") and can_replay(weights):
         runner = ReplayRunner(eager, backend.capture)
     schedule = _schedule(options, config.layers)
     return LazyRunner(runner, eager, schedule) if schedule else runner, backend.step_tokens

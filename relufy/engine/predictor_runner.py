@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Sequence
-from relufy.formats.weights import Predictor, Weights, normed
+from relufy.formats.weights import Predictor, Weights
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch, LayerCache, Rotary
 from relufy.models.predictors import HEADS, NEURONS
@@ -67,7 +67,9 @@ class PredictorRunner(ModelRunner):
             return self._predict(predictor, x, batch)
         if not len(x := x[: batch.decoding]):
             return None
-        return self.backend.linear(x, predictor.norm, predictor.first) if predictor.first else normed(x, predictor.norm)
+        if predictor.first:
+            return self.backend.linear(x, predictor.norm, predictor.first)
+        return x.clone() if predictor.ahead else x  # Attention is about to change it.
 
     def _predict(self, predictor: Predictor, x: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return the units that each token computes, [tokens, units] in bool."""

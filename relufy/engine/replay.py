@@ -9,8 +9,8 @@ import torch
 from relufy.engine.kv_cache import KVCache
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
+from relufy.formats.weights import Weights
 from relufy.kernels.batch import Rotary
-from relufy.models.family import ModelConfig
 
 MOST_TOKENS = 32  # With more, Python's share of a step is too small to matter.
 MOST_STEPS = 8  # Each holds its activations, so the least recently used is dropped.
@@ -18,8 +18,14 @@ CALLS_A_LAYER = 7
 TABLE_STEP = 64  # A longer block table needs a new capture, so it grows by this many blocks.
 
 
-def can_replay(config: ModelConfig) -> bool:
+def can_replay(weights: Weights) -> bool:
     """Return whether the layers are kernels alone. The others have steps in torch, which a replay would leave out."""
+    config, predictors = (
+        weights.manifest.config,
+        [each for layer in weights.layers for each in layer.predictors.values()],
+    )
+    if any(each.last.experts == 1 or each.ahead for each in predictors):  # A mixture's own are part of its kernel.
+        return False
     between_sublayers = config.parallel_residual or config.output_norms or config.post_norm
     return not (between_sublayers or config.projection_norms or config.query_beta)
 
@@ -30,6 +36,7 @@ class ReplayRunner:
     def __init__(self, runner: ModelRunner, capture: Callable[[Callable[[], object], int], Callable[[], None]]) -> None:
         self.eager, self.prepare, self._capture = runner, runner.prepare, capture
         self._steps: dict[object, tuple[list[np.ndarray], Callable[[], None]]] = {}  # the inputs, and the replay
+        self._predicts = runner.weights.predicts
         self._pools: object = None
         self._rope_tables: list[np.ndarray] = []
 
@@ -41,7 +48,9 @@ class ReplayRunner:
             self._steps, self._pools = {}, pools  # A cache that has grown has moved.
         x, tables = runner.embed(batch), batch.block_tables.values()
         inputs = [each.numpy() for each in (x, batch.positions, batch.sequences, batch.dense, *tables)]
-        if found := self._steps.pop(sizes := tuple(each.shape for each in inputs), None):
+        if found := self._steps.pop(
+            sizes := (batch.decoding if self._predicts else 0, *(each.shape for each in inputs)), None
+        ):
             for kept, new in zip(found[0], inputs + self._rope(inputs[1]), strict=True):
                 kept[...] = new
             found[1]()

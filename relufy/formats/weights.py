@@ -87,6 +87,10 @@ class Predictor:
     def matrices(self) -> list[Matrix]:
         return [self.first, self.last] if self.first else [self.last]
 
+    @property
+    def last_norm(self) -> Norm | None:
+        return None if self.first else self.norm
+
 
 @dataclass(frozen=True)
 class Layer:

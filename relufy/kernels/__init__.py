@@ -50,7 +50,7 @@ class Backend(Protocol):
         """Add the MLP's output to `out`, which may be `x`. Only `predicted` neurons ([tokens, neurons], bool) may fire.
 
         A mixture has yet to choose its experts, so it finishes the prediction itself. Its `predicted` is the input of
-        the predictor's last matrix, with a row for each decoded token.
+        the predictor's last matrix, before any `last_norm`, with a row for each decoded token.
         """
 
 

@@ -120,7 +120,7 @@ def unfused_mlp(
     batch = replace(batch, dense=batch.dense.repeat_interleave(passed), decoding=batch.decoding * passed)
     if predicted is not None:
         inputs = functional.pad(predicted, (0, 0, 0, len(x) - len(predicted))).repeat_interleave(passed, 0)
-        neurons = linear(inputs, None, weights.predictors[NEURONS].last, batch, None) > 0
+        neurons = linear(inputs, (predictor := weights.predictors[NEURONS]).last_norm, predictor.last, batch, None) > 0
         neurons[batch.decoding :].fill_(True)
     hidden = _hidden(linear, weights, manifest.activation, x.repeat_interleave(passed, 0), batch, neurons)
     added = linear(hidden.mul_(routing.weights.view(-1, 1)), None, weights.down, batch, None)

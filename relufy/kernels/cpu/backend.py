@@ -190,10 +190,19 @@ class CpuBackend:
         last = predictor.last if (predictor := layer.predictors.get(NEURONS)) else layer.gate
         bound = (self._kernels[each].args for each in (layer.gate, layer.up, layer.down, last))
         workers, (gate, up, down, predicting), _ = zip(*bound, strict=True)
-        inputs = torch.empty(len(self._scratches), TOKENS if predictor else 0, last.inputs).numpy()
-        norm, threshold = self._norm(layer.mlp_norm), np.float32(layer.threshold)
         return Experts(
-            gate, up, down, predicting, workers, inputs, norm, NO_NORM, self._activation, threshold, self._up_mode
+            gate=gate,
+            up=up,
+            down=down,
+            predictor=predicting,
+            workers=workers,
+            predictor_inputs=torch.empty(len(self._scratches), TOKENS if predictor else 0, last.inputs).numpy(),
+            predictor_norm=self._norm(predictor.last_norm if predictor else None),
+            norm=self._norm(layer.mlp_norm),
+            no_norm=NO_NORM,
+            activation=self._activation,
+            threshold=np.float32(layer.threshold),
+            up_mode=self._up_mode,
         )
 
     def _call(self, kernel: Callable[..., None], *arguments: object) -> None:

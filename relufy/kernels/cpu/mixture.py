@@ -30,6 +30,7 @@ class Experts(NamedTuple):
     predictor: MatrixArguments  # Its last matrix. If there is none, any other stands here and is not read.
     workers: tuple[int, ...]  # the address of each one's kernel
     predictor_inputs: np.ndarray  # scratch, [threads, tokens, their size]
+    predictor_norm: Norm
     norm: Norm
     no_norm: Norm
     activation: int
@@ -197,23 +198,9 @@ def _predict(
         decoded += 1
     if not decoded:
         return 0
-    last, worker, sparse = (
-        _cut(experts.predictor, expert, len(routes.counts)),
-        experts.workers[3],
-        routes.dense[thread][:0],
-    )
-    project(
-        thread,
-        worker,
-        last,
-        scratch,
-        experts.no_norm,
-        inputs[:decoded],
-        sparse,
-        wanted[:0],
-        wanted[:decoded],
-        np.intp(SET),
-    )
+    last, norm = _cut(experts.predictor, expert, len(routes.counts)), experts.predictor_norm
+    none, every, scores = routes.dense[thread][:0], wanted[:0], wanted[:decoded]
+    project(thread, experts.workers[3], last, scratch, norm, inputs[:decoded], none, every, scores, np.intp(SET))
     for row in range(len(wanted)):
         for neuron in range(wanted.shape[1]):
             wanted[row, neuron] = ONE if row >= decoded or wanted[row, neuron] > 0 else ZERO
