@@ -94,9 +94,10 @@ class ModelRunner:
         angles = [((positions[:, None] * frequencies).double(), scale) for frequencies, scale in ropes]
         found = [Rotary((each.cos() * scale).float(), (each.sin() * scale).float()) for each, scale in angles]
         by_layer = [found[-1 if config.window(layer) else 0] for layer in range(config.layers)]
-        for layer in config.nope_layers:
-            by_layer[layer] = Rotary(*found[0].cos.new_empty(2, len(positions), 0))
-        return by_layer
+        if not config.nope_layers:
+            return by_layer
+        nothing = Rotary(*found[0].cos.new_empty(2, len(positions), 0))
+        return [nothing if layer in config.nope_layers else each for layer, each in enumerate(by_layer)]
 
     def through_layers(
         self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None

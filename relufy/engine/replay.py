@@ -20,12 +20,10 @@ TABLE_STEP = 64  # A longer block table needs a new capture, so it grows by this
 
 def can_replay(weights: Weights) -> bool:
     """Return whether the layers are kernels alone. The others have steps in torch, which a replay would leave out."""
-    config, predictors = (
-        weights.manifest.config,
-        [each for layer in weights.layers for each in layer.predictors.values()],
-    )
+    predictors = (each for layer in weights.layers for each in layer.predictors.values())
     if any(each.last.experts == 1 or each.ahead for each in predictors):  # A mixture's own are part of its kernel.
         return False
+    config = weights.manifest.config
     between_sublayers = config.parallel_residual or config.output_norms or config.post_norm
     return not (between_sublayers or config.projection_norms or config.query_beta)
 
@@ -48,9 +46,8 @@ class ReplayRunner:
             self._steps, self._pools = {}, pools  # A cache that has grown has moved.
         x, tables = runner.embed(batch), batch.block_tables.values()
         inputs = [each.numpy() for each in (x, batch.positions, batch.sequences, batch.dense, *tables)]
-        if found := self._steps.pop(
-            sizes := (batch.decoding if self._predicts else 0, *(each.shape for each in inputs)), None
-        ):
+        sizes = batch.decoding if self._predicts else 0, *(each.shape for each in inputs)
+        if found := self._steps.pop(sizes, None):
             for kept, new in zip(found[0], inputs + self._rope(inputs[1]), strict=True):
                 kept[...] = new
             found[1]()
