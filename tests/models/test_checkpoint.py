@@ -82,7 +82,7 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "unknown family 'mamba'. Known: bamboo, falcon, gemma, gemma2, gemma3, "),
+        ({"model_type": "mamba"}, "unknown family 'mamba'. Known: bamboo, ernie4_5, exaone4, falcon, gemma, "),
         ({"model_type": "gpt_oss", "num_local_experts": 8}, "unknown family 'gpt_oss'"),
         ({"model_type": "llava", "vision_config": {"depth": 1}}, "unknown family 'llava'"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
