@@ -29,7 +29,7 @@ from relufy.recipes.destination import open_destination
 log = logging.getLogger(__name__)
 
 TOKENS_PER_NEURON = 2  # under this, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x
-MOST_THRESHOLD_RATIO = 3  # of the perplexities after and before
+MOST_RATIO = 3  # of the perplexities after and before
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
 
 
@@ -113,7 +113,8 @@ def convert(
             history = history.then(step, plan)
         with output.staged(replace=True) as folder:
             save_checkpoint(folder, model, history, corpus.tokenizer)
-    if not (usable := kind != THRESHOLD or after.perplexity < MOST_THRESHOLD_RATIO * before.perplexity):
+    usable = after.perplexity < MOST_RATIO * before.perplexity
+    if not usable and kind == THRESHOLD:  # A model with ReLU is sent on to training.
         log.warning(f"The perplexity is {after.perplexity / before.perplexity:,.1f}x what it was. Lower --sparsity.")
     return {
         "data": corpus.report(),

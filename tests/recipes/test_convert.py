@@ -24,6 +24,15 @@ def test_repair_brings_the_model_closer_to_the_original(checkpoint, variant, sta
         assert repaired < 0.8 * swapped
 
 
+@pytest.mark.slow
+def test_a_model_that_relu_has_ruined_is_not_called_usable(cli, checkpoint, text_file, tmp_path):
+    data, source = ["--data", text_file, "--tokens", "2k"], tmp_path / "trained"
+    cli("finetune", checkpoint("llama", 1), "--out", source, *data[:2], "--tokens", "40k", "--lr", 3e-3)
+    found = cli("convert", source, "--out", tmp_path / "out", *data, "--stage", 2, "--no-repair")
+    assert found["perplexity_after"] > 3 * found["perplexity_before"] and not found["usable"]
+    assert cli("convert", checkpoint(), "--out", tmp_path / "mild", *data)["usable"]
+
+
 def test_it_prints_zeros_perplexity_and_the_next_command(cli, checkpoint, text_file, tmp_path):
     out = tmp_path / "my [red]model"
     shown = cli.raw("convert", checkpoint(), "--out", out, "--stage", 2, "--data", text_file, "--tokens", "1k")
