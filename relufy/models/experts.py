@@ -43,7 +43,7 @@ class Routing:
 
     def of_passed(self, by_neuron: torch.Tensor) -> torch.Tensor:
         """From [experts x expert size] to each token's [tokens, experts passed x expert size]."""
-        return by_neuron.view(self.experts, -1)[self.chosen].flatten(1)
+        return _rows(by_neuron.view(self.experts, -1), self.chosen).flatten(1)
 
     def summed(self, neurons: torch.Tensor) -> torch.Tensor:
         """The way back: each neuron's sum over the tokens that pass its expert."""
@@ -52,10 +52,18 @@ class Routing:
     def product(self, x: torch.Tensor, weight: torch.Tensor, is_down: bool = False) -> torch.Tensor:
         """Multiply by [experts x out, in]. `down` sums its experts' outputs, and the other projections join them."""
         passed = self.chosen.shape[1]
-        inputs = self.by_expert(x) if is_down else x.flatten(0, -2)[self.order // passed].split(self.counts)
+        inputs = self.by_expert(x) if is_down else _rows(x.flatten(0, -2), self.order // passed).split(self.counts)
         outputs = torch.cat(list(map(functional.linear, inputs, weight.chunk(self.experts))))
         outputs = outputs[self.order.argsort()].view(*x.shape[:-1], passed, -1)
         return outputs.sum(-2) if is_down else outputs.flatten(-2)
+
+
+def _rows(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Return `matrix[indices]`, with a gradient that is the same in every run on the CPU.
+
+    Indexing adds up a repeated row's gradients in the order that threads reach them, so a seed would not repeat a run.
+    """
+    return functional.embedding(indices, matrix)
 
 
 def route(logits: torch.Tensor, config: ModelConfig) -> Routing:

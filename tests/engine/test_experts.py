@@ -177,7 +177,8 @@ def test_a_gpu_budget_places_whole_layers_of_experts(cli, int4):
 @pytest.mark.parametrize("variant", ["mixtral", "qwen2_moe", "granitemoeshared"])
 def test_the_repair_of_stage_2_pays_and_leaves_the_router_its_weights_and_its_norm(checkpoint, variant):
     ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
-    models = [relufy.load_model(checkpoint(variant, *how)) for how in ((0,), (2, False), (2, True))]
+    paths = checkpoint(variant), checkpoint(variant, 2, False), checkpoint(variant, 2)
+    models = [relufy.load_model(path) for path in paths]
     original, swapped, repaired = (tiny.logits_of(model, ids) for model in models)
     assert (repaired - original).norm() < 0.7 * (swapped - original).norm()
     family, x, seen = family_of(models[0].config), torch.randn(9, 60), []
@@ -187,7 +188,27 @@ def test_the_repair_of_stage_2_pays_and_leaves_the_router_its_weights_and_its_no
         mixture(block.post_attention_layernorm(x))
     assert torch.equal(seen[0], seen[2])
     for backend in "reference", "cpu":
-        tiny.assert_near(relufy.Engine.load(checkpoint(variant, 2), backend=backend).logits(ids), repaired)
+        tiny.assert_near(relufy.Engine.load(paths[2], backend=backend).logits(ids), repaired)
+
+
+@pytest.mark.parametrize("variant", ["llama", "granitemoeshared"])
+@pytest.mark.parametrize(
+    ("stage", "command"),
+    [
+        (0, ["convert", "--stage", 2]),
+        (2, ["finetune", "--config", "quick", "--batch-tokens", 768]),
+        (2, ["compress", "--bits", 4, "--batch-tokens", 768]),
+    ],
+    ids=str,
+)
+def test_a_seed_gives_the_same_weights_twice(cli, checkpoint, text_file, tmp_path, variant, stage, command):
+    """These tests have two threads, and the batches are large enough for PyTorch to use both."""
+    options = [checkpoint(variant, stage), "--data", text_file, "--tokens", 3072, "--seed", 0]
+    for out in "ab":
+        cli(*command, *options, "--out", tmp_path / out)
+    first, second = ({file.name: load_file(file) for file in (tmp_path / out).glob("*.safetensors")} for out in "ab")
+    assert first
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("options", [[], ["--lora"]], ids=str)
