@@ -1,6 +1,5 @@
 import json
 import os
-from functools import cache
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 if os.environ.setdefault("RELUFY_TEST_DEVICE", "cpu") == "cpu":  # scripts/gpu_check.sh sets it to cuda
@@ -90,6 +89,12 @@ def drafts_ignore_the_clock():
 
 
 @pytest.fixture(autouse=True)
+def seeded():
+    """A test draws the same numbers whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def threads_for_kernels(request):
     """The kernels' tests share their work between two threads, whatever the others have."""
     before = torch.get_num_threads()
@@ -115,7 +120,7 @@ def text_file(tmp_path_factory):
 def checkpoint(tmp_path_factory, cli, text_file):
     """A tiny model at a stage, 0 being the original. The folders are shared: copy one before changing it."""
 
-    @cache
+    @tiny.shared
     def make(variant="llama", stage=0, repair=True, activation="relu"):
         folder = tmp_path_factory.mktemp(f"{variant}-{stage}-")
         if not stage:
@@ -132,7 +137,7 @@ def checkpoint(tmp_path_factory, cli, text_file):
 def predicted(tmp_path_factory, cli, checkpoint, text_file):
     """A tiny model with predictors, whose recall is so low that they skip a lot. The folders are shared."""
 
-    @cache
+    @tiny.shared
     def make(variant="llama", stage=1, *options, activation="relu"):
         source, folder = checkpoint(variant, stage, activation=activation), tmp_path_factory.mktemp("predicted")
         data = ["--data", text_file, "--tokens", 4096, "--device", "cpu"]

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import random
+from functools import cache, wraps
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -93,6 +94,24 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 WORDS = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "tree", "and", "then", "slept", "café", "big"]
+
+
+def shared(make):
+    """Caches `make`. Neither its result nor a test's random numbers depend on which test calls it first."""
+
+    @cache
+    @wraps(make)
+    def once(*args, **options):
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            with torch.random.fork_rng(devices=[]):
+                torch.manual_seed(0)
+                return make(*args, **options)
+        finally:
+            torch.set_num_threads(threads)
+
+    return once
 
 
 def documents(count=60, seed=0):

@@ -1,7 +1,6 @@
 """Random arrivals, lengths and aborts, in a cache that is too small for them all."""
 
 from dataclasses import replace
-from functools import cache
 
 import pytest
 import torch
@@ -37,7 +36,7 @@ def add(engine, prompt, new, kind, **_):
 
 @pytest.fixture(scope="module")
 def engines(checkpoint, predicted, cli, text_file, tmp_path_factory):
-    @cache
+    @tiny.shared
     def make(kind):
         path = checkpoint("llama", 1, activation="threshold")
         if kind == "int4":

@@ -2,7 +2,6 @@ import os
 import signal
 import subprocess
 import sys
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -37,7 +36,7 @@ def six_steps(checkpoint, text_file):
 
 @pytest.fixture(scope="module")
 def compressed(cli, text_file, tmp_path_factory):
-    @cache
+    @tiny.shared
     def make(source, bits=3, *options):
         out = tmp_path_factory.mktemp("compressed")
         return cli("compress", source, "--out", out, "--bits", bits, "--data", text_file, "--tokens", 2000, *options)[
