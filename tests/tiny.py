@@ -1,10 +1,11 @@
 """Tiny random models of every family, with odd sizes and weights large enough for faults to show."""
 
 import copy
+import inspect
 import json
 import os
 import random
-from functools import cache, wraps
+from functools import cache
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -100,7 +101,6 @@ def shared(make):
     """Caches `make`. Neither its result nor a test's random numbers depend on which test calls it first."""
 
     @cache
-    @wraps(make)
     def once(*args, **options):
         threads = torch.get_num_threads()
         torch.set_num_threads(1)
@@ -111,7 +111,13 @@ def shared(make):
         finally:
             torch.set_num_threads(threads)
 
-    return once
+    def with_defaults(*args, **options):
+        """`cache` alone would make the model again for a call that names an argument or spells out a default."""
+        bound = inspect.signature(make).bind(*args, **options)
+        bound.apply_defaults()
+        return once(*bound.args, **bound.kwargs)
+
+    return with_defaults
 
 
 def documents(count=60, seed=0):
