@@ -25,8 +25,9 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "models", "data", "formats"]
+ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "cache", "models", "data"]
 ORDER += [
+    "formats",
     "kernels",
     "engine",
     "server",

@@ -11,11 +11,11 @@ from uuid import uuid4
 import numpy as np
 import torch
 
+from relufy.cache import cache_folder
 from relufy.data.questions import CALIBRATION, KINDS, Dialogue
 from relufy.engine.engine import Engine
 from relufy.engine.sampling_params import SamplingParams
 from relufy.models.fingerprint import digest, fingerprint
-from relufy.models.location import cache_folder
 from relufy.progress import Progress
 
 CACHE_VERSION = 1

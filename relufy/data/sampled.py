@@ -13,6 +13,7 @@ from uuid import uuid4
 import numpy as np
 import torch
 
+from relufy.cache import cache_folder
 from relufy.data.shards import Shard
 from relufy.errors import NotFinite, UserError
 from relufy.hardware import Compute, check_room
@@ -22,7 +23,6 @@ from relufy.models.cost import count_weights
 from relufy.models.families import family_of
 from relufy.models.fingerprint import digest, fingerprint
 from relufy.models.history import History
-from relufy.models.location import cache_folder
 from relufy.models.originals import find_original
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress

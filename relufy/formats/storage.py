@@ -5,13 +5,14 @@ import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save
 
+from relufy.cache import checksum
 from relufy.errors import UserError
 from relufy.formats.assembly import OUTER, Tensors, assemble, group_names
 from relufy.formats.manifest import Manifest
@@ -28,7 +29,6 @@ from relufy.models.predictors import load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 
 CACHE_LINE = 64
-CHECKSUM_BYTES = 1 << 18  # This much is read at a time, which stays in a core's cache.
 
 
 def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, Tensors]], tokenizer: Any) -> None:
@@ -100,19 +100,13 @@ def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict
     values = json.dumps(stored | {"checksums": None}, sort_keys=True)
     files = [_file(folder, group) for group in group_names(manifest)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        sums = pool.map(_checksum, files)
+        sums = pool.map(checksum, files)
     return {MANIFEST: zlib.crc32(values.encode())} | {file.name: crc for file, crc in zip(files, sums, strict=True)}
 
 
-def _checksum(path: Path) -> int:
-    """The file is read and not mapped, so that experts which are never chosen take none of the process's memory."""
-    with path.open("rb", buffering=0) as file:
-        return reduce(lambda crc, part: zlib.crc32(part, crc), iter(partial(file.read, CHECKSUM_BYTES), b""), 0)
-
-
 def _check_unchanged(folder: Path, manifest: Manifest) -> None:
-    for file, checksum in _checksums(folder, manifest, read_json_object(folder / MANIFEST)).items():
-        if manifest.checksums.get(file) != checksum:
+    for file, found in _checksums(folder, manifest, read_json_object(folder / MANIFEST)).items():
+        if manifest.checksums.get(file) != found:
             raise UserError(f"{folder / file} has been altered or damaged. Copy it again, or export the model again.")
 
 

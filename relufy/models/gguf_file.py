@@ -13,9 +13,9 @@ from filelock import FileLock
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 
+from relufy.cache import cache_folder
 from relufy.errors import UserError, first_line
 from relufy.models.fingerprint import digest
-from relufy.models.location import cache_folder
 from relufy.output import sync
 
 CACHE_VERSION = 2

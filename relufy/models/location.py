@@ -90,10 +90,6 @@ def weight_files(config: Path) -> list[Path]:
     return sorted({config.parent / str(shard) for shard in places.values()})
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "relufy"
-
-
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())

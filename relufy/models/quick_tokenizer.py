@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from contextlib import suppress
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -10,9 +9,11 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from relufy.models.location import cache_folder, is_export
+from relufy.cache import read_entry, write_entry
+from relufy.models.location import is_export
 from relufy.models.tokenizer import load_tokenizer
 
+_KIND = "tokenizers"
 _LARGEST_FILE = 1 << 27  # No tokenizer has a larger one.
 _TEXT_METHODS = {"__call__", "encode", "_encode_plus", "decode", "_decode"}
 
@@ -24,12 +25,12 @@ class QuickTokenizer:
     """
 
     def __init__(self, name: str) -> None:
-        self._name, file = name, _cache_file(Path(name)) if is_export(name) else None
-        self._pipeline = file and _read(file)
+        self._name, key = name, _cache_key(Path(name)) if is_export(name) else None
+        self._pipeline = _read(key) if key else None
         if not self._pipeline:
             whole = self.whole
-            if file and _is_its_pipeline(whole):
-                _write(file, whole.backend_tokenizer)
+            if key and _is_its_pipeline(whole):
+                write_entry(_KIND, key, whole.backend_tokenizer.to_str().encode())
 
     def encode(self, text: str, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
         if self._pipeline:
@@ -49,13 +50,13 @@ class QuickTokenizer:
         return load_tokenizer(self._name)
 
 
-def _cache_file(folder: Path) -> Path:
-    """Its name stands for all that transformers might read, and for the manifest that the tokenizer must match."""
+def _cache_key(folder: Path) -> str:
+    """It stands for all that transformers might read, and for the manifest that the tokenizer must match."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
     for file in sorted(folder.iterdir()):
         if file.suffix != ".safetensors" and file.is_file() and file.stat().st_size < _LARGEST_FILE:
             digest.update(os.fsencode(file.name) + hashlib.sha256(file.read_bytes()).digest())
-    return cache_folder() / "tokenizers" / f"{digest.hexdigest()[:32]}.json"
+    return digest.hexdigest()[:32]
 
 
 def _is_its_pipeline(tokenizer: Any) -> bool:
@@ -68,17 +69,10 @@ def _is_its_pipeline(tokenizer: Any) -> bool:
     return same and not tokenizer.split_special_tokens
 
 
-def _read(file: Path) -> Tokenizer | None:
-    try:
-        pipeline = Tokenizer.from_file(str(file))
-    except Exception:  # The library raises bare Exception for a file that is missing or cut off.
+def _read(key: str) -> Tokenizer | None:
+    if not (stored := read_entry(_KIND, key)):
         return None
+    pipeline = Tokenizer.from_buffer(stored)
     pipeline.no_truncation()
     pipeline.no_padding()
     return pipeline
-
-
-def _write(file: Path, pipeline: Tokenizer) -> None:
-    with suppress(OSError):  # Without a cache, every start is a slow one.
-        file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(pipeline.to_str(), "utf-8")

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 import relufy
 import tiny
-from relufy.models.location import cache_folder
+from relufy.cache import cache_folder
 from relufy.models.quick_tokenizer import QuickTokenizer
 
 
@@ -37,7 +37,7 @@ def test_it_gives_the_ids_and_the_text_of_transformers(export):
 def test_an_edit_or_a_damaged_cache_changes_nothing_that_transformers_would_do(export, tmp_path):
     QuickTokenizer(folder := str(shutil.copytree(export, tmp_path / "copy")))
     for file in (cache_folder() / "tokenizers").iterdir():
-        file.write_text(file.read_text("utf-8")[:99], "utf-8")
+        file.write_bytes(file.read_bytes()[:99])
     before = QuickTokenizer(folder).encode("a</s>")
     config = tmp_path / "copy/tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"split_special_tokens": True}))
