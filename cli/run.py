@@ -6,13 +6,14 @@ from json import loads
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Option, secho
 
 from relufy.cli import options
 from relufy.cli.console import print_error, print_json, printable
 from relufy.counts import size_text
 from relufy.encoding import decode
 from relufy.engine.options import RuntimeOptions
+from relufy.engine.reply_parser import Part, Segment
 from relufy.engine.sampling_params import NEW_TOKENS, SamplingParams
 from relufy.errors import UserError
 
@@ -28,6 +29,12 @@ def run(
         bool, Option("--chat", help="Use the chat template. On a terminal and with no prompt, hold a conversation.")
     ] = False,
     system: Annotated[str | None, Option(help="A system prompt. It implies --chat.")] = None,
+    thinking: Annotated[
+        bool | None,
+        Option(
+            help="Whether a thinking model thinks before it answers. It implies --chat. Default: its template decides."
+        ),
+    ] = None,
     max_new_tokens: Annotated[
         int | None, Option(min=1, help="Default: 64, or with --chat or --json-schema the whole reply.")
     ] = None,
@@ -58,7 +65,7 @@ def run(
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, or chat."""
-    chat = chat or system is not None
+    chat = chat or system is not None or thinking is not None
     if logprobs is not None and not json:
         raise UserError("--logprobs are given in the output of --json, so add that.")
     conversing = chat and not json and prompt is None and prompt_file is None and sys.stdin.isatty()
@@ -77,6 +84,7 @@ def run(
         seed=seed,
         ignore_eos=ignore_eos,
         chat=chat,
+        thinking=thinking,
         speculate=speculate,
     )
     if conversing:
@@ -84,7 +92,9 @@ def run(
     text = read_prompt(prompt, prompt_file)
     from relufy.recipes.run import run
 
-    result = run(model, text, system, params, logprobs, runtime, on_text=(lambda _: None) if json else _show)
+    result = run(
+        model, text, system, params, logprobs, runtime, on_segment=(lambda _: None) if json else _Printer().show
+    )
     if json:
         print_json(result)
         return
@@ -109,9 +119,22 @@ def run(
     print(f"{result['backend']} backend: first token in {result['ttft_s']:.2f} s{speed}", file=sys.stderr)
 
 
-def _show(piece: str) -> None:
-    """A terminal would obey the control characters that a model writes. A pipe gets the text as it is."""
-    print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+class _Printer:
+    """Prints one reply. Its thinking goes to stderr, so that a pipe gets the answer alone."""
+
+    def __init__(self) -> None:
+        self._thinking = False
+
+    def show(self, segment: Segment) -> None:
+        """A terminal would obey the control characters that a model writes. A pipe gets the text as it is."""
+        thinking = segment.part is Part.THINKING
+        if self._thinking and not thinking:
+            print("\n", file=sys.stderr, flush=True)
+        self._thinking = thinking
+        if thinking:
+            secho(printable(segment.text), nl=False, err=True, dim=True)
+        elif segment.part is Part.TEXT:
+            print(printable(segment.text) if sys.stdout.isatty() else segment.text, end="", flush=True)
 
 
 def _converse(model: str, system: str | None, params: SamplingParams, runtime: RuntimeOptions) -> None:
@@ -127,8 +150,9 @@ def _converse(model: str, system: str | None, params: SamplingParams, runtime: R
             continue
         try:
             with suppress(KeyboardInterrupt), closing(conversation.reply(read_prompt(message, None))) as pieces:
+                printer = _Printer()
                 for piece in pieces:
-                    _show(piece)
+                    printer.show(piece)
             print("\n", flush=True)
         except UserError as error:
             print_error(error)

@@ -26,6 +26,10 @@ def serve(
     allow_origin: Annotated[
         list[str] | None, Option(help="A web page that may call the server, like http://localhost:3000. May repeat.")
     ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        Option(help="Another name by which clients reach this machine, as through a proxy. May repeat."),
+    ] = None,
     name: Annotated[
         str | None, Option(help="What clients call the model. Default: its hub id, or its folder's name.")
     ] = None,
@@ -46,6 +50,7 @@ def serve(
         port=port,
         api_key=api_key,
         origins=allow_origin or [],
+        hosts=allow_host or [],
         name=name,
         max_queue=max_queue,
         speculate=speculate,
@@ -54,6 +59,8 @@ def serve(
     gc.freeze()
     gc.collect()
     gc.set_threshold(700)
+    # A step takes the GIL back hundreds of times. While a request is being parsed, each would wait Python's 5 ms.
+    sys.setswitchinterval(2e-4)
     before = {each: signal.signal(each, server.stop) for each in (signal.SIGINT, signal.SIGTERM)}
     if json:
         print_json({"url": server.url, "model": server.name})
@@ -62,5 +69,6 @@ def serve(
     try:
         server.run()
     finally:
+        gc.unfreeze()  # Or libraries would report its objects as leaked at the exit.
         for each, handler in before.items():
             signal.signal(each, handler)

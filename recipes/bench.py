@@ -107,7 +107,7 @@ def _job(
     metadata = metadata_of(name)
     limit = metadata.context(options.max_context)
     if prompt or has_tokenizer(name):
-        ids = encode_prompt(load_tokenizer(name), prompt or PROMPT, False, limit)
+        ids = encode_prompt(load_tokenizer(name), prompt or PROMPT, limit)
     else:
         ids = list(range(min(metadata.config.vocab, 16)))
     length = length or len(ids)

@@ -9,9 +9,12 @@ from relufy.engine.chat import Conversation
 from relufy.engine.engine import Engine
 from relufy.engine.lazy_prefill import LazyRunner
 from relufy.engine.options import RuntimeOptions
+from relufy.engine.reply import Reply
+from relufy.engine.reply_parser import Segment
 from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.text import check_fits, encode_prompt
+from relufy.engine.text import check_fits, encode_chat, encode_prompt, one_turn
 from relufy.formats.storage import metadata_of
+from relufy.models.chat_format import ChatFormat
 from relufy.models.quick_tokenizer import QuickTokenizer
 
 
@@ -22,12 +25,9 @@ def run(
     params: SamplingParams,
     top_logprobs: int | None,
     options: RuntimeOptions,
-    on_text: Callable[[str], object],
+    on_segment: Callable[[Segment], object],
 ) -> dict[str, Any]:
-    limit, tokenizer = metadata_of(name).context(options.max_context), QuickTokenizer(name)
-    check_fits(ids := encode_prompt(tokenizer, prompt, params.chat, limit, system), limit)  # before the weights load
-    engine = Engine.from_options(name, options)
-    engine.tokenizer = tokenizer
+    engine, ids = _load(name, prompt, system, params, options)
     sequence, lazy = engine.add_request(ids, params), dict[str, Any]()
     sequence.top_logprobs = top_logprobs
 
@@ -38,12 +38,14 @@ def run(
                 lazy.setdefault("first_token_share", lazy["share"])
             yield token
 
-    timed, text = TimedTokens(tokens()), ""
-    for piece in engine.text(sequence, timed):
-        on_text(piece)
-        text += piece
+    timed, segments = TimedTokens(tokens()), []
+    for segment in engine.segments(sequence, timed):
+        on_segment(segment)
+        segments.append(segment)
+    reply = Reply.of(segments)
     return {
-        "text": text,
+        "text": reply,
+        "reasoning_content": reply.reasoning_content,
         "token_ids": timed.ids,
         "finish_reason": sequence.finish_reason,
         "logprobs": None if top_logprobs is None else [each._asdict() for each in sequence.logprobs],
@@ -59,11 +61,22 @@ def run(
 
 
 def open_conversation(name: str, system: str | None, params: SamplingParams, options: RuntimeOptions) -> Conversation:
-    limit = metadata_of(name).context(options.max_context)  # These two refuse a wrong model before its weights load.
-    encode_prompt(tokenizer := QuickTokenizer(name), "Hello", True, limit, system)
+    return Conversation(_load(name, "Hello", system, params, options)[0], params, system)
+
+
+def _load(
+    name: str, prompt: str, system: str | None, params: SamplingParams, options: RuntimeOptions
+) -> tuple[Engine, list[int]]:
+    """Return the engine and the prompt's ids. A wrong model or prompt is refused before the weights load."""
+    limit, tokenizer = metadata_of(name).context(options.max_context), QuickTokenizer(name)
+    if params.chat:
+        ids = encode_chat(ChatFormat(tokenizer), one_turn(prompt, system), limit, params.thinking)
+    else:
+        ids = encode_prompt(tokenizer, prompt, limit)
+    check_fits(ids, limit)
     engine = Engine.from_options(name, options)
     engine.tokenizer = tokenizer
-    return Conversation(engine, params, system)
+    return engine, ids
 
 
 class TimedTokens:

@@ -3,6 +3,7 @@
 import socket
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from ipaddress import ip_address
 from types import FrameType
 
@@ -16,12 +17,13 @@ from relufy.formats.storage import metadata_of
 from relufy.models.location import public_name
 from relufy.models.quick_tokenizer import QuickTokenizer
 from relufy.server.app import Service, make_app
-from relufy.server.guard import Access
+from relufy.server.guard import Access, host_name
 from relufy.server.requests import default_params
 from relufy.server.worker import Worker
 
 KEPT_TOKENS = 8192  # The cache grows to this many before it forgets a conversation that may go on.
-LOCAL_NAMES = "localhost", "127.0.0.1", "[::1]"
+# A container reaches its host by the last two. No web page can have them, since .internal is reserved.
+LOCAL_NAMES = "localhost", "127.0.0.1", "[::1]", "host.docker.internal", "host.containers.internal"
 
 
 class Server:
@@ -36,6 +38,7 @@ class Server:
         port: int,
         api_key: str | None,
         origins: Sequence[str],
+        hosts: Sequence[str] = (),
         name: str | None,
         max_queue: int,
         speculate: str | None,
@@ -54,7 +57,8 @@ class Server:
             raise
         self.worker = Worker(self.engine, max_queue)
         allowed = [each.lower().rstrip("/") for each in origins]
-        access = Access(api_key, {*LOCAL_NAMES, address, host.lower()} if local else None, allowed)
+        names = {*LOCAL_NAMES, address, host.lower(), *(host_name(each) for each in hosts)}
+        access = Access(api_key, names if local else None, allowed)
         app = make_app(Service(self.engine, self.worker, [self.name, model], defaults), access)
         config = uvicorn.Config(
             app, log_level="error", access_log=False, lifespan="off", ws="none", proxy_headers=False
@@ -102,6 +106,10 @@ def _load(model: str, options: RuntimeOptions, speculate: str | None) -> Engine:
     engine = Engine.from_options(model, options)
     engine.tokenizer = tokenizer
     engine.cache.keep_prefixes(KEPT_TOKENS)
-    # This loads the chat template and any draft model, which the first client would otherwise wait for.
-    engine.new_request([0], SamplingParams(chat=bool(tokenizer.chat_template), speculate=speculate))
+    # All this loads on first use, much of it under the GIL, so that every client would wait for it.
+    engine.new_sequences([0], SamplingParams(chat=bool(tokenizer.chat_template), speculate=speculate))
+    with suppress(UserError):  # A request that needs a grammar is told why there is none.
+        engine.grammars_for(SamplingParams(json_schema={}))
+    if tokenizer.chat_template:
+        engine.template.warm_up()
     return engine

@@ -34,6 +34,6 @@ def size_text(size: float) -> str:
     return f"{size / 1e9:,.2f} GB" if size >= 1e9 else f"{size / 1e6:,.1f} MB"
 
 
-def common_prefix(ours: Iterable[int], theirs: Iterable[int]) -> int:
-    """Return how many ids both begin with."""
+def common_prefix(ours: Iterable[object], theirs: Iterable[object]) -> int:
+    """Return how many ids, or characters, both begin with."""
     return sum(takewhile(bool, map(operator.eq, ours, theirs)))

@@ -61,7 +61,7 @@ def tasks(text: str) -> dict[str, list[str]]:
 
 def decode(engine: Engine, prompt: str, params: SamplingParams) -> tuple[Generation, float]:
     """Return the sequence, and the seconds from its first token to its last."""
-    sequence = engine.add_request(engine.encode(prompt, chat=True), params)
+    sequence = engine.add_request(engine.encode(prompt, params), params)
     engine.run_until(lambda: sequence.output_ids)
     started = perf_counter()
     engine.wait([sequence])

@@ -25,11 +25,13 @@ HERMES = (
 )
 
 
-def chat_model(folder, call=HERMES, added=("<tool_call>", "</tool_call>"), special=False, **generation):
+def chat_model(
+    folder, call=HERMES, added=("<tool_call>", "</tool_call>"), special=False, template=TEMPLATE, **generation
+):
     tiny.make_model(folder, tokenizer=False, max_position_embeddings=400)
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(list(added), special_tokens=special)
-    tokenizer.chat_template = TEMPLATE.replace("CALL", call)
+    tokenizer.chat_template = template.replace("CALL", call)
     tokenizer.save_pretrained(folder)
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": 1} | generation))
     return folder
@@ -49,6 +51,52 @@ def serving(model, max_sequences=32, **given):
         server.stop()
         thread.join(60)
     assert not thread.is_alive()
+
+
+def script(engine, monkeypatch, text):
+    """Make the model want to write that, as far as a grammar lets it. Kept from it, it closes what is open."""
+    monkeypatch.undo()
+    wanted, run = [*engine.encode(text), 1], engine.runner.run
+    closing = engine.tokenizer.convert_tokens_to_ids(['"', "}", "]"])
+
+    def leaning(chunks, cache):
+        logits = run(chunks, cache)
+        places = [(each, at) for each in chunks for at in each.positions[len(each.positions) - each.logit_count :]]
+        for row, (chunk, at) in zip(logits, places, strict=True):
+            row[wanted[min(at + 1 - chunk.sequence.prompt_length, len(wanted) - 1)]] += 100
+            row[closing] += 30
+        return logits
+
+    monkeypatch.setattr(engine.runner, "run", leaning)
+
+
+def prompts_of(engine, monkeypatch):
+    """A list that gets the text of each prompt that is queued."""
+    texts, add = [], engine.add
+    monkeypatch.setattr(
+        engine, "add", lambda each, *rest: texts.append(engine.tokenizer.decode(each.ids)) or add(each, *rest)
+    )
+    return texts
+
+
+def whole_and_streamed(server, messages=HELLO, **fields):
+    """Return the choice, which a stream must add up to as well."""
+    fields = {"model": "tiny", "messages": messages, "seed": 0} | fields
+    (choice,) = server.client.chat.completions.create(**fields).choices
+    parts = [chunk.choices[0] for chunk in server.client.chat.completions.create(stream=True, **fields)]
+    streamed = [(call.function.name, call.function.arguments) for each in parts for call in each.delta.tool_calls or ()]
+    assert streamed == calls_of(choice) and parts[-1].finish_reason == choice.finish_reason
+    for key in "content", "reasoning_content":
+        assert "".join(getattr(each.delta, key, "") or "" for each in parts) == (getattr(choice.message, key, "") or "")
+    return choice
+
+
+def calls_of(choice):
+    return [(each.function.name, each.function.arguments) for each in choice.message.tool_calls or ()]
+
+
+def with_schema(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
 
 
 def begin(url, body=None, path="/v1/chat/completions", **headers):

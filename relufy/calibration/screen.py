@@ -32,7 +32,11 @@ def screenings(weights: Weights, states: torch.Tensor) -> list[Screening]:
 
 
 def screen_costs(weights: Weights, screen: Matrix, settings: list[Screening], states: torch.Tensor) -> torch.Tensor:
-    """Return [settings, 3]: the KL from the whole head, the bytes read, and how often the likeliest id stays."""
+    """Return [settings, 3]: the KL from the whole head, the bytes read, and how often the likeliest id stays.
+
+    The KL is of a softmax with the screen's logits for the other ids. Only greedy decoding uses a screen, so the KL is
+    just a smooth proxy for the risk of missing the likeliest id.
+    """
     backend, manifest, sums = ReferenceBackend(weights), weights.manifest, torch.zeros(len(settings), 3)
     for x in normed(states, weights.final_norm).split(CHUNK_TOKENS):
         exact, threshold = capped(backend.linear(x, None, weights.head), manifest.config.logit_cap), None
@@ -45,5 +49,5 @@ def screen_costs(weights: Weights, screen: Matrix, settings: list[Screening], st
             logits, live = exact.where(wanted, rough), (x.abs() >= threshold).float().mean(1).sum()
             total[0] += (odds * (log_odds - logits.log_softmax(1))).sum()
             total[1] += live * screen.weight.nbytes + wanted.sum() * weights.head.format.row_bytes
-            total[2] += (logits.argmax(1) == best).sum()
+            total[2] += (exact.where(wanted, -torch.inf).argmax(1) == best).sum()
     return sums.double() / len(states)

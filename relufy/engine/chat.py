@@ -1,13 +1,15 @@
 """A conversation. The prefix cache holds its earlier turns, so each computes little more than what is new."""
 
 import logging
+import sys
 from collections.abc import Generator
 
 from relufy.engine.engine import Engine
+from relufy.engine.reply import Reply
+from relufy.engine.reply_parser import Segment
 from relufy.engine.sampling_params import SamplingParams
 from relufy.engine.sequence import Generation
-from relufy.engine.text import check_text
-from relufy.errors import UserError
+from relufy.engine.text import encode_chat
 
 log = logging.getLogger(__name__)
 
@@ -23,25 +25,26 @@ class Conversation:
         self._messages: list[dict[str, str]] = []
         self._last_turn: Generation | None = None
 
-    def reply(self, message: str) -> Generator[str, None, None]:
-        """Yield pieces of text. A reply that is broken off counts as far as it came."""
+    def reply(self, message: str) -> Generator[Segment, None, None]:
+        """Yield pieces of the thinking and the text. A reply that is broken off counts as far as it came."""
         self._last_turn, pieces = self._engine.add_request(self._prompt_for(message), self._params, self._last_turn), []
         try:
-            for piece in self._engine.text(self._last_turn):
+            for piece in self._engine.segments(self._last_turn):
                 pieces.append(piece)
                 yield piece
         finally:
             self._engine.abort(self._last_turn)
-            self._messages.append({"role": "assistant", "content": "".join(pieces).strip()})
+            reply = Reply.of(pieces)
+            thinking = {"reasoning_content": reply.reasoning_content} if reply.reasoning_content else {}
+            self._messages.append({"role": "assistant", "content": reply.strip()} | thinking)
 
     def _prompt_for(self, message: str) -> list[int]:
         turn, limit = {"role": "user", "content": message}, self._engine.max_context
-        check_text(message, limit)
-        if len(self._template.encode([*self._system, turn], open_reply=True)) > limit:
-            raise UserError(f"That message is past the context of {limit:,} tokens. Shorten it.")
+        self._engine.encode_chat([*self._system, turn], self._params.thinking)  # It refuses one that cannot fit alone.
         messages, room = [*self._messages, turn], limit - min(self._params.max_new_tokens or limit, limit // 4)
         for dropped in range(0, len(messages), 2):
-            if len(prompt := self._template.encode(self._system + messages[dropped:], open_reply=True)) <= room:
+            prompt = encode_chat(self._template, self._system + messages[dropped:], sys.maxsize, self._params.thinking)
+            if len(prompt) <= room:
                 break
         if dropped:
             log.warning(f"The context of {limit:,} tokens is full, so the oldest turns are forgotten.")

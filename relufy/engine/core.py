@@ -25,7 +25,7 @@ from relufy.engine.text import check_fits
 from relufy.errors import UserError, check_integer
 from relufy.jit import check_not_forked, kernel_lock
 
-Request = TypeVar("Request", bound=Sequence)
+Added = TypeVar("Added", bound=Sequence)
 
 
 class EngineCore:
@@ -44,7 +44,7 @@ class EngineCore:
         self._arrivals: deque[Sequence] = deque()
         self._turn, self._busy, self._process = threading.Condition(), False, os.getpid()
 
-    def add(self, sequence: Request, known: int = 0) -> Request:
+    def add(self, sequence: Added, known: int = 0) -> Added:
         """Queue a sequence of `checked` ids. An earlier turn of its conversation has computed the first `known`."""
         self.runner.prepare(sequence, known)
         self._arrivals.append(sequence)
@@ -135,7 +135,7 @@ class EngineCore:
             return [chunk.sequence for chunk in chunks]
         except BaseException:  # Ctrl-C or a lack of memory may leave a step half done, so every sequence starts again.
             while self.scheduler.running:
-                self.scheduler.preempt()
+                self.scheduler.preempt(self.scheduler.running[-1])
             raise
         finally:
             self._end_turn()
@@ -158,5 +158,9 @@ class EngineCore:
             except UserError as error:  # It is this sequence's alone.
                 sequence.error = error
                 sequence.finish(ERROR)
+            if sequence.rewound:
+                sequence.rewound = False
+                self.scheduler.preempt(sequence)
+                continue
             # After a draft, all but the newest token have been computed, and what lies past them was rejected.
             self.cache.advance(sequence, len(sequence.ids) - 1 if chunk.draft else chunk.positions[-1] + 1)

@@ -5,6 +5,7 @@ import os
 import reprlib
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -12,22 +13,30 @@ from typing import Any
 import torch
 
 from relufy.counts import common_prefix
-from relufy.engine.constraint import Constraint, Vocabulary, json_rule
 from relufy.engine.core import EngineCore
-from relufy.engine.detokenizer import Detokenizer
 from relufy.engine.drafters import DraftModel, Lookup, ModelDrafter, load_draft_model
+from relufy.engine.grammar.calls import answer_grammar
+from relufy.engine.grammar.constraint import Constraint, Grammars
+from relufy.engine.grammar.matcher import Matcher, Vocabulary
 from relufy.engine.loading import LoadedModel, load
 from relufy.engine.logits_processors import processor_for
 from relufy.engine.options import RuntimeOptions
+from relufy.engine.reply import Reply
+from relufy.engine.reply_parser import Part, ReplyFormat, Segment
+from relufy.engine.reply_reader import ReplyReader
 from relufy.engine.sampler import Sampler
 from relufy.engine.sampling_params import LOOKUP, OFF, SamplingParams
 from relufy.engine.sequence import LENGTH, Drafter, Generation
-from relufy.engine.text import encode_chat, encode_prompt
-from relufy.errors import UserError
-from relufy.models.chat_template import ChatTemplate, Messages
+from relufy.engine.text import encode_chat, encode_prompt, one_turn
+from relufy.errors import UserError, check_integer
+from relufy.formats.generation_config import stop_strings
+from relufy.models.chat_format import ChatFormat
+from relufy.models.chat_template import Messages
 from relufy.models.location import address_of
 from relufy.models.quick_tokenizer import QuickTokenizer
+from relufy.models.tokenizer import has_tokenizer
 
+OPENING_TOKENS = 16  # A template opens the thinking within this many of a prompt's last tokens.
 Prompt = str | Iterable[int]
 log = logging.getLogger(__name__)
 
@@ -37,9 +46,8 @@ class Engine(EngineCore):
 
     def __init__(self, name: str, model: LoadedModel, options: RuntimeOptions) -> None:
         super().__init__(model, options)
-        self.name, self._encoding = name, threading.RLock()
+        self.name, self._loading = name, threading.Lock()
         self._draft_models: dict[str, DraftModel] = {}
-        self._vocabularies: dict[bool, Vocabulary] = {}
         self._warm_up()
 
     @classmethod
@@ -62,31 +70,53 @@ class Engine(EngineCore):
         self, prompt: Iterable[int], params: SamplingParams, follows: Generation | None = None
     ) -> Generation:
         """Queue a prompt to be continued. It `follows` the previous turn of its conversation, if there was one."""
-        sequence, known = self.new_request(prompt, params), 0
+        (sequence,), known = self.new_sequences(prompt, params), 0
         if follows:
             sequence.sampler.generator = follows.sampler.generator
             known = 0 if follows.pruned else common_prefix(follows.ids[:-1], sequence.ids)
         return self.add(sequence, known)
 
-    def new_request(
-        self, prompt: Iterable[int], params: SamplingParams, constraint: Constraint | None = None
-    ) -> Generation:
-        """Return a sequence for `add`. A `constraint` takes the place of the schema in `params`."""
-        ids, manifest, count = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
-        if params.json_schema is not None and not constraint:
-            constraint = self.vocabulary(params.chat).constraint(f"start: {json_rule(params.json_schema)}")
-        penalty = {} if params.repetition_penalty is None else {"repetition_penalty": params.repetition_penalty}
-        process = processor_for(manifest.generation | penalty, len(ids), count, manifest.stop_ids)
-        sampler = Sampler(params, manifest.usable_ids, process, constraint)
-        stop_ids = () if params.ignore_eos else self.stop_ids(params.chat)
-        sequence = Generation(ids, params, sampler, stop_ids, min(len(ids) + count, self.max_context + 1))
-        sequence.drafter = self._drafter(ids, params)
-        if params.stops:
-            sequence.detokenizer = self.detokenizer(sequence)
-        if params.chat and manifest.dense_prompt:
-            with self._encoding:
-                sequence.replies = self.template.replies_in(ids, self.stop_ids(chat=True))
-        return sequence
+    def new_sequences(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        count: int = 1,
+        grammars: Grammars | None = None,
+        form: ReplyFormat | None = None,
+    ) -> list[Generation]:
+        """Return continuations of one prompt, for `add`. `grammars` take the place of the schema in `params`.
+
+        `form` tells of the calls that a reply may have.
+        """
+        ids, manifest, new = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
+        check_integer("A token id in logit_bias", max(params.bias_arrays[0], default=0), 0, manifest.usable_ids - 1)
+        grammars = grammars or self.grammars_for(params)
+        form = self._reply_format(ids, params, form or ReplyFormat(), bool(grammars and grammars.answer))
+        settings, own_stop_ids = self._generation_settings(params, form), self.stop_ids(params.chat)
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else own_stop_ids)}
+        replies = self.template.replies_in(ids, own_stop_ids) if params.chat and manifest.dense_prompt else []
+        sequences: list[Generation] = []
+        for choice in range(count):
+            process = processor_for(settings, len(ids), new, manifest.stop_ids)
+            constraint = Constraint(grammars, form, own_stop_ids) if grammars else None
+            sampler = Sampler(params, manifest.usable_ids, process, constraint, stop_ids, choice)
+            sequence = Generation(list(ids), params, sampler, stop_ids, min(len(ids) + new, self.max_context + 1))
+            sequence.format, sequence.replies, sequence.drafter = form, replies, self._drafter(ids, params)
+            sequence.stop_watcher = self.reader(sequence) if self._stop_strings(params) else None
+            sequences.append(sequence)
+        return sequences
+
+    def add_together(self, sequences: list[Generation]) -> None:
+        """Queue them as one request, which gets no more of the engine than any other."""
+        for sequence in sequences:
+            sequence.request = sequences[0].request
+            self.add(sequence)
+
+    def grammars_for(self, params: SamplingParams) -> Grammars | None:
+        if params.json_schema is None:
+            return None
+        lark = answer_grammar(params.json_schema)
+        return Grammars(self.vocabulary, Matcher(self.vocabulary, lark))
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Any:
         """Return the continuation: a string for a text, and a list of ids for ids. The options are `SamplingParams`."""
@@ -97,56 +127,61 @@ class Engine(EngineCore):
         if isinstance(prompts, str | bytes | set | dict) or not isinstance(prompts, Iterable):
             raise UserError(f"The prompts are {reprlib.repr(prompts)}. Give a list of texts, or of lists of ids.")
         params, given = SamplingParams(max_new_tokens, **options), list(prompts)
-        encoded = [self.encode(prompt, params.chat) for prompt in given]  # A bad one is refused before any is queued.
-        self.wait(sequences := [self.add_request(ids, params) for ids in encoded])
+        grammars = self.grammars_for(params)
+        # A bad prompt is refused before any is queued.
+        sequences = [self.new_sequences(self.encode(each, params), params, 1, grammars)[0] for each in given]
+        self.add_together(sequences)
+        self.wait(sequences)
         return [
-            "".join(self.text(sequence)) if isinstance(prompt, str) else list(self.tokens(sequence))
+            self._whole_text(sequence) if isinstance(prompt, str) else list(self.tokens(sequence))
             for prompt, sequence in zip(given, sequences, strict=True)
         ]
 
     def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
         """Yield the continuation as it is made: pieces of text for a text, and ids for ids."""
         params = SamplingParams(max_new_tokens, **options)
-        ids = self.encode(prompt, params.chat)
+        ids = self.encode(prompt, params)
 
         def pieces() -> Iterator[Any]:  # A stream that is never read asks for nothing.
             yield from (self.text if isinstance(prompt, str) else self.tokens)(self.add_request(ids, params))
 
         return pieces()
 
-    def chat(self, messages: Messages, max_new_tokens: int | None = None, **options: Any) -> str:
-        """Return the reply to a list of messages, each with a `role` and its `content`."""
+    def chat(self, messages: Messages, max_new_tokens: int | None = None, **options: Any) -> Reply:
+        """Return the answer to a list of messages, each with a `role` and its `content`. Its thinking is kept apart."""
         params = replace(SamplingParams(max_new_tokens, **options), chat=True)
-        return "".join(self.text(self.add_request(self.encode_chat(messages), params)))
+        return Reply.of(self.segments(self.add_request(self.encode_chat(messages, params.thinking), params)))
 
     def logits(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> torch.Tensor:
         """Return the logits that decoding gives for these ids, [len - start, vocab] in fp32. See `add_scoring`."""
         self.wait([sequence := self.add_scoring(token_ids, start, prompt)])
         return sequence.logits
 
-    def encode(self, prompt: Prompt, chat: bool = False) -> list[int]:
-        if not isinstance(prompt, str):
-            if chat:
+    def encode(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
+        if params and params.chat:
+            if not isinstance(prompt, str):
                 raise UserError("chat=True takes a message's text. Ids are continued as they are, so leave it out.")
-            return self.checked(prompt)
-        with self._encoding:
-            return self.checked(encode_prompt(self.tokenizer, prompt, chat, self.max_context))
+            return self.encode_chat(one_turn(prompt), params.thinking)
+        if params and params.thinking is not None:
+            raise UserError("thinking= is for chats, since the chat template switches it. Add chat=True.")
+        return self.checked(
+            encode_prompt(self.tokenizer, prompt, self.max_context) if isinstance(prompt, str) else prompt
+        )
 
-    def encode_chat(self, messages: Messages, tools: list[Any] | None = None) -> list[int]:
-        with self._encoding:
-            return self.checked(encode_chat(self.template, messages, self.max_context, tools))
+    def encode_chat(self, messages: Messages, thinking: bool | None = None) -> list[int]:
+        return self.checked(encode_chat(self.template, messages, self.max_context, thinking))
 
     def tokens(self, sequence: Generation) -> Generator[int, None, None]:
         """Yield a request's new ids as they are made. Closing or dropping the generator aborts it."""
         given = sequence.prompt_length
 
         def ready() -> object:
-            return sequence.finish_reason or given < len(sequence.ids)
+            return sequence.finish_reason or given < sequence.settled
 
         try:
             while True:
                 self.run_until(ready)
-                if given == len(sequence.ids):
+                if given == sequence.settled:
                     break
                 yield sequence.ids[given]
                 given += 1
@@ -156,48 +191,73 @@ class Engine(EngineCore):
             raise sequence.error
         self._warn_if_cut(sequence)
 
-    def text(self, sequence: Generation, tokens: Iterable[int] | None = None) -> Generator[str, None, None]:
-        """Yield the text of a request's `tokens`."""
+    def segments(self, sequence: Generation, tokens: Iterable[int] | None = None) -> Generator[Segment, None, None]:
+        """Yield the thinking and the text of a request's `tokens`."""
         try:
-            detokenizer = self.detokenizer(sequence)
-            yield from filter(None, map(detokenizer.push, tokens or self.tokens(sequence)))
-            yield from filter(None, [detokenizer.flush()])
+            reader = self.reader(sequence)
+            for token in tokens or self.tokens(sequence):
+                yield from reader.push(token)
+            yield from reader.flush()
         finally:
             self.abort(sequence)
 
-    def detokenizer(self, sequence: Generation) -> Detokenizer:
+    def text(self, sequence: Generation) -> Generator[str, None, None]:
+        with closing(self.segments(sequence)) as segments:
+            yield from (each.text for each in segments if each.part is Part.TEXT)
+
+    def reader(self, sequence: Generation) -> ReplyReader:
         """The token that ends a reply is left out, even if it is not special."""
         params, prompt = sequence.params, sequence.ids[: sequence.prompt_length]
-        return Detokenizer(self.tokenizer, prompt, params.stops, self.stop_ids(chat=True) if params.chat else ())
-
-    def vocabulary(self, chat: bool) -> Vocabulary:
-        with self._encoding:
-            if chat not in self._vocabularies:
-                self._vocabularies[chat] = Vocabulary(self.tokenizer.whole, self.stop_ids(chat))
-            return self._vocabularies[chat]
+        hidden = {*params.stop_token_ids, *(self.stop_ids(chat=True) if params.chat else ())}
+        return ReplyReader(
+            self.tokenizer, prompt, sequence.format, self._stop_strings(params), hidden, params.min_tokens
+        )
 
     def stop_ids(self, chat: bool) -> Collection[int]:
-        """The template is asked again, since an earlier export's manifest may lack the token that ends a turn."""
-        return self._reply_stop_ids if chat else self.manifest.stop_ids
+        return self.template.stop_ids if chat else self.manifest.stop_ids
 
     @cached_property
     def tokenizer(self) -> Any:
         return QuickTokenizer(self.name)
 
     @cached_property
-    def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+    def template(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, self.manifest.stop_ids)
 
     @cached_property
-    def _reply_stop_ids(self) -> set[int]:
-        return {token for token in (*self.manifest.stop_ids, self.template.turn_end()) if token is not None}
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.tokenizer.whole, self.manifest.stop_ids)
+
+    def _whole_text(self, sequence: Generation) -> str:
+        return Reply.of(self.segments(sequence)) if sequence.params.chat else "".join(self.text(sequence))
+
+    def _reply_format(self, prompt: list[int], params: SamplingParams, form: ReplyFormat, json: bool) -> ReplyFormat:
+        if not params.chat:
+            return replace(form, json_answer=json)
+        tags, ending = self.template.thinking_tags, self.tokenizer.decode(prompt[-OPENING_TOKENS:]).rstrip()
+        opened, tag_tokens = bool(tags and ending.endswith(tags.start)), self.template.tag_tokens(bool(form.calls))
+        return replace(form, thinking=tags, starts_thinking=opened, json_answer=json, tag_tokens=tag_tokens)
+
+    def _generation_settings(self, params: SamplingParams, form: ReplyFormat) -> dict[str, Any]:
+        settings = dict(self.manifest.generation)
+        if params.repetition_penalty is not None:
+            settings["repetition_penalty"] = params.repetition_penalty
+        if params.thinking is False and (tags := form.thinking) and not tags.in_template:  # The prompt cannot say so.
+            opening = [token for token, tag in form.tag_tokens.items() if tag == tags.start]
+            settings["suppress_tokens"] = [*settings.get("suppress_tokens", ()), *opening]
+        return settings
+
+    def _stop_strings(self, params: SamplingParams) -> list[str]:
+        """Those of the generation config are the model's own ends, like its stop tokens."""
+        own = [] if params.ignore_eos else stop_strings(self.manifest.generation)
+        return [*params.stops, *(own if own and has_tokenizer(self.name) else ())]
 
     def _drafter(self, prompt: list[int], params: SamplingParams) -> Drafter | None:
         """On a GPU a draft would go around the CUDA graphs, so there it must be asked for."""
         name = os.fspath(params.speculate or (LOOKUP if self.backend == "cpu" else OFF))
         if name in (LOOKUP, OFF):
             return Lookup(prompt, self.step_costs) if name == LOOKUP else None
-        with self._encoding:
+        with self._loading:
             if name not in self._draft_models:
                 self._draft_models[name] = load_draft_model(name, self.name, self)
         return ModelDrafter(self._draft_models[name], self.step_costs)
@@ -214,7 +274,7 @@ class Engine(EngineCore):
         self.reset_prefix_cache()
 
     def _warn_if_cut(self, sequence: Generation) -> None:
-        made = len(sequence.ids) - sequence.prompt_length
+        made = sequence.settled - sequence.prompt_length
         if sequence.finish_reason != LENGTH or not made:
             return
         if made < sequence.params.most_tokens(self.max_context):

@@ -34,7 +34,7 @@ class GraphRunner:
     def __init__(self, runner: ModelRunner) -> None:
         self.eager, self.prepare = runner, runner.prepare
         self._sizes = [size for size in SIZES if fits_a_graph(runner.config, size)]
-        self._graphs: dict[int, _Graph] = {}
+        self._graphs: dict[tuple[int, bool], _Graph] = {}  # by size, and by whether the head's screen is used
         self._cache_size: list[int] = []
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
@@ -46,9 +46,9 @@ class GraphRunner:
         size = next(size for size in self._sizes if size >= len(chunks))
         # Copies of a token need no further weights, and write what it writes.
         batch = self.eager.batch_of(chunks + (size - len(chunks)) * chunks[-1:])
-        if size not in self._graphs:
-            self._graphs[size] = _Graph(self.eager, batch, cache)
-        return self._graphs[size].replay(batch)[: len(chunks)]
+        if (key := (size, batch.screened is not None)) not in self._graphs:
+            self._graphs[key] = _Graph(self.eager, batch, cache)
+        return self._graphs[key].replay(batch)[: len(chunks)]
 
 
 class _Graph:
@@ -65,7 +65,7 @@ class _Graph:
         self._replay = capture(step, runner.device)
 
     def replay(self, batch: Batch) -> torch.Tensor:
-        for name in ("ids", "positions", "state_indices", "long_rope"):
+        for name in ("ids", "positions", "state_indices", "long_rope", "screened"):
             if (values := getattr(batch, name)) is not None:
                 getattr(self._batch, name).copy_(values)
         for window, tables in batch.block_tables.items():

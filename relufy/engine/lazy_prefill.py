@@ -92,7 +92,8 @@ class _PrunedPrompt:
                 x = model.through_layers(x, batch, cache, range(layer, layer + 1))
             chosen = _choose(scores, passed, self._schedule.shares[index], chunk.decoded)
             self._catch_up(chunk.sequence, index + 1, chosen, cache)
-        return model.logits(model.through_layers(x, self._batch(chunk, len(stages)), cache, last)[: chunk.logit_count])
+        batch = self._batch(chunk, len(stages))
+        return model.logits(model.through_layers(x, batch, cache, last)[: chunk.logit_count], batch.screened)
 
     def share_computed(self) -> float:
         stages, layers = self._schedule.stages, self._config.layers

@@ -48,7 +48,7 @@ class ModelRunner:
 
     def forward(self, batch: Batch, cache: KVCache) -> torch.Tensor:
         x = self.through_layers(self.embed(batch), batch, cache, range(self.config.layers))
-        return self.logits(x.index_select(0, batch.logit_rows))
+        return self.logits(x.index_select(0, batch.logit_rows), batch.screened)
 
     def batch_of(self, chunks: list[Chunk], table_step: int = 1) -> Batch:
         """Return the chunks as tensors on the CPU. Block tables are padded to a multiple of `table_step`."""
@@ -63,6 +63,7 @@ class ModelRunner:
             row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
         ]
         long_rope = [each.sequence.long_rope for each in chunks] if self.config.short_context else None
+        screened = [each.sequence.screened for each in chunks for _ in range(each.logit_count)]
         return Batch(
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
@@ -76,6 +77,7 @@ class ModelRunner:
                 window: _block_tables(chunks, window, table_step) for window in chunks[0].sequence.block_tables
             },
             long_rope=torch.from_numpy(np.array(long_rope)[sequences]) if long_rope else None,
+            screened=torch.from_numpy(np.array(screened)) if self.weights.screen and any(screened) else None,
         )
 
     def embed(self, batch: Batch) -> torch.Tensor:
@@ -127,19 +129,23 @@ class ModelRunner:
             qkv[:, :queries] *= 1 + config.query_beta * (batch.positions[:, None] // config.query_span).log1p()
         return qkv
 
-    def logits(self, x: torch.Tensor) -> torch.Tensor:
+    def logits(self, x: torch.Tensor, screened: torch.Tensor | None) -> torch.Tensor:
+        """A `screened` row has logits for the screen's candidates alone, and -inf elsewhere. All come from the head."""
         if not len(x):
             return x.new_empty(0, self.config.vocab)
         weights, manifest, cap = self.weights, self.weights.manifest, self.config.logit_cap
-        if not (weights.screen and manifest.screening):
+        if screened is None or not (weights.screen and manifest.screening):
             return capped(self.backend.linear(x, weights.final_norm, weights.head), cap)
         rough = capped(self.backend.linear(x, weights.final_norm, weights.screen), cap)
         wanted = candidates(rough, manifest.usable_ids, manifest.screening.margin)
+        if rough.is_cuda:
+            wanted |= ~screened[:, None]
+        else:
+            wanted.numpy()[~screened.numpy()] = True
         exact = capped(self.backend.linear(x, weights.final_norm, weights.head, None, wanted), cap)
         if rough.is_cuda:
-            return exact.where(wanted, rough)
-        np.copyto(rough.numpy(), exact.numpy(), where=wanted.numpy())
-        return rough
+            return exact.where(wanted, -torch.inf)
+        return torch.from_numpy(np.where(wanted.numpy(), exact.numpy(), np.float32(-np.inf)))
 
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
@@ -160,7 +166,7 @@ class ModelRunner:
 
 
 def candidates(rough: torch.Tensor, usable_ids: int, margin: float) -> torch.Tensor:
-    """Return the ids that the head scores, [tokens, vocab] in bool. The others keep the screen's `rough` logits."""
+    """Return the ids that the head scores, [tokens, vocab] in bool: those near the screen's best."""
     if rough.is_cuda:
         return rough >= rough[:, :usable_ids].amax(1, keepdim=True) - margin
     rows = rough.numpy()  # torch is several times as slow as NumPy with masks.

@@ -58,7 +58,7 @@ class ReplayRunner:
         self._steps[sizes] = found
         if len(self._steps) > MOST_STEPS:
             del self._steps[next(iter(self._steps))]
-        return runner.logits(torch.from_numpy(found[0][0][batch.logit_rows.numpy()]))
+        return runner.logits(torch.from_numpy(found[0][0][batch.logit_rows.numpy()]), batch.screened)
 
     def _rope(self, positions: np.ndarray) -> list[np.ndarray]:
         if not self._rope_tables or positions.max() >= len(self._rope_tables[0]):

@@ -1,14 +1,18 @@
 """Choosing the next token."""
 
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from relufy.engine.constraint import Constraint
+from relufy.engine.grammar.constraint import Constraint
 from relufy.engine.logits_processors import Processor
 from relufy.engine.sampling_params import SamplingParams
-from relufy.errors import UserError, check_integer, finite
+from relufy.errors import UserError, finite
+
+SEED_STEP = 0x9E3779B97F4A7C15  # between a request's choices, so that they do not repeat those of the next seed
 
 
 def likeliest(logits: torch.Tensor) -> list[int]:
@@ -33,8 +37,19 @@ class Logprobs(NamedTuple):
         return Logprobs(logprobs[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
+class Backtrack(Exception):
+    """The constraint has withdrawn the latest `tokens`."""
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__(tokens)
+        self.tokens = tokens
+
+
 class Sampler:
-    """One sequence's. It has its own random numbers, so its tokens do not depend on the other sequences."""
+    """One sequence's. It has its own random numbers, so its tokens do not depend on the other sequences.
+
+    `choice` is its number among a request's sequences. `stop_ids` are banned until `min_tokens`.
+    """
 
     def __init__(
         self,
@@ -42,38 +57,52 @@ class Sampler:
         usable_ids: int,
         process: Processor | None = None,
         constraint: Constraint | None = None,
+        stop_ids: Collection[int] = (),
+        choice: int = 0,
     ) -> None:
         self._params, self.usable_ids, self._process, self.constraint = params, usable_ids, process, constraint
-        for token in params.logit_bias or ():
-            check_integer("A token id in logit_bias", token, 0, usable_ids - 1)
-        self._offsets: torch.Tensor | None = None  # The bias, less the penalties so far.
-        self._chosen: set[int] = set()
-        self._has_offsets = bool(params.logit_bias or params.presence_penalty or params.frequency_penalty)
-        self.takes_likeliest = params.temperature == 0 and not (process or constraint or self._has_offsets)
+        self._stop_ids = [token for token in stop_ids if token < usable_ids]
+        self._counts = Counter[int]()  # of the new tokens
+        self._penalizes = bool(params.presence_penalty or params.frequency_penalty)
+        adjusts = process or constraint or self._penalizes or params.logit_bias or params.min_tokens
+        self.takes_likeliest = params.temperature == 0 and not adjusts
         self.generator = torch.Generator()
-        self.generator.manual_seed(self.generator.seed() if params.seed is None else int(params.seed))
+        seed = self.generator.seed() if params.seed is None else (int(params.seed) + choice * SEED_STEP) % 2**64
+        self.generator.manual_seed(seed)
 
-    def choose(self, earlier: list[int], logits: torch.Tensor) -> int:
-        """Return the next token. It is called once for each, in their order."""
-        params, logits = self._params, finite(logits)
-        logits = (self._process(earlier, logits) if self._process else logits)[: self.usable_ids]
-        if self._has_offsets:
-            logits = logits + self._offsets_like(logits)
-        if self.constraint:
-            logits = self.constraint.masked(logits)
-        token = int(logits.argmax()) if params.temperature == 0 else self._draw(logits)
-        if self.constraint:
-            self.constraint.advance(token)
-        if self._offsets is not None:
-            self._offsets[token] -= params.frequency_penalty + params.presence_penalty * (token not in self._chosen)
-            self._chosen.add(token)
+    def choose(self, earlier: list[int], logits: torch.Tensor, last: bool = False) -> int:
+        """Return the next token, which may be the `last`. It is called once for each, in their order."""
+        scores, constraint = self._scores(earlier, finite(logits)), self.constraint
+        token = self._pick(scores)
+        if constraint and not constraint.accept(token, last or token in self._stop_ids):
+            if withdrawn := constraint.withdraw():
+                self._counts -= Counter(earlier[-withdrawn:])
+                raise Backtrack(withdrawn)
+            # Drawing again from the valid tokens gives each of them its share of their mass.
+            refused = torch.from_numpy(~constraint.mask()[: len(scores)]).to(scores.device)
+            if not constraint.accept(token := self._pick(scores.masked_fill(refused, -torch.inf))):
+                raise _no_token()
+        self._counts[token] += 1
         return token
 
-    def _offsets_like(self, logits: torch.Tensor) -> torch.Tensor:
-        if self._offsets is None:
-            self._offsets, bias = torch.zeros_like(logits), self._params.logit_bias or {}
-            self._offsets[list(map(int, bias))] = logits.new_tensor(list(map(float, bias.values())))
-        return self._offsets
+    def release(self) -> None:
+        """Free what only a running sequence needs. A batch keeps its finished ones until all are done."""
+        self._process, self.constraint, self._counts = None, None, Counter()
+
+    def _scores(self, earlier: list[int], logits: torch.Tensor) -> torch.Tensor:
+        params, counts = self._params, self._counts
+        scores = (self._process(earlier, logits) if self._process else logits)[: self.usable_ids]
+        if params.logit_bias:
+            scores = _shifted(scores, *params.bias_arrays)
+        if self._penalizes and counts:
+            penalties = params.presence_penalty + params.frequency_penalty * np.fromiter(counts.values(), np.float64)
+            scores = _shifted(scores, np.fromiter(counts, np.int64), -penalties)
+        if params.min_tokens and counts.total() < params.min_tokens:
+            scores = _shifted(scores, self._stop_ids, [-np.inf] * len(self._stop_ids))
+        return scores
+
+    def _pick(self, scores: torch.Tensor) -> int:
+        return int(scores.argmax()) if self._params.temperature == 0 else self._draw(scores)
 
     def _draw(self, logits: torch.Tensor) -> int:
         """The temperature comes first, then top-k, top-p and min-p, as in transformers."""
@@ -89,8 +118,17 @@ class Sampler:
             ids = ids[kept[order]]
         cumulative = weights.cumsum(0)
         if not len(cumulative) or not cumulative[-1] > 0:
-            raise UserError("The model's generation config and the constraint leave no token to choose.")
+            raise _no_token()
         # The nucleus ends with the token that takes the mass to top_p.
         last = min(int(torch.searchsorted(cumulative, params.top_p * total)), len(cumulative) - 1)
         draw = torch.rand((), generator=self.generator, dtype=torch.float64).item() * cumulative[last]
         return int(ids[min(int(torch.searchsorted(cumulative, draw, right=True)), last)])
+
+
+def _shifted(scores: torch.Tensor, ids: Any, amounts: Any) -> torch.Tensor:
+    index = torch.as_tensor(np.asarray(ids, np.int64), device=scores.device)
+    return scores.index_add(0, index, torch.as_tensor(np.asarray(amounts), dtype=scores.dtype, device=scores.device))
+
+
+def _no_token() -> UserError:
+    return UserError("The model's generation config, the options and the grammar leave no token to choose.")

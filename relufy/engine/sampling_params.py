@@ -3,8 +3,10 @@
 import math
 import os
 import reprlib
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -29,9 +31,12 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     json_schema: dict[str, Any] | None = None
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] = ()  # These end the sequence as the model's own stop tokens do.
+    min_tokens: int = 0  # No stop token or stop string ends it before this many.
     seed: int | None = None
     ignore_eos: bool = False
     chat: bool = False  # The tokens are a reply, which also ends where the chat template closes a turn.
+    thinking: bool | None = None  # Whether a reply may start by thinking. By default its chat template decides.
     speculate: str | os.PathLike[str] | None = None  # LOOKUP, OFF or a draft model. By default LOOKUP on a CPU.
 
     def __post_init__(self) -> None:
@@ -51,18 +56,32 @@ class SamplingParams:
             check_integer("max_new_tokens", self.max_new_tokens, 0)
         if not isinstance(self.logit_bias, Mapping | None):
             raise UserError(f"logit_bias is {reprlib.repr(self.logit_bias)}. Give a dict from token ids to numbers.")
-        for bias in (self.logit_bias or {}).values():
+        for token, bias in (self.logit_bias or {}).items():
+            check_integer("A token id in logit_bias", token, 0, 2**31)
             _check_range("A value of logit_bias", bias, -100, 100)
         listed = isinstance(self.stop, str | list | tuple | None) and len(self.stops) <= MOST_STOPS
         if not (listed and all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in self.stops)):
             wanted = f"up to {MOST_STOPS} strings, each of 1 to {LONGEST_STOP:,} characters"
             raise UserError(f"stop is {reprlib.repr(self.stop)}. Give {wanted}.")
+        check_integer("min_tokens", self.min_tokens, 0)
+        if not isinstance(self.stop_token_ids, list | tuple):
+            raise UserError(f"stop_token_ids is {reprlib.repr(self.stop_token_ids)}. Give a list of token ids.")
+        for token in self.stop_token_ids:
+            check_integer("A token id in stop_token_ids", token, 0)
+        if not isinstance(self.thinking, bool | None):
+            raise UserError(f"thinking is {reprlib.repr(self.thinking)}. Give True or False.")
         if not isinstance(self.speculate, str | os.PathLike | None) or self.speculate == "":
             raise UserError(f"speculate is {self.speculate!r}. Give '{LOOKUP}', '{OFF}' or a draft model.")
 
     @property
     def stops(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @cached_property
+    def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
+        """The ids and the values of `logit_bias`, which all sequences with these parameters share."""
+        bias = self.logit_bias or {}
+        return array("q", map(int, bias)), array("f", map(float, bias.values()))
 
     def most_tokens(self, context: int) -> int:
         if self.max_new_tokens is not None:

@@ -1,14 +1,21 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
-from collections import deque
+from collections import Counter, deque
 from itertools import count
+from typing import TypeVar
 
 from relufy.engine.kv_cache import KVCache
-from relufy.engine.sequence import Chunk, Sequence
+from relufy.engine.sequence import Chunk, Request, Sequence
+
+Key = TypeVar("Key")
 
 
 class Scheduler:
-    """Every running sequence advances in every step. The oldest is never preempted, so each finishes in the end."""
+    """Every running sequence advances in every step.
+
+    Requests get equal shares of the slots, the cache and a step's tokens, however many sequences each has. The oldest
+    running sequence is never preempted, so each finishes in the end.
+    """
 
     def __init__(self, cache: KVCache, max_sequences: int, step_tokens: int) -> None:
         self._cache, self._max_sequences, self.step_tokens = cache, max_sequences, step_tokens
@@ -22,50 +29,94 @@ class Scheduler:
         if self._cache.short_context:
             self._switch_rope()
         while not self._cache.fits(self.running):
-            self.preempt()
+            self.preempt(_youngest_of_largest(self.running))
         self._admit()
-        chunks, budget = [], self.step_tokens
-        # Those that need least are served first, and the others share what is left. So a long prompt stalls no one.
-        for index, sequence in enumerate(sorted(self.running, key=_pending)):
-            tokens = min(_pending(sequence), max(1, budget // (len(self.running) - index)))
+        chunks = []
+        for sequence, tokens in self._share_tokens().items():
             self._cache.reserve(sequence, sequence.computed + tokens)
             chunks.append(Chunk(sequence, range(sequence.computed, sequence.computed + tokens)))
-            budget -= tokens
-        return sorted(chunks, key=lambda chunk: not chunk.decoded)
+        return sorted(chunks, key=lambda chunk: (not chunk.decoded, _pending(chunk.sequence)))
 
     def retire(self) -> None:
         """Drop the running sequences that have finished or were aborted."""
         for sequence in [each for each in self.running if each.finish_reason]:
             self._cache.free(sequence)
             self.running.remove(sequence)
+            sequence.release()
 
-    def preempt(self, index: int = -1) -> None:
-        """Take a sequence's blocks away, by default the youngest's. It computes its tokens again when there is room."""
-        self._cache.free(self.running[index])
-        self.waiting.appendleft(self.running.pop(index))
+    def preempt(self, sequence: Sequence) -> None:
+        """Take a sequence's blocks away. It computes its tokens again when there is room."""
+        self._cache.free(sequence)
+        self.running.remove(sequence)
+        self.waiting.appendleft(sequence)
 
     def _switch_rope(self) -> None:
         """A sequence that outgrows LongRoPE's short table starts again with the long one, as in transformers."""
         for sequence in [*self.running, *self.waiting]:
-            if len(sequence.ids) > self._cache.short_context and not sequence.long_rope:
+            if (len(sequence.ids) > self._cache.short_context) != sequence.long_rope:
                 if sequence in self.running:
-                    self.preempt(self.running.index(sequence))
-                sequence.long_rope, sequence.block_hashes = True, []
+                    self.preempt(sequence)
+                sequence.long_rope, sequence.block_hashes = not sequence.long_rope, []
 
     def _admit(self) -> None:
-        index = 0  # Those before it wait for a running sequence to compute a prefix that they share.
-        while index < len(self.waiting) and len(self.running) + index < self._max_sequences:
-            if not self._cache.fits([*self.running, sequence := self.waiting[index]]):
-                return
+        """The request with the fewest slots goes first, and takes one from any request that has two more."""
+        queues: dict[Request, deque[Sequence]] = {}
+        for sequence in self.waiting:
+            queues.setdefault(sequence.request, deque()).append(sequence)
+        deferred: list[Sequence] = []  # These hold a slot while a running sequence computes a prefix that they share.
+        while queues:
+            slots = Counter(each.request for each in (*self.running, *deferred))
+            request = min(queues, key=lambda each: (slots[each], each.turn))
+            sequence, has_slot = queues[request][0], slots.total() < self._max_sequences
+            if not (has_slot and self._cache.fits([*self.running, sequence])):
+                if max(slots.values(), default=0) < slots[request] + 2:
+                    return
+                if (victim := _youngest_of_largest([*self.running, *deferred])) in deferred:
+                    deferred.remove(victim)
+                else:
+                    self.preempt(victim)
+                queues.pop(victim.request, None)
+                continue
+            queues[request].popleft()
+            if not queues[request]:
+                del queues[request]
             prefix = self._cache.find_prefix(sequence)
             if any(self._cache.will_share(each, sequence, prefix) for each in self.running):
-                index += 1
-                continue
-            taken = {each.state_index for each in self.running}
-            sequence.state_index = next(each for each in count() if each not in taken)
-            self._cache.start(sequence, prefix)
-            self.running.append(sequence)
-            del self.waiting[index]
+                deferred.append(sequence)
+            else:
+                self._start(sequence, prefix)
+
+    def _start(self, sequence: Sequence, prefix_blocks: int) -> None:
+        taken = {each.state_index for each in self.running}
+        sequence.state_index = next(each for each in count() if each not in taken)
+        self._cache.start(sequence, prefix_blocks)
+        self.running.append(sequence)
+        self.waiting.remove(sequence)
+        sequence.request.requeue()
+
+    def _share_tokens(self) -> dict[Sequence, int]:
+        """Share a step's tokens among the requests, and then within each. So a long prompt stalls no one."""
+        requests: dict[Request, dict[Sequence, int]] = {}
+        for sequence in self.running:
+            requests.setdefault(sequence.request, {})[sequence] = _pending(sequence)
+        budgets = _share(self.step_tokens, {request: sum(each.values()) for request, each in requests.items()})
+        return {
+            key: tokens for request, each in requests.items() for key, tokens in _share(budgets[request], each).items()
+        }
+
+
+def _share(budget: int, needs: dict[Key, int]) -> dict[Key, int]:
+    """Those that need least are served first, and the others share what is left. Each gets at least one."""
+    shares = {}
+    for served, key in enumerate(sorted(needs, key=needs.__getitem__)):
+        shares[key] = min(needs[key], max(1, budget // (len(needs) - served)))
+        budget -= shares[key]
+    return shares
+
+
+def _youngest_of_largest(sequences: list[Sequence]) -> Sequence:
+    sizes = Counter(each.request for each in sequences)
+    return max(reversed(sequences), key=lambda each: sizes[each.request])
 
 
 def _pending(sequence: Sequence) -> int:

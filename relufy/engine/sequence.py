@@ -2,17 +2,29 @@
 
 import sys
 from collections.abc import Collection
-from itertools import zip_longest
+from itertools import count, zip_longest
 from typing import NamedTuple, Protocol
 
 import torch
 
-from relufy.engine.detokenizer import Detokenizer
-from relufy.engine.sampler import Logprobs, Sampler
+from relufy.engine.reply_parser import ReplyFormat
+from relufy.engine.reply_reader import ReplyReader
+from relufy.engine.sampler import Backtrack, Logprobs, Sampler
 from relufy.engine.sampling_params import SamplingParams
 from relufy.errors import NotFinite, finite
 
 STOP, LENGTH, ABORT, ERROR = "stop", "length", "abort", "error"
+_TURNS = count()
+
+
+class Request:
+    """What its sequences have in common: a share of the engine, and a place in the queue."""
+
+    def __init__(self) -> None:
+        self.requeue()
+
+    def requeue(self) -> None:
+        self.turn = next(_TURNS)
 
 
 class Sequence:
@@ -20,6 +32,7 @@ class Sequence:
 
     def __init__(self, ids: list[int], prompt_length: int) -> None:
         self.ids, self.prompt_length = ids, prompt_length
+        self.request = Request()
         self.finish_reason: str | None = None
         self.error: Exception | None = None
         self.next_logit = prompt_length - 1  # The first position whose logits are still wanted.
@@ -29,12 +42,21 @@ class Sequence:
         self.block_tables: dict[int, list[int]] = {}  # by sliding window
         self.block_hashes: list[bytes] = []  # Each stands for all the ids up to the end of its block.
         self.state_index = 0  # No other running sequence has the same, so a runner can keep state under it.
+        self.rewound = False  # It has lost some of its ids, so it must be computed again.
         self.long_rope = False  # It has outgrown LongRoPE's short table.
         # A runner that approximates sets these.
         self.dense = b""  # For each of the first positions, 1 if no threshold applies to it.
         self.truncatable = True  # Nothing but the KV cache remembers its tokens, so a rejected draft leaves no trace.
         self.exact = sys.maxsize  # From here on, its keys and values are not those that another sequence would have.
         self.pruned = False  # Earlier tokens may still be computed, so a sliding window frees nothing.
+
+    @property
+    def screened(self) -> bool:
+        """Only its likeliest token matters, so the head need score only the candidates of its screen."""
+        return True
+
+    def release(self) -> None:
+        """It has finished, and no step is using it."""
 
     def finish(self, reason: str) -> None:
         self.finish_reason = self.finish_reason or reason
@@ -59,7 +81,9 @@ class Generation(Sequence):
     ) -> None:
         super().__init__(prompt, len(prompt))
         self.params, self.sampler, self.stop_ids, self.max_length = params, sampler, stop_ids, max_length
-        self.detokenizer: Detokenizer | None = None  # It looks out for the stop strings, if there are any.
+        self.format = ReplyFormat()
+        self.stop_watcher: ReplyReader | None = None  # It looks out for the stop strings, if there are any.
+        self.settled = len(prompt)  # The ids past this many may still be withdrawn by its constraint.
         self.top_logprobs: int | None = None  # With a number, each new token gets `logprobs`.
         self.logprobs: list[Logprobs] = []
         self.drafter: Drafter | None = None
@@ -69,7 +93,15 @@ class Generation(Sequence):
 
     @property
     def output_ids(self) -> list[int]:
-        return self.ids[self.prompt_length :]
+        return self.ids[self.prompt_length : self.settled]
+
+    @property
+    def screened(self) -> bool:
+        return self.sampler.takes_likeliest and self.top_logprobs is None
+
+    def release(self) -> None:
+        self.sampler.release()
+        self.stop_watcher = self.drafter = None
 
     def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
         """Each token is chosen as it would be without a draft, which only tells whether the next row is of use.
@@ -78,7 +110,11 @@ class Generation(Sequence):
         """
         self.drafted += len(draft)
         for row, (best, guess) in enumerate(zip_longest(likeliest, draft)):
-            token = best if self.sampler.takes_likeliest else self.sampler.choose(self.ids, logits[row])
+            last = len(self.ids) + 1 == self.max_length
+            try:
+                token = best if self.sampler.takes_likeliest else self.sampler.choose(self.ids, logits[row], last)
+            except Backtrack as backtrack:
+                return self._withdraw(backtrack.tokens)
             if token < 0:
                 raise NotFinite("A logit")
             if self.top_logprobs is not None:
@@ -91,14 +127,24 @@ class Generation(Sequence):
     def _append(self, token: int) -> None:
         self.ids.append(token)
         self.next_logit, constraint = len(self.ids) - 1, self.sampler.constraint
-        if text := self.detokenizer:
-            text.push(token)
-            if len(self.ids) == self.max_length:
-                text.flush()
-        if token in self.stop_ids or (text and text.stopped) or (constraint and constraint.complete):
+        watcher, settled = self.stop_watcher, self.settled
+        while settled < len(self.ids) - (constraint.tentative if constraint else 0) and not (
+            watcher and watcher.stopped
+        ):
+            if watcher:
+                watcher.push(self.ids[settled])
+            settled += 1
+        self.settled = settled
+        if watcher and len(self.ids) == self.max_length:
+            watcher.flush()
+        if token in self.stop_ids or (watcher and watcher.stopped) or (constraint and constraint.complete):
             self.finish(STOP)
         elif len(self.ids) == self.max_length:
             self.finish(LENGTH)
+
+    def _withdraw(self, tokens: int) -> None:
+        del self.ids[-tokens:], self.logprobs[-tokens:]
+        self.next_logit, self.block_hashes, self.rewound = len(self.ids) - 1, [], True
 
 
 class Scoring(Sequence):
@@ -107,6 +153,10 @@ class Scoring(Sequence):
     def __init__(self, ids: list[int], prompt_length: int, start: int) -> None:
         super().__init__(ids, prompt_length)
         self.next_logit, self._start, self.logits = start, start, torch.empty(0)
+
+    @property
+    def screened(self) -> bool:
+        return False
 
     def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
         if not (done := self.next_logit - self._start):

@@ -79,6 +79,8 @@ def with_draft(chunk: Chunk, cache: KVCache) -> Chunk:
     sequence = chunk.sequence
     if not (isinstance(sequence, Generation) and sequence.drafter and sequence.truncatable):
         return chunk
+    if sequence.settled < len(sequence.ids):  # A drafter cannot forget tokens that are withdrawn.
+        return chunk
     longest = sequence.max_length - 1
     if cache.short_context and not sequence.long_rope:  # A longer text would need LongRoPE's other table.
         longest = min(longest, cache.short_context)

@@ -14,6 +14,7 @@ from relufy.engine.loading import LoadedModel
 from relufy.engine.memory import cache_dtype
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.options import RuntimeOptions
+from relufy.engine.sequence import Scoring
 from relufy.formats.weights import Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch
@@ -58,13 +59,27 @@ def shares_read(
     assert isinstance(runner, ModelRunner)
     runner.backend = counter = _Counter(runner.backend, runner.weights, skips)
     for ids in texts:
-        engine.wait([engine.add_scoring(ids, len(ids) - decoded - 1, prompt=True)])
+        engine.wait([engine.add(_GreedyReplay(ids, len(ids) - decoded))])
         for reads in counter.reads.values():
             reads.step = 0
     return {
         matrix: sum(int(rows.count_nonzero()) for rows in reads.rows.values()) / (reads.steps * len(matrix.weight))
         for matrix, reads in counter.reads.items()
     }
+
+
+class _GreedyReplay(Scoring):
+    """Given ids, which read the head as greedy decoding does: through its screen, if it has one."""
+
+    def __init__(self, ids: list[int], prompt_length: int) -> None:
+        super().__init__(ids, prompt_length, prompt_length - 1)
+
+    @property
+    def screened(self) -> bool:
+        return True
+
+    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
+        super().take(logits[:, :0], likeliest, draft)
 
 
 class _Reads:

@@ -7,8 +7,9 @@ APPLIED = (
     *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
     *("suppress_tokens", "begin_suppress_tokens"),
 )
+STOP_STRINGS = "stop_strings"
 SERVER_DEFAULTS = "do_sample", "temperature", "top_p", "top_k", "min_p", "max_new_tokens"
-NOT_APPLIED = "num_beams", "guidance_scale", "penalty_alpha", "dola_layers", "stop_strings", "watermarking_config"
+NOT_APPLIED = "num_beams", "guidance_scale", "penalty_alpha", "dola_layers", "watermarking_config"
 NEUTRAL = {"repetition_penalty": 1, "num_beams": 1, "guidance_scale": 1}
 NEUTRAL |= dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"), 0)
 
@@ -16,5 +17,11 @@ NEUTRAL |= dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"
 def settings_of(generation_config: Any) -> dict[str, Any]:
     """Return those settings that have an effect."""
     stored = generation_config.to_dict()
-    keys = *APPLIED, *NOT_APPLIED, *SERVER_DEFAULTS
+    keys = *APPLIED, STOP_STRINGS, *NOT_APPLIED, *SERVER_DEFAULTS
     return {key: stored[key] for key in keys if stored.get(key) not in (None, [], NEUTRAL.get(key))}
+
+
+def stop_strings(settings: dict[str, Any]) -> list[str]:
+    """transformers takes one string or a list."""
+    given = settings.get(STOP_STRINGS)
+    return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, str) and each]

@@ -38,6 +38,7 @@ class Batch:
     block_tables: dict[int, torch.Tensor]
     attention_mask: torch.Tensor | None = None  # [positions] in bool. Only these may be attended to.
     long_rope: torch.Tensor | None = None  # [tokens] in bool, in a model with LongRoPE. These have its long table.
+    screened: torch.Tensor | None = None  # [logit rows] in bool, if any of them may use the head's screen
 
     def to(self, device: torch.device) -> "Batch":
         moved: dict[str, Any] = {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}

@@ -1,9 +1,10 @@
 """From chat messages to ids. What a message says stays text, even where it spells one of the template's tokens."""
 
+import inspect
 import json
 import re
 import secrets
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer
 
 from relufy.counts import common_prefix
 from relufy.errors import UserError, first_line
+from relufy.models.markup import any_of
+from relufy.models.quick_tokenizer import encode_without_gil
 
 Messages = list[dict[str, Any]]
 # Some templates print the date. Data gets this one, so that it is the same text on every day.
@@ -29,9 +32,15 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, date: datetime | None = None) -> None:
         self._tokenizer, self._date = tokenizer, date
         self._added = {each.content: token for token, each in tokenizer.added_tokens_decoder.items()}
-        self._renamed: dict[frozenset[str], Callable[[str], list[int]]] = {}
 
-    def render(self, messages: Messages, *, open_reply: bool, tools: list[Any] | None = None) -> str:
+    def render(
+        self,
+        messages: Messages,
+        *,
+        open_reply: bool,
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
         tokenizer = self._tokenizer
         if not tokenizer.chat_template:
             raise UserError(
@@ -41,9 +50,10 @@ class ChatTemplate:
             source = tokenizer.get_chat_template(tools=tools)
             if date := self._date:  # transformers passes no function into a template, so the calls are replaced.
                 source = _TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source)
-            return tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=source, tokenize=False, add_generation_prompt=open_reply
-            )
+            options: dict[str, Any] = {"chat_template": source, "tokenize": False, "add_generation_prompt": open_reply}
+            if tools and "xml_tools" in source:  # SmolLM3's first template has them under this name alone.
+                options["xml_tools"] = tools
+            return tokenizer.apply_chat_template(messages, tools=tools, **options, **variables or {})
         except Exception as error:  # A template is a program, and can fail as any does.
             roles = ", ".join(str(message["role"]) for message in messages[:8])
             raise UserError(f"The chat template refuses a chat of {roles}: {first_line(error)}") from error
@@ -53,11 +63,16 @@ class ChatTemplate:
         return encode(text)
 
     def prepare(
-        self, messages: Messages, *, open_reply: bool, tools: list[Any] | None = None
+        self,
+        messages: Messages,
+        *,
+        open_reply: bool,
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
     ) -> tuple[str, Callable[[str], list[int]]]:
         """Return the chat's text and the function that encodes it, which can be done a part at a time.
 
-        Tokens that a message spells are masked while the template runs. The template's own uses of them then get
+        Tokens that a message spells are masked while the template runs. The template's own tokens then get
         secret names, which a copy of the tokenizer knows in place of the usual ones. transformers' own
         `sanitize_control_tokens` works on a whole chat alone, and would take a reply's `<think>` for text.
         """
@@ -72,15 +87,26 @@ class ChatTemplate:
 
         of_replies, of_others = self._reserved
         messages = [masked(each, of_replies if each["role"] == "assistant" else of_others) for each in messages]
-        text = self.render(messages, open_reply=open_reply, tools=masked(tools, of_others))
+        text = self._render_masked(messages, open_reply, masked(tools, of_others), masked(variables or {}, of_others))
         if not masks:
             return text, partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
-        swaps = {mask: token for token, mask in masks.items()} | {token: self._secret_name(token) for token in masks}
         # Longer tokens are matched too, so that none is taken for a shorter one inside it.
-        text = any_of([*swaps, *self._added]).sub(lambda match: swaps.get(match[0], match[0]), text)
-        if (names := frozenset(masks)) not in self._renamed:
-            self._renamed = {names: self._encoder_without(names)}
-        return text, self._renamed[names]
+        text = self._any_added.sub(lambda match: self._secret_names.get(match[0], match[0]), text)
+        spelled = {mask: token for token, mask in masks.items()}
+        return any_of(spelled).sub(lambda match: spelled[match[0]], text), self._encode_renamed
+
+    def is_variable(self, name: str) -> bool:
+        """Return whether transformers would pass a keyword on to the template, and not take it for its own."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        functions = self._tokenizer.apply_chat_template, render_jinja_template
+        own = {"self", "messages", *(each for function in functions for each in inspect.signature(function).parameters)}
+        return name == "documents" or name not in own
+
+    def warm_up(self) -> None:
+        """Make the copy of the tokenizer now. That holds the GIL, which would stall a server's other requests."""
+        with suppress(UserError):
+            self._encode_renamed("")
 
     def replies_in(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
         """Return the positions of a chat's earlier replies: from each opening of one, up to the token that ends it."""
@@ -96,9 +122,19 @@ class ChatTemplate:
     def turn_end(self) -> int | None:
         """Return the added token that follows a reply. Some models' configs leave it out of their stop ids."""
         for text in self._probes:
-            if match := any_of(self._added).match(text.partition(_REPLY)[2].lstrip()):
+            if match := self._any_added.match(text.partition(_REPLY)[2].lstrip()):
                 return self._added[match[0]]
         return None
+
+    def _render_masked(
+        self, messages: Messages, open_reply: bool, tools: list[Any] | None, variables: dict[str, Any]
+    ) -> str:
+        """A token that is added to the messages here counts as the template's own."""
+        return self.render(messages, open_reply=open_reply, tools=tools, variables=variables)
+
+    @cached_property
+    def _any_added(self) -> re.Pattern[str]:
+        return any_of(self._added)
 
     @cached_property
     def _opening(self) -> list[int]:
@@ -130,17 +166,21 @@ class ChatTemplate:
         named = [token for token in visible if token in source]
         return any_of([*special, *turn_marks]), any_of([*special, *turn_marks, *named])
 
-    def _secret_name(self, token: str) -> str:
-        return f"<{_SECRET}t{self._added[token]}>"
+    @cached_property
+    def _secret_names(self) -> dict[str, str]:
+        reserved = self._reserved[1]
+        return {token: f"<{_SECRET}t{index}>" for token, index in self._added.items() if reserved.fullmatch(token)}
 
-    def _encoder_without(self, names: frozenset[str]) -> Callable[[str], list[int]]:
+    @cached_property
+    def _encode_renamed(self) -> Callable[[str], list[int]]:
+        """One copy serves every chat, since it knows all the reserved tokens by their secret names."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
-            raise UserError(f"A message holds {min(names)}, which this model's tokenizer cannot take as text.")
+            raise UserError("A message spells a special token, which this model's tokenizer cannot take as text.")
+        names = self._secret_names
         spec = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         own_ids = {}
         for added in spec["added_tokens"]:
-            if added["content"] in names:
-                added["content"] = self._secret_name(added["content"])
+            added["content"] = names.get(added["content"], added["content"])
             own_ids[added["content"]] = added["id"]
         if spec["model"]["type"] == "Unigram":  # It would still find them among its pieces.
             spec["model"]["vocab"] = [
@@ -148,9 +188,4 @@ class ChatTemplate:
             ]
         copy = Tokenizer.from_str(json.dumps(spec))
         back = {copy.token_to_id(token): index for token, index in own_ids.items()}  # Loading numbers them anew.
-        return lambda text: [back.get(token, token) for token in copy.encode(text, add_special_tokens=False).ids]
-
-
-def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern that matches the longest of `tokens`."""
-    return re.compile("|".join(map(re.escape, sorted(set(tokens), key=len, reverse=True))) or "(?!)")
+        return lambda text: [back.get(token, token) for token in encode_without_gil(copy, text, False)]

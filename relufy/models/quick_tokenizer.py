@@ -34,7 +34,7 @@ class QuickTokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
         if self._pipeline:
-            return self._pipeline.encode(text, add_special_tokens=add_special_tokens).ids
+            return encode_without_gil(self._pipeline, text, add_special_tokens)
         return self.whole.encode(text, add_special_tokens=add_special_tokens, verbose=verbose)
 
     def decode(self, ids: list[int], skip_special_tokens: bool = False, **_: object) -> str:
@@ -48,6 +48,11 @@ class QuickTokenizer:
     @cached_property
     def whole(self) -> Any:
         return load_tokenizer(self._name)
+
+
+def encode_without_gil(pipeline: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
+    """Only the library's methods for batches let other threads run."""
+    return pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 def _cache_key(folder: Path) -> str:

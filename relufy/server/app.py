@@ -44,7 +44,7 @@ class Service:
     async def answer(
         self, request: ChatRequest | CompletionRequest, scope: Scope, receive: Receive, send: Send
     ) -> None:
-        self.check_model(request.model)
+        self.check_model(request.model or self._names[0])
         with self._worker.room_for(request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)):
             completion = await run_in_threadpool(self._prepare, request)
             with self._worker.running([each.sequence for each in completion.choices]) as news:
@@ -60,7 +60,7 @@ class Service:
         choices = (
             self._requests.chat(request) if isinstance(request, ChatRequest) else self._requests.completion(request)
         )
-        spell = None if choices[0].sequence.top_logprobs is None else self._engine.vocabulary(chat).bytes_of
+        spell = None if choices[0].sequence.top_logprobs is None else self._engine.vocabulary.bytes_of
         return (ChatCompletion if chat else Completion)(self._names[0], choices, request.n, spell)
 
 

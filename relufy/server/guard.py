@@ -17,6 +17,12 @@ class Access:
     origins: Collection[str] = ()  # The web pages that may call the server.
 
 
+def host_name(host: str) -> str:
+    """Return a Host header without its port."""
+    name, _, port = host.lower().rpartition(":")
+    return name if name and port.isdigit() else host.lower()
+
+
 class Guard:
     """A web page can send requests to this machine, but its browser then adds an Origin. A page that has pointed its
     own name at this machine, by DNS rebinding, may send none, but that name is in the Host.
@@ -31,9 +37,9 @@ class Guard:
 
     def _refusal(self, headers: Headers, path: str) -> ApiError | None:
         access, host, origin = self._access, headers.get("host", "").lower(), headers.get("origin")
-        name, _, port = host.rpartition(":")
-        if access.hosts is not None and (name if port.isdigit() else host) not in access.hosts:
-            return ApiError(403, "The Host header does not name this machine. Use localhost or 127.0.0.1.")
+        if access.hosts is not None and host_name(host) not in access.hosts:
+            advice = "Use localhost or 127.0.0.1, or to let that name in, serve with --allow-host NAME."
+            return ApiError(403, f"The Host header {host!r:.80} does not name this machine. {advice}")
         # The server has no pages, so an origin that equals the host can only be a program that fills it in.
         if origin is not None and origin.lower() not in (f"http://{host}", *access.origins):
             return ApiError(403, "Requests from this Origin are refused. To let it in, serve with --allow-origin.")

@@ -1,11 +1,12 @@
-"""The bodies of requests. A field that is not here is refused by name, and so is a value that cannot be honoured."""
+"""The bodies of requests. A field is refused only if ignoring it would change the reply, and then by its name."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from relufy.engine.sampling_params import LONGEST_STOP, MOST_STOPS
+from relufy.server.dialects import check_extra_fields, in_openai_terms
 from relufy.server.errors import ApiError
 
 MOST_TOOLS = 128
@@ -23,13 +24,20 @@ def _as_prompts(value: Any) -> Any:
     return [value] if isinstance(value, list) and value and isinstance(value[0], int) else _as_list(value)
 
 
+def _none_if_false(value: Any) -> Any:
+    return None if value is False else value
+
+
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,64}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default"]
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid")
+class Body(BaseModel):
+    """A value must have its field's type. Fields that are not declared are ignored."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
 
     @model_validator(mode="before")
     @classmethod
@@ -38,70 +46,83 @@ class Strict(BaseModel):
         return {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else value
 
 
-class Part(Strict):
-    type: Literal["text"]
-    text: str
+class Part(Body):
+    type: Literal["text", "input_text", "output_text", "refusal", "thinking"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal", "thinking"))
 
 
-class Call(Strict):
+class Call(Body):
     name: str
-    arguments: str
-    parsed_arguments: Any = None  # The openai client adds this, and `index` and `parsed`, to what is then sent back.
+    arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(Strict):
-    id: str
+class ToolCall(Body):
+    id: str = ""
     type: Literal["function"] = "function"
     function: Call
-    index: int | None = None
 
 
-class Message(Strict):
+class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
+    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking"))
+    refusal: str = ""
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
-    annotations: list[Any] = Field([], max_length=0)
-    parsed: Any = None
+    # These hold a part of the conversation that the model would miss, or ask it to continue the message.
+    function_call: None = None
+    audio: None = None
+    images: list[Any] = Field([], max_length=0)
+    prefix: Literal[False] = False
 
 
-class Function(Strict):
+class Function(Body):
     name: Name
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
 
 
-class Tool(Strict):
-    type: Literal["function"]
+class Tool(Body):
+    type: Literal["function"] = "function"
     function: Function
 
 
-class JsonSchema(Strict):
-    name: str | None = None
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(max_length=MOST_TOOLS)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+class JsonSchema(Body):
     description: str | None = None
-    schema_: dict[str, Any] = Field({}, alias="schema")
-    strict: bool = False  # The schema is enforced either way.
+    schema_: dict[str, Any] = Field({}, alias="schema")  # It is enforced with or without `strict`.
 
 
-class ResponseFormat(Strict):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's place for it
 
 
-class StreamOptions(Strict):
+class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False  # vLLM's, which load tools send
-    include_obfuscation: Literal[False] = False
 
 
-class Request(Strict):
+class Request(Body):
     """What both endpoints take."""
 
-    model: str
-    max_tokens: int | None = Field(None, ge=0)
+    model: str = ""
+    max_tokens: int | None = Field(None, ge=-1)  # -1 is no limit.
+    max_completion_tokens: int | None = Field(None, ge=-1)
     n: int = Field(1, ge=1, le=128)
+    best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -112,37 +133,31 @@ class Request(Strict):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=MOST_STOPS)] = []
     response_format: ResponseFormat | None = None
-    user: str | None = None  # It is only a label.
     # OpenAI lacks these, but local servers have them.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
+    min_tokens: int = Field(0, ge=0)
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MOST_STOPS)
     ignore_eos: bool = False
 
 
 class CompletionRequest(Request):
     prompt: Annotated[list[Any], BeforeValidator(_as_prompts), Field(min_length=1)]
-    logprobs: int | None = Field(None, ge=0, le=20)
+    logprobs: Annotated[Annotated[int, Field(ge=0, le=20)] | None, BeforeValidator(_none_if_false)] = None
     echo: bool = False
-    best_of: int | None = None
     suffix: Literal[""] = ""
 
 
 class ChatRequest(Request):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
     tools: list[Tool] = Field([], max_length=MOST_TOOLS)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required", "any"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
-    # These are labels, or have a value that asks for what happens anyway.
-    metadata: dict[str, str] = {}
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
-    store: Literal[False] = False
-    service_tier: Literal["auto", "default"] = "auto"
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
     modalities: list[Literal["text"]] = []
 
 
@@ -156,6 +171,7 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(found, dict):
         raise ApiError(400, "The body must be a JSON object.")
+    check_extra_fields(found := in_openai_terms(found), kind.model_fields)
     try:
         return kind.model_validate(found)
     except ValidationError as error:
@@ -167,7 +183,7 @@ def _refusal(error: Any) -> ApiError:
     param = "".join(f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in place)[1:]
     if error["type"] == "missing":
         return ApiError(400, f"'{param}' is required.", param, "missing_required_parameter")
-    if error["type"] == "extra_forbidden":
+    if error["type"] == "none_required":
         return ApiError(400, f"'{param}' is not supported.", param, "unsupported_parameter")
     value = f" cannot be {given!r:.80}" if isinstance(given := error["input"], str | int | float) else " is not valid"
     return ApiError(400, f"'{param}'{value}. {error['msg']}.", param, "invalid_value")

@@ -1,26 +1,27 @@
 """From a request to the engine's sequences. Everything that can be refused is refused here, before any is queued."""
 
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
-from pydantic_core import from_json
-
-from relufy.engine.constraint import Constraint, json_rule
-from relufy.engine.detokenizer import Detokenizer
 from relufy.engine.engine import Engine
+from relufy.engine.grammar import calls
+from relufy.engine.grammar.constraint import Grammars
+from relufy.engine.grammar.matcher import Matcher
+from relufy.engine.reply_parser import ReplyFormat
 from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.sequence import Generation
-from relufy.engine.text import TooLong
+from relufy.engine.text import TooLong, encode_chat
 from relufy.errors import UserError
-from relufy.server.choice import CallReader, Choice
+from relufy.models.thinking import SWITCHES
+from relufy.server.choice import Choice
 from relufy.server.errors import ApiError, blaming
-from relufy.server.protocol import ChatRequest, CompletionRequest, Function, Message, Request, Tool
-from relufy.server.tools import CallFormat, for_template
+from relufy.server.messages import template_message, template_tool, with_schema
+from relufy.server.protocol import AllowedTools, ChatRequest, CompletionRequest, Function, Request, Tool
 
 COMPLETION_TOKENS = 16  # the API's default
-SEED_STEP = 0x9E3779B97F4A7C15  # between a request's choices, so that they do not repeat those of the next seed
-_SAMPLING = "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+_SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("stop", "stop_token_ids", "min_tokens", "seed", "ignore_eos"),
+)
 
 
 def default_params(generation: dict[str, Any], speculate: str | None) -> SamplingParams:
@@ -39,144 +40,124 @@ class Requests:
 
     def completion(self, request: CompletionRequest) -> list[Choice]:
         engine, choices = self._engine, []
-        if request.best_of not in (None, request.n):
-            raise ApiError(400, "'best_of' is not supported, unless it equals n.", "best_of", "unsupported_value")
         if request.echo and request.logprobs is not None:
             raise ApiError(400, "'echo' is not supported together with logprobs.", "echo", "unsupported_value")
-        params = self._params(request, COMPLETION_TOKENS if request.max_tokens is None else request.max_tokens, False)
-        constraint = self._format_constraint(request, False)
+        params = self._params(request, COMPLETION_TOKENS)
+        with blaming("response_format"):
+            grammars = engine.grammars_for(params)
         for prompt in request.prompt:
             with blaming("prompt"):
                 ids = engine.encode(prompt)
             echo = "" if not request.echo else prompt if isinstance(prompt, str) else engine.tokenizer.decode(ids)
-            sequences = self._sequences(request.n, ids, params, constraint, request.logprobs)
-            choices += [Choice(each, engine.detokenizer(each), echo=echo) for each in sequences]
+            choices += self._choices(request.n, ids, params, grammars, ReplyFormat(), request.logprobs, echo)
         return choices
 
     def chat(self, request: ChatRequest) -> list[Choice]:
-        engine, functions = self._engine, _callable_functions(request)
         if request.top_logprobs and not request.logprobs:
             raise ApiError(400, "'top_logprobs' needs logprobs to be true.", "top_logprobs")
-        limits = [each for each in (request.max_completion_tokens, request.max_tokens) if each]
-        params = self._params(request, min(limits, default=self._defaults.max_new_tokens), True)
-        if request.tools or any(each.tool_calls for each in request.messages):
-            with blaming("tools" if request.tools else "messages"):
-                self._call_format  # noqa: B018  # A template without tools would silently drop them, and their calls.
+        if 0 in (request.max_tokens, request.max_completion_tokens):
+            param = "max_tokens" if request.max_tokens == 0 else "max_completion_tokens"
+            raise ApiError(400, f"'{param}' cannot be 0. Give 1 or more, or -1 for no limit.", param, "invalid_value")
+        params = self._params(request, self._defaults.max_new_tokens, chat=True, thinking=_thinking(request))
+        functions, must_call = _callable_functions(request)
+        if must_call:  # Then there is no answer for a schema to hold.
+            params = replace(params, json_schema=None)
+        if functions or any(each.tool_calls for each in request.messages):
+            with blaming("tools" if functions else "messages"):  # A template without tools would silently drop them.
+                call_format = self._engine.template.call_format
+        with blaming("response_format"):
+            grammars = self._engine.grammars_for(params)
+        ids, form = self._chat_prompt(request, params, bool(functions)), ReplyFormat()
+        if functions:
+            form = ReplyFormat(calls=call_format, functions=[each.name for each in functions], must_call=must_call)
+            parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
+            parallel &= call_format.between is not None
+            described = [calls.Function(each.name, each.parameters, each.strict) for each in functions]
+            with blaming("tools"):
+                matcher = Matcher(self._engine.vocabulary, calls.call_grammar(call_format, described, parallel))
+            grammars = Grammars(self._engine.vocabulary, grammars.answer if grammars else None, matcher, parallel)
+        top = (request.top_logprobs or 0) if request.logprobs else None
+        return self._choices(request.n, ids, params, grammars, form, top)
+
+    def _chat_prompt(self, request: ChatRequest, params: SamplingParams, may_call: bool) -> list[int]:
+        engine, variables = self._engine, dict(request.chat_template_kwargs)
+        for name in variables:
+            if not engine.template.is_variable(name):
+                raise ApiError(400, f"'chat_template_kwargs' cannot set {name!r:.80}.", "chat_template_kwargs")
+        if request.reasoning_effort not in (None, "none", "default"):
+            variables.setdefault("reasoning_effort", request.reasoning_effort)
         with blaming("messages"):
             if len(request.messages) > engine.max_context:
                 raise TooLong(f"{len(request.messages):,} messages", engine.max_context)
-            tools = [for_template(each.function) for each in request.tools]
-            ids = engine.encode_chat(list(map(_for_template, request.messages)), tools or None)
-        top = (request.top_logprobs or 0) if request.logprobs else None
-        if functions:
-            return self._with_calls(request, functions, ids, params, top)
-        sequences = self._sequences(request.n, ids, params, self._format_constraint(request, True), top)
-        return [Choice(each, engine.detokenizer(each)) for each in sequences]
+            messages = list(map(template_message, request.messages))
+            if may_call and params.json_schema is not None:
+                messages = with_schema(messages, params.json_schema)
+            tools = [template_tool(each.function) for each in request.tools] or None
+            ids = encode_chat(engine.template, messages, engine.max_context, params.thinking, tools, variables)
+            return engine.checked(ids)
 
-    def _with_calls(
-        self, request: ChatRequest, functions: list[Function], ids: list[int], params: SamplingParams, top: int | None
-    ) -> list[Choice]:
-        form, names, choices = self._call_format, [each.name for each in functions], []
-        with blaming("response_format"):
-            otherwise = (_format_rule(request) or "") if request.tool_choice == "auto" else None
-        parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
-        with blaming("tools"):
-            grammar = form.grammar(functions, self._special_tokens, parallel, otherwise)
-            constraint = self._engine.vocabulary(chat=True).constraint(grammar)
-        for sequence in self._sequences(request.n, ids, params, constraint, top):
-            # The engine looks for stop strings in the text that the client gets, which shows a call's special tokens.
-            watching, text = (
-                Detokenizer(self._engine.tokenizer, ids, params.stops, self._hidden_beside_calls, skip_special=False)
-                for _ in range(2)
-            )
-            sequence.detokenizer = watching if params.stops else None
-            choices.append(Choice(sequence, text, CallReader(form, names, anywhere=otherwise == "")))
-        return choices
-
-    def _params(self, request: Request, limit: int | None, chat: bool) -> SamplingParams:
-        if request.stream_options and not request.stream:
-            raise ApiError(400, "'stream_options' needs stream to be true.", "stream_options")
-        given = {key: value for key in _SAMPLING if (value := getattr(request, key)) is not None}
+    def _params(self, request: Request, default_limit: int | None, **given: Any) -> SamplingParams:
+        if request.best_of not in (None, request.n):
+            raise ApiError(400, "'best_of' is not supported, unless it equals n.", "best_of", "unsupported_value")
+        given |= {key: value for key in _SAMPLING if (value := getattr(request, key)) is not None}
         given |= {"top_k": 0} if request.top_k == -1 else {}
         given |= {"top_p": 1.0, "top_k": 1} if request.top_p == 0 else {}
         bias = {int(token): value for token, value in request.logit_bias.items()}
-        if (last := max(bias, default=0)) >= self._engine.manifest.usable_ids:
-            raise ApiError(400, f"'logit_bias' has the id {last}, which is outside the vocabulary.", "logit_bias")
-        given |= {"logit_bias": bias, "stop": request.stop, "seed": request.seed, "ignore_eos": request.ignore_eos}
-        return replace(self._defaults, max_new_tokens=limit, chat=chat, **given)
+        for param, ids in ("logit_bias", bias), ("stop_token_ids", request.stop_token_ids):
+            if (last := max(ids, default=0)) >= self._engine.manifest.usable_ids:
+                raise ApiError(400, f"'{param}' has the id {last}, which is outside the vocabulary.", param)
+        limits = [each for each in (request.max_completion_tokens, request.max_tokens) if each is not None]
+        limit = min((self._engine.max_context if each == -1 else each for each in limits), default=default_limit)
+        return replace(self._defaults, max_new_tokens=limit, logit_bias=bias, json_schema=_schema(request), **given)
 
-    def _format_constraint(self, request: Request, chat: bool) -> Constraint | None:
-        with blaming("response_format"):
-            rule = _format_rule(request)
-            return self._engine.vocabulary(chat).constraint(f"start: {rule}") if rule else None
-
-    def _sequences(
-        self, count: int, ids: list[int], params: SamplingParams, constraint: Constraint | None, top: int | None
-    ) -> list[Generation]:
-        if top is not None:  # The vocabulary gives the tokens' bytes, and is too slow to make in the event loop.
+    def _choices(
+        self,
+        count: int,
+        ids: list[int],
+        params: SamplingParams,
+        grammars: Grammars | None,
+        form: ReplyFormat,
+        top: int | None,
+        echo: str = "",
+    ) -> list[Choice]:
+        if top is not None:
             with blaming("logprobs"):
-                self._engine.vocabulary(params.chat)
-        seeds = [None if params.seed is None else (params.seed + index * SEED_STEP) % 2**64 for index in range(count)]
-        sequences = [
-            self._engine.new_request(ids, replace(params, seed=seed), constraint and constraint.copy())
-            for seed in seeds
-        ]
+                self._engine.vocabulary  # noqa: B018  # It gives the tokens' bytes, if it can read the tokenizer.
+        sequences = self._engine.new_sequences(ids, params, count, grammars, form)
         for sequence in sequences:
             sequence.top_logprobs = top
-        return sequences
-
-    @cached_property
-    def _call_format(self) -> CallFormat:
-        engine = self._engine
-        return CallFormat.of(engine.template, [engine.tokenizer.decode([each]) for each in engine.stop_ids(chat=True)])
-
-    @cached_property
-    def _special_tokens(self) -> dict[str, int]:
-        engine, vocabulary = self._engine, self._engine.vocabulary(chat=True)
-        ids = engine.tokenizer.added_tokens_decoder.items()
-        stops = engine.stop_ids(chat=True)
-        return {each.content: token for token, each in ids if vocabulary.is_special(token) and token not in stops}
-
-    @cached_property
-    def _hidden_beside_calls(self) -> set[int]:
-        """Special tokens are left out of the text as ever, but for those that calls are written with."""
-        form, added = self._call_format, self._engine.tokenizer.added_tokens_decoder
-        used = f"{form.head}{form.middle}{form.between}{form.tail}"
-        unused = {token for token, each in added.items() if each.special and each.content not in used}
-        return unused | set(self._engine.stop_ids(chat=True))
+        return [Choice(each, self._engine.reader(each), echo) for each in sequences]
 
 
-def _format_rule(request: Request) -> str | None:
+def _schema(request: Request) -> dict[str, Any] | None:
     if not (wanted := request.response_format) or wanted.type == "text":
         return None
-    if wanted.type == "json_object":
-        return json_rule({"type": "object"})
-    if not wanted.json_schema:
-        raise UserError("Its type is json_schema, but it has no json_schema.")
-    return json_rule(wanted.json_schema.schema_)
+    if wanted.json_schema and wanted.type == "json_schema":
+        return wanted.json_schema.schema_
+    if wanted.schema_ is None and wanted.type == "json_schema":
+        raise ApiError(400, "'response_format' has the type json_schema, but no json_schema.", "response_format")
+    return wanted.schema_ or {"type": "object"}
 
 
-def _callable_functions(request: ChatRequest) -> list[Function]:
-    functions, choice = [each.function for each in request.tools], request.tool_choice
-    if len({each.name for each in functions}) < len(functions):
+def _thinking(request: ChatRequest) -> bool | None:
+    for switch in map(request.chat_template_kwargs.get, SWITCHES):
+        if isinstance(switch, bool):
+            return switch
+    return None if request.reasoning_effort in (None, "default") else request.reasoning_effort != "none"
+
+
+def _callable_functions(request: ChatRequest) -> tuple[list[Function], bool]:
+    """Return those that the model may call, and whether it must call one."""
+    functions, choice = {each.function.name: each.function for each in request.tools}, request.tool_choice
+    if len(functions) < len(request.tools):
         raise ApiError(400, "'tools' has two functions with one name.", "tools")
-    if isinstance(choice, Tool):
-        functions = [each for each in functions if each.name == choice.function.name]
-    if not functions and choice not in ("auto", "none"):
+    if isinstance(choice, str):
+        names, must_call = [] if choice == "none" else list(functions), choice in ("required", "any")
+    elif isinstance(choice, AllowedTools):
+        names = list(dict.fromkeys(each.function.name for each in choice.allowed_tools.tools))
+        must_call = choice.allowed_tools.mode == "required"
+    else:
+        names, must_call = [choice.function.name], True
+    if (must_call and not names) or set(names) - set(functions):
         raise ApiError(400, "'tool_choice' asks for a function that is not among the tools.", "tool_choice")
-    return [] if choice == "none" else functions
-
-
-def _for_template(message: Message) -> dict[str, Any]:
-    """Templates know no developer, and take a call's arguments as a dict."""
-    if message.content is None and not message.tool_calls:
-        raise UserError(f"A message of the {message.role} has no content.")
-    found: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role}
-    found["content"] = "\n".join(part.text for part in message.content or ())
-    for call in message.tool_calls:
-        try:
-            function = {"name": call.function.name, "arguments": from_json(call.function.arguments or "{}")}
-        except ValueError as error:
-            raise UserError(f"The arguments of the tool call {call.id!r:.80} are not JSON: {error}.") from error
-        found.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
-    return found | message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+    return [functions[name] for name in names], must_call

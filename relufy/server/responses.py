@@ -34,10 +34,14 @@ class Completion:
         return self._shared | {"object": self.CHUNK, "choices": choices}
 
     def usage(self) -> Json:
-        prompt, made = sum(each.prompt_length for each in self._prompts), sum(each.tokens_read for each in self.choices)
+        prompt, made = (
+            sum(each.prompt_length for each in self._prompts),
+            sum(each.reader.tokens for each in self.choices),
+        )
         details = {"cached_tokens": sum(each.cached or 0 for each in self._prompts)}
         counts = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
-        return counts | {"prompt_tokens_details": details}
+        thinking = {"reasoning_tokens": sum(each.reader.thinking_tokens for each in self.choices)}
+        return counts | {"prompt_tokens_details": details, "completion_tokens_details": thinking}
 
     def _choice(self, index: int, delta: Delta, streamed: bool) -> Json:
         logprobs = self._logprobs(delta.tokens, self._spell) if self._spell else None
@@ -71,7 +75,8 @@ class ChatCompletion(Completion):
 
     def chunks(self, index: int, delta: Delta) -> list[Json]:
         """The reason comes in a chunk of its own, since some clients read no further in one that has it."""
-        parts = [Delta(delta.text, delta.tokens, delta.calls)] * bool(delta.text or delta.tokens or delta.calls)
+        parts = [Delta(thinking=delta.thinking)] * bool(delta.thinking)
+        parts += [Delta(delta.text, delta.tokens, delta.calls)] * bool(delta.text or delta.tokens or delta.calls)
         parts += [Delta(finish_reason=delta.finish_reason)] * bool(delta.finish_reason)
         return [self.chunk_of([self._choice(index, part, streamed=True)]) for part in parts]
 
@@ -82,8 +87,10 @@ class ChatCompletion(Completion):
         ]
         if streamed:
             parts = {"content": delta.text, "tool_calls": [{"index": at} | each for at, each in enumerate(calls)]}
+            parts["reasoning_content"] = delta.thinking
             return {"delta": {key: value for key, value in parts.items() if value}}
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None, "annotations": []}
+        message |= {"reasoning_content": delta.thinking} if delta.thinking else {}
         return {"message": message | ({"content": delta.text or None, "tool_calls": calls} if calls else {})}
 
     def _logprobs(self, tokens: list[Scored], spell: Callable[[int], bytes]) -> Json:

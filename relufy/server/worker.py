@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import monotonic
 
 from relufy.engine.engine import Engine
-from relufy.engine.sequence import ERROR, Sequence
+from relufy.engine.sequence import ERROR, Generation, Sequence
 from relufy.server.errors import ApiError, as_api_error
 
 # A wake-up takes a core from the kernels. So a fast model's tokens go out a few at a time, but no reader can tell.
@@ -46,9 +46,13 @@ class Worker:
 
     @contextmanager
     def room_for(self, count: int) -> Iterator[None]:
-        """Hold places for that many sequences, from before they are made until the last of them has been sent."""
+        """Hold places for that many sequences, from before they are made until the last of them has been sent.
+
+        A request counts for half of the places at most, so that no single one can shut the others out.
+        """
         if count > self._room:
             raise ApiError(400, f"'n' and the prompts ask for {count} choices, and the most is {self._room}.", "n")
+        count = min(count, -(-self._room // 2))
         if self.sequences + count > self._room:
             raise ApiError(429, "The server's queue is full. Try again soon.", code="rate_limit_exceeded")
         self.sequences += count
@@ -58,13 +62,12 @@ class Worker:
             self.sequences -= count
 
     @contextmanager
-    def running(self, sequences: list[Sequence]) -> Iterator[asyncio.Event]:
+    def running(self, sequences: list[Generation]) -> Iterator[asyncio.Event]:
         """Queue them, and give an event that is set when any has advanced. Leaving aborts those that still run."""
         listener = _Listener(asyncio.get_running_loop(), asyncio.Event())
         try:
-            for sequence in sequences:
-                self._listeners[sequence] = listener
-                self._engine.add(sequence)
+            self._listeners |= dict.fromkeys(sequences, listener)
+            self._engine.add_together(sequences)
             if self._orders.empty():
                 self._orders.put(True)
             listener.news.set()  # A sequence that may have no tokens is finished already.

@@ -12,9 +12,14 @@ import relufy
 import tiny
 from relufy.engine import lazy_prefill
 from relufy.engine.chat import Conversation
+from relufy.engine.reply import Reply
 from relufy.engine.sampling_params import SamplingParams
 
 TURNS = ["the cat sat", "a dog", "and then"]
+
+
+def said(conversation, message):
+    return Reply.of(conversation.reply(message))
 
 
 def conversation_with(path, count=4, system=None, **options):
@@ -42,7 +47,7 @@ def test_later_turns_reuse_the_cache_and_give_what_transformers_gives_for_the_wh
     (conversation, prefills), messages = conversation_with(roomy), []
     for turn in TURNS:
         messages.append({"role": "user", "content": turn})
-        reply = "".join(conversation.reply(turn))
+        reply = said(conversation, turn)
         ids = tiny.make_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert prefills[-1][0] == ids
         tiny.assert_near(prefills[-1][2], tiny.logits_of(relufy.load_model(roomy), ids)[-1])
@@ -71,7 +76,7 @@ def test_only_a_turn_that_adds_much_is_pruned_and_it_is_not_reused(roomy, monkey
     monkeypatch.setattr(lazy_prefill, "FEWEST", fewest)
     (lazy, prefills), (plain, _) = conversation_with(roomy, lazy="1:1"), conversation_with(roomy)
     for turn in TURNS:
-        assert "".join(lazy.reply(turn)) == "".join(plain.reply(turn))
+        assert said(lazy, turn) == said(plain, turn)
         assert lazy._last_turn.pruned == pruned
     assert len(prefills[-1][0]) > 30 and (prefills[-1][1] == 0) == pruned
 
@@ -107,7 +112,7 @@ def test_a_terminal_holds_a_conversation(roomy):
     for each in (keyboard, terminal):
         os.close(each)
     (first, _), (second, _) = (conversation_with(roomy, 6, "big") for _ in range(2))
-    replies = ["".join(each.reply(turn)) for each, turn in ((first, "a cat"), (first, "a dog\nsat"), (second, "the"))]
+    replies = [said(each, turn) for each, turn in ((first, "a cat"), (first, "a dog\nsat"), (second, "the"))]
     assert re.search(".*".join(re.escape(f"{each}\n\n") for each in replies), shown.stdout.decode(), re.DOTALL)
     assert b"past the context" in shown.stderr and shown.stderr.count(b"is cut after") == 3
 

@@ -6,14 +6,22 @@ from transformers import PreTrainedTokenizerFast
 
 import relufy
 import tiny
-from relufy.engine.detokenizer import Detokenizer, StopStrings
+from relufy.engine.detokenizer import Detokenizer
+from relufy.engine.reply_parser import Part, Segment
+from relufy.engine.stop_strings import StopStrings
 
 TOKENIZER = tiny.make_tokenizer()
 
 
-def pieces(tokenizer, prompt, tokens, stops=()):
-    detokenizer = Detokenizer(tokenizer, prompt, stops)
+def pieces(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(tokenizer, prompt)
     return list(filter(None, [*map(detokenizer.push, tokens), detokenizer.flush()]))
+
+
+def passed(strings, parts):
+    """The text that goes on after each part, and at the end."""
+    pushed = [*(strings.push(Segment(Part.TEXT, part)) for part in parts), strings.flush()]
+    return ["".join(each.text for each in segments) for segments in pushed]
 
 
 @given(st.text(st.sampled_from("ab .,\n'é猫🙂"), max_size=20))
@@ -38,13 +46,12 @@ def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(parts, sto
         if text[:end].endswith(stop)
     )
     end, length = next(ends, (len(text), 0))
-    assert "".join(map(strings.push, parts)) + strings.flush() == text[: end - length]
+    assert "".join(passed(strings, parts)) == text[: end - length]
     assert strings.found == bool(length)
 
 
 def test_only_what_may_be_a_stop_string_is_held_back():
-    strings = StopStrings(["END"])
-    assert [*map(strings.push, ["the E", "N", "E", "nd E"]), strings.flush()] == ["the ", "", "EN", "End ", "E"]
+    assert passed(StopStrings(["END"]), ["the E", "N", "E", "nd E"]) == ["the ", "", "EN", "End ", "E"]
 
 
 @pytest.mark.parametrize("speculate", ["off", "lookup"])

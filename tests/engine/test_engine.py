@@ -2,6 +2,7 @@ import gc
 import json
 import shutil
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import relufy
 import tiny
-from relufy.engine.text import encode_prompt
+from relufy.engine.text import encode_chat, encode_prompt, encode_within, one_turn
+from relufy.models.chat_template import ChatTemplate
 
 TOKENIZER = tiny.make_tokenizer()
 
@@ -77,7 +79,8 @@ def test_ids_need_no_tokenizer(cli, tmp_path):
 
 @pytest.mark.parametrize(("prompt", "chat"), [("a cat", False), ("<s>a cat", False), ("a cat", True)])
 def test_a_prompt_gets_exactly_one_bos(prompt, chat):
-    ids = encode_prompt(tiny.make_tokenizer(bos=True), prompt, chat, 96)
+    tokenizer = tiny.make_tokenizer(bos=True)
+    ids = encode_chat(ChatTemplate(tokenizer), one_turn(prompt), 96) if chat else encode_prompt(tokenizer, prompt, 96)
     assert TOKENIZER.decode(ids) == ("<s>user: a cat\nassistant:" if chat else "<s>a cat")
 
 
@@ -121,7 +124,7 @@ def test_bad_options_of_loading_are_named(checkpoint, option, value):
 def test_a_raw_prompt_gets_what_the_tokenizer_adds(template):
     tokenizer, specials = tiny.make_tokenizer(), [("<s>", 0), ("</s>", 1)]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(template, special_tokens=specials)
-    assert encode_prompt(tokenizer, "a</s>cat", False, 96) == tokenizer("a</s>cat").input_ids
+    assert encode_prompt(tokenizer, "a</s>cat", 96) == tokenizer("a</s>cat").input_ids
 
 
 @pytest.mark.parametrize(
@@ -234,3 +237,26 @@ def test_a_dropped_engine_frees_its_cache(checkpoint):
 def test_more_sequences_than_a_kernel_takes_at_once(checkpoint, engine):
     prompts, wide = [[token] for token in range(130)], relufy.Engine.load(checkpoint("llama", 1), max_sequences=130)
     assert wide.generate_batch(prompts, 3) == engine.generate_batch(prompts, 3)
+
+
+@pytest.mark.parametrize("piece", ["the cat sat. ", "1,2,3\n"])
+def test_a_prompt_far_past_the_context_is_refused_after_tokenizing_little_more_than_that(piece):
+    text, sizes = piece * (3_000_000 // len(piece)), []
+
+    def encode(part):
+        sizes.append(len(ids := TOKENIZER.encode(part, verbose=False)))
+        return ids
+
+    with pytest.raises(relufy.UserError, match="past the context of 50,000"):
+        encode_within(encode, text, 50_000)
+    assert sum(sizes) < 100_000
+    fitting = text[:100_000]
+    assert encode_within(encode, fitting, len(ids := encode(fitting))) == ids
+
+
+def test_prompts_that_spell_special_tokens_share_one_copy_of_the_tokenizer(checkpoint, monkeypatch):
+    engine, copies = relufy.Engine.load(checkpoint()), []
+    counting = SimpleNamespace(from_str=lambda spec: copies.append(spec) or Tokenizer.from_str(spec))
+    monkeypatch.setattr("relufy.models.chat_template.Tokenizer", counting)
+    engine.generate_batch(["a</s>", "<s>b", "</s><s>"], 1, chat=True)
+    assert len(copies) == 1

@@ -8,6 +8,7 @@ from transformers.generation import logits_process
 
 import relufy
 import tiny
+from relufy.engine.grammar.constraint import Constraint
 from relufy.engine.sampler import Sampler
 from relufy.engine.sampling_params import SamplingParams
 
@@ -115,3 +116,29 @@ def test_schemas_that_would_crash_or_stall_llguidance_are_refused(engine):
     for schema, cause in (chain(200), "too many .ref"), (chain(4000), "too large"), (wide, "too large"):
         with pytest.raises(relufy.UserError, match=cause):
             engine.generate("a", json_schema=schema)
+
+
+def test_a_valid_reply_is_the_same_with_and_without_its_schema_under_a_seed(engine):
+    digits = {"logit_bias": dict.fromkeys(tiny.make_tokenizer().encode("123456789"), 30), "temperature": 1}
+    for seed in range(5):
+        free = engine.generate("a", 12, seed=seed, **digits)
+        assert engine.generate("a", 12, seed=seed, json_schema={"type": "integer"}, **digits) == free
+
+
+def test_a_grammar_gives_the_valid_tokens_their_shares(engine):
+    """The expected shares are the model's own, among the three first digits that fit."""
+    digits = tiny.make_tokenizer().encode("123")
+    expected = engine.logits([5])[0, digits].softmax(0)
+    params = SamplingParams(1, 1.0, seed=0, json_schema={"enum": [1, 2, 3]})
+    engine.add_together(sequences := engine.new_sequences([5], params, 600))
+    engine.wait(sequences)
+    counts = torch.tensor([sum(each.output_ids == [token] for each in sequences) for token in digits])
+    assert (counts / counts.sum()).tolist() == pytest.approx(expected.tolist(), abs=0.06) and counts.sum() > 550
+
+
+def test_finished_sequences_of_a_batch_hold_no_vocabulary(engine):
+    options = {"presence_penalty": 1, "logit_bias": {5: 1}, "repetition_penalty": 1.2, "json_schema": {"const": 1}}
+    engine.add_together(sequences := engine.new_sequences([5], SamplingParams(2, **options), 3))
+    engine.wait(sequences)
+    held = [value for each in sequences for value in vars(each.sampler).values()]
+    assert not any(torch.is_tensor(each) or callable(each) or isinstance(each, Constraint) for each in held)

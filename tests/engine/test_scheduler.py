@@ -11,6 +11,7 @@ import relufy
 import tiny
 from relufy.engine import block_pool, lazy_prefill
 from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sequence import Request
 
 TEXTS = [tiny.token_ids(90, seed) for seed in range(3)]
 
@@ -24,6 +25,7 @@ def requests(draw):
         "new": draw(st.integers(0, 40)),
         "kind": draw(st.sampled_from(["greedy", "sampled", "scored"])),
         "arrives": draw(st.integers(0, 12)),
+        "request": draw(st.integers(0, 2)),
         "aborted": draw(st.none() | st.integers(0, 20)),
     }
 
@@ -71,10 +73,11 @@ def test_each_sequence_gives_what_it_gives_alone_and_every_block_is_freed(engine
     def check(plan, sequences, room, budget):
         model = replace(lone.model, cache_tokens=room)
         engine, found = relufy.Engine(lone.name, model, replace(lone.options, max_sequences=sequences)), {}
-        engine.scheduler.step_tokens = budget
+        engine.scheduler.step_tokens, shared = budget, [Request() for _ in range(3)]
         for step in range(10_000):
             found |= {index: add(engine, **each) for index, each in enumerate(plan) if each["arrives"] == step}
             for index, sequence in found.items():
+                sequence.request = shared[plan[index]["request"]]
                 if plan[index]["aborted"] == step - plan[index]["arrives"]:
                     engine.abort(sequence)
             if not (stepped := engine.step()) and len(found) == len(plan):
@@ -123,6 +126,35 @@ def test_the_youngest_gives_way_when_the_cache_is_full(engines):
     first, second = (engine.add_request(text[:40], SamplingParams(30, ignore_eos=True)) for text in TEXTS[:2])
     engine.run_until(lambda: len(first.ids) == 50)
     assert engine.scheduler.running == [first] and list(engine.scheduler.waiting) == [second] and len(second.ids) == 49
+
+
+@pytest.mark.parametrize("options", [{"max_sequences": 4}, {"cache_tokens": 160}], ids=["slots", "cache"])
+def test_a_request_of_many_sequences_gives_way_to_another_at_once(engines, options):
+    engine = engines("thresholds", **options)
+    engine.add_together(many := engine.new_sequences([5], SamplingParams(30, 1.0, ignore_eos=True, seed=0), 40))
+    engine.step()
+    other = engine.add_request(TEXTS[0][:60], SamplingParams(1))
+    engine.step()
+    assert other.finish_reason == "length"
+    engine.wait(many)
+    assert many[0].output_ids == engine.generate([5], 30, temperature=1.0, ignore_eos=True, seed=0)
+
+
+def test_requests_share_a_steps_tokens_equally(engines):
+    engine = engines("thresholds")
+    engine.scheduler.step_tokens, steps = 40, computed_by(engine)
+    engine.add_together([engine.new_sequences([at, *TEXTS[0][:50]], SamplingParams(1))[0] for at in range(4)])
+    engine.add_request(TEXTS[1][:30], SamplingParams(1))
+    engine.step()
+    assert steps == [[range(20), *4 * [range(5)]]]
+
+
+def test_a_large_prompt_is_not_passed_over_for_ever_by_a_request_of_many(engines):
+    engine = engines("thresholds", cache_tokens=96)
+    engine.add_together(many := engine.new_sequences(TEXTS[0][:9], SamplingParams(5, ignore_eos=True), 20))
+    engine.step()
+    engine.wait([engine.add_request(TEXTS[1], SamplingParams(1))])
+    assert sum(bool(each.finish_reason) for each in many) == 1
 
 
 def test_a_sliding_window_frees_what_it_has_passed(engines):

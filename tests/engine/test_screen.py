@@ -1,6 +1,7 @@
 """The head's screen, the dense prompt and the int8 KV cache."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import tiny
 from engines import decoded, engine_for
 from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.screen import make_screen, screen_costs
+from relufy.engine.sampling_params import SamplingParams
 from relufy.evaluation.bytes_read import shares_read
 from relufy.formats.manifest import Screening
 from relufy.formats.packing import Packing
@@ -32,37 +34,70 @@ def screened(weights, margin):
     return replace(weights, manifest=replace(weights.manifest, screening=Screening(0.1, margin)), screen=screen)
 
 
+def greedy_logits(engine, ids):
+    """The logits that plain greedy decoding gets after each of the ids."""
+    rows, run = [], engine.runner.run
+    with patch.object(engine.runner, "run", lambda *given: rows.append(run(*given).clone()) or rows[-1]):
+        for length in range(len(ids)):
+            engine.generate(ids[: length + 1], 1)
+    return torch.cat(rows).cpu()
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_screen_leaves_the_likely_ids_their_exact_logits(checkpoint, backend):
-    expected, weights = (
-        tiny.logits_of(relufy.load_model(checkpoint()), IDS[:12]),
-        screened(weights_for(checkpoint(), backend), 2),
-    )
-    engine = engine_for(weights, backend)
-    for found in engine.logits(IDS[:12]).cpu(), decoded(engine, IDS[:12]).cpu():
-        exact, below = (found - expected).abs() < 2e-4, expected[:, :290].amax(1, keepdim=True) - expected
-        assert exact[below < 1].all() and exact[below > 3].float().mean() < 0.02
-        tiny.assert_near(found, expected, share=0.15)
-    tiny.assert_near(engine_for(weights, backend, predictors=False).logits(IDS[:12]), expected)
+def test_a_screen_gives_the_likely_ids_their_exact_logits_and_rules_the_others_out(checkpoint, backend):
+    expected = tiny.logits_of(relufy.load_model(checkpoint()), IDS[:6])
+    engine = engine_for(screened(weights_for(checkpoint(), backend), 2), backend)
+    found, below = greedy_logits(engine, IDS[:6]), expected[:, :290].amax(1, keepdim=True) - expected
+    scored = found.isfinite()
+    assert scored[below < 1].all() and not scored[below > 3].any()
+    tiny.assert_near(found[scored], expected[scored])
+    tiny.assert_near(engine.logits(IDS[:6]), expected)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    ("options", "top_logprobs"),
+    [
+        ({"logit_bias": dict.fromkeys(range(100, 200), 100)}, None),
+        ({"json_schema": {"type": "string", "pattern": "^[a-z]*$"}}, None),
+        ({"temperature": 1.5, "seed": 0}, None),
+        ({"repetition_penalty": 0.3}, None),
+        ({"presence_penalty": 2}, None),
+        ({}, 20),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_full_head_scores_all_that_can_be_sampled_or_reported(checkpoint, backend, options, top_logprobs):
+    """This screen is far from the head, and a greedy sequence in the same batch still uses it."""
+    weights, found = screened(weights_for(checkpoint(), backend), 0.5), []
+    weights = replace(weights, screen=replace(weights.screen, threshold=1.5))
+    for engine in (engine_for(weights, backend, predictors=each) for each in (True, False)):
+        engine.name = str(checkpoint())
+        sequences = [engine.add_request(IDS[:5], SamplingParams(6, ignore_eos=True, **each)) for each in (options, {})]
+        sequences[0].top_logprobs = top_logprobs
+        engine.wait(sequences)
+        assert sequences[1].output_ids == engine.generate(IDS[:5], 6, ignore_eos=True)
+        found.append(sequences)
+    (exact, greedy), (expected, unscreened) = found
+    assert exact.ids == expected.ids and greedy.ids != unscreened.ids
+    for own, theirs in zip(exact.logprobs, expected.logprobs, strict=True):
+        assert dict(own.top) == pytest.approx(dict(theirs.top), abs=1e-4)
 
 
 def test_the_rows_of_the_head_that_are_not_candidates_are_not_read(checkpoint):
     weights = screened(weights_for(checkpoint("llama-biased"), "cpu"), 1)
-    clean = engine_for(weights, "cpu").logits(IDS[:1])[0]
-    far = clean < clean[:290].max() - 2
-    weights.head.weight[far] = torch.nan
-    assert far.sum() > 200 and torch.equal(engine_for(weights, "cpu").logits(IDS[:1])[0], clean)
+    clean = greedy_logits(engine_for(weights, "cpu"), IDS[:1])[0]
+    weights.head.weight[far := clean.isinf()] = torch.nan
+    assert far.sum() > 200 and torch.equal(greedy_logits(engine_for(weights, "cpu"), IDS[:1])[0], clean)
 
 
 def test_a_screens_cost_is_what_the_engine_reads_and_loses(checkpoint):
-    weights, model = screened(weights_for(checkpoint(), "cpu"), 2), relufy.load_model(checkpoint())
+    weights, model = screened(weights_for(checkpoint(), "cpu"), 0.2), relufy.load_model(checkpoint())
     states = []
     model.model.norm.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))
-    exact, engine = tiny.logits_of(model, IDS).log_softmax(1), engine_for(weights, "cpu")
-    kl, size, _ = screen_costs(weights, weights.screen, [Screening(0.1, 2)], states[0])[0].tolist()
-    assert kl == pytest.approx(
-        (exact.exp() * (exact - engine.logits(IDS).log_softmax(1))).sum(1).mean().item(), rel=0.02
-    )
+    exact, engine = tiny.logits_of(model, IDS), engine_for(weights, "cpu")
+    _, size, same = screen_costs(weights, weights.screen, [Screening(0.1, 0.2)], states[0])[0].tolist()
+    assert same == pytest.approx((greedy_logits(engine, IDS).argmax(1) == exact.argmax(1)).float().mean().item())
     shares = shares_read(engine.model, engine.options, [IDS], len(IDS) - 1)
     assert size == pytest.approx(
         sum(shares[each] * each.weight.nbytes for each in (weights.head, weights.screen)), rel=0.02

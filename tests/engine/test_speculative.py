@@ -35,7 +35,7 @@ class Scripted:
 
 
 def generated(engine, prompt, count, drafter=None, **options):
-    sequence = engine.new_request(prompt, SamplingParams(count, ignore_eos=True, **options))
+    (sequence,) = engine.new_sequences(prompt, SamplingParams(count, ignore_eos=True, **options))
     sequence.drafter, sequence.top_logprobs = drafter or sequence.drafter, 1
     engine.wait([engine.add(sequence)])
     return sequence

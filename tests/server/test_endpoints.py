@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import relufy
 import tiny
 from relufy.formats.manifest import Manifest
-from serving import HELLO, ask, chat_model, serving
+from serving import HELLO, ask, chat_model, script, serving, with_schema
 
 # The client warns of /v1/completions itself, and of sending its own parsed message back.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")
@@ -217,14 +217,9 @@ def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
 
-def with_schema(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
-
-
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"model": None}, "model"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "messages"),
         ({"messages": [{"role": "king", "content": "a"}]}, "messages[0].role"),
@@ -241,11 +236,16 @@ def with_schema(schema):
         ({"logit_bias": {"a": 1}}, "logit_bias"),
         ({"logit_bias": {"292": 1}}, "logit_bias"),
         ({"top_logprobs": 2}, "top_logprobs"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
+        ({"typical_p": 0.5}, "typical_p"),
+        ({"grammar": "root ::= 'a'"}, "grammar"),
+        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"temprature": 0}, "temprature"),
+        ({"stop_token_ids": [400]}, "stop_token_ids"),
+        ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs"),
+        ({"messages": [*HELLO, {"role": "assistant", "content": "a", "prefix": True}]}, "messages[1].prefix"),
         ({"audio": {"voice": "ash"}}, "audio"),
         ({"modalities": ["audio"]}, "modalities[0]"),
-        ({"store": True}, "store"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         (with_schema(nested(70)), "response_format"),
@@ -287,3 +287,61 @@ def test_other_errors_have_their_statuses_and_codes(server):
     with pytest.raises(openai.NotFoundError, match="This server answers"):
         server.client.embeddings.create(model="tiny", input="a")
     assert text_of(server, audio=None, stop=None, user="a", store=False) == text_of(server)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"model": None, "store": True, "verbosity": "low", "prompt_cache_retention": "24h", "service_tier": "flex"},
+        {"cache_prompt": True, "keep_alive": "5m", "num_ctx": 4096, "options": {"num_gpu": 1}, "trace_id": [1]},
+        {"prediction": {"type": "content", "content": "a"}, "stream_options": {"include_usage": True}},
+        {"typical_p": 1.0, "mirostat": 0, "grammar": "", "functions": [], "skip_special_tokens": True},
+        {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": False}, "metadata": {"a": 1}},
+        {"messages": [{"role": "user", "content": [{"type": "text", "text": "the cat", "cache_control": {}}]}]},
+        {"messages": [HELLO[0] | {"id": "1", "refusal": None, "provider_specific_fields": {"a": 1}}]},
+    ],
+    ids=lambda fields: next(iter(fields)),
+)
+def test_a_field_that_cannot_change_the_reply_is_accepted(server, fields):
+    assert text_of(server, extra_body=fields) == text_of(server)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
+        ({"options": {"repeat_penalty": 0.2}}, {"repetition_penalty": 0.2}),
+        ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
+        ({"max_tokens": -1}, {"max_tokens": 999}),
+        ({"guided_json": {"const": 7}}, with_schema({"const": 7})),
+        ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, with_schema({"const": 7})),
+    ],
+    ids=str,
+)
+def test_other_servers_names_for_a_field_are_honoured(server, theirs, ours):
+    assert text_of(server, extra_body=theirs) == text_of(server, extra_body=ours) != text_of(server)
+
+
+def test_stop_token_ids_and_min_tokens(server, monkeypatch):
+    script(server.engine, monkeypatch, "a;b;c")
+    stop_token = {"stop_token_ids": server.engine.encode(";")}
+    (ended,) = chat(server, extra_body=stop_token).choices
+    assert (ended.message.content, ended.finish_reason) == ("a", "stop")
+    assert text_of(server, stop=";", extra_body={"min_tokens": 3}) == "a;b"
+    assert chat(server, extra_body=stop_token | {"min_tokens": 9}).usage.completion_tokens == 10
+
+
+@pytest.mark.parametrize(("stop", "expected"), [("<s>", "a cat"), ("t<s>d", "a ca"), ("td", "a ca"), ("s", "a catdog")])
+def test_a_stop_string_sees_the_special_tokens_that_it_spells(server, monkeypatch, stop, expected):
+    script(server.engine, monkeypatch, "a cat<s>dog")
+    raw = server.client.completions.create(model="tiny", prompt="a", stop=stop).choices[0].text
+    assert text_of(server, stop=stop) == raw == expected
+
+
+@pytest.mark.parametrize("stops", [";", ["never", ";"]])
+def test_the_generation_configs_stop_strings_apply(cli, tmp_path, monkeypatch, stops):
+    cli("export", model := chat_model(tmp_path / "model", stop_strings=stops), "--out", tmp_path / "out")
+    for engine in map(relufy.Engine.load, (model, tmp_path / "out")):
+        script(engine, monkeypatch, "a cat;b")
+        assert engine.chat(HELLO) == engine.generate("a", stop="b") == "a cat"
+        assert engine.generate("a", stop="t") == "a ca"

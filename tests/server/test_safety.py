@@ -13,7 +13,8 @@ from unittest.mock import patch
 import openai
 import pytest
 
-from serving import HELLO, ask, begin, chat_model, serving, wait_for
+from relufy.engine.grammar.matcher import Matcher
+from serving import HELLO, ask, begin, chat_model, serving, wait_for, with_schema
 
 LONG = {"max_tokens": 300, "ignore_eos": True}
 
@@ -25,7 +26,9 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model):
-    with serving(model, max_sequences=2, max_queue=1, origins=["http://localhost:3000/"]) as server:
+    with serving(
+        model, max_sequences=2, max_queue=1, origins=["http://localhost:3000/"], hosts=["Proxy.example"]
+    ) as server:
         yield server
 
 
@@ -49,6 +52,8 @@ def idle(server):
     [
         ({"Host": "LocalHost:80"}, 200),
         ({"Host": "[::1]"}, 200),
+        ({"Host": "host.docker.internal:8000"}, 200),
+        ({"Host": "proxy.example:80"}, 200),
         ({"Host": "evil.example"}, 403),
         ({"Host": "localhost.evil.example:8000"}, 403),
         ({"Host": "localhost:1@evil.example"}, 403),
@@ -64,6 +69,10 @@ def test_a_web_page_gets_in_only_if_it_is_let(server, headers, status):
     assert (
         ask(server.url, {"max_tokens": 1}, **headers)[0] == ask(server.url, None, "/v1/models", **headers)[0] == status
     )
+
+
+def test_a_refused_host_is_told_what_to_do(server):
+    assert "--allow-host" in ask(server.url, {}, Host="other.example")[1]["error"]["message"]
 
 
 def test_a_page_that_is_let_in_may_read_the_reply(server):
@@ -131,6 +140,30 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, s
     assert ask(server.url, {"n": 4})[0] == 400 and ask(server.url, {"n": 3, "max_tokens": 2})[0] == 200
 
 
+def test_a_request_with_many_choices_leaves_room_for_another(server):
+    with paced(server) as steps, closing(begin(server.url, LONG | {"n": 3})):
+        steps.release(2)
+        wait_for(lambda: len(server.engine.scheduler.running) == 2 and not steps._value)
+        with patch.object(server.engine, "add", wraps=server.engine.add) as add:
+            other = begin(server.url, {"max_tokens": 1})
+            wait_for(lambda: add.called)
+        steps.release(2)  # The one that may have been scheduled already, and its own.
+        with closing(other):
+            assert other.getresponse().status == 200
+    wait_for(lambda: idle(server))
+
+
+def test_a_grammar_is_compiled_off_the_engines_thread_and_a_vast_pattern_is_harmless(server):
+    threads, compile = [], Matcher.__init__
+    schema = with_schema({"type": "string", "pattern": "^(a{1000}){1000}b{99999}$"})
+    with patch.object(
+        Matcher, "__init__", lambda *given: threads.append(threading.current_thread()) or compile(*given)
+    ):
+        status, body = ask(server.url, schema | {"max_tokens": 4})
+    assert (status, body["choices"][0]["message"]["content"].strip()) == (200, '"aaa')
+    assert [each.name for each in threads] == ["AnyIO worker thread"]
+
+
 def test_a_step_that_fails_ends_its_requests_and_logs_none_of_their_words(server):
     words = "the secret cat"
     with (
@@ -172,6 +205,7 @@ def test_sigterm_lets_a_reply_finish_and_nothing_logs_a_prompt(model):
                 process.send_signal(signal.SIGTERM)
                 events = response.read().decode()
             assert events.count('"finish_reason": "length"') == 8 and events.endswith("data: [DONE]\n\n")
-            assert process.wait(60) == 0 and "private" not in process.stdout.read() + process.stderr.read()
+            assert process.wait(60) == 0
+            assert "private" not in (shown := process.stdout.read() + process.stderr.read()) and "leaked" not in shown
         finally:
             process.kill()

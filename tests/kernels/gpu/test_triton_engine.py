@@ -58,7 +58,7 @@ def test_graph_equals_eager(checkpoint, monkeypatch):
     def comparing(chunks, cache):
         found = run(chunks, cache).clone()
         if all(each.decoded for each in chunks):
-            graphs.append(engine.runner._graphs[size := 4 if len(chunks) == 3 else len(chunks)])
+            graphs.append(engine.runner._graphs[(size := 4 if len(chunks) == 3 else len(chunks)), False])
             assert torch.equal(found, engine.runner.eager.run((chunks + chunks[-1:])[:size], cache)[: len(chunks)])
         return found
 
@@ -84,7 +84,7 @@ def test_a_graph_follows_the_router_and_a_batch_too_large_for_one_goes_without(c
     for count, new in (1, 4), (2, 3), (5, 2):
         prompts = [tiny.token_ids(35, seed) for seed in range(count)]
         assert engine.generate_batch(prompts, new) == reference.generate_batch(prompts, new)
-        assert count in engine.runner._graphs if count < 5 else 8 not in engine.runner._graphs
+        assert (count, False) in engine.runner._graphs if count < 5 else (8, False) not in engine.runner._graphs
 
 
 @pytest.mark.parametrize(

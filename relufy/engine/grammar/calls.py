@@ -1,0 +1,65 @@
+"""The grammars of a reply: of its answer in JSON, and of a block of tool calls."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from relufy.engine.grammar.document import Document
+from relufy.engine.grammar.rules import Expression, Object, Rules, literal, quoted
+from relufy.engine.grammar.schema import add_schema
+from relufy.errors import UserError
+from relufy.models.call_format import CallFormat
+from relufy.models.markup import SPACE, loosely
+
+_LABEL = r'/"[a-zA-Z0-9_-]{1,40}"/'
+_OBJECT = {"type": "object"}
+_NO_ARGUMENTS = {"additionalProperties": False}
+
+
+class Function(NamedTuple):
+    name: str
+    parameters: dict[str, Any] | None
+    strict: bool = False  # Otherwise what cannot be enforced is ignored.
+
+
+def answer_grammar(schema: Any) -> str:
+    rules = Rules()
+    return rules.lark(add_schema(rules, Document(schema)))
+
+
+def call_grammar(form: CallFormat, functions: Sequence[Function], parallel: bool) -> str:
+    rules = Rules()
+    arguments = {function.name: _add_arguments(rules, function) for function in functions}
+    live, call = rules.live(), rules.add()
+    for function in functions:
+        if (rule := arguments[function.name]) not in live:
+            if function.strict:
+                raise UserError(f"The function '{function.name}' has parameters that no arguments fit.")
+            rule = add_schema(rules, Document(_OBJECT))
+        rules.extend(call, _call(rules, form, function, rule))
+    head = rules.terminal(f"/{loosely(form.head)}{SPACE}/") if form.head.strip() else ""
+    tail = rules.terminal(f"/{SPACE}{loosely(form.tail)}/") if form.tail.strip() else ""
+    separator = rules.terminal(f"/{SPACE}{form.separator}{SPACE}/") if parallel and form.separator else ""
+    more = f"({separator} {call})*" if separator else ""
+    return rules.lark(
+        rules.add(Expression(f"{head} {call} {more} {tail}", list(filter(None, [head, call, separator, tail]))))
+    )
+
+
+def _add_arguments(rules: Rules, function: Function) -> str:
+    try:
+        return add_schema(rules, Document(function.parameters or _NO_ARGUMENTS, lenient=not function.strict), _OBJECT)
+    except UserError as error:
+        raise UserError(f"In the function '{function.name}': {error}") from error
+
+
+def _call(rules: Rules, form: CallFormat, function: Function, arguments: str) -> Expression | Object:
+    if not form.keys:
+        name = rules.terminal(f"{literal(function.name)} /{form.middle_pattern}/")
+        return Expression(f"{name} {arguments}", [name, arguments])
+    name_key, arguments_key = form.keys
+    # Llama 3 may add a type that its template lacks, and models leave out the arguments of a function that has none.
+    labels = dict.fromkeys(form.labels, rules.terminal(_LABEL))
+    labels |= {"type": rules.shared(literal('"function"'))} if form.bare else {}
+    has_parameters = any(value for key, value in (function.parameters or {}).items() if key != "type")
+    members = {name_key: rules.shared(literal(quoted(function.name))), arguments_key: arguments}
+    return Object(labels | members, form.keys if has_parameters else [name_key])

@@ -1,0 +1,59 @@
+"""JSON can spell a character in several ways: `ó` is also `\\u00f3`, and `/` is also `\\/`.
+
+A grammar has one spelling for each, so a model's escapes are rewritten to that before they are matched. Then every
+spelling is valid wherever its character is: in a key, an enum, a pattern or a format. The reply keeps the model's own.
+"""
+
+import json
+import re
+from typing import NamedTuple
+
+from relufy.engine.grammar.rules import quoted
+
+CONTINUATIONS = b'"\\/bfnrtu0123456789acdeABCDEF'  # the bytes that can follow the start of an escape
+_QUOTE, _BACKSLASH = b'"\\'
+_PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+_ESCAPE = re.compile(rb'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|' + _PAIR)
+# The lowest and the highest escapes of each form. An unfinished one lies between its completions with their ends.
+_EXTREMES = (rb"\u0000", rb"\ud7ff"), (rb"\ue000", rb"\uffff"), (rb"\ud800\udc00", rb"\udbff\udfff")
+
+
+class Lexer(NamedTuple):
+    """How far a JSON text has come."""
+
+    in_string: bool = False
+    escape: bytes = b""  # the start of one that is unfinished
+
+    def read(self, data: bytes) -> tuple[bytes, "Lexer"] | None:
+        """Return the canonical spelling of the next bytes, and the state after them; or None for a bad escape."""
+        in_string, escape, canonical = self.in_string, self.escape, bytearray()
+        for byte in data:
+            if escape or (in_string and byte == _BACKSLASH):
+                if _ESCAPE.fullmatch(escape := escape + bytes([byte])):
+                    canonical += spelling(_code_point(escape))
+                    escape = b""
+                elif not code_points(escape):
+                    return None
+            else:
+                canonical += spelling(byte) if in_string and byte == 0x7F else bytes([byte])
+                in_string ^= byte == _QUOTE
+        return bytes(canonical), Lexer(in_string, escape)
+
+
+def spelling(code_point: int) -> bytes:
+    return quoted(chr(code_point))[1:-1].encode()
+
+
+def code_points(escape: bytes) -> list[range]:
+    """Return those that an unfinished escape can still stand for."""
+    start, found = escape.lower(), []
+    for lowest, highest in _EXTREMES:
+        low = max(lowest, start + (rb"\u0000" + lowest[6:])[len(start) :])
+        high = min(highest, start + (rb"\uffff" + highest[6:])[len(start) :])
+        if all(each.startswith(start) and _ESCAPE.fullmatch(each) for each in (low, high)) and low <= high:
+            found.append(range(_code_point(low), _code_point(high) + 1))
+    return found
+
+
+def _code_point(escape: bytes) -> int:
+    return ord(json.loads(b'"%s"' % escape))

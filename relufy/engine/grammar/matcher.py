@@ -1,0 +1,124 @@
+"""Matching a model's tokens against a Lark grammar of JSON, by llguidance."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from relufy.engine.grammar import escapes
+from relufy.engine.grammar.document import Unenforceable
+from relufy.errors import UserError, first_line
+
+# llguidance's defaults would fail a wide object in the middle of a reply. These hold the largest schema that is taken.
+_LIMITS = {"max_items_in_row": 200_000, "step_max_items": 2_000_000, "initial_lexer_fuel": 10_000_000}
+_LIMITS |= {"step_lexer_fuel": 1_000_000}
+
+
+class Vocabulary:
+    """The bytes that each token stands for."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
+        from llguidance.hf import from_tokenizer
+
+        try:
+            self.tokens = from_tokenizer(tokenizer, eos_token=sorted(stop_ids) or None)
+        except ValueError as error:
+            raise UserError(f"llguidance cannot read this model's tokenizer: {first_line(error)}") from error
+        self._bytes = [self.tokens.decode_bytes([token]) for token in range(self.tokens.vocab_size)]
+        self.special = {token for token, each in tokenizer.added_tokens_decoder.items() if each.special}
+        self.ids = {data: token for token, data in enumerate(self._bytes) if token not in self.special}
+        self.blank = [token for token, data in enumerate(self._bytes) if not data.strip()]
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    def bytes_of(self, token: int) -> bytes:
+        return self._bytes[token] if token < len(self._bytes) else b""
+
+
+class Matcher:
+    """How far one text has come in a grammar. Compiling may take a second, so do it off the engine's thread."""
+
+    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+        from llguidance import LLMatcher, LLParserLimits
+
+        limits = LLParserLimits(verbose_errors=False, **_LIMITS)
+        self._matcher = LLMatcher(vocabulary.tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
+        self._vocabulary, self._lexer = vocabulary, escapes.Lexer()
+        self._check()
+
+    def copy(self) -> "Matcher":
+        twin = copy.copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
+
+    @property
+    def in_string(self) -> bool:
+        return self._lexer.in_string
+
+    @property
+    def may_end(self) -> bool:
+        return self._matcher.is_accepting()
+
+    @property
+    def must_end(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def allows(self, data: bytes) -> bool:
+        if not (read := self._lexer.read(data)):
+            return False
+        canonical, lexer = read
+        if self._valid_length(canonical) < len(canonical):
+            return False
+        return not lexer.escape or any(self._allows_any(canonical, each) for each in escapes.code_points(lexer.escape))
+
+    def consume(self, data: bytes) -> bool:
+        """Advance by those bytes if the grammar allows them, and return whether it does."""
+        if not (self.allows(data) and (read := self._lexer.read(data))):
+            return False
+        canonical, self._lexer = read
+        self._matcher.consume_tokens(self._byte_tokens(canonical))
+        self._check()
+        return True
+
+    def mask(self) -> np.ndarray:
+        """Return tokens that can come next, [vocab] in bool. It is for when the model's own choice cannot."""
+        vocabulary = self._vocabulary
+        if self._lexer.escape:
+            allowed = np.zeros(len(vocabulary), bool)
+            allowed[self._byte_tokens(bytes(each for each in escapes.CONTINUATIONS if self.allows(bytes([each]))))] = (
+                True
+            )
+            return allowed
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(vocabulary)] != 0
+        self._check()
+        allowed[vocabulary.tokens.eos_tokens] = False
+        if not self.in_string:  # Or a model that is kept from what it wants would pad its JSON instead.
+            allowed[vocabulary.blank] = False
+        return allowed
+
+    def _allows_any(self, before: bytes, code_points: range) -> bool:
+        """Characters that share their first UTF-8 bytes are ruled out together."""
+        code_point = code_points.start
+        while code_point < code_points.stop:
+            data = escapes.spelling(code_point)
+            if not (invalid := len(before + data) - self._valid_length(before + data)):
+                return True
+            step = 64 ** (invalid - 1) if code_point > 0x7F else 1
+            code_point += step - code_point % step
+        return False
+
+    def _valid_length(self, data: bytes) -> int:
+        length = self._matcher.validate_tokens(self._byte_tokens(data))
+        self._check()
+        return length
+
+    def _byte_tokens(self, data: bytes) -> list[int]:
+        """Return a token for each byte, as far as the vocabulary has them."""
+        tokens = [self._vocabulary.ids.get(data[at : at + 1], -1) for at in range(len(data))]
+        return tokens[: tokens.index(-1)] if -1 in tokens else tokens
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise Unenforceable(self._matcher.get_error().splitlines()[0][:300])

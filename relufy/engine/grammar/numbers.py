@@ -1,0 +1,94 @@
+"""Lark terminals for JSON numbers within bounds.
+
+llguidance's own ranges go through 64-bit floats, which changes large integers, and they lack exponents, so that `1e-3`
+would be cut to `1`. Here a bound is compared digit by digit, with `&` (and) and `~` (not) between regular expressions.
+"""
+
+from decimal import Decimal
+from itertools import groupby
+from typing import NamedTuple
+
+MAX_DIGITS = 80  # A bound's terminal grows with the square of its significant digits.
+INTEGER = r"/-?(0|[1-9][0-9]*)/"
+NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?/"
+# Within bounds, an exponent follows one leading digit, and is too small to overflow a float.
+_BOUNDED_NUMBER = r"/-?((0|[1-9][0-9]*)(\.[0-9]+)?|[1-9](\.[0-9]+)?[eE][+-]?0?[0-9]{1,2})/"
+_UNSIGNED = r"/[0-9].*/"
+
+
+class Bound(NamedTuple):
+    value: Decimal
+    exclusive: bool
+
+
+def exact(number: float) -> Decimal:
+    """Return the number as it was written, and not the binary fraction nearest to it."""
+    return Decimal(str(number))
+
+
+def spellings(number: float) -> list[str]:
+    """Return the usual ways to write a constant."""
+    value = exact(number)
+    forms = [str(number), f"{value:f}", *([str(int(value))] if value == int(value) else [])]
+    return list(dict.fromkeys([*forms, str(number).replace("e-0", "e-")]))
+
+
+def within(lower: Bound | None, upper: Bound | None, integer: bool) -> str:
+    terms = [INTEGER if integer else _BOUNDED_NUMBER if lower or upper else NUMBER]
+    if lower:
+        terms.append(_above(lower.value, inclusive=not lower.exclusive))
+        terms += [_UNSIGNED] * (lower.value >= 0)  # or a model that wants a negative number would get -0
+    if upper:
+        terms.append(f"~{_above(upper.value, inclusive=upper.exclusive)}")
+    return " & ".join(terms)
+
+
+def _above(bound: Decimal, inclusive: bool) -> str:
+    if bound > 0 or (bound == 0 and not inclusive):
+        return _magnitude_above(bound.copy_abs(), inclusive)
+    return f'({_UNSIGNED} | "-" ~{_magnitude_above(bound.copy_abs(), not inclusive)})'
+
+
+def _magnitude_above(bound: Decimal, inclusive: bool) -> str:
+    if not bound:
+        return _UNSIGNED if inclusive else r"/[0.]*[1-9].*/"
+    power, digits = bound.adjusted(), "".join(map(str, bound.as_tuple().digits)).rstrip("0")
+    higher = _exponents(range(max(power + 1, -99), 100))
+    forms = [
+        _decimal_above(digits, power, inclusive),
+        f"({_decimal_above(digits, 0, inclusive)})[eE]{_sign(power)}0*{abs(power)}",
+    ]
+    return f"/{'|'.join(forms + [rf'[0-9.]+[eE]({higher})'] * bool(higher))}/"
+
+
+def _exponents(powers: range) -> str:
+    decades = groupby(powers, key=lambda power: f"{_sign(power)}0*{abs(power) // 10 or ''}")
+    return "|".join(f"{start}[{''.join(str(abs(power) % 10) for power in decade)}]" for start, decade in decades)
+
+
+def _sign(power: int) -> str:
+    return "-" if power < 0 else "[+]?" if power else "[+-]?"
+
+
+def _decimal_above(digits: str, power: int, inclusive: bool) -> str:
+    """Match the numbers without an exponent that exceed the bound, whose first digit stands for 10 ** `power`."""
+    fraction, width = r"(\.[0-9]+)?", max(power + 1, 1)
+
+    def starting_with(start: list[str]) -> str:
+        """Match those with `width` digits before the point, and these first ones."""
+        if len(start) <= width:
+            return f"{''.join(start)}[0-9]{{{width - len(start)}}}{fraction}"
+        return rf"{''.join(start[:width])}\.{''.join(start[width:])}[0-9]*"
+
+    same = [*"0" * max(-power, 0), *digits]
+    forms = [f"[0-9]{{{width + 1},}}{fraction}"]
+    forms += [starting_with([*same[:at], f"[{int(each) + 1}-9]"]) for at, each in enumerate(same) if each != "9"]
+    if inclusive:
+        return "|".join([*forms, starting_with(same)])
+    whole, after = "".join(same[:width]), "".join(same[width:])
+    forms += [rf"{whole.ljust(width, '0')}\.{after}0*[1-9][0-9]*"]
+    if len(same) < width:  # The bound ends in zeros, any of which may be exceeded.
+        forms += [
+            f"{whole}0{{{at - len(same)}}}[1-9][0-9]{{{width - at - 1}}}{fraction}" for at in range(len(same), width)
+        ]
+    return "|".join(forms)

@@ -1,0 +1,234 @@
+"""The rules of a JSON grammar, and their text in llguidance's dialect of Lark."""
+
+import json
+from collections.abc import Container, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from relufy.engine.grammar.document import Unenforceable
+from relufy.models.markup import SPACE
+
+MAX_RULES = 20_000
+# llguidance compiles rules by recursion, and a stack overflow would kill the process.
+MAX_NESTING = 260
+PARAMETER_BITS = 64
+_PUNCTUATION = {"LBRACE": r"\{_", "RBRACE": r"_\}", "LBRACKET": r"\[_", "RBRACKET": r"_\]", "COMMA": "_,_"}
+_PUNCTUATION |= {"COLON": "_:_"}
+
+
+class Production(Protocol):
+    """One alternative of a rule. A rule is `live` if some finite text matches it."""
+
+    def children(self) -> list[str]: ...
+
+    def possible(self, live: Container[str]) -> bool: ...
+
+    def lark(self, name: str, live: Container[str]) -> Iterator[str]:
+        """Yield the definition of `name`, and those of any rules that it needs."""
+
+
+@dataclass
+class Expression:
+    """A Lark expression, which uses all of the rules in `uses`."""
+
+    text: str
+    uses: list[str] = field(default_factory=list)
+
+    def children(self) -> list[str]:
+        return self.uses
+
+    def possible(self, live: Container[str]) -> bool:
+        return all(each in live for each in self.uses)
+
+    def lark(self, name: str, live: Container[str]) -> Iterator[str]:
+        yield f"{name}: {self.text}"
+
+
+@dataclass
+class Array:
+    prefix: list[str]
+    rest: str
+    least: int
+    most: int | None
+
+    def children(self) -> list[str]:
+        return [*self.prefix, self.rest]
+
+    def possible(self, live: Container[str]) -> bool:
+        return (most := self._most(live)) is None or self.least <= most
+
+    def lark(self, name: str, live: Container[str]) -> Iterator[str]:
+        most, fixed = self._most(live), self.prefix or [self.rest]
+        items = [f"{'COMMA ' * bool(at)}{each}" for at, each in enumerate(fixed[:most])]
+        if most is None or most > len(fixed):
+            repeats = f"{max(0, self.least - len(fixed))},{'' if most is None else most - len(fixed)}"
+            items[-1] += f" (COMMA {self.rest}){{{repeats}}}"
+        required, optional = items[: self.least], items[self.least :]
+        # Each optional item needs those before it. Flat rules say so, since Lark limits the nesting of brackets.
+        for at, each in enumerate(optional):
+            yield f"{name}_{at}: {f'{name}_{at - 1} ' * bool(at)}{each}"
+        choice = f"({' | '.join(f'{name}_{at}' for at in range(len(optional)))})?" * bool(optional)
+        yield f"{name}: LBRACKET {' '.join(required)} {choice} RBRACKET"
+
+    def _most(self, live: Container[str]) -> int | None:
+        dead = [at for at, each in enumerate(self.children()) if each not in live]
+        return min(dead + ([] if self.most is None else [self.most]), default=None)
+
+
+@dataclass
+class Object:
+    """Its members may come in any order.
+
+    llguidance's own objects have one order, so this is a parametric rule, whose 64 bits record the members so far.
+    A named member has a bit, which also keeps it from coming twice. Where the bits run out, further required members
+    share a counter, and so keep their order among themselves, and further optional ones are not recorded.
+    """
+
+    properties: dict[str, str]  # from a key to its value's rule
+    required: Container[str]
+    others: list[tuple[str, str]] = field(default_factory=list)  # the rules of other keys, and of their values
+    least: int = 0
+    most: int | None = None
+
+    def children(self) -> list[str]:
+        return [*self.properties.values(), *(rule for pair in self.others for rule in pair)]
+
+    def possible(self, live: Container[str]) -> bool:
+        required, optional, others = self._members(live)
+        enough = bool(others) or len(required) + len(optional) >= self.least
+        room = self.most is None or self.most >= max(self.least, len(required))
+        return enough and room and all(self.properties[key] in live for key in required)
+
+    def lark(self, name: str, live: Container[str]) -> Iterator[str]:
+        required, optional, others = self._members(live)
+        least, most = max(0, self.least - len(required)), None if self.most is None else self.most - len(required)
+        flags = PARAMETER_BITS - max(least, most or 0).bit_length()
+        count = f"[{flags}:{PARAMETER_BITS}]"  # of the members that are not required
+        counting = flags < PARAMETER_BITS
+        after, after_optional = f"{name}_after", f"{name}_{'counted' if counting else 'after'}"
+
+        def has_room(added: int) -> str:
+            return "true" if most is None else f"lt({count}, {most - added})" if most > added else "not(true)"
+
+        members, complete = [], "true"
+        if len(required) > flags:
+            counter_bits = len(required).bit_length()
+            turn, flags = f"[{flags - counter_bits}:{flags}]", flags - counter_bits
+            for at, key in enumerate(required[flags:]):
+                members.append(f"{self._member(key)} {after}::incr({turn}) %if eq({turn}, {at})")
+            required, complete = required[:flags], f"eq({turn}, {len(required) - flags})"
+        flagged = (required + optional)[:flags]
+        for bit, key in enumerate(flagged):
+            following, allowed = (after, "true") if bit < len(required) else (after_optional, has_room(0))
+            members.append(f"{self._member(key)} {following}::set_bit({bit}) %if and(bit_clear({bit}), {allowed})")
+        unflagged = others + [self._member(key) for key in optional[flags - len(required) :]]
+        members += [f"{each} {after_optional}::_ %if {has_room(0)}" for each in unflagged]
+        complete = f"and({complete}, {_all_set(0, len(required))})"
+        any_unused = "true" if unflagged else f"not({_all_set(len(required), len(flagged))})"
+
+        def close_or_continue(added: int) -> str:
+            enough = f"ge({count}, {least - added})" if least > added else "true"
+            more = f"or(not({complete}), and({any_unused}, {has_room(added)}))"
+            parameter = f"incr({count})" if added else "_"
+            return f"RBRACE %if and({complete}, {enough}) | COMMA {name}_member::{parameter} %if {more}"
+
+        starts = [f"LBRACE {name}_member::0x0"] * bool(members and (required or most != 0))
+        yield f"{name}: {' | '.join(starts + ['LBRACE RBRACE'] * (not required and not least))}"
+        if starts:
+            yield f"{name}_member::_ : {' | '.join(members)}"
+            yield f"{after}::_ : {close_or_continue(0)}"
+            yield from [f"{after_optional}::_ : {close_or_continue(1)}"] * counting
+
+    def _member(self, key: str) -> str:
+        return f"{literal(quoted(key))} COLON {self.properties[key]}"
+
+    def _members(self, live: Container[str]) -> tuple[list[str], list[str], list[str]]:
+        return (
+            [key for key in self.properties if key in self.required],
+            [key for key, rule in self.properties.items() if key not in self.required and rule in live],
+            [f"{key} COLON {value}" for key, value in self.others if key in live and value in live],
+        )
+
+
+def _all_set(start: int, stop: int) -> str:
+    return f"is_ones([{start}:{stop}])" if start < stop else "true"
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def quoted(text: str) -> str:
+    """Return a JSON string in its canonical spelling, which is the only one that a grammar has. See `escapes.py`."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+class Rules:
+    """A grammar that is being built."""
+
+    def __init__(self) -> None:
+        self._productions: dict[str, list[Production]] = {}
+        self._by_text: dict[str, str] = {}
+        self._terminals = {name: f"/{each.replace('_', SPACE)}/" for name, each in _PUNCTUATION.items()}
+        self._size = 0
+
+    def add(self, *productions: Production) -> str:
+        """Return the name of a new rule with these alternatives."""
+        self._productions[name := f"r{len(self._productions)}"] = []
+        self.extend(name, *productions)
+        return name
+
+    def extend(self, name: str, *productions: Production) -> None:
+        self._productions[name] += productions
+        self.spend(1 + sum(len(each.children()) for each in productions) // 8)
+
+    def spend(self, size: int) -> None:
+        """A small schema can stand for a vast grammar, since its choices multiply."""
+        self._size += size
+        if self._size > MAX_RULES:
+            raise Unenforceable(f"its grammar would have over {MAX_RULES:,} rules.")
+
+    def shared(self, text: str) -> str:
+        """Return the rule for an expression that uses no other rule."""
+        if text not in self._by_text:
+            self._by_text[text] = self.add(Expression(text))
+        return self._by_text[text]
+
+    def terminal(self, text: str) -> str:
+        """Return the rule for an expression that the lexer matches as a whole."""
+        if text not in self._by_text:
+            self._terminals[name := f"T{len(self._terminals)}"] = text
+            self._by_text[text] = self.add(Expression(name))
+        return self._by_text[text]
+
+    def live(self) -> set[str]:
+        users: dict[str, list[str]] = {name: [] for name in self._productions}
+        for name, productions in self._productions.items():
+            for child in {child for each in productions for child in each.children()}:
+                users[child].append(name)
+        live, unsure = set[str](), set(self._productions)
+        while unsure:
+            found = {name for name in unsure if any(each.possible(live) for each in self._productions[name])}
+            live |= found
+            unsure = {user for name in found for user in users[name]} - live
+        return live
+
+    def lark(self, start: str) -> str:
+        """Forcing is off, since it would allow only one tokenization of the text that must come next."""
+        if start not in (live := self.live()):
+            raise Unenforceable("no JSON value fits it.")
+        lines = ['%llguidance {"no_forcing": true}', f"start: LEADING? {start}", "LEADING: /[ \\t\\r\\n]{1,128}/"]
+        seen, path = set[str](), [iter([start])]
+        while path:
+            if (name := next(path[-1], None)) is None:
+                path.pop()
+            elif name in live and name not in seen:
+                seen.add(name)
+                possible = [each for each in self._productions[name] if each.possible(live)]
+                names = [name] if len(possible) == 1 else [f"{name}a{at}" for at in range(len(possible))]
+                lines += [line for own, each in zip(names, possible, strict=True) for line in each.lark(own, live)]
+                lines += [f"{name}: {' | '.join(names)}"] * (len(names) > 1)
+                path.append(iter([child for each in possible for child in each.children()]))
+                if len(path) > MAX_NESTING:
+                    raise Unenforceable(f"its references are nested over {MAX_NESTING} deep.")
+        return "\n".join(lines + [f"{name}: {text}" for name, text in self._terminals.items()])

@@ -1,0 +1,168 @@
+"""From a JSON schema to the rules of a grammar that takes every instance, in any order of its keys.
+
+Each rule stands for a conjunction of subschemas, all of which a value must satisfy. That covers `allOf`, and keywords
+beside a `$ref` or an `anyOf`.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import combinations
+from typing import Any
+
+from relufy.engine.grammar.document import TYPES, Document, Schema
+from relufy.engine.grammar.rules import Array, Expression, Object, Production, Rules
+from relufy.engine.grammar.scalars import Keywords, Scalars
+
+Choice = tuple[int, str]  # a subschema's identity, and its `anyOf`, `oneOf`, `enum` or `const`
+_UNREACHABLE = 1 << 24  # No reply has this many items or properties.
+_OVERLAPPING_PATTERNS = 2  # A key may match this many of an object's `patternProperties`.
+
+
+def add_schema(rules: Rules, document: Document, *more: Schema) -> str:
+    """Return the rule for the document's instances that also fit `more`."""
+    return _Compiler(rules, document).compile([document.root, *more])
+
+
+class _Compiler:
+    def __init__(self, rules: Rules, document: Document) -> None:
+        self._rules, self._document, self._scalars = rules, document, Scalars(rules, document)
+        self._names: dict[tuple[frozenset[int], frozenset[Choice]], str] = {}
+        self._waiting = deque[tuple[str, list[Keywords], frozenset[Choice]]]()
+        self._overlaps: list[str] = []  # rules for the values that fit two branches of a `oneOf`
+        self._nothing = rules.add()
+
+    def compile(self, schemas: list[Schema]) -> str:
+        start = self._rule(schemas)
+        while self._waiting:  # A queue takes the place of recursion, which references would make deep.
+            name, keywords, made = self._waiting.popleft()
+            self._rules.extend(name, *self._productions(keywords, made))
+        if self._overlaps and self._rules.live().intersection(self._overlaps):
+            self._document.cannot_enforce("a value can fit several branches of a 'oneOf'. Use 'anyOf'.")
+        return start
+
+    def _rule(
+        self, schemas: Iterable[Schema], known: Iterable[Keywords] = (), made: frozenset[Choice] = frozenset()
+    ) -> str:
+        """Return the rule for the conjunction of `schemas` and `known`, in which some choices have been `made`."""
+        found, waiting = {id(each): each for each in known}, deque(schemas)
+        while waiting:
+            if (schema := waiting.popleft()) is False:
+                return self._nothing
+            if schema is not True and (keywords := self._document.keywords(schema)) and id(keywords) not in found:
+                found[id(keywords)] = keywords
+                waiting += [keywords.get("$ref", True), *keywords.get("allOf", ())]
+        # A mere reference adds nothing, so all references to one definition share its rule.
+        found = {key: each for key, each in found.items() if each.keys() - {"$ref", "allOf"}}
+        self._rules.spend(len(found) // 8)
+        if (key := (frozenset(found), made)) not in self._names:
+            self._names[key] = self._rules.add()
+            self._waiting.append((self._names[key], list(found.values()), made))
+        return self._names[key]
+
+    def _productions(self, schemas: list[Keywords], made: frozenset[Choice]) -> Iterator[Production]:
+        def unmade(*keys: str) -> list[tuple[Keywords, str]]:
+            return [(each, key) for each in schemas for key in keys if key in each and (id(each), key) not in made]
+
+        if not (types := _types(schemas)):
+            return
+        if branching := unmade("anyOf", "oneOf"):
+            schema, key = branching[0]
+            made |= {(id(schema), key)}
+            if key == "oneOf" and not self._document.lenient:
+                self._overlaps += [self._rule(pair, schemas, made) for pair in combinations(schema[key], 2)]
+            yield from _references(self._rule([branch], schemas, made) for branch in schema[key])
+        elif listing := unmade("const", "enum"):
+            first, *others = ([schema[key]] if key == "const" else schema[key] for schema, key in listing)
+            allowed = [set(map(_comparable, each)) for each in others]
+            values = [value for value in first if all(_comparable(value) in each for each in allowed)]
+            made |= {(id(schema), key) for schema, key in listing}
+            scalars = [value for value in values if not isinstance(value, dict | list)]
+            containers = (self._rule([_only(each)], schemas, made) for each in values if isinstance(each, dict | list))
+            yield from _references([self._scalars.constants(scalars, schemas, types), *containers])
+        else:
+            yield from _references([self._scalars.constants([None, True, False], [], types)])
+            if "integer" in types:
+                yield from _references([self._scalars.number(schemas, integer="number" not in types)])
+            if "string" in types:
+                yield from _references([self._scalars.string(schemas)])
+            if "array" in types:
+                yield self._array(schemas)
+            if "object" in types:
+                yield self._object(schemas)
+
+    def _array(self, schemas: list[Keywords]) -> Array:
+        layouts = [
+            (each["items"], each.get("additionalItems", True))  # the spelling before draft 2020-12
+            if isinstance(each.get("items"), list)
+            else (each.get("prefixItems", []), each.get("items", True))
+            for each in schemas
+        ]
+        *prefix, rest = (
+            self._rule(prefix[at] if at < len(prefix) else rest for prefix, rest in layouts)
+            for at in range(max((len(prefix) for prefix, _ in layouts), default=0) + 1)
+        )
+        return Array(prefix, rest, *_counts(schemas, "minItems", "maxItems"))
+
+    def _object(self, schemas: list[Keywords]) -> Object:
+        required = dict.fromkeys(key for each in schemas for key in each.get("required", ()))
+        named = list(dict.fromkeys(key for each in schemas for key in each.get("properties", ())) | required)
+        patterns = list(dict.fromkeys(pattern for each in schemas for pattern in each.get("patternProperties", ())))
+        if not all(map(self._scalars.usable_pattern, patterns)):  # Then no key is known to be an additional one.
+            schemas, patterns = (
+                [{**each, "patternProperties": {}, "additionalProperties": True} for each in schemas],
+                [],
+            )
+
+        def value(key: str | None, matched: Iterable[str]) -> str:
+            applying: list[Schema] = []
+            for schema in schemas:
+                own = [schema["properties"][key]] if key in schema.get("properties", ()) else []
+                own += [
+                    schema["patternProperties"][each] for each in matched if each in schema.get("patternProperties", ())
+                ]
+                applying += own or [schema.get("additionalProperties", True)]
+            return self._rule(applying)
+
+        properties = {key: value(key, [each for each in patterns if self._scalars.matches(each, key)]) for key in named}
+        others = []
+        for matched in (each for size in range(_OVERLAPPING_PATTERNS + 1) for each in combinations(patterns, size)):
+            self._rules.spend(len(patterns))
+            if (rule := value(None, matched)) != self._nothing:
+                unmatched = [each for each in patterns if each not in matched]
+                others.append((self._scalars.key(named, list(matched), unmatched), rule))
+        return Object(properties, required, others, *_counts(schemas, "minProperties", "maxProperties"))
+
+
+def _references(rules: Iterable[str | None]) -> list[Production]:
+    return [Expression(rule, [rule]) for rule in rules if rule]
+
+
+def _types(schemas: list[Keywords]) -> set[str]:
+    types = set(TYPES)
+    for given in (each["type"] for each in schemas if "type" in each):
+        own = {given} if isinstance(given, str) else set(given)
+        types &= own | ({"integer"} if "number" in own else set())
+    return types
+
+
+def _counts(schemas: list[Keywords], least: str, most: str) -> tuple[int, int | None]:
+    """A maximum that no reply could reach, such as the largest int32, counts as none."""
+    lowest = max((int(each.get(least, 0)) for each in schemas), default=0)
+    highest = min((int(each[most]) for each in schemas if each.get(most, _UNREACHABLE) < _UNREACHABLE), default=None)
+    return (lowest, highest) if lowest < _UNREACHABLE else (1, 0)
+
+
+def _only(value: dict[str, Any] | list[Any]) -> Schema:
+    """Return a schema for that one array or object."""
+    if isinstance(value, list):
+        items = [{"const": each} for each in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {key: {"const": each} for key, each in value.items()}
+    return {"type": "object", "properties": properties, "required": list(value), "additionalProperties": False}
+
+
+def _comparable(value: Any) -> Any:
+    """In JSON, 1 equals 1.0 but not true."""
+    if isinstance(value, dict):
+        return frozenset((key, _comparable(each)) for key, each in value.items())
+    return ("array", *map(_comparable, value)) if isinstance(value, list) else (isinstance(value, bool), value)

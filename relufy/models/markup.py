@@ -1,0 +1,31 @@
+"""Regular expressions for the tags that chat templates use."""
+
+import re
+from collections.abc import Iterable
+from itertools import groupby
+
+from relufy.counts import common_prefix
+
+# White space between the parts of a reply is bounded, or a model could pad it for ever.
+SPACE = r"[ \t\r\n]{0,128}"
+TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+_ATOM = re.compile(rf"{TAG.pattern}|\w+|\S")
+
+
+def loosely(markup: str) -> str:
+    """Return a pattern for the markup with any white space inside it. Python and llguidance both read it."""
+    return SPACE.join(re.sub(r"[\\/.+*?()|\[\]{}^$]", r"\\\g<0>", atom) for atom in _ATOM.findall(markup))
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern that matches the longest of `tokens`. It is a trie, so their number does not slow a search."""
+    return re.compile(_trie(sorted(set(tokens) - {""})) or "(?!)")
+
+
+def _trie(words: list[str]) -> str:
+    branches = []
+    for _, group in groupby(filter(None, words), key=lambda word: word[0]):
+        alike = list(group)
+        shared = alike[0][: common_prefix(alike[0], alike[-1])]
+        branches.append(re.escape(shared) + _trie([word[len(shared) :] for word in alike]))
+    return f"(?:{'|'.join(branches)}){'?' * ('' in words)}" if branches else ""

@@ -1,0 +1,69 @@
+"""The fields of other servers' APIs: those that mean what one of ours does, and those that cannot be honoured.
+
+Any other field is taken for a label or a hint, such as `user`, `store` or `keep_alive`, and is ignored.
+"""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from typing import Any
+
+from relufy.server.errors import ApiError
+
+MAX_FIELDS = 256
+_SYNONYMS = {"repeat_penalty": "repetition_penalty", "random_seed": "seed", "stop_sequences": "stop"}
+_SYNONYMS |= dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens")
+_SYNONYMS |= {"min_new_tokens": "min_tokens", "n_cmpl": "n"}
+# Each of these would change the reply, unless it is empty, false, zero or has the value that is given here.
+_UNSUPPORTED: dict[str, object] = {
+    # OpenAI
+    **dict.fromkeys(("audio", "functions", "web_search_options", "tools", "suffix", "echo", "top_logprobs")),
+    "function_call": "none",
+    # vLLM and SGLang
+    **dict.fromkeys(("allowed_token_ids", "bad_words", "chat_template", "continue_final_message", "documents")),
+    **dict.fromkeys(("guided_choice", "guided_grammar", "guided_regex", "structured_outputs", "structural_tag")),
+    **dict.fromkeys(("include_stop_str_in_output", "logits_processors", "prompt_embeds", "prompt_logprobs")),
+    **dict.fromkeys(("truncate_prompt_tokens", "use_beam_search", "thinking_token_budget", "return_token_ids")),
+    **dict.fromkeys(("regex", "ebnf", "stop_regex", "no_stop_trim", "lora_path", "no_repeat_ngram_size")),
+    # llama.cpp, Ollama and text-generation-webui
+    **dict.fromkeys(("grammar", "lora", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs")),
+    **dict.fromkeys(("top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "banned_strings", "system")),
+    **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "guidance_scale"), 1),
+    "top_n_sigma": -1,
+}
+_MUST_BE_TRUE = "add_generation_prompt", "skip_special_tokens"
+
+
+def in_openai_terms(body: dict[str, Any]) -> dict[str, Any]:
+    """Return the body with other servers' fields under our names. A field under our own name wins."""
+    options = body["options"] if isinstance(body.get("options"), dict) else {}  # Ollama's
+    if len(options) + len(body) > MAX_FIELDS:
+        raise ApiError(400, f"The body has over {MAX_FIELDS} fields.")
+    given = {key: value for part in (options, body) for key, value in part.items() if value is not None}
+    found = {_SYNONYMS[key]: value for key, value in given.items() if key in _SYNONYMS}
+    for schema in (given.get(key) for key in ("json_schema", "guided_json", "format")):
+        if isinstance(schema, dict) or schema == "json":
+            found["response_format"] = {"type": "json_object"} | ({} if schema == "json" else {"schema": schema})
+        elif schema:
+            raise ApiError(400, "Give a schema in 'response_format'.", "response_format", "invalid_value")
+    for switch in (given.get(key) for key in ("reasoning", "thinking", "think", "enable_thinking")):
+        found |= {"reasoning_effort": effort} if (effort := _effort(switch)) is not None else {}
+    return found | given
+
+
+def check_extra_fields(body: dict[str, Any], known: Collection[str]) -> None:
+    for key, value in body.items():
+        if key in known or key in _SYNONYMS:
+            continue
+        if (key in _UNSUPPORTED and value and value != _UNSUPPORTED[key]) or (key in _MUST_BE_TRUE and not value):
+            raise ApiError(400, f"'{key}' is not supported.", key, "unsupported_parameter")
+        # A misspelt option would be ignored as silently as a label.
+        if key not in _UNSUPPORTED and (meant := get_close_matches(key[:64].lower(), {*known} - {"model"}, 1, 0.9)):
+            raise ApiError(400, f"'{key}' is not a field. Did you mean '{meant[0]}'?", key, "unsupported_parameter")
+
+
+def _effort(switch: Any) -> Any:
+    """Return the `reasoning_effort` that another server's switch for thinking stands for."""
+    if isinstance(switch, dict):
+        kind = {"enabled": True, "disabled": False}.get(str(switch.get("type")))
+        switch = switch.get("effort") or switch.get("enabled", kind)
+    return ("medium" if switch else "none") if isinstance(switch, bool) else switch

@@ -1,0 +1,53 @@
+"""From a request's messages and tools to what a chat template takes."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from pydantic_core import from_json
+
+from relufy.errors import UserError
+from relufy.models.chat_template import Messages
+from relufy.server.protocol import Call, Function, Message
+
+_SCHEMA_REQUEST = "When you have all that you need, give your final answer as JSON alone, which must fit this schema:"
+
+
+def template_message(message: Message) -> dict[str, Any]:
+    """Templates know no developer. A reply has no content if it was cut short, and a tool may have nothing to say."""
+    if message.content is None and message.role not in ("assistant", "tool"):
+        raise UserError(f"A message of the {message.role} has no content.")
+    parts = message.content or []
+    found: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role}
+    found["content"] = "\n".join(part.text for part in parts if part.type != "thinking") or message.refusal
+    if thinking := message.reasoning_content or "\n".join(part.text for part in parts if part.type == "thinking"):
+        found["reasoning_content"] = thinking
+    if message.tool_calls:
+        found["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": _template_call(call.function)}
+            for call in message.tool_calls
+        ]
+    return found | message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
+
+
+def template_tool(function: Function) -> dict[str, Any]:
+    """Templates expect a description and parameters, which the API lets a client leave out."""
+    parameters = function.parameters or {"type": "object", "properties": {}}
+    described = {"name": function.name, "description": function.description or "", "parameters": parameters}
+    return {"type": "function", "function": described}
+
+
+def with_schema(messages: Messages, schema: dict[str, Any]) -> Messages:
+    """Show the model the answer's schema. Beside tools, it would otherwise not know how to finish."""
+    request, first = f"{_SCHEMA_REQUEST}\n{json.dumps(schema, ensure_ascii=False)}", messages[0]
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{request}"}, *messages[1:]]
+    return [{"role": "system", "content": request}, *messages]
+
+
+def _template_call(call: Call) -> dict[str, Any]:
+    """Templates take the arguments as a dict. Those that were cut short stay the text that they are."""
+    arguments = call.arguments or {}
+    with suppress(ValueError):
+        arguments = from_json(arguments) if isinstance(arguments, str) else arguments
+    return {"name": call.name, "arguments": arguments}
