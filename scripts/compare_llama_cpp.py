@@ -18,6 +18,7 @@ import llama_cpp
 import torch
 from gguf import GGUFReader
 from llama_cpp import PEER, TOOLS, Build, Speeds, gguf_of
+from servers import with_range
 
 from relufy import Engine, load_model
 from relufy.calibration.budget import final_states, through_head
@@ -67,8 +68,9 @@ class Row:
 class Judge:
     """Measures a file's quality, once."""
 
-    def __init__(self, original: str, manifest: Manifest, kv_cache: str | None) -> None:
-        self._original, self._manifest, self._kv_cache = original, manifest, kv_cache
+    def __init__(self, original: str, manifest: Manifest, kv_cache: str | None, readers: dict[Path, Path]) -> None:
+        """`readers` has the build for each file that llama.cpp cannot read."""
+        self._original, self._manifest, self._kv_cache, self._readers = original, manifest, kv_cache, readers
         (folder := PEER / f"{fingerprint(original)}-quality").mkdir(exist_ok=True)
         self._work, self._model = Work(folder), cache(partial(load_model, original))
 
@@ -107,7 +109,8 @@ class Judge:
             engine = Engine.load(file, "cpu", kv_cache=self._kv_cache)
             yield through_runtime(engine), through_engine(engine)
         else:
-            with closing(llama_cpp.Model(file, self._manifest.config.vocab, self._manifest.stop_ids)) as model:
+            manifest, tools = self._manifest, self._readers.get(file, TOOLS)
+            with closing(llama_cpp.Model(file, manifest.config.vocab, manifest.stop_ids, tools)) as model:
                 yield model, model.generate
 
 
@@ -127,10 +130,13 @@ def row_of_export(folder: Path, prompt: list[int], new_tokens: int, kv_cache: st
     return Row("relufy", folder.name, folder, time, read)
 
 
+def equal_peers(row: Row, peers: list[Row]) -> list[Row]:
+    """Return those whose KL is no higher than the row's, or if there is none, that with the lowest."""
+    return [each for each in peers if each.kl <= row.kl] or [min(peers, key=lambda each: each.kl)]
+
+
 def equal_peer(row: Row, peers: list[Row]) -> Row:
-    """Return the fastest whose KL is no higher than the row's, or if there is none, that with the lowest."""
-    good = [each for each in peers if each.kl <= row.kl]
-    return max(good, key=lambda each: each.decode) if good else min(peers, key=lambda each: each.kl)
+    return max(equal_peers(row, peers), key=lambda each: each.decode)
 
 
 def print_table(rows: list[Row], texts: list[str]) -> None:
@@ -160,6 +166,18 @@ def print_gain(row: Row, peer: Row) -> None:
         )
 
 
+def print_whole_requests(ours: list[Row], peers: list[Row], prompt_tokens: int, new_tokens: int) -> None:
+    def seconds(row: Row) -> list[float]:
+        return [each.seconds(prompt_tokens, new_tokens) for each in row.rounds]
+
+    for row in (*ours, *peers):
+        print(f"{row.runtime} {row.name} finishes a request in {with_range(seconds(row))} s.")
+    for row in ours:
+        peer = min(equal_peers(row, peers), key=lambda each: median(seconds(each)))
+        gain = with_range([theirs / own for own, theirs in zip(seconds(row), seconds(peer), strict=True)], 2)
+        print(f"{row.name} is {gain} times as fast as {peer.runtime} {peer.name}, the first to finish at its quality.")
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("exports", nargs="+", type=Path, help="of one original")
@@ -167,6 +185,10 @@ def parse() -> argparse.Namespace:
         "--peers", nargs="+", default=["Q4_0", "Q4_K_M", "IQ4_XS", "Q3_K_M"], help="llama.cpp's formats"
     )
     parser.add_argument("--build", nargs=2, action="append", default=[], metavar=("NAME", "BIN"), help="to time too")
+    parser.add_argument(
+        "--own-formats", nargs="+", default=[], help="formats of the last --build alone, whose BIN needs peer_logits"
+    )
+    parser.add_argument("--whole-request", action="store_true", help="compare the time for the prompt and the reply")
     parser.add_argument("--text", nargs="+", required=True, help="held-out; the first gives the prompts and the gains")
     parser.add_argument("--windows", type=int, nargs="+", default=[32], help="of 512 tokens, for each text's KL")
     parser.add_argument(
@@ -189,23 +211,35 @@ def bytes_of(file: Path, experts_passed: float) -> int:
     return file.stat().st_size - round(experts * (1 - experts_passed))
 
 
+def rows_of_build(
+    runtime: str, tools: Path, ggufs: dict[str, Path], manifest: Manifest, args: argparse.Namespace
+) -> list[Row]:
+    """The best setting depends on the format, so each file is tuned."""
+    rows = []
+    for kind, file in ggufs.items():
+        (build := Build(tools, args.context, args.new_tokens)).tune(file, 1, bool(args.kv_cache), args.whole_request)
+        print(f"{runtime} {kind} decodes with '{build.settings[0]}', and prefills with '{build.settings[1]}'.")
+        dtype = torch.int8 if "q8_0" in build.settings[0] else torch.float16
+        cached = cache_bytes(manifest.config, dtype, args.context + args.new_tokens // 2, True)
+        size = bytes_of(file, manifest.config.share_passed("down"))
+        rows.append(Row(runtime, kind, file, partial(lambda b, f, _: b.speeds(f), build, file), size + cached))
+    return rows
+
+
 def main() -> None:
     args = parse()
     threads, manifest = use_threads(args.threads), Manifest.read(args.exports[0] / MANIFEST)
     original = find_original(manifest.history, str(args.exports[0]))
-    ggufs, judge = {kind: gguf_of(original, kind) for kind in args.peers}, Judge(original, manifest, args.kv_cache)
+    builds = {runtime: Path(tools).resolve() for runtime, tools in (("llama.cpp", TOOLS), *args.build)}
+    ggufs, last = {kind: gguf_of(original, kind) for kind in args.peers}, list(builds.values())[-1]
+    own = {kind: gguf_of(original, kind, last) for kind in args.own_formats}
+    judge = Judge(original, manifest, args.kv_cache, dict.fromkeys(own.values(), last))
     prompts = [each.tolist() for each in read_windows(original, args.text[0], args.context, args.rounds)]
-    ours, peers = [row_of_export(each, prompts[0], args.new_tokens, args.kv_cache) for each in args.exports], {}
-    sizes = {kind: bytes_of(file, manifest.config.share_passed("down")) for kind, file in ggufs.items()}
-    for runtime, tools in ("llama.cpp", TOOLS), *args.build:
-        (build := Build(Path(tools), args.context, args.new_tokens)).tune(ggufs[args.peers[0]], 1, bool(args.kv_cache))
-        print(f"{runtime} decodes with '{build.settings[0]}', and prefills with '{build.settings[1]}'.")
-        dtype = torch.int8 if "q8_0" in build.settings[0] else torch.float16
-        cached = cache_bytes(manifest.config, dtype, args.context + args.new_tokens // 2, True)
-        peers[runtime] = [
-            Row(runtime, kind, file, partial(lambda b, f, _: b.speeds(f), build, file), sizes[kind] + cached)
-            for kind, file in ggufs.items()
-        ]
+    ours = [row_of_export(each, prompts[0], args.new_tokens, args.kv_cache) for each in args.exports]
+    peers = {
+        runtime: rows_of_build(runtime, tools, ggufs | (own if tools == last else {}), manifest, args)
+        for runtime, tools in builds.items()
+    }
     rows, bandwidth, rates = [*ours, *(row for each in peers.values() for row in each)], Bandwidth(CPU.device), []
     for prompt in prompts:
         for row in rows:
@@ -225,6 +259,8 @@ def main() -> None:
     for row in ours:
         for each in peers.values():
             print_gain(row, equal_peer(row, each))
+    if args.whole_request:
+        print_whole_requests(ours, rows[len(ours) :], args.context, args.new_tokens)
     if args.csv:
         with args.csv.open("a", newline="") as file:
             for row in rows:

@@ -25,7 +25,7 @@ CALIBRATION_TOKENS = 6000  # as `relufy optimize` has by default
 # relufy asks for huge pages and llama.cpp does not, so glibc is told to give them to it.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 SETTINGS = "", "-lm none -fa on", "-lm none -fa off"
-IK_SETTINGS = "--no-mmap -rtr -fa on", "--no-mmap -rtr -fa off"
+IK_SETTINGS = tuple(f"--no-mmap {repack}-fa {flash}" for repack in ("-rtr ", "") for flash in ("on", "off"))
 INT8_CACHE = "-ctk q8_0 -ctv q8_0"
 
 
@@ -39,7 +39,7 @@ def run(*command: Any) -> str:
     return done.stdout.decode(errors="replace")
 
 
-def gguf_of(original: str, kind: str) -> Path:
+def gguf_of(original: str, kind: str, tools: Path = TOOLS) -> Path:
     """Return the model in that format, made with an importance matrix from the text that `optimize` calibrates on."""
     if not (TOOLS / "peer_logits").exists():
         subprocess.run([ROOT / "scripts/build_llama_cpp.sh"], stdout=sys.stderr, check=True)
@@ -59,7 +59,7 @@ def gguf_of(original: str, kind: str) -> Path:
         run(TOOLS / "llama-imatrix", "-m", gguf_of(original, "F16"), "-f", text, "-o", draft, *options)
     else:
         imatrix = gguf_of(original, "imatrix")
-        run(TOOLS / "llama-quantize", "--imatrix", imatrix, gguf_of(original, "F16"), draft, kind, threads)
+        run(tools / "llama-quantize", "--imatrix", imatrix, gguf_of(original, "F16"), draft, kind, threads)
     return draft.rename(file)
 
 
@@ -75,6 +75,9 @@ class Speeds(NamedTuple):
     decode: float
     prefill: float
 
+    def seconds(self, prompt_tokens: int, new_tokens: int) -> float:
+        return prompt_tokens / self.prefill + new_tokens / self.decode
+
 
 class Build:
     """A folder of llama.cpp's programs, or of ik_llama.cpp's. It is timed by its batched benchmark."""
@@ -83,10 +86,14 @@ class Build:
         self._bench, self._context, self._new_tokens = tools.resolve() / "llama-batched-bench", context, new_tokens
         self.settings: Sequence[str] = ()  # the fastest for decoding, and for prefill
 
-    def tune(self, gguf: Path, sequences: int = 1, int8_cache: bool = False) -> None:
+    def tune(self, gguf: Path, sequences: int = 1, int8_cache: bool = False, whole_request: bool = False) -> None:
+        """A `whole_request` gets the one setting that finishes it first."""
         settings = list(IK_SETTINGS if b"--run-time-repack" in self._bench.read_bytes() else SETTINGS)
         settings += [f"{each} {INT8_CACHE}" for each in settings if int8_cache and "-fa on" in each]
         found = {each: self._time(gguf, sequences, each) for each in settings}
+        if whole_request:
+            self.settings = 2 * [min(found, key=lambda each: found[each].seconds(self._context, self._new_tokens))]
+            return
         decoding, prefill = (max(found, key=lambda each: found[each][kind]) for kind in range(2))
         # One run times both, unless another setting is clearly the faster for prefill.
         self.settings = decoding, prefill if found[prefill].prefill > 1.05 * found[decoding].prefill else decoding
@@ -114,8 +121,8 @@ class Model:
 
     SEQUENCES, TOKENS = 16, 2048
 
-    def __init__(self, gguf: Path, vocab: int, stop_ids: Collection[int]) -> None:
-        command = map(str, (TOOLS / "peer_logits", gguf, torch.get_num_threads(), self.SEQUENCES, self.TOKENS))
+    def __init__(self, gguf: Path, vocab: int, stop_ids: Collection[int], tools: Path = TOOLS) -> None:
+        command = map(str, (tools / "peer_logits", gguf, torch.get_num_threads(), self.SEQUENCES, self.TOKENS))
         pipe, self._vocab, self._stop_ids = subprocess.PIPE, vocab, stop_ids
         self._process: Any = subprocess.Popen(list(command), stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
 

@@ -9,6 +9,12 @@
 
 #include "llama.h"
 
+#ifdef IK_LLAMA  // ik_llama.cpp has an older interface, whose KV cache is always unified.
+#define llama_get_memory(context) context
+#define llama_memory_clear(context, data) llama_kv_cache_clear(context)
+#define llama_memory_seq_cp llama_kv_cache_seq_cp
+#endif
+
 int main(int, char **argv) {
     llama_backend_init();
     llama_model *model = llama_model_load_from_file(argv[1], llama_model_default_params());
@@ -17,7 +23,9 @@ int main(int, char **argv) {
     settings.n_threads = settings.n_threads_batch = std::stoi(argv[2]);
     settings.n_seq_max = std::stoi(argv[3]);
     settings.n_ctx = settings.n_batch = std::stoi(argv[4]);
+#ifndef IK_LLAMA
     settings.kv_unified = true;
+#endif
     llama_context *context = llama_init_from_model(model, settings);
     if (!context) return 1;
     const int vocab = llama_vocab_n_tokens(llama_model_get_vocab(model));
