@@ -77,19 +77,24 @@ class Output:
 
     @contextmanager
     def resumable(self, key: str) -> Iterator[Path]:
-        """Yield a hidden folder that outlasts a kill, for the next job with this `key`. Any other job's is deleted."""
-        root = self.path / BOOKKEEPING / WORK
-        if new := not (root / key).is_dir():
-            shutil.rmtree(root, ignore_errors=True)
-            (root / key).mkdir(parents=True)
+        """Yield a hidden folder for the jobs with this `key`. It lasts until any job finishes in this output."""
+        folder = self.path / BOOKKEEPING / WORK / key
+        new = not folder.is_dir()
+        folder.mkdir(parents=True, exist_ok=True)
         try:
-            yield root / key
+            yield folder
         except UserError:
-            if new:  # A mistake leaves nothing behind, but it must not cost an earlier job's work.
-                shutil.rmtree(root, ignore_errors=True)
+            if new:  # A refused command leaves nothing behind, but it must not cost an earlier job's work.
+                shutil.rmtree(folder, ignore_errors=True)
+                with suppress(OSError):
+                    folder.parent.rmdir()
             raise
-        gc.collect()  # Windows deletes no mapped file, and garbage may still map some.
-        shutil.rmtree(root, ignore_errors=True)
+
+    def discard_work(self) -> None:
+        """Delete all that `resumable` has kept."""
+        if (root := self.path / BOOKKEEPING / WORK).exists():
+            gc.collect()  # Windows deletes no mapped file, and garbage may still map some.
+            shutil.rmtree(root, ignore_errors=True)
 
     def promote(self) -> None:
         """Put the finished `replacement` in the place of all earlier output."""
@@ -199,6 +204,7 @@ def open_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--o
     try:
         with lock:
             yield output
+            output.discard_work()
     finally:
         if not output.written and not (path / BOOKKEEPING / WORK).exists():
             shutil.rmtree(path / BOOKKEEPING, ignore_errors=True)
