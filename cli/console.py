@@ -143,6 +143,14 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
     Console(markup=False, emoji=False, highlight=False).print(table)
 
 
+def kl_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return a table's rows for the KL from the original: each domain's if there are several, and then the worst."""
+    if len(domains := result["kl_by_domain"]) == 1:
+        return [("KL from the original", f"{result['kl']:.4f}")]
+    rows = [(f"KL on {domain}", f"{kl:.4f}") for domain, kl in domains.items()]
+    return [*rows, (f"worst KL from the original ({result['worst_domain']})", f"{result['kl']:.4f}")]
+
+
 def print_result(result: dict[str, Any], json: bool, describe: Callable[[dict[str, Any]], None]) -> None:
     """Say what data was read, if any was, and then print the result as JSON or in words."""
     if data := result.get("data"):

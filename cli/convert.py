@@ -6,7 +6,14 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next, print_next_for_checkpoint, print_result, print_table, showing_progress
+from relufy.cli.console import (
+    kl_rows,
+    print_next,
+    print_next_for_checkpoint,
+    print_result,
+    print_table,
+    showing_progress,
+)
 from relufy.counts import parse_count
 
 
@@ -85,6 +92,8 @@ def _describe(model: str, data: list[str], result: dict[str, Any]) -> None:
     rows.append(("perplexity", f"{result['perplexity_before']:,.2f}", f"{result['perplexity_after']:,.2f}"))
     print_table((f"{result['held_out_tokens']:,} held-out tokens", "before", "after"), rows)
     if result["max_kl"]:
+        if len(result["kl_by_domain"]) > 1:
+            print_table(("held-out text", "nats a token"), kl_rows(result))
         print(f"KL from the original: {result['kl']:.4f} nats a token, in a budget of {result['max_kl']:.4f}.")
     if result["needs_relufy"]:
         print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next_for_export, print_result, print_table, showing_progress
+from relufy.cli.console import kl_rows, print_next_for_export, print_result, print_table, showing_progress
 from relufy.counts import parse_count, size_text
 
 
@@ -53,7 +53,7 @@ def optimize(
 
 def _describe(result: dict[str, Any]) -> None:
     print(f"Wrote {result['out']}: {size_text(result['bytes'])}.")
-    rows = [("KL from the original", f"{result['kl']:.4f}")]
+    rows = kl_rows(result)
     rows += [("its budget", f"{result['max_kl']:.4f}")] if result["max_kl"] else []
     rows.append(("perplexity over the original's", f"{result['ratio']:.3f}x"))
     if answers := result["answers"]:

@@ -2,13 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
+from relufy.calibration.budget import FEWEST_HELD_OUT
+from relufy.calibration.calibration_text import WINDOW, TextSampler, model_key
 from relufy.calibration.repair import Effort
 from relufy.calibration.repair import repair as swap_and_repair
 from relufy.calibration.thresholds import THRESHOLD_TOKENS, find_thresholds, spread_windows, thresholds_within
+from relufy.calibration.trials import load_engine
 from relufy.data.corpus import SELF, Corpus, check_calibration
+from relufy.data.domains import ONE_DOMAIN, ByDomain, all_windows
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.evaluation.survey import survey
@@ -72,14 +79,19 @@ def convert(
             "--norm-sparsity is for --stage 2 with repair, on a model that has no ReLU after its norms yet."
         )
     warn_of_leaving(name, history)
-    if kind == THRESHOLD and list(data) == [SELF]:
-        tokens = min(tokens, THRESHOLD_TOKENS)  # sampling is slow, and more would go unused
     sparsity = sparsity or (DEFAULT_SPARSITY.get(kind) if "down" in rules else None)
     with open_destination(out, name, data, overwrite) as output:
         corpus = Corpus(metadata_of(name), data, text_column, seq_len)
-        calibration, held_out = corpus.read_with_held_out(tokens if reads else 0, seed, compute, progress)
-        if reads:
-            check_calibration(count_tokens(calibration), "repair" if repair else "finding thresholds")
+        if sampled := kind == THRESHOLD and list(data) == [SELF]:
+            check_calibration(tokens, "finding thresholds")
+            calibration, by_domain = _sample_domains(name, corpus, seq_len, tokens, seed, compute, progress)
+        else:
+            fewest, wanted = FEWEST_HELD_OUT if kind == THRESHOLD and not sparsity else 2, tokens if reads else 0
+            calibration, following = corpus.read_with_held_out(wanted, seed, compute, progress, fewest=fewest)
+            by_domain = {ONE_DOMAIN: following}
+            if reads:
+                check_calibration(count_tokens(calibration), "repair" if repair else "finding thresholds")
+        held_out = all_windows(by_domain)
         neurons = family.config.all_neurons
         if repair and (count := count_tokens(calibration)) * family.config.experts_passed < TOKENS_PER_NEURON * neurons:
             log.warning(
@@ -88,14 +100,14 @@ def convert(
             )
         model = load_model(name)
         before = after = survey(model, held_out, compute, progress, "Measuring before")
-        kl = None
+        quality: dict[str, Any] = {}
         if rules:
             if kind == THRESHOLD:
                 calibration = spread_windows(calibration)
                 if sparsity:
                     plan = find_thresholds(model, calibration, sparsity, compute, progress)
                 else:
-                    plan, kl, max_kl = thresholds_within(model, calibration, held_out, max_kl, compute, progress)
+                    plan, quality, max_kl = thresholds_within(model, calibration, by_domain, max_kl, compute, progress)
                 apply_plan(model, plan)
             elif reads:
                 effort = Effort(sparsity, norm_sparsity, repair, passes, seed)
@@ -117,7 +129,7 @@ def convert(
     if not usable and kind == THRESHOLD:  # A model with ReLU is sent on to training.
         log.warning(f"The perplexity is {after.perplexity / before.perplexity:,.1f}x what it was. Lower --sparsity.")
     return {
-        "data": corpus.report(),
+        "data": None if sampled else corpus.report(),
         "usable": usable,
         "out": str(out),
         "stage": history.plan.stage,
@@ -128,7 +140,7 @@ def convert(
         "needs_relufy": history.needs_relufy,
         "tokens": count_tokens(calibration),
         "held_out_tokens": count_tokens(held_out),
-        "kl": kl,
+        **{key: quality.get(key) for key in ("kl", "worst_domain", "mean_kl", "kl_by_domain")},
         "max_kl": max_kl,
         "perplexity_before": before.perplexity,
         "perplexity_after": after.perplexity,
@@ -136,6 +148,17 @@ def convert(
         "sparsity": after.zeros.sites(),
         "blocks_skipped": blocks_skipped(family, history.plan, after.zeros.layers()),
     }
+
+
+def _sample_domains(
+    name: str, corpus: Corpus, seq_len: int | None, tokens: int, seed: int, compute: Compute, progress: Progress
+) -> tuple[list[torch.Tensor], ByDomain]:
+    """Return the model's own text in each domain, as `optimize` samples it: to calibrate on, and held out."""
+    length = corpus.seq_len if seq_len else min(WINDOW, corpus.seq_len)
+    # Sampling is slow, and more would go unused.
+    sampler = TextSampler(corpus.tokenizer, length, min(tokens, THRESHOLD_TOKENS), seed)
+    key = model_key(name, load_model(name), corpus.tokenizer, compute)
+    return sampler.split(sampler.cached(key, partial(load_engine, name, compute, length), progress))
 
 
 def _new_rules(plan: Plan, stage: int, kind: str, sparsity: float | None, repair: bool) -> dict[str, Rule]:

@@ -19,6 +19,7 @@ from relufy.models.offload import computing_on
 from relufy.progress import Progress
 
 MOST_DEFAULT_KL = 0.1
+FEWEST_HELD_OUT = 512  # tokens. On fewer, the KL is too noisy to set a budget on.
 TRIES = 4
 CLOSE_ENOUGH = 0.93  # of the budget. The rest would buy under one point of zeros.
 

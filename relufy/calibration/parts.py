@@ -28,6 +28,10 @@ from relufy.models.families import family_of
 from relufy.progress import Progress, silent
 
 SCREEN_TOKENS = 1024  # The screen's settings are weighed on these.
+WEIGHED_SHARE = 0.4  # By default that is ten windows, which reach every domain.
+# GPTQ's error is estimated on text that it was fitted to, and is larger on any other. At equal bytes, this factor gave
+# SmolLM2-135M-Instruct's worst domain a KL of 0.094, where 1 gave 0.102 and 2.5 gave 0.094 with more in the others.
+UNSEEN_TEXT_FACTOR = 1.6
 
 
 class Parts:
@@ -46,10 +50,11 @@ class Parts:
             self._int4(layer, progress)
 
     def costs(self, progress: Progress) -> Costs:
-        """The sites are weighed on the first third of the text, since that takes three times the work of a pass."""
-        count = max(1, min(len(self._windows) // 3, WEIGHING_TOKENS // len(self._windows[0])))
+        """The sites are weighed on the start of the text, since that takes three times the work of a pass."""
+        count = max(1, min(round(WEIGHED_SHARE * len(self._windows)), WEIGHING_TOKENS // len(self._windows[0])))
         arguments = self._model, self._windows[:count], self._inputs, self._compute, progress, self._rounded
         sensitivity = Sensitivity(**self._work.tensors("sensitivity", lambda: weigh(*arguments)._asdict()))
+        sensitivity = sensitivity._replace(rounding=UNSEEN_TEXT_FACTOR * sensitivity.rounding)
         names, layers = list(self._manifest.layouts[0]), range(self._layers)
         passed = torch.tensor(list(map(self._manifest.config.share_passed, names)), dtype=torch.float64)
         int4, int8 = (

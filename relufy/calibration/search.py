@@ -1,6 +1,7 @@
 """The search of `optimize`, for the choice that reads the least and passes on held-out text and on answers."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,8 @@ from relufy.calibration.parts import Parts
 from relufy.calibration.thresholds import steps_for
 from relufy.calibration.trials import Trials
 from relufy.calibration.work import Work
+from relufy.data.corpus import HELD_OUT_TOKENS
+from relufy.errors import UserError
 from relufy.evaluation.answers import chance_of_losing
 from relufy.formats.manifest import Manifest
 from relufy.formats.storage import write_export
@@ -45,13 +48,16 @@ class Search:
         self._begun = set[tuple[str, str]]()
 
     def best(self, max_kl: float | None, floor: float, first: Choice | None) -> Choice:
-        """Return `first`, unless it is missing or past the budget. `floor` is the KL of 8 bits alone."""
+        """Return `first`, unless it is missing or past the budget. `floor` is about the KL of 8 bits alone."""
         if first and (not max_kl or self.quality(first)["kl"] <= max_kl):
             return first
         assert max_kl
         if first:
             log.warning(f"That --sparsity has a KL of {self.quality(first)['kl']:.3g}, so --max-kl allows fewer zeros.")
-        return self.for_damage(spend(max_kl, lambda aim: self.quality(self.for_damage(aim))["kl"], floor))
+        choice = self.for_damage(spend(max_kl, lambda aim: self.quality(self.for_damage(aim))["kl"], floor))
+        if (kl := self.quality(choice)["kl"]) > max_kl:  # The worst domain's floor is above the estimate.
+            raise budget_too_small(kl)
+        return choice
 
     def for_damage(self, aim: float) -> Choice:
         return self._costs.at_price(self._costs.price_for("damage", aim) if aim else 0.0)
@@ -61,7 +67,7 @@ class Search:
         steps = steps_for(family, self._costs.sensitivity, sparsity)
         return self._costs.at_price(self._costs.price_for("skipped", sparsity), steps)
 
-    def quality(self, choice: Choice) -> dict[str, float]:
+    def quality(self, choice: Choice) -> dict[str, Any]:
         return self._trials.quality(*self._trial("quality", choice))
 
     def keeping_answers(self, choice: Choice, marks: list[bool], max_kl: float | None) -> Choice:
@@ -80,7 +86,8 @@ class Search:
     def report(self, choice: Choice, marks: list[bool]) -> dict[str, Any]:
         own, screening = self._trials.marks(*self._trial("marks", choice)), self._parts.screening(choice)
         answers = {"questions": len(own), "right": float(mean(own)), "int8_right": float(mean(marks))} if own else None
-        screen = screening and self._parts.screen_effect(screening, self._trials.original_states)
+        states = self._trials.original_states
+        screen = screening and self._parts.screen_effect(screening, states[:: math.ceil(len(states) / HELD_OUT_TOKENS)])
         found = self.quality(choice) | self._trials.reads(self._folder(choice))
         return found | {"answers": answers, "screen": screen}
 
@@ -102,6 +109,10 @@ class Search:
         for other in set(self._work.root.glob("export-*")) - {self._work.root / name}:
             self._work.discard(other)
         return self._work.folder(name, lambda draft: self.write(draft, choice))
+
+
+def budget_too_small(floor: float) -> UserError:
+    return UserError(f"Even 8-bit weights have a KL of {floor:.2g}. Raise --max-kl, or use `relufy export`.")
 
 
 def _name(choice: Choice) -> str:

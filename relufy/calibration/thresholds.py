@@ -15,9 +15,10 @@ from torch import nn
 from relufy.calibration.budget import MOST_DEFAULT_KL, final_states, round_plainly, spend, through_head
 from relufy.calibration.sensitivity import STEPS, Sensitivity, layer_inputs, sorted_sizes, weigh
 from relufy.calibration.sequential import BATCH_TOKENS
+from relufy.data.domains import ByDomain, all_windows
 from relufy.data.windows import batches, count_tokens
 from relufy.errors import NotFinite
-from relufy.evaluation.compare import compare
+from relufy.evaluation.compare import compare_by_domain
 from relufy.hardware import Compute
 from relufy.models.cost import site_weights
 from relufy.models.families import family_of
@@ -50,29 +51,30 @@ def find_thresholds(
 def thresholds_within(
     model: Any,
     windows: Sequence[torch.Tensor],
-    held_out: Sequence[torch.Tensor],
+    held_out: ByDomain,
     max_kl: float | None,
     compute: Compute,
     progress: Progress,
-) -> tuple[Plan, float, float]:
-    """Return the plan that skips the most within the budget, its KL on the held-out text, and that budget."""
+) -> tuple[Plan, dict[str, Any], float]:
+    """Return the plan that skips the most within the budget, its `compare_by_domain` figures, and that budget."""
     family, found = family_of(model.config), _weigh(model, windows, compute, progress)
-    original = through_head(model, held_out, final_states(model, held_out, compute, progress), compute)
+    measured = all_windows(held_out)
+    original = through_head(model, measured, final_states(model, measured, compute, progress), compute)
 
-    def kl_after(change: Callable[[int, nn.Module], object]) -> float:
-        changed = through_head(model, held_out, final_states(model, held_out, compute, progress, change), compute)
-        return compare(changed, original, held_out, silent)["kl"]
+    def quality_after(change: Callable[[int, nn.Module], object]) -> dict[str, Any]:
+        changed = through_head(model, measured, final_states(model, measured, compute, progress, change), compute)
+        return compare_by_domain(changed, original, held_out, silent)
 
     def foreseen(share: int) -> float:
         return found.damage.gather(2, steps_for(family, found, share / SHARES)[..., None]).sum().item()
 
     @cache
-    def attempt(aim: float) -> tuple[Plan, float]:
+    def attempt(aim: float) -> tuple[Plan, dict[str, Any]]:
         plan = found.plan(steps_for(family, found, (bisect(range(SHARES), aim, lo=1, key=foreseen) - 1) / SHARES))
-        return plan, kl_after(lambda layer, block: apply_rules(family, block, plan.layers[layer]))
+        return plan, quality_after(lambda layer, block: apply_rules(family, block, plan.layers[layer]))
 
-    budget = max_kl or min(MOST_DEFAULT_KL, kl_after(lambda _, block: round_plainly(family, block)))
-    return *attempt(spend(budget, lambda aim: attempt(aim)[1])), budget
+    budget = max_kl or min(MOST_DEFAULT_KL, quality_after(lambda _, block: round_plainly(family, block))["kl"])
+    return *attempt(spend(budget, lambda aim: attempt(aim)[1]["kl"])), budget
 
 
 def steps_for(family: Family, found: Sensitivity, sparsity: float) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,14 @@ import torch
 
 from relufy.calibration.budget import final_states, round_plainly, through_head
 from relufy.calibration.work import Work
+from relufy.data.domains import ByDomain, all_windows
 from relufy.data.questions import CALIBRATION
 from relufy.engine.engine import Engine
 from relufy.engine.options import RuntimeOptions
 from relufy.evaluation.answers import AnswerTest, in_order, through_engine
 from relufy.evaluation.bytes_read import shares_read, weight_bytes
-from relufy.evaluation.compare import compare
+from relufy.evaluation.compare import compare, compare_by_domain
 from relufy.evaluation.scorers import Scorer, through_runtime
-from relufy.formats.assembly import Tensors
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.families import family_of
@@ -25,13 +26,14 @@ from relufy.progress import Progress, silent
 
 OF_A_KIND = 12
 CONTEXT, SEQUENCES = 1024, 16
-COUNTED_TOKENS = 64  # Zeros are counted in this many of each held-out window.
+SAMPLED_WINDOWS = 8  # of the held-out text, for figures that need not be exact in each domain
+COUNTED_TOKENS = 64  # Zeros are counted in this many of each sampled window.
 log = logging.getLogger(__name__)
 
 
-def load_engine(folder: Path, compute: Compute) -> Engine:
+def load_engine(folder: Path | str, compute: Compute, context: int = CONTEXT) -> Engine:
     gc.collect()  # An engine is part of cycles, so the last one may still hold its weights.
-    context = min(CONTEXT, metadata_of(str(folder)).config.context)
+    context = min(context, metadata_of(str(folder)).config.context)
     options = RuntimeOptions(str(compute.device), max_context=context, max_sequences=SEQUENCES)
     return Engine.from_options(str(folder), options)
 
@@ -39,8 +41,9 @@ def load_engine(folder: Path, compute: Compute) -> Engine:
 class Trials:
     """An export is given by a name, and by a function that makes its folder if it has yet to be measured."""
 
-    def __init__(self, model: Any, tokenizer: Any, held_out: list[torch.Tensor], compute: Compute, work: Work) -> None:
-        self._model, self._held_out, self._compute, self._work = model, held_out, compute, work
+    def __init__(self, model: Any, tokenizer: Any, held_out: ByDomain, compute: Compute, work: Work) -> None:
+        self._model, self._held_out, self._compute, self._work = model, all_windows(held_out), compute, work
+        self._by_domain, self._sample = held_out, self._held_out[:: math.ceil(len(self._held_out) / SAMPLED_WINDOWS)]
         self._test = None if tokenizer is None else AnswerTest(tokenizer, OF_A_KIND, CALIBRATION, 0)
         if not self._test or self._test.context > min(CONTEXT, family_of(model.config).config.context):
             log.warning("Answers are not checked, since the model has no tokenizer or too short a context.")
@@ -51,34 +54,42 @@ class Trials:
         self.original_states = self._work.tensors("original", lambda: {"states": final_states(*arguments)})["states"]
 
     def kl_of_plain_rounding(self, progress: Progress) -> float:
-        def make() -> Tensors:
+        def make() -> dict[str, Any]:
             family, arguments = family_of(self._model.config), (self._model, self._held_out, self._compute, progress)
             return self._compared(self._scorer(final_states(*arguments, lambda _, block: round_plainly(family, block))))
 
-        return self._work.tensors("plain-rounding", make)["kl"].item()
+        return self._work.value("plain-rounding", make)["kl"]
 
-    def quality(self, name: str, folder: Callable[[], Path], progress: Progress) -> dict[str, float]:
-        """Return the figures of `compare`. Every token counts as decoded, so none gains from a dense prompt."""
+    def floor(self, int8: Path, progress: Progress) -> float:
+        """Return an estimate of the KL of 8 bits alone, from a sample of the held-out text."""
 
-        def make() -> Tensors:
+        def make() -> float:
+            scorer = through_runtime(load_engine(int8, self._compute))
+            return compare(scorer, self._scorer(self.original_states), self._sample, progress)["kl"]
+
+        return self._work.value("floor", make)
+
+    def quality(self, name: str, folder: Callable[[], Path], progress: Progress) -> dict[str, Any]:
+        """Return `compare_by_domain`'s figures. Every token counts as decoded, so none gains from dense prefill."""
+
+        def make() -> dict[str, Any]:
             return self._compared(through_runtime(load_engine(folder(), self._compute)), progress)
 
-        return {key: value.item() for key, value in self._work.tensors(f"quality-{name}", make).items()}
+        return self._work.value(f"quality-{name}", make)
 
     def marks(self, name: str, folder: Callable[[], Path], progress: Progress) -> list[bool]:
         """Return whether each question got the right answer."""
         if not (test := self._test):
             return []
 
-        def make() -> Tensors:
-            marks = test.marks(through_engine(load_engine(folder(), self._compute)), progress)
-            return {"marks": torch.tensor(in_order(marks))}
+        def make() -> list[bool]:
+            return in_order(test.marks(through_engine(load_engine(folder(), self._compute)), progress))
 
-        return self._work.tensors(f"marks-{name}", make)["marks"].tolist()
+        return self._work.value(f"marks-{name}", make)
 
     def reads(self, folder: Path) -> dict[str, float]:
         """Return the bytes of weights that a decoded token reads, and the share of the blocks' that it skips."""
-        engine, texts = load_engine(folder, self._compute), [each[:COUNTED_TOKENS].tolist() for each in self._held_out]
+        engine, texts = load_engine(folder, self._compute), [each[:COUNTED_TOKENS].tolist() for each in self._sample]
         found = [shares_read(engine.model, engine.options, [ids], len(ids) - 1) for ids in texts]
         shares, weights = (
             {each: sum(one[each] for one in found) / len(found) for each in found[0]},
@@ -93,6 +104,5 @@ class Trials:
     def _scorer(self, states: torch.Tensor) -> Scorer:
         return through_head(self._model, self._held_out, states, self._compute)
 
-    def _compared(self, scorer: Scorer, progress: Progress = silent) -> Tensors:
-        found = compare(scorer, self._scorer(self.original_states), self._held_out, progress)
-        return {key: torch.tensor(value, dtype=torch.float64) for key, value in found.items()}
+    def _compared(self, scorer: Scorer, progress: Progress = silent) -> dict[str, Any]:
+        return compare_by_domain(scorer, self._scorer(self.original_states), self._by_domain, progress)

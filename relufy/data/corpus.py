@@ -24,6 +24,7 @@ from relufy.progress import Progress
 SELF = "self"
 DEFAULT_SEQ_LEN = 512
 HELD_OUT_TOKENS = 2048
+SHARE_OF_SHORT_DATA = 4  # Data that has less to spare holds out at least one token in this many.
 CHECKED_CHARS = 1 << 23
 MOST_TOKENS = 10**8  # To sample, or to hold in memory from a stream that may have no end.
 # Under the first, calibration has next to nothing to go on. Under the second, its result is poor.
@@ -108,22 +109,32 @@ class Corpus:
         return windows
 
     def read_with_held_out(
-        self, tokens: int, seed: int, compute: Compute, progress: Progress
+        self, tokens: int, seed: int, compute: Compute, progress: Progress, *, fewest: int = 2
     ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Return text to calibrate on, and other text to measure on: what follows it, or else its last eighth."""
+        """Return text to calibrate on, and at least `fewest` tokens after it to measure on.
+
+        If the data is too short for both, the calibration text gives way until a quarter is held out.
+        """
         if self.names == [SELF] or not tokens:
             calibration = self.read("train", tokens, seed, compute, progress) if tokens else []
             return calibration, self.read("held-out", HELD_OUT_TOKENS, seed, compute, progress)
         windows = self.windows("train", tokens + HELD_OUT_TOKENS, seed, compute, progress)
         calibration, held_out = windows.take(tokens), windows.take(HELD_OUT_TOKENS)
-        if not held_out:
-            if len(calibration) == 1 and len(calibration[0]) >= 4:
-                calibration = list(calibration[0].chunk(2))
-            if len(calibration) < 2:
-                raise UserError(f"{', '.join(self.names)} holds too little text to calibrate on and to measure on.")
-            kept_back = max(1, len(calibration) // 8)
-            calibration, held_out = calibration[:-kept_back], calibration[-kept_back:]
+        if (total := count_tokens([*calibration, *held_out])) < 2 * fewest:
+            raise UserError(
+                f"{', '.join(self.names)} holds too little text to calibrate on and to measure on: {total:,} tokens, "
+                f"where this command takes at least {2 * fewest:,}. Give more --data."
+            )
+        wanted = min(HELD_OUT_TOKENS, max(fewest, total // SHARE_OF_SHORT_DATA))
+        while calibration and (lacking := wanted - count_tokens(held_out)) > 0:
+            last, lacking = calibration.pop(), max(2, lacking)  # A window of one id predicts nothing.
+            if count_tokens(calibration) < total / 2 and len(last) >= lacking + 2:
+                calibration.append(last[:-lacking])
+                last = last[-lacking:]
+            held_out.insert(0, last)
         self.check_enough(count_tokens(calibration), tokens)
+        if (held := count_tokens(held_out)) < HELD_OUT_TOKENS - 1:
+            log.warning(f"Holding out {held:,} of {total:,} tokens ({held / total:.0%}), not {HELD_OUT_TOKENS:,}.")
         return calibration, held_out
 
     def check_enough(self, found: int, wanted: int) -> None:

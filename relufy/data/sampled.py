@@ -1,20 +1,22 @@
-"""`--data self`: text sampled from the original model, and cached. Half of a chat model's is chat."""
+"""`--data self`: text sampled from the original model, and cached.
+
+A quarter of it starts from openings in code and in other languages than English. Half of a chat model's is chat.
+"""
 
 import math
 import zlib
 from collections.abc import Callable, Generator
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
-from uuid import uuid4
 
 import numpy as np
 import torch
 
-from relufy.cache import cache_folder
-from relufy.data.shards import Shard
+from relufy.cache import read_entry, write_entry
+from relufy.data.domains import calibration_prompts, held_out_prompts
+from relufy.data.openings import CHAT, ENGLISH
+from relufy.data.shards import SampledShard, Shard
 from relufy.errors import NotFinite, UserError
 from relufy.hardware import Compute, check_room
 from relufy.models.chat_template import DATA_DATE, ChatTemplate
@@ -27,10 +29,13 @@ from relufy.models.originals import find_original
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
-CACHE_VERSION = 1
+# Training runs store a hash of the first. Raise the second when the same prompts would give other text.
+KEY_VERSION, METHOD_VERSION = 1, 2
 SAMPLE_TOKENS = 256
-# Samples drawn at once, and kept in one file. Measuring needs little text; training wants the larger batch's speed.
+# Samples drawn at once, and cached together. Measuring needs little text; training wants the larger batch's speed.
 BATCHES = {"train": 32, "held-out": 16}
+# After this many batches the openings are cut short, since a long training run would learn them by heart.
+BATCHES_OF_WHOLE_OPENINGS, SHORT_OPENING = 4, 24
 _MARK = "QUESTION0GOES0HERE"
 # One sample. It is sent the id that the model drew, and yields the one that goes in: that, or the template's.
 Row = Generator[int, int, None]
@@ -48,56 +53,86 @@ class SampledText:
                 f"--data self samples from the original model. {error} Or give --data your own text."
             ) from error
         self._length = min(SAMPLE_TOKENS, family_of(self._config).config.context)
-        self._chat = _ChatFrame.of(self._original, self._length)
+        self._tokenizer = load_tokenizer(self._original) if has_tokenizer(self._original) else None
+        self._chat = _ChatFrame.of(self._tokenizer, self._length)
 
     def key(self, compute: Compute) -> str:
-        """Return a hash of all that decides the text, other than its split and its seed."""
-        how = CACHE_VERSION, BATCHES, self._length, repr(self._chat), str(compute.dtype), compute.device.type
+        """Return a hash of the model that writes the text, and of how it computes. A training run is known by it."""
+        how = KEY_VERSION, BATCHES, self._length, repr(self._chat), str(compute.dtype), compute.device.type
         return digest(fingerprint(self._original), *how)
 
     def shards(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> list[Shard]:
-        """Return files with `tokens` ids or more. The splits are drawn apart, so none is measured and trained on."""
-        folder, shape = cache_folder() / "self" / self.key(compute), (BATCHES[split], self._length)
-        files = [folder / f"{split}-{seed}-{index}.npy" for index in range(math.ceil(tokens / math.prod(shape)))]
-        if missing := [file for file in files if not _is_whole(file, shape)]:
-            self._sample(missing, shape, compute, partial(progress, f"Sampling {split} text"))
-        return [Shard(str(file)) for file in files]
+        """Return batches with `tokens` ids or more. The splits are drawn apart, so none is measured and trained on."""
+        shape, openings = (BATCHES[split], self._length), self._openings(split)
+        key = digest(METHOD_VERSION, self.key(compute), openings, _end_ids(self._config))
+        load, count, shards = cache(partial(self._load, compute)), math.ceil(tokens / math.prod(shape)), list[Shard]()
+
+        def report(position: int) -> None:
+            progress(f"Sampling {split} text", (len(shards) * shape[1] + position) * shape[0], count * math.prod(shape))
+
+        for index in range(count):
+            name = f"{split}-{seed}-{index}.npy"
+            if (entry := read_entry("self", f"{key}-{name}")) is None:
+                generator = torch.Generator(compute.device).manual_seed(zlib.crc32(name.encode()))
+                entry = self._sample(load(), shape[0], _for_batch(openings, index, shape[0]), generator, report)
+                write_entry("self", f"{key}-{name}", entry)
+            shards.append(SampledShard(name, np.frombuffer(entry, np.int32).reshape(shape)))
+        return shards
+
+    def _openings(self, split: str) -> list[list[int]]:
+        """Return the prompts of the domains that a model seldom writes in unprompted."""
+        prompts = (held_out_prompts if split == "held-out" else calibration_prompts)(self._tokenizer, self._length)
+        return [ids for domain, ids in prompts if ids and domain not in (ENGLISH, CHAT)]
+
+    def _load(self, compute: Compute) -> Any:
+        needs = {"sampling its own text": count_weights(self._config) * compute.dtype.itemsize}
+        check_room(compute.device, needs, "Give --data your own text.")
+        return load_model(self._original, dtype=compute.dtype, device=str(compute.device))
 
     def _sample(
-        self, files: list[Path], shape: tuple[int, int], compute: Compute, progress: Callable[[int, int], None]
-    ) -> None:
-        config, chat = self._config, self._chat
-        needs = {"sampling its own text": count_weights(config) * compute.dtype.itemsize}
-        check_room(compute.device, needs, "Give --data your own text.")
-        model = load_model(self._original, dtype=compute.dtype, device=str(compute.device))
-        files[0].parent.mkdir(parents=True, exist_ok=True)
-        for index, file in enumerate(files):
-            generator = torch.Generator(compute.device).manual_seed(zlib.crc32(file.name.encode()))
-            # In pairs, which make up one window of the default length.
-            rows = [chat.row() if chat and row // 2 % 2 else _plain_row(config) for row in range(shape[0])]
-            ids, cache = [[next(row) for row in rows]], dict[str, Any]()
-            for position in range(1, shape[1]):
-                if (highest := max(ids[-1])) >= config.vocab_size:
-                    raise UserError(
-                        f"The chat template of {self._original} has the id {highest}, which its model lacks."
-                    )
-                drawn, cache = _next_tokens(model, torch.tensor(ids[-1], device=compute.device), cache, generator)
-                ids.append([row.send(token) for row, token in zip(rows, drawn.tolist(), strict=True)])
-                progress((index * shape[1] + position + 1) * shape[0], len(files) * math.prod(shape))
-            draft = file.with_suffix(f".{uuid4().hex}.npy")
-            np.save(draft, np.array(ids, np.int32).T)
-            draft.replace(file)
+        self,
+        model: Any,
+        count: int,
+        openings: dict[int, list[int]],
+        generator: torch.Generator,
+        progress: Callable[[int], None],
+    ) -> bytes:
+        """Return [count, length] ids in int32. `openings` has the prompts of some rows, by their index."""
+        config, chat, device = self._config, self._chat, generator.device
+        rows = [
+            chat.row() if chat and row // 2 % 2 else _plain_row(config, openings.get(row, [])) for row in range(count)
+        ]
+        # After the end of a document, the model would start another in whichever domain it likes best.
+        bias = torch.zeros(count, config.vocab_size, device=device)
+        for row in openings:
+            bias[row, _end_ids(config)] = -math.inf
+        ids, past = [[next(row) for row in rows]], dict[str, Any]()
+        for position in range(1, self._length):
+            if (highest := max(ids[-1])) >= config.vocab_size:
+                raise UserError(f"The chat template of {self._original} has the id {highest}, which its model lacks.")
+            drawn, past = _next_tokens(model, torch.tensor(ids[-1], device=device), past, bias, generator)
+            ids.append([row.send(token) for row, token in zip(rows, drawn.tolist(), strict=True)])
+            progress(position + 1)
+        return np.array(ids, np.int32).T.tobytes()
 
 
-def _is_whole(file: Path, shape: tuple[int, int]) -> bool:
-    with suppress(OSError, ValueError, EOFError):
-        return np.load(file, mmap_mode="r").shape == shape
-    return False
+def _for_batch(openings: list[list[int]], batch: int, rows: int) -> dict[int, list[int]]:
+    """Return the openings of a batch by row. Rows go in pairs, which make up one window of the default length."""
+    opened = [row for row in range(rows) if row // 2 % 4 == 2] if openings else []
+    most = None if batch < BATCHES_OF_WHOLE_OPENINGS else SHORT_OPENING
+    return {row: openings[turn % len(openings)][:most] for turn, row in enumerate(opened, batch * len(opened))}
 
 
-def _plain_row(config: Any) -> Row:
+def _end_ids(config: Any) -> list[int]:
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-    drawn = next(token for token in (config.bos_token_id, *ends, 0) if token is not None and token < config.vocab_size)
+    return [token for token in ends if token is not None and token < config.vocab_size]
+
+
+def _plain_row(config: Any, opening: list[int]) -> Row:
+    starts = config.bos_token_id, *_end_ids(config), 0
+    start = next(token for token in starts if token is not None and token < config.vocab_size)
+    for token in [start, *(each for each in opening if each != start and each < config.vocab_size)]:
+        drawn = yield token
     while True:
         drawn = yield drawn
 
@@ -112,8 +147,8 @@ class _ChatFrame:
     longest_turn: int
 
     @staticmethod
-    def of(original: str, length: int) -> "_ChatFrame | None":
-        if not has_tokenizer(original) or not (tokenizer := load_tokenizer(original)).chat_template:
+    def of(tokenizer: Any, length: int) -> "_ChatFrame | None":
+        if tokenizer is None or not tokenizer.chat_template:
             return None
         template = ChatTemplate(tokenizer, DATA_DATE)
         text = template.render([{"role": "user", "content": _MARK}], open_reply=True)
@@ -137,11 +172,11 @@ class _ChatFrame:
 
 @torch.inference_mode()
 def _next_tokens(
-    model: Any, last: torch.Tensor, cache: dict[str, Any], generator: torch.Generator
+    model: Any, last: torch.Tensor, cache: dict[str, Any], bias: torch.Tensor, generator: torch.Generator
 ) -> tuple[torch.Tensor, dict[str, Any]]:
     output = model(last[:, None], use_cache=True, **cache)
     # Inverting the cumulative sum takes one random number a row, where torch.multinomial takes one a logit.
-    cumulative = output.logits[:, -1].float().softmax(-1).cumsum(-1)
+    cumulative = (output.logits[:, -1].float() + bias).softmax(-1).cumsum(-1)
     if not cumulative[:, -1].isfinite().all():
         raise NotFinite("A logit of the original model")
     draw = torch.rand(len(last), 1, generator=generator, device=last.device) * cumulative[:, -1:]

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+import numpy as np
+
 from relufy.data import hub
 from relufy.errors import UserError
 from relufy.output import BOOKKEEPING
@@ -43,6 +45,13 @@ class Shard:
     @property
     def remote(self) -> bool:
         return self.address.startswith("hf://")
+
+
+@dataclass(frozen=True)
+class SampledShard(Shard):
+    """Token ids that a model wrote, [samples, length]. They are in memory, and the address only names them."""
+
+    ids: np.ndarray = field(compare=False, repr=False)
 
 
 @dataclass

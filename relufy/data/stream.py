@@ -10,7 +10,7 @@ import numpy as np
 
 from relufy.data.documents import Chat
 from relufy.data.readers import Piece, read_pieces, split_text
-from relufy.data.shards import Shard
+from relufy.data.shards import SampledShard, Shard
 from relufy.data.shuffling import shuffled
 from relufy.errors import UserError
 from relufy.models.chat_template import DATA_DATE, ChatTemplate
@@ -102,7 +102,9 @@ class TokenStream:
         position = self.position
         for index, shard in islice(enumerate(self.shards), start.shard, None):
             piece, token = (start.piece, start.token) if index == start.shard else (0, 0)
-            pieces = self._samples(shard, token) if shard.extension == "npy" else self._pieces(shard, piece, token)
+            pieces = (
+                self._samples(shard, token) if isinstance(shard, SampledShard) else self._pieces(shard, piece, token)
+            )
             for number, ids in pieces:
                 position.shard, position.piece = index, number
                 skipped = position.token = token if number == piece else 0
@@ -130,11 +132,11 @@ class TokenStream:
         except UserError as error:
             raise UserError(f"Cannot use {shard.address}. {error}") from error
 
-    def _samples(self, shard: Shard, token: int) -> Iterator[tuple[int, Iterator[int]]]:
-        """A file of sampled text is one piece, with a document in each row."""
+    def _samples(self, shard: SampledShard, token: int) -> Iterator[tuple[int, Iterator[int]]]:
+        """A batch of sampled text is one piece, with a document in each row."""
 
         def ids() -> Iterator[int]:
-            for index, row in enumerate(np.array_split(np.load(shard.address), self._part[1])[self._part[0]]):
+            for index, row in enumerate(np.array_split(shard.ids, self._part[1])[self._part[0]]):
                 self.position.documents += index * len(row) >= token
                 yield from row.tolist()
 

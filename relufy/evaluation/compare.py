@@ -1,8 +1,8 @@
 """Perplexity, and how far a model is from a baseline on the same text."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -18,9 +18,27 @@ def compare(
     model: Scorer, baseline: Scorer | None, windows: Sequence[torch.Tensor], progress: Progress, prompt: float = 0
 ) -> dict[str, float]:
     """`kl` is from the baseline to the model, in nats a token. A share of each window may be an unscored `prompt`."""
-    sums: Any = Counter()
+    return _figures(_window_sums(model, baseline, windows, progress, prompt))
+
+
+def compare_by_domain(
+    model: Scorer, baseline: Scorer, text: Mapping[str, Sequence[torch.Tensor]], progress: Progress
+) -> dict[str, Any]:
+    """Return the figures of `compare` over all the text, except that `kl` is that of the worst domain."""
+    sums = _window_sums(model, baseline, [window for windows in text.values() for window in windows], progress, 0)
+    remaining = iter(sums)
+    kls = {domain: _figures([next(remaining) for _ in windows])["kl"] for domain, windows in text.items()}
+    overall, worst = _figures(sums), max(kls, key=kls.__getitem__)
+    return overall | {"kl": kls[worst], "worst_domain": worst, "mean_kl": overall["kl"], "kl_by_domain": kls}
+
+
+def _window_sums(
+    model: Scorer, baseline: Scorer | None, windows: Sequence[torch.Tensor], progress: Progress, prompt: float
+) -> list[dict[str, float]]:
+    found: list[dict[str, float]] = []
     for done, ids in enumerate(windows):
         progress("Evaluating", done, len(windows))
+        found.append(sums := defaultdict[str, float](float))
         first = max(1, int(prompt * len(ids)))
         compared = baseline(ids, first) if baseline else repeat(None)
         chunks = zip(ids[first:, None].split(CHUNK_TOKENS), model(ids, first), compared, strict=False)
@@ -32,9 +50,14 @@ def compare(
                 sums["kl"] += (theirs.exp() * (theirs - ours)).sum().item()
                 sums["same"] += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()
     progress("Evaluating", len(windows), len(windows))
-    predictions = sums["predictions"]
+    return found
+
+
+def _figures(window_sums: Sequence[dict[str, float]]) -> dict[str, float]:
+    sums = {key: sum(each[key] for each in window_sums) for key in window_sums[0]}
+    predictions = int(sums["predictions"])
     found = {"perplexity": perplexity(sums["loss"], predictions)}
-    if not baseline:
+    if "kl" not in sums:
         return found
     if not math.isfinite(sums["kl"]):
         raise NotFinite("The KL from the baseline")

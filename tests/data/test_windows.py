@@ -82,13 +82,14 @@ def test_chat_rows_go_through_the_template(tmp_path):
     assert WITH_BOS.decode(window) == "<s>user: a cat\n</s>"
 
 
-def sampled(path, split="train", seed=0, dtype=None):
+def sampled(path, split="train", seed=0, dtype=None, windows=16):
     corpus = Corpus(metadata_of(str(path)), ["self"], None, None)
-    return torch.stack(corpus.read(split, 16 * tiny.CONTEXT, seed, Compute.choose(dtype=dtype), silent))
+    return torch.stack(corpus.read(split, windows * tiny.CONTEXT, seed, Compute.choose(dtype=dtype), silent))
 
 
 def test_self_text_follows_the_original_models_distribution(checkpoint):
-    ids = sampled(checkpoint("llama", 2)).unflatten(0, (4, 2, 2))[:, 0].flatten(0, 1)  # the rest are chats
+    # The rest are chats, or have openings.
+    ids = sampled(checkpoint("llama", 2), windows=32).unflatten(0, (4, 4, 2))[:, 0].flatten(0, 1)
     with torch.no_grad():
         log_p = relufy.load_model(checkpoint("llama"))(ids).logits[:, :-1].log_softmax(-1)
     surprise, entropy = -log_p.gather(2, ids[:, 1:, None]).mean(), -(log_p.exp() * log_p).sum(-1).mean()
@@ -176,6 +177,6 @@ def test_self_text_is_sampled_again_for_another_dtype_or_a_damaged_file_but_not_
     first = sampled(model)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Later)
     assert torch.equal(sampled(model), first) and len(loads) == 1
-    next(tmp_path.rglob("*.npy")).write_bytes(b"")
+    next((tmp_path / "cache/relufy/self").iterdir()).write_bytes(b"")
     assert torch.equal(sampled(model), first) and len(loads) == 2
     assert not torch.equal(sampled(model, dtype="bf16"), first)

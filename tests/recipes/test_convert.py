@@ -59,7 +59,7 @@ def test_held_out_text_follows_the_text_repaired_on(cli, checkpoint, tmp_path):
 def test_too_little_data_is_said_and_still_held_out(cli, checkpoint, tmp_path):
     (tmp_path / "short.txt").write_text("#" * 149)
     shown = cli.raw("convert", checkpoint(), "--out", tmp_path / "out", "--data", tmp_path / "short.txt", "--json")
-    assert "data ends after 96 tokens" in shown.stderr
+    assert "data ends after 96 tokens" in shown.stderr and "Holding out 54 of 150 tokens (36%)" in shown.stderr
     assert json.loads(shown.stdout)["held_out_tokens"] == 54
 
 

@@ -154,14 +154,21 @@ def gather(
 
 def _deal(windows: Sequence[torch.Tensor]) -> tuple[list[torch.Tensor], torch.Tensor]:
     """The windows, cut up if they are few, and each token's role. The samples come from all over the text."""
-    if len(windows) < FEWEST_WINDOWS:
+    if len(_full_length(windows)) < FEWEST_WINDOWS:
         windows = [part for window in windows for part in window.chunk(FEWEST_WINDOWS) if len(part) > 2]
-    if len(windows) < FEWEST_WINDOWS:
+    if len(full := _full_length(windows)) < FEWEST_WINDOWS:
         raise UserError("There is too little text to fit predictors on and to judge them on. Give more --tokens.")
-    stride = max(FEWEST_WINDOWS, len(windows) * len(windows[0]) // SAMPLE_TOKENS)
+    stride = max(FEWEST_WINDOWS, len(full) * max(map(len, windows)) // SAMPLE_TOKENS)
     special = {1: TUNE, stride // 2: HELD_OUT}
-    roles = [[FIRST] + [special.get(index % stride, FIT)] * (len(each) - 1) for index, each in enumerate(windows)]
+    role_of = {index: special.get(turn % stride, FIT) for turn, index in enumerate(full)}
+    roles = [[FIRST] + [role_of.get(index, FIT)] * (len(each) - 1) for index, each in enumerate(windows)]
     return list(windows), torch.cat([torch.tensor(each) for each in roles])
+
+
+def _full_length(windows: Sequence[torch.Tensor]) -> list[int]:
+    """Return the indexes of the windows that can be a sample. The few ids that end a short file would be noise."""
+    longest = max(map(len, windows), default=0)
+    return [index for index, window in enumerate(windows) if 2 * len(window) >= longest]
 
 
 class _Watcher:
