@@ -84,7 +84,7 @@ def convert(
         corpus = Corpus(metadata_of(name), data, text_column, seq_len)
         if sampled := kind == THRESHOLD and list(data) == [SELF]:
             check_calibration(tokens, "finding thresholds")
-            calibration, by_domain = _sample_domains(name, corpus, seq_len, tokens, seed, compute, progress)
+            calibration, by_domain = _sample_domains(name, corpus, tokens, seed, compute, progress)
         else:
             fewest, wanted = FEWEST_HELD_OUT if kind == THRESHOLD and not sparsity else 2, tokens if reads else 0
             calibration, following = corpus.read_with_held_out(wanted, seed, compute, progress, fewest=fewest)
@@ -129,7 +129,7 @@ def convert(
     if not usable and kind == THRESHOLD:  # A model with ReLU is sent on to training.
         log.warning(f"The perplexity is {after.perplexity / before.perplexity:,.1f}x what it was. Lower --sparsity.")
     return {
-        "data": None if sampled else corpus.report(),
+        "data": corpus.report() | ({"documents": len(calibration) + len(held_out)} if sampled else {}),
         "usable": usable,
         "out": str(out),
         "stage": history.plan.stage,
@@ -151,10 +151,10 @@ def convert(
 
 
 def _sample_domains(
-    name: str, corpus: Corpus, seq_len: int | None, tokens: int, seed: int, compute: Compute, progress: Progress
+    name: str, corpus: Corpus, tokens: int, seed: int, compute: Compute, progress: Progress
 ) -> tuple[list[torch.Tensor], ByDomain]:
     """Return the model's own text in each domain, as `optimize` samples it: to calibrate on, and held out."""
-    length = corpus.seq_len if seq_len else min(WINDOW, corpus.seq_len)
+    length = min(WINDOW, corpus.seq_len)
     # Sampling is slow, and more would go unused.
     sampler = TextSampler(corpus.tokenizer, length, min(tokens, THRESHOLD_TOKENS), seed)
     key = model_key(name, load_model(name), corpus.tokenizer, compute)

@@ -74,9 +74,8 @@ class TextSampler:
         # A tokenizer may have ids that its model lacks.
         ids = [each for each in prompt.ids if each < manifest.usable_ids] or [0]
         # After the end of a document, the model would start another in whichever domain it likes best.
-        no_end = (
-            None if prompt.domain == CHAT else {each: -100 for each in manifest.stop_ids if each < manifest.usable_ids}
-        )
+        ends = [] if prompt.domain == CHAT else manifest.stop_ids
+        no_end = {each: -100.0 for each in ends if each < manifest.usable_ids} or None
         seed = zlib.crc32(f"{self._seed} {index}".encode())
         params = SamplingParams(
             self._length - len(ids), temperature=1.0, seed=seed, ignore_eos=True, logit_bias=no_end, speculate=OFF

@@ -29,8 +29,8 @@ from relufy.models.originals import find_original
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
-# Training runs store a hash of the first. Raise the second when the same prompts would give other text.
-KEY_VERSION, METHOD_VERSION = 1, 2
+KEY_VERSION = 1  # Training runs store a hash of this, so raising it stops them from resuming.
+METHOD_VERSION = 2  # Raise it when the same prompts would give other text.
 SAMPLE_TOKENS = 256
 # Samples drawn at once, and cached together. Measuring needs little text; training wants the larger batch's speed.
 BATCHES = {"train": 32, "held-out": 16}

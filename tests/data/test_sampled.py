@@ -36,8 +36,8 @@ def test_it_has_other_languages_and_code(checkpoint, split, words):
 
 def test_a_long_run_does_not_see_the_same_paragraphs_over_and_over(checkpoint):
     texts = tiny.make_tokenizer().batch_decode(sampled(checkpoint(), windows=12 * 32))
-    assert sum("Die Stadt liegt am" in text for text in texts) > 1
-    assert sum("Ufer des Flusses" in text for text in texts) == 1
+    assert sum("Die Stadt liegt am" in text for text in texts) > 4
+    assert sum("Ufer des Flusses" in text for text in texts) == 2
 
 
 def test_a_zeroed_tail_is_sampled_again(checkpoint, cache):
