@@ -1,15 +1,11 @@
-"""What every user of Numba needs: its threads, and a cache of compiled code that cannot go stale."""
+"""Numba's thread pool, which it shares with torch."""
 
-import hashlib
+import ctypes
 import logging
 import os
-import sys
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import cache
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -35,11 +31,49 @@ def share_threads_with_numba() -> int:
 
 
 def kernel_lock() -> AbstractContextManager[Any]:
-    """Return what to hold while kernels run. Numba's own pool aborts the process if two threads use it at once."""
+    """Return what to hold for a step. Numba's own pool aborts the process if two threads use it at once."""
     import numba
 
     share_threads_with_numba()  # Numba chooses its pool as it starts it.
-    return _WORKQUEUE_LOCK if numba.threading_layer() == "workqueue" else nullcontext()
+    return _WORKQUEUE_LOCK if numba.threading_layer() == "workqueue" else _STEP
+
+
+class _Step(threading.local):
+    """The span in which `limit_torch_threads` holds, for each thread that takes steps."""
+
+    active = False
+    threads: int | None = None  # what torch had, if it has been limited
+
+    def __enter__(self) -> None:
+        self.active = True
+
+    def __exit__(self, *_: object) -> None:
+        if self.threads:
+            _set_own_threads(self.threads)
+        self.active, self.threads = False, None
+
+
+_STEP = _Step()
+
+
+def limit_torch_threads(threads: int) -> None:
+    """Keep torch to that many threads for the rest of this step, since each of its operations waits for them all."""
+    if _STEP.active:
+        _STEP.threads = _STEP.threads or torch.get_num_threads()
+        _set_own_threads(min(threads, _STEP.threads))
+
+
+def _set_own_threads(threads: int) -> None:
+    """Set the counts of the calling thread alone. `torch.set_num_threads` would also set those of new threads."""
+    for setter in _thread_setters():
+        setter(threads)
+
+
+@cache
+def _thread_setters() -> list[Any]:
+    library = ctypes.CDLL(torch._C.__file__)  # A name is also sought in the libraries that it links.
+    names = "omp_set_num_threads", "MKL_Set_Num_Threads_Local"
+    return [getattr(library, name) for name in names if hasattr(library, name)]
 
 
 def check_not_forked(owner: int) -> None:
@@ -49,28 +83,6 @@ def check_not_forked(owner: int) -> None:
             "This process was forked after an engine was loaded, and the engine's threads did not come along. "
             "Load engines only after the fork, or start processes with multiprocessing's 'spawn' method."
         )
-
-
-def keyed_by_sources(function: Any) -> Any:
-    """Put all that `function` is compiled from into its name, since Numba notices changes to its own file alone."""
-    function.__qualname__ += "_" + _source_key(function.__module__)
-    return function
-
-
-@cache
-def announce_compiles() -> None:
-    """From now on, say when a function with a `label` is not in Numba's cache, since the wait is long."""
-    from numba.core import event
-
-    class Announcer(event.Listener):
-        def on_start(self, compiling: Any) -> None:
-            if label := getattr(compiling.data["dispatcher"].py_func, "label", None):
-                log.warning(f"Compiling {label} for this CPU. Later runs reuse it.", extra={"notice": True})
-
-        def on_end(self, compiling: Any) -> None:
-            pass
-
-    event.register("numba:compile", Announcer())
 
 
 @cache
@@ -84,35 +96,3 @@ def _warn_of_workqueue() -> None:
         "Numba has no OpenMP or TBB, so the cpu kernels use its slower pool of threads. "
         "Install one (libgomp1 on Debian, or `pip install tbb`), and leave NUMBA_THREADING_LAYER unset."
     )
-
-
-def _source_key(module: str) -> str:
-    """Hash the files of the module's package, and the constants and named tuples that they use from anywhere."""
-    package, digest = module.rpartition(".")[0], _files_hash(Path(str(sys.modules[module].__file__)).parent).copy()
-    for each in sorted(_modules_used(sys.modules[module], package, set()), key=lambda each: each.__name__):
-        constants = {name: value for name, value in vars(each).items() if name.isupper() and _is_plain(value)}
-        fields = {
-            name: getattr(value, "_fields", ())
-            for name, value in vars(each).items()
-            if isinstance(value, type) and issubclass(value, tuple)
-        }
-        digest.update(repr((constants, fields)).encode())
-    return digest.hexdigest()[:12]
-
-
-@cache
-def _files_hash(folder: Path) -> Any:
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(folder.rglob("*.py"))))
-
-
-def _modules_used(module: ModuleType, package: str, seen: set[ModuleType]) -> Iterator[ModuleType]:
-    seen.add(module)
-    yield module
-    for value in list(vars(module).values()):
-        home = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", ""))
-        if home and home not in seen and home.__name__.startswith(f"{package}."):
-            yield from _modules_used(home, package, seen)
-
-
-def _is_plain(value: object) -> bool:
-    return all(map(_is_plain, value)) if isinstance(value, tuple) else isinstance(value, int | float | str)

@@ -25,8 +25,10 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "cache", "models", "data"]
+ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "cache", "jit_cache"]
 ORDER += [
+    "models",
+    "data",
     "formats",
     "kernels",
     "engine",

@@ -7,7 +7,7 @@ import torch
 from numba import njit, prange
 
 from relufy.formats.packing import GROUP
-from relufy.jit import keyed_by_sources
+from relufy.jit_cache import with_disk_cache
 
 # Lloyd's algorithm on Gaussian groups, each with the scale that `_best_scale` gives it. Their squared error is
 # 0.0053 of the weights' variance, where even steps from the largest weight give 0.0074.
@@ -47,8 +47,8 @@ def _best_scale(group: np.ndarray) -> np.float32:
     return np.float32(np.rint(best / unit) * unit)
 
 
-@njit(parallel=True, cache=True)
-@keyed_by_sources
+@with_disk_cache
+@njit(parallel=True)
 def best_scales(groups: np.ndarray) -> np.ndarray:
     scales = np.empty(len(groups), np.float32)
     for group in prange(len(groups)):
@@ -56,8 +56,8 @@ def best_scales(groups: np.ndarray) -> np.ndarray:
     return scales
 
 
-@njit(parallel=True, cache=True, fastmath=_FAST, error_model="numpy")
-@keyed_by_sources
+@with_disk_cache
+@njit(parallel=True, fastmath=_FAST, error_model="numpy")
 def round_inputs(
     weights: np.ndarray, wanted: np.ndarray, feedback: np.ndarray, scales: np.ndarray, codes: np.ndarray
 ) -> None:

@@ -29,6 +29,7 @@ from relufy.kernels.cpu.arguments import (
     vector,
 )
 from relufy.kernels.cpu.attention import CHANNELS, QUERIES, AttentionArguments, Tokens, attention
+from relufy.kernels.cpu.contention import TeamSizer
 from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.launch import CALL_WORDS, replay
 from relufy.kernels.cpu.linear import linear
@@ -77,6 +78,7 @@ class CpuBackend:
         prefer_huge_pages(matrix.weight for matrix in matrices if matrix.experts == 1)  # It would read all experts in.
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
         self._scratch = scratch = make_scratch(columns, max(matrix.height for matrix in matrices), threads, dense)
+        self._sizer = TeamSizer(scratch.team)
         self._bind = partial(bind, instructions=isa.available()[0], rounds=dtype != torch.float32, scratch=scratch)
         self._kernels = {each: self._bind(each) for each in matrices}
         self._tape, self._held = NO_TAPE, list[object]()
@@ -183,7 +185,11 @@ class CpuBackend:
             step()
         finally:
             self._tape, self._held = NO_TAPE, []
-        return partial(lambda _: replay(tape, self._scratch.team), held)
+        return partial(lambda _: self._replay(tape), held)
+
+    def _replay(self, tape: np.ndarray) -> None:
+        self._sizer.adjust()
+        replay(tape, self._scratch.team)
 
     def _experts_of(self, layer: Layer) -> Experts:
         assert layer.up
@@ -210,6 +216,7 @@ class CpuBackend:
             if self._tape[0] + CALL_WORDS >= len(self._tape):
                 raise OverflowError("The step has more calls than its tape has room for.")
             self._held.append(arguments)
+        self._sizer.adjust()
         kernel(self._tape, *arguments)
 
     def _norm(self, norm: Norm | None) -> Norm:

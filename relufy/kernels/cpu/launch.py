@@ -6,25 +6,14 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core.caching import FunctionCache
-from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
-from relufy.jit import announce_compiles, keyed_by_sources
+from relufy.jit_cache import announce_compiles, with_disk_cache
 from relufy.kernels.cpu.llvm import at, fetch, helper, kernel, put
 from relufy.kernels.cpu.team import lead
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
 
 CALL_WORDS = 768  # No call takes more of a tape than this.
-
-
-class _QuickCache(FunctionCache):
-    """Numba's own cache first imports its whole compiler and SciPy, which compiled code does not need."""
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)
-        with self._guard_against_spurious_io_errors():
-            return self._load_overload(signature, context)
 
 
 def cached(label: str) -> Callable[[Any], Any]:
@@ -33,9 +22,7 @@ def cached(label: str) -> Callable[[Any], Any]:
     def decorate(function: Any) -> Any:
         announce_compiles()
         function.label = label
-        dispatcher = kernel()(keyed_by_sources(function))
-        dispatcher._cache = _QuickCache(function)
-        return dispatcher
+        return with_disk_cache(kernel()(function))
 
     return decorate
 

@@ -2,27 +2,39 @@
 
 Numba takes the GIL at both ends of a `prange`, so a server's other threads would stall every product. And a small model
 has hundreds of loops a token. So one `prange` opens the team: its leader runs the step, and the others spin for work.
+
+A loop is split by THREADS, whichever threads run its items. So `contention.py` may open the team with fewer MEMBERS,
+and no result changes.
 """
 
+import time
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
 from numba import prange, types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from relufy.kernels.cpu import isa
-from relufy.kernels.cpu.llvm import at, fetch_add, helper
+from relufy.kernels.cpu.llvm import INT, at, call, fetch_add, helper
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
 
 # A team is an array of these words. The first three share a cache line, so that one miss brings a whole loop.
 UNCLAIMED, LOOP_WORKER, LOOP_ARGUMENTS, FINISHED, THREADS, JOINED = 0, 1, 2, 16, 32, 33
+MEMBERS = 34  # how many threads the team opens with
+LEAST_CPU = 35  # the least CPU time that a member had since the team opened. All times are in nanoseconds.
+ELAPSED, STALLED = 36, 37  # for how long the team has been open, and for how much of that a member was descheduled
 DISMISSED = -(1 << 40)  # in UNCLAIMED, which late claims take only a little under zero
+SHORTEST_STALL = 500_000  # Waking a thread takes less, and another process's time slice takes more.
+# Windows has neither, so no stall is seen there.
+WALL_CLOCK, CPU_CLOCK = getattr(time, "CLOCK_MONOTONIC", -1), getattr(time, "CLOCK_THREAD_CPUTIME_ID", -1)
 
 
 def make_team(threads: int) -> np.ndarray:
     team = torch.zeros(48, dtype=torch.int64).numpy()  # torch starts it on a cache line.
-    team[THREADS] = threads
+    team[THREADS] = team[MEMBERS] = threads
     return team
 
 
@@ -44,6 +56,44 @@ def _pause(typing: Any) -> Any:
     return types.void(), lambda context, builder, signature, args: isa.available()[0].pause(builder)
 
 
+@intrinsic
+def _store_min(typing: Any, place: Any, value: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.atomic_rmw("min", *args, "release")
+
+    return types.void(place, types.intp), build
+
+
+@intrinsic
+def _nanoseconds(typing: Any, clock: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if CPU_CLOCK < 0:
+            return WORD(0)
+        timespec = cgutils.alloca_once(builder, WORD, 2)
+        call(builder, "clock_gettime", INT, builder.trunc(args[0], INT), timespec)
+        seconds, rest = (builder.load(builder.gep(timespec, [INT(field)]), typ=WORD) for field in range(2))
+        return builder.add(builder.mul(seconds, WORD(10**9)), rest)
+
+    return types.intp(types.intp), build
+
+
+# These two are the C functions behind Numba's `get_num_threads` and `set_num_threads`, whose callers cannot be cached.
+@intrinsic
+def _pool_threads(typing: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.sext(call(builder, "get_num_threads", INT), WORD)
+
+    return types.intp(), build
+
+
+@intrinsic
+def _set_pool_threads(typing: Any, threads: Any) -> Any:
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        call(builder, "set_num_threads", ir.VoidType(), builder.trunc(args[0], INT))
+
+    return types.void(types.intp), build
+
+
 @helper(parallel=True)
 def _open(threads: int, member: int, arguments: int) -> None:
     for thread in prange(threads):  # It takes no tuples, and compiles its body three times over.
@@ -53,12 +103,14 @@ def _open(threads: int, member: int, arguments: int) -> None:
 @helper()
 def _join(_: int, team: np.ndarray, worker: int, arguments: int) -> None:
     """The first to come leads. It needs none of the others, so a pool may start them late, or one after another."""
+    joined = _nanoseconds(CPU_CLOCK)
     if not fetch_add(at(team, JOINED), 1):
         call_worker(worker, 0, arguments)
         _release(at(team, UNCLAIMED), DISMISSED)
     while _acquire(at(team, UNCLAIMED)) > DISMISSED // 2:
         if _work(team):
             fetch_add(at(team, FINISHED), 1)
+    _store_min(at(team, LEAST_CPU), _nanoseconds(CPU_CLOCK) - joined)
 
 
 @helper()
@@ -76,16 +128,23 @@ def _work(team: np.ndarray) -> bool:
 def lead(team: np.ndarray, worker: int, arguments: int) -> None:
     """Call the worker for item 0, with the team open."""
     team[UNCLAIMED] = team[JOINED] = 0
-    if team[THREADS] > 1:
-        joining = team, worker, arguments
-        _open(team[THREADS], address_of(_join, joining), on_stack(joining))
-    else:
+    if team[MEMBERS] == 1:
         call_worker(worker, 0, arguments)
+        return
+    joining, pool, opened = (team, worker, arguments), _pool_threads(), _nanoseconds(WALL_CLOCK)
+    members, team[LEAST_CPU] = min(pool, team[MEMBERS]), 1 << 62
+    _set_pool_threads(members)  # A `prange` waits for all the pool's threads, even those that it has no work for.
+    _open(members, address_of(_join, joining), on_stack(joining))
+    _set_pool_threads(pool)
+    elapsed = _nanoseconds(WALL_CLOCK) - opened
+    stalled = elapsed - team[LEAST_CPU]  # Members spin while they wait, so all the rest is CPU time.
+    team[ELAPSED] += elapsed
+    team[STALLED] += stalled * (stalled >= SHORTEST_STALL)
 
 
 @helper()
 def _share(team: np.ndarray, worker: int, arguments: int, items: int) -> None:
-    if items <= 1 or team[THREADS] == 1:
+    if items <= 1 or team[MEMBERS] == 1:
         for item in range(items):
             call_worker(worker, item, arguments)
         return
