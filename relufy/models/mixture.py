@@ -13,11 +13,18 @@ Weights = dict[str, torch.Tensor]
 _OURS = "router", "gate_proj", "up_proj", "down_proj"
 
 
+class _Absorbed(nn.Module):
+    """Stands in for a shared MLP that the mixture now computes, since the block still adds its output."""
+
+    def forward(self, _: torch.Tensor) -> float:
+        return 0.0
+
+
 def replace_mixture(family: Family, paths: MixturePaths, block: nn.Module) -> None:
     weights = _stacked(family, paths, block.state_dict(), "")
     activation = block.get_submodule(f"{paths.module}.experts.act_fn")
     if paths.shared and (holder := paths.shared[0].partition(".")[0]) != paths.module:
-        setattr(block, holder, None)
+        setattr(block, holder, _Absorbed())
     block.set_submodule(paths.module, Mixture(family.config, weights, activation))
     block.register_state_dict_post_hook(partial(on_saving, family, paths))
     block.register_load_state_dict_pre_hook(partial(_on_loading, family, paths))
