@@ -25,6 +25,7 @@ from relufy.models.history import history_of
 from relufy.models.location import MANIFEST, is_export, open_tensors, read_json_object
 from relufy.models.metadata import Metadata
 from relufy.models.originals import without_paths
+from relufy.models.portable import save_tokenizer
 from relufy.models.predictors import load_predictors
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 
@@ -35,7 +36,7 @@ def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, T
     for group, tensors in groups:
         _write_aligned(_file(folder, group), tensors)
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
     manifest = _with_formats(folder, replace(manifest, formats={}))
     stored = replace(manifest, history=without_paths(manifest.history)).to_json()
     stored["checksums"] = _checksums(folder, manifest, stored)

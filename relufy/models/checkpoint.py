@@ -26,6 +26,7 @@ from relufy.models.history import History, history_of
 from relufy.models.location import adapter_path, base_of, config_path, open_tensors, read_json_object, weight_files
 from relufy.models.multimodal import text_config, text_model
 from relufy.models.originals import without_paths
+from relufy.models.portable import save_config, save_tokenizer
 from relufy.models.public import PUBLIC, as_llama
 from relufy.models.surgery import apply_plan
 from relufy.output import CARD
@@ -189,14 +190,17 @@ def save_checkpoint(
     history.write_to(model.config)
     # Many published generation configs set a temperature without do_sample, which load but refuse to save.
     generation, model.generation_config = model.generation_config, type(model.generation_config)()
+    if family_of(model.config).mixture:
+        # Experts would keep the layout of the files that they came from. transformers 4 reads only the default one.
+        model._weight_conversions = None
     model.save_pretrained(folder, state_dict=weights and rejoined(model, weights))
     model.generation_config = generation
     generation.to_json_file(folder / "generation_config.json")
     if weights:
         model.config.dtype = next(iter(weights.values())).dtype
-        model.config.save_pretrained(folder)
+    save_config(model.config, folder)
     (folder / CARD).write_text(model_card(history), "utf-8", errors="replace")
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, folder)
     for file in folder.glob("*.safetensors"):  # the library makes them readable by their owner alone
         shutil.copymode(folder / "config.json", file)
