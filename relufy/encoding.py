@@ -1,14 +1,19 @@
 """From a user's bytes to text."""
 
 import codecs
+import io
 import json
 import logging
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import IO, Any
 
 from charset_normalizer import from_bytes
 
 from relufy.errors import UserError
 
 WESTERN = "cp1252"  # Excel and Notepad call it ANSI, in western Europe and the Americas.
+BLOCK_BYTES, LINE_BYTES = 8_000_000, 1 << 16
 log = logging.getLogger(__name__)
 
 
@@ -33,6 +38,36 @@ def decode(content: bytes, name: str) -> str:
     if (encoding := encoding_of(content, name)) == WESTERN:
         log.warning(f"{name} is not UTF-8, so it is read as Windows-1252.")
     return content.decode(encoding)
+
+
+def open_text(file: io.BufferedReader, name: str, on_western: Callable[[], None]) -> IO[str]:
+    """Decode a file as it is read, so that a huge one costs only what is taken from it."""
+    return io.TextIOWrapper(io.BufferedReader(_Utf8Reader(_decoded(file, name, on_western))), "utf-8")
+
+
+def _decoded(file: io.BufferedReader, name: str, on_western: Callable[[], None]) -> Iterator[str]:
+    """ASCII is both UTF-8 and Windows-1252, so the first block with any other byte decides."""
+    # A block ends with its line, since a last "é" could be the start of a character in UTF-8.
+    for block in (blocks := iter(lambda: file.read(BLOCK_BYTES) + file.readline(LINE_BYTES), b"")):
+        if (encoding := encoding_of(block, name, whole=not file.peek(1))) == WESTERN:
+            on_western()
+        if encoding == "utf-8" and block.isascii():
+            yield block.decode()
+        else:
+            yield from codecs.iterdecode(chain([block], blocks), encoding)
+
+
+class _Utf8Reader(io.RawIOBase):
+    def __init__(self, texts: Iterator[str]) -> None:
+        self._texts, self._pending = texts, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._pending.readinto(buffer)):
+            self._pending = io.BytesIO(next(self._texts, "").encode())
+        return count or self._pending.readinto(buffer)
 
 
 def not_text(name: str, reason: str) -> UserError:

@@ -13,11 +13,11 @@ from typing import IO, Any, NamedTuple
 from relufy.data import hub, tables
 from relufy.data.documents import Chat, Note, Row, documents
 from relufy.data.shards import Shard
-from relufy.encoding import WESTERN, encoding_of, not_text
+from relufy.encoding import not_text, open_text
 from relufy.errors import UserError, first_line
 
 PIECE_CHARS = 1 << 16
-BUFFER_BYTES = 1 << 23  # The encoding is told from this much of a file.
+BUFFER_BYTES = 1 << 23  # Each read of a remote file is a request.
 # The last lone space between words. Tokenizers start a token there, so a cut before it changes no id.
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \S)", re.DOTALL)
 
@@ -75,10 +75,7 @@ def _pieces(file: io.BufferedReader, shard: Shard, column: str | None, note: Not
         table = file if file.seekable() else io.BytesIO(file.read())
         rows = (tables.parquet_rows if shard.format == "parquet" else tables.arrow_rows)(table, column)
     else:
-        start = file.peek()
-        if (encoding := encoding_of(start, "it", whole=len(start) < BUFFER_BYTES)) == WESTERN:
-            note("is not UTF-8, so it is read as Windows-1252", "")
-        text = io.TextIOWrapper(file, encoding)
+        text = open_text(file, "it", lambda: note("is not UTF-8, so it is read as Windows-1252", ""))
         if shard.format == "txt":
             yield from _split(iter(lambda: text.read(PIECE_CHARS), ""))
             return

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+from unittest.mock import patch
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -145,6 +146,25 @@ def test_other_encodings_give_the_clean_files_result(tmp_path, encoding):
     text = "A café: “naïve”, and €5 for the Größe."
     assert read(tmp_path / "a.txt", text.encode(encoding)) == [text]
     assert read(tmp_path / "a.csv", f"id;text\r\n1;{text}\r\n".encode(encoding)) == [text]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
+@pytest.mark.parametrize("extension", ["txt", "csv", "jsonl", "jsonl.gz"])
+def test_the_first_accent_may_lie_anywhere(tmp_path, extension, encoding):
+    texts, notes = 150 * ["a cat " * 10_000 + "sat"] + ["A café, for €5."], []
+    line = {"txt": "{}", "csv": '"{}"\n'}.get(extension, '{{"text": "{}"}}\n')
+    content = ("text\n" * (extension == "csv") + "".join(map(line.format, texts))).encode(encoding)
+    (path := tmp_path / f"a.{extension}").write_bytes(gzip.compress(content) if "gz" in extension else content)
+    pieces = read_pieces(*find_source(str(path)).shards, note=lambda remark, _: notes.append(remark))
+    assert "".join(piece.content for piece in pieces) == "".join(texts)
+    assert len(notes) == (encoding == "cp1252")
+
+
+@given(st.integers(0, 70), st.sampled_from(["cp1252", "utf-8", "utf-16"]), st.sampled_from(["", " au lait.\nNext"]))
+def test_an_accent_at_the_end_of_a_block(tmp_path_factory, before, encoding, after):
+    text = ("the cat sat " * 6)[:before] + " café" + after
+    with patch("relufy.encoding.BLOCK_BYTES", 32):
+        assert read(tmp_path_factory.getbasetemp() / "edge.txt", text.encode(encoding)) == [text]
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")).filter(str.strip))
