@@ -28,7 +28,7 @@ def bench(
     runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
-    """Time a model in turns with the same weights read densely, and with a baseline."""
+    """Time a model against dense reads and a baseline."""
     text = None if prompt is None and prompt_file is None else read_prompt(prompt, prompt_file)
     from relufy.recipes.bench import bench
 

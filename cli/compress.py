@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next, print_result, showing_progress
+from relufy.cli.console import as_flags, print_next, print_result, showing_progress
 from relufy.counts import size_text
 
 DEFAULTS = {"data": "self", "tokens": "128k", "distill": 1, "match": 10, "train": "blocks"}
@@ -34,7 +34,7 @@ def compress(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Make a small export, by clustering the weights while training against the original."""
+    """Make a 2- to 4-bit export by weight clustering (DKM)."""
     from relufy.training.config import load_settings
 
     text = {"data": data or None, "text_column": text_column, "tokens": tokens, "seq_len": seq_len, "seed": seed}
@@ -48,11 +48,18 @@ def compress(
             model, out, bits, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
         )
     if result:
-        print_result(result, json, partial(_describe, model))
+        flags = as_flags(
+            data=settings.data,
+            text_column=settings.text_column,
+            seq_len=settings.seq_len,
+            device=device,
+            threads=threads,
+        )
+        print_result(result, json, partial(_describe, model, flags))
 
 
-def _describe(model: str, result: dict[str, Any]) -> None:
+def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
     print(f"{opening}: {size_text(result['bytes'])} at {result['bits']} bits, after {result['tokens']:,} tokens.")
-    print_next("evaluate", out, "--baseline", model)
+    print_next("evaluate", out, "--baseline", model, *flags)

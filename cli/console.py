@@ -1,5 +1,6 @@
 """What commands print: results on stdout; progress, warnings and errors on stderr."""
 
+import itertools
 import json
 import logging
 import math
@@ -11,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import wraps
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -161,13 +163,30 @@ def print_next(*words: str) -> None:
     print("Next:", shlex.join(["relufy", *words]))
 
 
-def print_next_for_checkpoint(result: dict[str, Any]) -> None:
+def as_flags(**options: object) -> list[str]:
+    """Spell out the options that the user gave, so that the next command reads the same text on the same device."""
+    pairs = ((name, each) for name, value in options.items() for each in (value if type(value) is list else [value]))
+    return [word for name, value in pairs if value is not None for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def beside(out: str, suffix: str) -> str:
+    """Return a free name for the next command's --out, which refuses a folder that is in use."""
+    stem = (os.path.abspath(out) if Path(out).name in ("", "..") else out) + suffix
+    names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
+
+
+def print_next_for_checkpoint(result: dict[str, Any], flags: list[str]) -> None:
     """Suggest the fastest export, unless the model is not worth one."""
     out = result["out"]
-    print_next(
-        *(("export", out, "--out", f"{out}-export", "--weights", "int4") if result["usable"] else ("evaluate", out))
-    )
+    export = "export", out, "--out", beside(out, "-export"), "--weights", "int4"
+    print_next(*(export if result["usable"] else ("evaluate", out)), *flags)
 
 
 def print_next_for_export(result: dict[str, Any]) -> None:
-    print_next("run", result["out"], *(("--chat",) if result["chat"] else ("--prompt", "Once upon a time")))
+    from relufy.models.tokenizer import has_tokenizer
+
+    if has_tokenizer(out := result["out"]):
+        print_next("run", out, *(("--chat",) if result["chat"] else ("--prompt", "Once upon a time")))
+    else:
+        print_next("bench", out)

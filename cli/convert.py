@@ -6,7 +6,15 @@ from typing import Annotated, Any, Literal
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next, print_next_for_checkpoint, print_result, print_table, showing_progress
+from relufy.cli.console import (
+    as_flags,
+    beside,
+    print_next,
+    print_next_for_checkpoint,
+    print_result,
+    print_table,
+    showing_progress,
+)
 from relufy.counts import parse_count
 
 
@@ -40,7 +48,7 @@ def convert(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Give a model zeros, by ReLU or by thresholds, and repair the damage."""
+    """Add activation sparsity, with ReLU or thresholds."""
     options.check_targets(sparsity, max_kl)
     options.check_share("--norm-sparsity", norm_sparsity)
     count = parse_count(tokens)
@@ -66,10 +74,11 @@ def convert(
             overwrite=overwrite,
             progress=progress,
         )
-    print_result(result, json, partial(_describe, model, data or ["self"]))
+    flags = as_flags(data=data or ["self"], text_column=text_column, seq_len=seq_len, device=device, threads=threads)
+    print_result(result, json, partial(_describe, model, flags))
 
 
-def _describe(model: str, data: list[str], result: dict[str, Any]) -> None:
+def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     if not result["changed"]:
         print(f"{model} has ReLU at every site of this stage already. Copied it to {out} unchanged.")
@@ -89,6 +98,5 @@ def _describe(model: str, data: list[str], result: dict[str, Any]) -> None:
     if result["needs_relufy"]:
         print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")
     if not result["stage"]:
-        return print_next_for_checkpoint(result)
-    sources = [word for name in data for word in ("--data", name)]
-    print_next("finetune", out, "--out", f"{out}-tuned", "--config", "quick", *sources, "--tokens", "128k")
+        return print_next_for_checkpoint(result, flags)
+    print_next("finetune", out, "--out", beside(out, "-tuned"), "--config", "quick", *flags, "--tokens", "128k")

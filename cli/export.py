@@ -30,7 +30,7 @@ def export(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Lay a model out for the runtime, which then maps it without copying."""
+    """Write a model in the runtime's memory-mapped format."""
     count = parse_count(tokens)
     if format == "powerinfer":
         from relufy.recipes.export_powerinfer import export_powerinfer as export

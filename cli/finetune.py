@@ -1,11 +1,12 @@
 """relufy finetune"""
 
+from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next_for_checkpoint, print_result, showing_progress
+from relufy.cli.console import as_flags, print_next_for_checkpoint, print_result, showing_progress
 from relufy.counts import size_text
 
 
@@ -60,7 +61,14 @@ def finetune(
                 model, out, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
             )
     if result is not None:
-        print_result(result, json, _describe_estimate if dry_run else _describe)
+        flags = as_flags(
+            data=settings.data,
+            text_column=settings.text_column,
+            seq_len=settings.seq_len,
+            device=device,
+            threads=threads,
+        )
+        print_result(result, json, _describe_estimate if dry_run else partial(_describe, flags))
 
 
 def _describe_estimate(result: dict[str, Any]) -> None:
@@ -71,7 +79,7 @@ def _describe_estimate(result: dict[str, Any]) -> None:
     print("For less memory: --lora, --set gradient_checkpointing=true, --set micro_batch_tokens=512.")
 
 
-def _describe(result: dict[str, Any]) -> None:
+def _describe(flags: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
     print(f"{opening}: {result['tokens']:,} tokens in {result['steps']:,} steps, last loss {result['loss']:.3f}.")
@@ -79,4 +87,4 @@ def _describe(result: dict[str, Any]) -> None:
         from relufy.models.card import held_out_told
 
         print(held_out_told(result["held_out"]))
-    print_next_for_checkpoint(result)
+    print_next_for_checkpoint(result, flags)

@@ -23,7 +23,7 @@ def measure_sparsity(
     threads: options.Threads = None,
     json: options.Json = False,
 ) -> None:
-    """Count a model's zeros, and the weight reads that they save."""
+    """Measure activation sparsity and the reads it saves."""
     count = parse_count(tokens)
     from relufy.recipes.measure import measure_sparsity
 

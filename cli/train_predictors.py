@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import print_next, print_result, print_table, showing_progress
+from relufy.cli.console import as_flags, beside, print_next, print_result, print_table, showing_progress
 from relufy.counts import parse_count, size_text
 from relufy.errors import UserError
 
@@ -33,7 +33,7 @@ def train_predictors(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Count how often a ReLU model's neurons fire, and learn to tell which will without reading the gate."""
+    """Train predictors of a ReLU model's active neurons."""
     if not 0 < recall < 1:
         raise UserError(f"--recall is {recall}. Give a share between 0 and 1, like {RECALL}.")
     count = parse_count(tokens)
@@ -56,10 +56,11 @@ def train_predictors(
             overwrite=overwrite,
             progress=progress,
         )
-    print_result(result, json, partial(_describe, heads, weights))
+    flags = as_flags(data=data, text_column=text_column, seq_len=seq_len, device=device, threads=threads)
+    print_result(result, json, partial(_describe, heads, weights, flags))
 
 
-def _describe(heads: bool, weights: str, result: dict[str, Any]) -> None:
+def _describe(heads: bool, weights: str, flags: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     header = "layer", "predictor", "size", "recall", "predicted"
     rows = [(str(index), *_cells(each), f"{each['active']:.1%}") for index, each in enumerate(result["layers"])]
@@ -68,7 +69,7 @@ def _describe(heads: bool, weights: str, result: dict[str, Any]) -> None:
         rows = [(str(index), *_cells(each["heads"])) for index, each in enumerate(result["layers"])]
         print_table(("layer's heads", *header[1:]), rows)
     print(f"Wrote {out}, with {size_text(result['size'])} of predictors. A layer has none where none would pay.")
-    print_next("export", out, "--out", f"{out}-export", "--weights", weights)
+    print_next("export", out, "--out", beside(out, "-export"), "--weights", weights, *flags * (weights == "int4"))
 
 
 def _cells(found: dict[str, Any]) -> tuple[str, ...]:

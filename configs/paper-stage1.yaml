@@ -3,6 +3,7 @@
 # Stage 1 of "ReLU Strikes Back" (Mirzadeh et al., arXiv 2310.04564): AdamW at a constant rate, for 7B models on a
 # cluster. The batch and the window length are relufy's defaults: set them to those of your model's pre-training.
 format_version: 1
+stage: 1
 data: refinedweb
 tokens: 30B
 lr: 1.5e-5

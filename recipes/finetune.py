@@ -15,7 +15,7 @@ from relufy.models.families import family_of
 from relufy.models.history import History, history_of
 from relufy.models.plan import THRESHOLD
 from relufy.progress import Progress, silent
-from relufy.recipes.training_run import Run
+from relufy.recipes.training_run import Run, warn_of_other_stage
 from relufy.training.estimate import estimate
 from relufy.training.settings import Settings
 from relufy.training.student import Student
@@ -28,6 +28,7 @@ def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[
     config, processes = load_config(name), os.environ.get("WORLD_SIZE", "1")
     if not processes.isdecimal() or not int(processes):
         raise UserError(f"WORLD_SIZE is '{processes}'. Set it to the number of processes.")
+    warn_of_other_stage(config, settings)
     fsdp = settings.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     seq_len = window_length(family_of(config).config.context, settings.seq_len)
     needs = estimate(config, settings, seq_len, compute.dtype, int(processes) if fsdp else 1)

@@ -60,6 +60,8 @@ class Run(ABC):
         check_trackers(settings.trackers)
         self._processes = Processes(compute, settings.fsdp)
         self._progress = progress if self._processes.main else silent
+        if self._processes.main:
+            warn_of_other_stage(self._config, settings)
 
     @abstractmethod
     def _student(self, corpus: Corpus) -> Student: ...
@@ -211,6 +213,18 @@ class Run(ABC):
         if (held_out := step.get("held_out")) and held_out["worse"]:
             log.warning(f"{self._out} is worse than the model that it began from. {held_out_told(held_out)}")
         return {"out": str(self._out), **found, "usable": usable, "already_done": already_done}
+
+
+def warn_of_other_stage(config: Any, settings: Settings) -> None:
+    plan, name = history_of(config).plan, config.name_or_path
+    if not settings.stage or settings.stage == plan.stage:
+        return
+    found = f"is at stage {plan.stage}" if plan.stage else "has thresholds" if plan.kind else "has no ReLU"
+    advice = f"Run `relufy convert --stage {settings.stage}` first, or choose"
+    log.warning(
+        f"The config is for stage {settings.stage}, but {name} {found}, which training does not change. "
+        f"{advice if plan.stage < settings.stage else 'Choose'} another --config."
+    )
 
 
 def _teacher(config: Any, settings: Settings) -> str | None:

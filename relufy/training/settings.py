@@ -81,6 +81,7 @@ _share, _positive, _whole = _number(least=0, below=1), _number(above=0), _number
 @dataclass(frozen=True)
 class Settings:
     format_version: Annotated[int, _one_of(1)] = 1
+    stage: Annotated[int | None, _number(int, least=1, most=2)] = None  # of the model that these settings are for
     data: Annotated[list[str], _sources] = field(default_factory=lambda: ["refinedweb"])
     text_column: Annotated[str | None, _name] = None
     tokens: Annotated[int, _count] = 10**6
@@ -129,7 +130,7 @@ class Settings:
     def identity(self) -> dict[str, Any]:
         """The settings that decide the result. The rest may change when a run resumes."""
         free = {"format_version", "micro_batch_tokens", "gradient_checkpointing", "fsdp", "trackers", "save_every"}
-        free |= {"keep", "measure_every"}
+        free |= {"keep", "measure_every", "stage"}
         # The teacher and the data are known by what their files hold, so they may move.
         return {key: value for key, value in self.to_json().items() if key not in free | {"teacher", "data"}}
 

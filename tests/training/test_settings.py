@@ -78,3 +78,21 @@ def test_a_setting_given_twice_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_text("data: a.txt\nlr: 0.1\ndata: b.txt\n")
     with pytest.raises(UserError, match="line 3 sets 'data' a second time"):
         load_settings(str(tmp_path / "a.yaml"), [], {})
+
+
+@pytest.mark.parametrize(
+    ("model", "config", "warning"),
+    [
+        ((1,), "paper-stage2", "for stage 2, but {} is at stage 1"),
+        ((2,), "paper-stage1", "for stage 1, but {} is at stage 2"),
+        ((1, True, "threshold"), "paper-stage1", "for stage 1, but {} has thresholds"),
+        ((1,), "paper-stage1", None),
+        ((2,), "quick", None),
+    ],
+)
+def test_a_config_for_another_stage_is_warned_of(cli, checkpoint, text_file, tmp_path, model, config, warning):
+    source, options = checkpoint("llama", *model), ["--config", config, "--data", text_file, "--tokens", 256]
+    for dry_run in [], ["--dry-run"]:
+        shown = cli.raw("finetune", source, "--out", tmp_path / "out", *options, *dry_run)
+        assert shown.exit_code == 0
+        assert warning.format(source) in shown.stderr if warning else "for stage" not in shown.stderr
