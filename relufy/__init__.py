@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from relufy.errors import UserError
+from relufy.temporary import ensure_temporary_folder
 
 if TYPE_CHECKING:
     from relufy.engine.engine import Engine
@@ -16,6 +17,8 @@ __version__ = "0.2.0"
 __all__ = ["Engine", "UserError", "load_model"]
 
 _HOMES = {"Engine": "relufy.engine.engine", "load_model": "relufy.models.checkpoint"}
+
+ensure_temporary_folder()
 
 
 def __getattr__(name: str) -> Any:

@@ -3,17 +3,43 @@
 import ctypes
 import math
 import os
+import re
 import struct
 import sys
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 
 NEARLY_AS_FAST = 0.75  # of the fastest core. ARM chips often have two kinds of large core, and a third, small one.
 
 
-def usable_cores(cgroup_limit: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """Return the CPU affinity, capped by the container's quota."""
-    quota, period = cgroup_limit.read_text().split() if cgroup_limit.exists() else ("max", "1")
-    return len(_affinity()) if quota == "max" else min(len(_affinity()), math.ceil(int(quota) / int(period)))
+def usable_cores(root: Path = Path("/")) -> int:
+    """Return the CPU affinity, capped by the lowest quota of this process's cgroups and their parents."""
+    return min([len(_affinity()), *filter(None, map(_quota, _cgroup_folders(root)))])
+
+
+def _cgroup_folders(root: Path) -> Iterator[Path]:
+    """Yield the cgroups that limit the CPU, v1 and v2. In a container, a mount often starts at its own group."""
+    try:
+        groups, mounts = ((root / "proc/self" / name).read_text(errors="replace") for name in ("cgroup", "mountinfo"))
+    except OSError:  # Only Linux has them.
+        return
+    paths = {name: path for names, path in re.findall(r"(?m)^\d+:(.*?):(.*)", groups) for name in names.split(",")}
+    for base, point, kind, options in re.findall(r"(?m)^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)", mounts):
+        controller = "" if kind == "cgroup2" else "cpu"
+        if controller in paths and controller in ["", *options.split(",")]:
+            group = PurePosixPath(paths[controller])
+            inner = group.relative_to(base) if group.is_relative_to(base) else PurePosixPath()
+            yield from (root / point.lstrip("/") / each for each in (inner, *inner.parents))
+
+
+def _quota(cgroup: Path) -> int | None:
+    """Return the group's limit in whole cores. A group without one has no such file, or "max" or -1 in it."""
+    for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
+            return math.ceil(quota / period) if quota > 0 else None
+    return None
 
 
 def performance_cores() -> int | None:

@@ -23,11 +23,41 @@ from relufy.errors import JobStopped
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize(("limit", "cores"), [("max 100000", 8), ("150000 100000", 2), ("9900000 100000", 8)])
-def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, limit, cores):
+def write_files(root, files):
+    for name, value in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(str(value))
+
+
+V1 = "37 36 0:33 {} /sys/fs/cgroup/cpu,cpuacct rw,relatime shared:9 - cgroup cgroup rw,cpu,cpuacct\n"
+V1 += "39 36 0:35 / /sys/fs/cgroup/cpuset rw,relatime - cgroup cgroup rw,cpuset\n"
+V2 = "46 36 0:42 / /sys/fs/cgroup rw,nosuid,relatime - cgroup2 cgroup2 rw,nsdelegate\n"
+
+
+def v1(group, quota):
+    return {f"cpu,cpuacct/{group}/cpu.cfs_{name}_us": value for name, value in [("quota", quota), ("period", 50000)]}
+
+
+@pytest.mark.parametrize(
+    ("groups", "mounts", "limits", "cores"),
+    [
+        ("0::/", V2, {"cpu.max": "max 100000"}, 8),
+        ("0::/", V2, {"cpu.max": "150000 100000"}, 2),
+        ("0::/", V2, {"cpu.max": "9900000 100000"}, 8),
+        ("0::/a/b", V2, {"a/b/cpu.max": "300000 100000", "other/cpu.max": "1 100000"}, 3),
+        ("0::/a/b", V2, {"a/b/cpu.max": "600000 100000", "a/cpu.max": "400000 100000"}, 4),
+        ("3:cpuset:/x\n2:cpu,cpuacct:/docker/1", V1.format("/docker/1"), v1(".", 25000), 1),
+        ("2:cpu,cpuacct:/a/b\n1:cpuset:/x\n0::/", V1.format("/") + V2, v1("a/b", -1) | v1("a", 250000), 5),
+        ("2:cpu,cpuacct:/", V1.format("/"), v1(".", -1), 8),
+        ("2:cpu,cpuacct:/", V1.format("/docker/1"), v1(".", 100000), 2),
+    ],
+)
+def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, groups, mounts, limits, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    (tmp_path / "cpu.max").write_text(limit)
-    assert usable_cores(tmp_path / "cpu.max") == cores
+    assert usable_cores(tmp_path) == 8  # as on a system with no cgroups
+    write_files(tmp_path / "proc/self", {"cgroup": groups + "\n", "mountinfo": mounts})
+    write_files(tmp_path / "sys/fs/cgroup", limits)
+    assert usable_cores(tmp_path) == cores
 
 
 INTEL = {"cpu_core/cpus": "0-3,6\n"} | {
@@ -54,9 +84,7 @@ def arm(*capacities):
 )
 def test_linux_tells_the_performance_cores(tmp_path, monkeypatch, files, allowed, expected):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed), raising=False)
-    for name, value in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(str(value))
+    write_files(tmp_path, files)
     assert cores.on_linux(tmp_path) == expected
 
 
@@ -106,6 +134,23 @@ assert peak_memory() > 1e8
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     assert not [file for file in files if "/proc" in file.read_text("utf-8")]
+
+
+NO_HOME_OR_TEMP = """
+import pwd, sys, tempfile
+
+pwd.getpwuid = {}.__getitem__
+tempfile._candidate_tempdir_list = list
+from relufy.cli.main import main
+main()
+"""
+
+
+@pytest.mark.slow
+def test_a_user_with_no_home_and_no_temporary_folder_can_convert(checkpoint, text_file, tmp_path):
+    command = [sys.executable, "-c", NO_HOME_OR_TEMP, "convert", checkpoint(), "--out", tmp_path, "--no-repair"]
+    subprocess.run([*command, "--data", text_file, "--tokens", "256"], env={"HF_HUB_OFFLINE": "1"}, check=True)
+    assert (tmp_path / "model.safetensors").exists()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
@@ -36,6 +37,7 @@ ORDER += [
     "evaluation",
     "calibration",
     "training",
+    "temporary",
     "__init__",
     "configs",
     "recipes",
@@ -115,6 +117,18 @@ def test_the_manuals_links_lead_somewhere():
 def test_the_page_of_options_is_that_of_the_commands():
     shown = subprocess.check_output([sys.executable, ROOT / "scripts/list_options.py"], text=True)
     assert shown == (ROOT / "docs/options.md").read_text("utf-8"), "Run scripts/list_options.py > docs/options.md"
+
+
+def test_the_list_of_commands_cuts_no_description_short(cli):
+    commands = cli.raw("--help").stdout.partition("Commands:")[2]
+    assert "train-predictors" in commands and "..." not in commands
+
+
+def test_a_library_whose_private_names_are_used_has_an_upper_bound():
+    code = "".join(file.read_text("utf-8") for folder in FOLDERS for file in (ROOT / folder).rglob("*.py"))
+    private = set(re.findall(r"(?m)^ *from (?!relufy)(\w+)(?:\.core\b|\S*\._|\S* import _)", code))
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
+    assert "numba" in private and private <= {re.split("[<>=]", each)[0] for each in needed if "<" in each}
 
 
 def test_help_and_the_version_need_no_torch():

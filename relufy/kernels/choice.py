@@ -1,6 +1,11 @@
 """Which backend runs, and on which device."""
 
+import atexit
 import logging
+import os
+import shutil
+import tempfile
+from typing import Any
 
 import torch
 
@@ -43,7 +48,21 @@ def _triton_obstacle(device: torch.device) -> str | None:
     if (capability := torch.cuda.get_device_capability(device)) < OLDEST_GPU:
         return "it needs compute capability {}.{}, and this GPU has {}.{}.".format(*OLDEST_GPU, *capability)
     try:
+        _ensure_writable_cache(triton.knobs.cache)
+    except OSError as error:
+        return f"it has no folder to compile in ({error}). Set TRITON_CACHE_DIR to one that is writable."
+    try:
         triton.runtime.driver.active.get_current_target()
     except Exception as error:  # this builds a C module, which fails in many ways
         return f"Triton needs a C compiler and Python's headers, and did not start ({first_line(error)})."
     return None
+
+
+def _ensure_writable_cache(settings: Any) -> None:
+    """Triton cannot compile without its cache, so one that is read-only gives way to a temporary one."""
+    try:
+        os.makedirs(settings.dir, exist_ok=True)
+        tempfile.TemporaryFile(dir=settings.dir).close()
+    except OSError:
+        settings.dir = tempfile.mkdtemp(prefix="relufy-triton-")
+        atexit.register(shutil.rmtree, settings.dir, ignore_errors=True)

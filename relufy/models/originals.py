@@ -29,7 +29,7 @@ def without_paths(history: History) -> History:
             _record(found).parent.mkdir(parents=True, exist_ok=True)
             with _record(found).open("ab") as file:
                 file.write(os.fsencode(path) + b"\n")
-        except OSError as error:
+        except (OSError, RuntimeError) as error:  # The second is for a user who has no home.
             log.warning(f"Cannot note where {path} is ({error}). Keep it beside the result, where it will be found.")
     return replace(history, original=public_name(path), original_fingerprint=found)
 
@@ -73,7 +73,7 @@ def _fingerprint_of(path: str) -> str:
 
 
 def _remembered(found: str) -> list[str]:
-    with suppress(OSError):
+    with suppress(OSError, RuntimeError):
         return [os.fsdecode(line) for line in _record(found).read_bytes().splitlines()]
     return []
 

@@ -1,6 +1,7 @@
 """What runs where, on a pretended GPU."""
 
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -39,6 +40,14 @@ def gpu(monkeypatch):
 )
 def test_a_gpu_is_the_default(gpu, backend, device, expected):
     assert choose_backend(backend, device) == (expected[0], torch.device(expected[1]))
+
+
+def test_triton_compiles_in_a_temporary_folder_if_its_cache_cannot_be_written(gpu, tmp_path):
+    (tmp_path / "home").touch()  # Not even root can make a folder under a file.
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(tmp_path / "home/.triton")
+        assert choose_backend(None, None)[0] == "triton"
+        assert Path(triton.runtime.cache.FileCacheManager("key").put(b"code", "kernel")).read_bytes() == b"code"
 
 
 def test_a_turing_gpu_runs_the_kernels(gpu):
