@@ -18,6 +18,7 @@ from relufy.evaluation.scorers import Scorer, through_runtime, through_transform
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.checkpoint import load_model
+from relufy.models.gguf_padding import unpadded_vocabulary
 from relufy.models.location import is_export
 from relufy.models.tokenizer import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
@@ -86,7 +87,7 @@ def _scorer(model: Any, compute: Compute) -> Scorer:
 def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
     ours, theirs = metadata_of(name).config, metadata_of(baseline).config
     window_length(theirs.context, corpus.seq_len)
-    words = [load_tokenizer(each).get_vocab() for each in (name, baseline) if has_tokenizer(each)]
+    words = [unpadded_vocabulary(load_tokenizer(each)) for each in (name, baseline) if has_tokenizer(each)]
     if ours.vocab != theirs.vocab or any(each != words[0] for each in words):
         raise UserError(f"--baseline {baseline} has another vocabulary than {name}, so their odds cannot be compared.")
 

@@ -13,9 +13,10 @@ from relufy.models.chat_template import ChatTemplate
 from relufy.models.experts import mixture_of
 from relufy.models.families import family_of
 from relufy.models.family import Family
+from relufy.models.gguf_padding import unpadded_vocabulary
 from relufy.models.history import history_of
 from relufy.models.predictors import FIRING, NEURONS, LayerPredictors
-from relufy.models.tokenizer import count_ids, vocabulary_hash
+from relufy.models.tokenizer import vocabulary_hash
 
 _ACTIVATIONS = {
     "relu": "relu",
@@ -56,7 +57,9 @@ def describe(model: Any, tokenizer: Any, predictors: Sequence[LayerPredictors] =
     )
     forms = [layer.forms for layer in predictors]
     kinds = zip(history.plan.layers, forms or [{}] * family.config.layers, strict=True)
-    usable_ids = family.config.vocab if tokenizer is None else min(count_ids(tokenizer), family.config.vocab)
+    usable_ids = family.config.vocab
+    if tokenizer is not None:
+        usable_ids = min(max(unpadded_vocabulary(tokenizer).values()) + 1, usable_ids)
     return Manifest(
         config=family.config,
         history=history,

@@ -4,10 +4,10 @@ import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
 from relufy.errors import UserError
+from relufy.models.file_hash import file_hash
 from relufy.models.location import adapter_path, base_of, config_path, is_gguf, read_json_object, weight_files
 
 
@@ -34,15 +34,7 @@ def _of_files(config: Path, weights: list[Path]) -> str:
 
 def _of_weights(weights: list[Path]) -> list[str]:
     try:
-        stamps = [(each.st_ino, each.st_size, each.st_ctime_ns) for each in map(Path.stat, weights)]
+        with ThreadPoolExecutor(4) as pool:
+            return list(pool.map(file_hash, weights))
     except FileNotFoundError as error:
         raise UserError(f"{error.filename} is missing. Copy or download the model again.") from error
-    with ThreadPoolExecutor(4) as pool:
-        return list(pool.map(_of_bytes, map(Path.resolve, weights), stamps))
-
-
-@cache
-def _of_bytes(path: Path, stamp: tuple[int, ...]) -> str:
-    """The `stamp` changes when the file does, so that a process hashes each file once."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -9,6 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from relufy.errors import UserError
+from relufy.models.gguf_cache import unpacked
 from relufy.output import recover
 
 CONFIG, ADAPTER, MANIFEST = "config.json", "adapter_config.json", "manifest.json"
@@ -56,8 +57,6 @@ def optional_file(name: str, file: str) -> Path | None:
 def base_of(name: str) -> str:
     """Return the model that has the config and the weights: `name`, unless that is an adapter or a GGUF file."""
     if is_gguf(name):
-        from relufy.models.gguf_file import unpacked  # It imports this module.
-
         return unpacked(name)
     if os.path.isfile(Path(name) / CONFIG) or not (adapter := adapter_path(name)):
         return name

@@ -1,0 +1,38 @@
+"""What has been read from a GGUF file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gguf import ReaderTensor
+
+from relufy.errors import UserError
+
+_REQUIRED = object()
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    metadata: dict[str, Any]
+    tensors: dict[str, ReaderTensor]  # of the text model alone
+    has_vision: bool
+
+    @property
+    def architecture(self) -> str:
+        return self.value("general.architecture")
+
+    def value(self, key: str, default: Any = _REQUIRED) -> Any:
+        if (found := self.metadata.get(key, default)) is _REQUIRED:
+            raise UserError(f"{self.path} lacks the key {key}. Convert or download the model again.")
+        return found
+
+    def setting(self, key: str, default: Any = _REQUIRED) -> Any:
+        """Return one of the values whose keys start with the architecture's name."""
+        return self.value(f"{self.architecture}.{key}", default)
+
+    def shape(self, tensor: str) -> tuple[int, ...]:
+        """Return it in torch's order, which is the reverse of the file's."""
+        if tensor not in self.tensors:
+            raise UserError(f"The tensors of {self.path} do not fit its model: {tensor} is missing.")
+        return tuple(map(int, reversed(self.tensors[tensor].shape)))
