@@ -5,47 +5,20 @@ logits.json has what transformers gave for each before that. Each has settings t
 
 import json
 import shutil
-from pathlib import Path
 
 import gguf
 import pytest
 import torch
+from gguf_files import FILES, LOGITS, edited, last_logits, read
 
 import relufy
 import tiny
 from relufy.models.tokenizer import load_tokenizer
 
-FILES = Path(__file__).parent / "gguf"
-EXPECTED = json.loads((FILES / "logits.json").read_text())
 
-
-def last_logits(path):
-    return relufy.Engine.load(path).logits(tiny.token_ids())[-1, :16]
-
-
-def edited(tmp_path, fields=(), tensors=()):
-    """A copy of the Llama, in which a field or a tensor of None is left out."""
-    reader, fields = gguf.GGUFReader(FILES / "llama.gguf"), dict(fields)
-    writer = gguf.GGUFWriter(path := tmp_path / "edited.gguf", fields.pop("general.architecture", "llama"))
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")) and key not in fields:
-            writer.add_key_value(key, field.contents(), field.types[0], sub_type=field.types[-1])
-    for key, value in fields.items():
-        if value is not None:
-            {int: writer.add_uint32, str: writer.add_string, list: writer.add_array}[type(value)](key, value)
-    for name, data in (
-        {each.name: gguf.dequantize(each.data, each.tensor_type) for each in reader.tensors} | dict(tensors)
-    ).items():
-        if data is not None:
-            writer.add_tensor(name, data)
-    for write in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close:
-        write()
-    return path
-
-
-@pytest.mark.parametrize("family", EXPECTED)
+@pytest.mark.parametrize("family", LOGITS)
 def test_a_file_gives_the_logits_and_the_tokens_of_the_model_that_it_was_made_from(family):
-    tiny.assert_near(last_logits(path := FILES / f"{family}.gguf"), torch.tensor(EXPECTED[family]), 3e-4)
+    tiny.assert_near(last_logits(path := FILES / f"{family}.gguf"), torch.tensor(LOGITS[family]), 3e-4)
     ours, theirs = load_tokenizer(path), tiny.make_tokenizer(bos=family == "llama")
     assert ours.encode(text := "The café's 12 cats</s> slept") == theirs.encode(text)
     assert ours.chat_template == tiny.CHAT_TEMPLATE
@@ -71,7 +44,7 @@ def test_a_quantised_file_goes_through_the_commands_and_is_found_again_as_the_or
         "convert", source, "--out", tmp_path / "zeros", *data, "--activation", "threshold", "--sparsity", 0.2
     )
     assert shown.exit_code == 0 and shown.stderr.count("is quantised (Q8_0)") == 1
-    tiny.assert_near(last_logits(source), torch.tensor(EXPECTED["llama"]), 0.05)
+    tiny.assert_near(last_logits(source), torch.tensor(LOGITS["llama"]), 0.05)
     assert cli("finetune", tmp_path / "zeros", "--out", tmp_path / "tuned", *data, "--config", "quick")["held_out"]
     assert cli("optimize", source, "--out", tmp_path / "fast", *data, "--max-kl", 0.1)["kl"] <= 0.1
     assert cli("run", source, "--prompt", "the")["token_ids"]
@@ -79,10 +52,45 @@ def test_a_quantised_file_goes_through_the_commands_and_is_found_again_as_the_or
         assert str(tmp_path.parent) not in file.read_text("utf-8")
 
 
+@pytest.mark.parametrize("neighbour", ["tokenizer", "config", "generation_config", "adapter_config"])
+def test_no_neighbouring_file_counts(tmp_path, neighbour):
+    if neighbour == "tokenizer":
+        tiny.make_piece_tokenizer().save_pretrained(tmp_path)
+    else:
+        other = {"model_type": "gpt2", "eos_token_id": 7, "base_model_name_or_path": "gone", "peft_type": "LORA"}
+        (tmp_path / f"{neighbour}.json").write_text(json.dumps(other))
+    engine = relufy.Engine.load(edited(tmp_path, {"general.name": neighbour}))  # The name makes it a new cache entry.
+    assert engine.encode("The cat sat") == tiny.make_tokenizer(bos=True).encode("The cat sat")
+    assert engine.manifest.stop_ids == [1]
+    tiny.assert_near(engine.logits(tiny.token_ids())[-1, :16], torch.tensor(LOGITS["llama"]), 3e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("gemma3", {"rope.scaling.type": None}),
+        ("gemma3", {"rope.scaling.type": None, "rope.scaling.factor": None, "rope.scale_linear": 8.0}),
+        ("gemma3", {"attention.sliding_window_pattern": [True] * 5 + [False]}),
+        ("qwen2", {"rope.scaling.original_context_length": None, "context_length": 2048}),
+        ("qwen3moe", {"expert_feed_forward_length": None, "norm_top_k_prob": True}),
+    ],
+)
+def test_other_converters_spellings_of_a_setting_give_the_same_logits(tmp_path, name, fields):
+    path = edited(tmp_path, {f"{name}.{key}": value for key, value in fields.items()}, name=name)
+    tiny.assert_near(last_logits(path), torch.tensor(LOGITS[name]), 3e-4)
+
+
+def test_a_tensor_is_dequantized_alike_in_any_number_of_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("relufy.models.gguf_weights.CHUNK_WEIGHTS", 100)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = relufy.load_model(shutil.copy(FILES / "llama-q8.gguf", tmp_path))
+    assert torch.equal(model.lm_head.weight, torch.tensor(read("llama-q8")[1]["output.weight"]).bfloat16())
+
+
 def test_a_file_that_has_changed_is_unpacked_again(tmp_path):
     for name in "llama", "gemma3":
         shutil.copy(FILES / f"{name}.gguf", tmp_path / "model.gguf")
-        tiny.assert_near(last_logits(tmp_path / "model.gguf"), torch.tensor(EXPECTED[name]), 3e-4)
+        tiny.assert_near(last_logits(tmp_path / "model.gguf"), torch.tensor(LOGITS[name]), 3e-4)
 
 
 @pytest.mark.parametrize(
@@ -94,6 +102,14 @@ def test_a_file_that_has_changed_is_unpacked_again(tmp_path):
         ({}, {"blk.0.attn_q.bias": torch.ones(64).numpy()}, "do not fit"),
         ({}, {"blk.0.ffn_up.weight": None}, "do not fit"),
         ({}, {"rope_freqs.weight": torch.linspace(1, 4, 8).numpy()}, "scales RoPE"),
+        ({"llama.rope.scaling.factor": 2.0}, {}, "scales RoPE"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "rope.scaling.type to longrope"),
+        ({"llama.rope.dimension_count": 4}, {}, "rope.dimension_count to 4"),
+        ({"llama.attention.causal": False}, {}, "attention.causal"),
+        ({"llama.attention.layer_norm_rms_epsilon": None}, {}, "lacks the key llama.attention.layer_norm_rms_epsilon"),
+        ({"general.type": "adapter"}, {}, "LoRA adapter"),
+        ({}, {"blk.0.attn_k.weight": torch.ones(16, 64).numpy()}, "blk.0.attn_k.weight has the shape (16, 64)"),
+        ({}, {"output_norm.weight": torch.ones(32, dtype=torch.int8).numpy()}, "has the type I8"),
     ],
 )
 def test_a_file_that_would_load_as_another_model_is_refused(cli, tmp_path, fields, tensors, cause):

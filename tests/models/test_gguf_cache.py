@@ -1,0 +1,148 @@
+"""The cache of unpacked GGUF files costs only time when it is damaged, deleted or unwritable."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from gguf_files import FILES, LOGITS, edited, last_logits
+
+import relufy
+import tiny
+from relufy.models.fingerprint import fingerprint
+from relufy.models.location import base_of
+from relufy.models.tokenizer import load_tokenizer
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "relufy" / "gguf"
+
+
+@pytest.fixture
+def file(tmp_path):
+    return Path(shutil.copy(FILES / "llama.gguf", tmp_path))
+
+
+def entry_of(file):
+    return Path(base_of(str(file))).parent
+
+
+def entries(cache):
+    return {each for each in cache.iterdir() if each.is_dir()}
+
+
+def assert_right(file):
+    tiny.assert_near(last_logits(file), torch.tensor(LOGITS["llama"]), 3e-4)
+    assert load_tokenizer(file).encode("The cat") == tiny.make_tokenizer(bos=True).encode("The cat")
+
+
+def test_a_copied_or_renamed_file_is_not_unpacked_again(file, cache):
+    made = (config := Path(base_of(str(file))) / "config.json").stat().st_mtime_ns
+    assert_right(shutil.copy(file, file.with_name("copy")))
+    assert_right(file.rename(file.with_name("renamed.gguf")))
+    assert len(entries(cache)) == 1 and config.stat().st_mtime_ns == made
+
+
+def test_the_cache_may_be_deleted_under_a_loaded_engine(file, cache):
+    expected, engine = relufy.Engine.load(file).generate("The cat", 8), relufy.Engine.load(file)
+    shutil.rmtree(cache.parent)
+    assert engine.generate("The cat", 8) == expected
+    shutil.rmtree(cache.parent)
+    assert_right(file)
+
+
+@pytest.mark.parametrize("damage", ["zeroed", "cut", "deleted"])
+@pytest.mark.parametrize("pattern", ["*.safetensors", "config.json", "tokenizer.json", "*.json"])
+def test_a_damaged_entry_is_made_again(file, cache, pattern, damage):
+    entry_of(file)
+    for each in list(cache.rglob(pattern)):
+        half = (content := each.read_bytes())[: len(content) // 2]
+        each.unlink()
+        if damage != "deleted":
+            each.write_bytes(half.ljust(len(content) * (damage == "zeroed"), b"\0"))
+    assert_right(file)
+
+
+@pytest.mark.parametrize("cause", ["not a folder", "no home"])
+def test_a_temporary_folder_stands_in_for_a_cache_that_cannot_be_written(file, tmp_path, monkeypatch, cause):
+    def no_home():
+        raise RuntimeError("Could not determine home directory.")
+
+    if cause == "no home":
+        monkeypatch.delenv("XDG_CACHE_HOME")
+        monkeypatch.setattr(Path, "home", no_home)
+    else:
+        (tmp_path / "cache").touch()
+    assert_right(file)
+    assert entry_of(file).is_relative_to(tempfile.gettempdir()) and not entry_of(file).is_relative_to(tmp_path)
+
+
+@pytest.mark.slow
+def test_a_temporary_folder_goes_with_its_process_or_with_the_next_after_a_kill(file, tmp_path):
+    (tmp_path / "cache").touch()
+    (temporary := tmp_path / "tmp").mkdir()
+    code = "import os, sys, relufy; relufy.load_model(sys.argv[1]); "
+    for ending, left in ("os._exit(0)", 1), ("", 0):
+        subprocess.run([sys.executable, "-c", code + ending, file], env=os.environ | {"TMPDIR": temporary}, check=True)
+        assert len(list(temporary.glob("relufy-gguf-*"))) == left
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_behind(cli, file, cache, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", full)
+    assert "No space left" in cli.error("run", edited(file.parent, {"general.name": "new"}), "--prompt", "a", code=1)
+    assert not entries(cache)
+
+
+def test_unpacking_prunes_entries_that_are_unused_or_have_no_file_left(tmp_path, cache):
+    files = {}
+    for name in "kept", "copied", "deleted", "changed", "unused", "new":
+        (tmp_path / name).mkdir()
+        files[name] = edited(tmp_path / name, {"general.name": name})
+    found = {name: entry_of(file) for name, file in files.items() if name != "new"}
+    entry_of(shutil.copy(files["copied"], tmp_path / "copy.gguf"))
+    files["copied"].unlink()
+    files["deleted"].unlink()
+    shutil.copy(FILES / "qwen2.gguf", files["changed"])
+    for name, days in ("kept", 29), ("unused", 31):
+        os.utime(found[name] / "sources.json", (then := time.time() - days * 86_400, then))
+    # An earlier release named its entries by path, and could take a neighbour's tokenizer into them.
+    (earlier := cache / "0123456789abcde" / "edcba9876543210").mkdir(parents=True)
+    earlier.parent.with_suffix(".lock").touch()
+    assert {entry_of(files["new"]), found["kept"], found["copied"]} == entries(cache)
+    assert not earlier.parent.with_suffix(".lock").exists()
+
+
+def test_threads_that_load_a_file_at_once_share_one_entry(file, cache):
+    with ThreadPoolExecutor(3) as pool:
+        assert set(pool.map(entry_of, [file] * 3)) == entries(cache)
+
+
+def test_a_large_file_is_hashed_once_until_it_changes(file, monkeypatch):
+    from relufy.models import file_hash
+
+    hashed, file_digest = [], hashlib.file_digest
+    monkeypatch.setattr(hashlib, "file_digest", lambda *given: hashed.append(given) or file_digest(*given))
+    monkeypatch.setattr(file_hash, "REMEMBERED_BYTES", 0)
+
+    def in_a_new_process():
+        file_hash._hash.cache_clear()
+        return fingerprint(str(file))
+
+    monkeypatch.setattr(file_hash, "SETTLED_SECONDS", 1e6)  # A stamp this fresh vouches for nothing.
+    first = in_a_new_process()
+    monkeypatch.setattr(file_hash, "SETTLED_SECONDS", -1)
+    assert in_a_new_process() == in_a_new_process() == first and len(hashed) == 2
+    shutil.copy(FILES / "qwen2.gguf", file)
+    assert in_a_new_process() != first
