@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from relufy.cache import cache_folder, is_intact, seal
-from relufy.errors import JobStopped
+from relufy.errors import JobStopped, UserError
 from relufy.models.file_hash import Stamp, file_hash, stamp_of
 
 CACHE_VERSION = 3  # Raise it whenever the same file would unpack to something else.
@@ -38,12 +38,15 @@ def unpacked(name: str) -> str:
     file = Path(name).resolve()
     key = _key(file_hash(file))
     with _verifying:
-        folder, stamps = _verified.get((file, key), (None, {}))
-        if not stamps or not folder or _stamps(folder) != stamps:
-            known, folder = folder, _find_or_unpack(file, key)
-            _verified[file, key] = folder, _stamps(folder)
-            for warning in [] if known else json.loads((folder / WARNINGS).read_bytes()):
-                log.warning(f"{file.name} {warning}")
+        if known := _verified.get((file, key)):
+            folder, stamps = known
+            if stamps and stamps == _stamps(folder):
+                return str(folder)
+        folder = _find_or_unpack(file, key)
+        _verified[file, key] = folder, _stamps(folder)
+    if not known:
+        for warning in json.loads((folder / WARNINGS).read_bytes()):
+            log.warning(f"{file.name} {warning}")
     return str(folder)
 
 
@@ -94,6 +97,8 @@ def _make(entry: Path, file: Path) -> None:
     (draft := entry / "partial").mkdir(parents=True)
     try:
         (draft / WARNINGS).write_text(json.dumps(unpack(file, draft)))
+        if _key(file_hash(file)) != entry.name:
+            raise UserError(f"{file} changed while it was read. Try again once it is completely written.")
         seal(draft)
         _record_use(entry, file)
         draft.rename(entry / CHECKPOINT)

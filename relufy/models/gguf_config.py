@@ -90,10 +90,8 @@ def _gemma3_attention(contents: Contents, full_rope: dict[str, Any]) -> dict[str
 
 def _rope_scaling(contents: Contents) -> dict[str, Any]:
     setting = contents.setting
-    kind, factor = (
-        setting("rope.scaling.type", "linear"),
-        setting("rope.scaling.factor", setting("rope.scale_linear", 0)),
-    )
+    kind = setting("rope.scaling.type", "linear")
+    factor = setting("rope.scaling.factor", setting("rope.scale_linear", 0))
     if kind not in ("none", "linear", "yarn"):
         raise _unsupported(contents, "rope.scaling.type")
     if kind == "none" or factor in (0, 1):

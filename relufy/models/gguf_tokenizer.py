@@ -48,7 +48,7 @@ class Vocabulary:
         """Return the model config's ids. Its EOS ids are all those that end a text or a turn."""
         stated = [*map(self._roles.get, ("eos", "eot", "eom")), *self._stated("eos_token_ids", [])]
         # In some vocabularies, `</s>` is merely an HTML tag.
-        named = [index for token in (*END_TOKENS, "</s>") if self._is_special(index := self._ids.get(token))]
+        named = [self._ids[token] for token in (*END_TOKENS, "</s>") if self._is_special(self._ids.get(token))]
         stops = [index for index in dict.fromkeys([*stated, *sorted(named)]) if index in range(len(self._tokens))]
         return {
             "bos_token_id": self._roles.get("bos"),

@@ -10,6 +10,7 @@ import gguf
 import pytest
 import torch
 from gguf_files import FILES, LOGITS, edited, last_logits, read
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import relufy
 import tiny
@@ -78,6 +79,23 @@ def test_no_neighbouring_file_counts(tmp_path, neighbour):
 def test_other_converters_spellings_of_a_setting_give_the_same_logits(tmp_path, name, fields):
     path = edited(tmp_path, {f"{name}.{key}": value for key, value in fields.items()}, name=name)
     tiny.assert_near(last_logits(path), torch.tensor(LOGITS[name]), 3e-4)
+
+
+def test_a_llama_with_biases_and_yarns_own_settings_gives_the_logits_of_its_original(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096, "beta_fast": 512.0}
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "num_key_value_heads": 2}
+    sizes |= {"head_dim": 16, "vocab_size": 331, "num_hidden_layers": 1, "max_position_embeddings": 16384}
+    config = LlamaConfig(attention_bias=True, mlp_bias=True, rope_parameters=rope | {"rope_theta": 5e5}, **sizes)
+    model, names = LlamaForCausalLM(config), gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 1)
+    tensors = {"rope_freqs.weight": None}
+    for name, weight in model.named_parameters():
+        stored = weight.data = (0.3 * torch.randn_like(weight)).bfloat16().float()
+        if "q_proj" in name or "k_proj" in name:  # A file interleaves the two halves of each head.
+            stored = torch.cat([head[[at // 2 + at % 2 * 8 for at in range(16)]] for head in stored.split(16)])
+        tensors[names.get_name(name, [".weight", ".bias"])] = stored.numpy()
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 4096, "yarn_beta_fast": 512.0}
+    path = edited(tmp_path, {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}, tensors)
+    tiny.assert_near(last_logits(path), tiny.logits_of(model, tiny.token_ids())[-1, :16], 3e-4)
 
 
 def test_a_tensor_is_dequantized_alike_in_any_number_of_chunks(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from gguf_files import FILES, LOGITS, edited, last_logits
 
 import relufy
 import tiny
+from relufy.models import file_hash, gguf_file
 from relufy.models.fingerprint import fingerprint
 from relufy.models.location import base_of
 from relufy.models.tokenizer import load_tokenizer
@@ -124,14 +125,24 @@ def test_unpacking_prunes_entries_that_are_unused_or_have_no_file_left(tmp_path,
     assert not earlier.parent.with_suffix(".lock").exists()
 
 
+def test_a_file_that_changes_while_it_is_unpacked_leaves_no_entry(cli, file, cache, monkeypatch):
+    def still_being_written(*given):
+        warnings = unpack(*given)
+        shutil.copy(FILES / "qwen2.gguf", file)
+        return warnings
+
+    unpack = gguf_file.unpack
+    monkeypatch.setattr(gguf_file, "unpack", still_being_written)
+    assert "changed while it was read" in cli.error("run", file, "--prompt", "a")
+    assert not entries(cache)
+
+
 def test_threads_that_load_a_file_at_once_share_one_entry(file, cache):
     with ThreadPoolExecutor(3) as pool:
         assert set(pool.map(entry_of, [file] * 3)) == entries(cache)
 
 
 def test_a_large_file_is_hashed_once_until_it_changes(file, monkeypatch):
-    from relufy.models import file_hash
-
     hashed, file_digest = [], hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda *given: hashed.append(given) or file_digest(*given))
     monkeypatch.setattr(file_hash, "REMEMBERED_BYTES", 0)

@@ -59,6 +59,16 @@ def test_the_ids_last_through_a_checkpoint_and_its_export(cli, tmp_path, name, c
     assert len(AutoTokenizer.from_pretrained(checkpoint)) == len(vocabulary["tokens"])
 
 
+def test_text_is_composed_if_the_file_says_so(tmp_path):
+    tokenizer = load_tokenizer(with_vocabulary(tmp_path, byte_level() | {"normalizer.nfc": True}))
+    assert tokenizer.decode(tokenizer.encode("e\u0301")) == "\u00e9"
+
+
+def test_merges_rank_a_sentencepiece_vocabulary_that_has_no_scores(tmp_path):
+    vocabulary = sentencepiece(merges=["b c", "a b"], add_space_prefix=False) | {"scores": None}
+    assert load_tokenizer(with_vocabulary(tmp_path, vocabulary)).tokenize("abc") == ["a", "bc"]
+
+
 @pytest.fixture(scope="module", params=[byte_level("qwen2"), sentencepiece(), sentencepiece(add_space_prefix=False)])
 def tokenizer(request, tmp_path_factory):
     return load_tokenizer(with_vocabulary(tmp_path_factory.mktemp("gguf"), request.param))
