@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from relufy import Engine
-from relufy.calibration.own_text import WINDOW, own_text, with_questions
+from relufy.calibration.calibration_text import WINDOW, TextSampler, tokens_of_text, with_questions
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.fingerprint import fingerprint
 from relufy.models.tokenizer import load_tokenizer
@@ -65,7 +65,8 @@ def gguf_of(original: str, kind: str, tools: Path = TOOLS) -> Path:
 
 def _calibration_text(original: str) -> str:
     tokenizer = load_tokenizer(original)
-    text, _ = own_text(original, tokenizer, WINDOW, CALIBRATION_TOKENS, 0, lambda: Engine.load(original), silent)
+    sampler = TextSampler(tokenizer, WINDOW, tokens_of_text(CALIBRATION_TOKENS), 0)
+    text, _ = sampler.split(sampler.cached(fingerprint(original), lambda: Engine.load(original), silent))
     return "".join(map(tokenizer.decode, with_questions(text, tokenizer, WINDOW, 0)))
 
 
