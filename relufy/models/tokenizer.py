@@ -17,14 +17,17 @@ def has_tokenizer(name: str | Path) -> bool:
 
 def load_tokenizer(name: str | Path) -> Any:
     """An adapter without a tokenizer of its own has that of its base model."""
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
     # Without the files, transformers would make up an empty tokenizer.
     if not has_tokenizer(name):
         raise UserError(f"{name} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     source = str(name) if (base := base_of(str(name))) == str(name) or _has_vocabulary(str(name)) else base
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        # AutoTokenizer puts Qwen's own pipeline in any qwen2 checkpoint, even if its GGUF file stated another.
+        loader: Any = PreTrainedTokenizerFast if get_tokenizer_config(source).get("from_gguf") else AutoTokenizer
+        tokenizer = loader.from_pretrained(source, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exception
         raise UserError(
             f"Cannot load the tokenizer of {source}, whose files may be damaged: {first_line(error)}"
