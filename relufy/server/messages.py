@@ -38,11 +38,13 @@ def template_tool(function: Function) -> dict[str, Any]:
 
 
 def with_schema(messages: Messages, schema: dict[str, Any]) -> Messages:
-    """Show the model the answer's schema. Beside tools, it would otherwise not know how to finish."""
-    request, first = f"{_SCHEMA_REQUEST}\n{json.dumps(schema, ensure_ascii=False)}", messages[0]
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{request}"}, *messages[1:]]
-    return [{"role": "system", "content": request}, *messages]
+    """Show the model the answer's schema. Beside tools, it would otherwise not know how to finish.
+
+    It follows the last question. A new system prompt would displace the template's own, which may explain the tools.
+    """
+    at = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+    content = f"{messages[at]['content']}\n\n{_SCHEMA_REQUEST}\n{json.dumps(schema, ensure_ascii=False)}"
+    return [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]
 
 
 def _template_call(call: Call) -> dict[str, Any]:

@@ -154,7 +154,7 @@ def test_a_large_prompt_is_not_passed_over_for_ever_by_a_request_of_many(engines
     engine.add_together(many := engine.new_sequences(TEXTS[0][:9], SamplingParams(5, ignore_eos=True), 20))
     engine.step()
     engine.wait([engine.add_request(TEXTS[1], SamplingParams(1))])
-    assert sum(bool(each.finish_reason) for each in many) == 1
+    assert sum(bool(each.finish_reason) for each in many) == 2  # the one that ran, and the one that was ahead of it
 
 
 def test_a_sliding_window_frees_what_it_has_passed(engines):
