@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from relufy.calibration.budget import FEWEST_HELD_OUT
-from relufy.calibration.calibration_text import WINDOW, TextSampler, model_key
+from relufy.calibration.calibration_text import WINDOW, TextSampler
 from relufy.calibration.repair import Effort
 from relufy.calibration.repair import repair as swap_and_repair
 from relufy.calibration.thresholds import THRESHOLD_TOKENS, find_thresholds, spread_windows, thresholds_within
@@ -32,6 +32,7 @@ from relufy.models.predictors import warn_of_leaving
 from relufy.models.surgery import apply_plan
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
+from relufy.recipes.model_key import model_key
 
 log = logging.getLogger(__name__)
 

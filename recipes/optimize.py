@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from relufy.calibration.budget import FEWEST_HELD_OUT, MOST_DEFAULT_KL
-from relufy.calibration.calibration_text import WINDOW, TextSampler, model_key, tokens_of_text, with_questions
+from relufy.calibration.calibration_text import WINDOW, TextSampler, tokens_of_text, with_questions
 from relufy.calibration.parts import Parts
 from relufy.calibration.search import Search, budget_too_small
 from relufy.calibration.trials import Trials, load_engine
@@ -30,6 +30,7 @@ from relufy.progress import Progress, Stages, silent
 from relufy.recipes.convert import check_rules
 from relufy.recipes.destination import open_destination
 from relufy.recipes.export import packed_groups
+from relufy.recipes.model_key import model_key
 
 EXPORTING, SAMPLING, MEASURING = "packing to 8 bits", "sampling text", "measuring the original"
 ROUNDING, WEIGHING, TRYING = "rounding to 4 bits", "weighing each site", "trying exports"

@@ -10,15 +10,13 @@ from typing import Any
 
 import torch
 
-from relufy import __version__
 from relufy.cache import read_entry, write_entry
 from relufy.data.domains import ByDomain, Prompt, by_domain, calibration_prompts, held_out_prompts
 from relufy.data.openings import CHAT
 from relufy.data.questions import CALIBRATION, KINDS, Dialogue
 from relufy.engine.engine import Engine
 from relufy.engine.sampling_params import OFF, SamplingParams
-from relufy.hardware import Compute
-from relufy.models.fingerprint import digest, fingerprint
+from relufy.models.fingerprint import digest
 from relufy.progress import Progress
 
 METHOD_VERSION = 2  # Raise it when the same prompts would give other text, or the same text other work files.
@@ -30,16 +28,6 @@ Rows = list[list[int]]
 def tokens_of_text(tokens: int) -> int:
     """Return how many of the tokens to calibrate on are not solved questions."""
     return tokens - tokens // QUESTIONS_EVERY
-
-
-def model_key(name: str, model: Any, tokenizer: Any, compute: Compute) -> str:
-    """Return a hash of all that decides what a model computes and writes."""
-    tokenizing = None
-    if tokenizer is not None:
-        pipeline = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-        tokenizing = pipeline, tokenizer.chat_template, tokenizer.special_tokens_map
-    generation = model.generation_config.to_json_string(use_diff=False)
-    return digest(__version__, METHOD_VERSION, fingerprint(name), generation, tokenizing, str(compute))
 
 
 class TextSampler:
