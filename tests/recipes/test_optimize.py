@@ -96,9 +96,10 @@ def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, 
 def test_it_goes_on_after_a_kill(cli, checkpoint, text_file, optimized, tmp_path):
     command = ["optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK]
     with subprocess.Popen([sys.executable, "-m", "relufy.cli", *map(str, command)]) as job:
-        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/layer-000")):
+        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/*/layer-000")):
             time.sleep(0.005)
         job.kill()
+    assert not (tmp_path / "manifest.json").exists()
     assert cli(*command)["kl"] == pytest.approx(optimized["kl"], rel=0.05)
 
 
