@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import as_flags, print_next, print_result, showing_progress
+from relufy.cli.console import flags_of_run, print_next, print_result, showing_progress
 from relufy.counts import size_text
 
 DEFAULTS = {"data": "self", "tokens": "128k", "distill": 1, "match": 10, "train": "blocks"}
@@ -48,13 +48,7 @@ def compress(
             model, out, bits, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
         )
     if result:
-        flags = as_flags(
-            data=settings.data,
-            text_column=settings.text_column,
-            seq_len=settings.seq_len,
-            device=device,
-            threads=threads,
-        )
+        flags = flags_of_run(settings, device, threads)
         print_result(result, json, partial(_describe, model, flags))
 
 

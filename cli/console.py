@@ -14,7 +14,7 @@ from datetime import timedelta
 from functools import wraps
 from pathlib import Path
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 from rich import box
@@ -24,6 +24,9 @@ from rich.table import Table
 
 from relufy.errors import JobStopped, NotFinite, UserError, first_line
 from relufy.progress import Progress
+
+if TYPE_CHECKING:
+    from relufy.training.settings import Settings
 
 # torch, safetensors and tokenizers report these with their own exception types, so only the words tell.
 _SHORTAGES = {
@@ -167,6 +170,12 @@ def as_flags(**options: object) -> list[str]:
     """Spell out the options that the user gave, so that the next command reads the same text on the same device."""
     pairs = ((name, each) for name, value in options.items() for each in (value if type(value) is list else [value]))
     return [word for name, value in pairs if value is not None for word in (f"--{name.replace('_', '-')}", str(value))]
+
+
+def flags_of_run(settings: "Settings", device: str | None, threads: int | None) -> list[str]:
+    """A training run's text may come from its config or from --set."""
+    text = {"data": settings.data, "text_column": settings.text_column, "seq_len": settings.seq_len}
+    return as_flags(**text, device=device, threads=threads)
 
 
 def beside(out: str, suffix: str) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from relufy.cli import options
-from relufy.cli.console import as_flags, print_next_for_checkpoint, print_result, showing_progress
+from relufy.cli.console import flags_of_run, print_next_for_checkpoint, print_result, showing_progress
 from relufy.counts import size_text
 
 
@@ -61,13 +61,7 @@ def finetune(
                 model, out, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
             )
     if result is not None:
-        flags = as_flags(
-            data=settings.data,
-            text_column=settings.text_column,
-            seq_len=settings.seq_len,
-            device=device,
-            threads=threads,
-        )
+        flags = flags_of_run(settings, device, threads)
         print_result(result, json, _describe_estimate if dry_run else partial(_describe, flags))
 
 

@@ -74,7 +74,8 @@ def _class_keys(tokenizer: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """Name a class that both versions have, with the arguments under which it keeps the pipeline of tokenizer.json."""
     kind, pipeline = stored["tokenizer_class"], tokenizer.backend_tokenizer
     # Version 4 sets a pre-tokenizer's `add_prefix_space` to the config's.
-    keys = {"add_prefix_space": True} if getattr(pipeline.pre_tokenizer, "add_prefix_space", False) else {}
+    prefixes = getattr(pipeline.pre_tokenizer, "add_prefix_space", False)
+    keys: dict[str, Any] = {"add_prefix_space": True} if prefixes else {}
     if kind == "TokenizersBackend" or (kind == "LlamaTokenizer" and stored.get("add_prefix_space") is False):
         return keys | {"tokenizer_class": GENERIC_TOKENIZER}
     if kind in ("LlamaTokenizer", "CodeLlamaTokenizer"):  # Any other value makes version 4 look for tokenizer.model.
