@@ -13,7 +13,6 @@ from charset_normalizer import from_bytes
 from relufy.errors import UserError
 
 WESTERN = "cp1252"  # Excel and Notepad call it ANSI, in western Europe and the Americas.
-BLOCK_BYTES, LINE_BYTES = 8_000_000, 1 << 16
 log = logging.getLogger(__name__)
 
 
@@ -40,15 +39,15 @@ def decode(content: bytes, name: str) -> str:
     return content.decode(encoding)
 
 
-def open_text(file: io.BufferedReader, name: str, on_western: Callable[[], None]) -> IO[str]:
+def open_text(file: io.BufferedReader, block_bytes: int, name: str, on_western: Callable[[], None]) -> IO[str]:
     """Decode a file as it is read, so that a huge one costs only what is taken from it."""
-    return io.TextIOWrapper(io.BufferedReader(_Utf8Reader(_decoded(file, name, on_western))), "utf-8")
+    return io.TextIOWrapper(io.BufferedReader(_Utf8Reader(_decoded(file, block_bytes, name, on_western))), "utf-8")
 
 
-def _decoded(file: io.BufferedReader, name: str, on_western: Callable[[], None]) -> Iterator[str]:
+def _decoded(file: io.BufferedReader, size: int, name: str, on_western: Callable[[], None]) -> Iterator[str]:
     """ASCII is both UTF-8 and Windows-1252, so the first block with any other byte decides."""
     # A block ends with its line, since a last "é" could be the start of a character in UTF-8.
-    for block in (blocks := iter(lambda: file.read(BLOCK_BYTES) + file.readline(LINE_BYTES), b"")):
+    for block in (blocks := iter(lambda: file.read(size) + file.readline(size), b"")):
         if (encoding := encoding_of(block, name, whole=not file.peek(1))) == WESTERN:
             on_western()
         if encoding == "utf-8" and block.isascii():

@@ -75,7 +75,8 @@ def _pieces(file: io.BufferedReader, shard: Shard, column: str | None, note: Not
         table = file if file.seekable() else io.BytesIO(file.read())
         rows = (tables.parquet_rows if shard.format == "parquet" else tables.arrow_rows)(table, column)
     else:
-        text = open_text(file, "it", lambda: note("is not UTF-8, so it is read as Windows-1252", ""))
+        block = BUFFER_BYTES * 7 // 8  # With the rest of its line, it takes one request.
+        text = open_text(file, block, "it", lambda: note("is not UTF-8, so it is read as Windows-1252", ""))
         if shard.format == "txt":
             yield from _split(iter(lambda: text.read(PIECE_CHARS), ""))
             return

@@ -162,8 +162,8 @@ def test_the_first_accent_may_lie_anywhere(tmp_path, extension, encoding):
 
 @given(st.integers(0, 70), st.sampled_from(["cp1252", "utf-8", "utf-16"]), st.sampled_from(["", " au lait.\nNext"]))
 def test_an_accent_at_the_end_of_a_block(tmp_path_factory, before, encoding, after):
-    text = ("the cat sat " * 6)[:before] + " café" + after
-    with patch("relufy.encoding.BLOCK_BYTES", 32):
+    text = ("the cat sat\n" * 6)[:before] + " café" + after
+    with patch.object(readers, "BUFFER_BYTES", 37):
         assert read(tmp_path_factory.getbasetemp() / "edge.txt", text.encode(encoding)) == [text]
 
 
