@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from relufy.engine.engine import Engine
     from relufy.models.checkpoint import load_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Engine", "UserError", "load_model"]
 
 _HOMES = {"Engine": "relufy.engine.engine", "load_model": "relufy.models.checkpoint"}

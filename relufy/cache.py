@@ -25,18 +25,21 @@ def cache_folder() -> Path:
         raise FileNotFoundError("This user has no home folder.") from error
 
 
-def read_entry(kind: str, key: str) -> bytes | None:
-    """Return what `write_entry` stored, or None if it is missing or damaged."""
+def read_entry(kind: str | Path, key: str) -> bytes | None:
+    """Return what `write_entry` stored, or None if it is missing or damaged.
+
+    `kind` is the name of a folder in the cache, or the path of one elsewhere.
+    """
     try:
-        stored = (cache_folder() / kind / key).read_bytes()
+        stored = (_folder_of(kind) / key).read_bytes()
     except OSError:
         return None
     return stored[4:] if stored[:4] == _header(key, stored[4:]) else None
 
 
-def write_entry(kind: str, key: str, content: bytes) -> None:
+def write_entry(kind: str | Path, key: str, content: bytes) -> None:
     with suppress(OSError):
-        (folder := cache_folder() / kind).mkdir(parents=True, exist_ok=True)
+        (folder := _folder_of(kind)).mkdir(parents=True, exist_ok=True)
         draft = folder / f"{key}.{uuid4().hex}.partial"
         try:
             draft.write_bytes(_header(key, content) + content)
@@ -63,6 +66,10 @@ def checksum(path: Path) -> int:
     """Return the file's CRC-32. It is read and not mapped, so that it does not count toward the process's memory."""
     with path.open("rb", buffering=0) as file:
         return reduce(lambda crc, part: zlib.crc32(part, crc), iter(partial(file.read, CHECKSUM_BYTES), b""), 0)
+
+
+def _folder_of(kind: str | Path) -> Path:
+    return kind if isinstance(kind, Path) else cache_folder() / kind
 
 
 def _checksums(folder: Path) -> dict[str, int]:

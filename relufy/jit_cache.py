@@ -44,7 +44,7 @@ class _VerifiedCache(caching.NullCache):
         rtsys.initialize(context)  # Numba would refresh the whole context, which imports its compiler and SciPy.
         name = self._file_name(signature, context.codegen())
         for kind in _locators():
-            if stored := read_entry(_folder(kind(self._function, self._source)), name):
+            if stored := read_entry(Path(kind(self._function, self._source).get_cache_path()), name):
                 return CompileResult._rebuild(context, *pickle.loads(stored))
         return None
 
@@ -54,7 +54,7 @@ class _VerifiedCache(caching.NullCache):
         for kind in _locators():
             if writable := kind.from_function(self._function, self._source):
                 name = self._file_name(signature, compiled.codegen)
-                return write_entry(_folder(writable), name, serialize.dumps(compiled._reduce()))
+                return write_entry(Path(writable.get_cache_path()), name, serialize.dumps(compiled._reduce()))
 
     def _file_name(self, signature: Any, codegen: Any) -> str:
         versions = numba.__version__, llvmlite.__version__, sys.implementation.cache_tag
@@ -67,11 +67,6 @@ def _locators() -> list[Any]:
     if config.CACHE_DIR:
         return [caching.UserProvidedCacheLocator]
     return [caching.InTreeCacheLocator, caching.UserWideCacheLocator]
-
-
-def _folder(locator: Any) -> str:
-    """An absolute path, which `relufy.cache` takes as it is."""
-    return str(Path(locator.get_cache_path()).absolute())
 
 
 @cache

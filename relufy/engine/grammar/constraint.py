@@ -77,9 +77,8 @@ class Constraint:
         for token, tag in self._format.tag_tokens.items():
             if not matcher.in_string and matcher.allows(data := tag.encode()):
                 # The model knows the tag as one token, and should not be left to spell it.
-                allowed[[vocabulary.ids[data[:end]] for end in range(len(data)) if data[:end] in vocabulary.ids]] = (
-                    False
-                )
+                starts = (data[:end] for end in range(1, len(data)))
+                allowed[[vocabulary.ids[each] for each in starts if each in vocabulary.ids]] = False
                 allowed[token] = True
         allowed[[token for token in self._stop_ids if token < len(allowed)]] = matcher.may_end
         return allowed
