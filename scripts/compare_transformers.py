@@ -8,7 +8,6 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ def read_tokenizer(folder: str) -> dict[str, Any]:
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    found = {"inputs": dict(tokenizer([TEXT, TEXT.strip()])), "special": sorted(set(tokenizer.all_special_ids))}
-    found["text"] = tokenizer.decode(found["inputs"]["input_ids"][1])
+    inputs = dict(tokenizer([TEXT, TEXT.strip()]))
+    found = {"inputs": inputs, "special": sorted(set(tokenizer.all_special_ids))}
+    found["text"] = tokenizer.decode(inputs["input_ids"][1])
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": TEXT}]
         found["chat"] = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
@@ -40,7 +40,7 @@ def read_model(folder: str) -> dict[str, Any]:
 
 
 def read(folder: str) -> dict[str, Any]:
-    found, files = {}, os.listdir(folder)
+    found, files = dict[str, Any](), os.listdir(folder)
     for file, reader in ("tokenizer_config.json", read_tokenizer), ("config.json", read_model):
         try:
             found |= reader(folder) if file in files else {}
@@ -60,7 +60,7 @@ def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
 
 def main(packages: str, *folders: str) -> int:
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, __file__, "--save", path := Path(scratch, "found.pt"), *folders]
+        command = [sys.executable, __file__, "--save", path := os.path.join(scratch, "found.pt"), *folders]
         subprocess.run(command, env=os.environ | {"PYTHONPATH": packages}, check=True)
         version, theirs = torch.load(path)
     print(f"Against transformers {version}:")

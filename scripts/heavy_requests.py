@@ -66,7 +66,7 @@ def main() -> None:
         print("| Heavy request | Status | Its time, s | The other client's longest wait, s | Memory added, MB |")
         print("|---" * 5 + "|")
         for name, fields in HEAVY.items():
-            waits, memory, sent, started = [], [server.memory_info().rss], threading.Event(), perf_counter()
+            waits, memory, sent, started = list[float](), [server.memory_info().rss], threading.Event(), perf_counter()
             heavy = pool.submit(status_of, client, fields, sent)
             sent.wait()
             while not (waits and heavy.done()):

@@ -97,7 +97,7 @@ class Engine(EngineCore):
         replies = self.template.replies_in(ids, own_stop_ids) if params.chat and manifest.dense_prompt else []
         sequences: list[Generation] = []
         for choice in range(count):
-            process = processor_for(settings, len(ids), new, manifest.stop_ids)
+            process = processor_for(settings, len(ids), new, manifest.stop_ids, params.repetition_window)
             constraint = Constraint(grammars, form, own_stop_ids) if grammars else None
             sampler = Sampler(params, manifest.usable_ids, process, constraint, stop_ids, choice)
             sequence = Generation(list(ids), params, sampler, stop_ids, min(len(ids) + new, self.max_context + 1))

@@ -20,8 +20,13 @@ def warn_of_unapplied(settings: dict[str, Any], name: str) -> None:
         log.warning(f"The runtime does not implement {', '.join(ignored)}, which the generation config of {name} sets.")
 
 
-def processor_for(settings: dict[str, Any], prompt: int, new: int, stop_ids: Collection[int]) -> Processor | None:
-    """Return the processor for up to `new` tokens after a `prompt` of that length, or None if nothing would change."""
+def processor_for(
+    settings: dict[str, Any], prompt: int, new: int, stop_ids: Collection[int], window: int | None = None
+) -> Processor | None:
+    """Return the processor for up to `new` tokens after a `prompt` of that length, or None if nothing would change.
+
+    The repetition penalty counts the latest `window` tokens, or by default all.
+    """
     if not (keys := [key for key in APPLIED if settings.get(key) not in (None, NEUTRAL.get(key))]):
         return None
 
@@ -30,7 +35,7 @@ def processor_for(settings: dict[str, Any], prompt: int, new: int, stop_ids: Col
     stops, begin = list(stop_ids), prompt + (prompt == 1 and "forced_bos_token_id" in keys)
     makers: dict[str, Callable[[Any], Any]] = {
         "sequence_bias": rules.SequenceBiasLogitsProcessor,
-        "repetition_penalty": lambda penalty: rules.RepetitionPenaltyLogitsProcessor(float(penalty)),
+        "repetition_penalty": lambda penalty: _within(window, rules.RepetitionPenaltyLogitsProcessor(float(penalty))),
         "no_repeat_ngram_size": rules.NoRepeatNGramLogitsProcessor,
         "bad_words_ids": lambda ids: rules.NoBadWordsLogitsProcessor(ids, stops),
         "min_length": lambda least: rules.MinLengthLogitsProcessor(least, stops),
@@ -48,3 +53,7 @@ def processor_for(settings: dict[str, Any], prompt: int, new: int, stop_ids: Col
         except (ValueError, TypeError, IndexError) as error:
             raise UserError(f"The generation config's {key} cannot be {settings[key]}: {first_line(error)}") from error
     return lambda ids, logits: chain(torch.tensor([ids]), logits[None].cpu())[0]
+
+
+def _within(window: int | None, rule: Any) -> Any:
+    return rule if window is None else lambda ids, scores: rule(ids[:, max(0, ids.shape[1] - window) :], scores)

@@ -137,7 +137,7 @@ class ReplyParser:
 
     def _thinking(self) -> bool:
         found = self._search("thinking_end", Part.THINKING)
-        return bool(found) and self._enter(Phase.THINKING_END, Part.SKIPPED, len(found[0]))
+        return found is not None and self._enter(Phase.THINKING_END, Part.SKIPPED, len(found[0]))
 
     def _thinking_end(self) -> bool:
         if not self._skip_white_space():

@@ -26,6 +26,7 @@ class SamplingParams:
     _: KW_ONLY
     min_p: float = 0.0
     repetition_penalty: float | None = None  # It takes the place of the one in the model's generation config.
+    repetition_window: int | None = None  # That penalty counts only this many of the latest tokens.
     presence_penalty: float = 0.0  # These two count the new tokens, and not the prompt's.
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
@@ -63,6 +64,8 @@ class SamplingParams:
         if not (listed and all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in self.stops)):
             wanted = f"up to {MOST_STOPS} strings, each of 1 to {LONGEST_STOP:,} characters"
             raise UserError(f"stop is {reprlib.repr(self.stop)}. Give {wanted}.")
+        if self.repetition_window is not None:
+            check_integer("repetition_window", self.repetition_window, 0)
         check_integer("min_tokens", self.min_tokens, 0)
         if not isinstance(self.stop_token_ids, list | tuple):
             raise UserError(f"stop_token_ids is {reprlib.repr(self.stop_token_ids)}. Give a list of token ids.")

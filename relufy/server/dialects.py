@@ -12,7 +12,8 @@ from relufy.server.errors import ApiError
 MAX_FIELDS = 256
 _SYNONYMS = {"repeat_penalty": "repetition_penalty", "random_seed": "seed", "stop_sequences": "stop"}
 _SYNONYMS |= dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens")
-_SYNONYMS |= {"min_new_tokens": "min_tokens", "n_cmpl": "n"}
+_SYNONYMS |= {"min_new_tokens": "min_tokens", "n_cmpl": "n", "max_tokens_to_sample": "max_tokens"}
+_THINKING_BUDGETS = "thinking_budget", "thinking_token_budget", "reasoning_budget"
 # Each of these would change the reply, unless it is empty, false, zero or has the value that is given here.
 _UNSUPPORTED: dict[str, object] = {
     # OpenAI
@@ -22,15 +23,14 @@ _UNSUPPORTED: dict[str, object] = {
     **dict.fromkeys(("allowed_token_ids", "bad_words", "chat_template", "continue_final_message", "documents")),
     **dict.fromkeys(("guided_choice", "guided_grammar", "guided_regex", "structured_outputs", "structural_tag")),
     **dict.fromkeys(("include_stop_str_in_output", "logits_processors", "prompt_embeds", "prompt_logprobs")),
-    **dict.fromkeys(("truncate_prompt_tokens", "use_beam_search", "thinking_token_budget", "return_token_ids")),
+    **dict.fromkeys(("truncate_prompt_tokens", "use_beam_search", "return_token_ids")),
     **dict.fromkeys(("regex", "ebnf", "stop_regex", "no_stop_trim", "lora_path", "no_repeat_ngram_size")),
     # llama.cpp, Ollama and text-generation-webui
     **dict.fromkeys(("grammar", "lora", "mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "n_probs")),
     **dict.fromkeys(("top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff", "banned_strings", "system")),
     **dict.fromkeys(("typical_p", "tfs_z", "num_beams", "guidance_scale"), 1),
-    "top_n_sigma": -1,
+    **dict.fromkeys(("top_n_sigma", *_THINKING_BUDGETS), -1),
 }
-_MUST_BE_TRUE = "add_generation_prompt", "skip_special_tokens"
 
 
 def in_openai_terms(body: dict[str, Any]) -> dict[str, Any]:
@@ -47,18 +47,26 @@ def in_openai_terms(body: dict[str, Any]) -> dict[str, Any]:
             raise ApiError(400, "Give a schema in 'response_format'.", "response_format", "invalid_value")
     for switch in (given.get(key) for key in ("reasoning", "thinking", "think", "enable_thinking")):
         found |= {"reasoning_effort": effort} if (effort := _effort(switch)) is not None else {}
-    return found | given
+    found |= {"reasoning_effort": "none"} if any(given.get(key) == 0 for key in _THINKING_BUDGETS) else {}
+    # Some languages write every number with a point, and a form may leave `stop` blank.
+    return {key: _whole(value) for key, value in (found | given).items() if (key, value) != ("stop", "")}
 
 
 def check_extra_fields(body: dict[str, Any], known: Collection[str]) -> None:
+    # A raw prompt gets the tokenizer's special tokens, and a chat those of its template alone.
+    fixed = {"add_generation_prompt": True, "skip_special_tokens": True, "add_special_tokens": "prompt" in known}
     for key, value in body.items():
         if key in known or key in _SYNONYMS:
             continue
-        if (key in _UNSUPPORTED and value and value != _UNSUPPORTED[key]) or (key in _MUST_BE_TRUE and not value):
+        if (key in _UNSUPPORTED and value and value != _UNSUPPORTED[key]) or value != fixed.get(key, value):
             raise ApiError(400, f"'{key}' is not supported.", key, "unsupported_parameter")
         # A misspelt option would be ignored as silently as a label.
         if key not in _UNSUPPORTED and (meant := get_close_matches(key[:64].lower(), {*known} - {"model"}, 1, 0.9)):
             raise ApiError(400, f"'{key}' is not a field. Did you mean '{meant[0]}'?", key, "unsupported_parameter")
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _effort(switch: Any) -> Any:

@@ -137,6 +137,7 @@ class Request(Body):
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
+    repeat_last_n: int = Field(-1, ge=-1)  # -1 is all.
     min_tokens: int = Field(0, ge=0)
     stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MOST_STOPS)
     ignore_eos: bool = False

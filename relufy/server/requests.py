@@ -100,6 +100,7 @@ class Requests:
         if request.best_of not in (None, request.n):
             raise ApiError(400, "'best_of' is not supported, unless it equals n.", "best_of", "unsupported_value")
         given |= {key: value for key in _SAMPLING if (value := getattr(request, key)) is not None}
+        given |= {"repetition_window": request.repeat_last_n} if request.repeat_last_n >= 0 else {}
         given |= {"top_k": 0} if request.top_k == -1 else {}
         given |= {"top_p": 1.0, "top_k": 1} if request.top_p == 0 else {}
         bias = {int(token): value for token, value in request.logit_bias.items()}

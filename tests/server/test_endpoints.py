@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import jsonschema
 import openai
@@ -312,6 +313,8 @@ def test_a_field_that_cannot_change_the_reply_is_accepted(server, fields):
         ({"repeat_penalty": 0.2}, {"repetition_penalty": 0.2}),
         ({"options": {"repeat_penalty": 0.2}}, {"repetition_penalty": 0.2}),
         ({"max_tokens": None, "n_predict": 3}, {"max_tokens": 3}),
+        ({"max_tokens": 3.0, "stop": ""}, {"max_tokens": 3}),
+        ({"repeat_penalty": 0.2, "repeat_last_n": 400}, {"repetition_penalty": 0.2}),
         ({"max_tokens": -1}, {"max_tokens": 999}),
         ({"guided_json": {"const": 7}}, with_schema({"const": 7})),
         ({"response_format": {"type": "json_object", "schema": {"const": 7}}}, with_schema({"const": 7})),
@@ -320,6 +323,15 @@ def test_a_field_that_cannot_change_the_reply_is_accepted(server, fields):
 )
 def test_other_servers_names_for_a_field_are_honoured(server, theirs, ours):
     assert text_of(server, extra_body=theirs) == text_of(server, extra_body=ours) != text_of(server)
+
+
+def test_a_repetition_penalty_may_count_only_the_latest_tokens(server):
+    """A penalty this far under 1 makes the model repeat a token that it counts."""
+    complete = partial(server.client.completions.create, model="tiny", prompt="a cat#", temperature=0, max_tokens=3)
+    found = [
+        complete(extra_body={"repeat_penalty": 0.001, "repeat_last_n": each}).choices[0].text for each in (0, 1, -1)
+    ]
+    assert found[0] == complete().choices[0].text != found[2] and found[1] != found[2]
 
 
 def test_stop_token_ids_and_min_tokens(server, monkeypatch):

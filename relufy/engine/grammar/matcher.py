@@ -11,8 +11,12 @@ from relufy.engine.grammar.document import Unenforceable
 from relufy.errors import UserError, first_line
 
 # llguidance's defaults would fail a wide object in the middle of a reply. These hold the largest schema that is taken.
-_LIMITS = {"max_items_in_row": 200_000, "step_max_items": 2_000_000, "initial_lexer_fuel": 10_000_000}
-_LIMITS |= {"step_lexer_fuel": 1_000_000}
+_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 200_000,
+    "step_max_items": 2_000_000,
+    "initial_lexer_fuel": 10_000_000,
+    "step_lexer_fuel": 1_000_000,
+}
 
 
 class Vocabulary:
