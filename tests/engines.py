@@ -1,5 +1,7 @@
 """Driving an engine, and a backend without one."""
 
+from unittest.mock import patch
+
 import torch
 
 import relufy
@@ -25,6 +27,15 @@ def decoded(engine, ids, prompt_length=1):
     engine.wait([sequence])
     engine.scheduler.step_tokens = budget
     return sequence.logits
+
+
+def greedy_logits(engine, ids):
+    """The logits that plain greedy decoding gets after each of the ids."""
+    rows, run = [], engine.runner.run
+    with patch.object(engine.runner, "run", lambda *given: rows.append(run(*given).clone()) or rows[-1]):
+        for length in range(len(ids)):
+            engine.generate(ids[: length + 1], 1)
+    return torch.cat(rows).cpu()
 
 
 def batch_at(weights, *positions, dtype=torch.float32):

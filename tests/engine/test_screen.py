@@ -1,14 +1,13 @@
 """The head's screen, the dense prompt and the int8 KV cache."""
 
 from dataclasses import replace
-from unittest.mock import patch
 
 import pytest
 import torch
 
 import relufy
 import tiny
-from engines import decoded, engine_for
+from engines import decoded, engine_for, greedy_logits
 from relufy.calibration.codebook import CODEBOOK
 from relufy.calibration.screen import make_screen, screen_costs
 from relufy.engine.sampling_params import SamplingParams
@@ -32,15 +31,6 @@ def screened(weights, margin):
     rows = make_screen(weights.head.weight.cpu(), on_cpu, states).to(weights.device)
     screen = Matrix(rows, None, True, 0.1, Packing(tiny.VOCAB, CODEBOOK.to(weights.device)))
     return replace(weights, manifest=replace(weights.manifest, screening=Screening(0.1, margin)), screen=screen)
-
-
-def greedy_logits(engine, ids):
-    """The logits that plain greedy decoding gets after each of the ids."""
-    rows, run = [], engine.runner.run
-    with patch.object(engine.runner, "run", lambda *given: rows.append(run(*given).clone()) or rows[-1]):
-        for length in range(len(ids)):
-            engine.generate(ids[: length + 1], 1)
-    return torch.cat(rows).cpu()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -41,9 +41,9 @@ def test_streams_that_are_open_together_give_what_each_gives_alone(checkpoint, p
 
 def test_threads_share_steps(checkpoint):
     engine, sizes, queued = relufy.Engine.load(checkpoint("llama", 1)), [], threading.Barrier(4, timeout=60)
-    run, add = engine.runner.run, engine.add_request
+    run, add = engine.runner.run, engine.add
     engine.runner.run = lambda chunks, cache: sizes.append(len(chunks)) or run(chunks, cache)
-    engine.add_request = lambda *args: (add(*args), queued.wait())[0]
+    engine.add = lambda *args: (add(*args), queued.wait())[0]
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda ids: engine.generate(ids, 10, ignore_eos=True), PROMPTS))
     assert sizes == 10 * [4]

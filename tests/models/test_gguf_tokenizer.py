@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 import relufy
 import tiny
+from relufy.engine.text import one_turn
 from relufy.models.tokenizer import load_tokenizer
 
 PRE_TOKENIZERS = (
@@ -85,7 +86,7 @@ def test_a_chat_with_wide_control_tokens_shows_user_defined_ones_and_no_padding(
     fields = {"tokenizer.chat_template": "{{ messages[0].content }}" + ASK}
     engine = relufy.Engine.load(with_vocabulary(tmp_path, vocabulary, "qwen2", fields, says))
     assert engine.generate(f"a{ASK}", 8) == "<think>für xk"
-    assert engine.encode("a", chat=True) == [vocabulary["tokens"].index(token) for token in ("a", ASK)]
+    assert engine.encode_chat(one_turn("a")) == [vocabulary["tokens"].index(token) for token in ("a", ASK)]
 
 
 @pytest.mark.parametrize("vocabulary", [byte_level(), sentencepiece()], ids=["bpe", "spm"])
@@ -97,7 +98,7 @@ def test_a_schema_is_followed(tmp_path, vocabulary):
 def test_a_message_that_spells_a_control_token_stays_text(tmp_path):
     fields = {"tokenizer.chat_template": "<s>{{ messages[0].content }}"}
     engine = relufy.Engine.load(with_vocabulary(tmp_path, sentencepiece(), fields=fields))
-    assert engine.encode("a<s>", chat=True).count(1) == 1
+    assert engine.encode_chat(one_turn("a<s>")).count(1) == 1
 
 
 @pytest.mark.parametrize("key", ["eot_token_id", "eom_token_id", "eos_token_ids", None])

@@ -9,6 +9,7 @@ import torch
 
 import relufy
 import tiny
+from engines import greedy_logits
 
 
 @pytest.fixture(params=["v1", "v2", "v3", "v6", "v9"])
@@ -103,9 +104,13 @@ def test_an_export_that_states_its_formats_gives_the_logits_that_transformers_ga
 def test_an_export_with_a_screen_and_a_dense_prompt_gives_the_logits_that_transformers_gave(backend):
     folder = Path(__file__).parent / "v8"
     expected = json.loads((folder / "expected.json").read_text())
-    for key, predictors in (("logits", True), ("exact_logits", False)):
-        engine = relufy.Engine.load(folder / "export", dtype="float32", backend=backend, predictors=predictors)
-        tiny.assert_near(engine.logits(expected["ids"], 7, prompt=True)[0, :32], torch.tensor(expected[key]))
+    engine = relufy.Engine.load(folder / "export", dtype="float32", backend=backend)
+    screened, exact = (torch.tensor(expected[key]) for key in ("logits", "exact_logits"))
+    tiny.assert_near(engine.logits(expected["ids"], 7, prompt=True)[0, :32], exact)
+    # The stored logits are the screen's own, but for the candidates that the head scored.
+    greedy, candidates = greedy_logits(engine, expected["ids"][:8])[-1, :32], (screened - exact).abs() < 1e-4
+    assert torch.equal(greedy.isfinite(), candidates) and 0 < candidates.sum() < 32
+    tiny.assert_near(greedy[candidates], exact[candidates])
 
 
 def test_a_run_of_version_2_keeps_its_files_though_its_folder_now_gives_more(cli, tmp_path, monkeypatch):
