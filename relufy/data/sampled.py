@@ -98,7 +98,7 @@ class SampledText:
         progress: Callable[[int], None],
     ) -> bytes:
         """Return [count, length] ids in int32. `openings` has the prompts of some rows, by their index."""
-        config, chat, device = self._config, self._chat, generator.device
+        config, chat, device = self._config, self._chat, model.device
         rows = [
             chat.row() if chat and row // 2 % 2 else _plain_row(config, openings.get(row, [])) for row in range(count)
         ]

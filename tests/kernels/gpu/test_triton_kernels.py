@@ -187,7 +187,9 @@ def test_attention(data, dtype, grouping, size, share):
     )
     manifest.long_rope_frequencies = []
     manifest.history = SimpleNamespace(plan=SimpleNamespace(dense_sink=False))
-    batch, rotaries, cache = batch_at(SimpleNamespace(manifest=manifest, device=DEVICE), *zip(positions), dtype=dtype)
+    batch, rotaries, cache = batch_at(
+        SimpleNamespace(manifest=manifest, device=DEVICE, screen=None), *zip(positions), dtype=dtype
+    )
     allowed, stored, tables = chance(601, share), cache.layer(0), batch.block_tables[window]
     allowed[positions] = True
     for table, position in zip(tables, positions, strict=True):
