@@ -201,7 +201,7 @@ def print_next_for_checkpoint(result: dict[str, Any], flags: list[str]) -> None:
 
 
 def print_next_for_export(result: dict[str, Any]) -> None:
-    from relufy.models.tokenizer import has_tokenizer
+    from relufy.models.tokenizer.loading import has_tokenizer
 
     if has_tokenizer(out := result["out"]):
         print_next("run", out, *(("--chat",) if result["chat"] else ("--prompt", "Once upon a time")))

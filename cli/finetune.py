@@ -78,7 +78,7 @@ def _describe(flags: list[str], result: dict[str, Any]) -> None:
     opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
     print(f"{opening}: {result['tokens']:,} tokens in {result['steps']:,} steps, last loss {result['loss']:.3f}.")
     if result["held_out"]:
-        from relufy.models.card import held_out_told
+        from relufy.models.checkpoint.card import held_out_told
 
         print(held_out_told(result["held_out"]))
     print_next_for_checkpoint(result, flags)

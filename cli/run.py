@@ -13,8 +13,8 @@ from relufy.cli.console import print_error, print_json, printable
 from relufy.counts import size_text
 from relufy.encoding import decode
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.reply_parser import Part, Segment
-from relufy.engine.sampling_params import NEW_TOKENS, SamplingParams
+from relufy.engine.sampling.params import NEW_TOKENS, SamplingParams
+from relufy.engine.text.reply_parser import Part, Segment
 from relufy.errors import UserError
 
 MOST_PROMPT_BYTES = 64_000_000

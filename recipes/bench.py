@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
+from relufy.engine.cache.kv_cache import count_blocks
+from relufy.engine.cache.memory import SHORT_CONTEXT
 from relufy.engine.engine import Engine
-from relufy.engine.kv_cache import count_blocks
 from relufy.engine.loading import CPU
-from relufy.engine.memory import SHORT_CONTEXT
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.text import encode_prompt
+from relufy.engine.text.prompts import encode_prompt
 from relufy.errors import JobStopped, UserError
 from relufy.evaluation.bytes_read import Bandwidth, bytes_per_token
 from relufy.evaluation.speed import Timing, time_batch
@@ -27,7 +27,7 @@ from relufy.formats.storage import metadata_of, open_weights
 from relufy.hardware import use_threads
 from relufy.kernels.batch import BLOCK_SIZE
 from relufy.kernels.choice import choose_backend
-from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 
 SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # the second is the first without predictors or --lazy

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from relufy.calibration.gptq import to_int8
+from relufy.calibration.quantization.gptq import to_int8
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.errors import UserError
 from relufy.formats.assembly import Tensors, group_names
@@ -13,9 +13,9 @@ from relufy.formats.manifest import Manifest
 from relufy.formats.storage import write_export
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_model
+from relufy.models.checkpoint.loading import load_config, load_model
+from relufy.models.checkpoint.location import MANIFEST
 from relufy.models.history import History
-from relufy.models.location import MANIFEST
 from relufy.progress import Progress, silent
 from relufy.recipes.training_run import Run
 from relufy.training.dkm.student import ClusteredStudent, starting_clusters

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from relufy.calibration.budget import FEWEST_HELD_OUT
-from relufy.calibration.calibration_text import WINDOW, TextSampler
-from relufy.calibration.repair import Effort
-from relufy.calibration.repair import repair as swap_and_repair
-from relufy.calibration.thresholds import THRESHOLD_TOKENS, find_thresholds, spread_windows, thresholds_within
-from relufy.calibration.trials import load_engine
+from relufy.calibration.optimize.trials import load_engine
+from relufy.calibration.pipeline.budget import FEWEST_HELD_OUT
+from relufy.calibration.pipeline.text import WINDOW, TextSampler
+from relufy.calibration.relufication.repair import Effort
+from relufy.calibration.relufication.repair import repair as swap_and_repair
+from relufy.calibration.thresholds.calibrate import THRESHOLD_TOKENS, find_thresholds, spread_windows, thresholds_within
 from relufy.data.corpus import SELF, Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain, all_windows
 from relufy.data.windows import count_tokens
@@ -22,10 +22,10 @@ from relufy.evaluation.survey import survey
 from relufy.formats.storage import metadata_of
 from relufy.formats.translate import check_runnable
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_model, save_checkpoint
+from relufy.models.checkpoint.loading import load_config, load_model, save_checkpoint
 from relufy.models.cost import blocks_skipped
-from relufy.models.families import family_of
-from relufy.models.family import NORMED_SITES, SITES
+from relufy.models.families.family import NORMED_SITES, SITES
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, THRESHOLD, WITH_THRESHOLD, Plan, Rule
 from relufy.models.predictors import warn_of_leaving

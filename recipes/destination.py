@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from relufy.models.checkpoint import load_config
+from relufy.models.checkpoint.loading import load_config
+from relufy.models.checkpoint.location import base_of
+from relufy.models.checkpoint.originals import originals_within
 from relufy.models.history import history_of
-from relufy.models.location import base_of
-from relufy.models.originals import originals_within
 from relufy.output import Inputs, Output, open_output
 
 

@@ -8,8 +8,8 @@ from typing import Any
 from relufy.data.corpus import Corpus, window_length
 from relufy.data.questions import TEST
 from relufy.data.windows import count_tokens
+from relufy.engine.cache.memory import SHORT_CONTEXT
 from relufy.engine.engine import Engine
-from relufy.engine.memory import SHORT_CONTEXT
 from relufy.engine.options import RuntimeOptions
 from relufy.errors import UserError
 from relufy.evaluation.answers import OF_A_KIND, AnswerTest, scores, through_engine
@@ -17,10 +17,10 @@ from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import Scorer, through_runtime, through_transformers
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_model
-from relufy.models.gguf_padding import unpadded_vocabulary
-from relufy.models.location import is_export
-from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.models.checkpoint.gguf.padding import unpadded_vocabulary
+from relufy.models.checkpoint.loading import load_model
+from relufy.models.checkpoint.location import is_export
+from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 
 LAZY_PROMPT = 7 / 8  # --lazy works on prompts, so this much of each window is one, and the rest is scored

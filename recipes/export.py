@@ -14,11 +14,11 @@ from relufy.formats.packing import WEIGHT_BYTES
 from relufy.formats.storage import metadata_of, write_export
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute, parse_dtype
-from relufy.models.checkpoint import load_config, load_model
-from relufy.models.families import family_of
-from relufy.models.family import ModelConfig
+from relufy.models.checkpoint.loading import load_config, load_model
+from relufy.models.families.family import ModelConfig
+from relufy.models.families.table import family_of
 from relufy.models.predictors import LayerPredictors, load_predictors
-from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
 
@@ -107,8 +107,8 @@ def packed_groups(
     progress: Progress,
 ) -> Groups:
     """With text, most of the blocks get 4 bits. The embeddings and the head always keep 8."""
-    from relufy.calibration.gptq import in_int4, in_int8
-    from relufy.calibration.hessians import layer_hessians
+    from relufy.calibration.quantization.gptq import in_int4, in_int8
+    from relufy.calibration.quantization.hessians import layer_hessians
 
     groups = _laid_out(model, manifest, predictors, None, progress)
     by_layer, orders = layer_hessians(model, windows, compute), (layer.order(manifest.config) for layer in predictors)

@@ -17,10 +17,10 @@ from relufy.formats.powerinfer.writer import describe_model, write_tensors
 from relufy.formats.storage import metadata_of
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_model
-from relufy.models.families import family_of
+from relufy.models.checkpoint.loading import load_config, load_model
+from relufy.models.families.table import family_of
 from relufy.models.predictors import NEURONS
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.tokenizer.loading import load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import open_destination
 

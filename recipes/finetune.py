@@ -10,8 +10,8 @@ from typing import Any
 from relufy.data.corpus import Corpus, window_length
 from relufy.errors import UserError
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_without_plan, save_checkpoint
-from relufy.models.families import family_of
+from relufy.models.checkpoint.loading import load_config, load_without_plan, save_checkpoint
+from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
 from relufy.models.plan import THRESHOLD
 from relufy.progress import Progress, silent

@@ -12,9 +12,9 @@ from relufy.evaluation.report import check_report_path, write_report
 from relufy.evaluation.survey import survey
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_model
+from relufy.models.checkpoint.loading import load_config, load_model
 from relufy.models.cost import blocks_skipped, dense_multiply_adds, multiply_adds
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.progress import Progress, silent
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from relufy import __version__
-from relufy.calibration.calibration_text import METHOD_VERSION
+from relufy.calibration.pipeline.text import METHOD_VERSION
 from relufy.hardware import Compute
-from relufy.models.fingerprint import digest, fingerprint
+from relufy.models.checkpoint.fingerprint import digest, fingerprint
 
 
 def model_key(name: str, model: Any, tokenizer: Any, compute: Compute) -> str:

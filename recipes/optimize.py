@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from relufy.calibration.budget import FEWEST_HELD_OUT, MOST_DEFAULT_KL
-from relufy.calibration.calibration_text import WINDOW, TextSampler, tokens_of_text, with_questions
-from relufy.calibration.parts import Parts
-from relufy.calibration.search import Search, budget_too_small
-from relufy.calibration.trials import Trials, load_engine
-from relufy.calibration.work import Work
+from relufy.calibration.optimize.candidates import Parts
+from relufy.calibration.optimize.search import Search, budget_too_small
+from relufy.calibration.optimize.trials import Trials, load_engine
+from relufy.calibration.pipeline.budget import FEWEST_HELD_OUT, MOST_DEFAULT_KL
+from relufy.calibration.pipeline.step_cache import Work
+from relufy.calibration.pipeline.text import WINDOW, TextSampler, tokens_of_text, with_questions
 from relufy.data.corpus import SELF, Corpus, check_bounded, check_calibration
 from relufy.data.domains import ONE_DOMAIN, all_windows
 from relufy.data.windows import count_tokens
@@ -19,10 +19,10 @@ from relufy.formats.manifest import Manifest
 from relufy.formats.storage import metadata_of, write_export
 from relufy.formats.translate import describe
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_model
-from relufy.models.families import family_of
-from relufy.models.family import SITES
-from relufy.models.fingerprint import digest
+from relufy.models.checkpoint.fingerprint import digest
+from relufy.models.checkpoint.loading import load_config, load_model
+from relufy.models.families.family import SITES
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.models.predictors import warn_of_leaving

@@ -5,17 +5,17 @@ from dataclasses import asdict
 from time import perf_counter
 from typing import Any
 
-from relufy.engine.chat import Conversation
 from relufy.engine.engine import Engine
-from relufy.engine.lazy_prefill import LazyRunner
+from relufy.engine.extras.lazy_prefill import LazyRunner
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.reply import Reply
-from relufy.engine.reply_parser import Segment
-from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.text import check_fits, encode_chat, encode_prompt, one_turn
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.text.chat import Conversation
+from relufy.engine.text.prompts import check_fits, encode_chat, encode_prompt, one_turn
+from relufy.engine.text.reply import Reply
+from relufy.engine.text.reply_parser import Segment
 from relufy.formats.storage import metadata_of
-from relufy.models.chat_format import ChatFormat
-from relufy.models.quick_tokenizer import QuickTokenizer
+from relufy.models.tokenizer.chat_format import ChatFormat
+from relufy.models.tokenizer.quick import QuickTokenizer
 
 
 def run(

@@ -11,11 +11,11 @@ import uvicorn
 
 from relufy.engine.engine import Engine
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
 from relufy.errors import JobStopped, UserError
 from relufy.formats.storage import metadata_of
-from relufy.models.location import public_name
-from relufy.models.quick_tokenizer import QuickTokenizer
+from relufy.models.checkpoint.location import public_name
+from relufy.models.tokenizer.quick import QuickTokenizer
 from relufy.server.app import Service, make_app
 from relufy.server.guard import Access, host_name
 from relufy.server.requests import default_params

@@ -14,8 +14,8 @@ from relufy.formats.packing import WEIGHT_BYTES
 from relufy.formats.storage import metadata_of
 from relufy.formats.translate import check_runnable
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_config, load_model, save_checkpoint
-from relufy.models.families import family_of
+from relufy.models.checkpoint.loading import load_config, load_model, save_checkpoint
+from relufy.models.families.table import family_of
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
 from relufy.progress import Progress, silent

@@ -16,13 +16,13 @@ from relufy.data.windows import Windows
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, check_room
-from relufy.models.card import held_out_told
-from relufy.models.checkpoint import load_config, load_model
-from relufy.models.families import family_of
+from relufy.models.checkpoint.card import held_out_told
+from relufy.models.checkpoint.loading import load_config, load_model
+from relufy.models.checkpoint.originals import find_original
+from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
-from relufy.models.originals import find_original
 from relufy.models.predictors import warn_of_leaving
-from relufy.models.tokenizer import same_tokens
+from relufy.models.tokenizer.loading import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
 from relufy.recipes.destination import inputs_of

@@ -11,12 +11,12 @@ from relufy.temporary import ensure_temporary_folder
 
 if TYPE_CHECKING:
     from relufy.engine.engine import Engine
-    from relufy.models.checkpoint import load_model
+    from relufy.models.checkpoint.loading import load_model
 
 __version__ = "0.3.0"
 __all__ = ["Engine", "UserError", "load_model"]
 
-_HOMES = {"Engine": "relufy.engine.engine", "load_model": "relufy.models.checkpoint"}
+_HOMES = {"Engine": "relufy.engine.engine", "load_model": "relufy.models.checkpoint.loading"}
 
 ensure_temporary_folder()
 

@@ -15,7 +15,7 @@ from relufy.evaluation.bytes_read import Bandwidth
 from relufy.evaluation.speed import time_batch
 from relufy.formats.storage import metadata_of
 from relufy.hardware import use_threads
-from relufy.models.originals import find_original
+from relufy.models.checkpoint.originals import find_original
 
 
 def main() -> None:

@@ -21,8 +21,8 @@ from llama_cpp import PEER, TOOLS, Build, Speeds, gguf_of
 from servers import with_range
 
 from relufy import Engine, load_model
-from relufy.calibration.budget import final_states, through_head
-from relufy.calibration.work import Work
+from relufy.calibration.pipeline.budget import final_states, through_head
+from relufy.calibration.pipeline.step_cache import Work
 from relufy.data.corpus import Corpus
 from relufy.data.questions import TEST
 from relufy.evaluation.answers import OF_A_KIND, AnswerTest, Generate, chance_of_losing, in_order, through_engine
@@ -34,11 +34,11 @@ from relufy.formats.manifest import Manifest
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, use_threads
 from relufy.kernels.cpu import isa
+from relufy.models.checkpoint.fingerprint import digest, fingerprint
+from relufy.models.checkpoint.location import MANIFEST
+from relufy.models.checkpoint.originals import find_original
 from relufy.models.cost import cache_bytes
-from relufy.models.fingerprint import digest, fingerprint
-from relufy.models.location import MANIFEST
-from relufy.models.originals import find_original
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.tokenizer.loading import load_tokenizer
 from relufy.progress import silent
 
 WINDOW, KEPT_WINDOWS, COUNTED_TOKENS = 512, 8, 32

@@ -25,8 +25,8 @@ from servers import TOPICS, client_of, relufy_server, timed_reply, with_range
 
 from relufy.formats.storage import metadata_of
 from relufy.hardware import use_threads
-from relufy.models.originals import find_original
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.checkpoint.originals import find_original
+from relufy.models.tokenizer.loading import load_tokenizer
 
 CLIENTS, PASSAGE_TOKENS = len(TOPICS), 160
 ONE, ALL = "One client, tokens/s", f"{CLIENTS} clients, tokens/s in all"

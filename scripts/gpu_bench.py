@@ -25,8 +25,8 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
+from relufy.engine.extras.partitions import bytes_in, moved
 from relufy.engine.loading import CPU
-from relufy.engine.partitions import bytes_in, moved
 from relufy.errors import first_line
 from relufy.evaluation.bytes_read import bytes_per_token
 from relufy.evaluation.speed import time_batch
@@ -37,7 +37,7 @@ from relufy.formats.translate import describe, group_tensors
 from relufy.formats.weights import Weights
 from relufy.hardware import Compute
 from relufy.models.cost import dense_multiply_adds, multiply_adds
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
 from relufy.models.plan import Plan
 from relufy.models.predictors import LayerPredictors

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from relufy import Engine
-from relufy.engine.kv_cache import KVCache
+from relufy.engine.cache.kv_cache import KVCache
+from relufy.engine.extras.partitions import bytes_in, moved, split
+from relufy.engine.extras.placement import Placement, place
 from relufy.engine.loading import CPU, LoadedModel
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.partitions import bytes_in, moved, split
-from relufy.engine.placement import Placement, place
 from relufy.engine.sequence import Sequence
 from relufy.formats.weights import Weights
 from relufy.kernels import make_backend

@@ -9,8 +9,8 @@ import torch
 from dense_baseline import DenseLayer
 from torch.nn import functional
 
+from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.graph import capture
-from relufy.engine.kv_cache import KVCache
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
 from relufy.engine.sequence import Sequence as Text

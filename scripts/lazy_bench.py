@@ -16,10 +16,10 @@ from typing import Any
 from unittest.mock import patch
 
 from relufy import Engine
-from relufy.engine import lazy_prefill
-from relufy.engine.lazy_prefill import LATEST, LazyRunner
-from relufy.engine.lazy_schedule import Schedule
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.extras import lazy_prefill
+from relufy.engine.extras.lazy_prefill import LATEST, LazyRunner
+from relufy.engine.extras.lazy_schedule import Schedule
+from relufy.engine.sampling.params import SamplingParams
 
 THINGS = "lighthouse", "orchard", "library", "harbour", "observatory", "bakery", "museum", "vineyard"
 NAMES = "Zorvath", "Quillon", "Bexmoor", "Tarnwick", "Velmira", "Ondrask", "Pellucia", "Grimsholt"

@@ -12,10 +12,10 @@ import torch
 from huggingface_hub import snapshot_download
 
 from relufy import Engine
-from relufy.calibration.calibration_text import WINDOW, TextSampler, tokens_of_text, with_questions
+from relufy.calibration.pipeline.text import WINDOW, TextSampler, tokens_of_text, with_questions
 from relufy.evaluation.loss import CHUNK_TOKENS
-from relufy.models.fingerprint import fingerprint
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.checkpoint.fingerprint import fingerprint
+from relufy.models.tokenizer.loading import load_tokenizer
 from relufy.progress import silent
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from relufy import load_model
-from relufy.calibration.budget import round_plainly
+from relufy.calibration.pipeline.budget import round_plainly
 from relufy.data.corpus import Corpus
 from relufy.evaluation.compare import compare
 from relufy.evaluation.scorers import through_transformers
 from relufy.formats.storage import metadata_of
 from relufy.formats.translate import describe, projections_of, weights_of
 from relufy.hardware import Compute
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.progress import silent
 from relufy.recipes.compress import STARTING_TOKENS
 from relufy.training.dkm.student import starting_clusters

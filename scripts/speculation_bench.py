@@ -12,9 +12,9 @@ from time import perf_counter
 from servers import with_range
 
 from relufy import Engine
-from relufy.engine.sampling_params import LOOKUP, OFF, SamplingParams
+from relufy.engine.sampling.params import LOOKUP, OFF, SamplingParams
 from relufy.engine.sequence import Generation
-from relufy.engine.speculative import StepCosts
+from relufy.engine.speculation.speculator import StepCosts
 
 CODE = """```python
 def summarise(path, limit=10):

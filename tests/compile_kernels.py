@@ -21,7 +21,7 @@ from relufy.formats.packing import Packing
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.batch import LayerCache, Rotary
 from relufy.kernels.triton.launch import Launcher
-from relufy.models.family import ModelConfig
+from relufy.models.families.family import ModelConfig
 
 SHAPES = {
     "7B": ModelConfig(1, 4096, 11008, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True),

@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 import tiny
 from relufy.cli.main import app
-from relufy.engine.block_pool import BlockPool
-from relufy.engine.speculative import FIRST_SLOPE, OVERHEAD, StepCosts
+from relufy.engine.cache.block_pool import BlockPool
+from relufy.engine.speculation.speculator import FIRST_SLOPE, OVERHEAD, StepCosts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -5,7 +5,7 @@ from unittest.mock import patch
 import torch
 
 import relufy
-from relufy.engine.kv_cache import KVCache
+from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.loading import LoadedModel
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.options import RuntimeOptions

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
-from relufy.calibration.gram import damped_root
+from relufy.calibration.pipeline.gram import damped_root
 
 COMMANDS = ["run", "measure-sparsity", "evaluate", "convert --stage 2", "finetune", "compress", "train-predictors"]
 COMMANDS += ["export --weights int4", "convert --activation threshold", "optimize"]

@@ -18,7 +18,7 @@ from relufy.data.windows import Windows, count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
 from relufy.models.metadata import Metadata
-from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
 SELF = "self"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from relufy.errors import UserError
-from relufy.models.chat_template import Messages
+from relufy.models.tokenizer.chat_template import Messages
 
 TEXT_COLUMNS = ("content", "text", "messages")
 ROWS_TO_FIND_A_COLUMN = 10_000

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from relufy.models.chat_template import DATA_DATE, ChatTemplate
+from relufy.models.tokenizer.chat_template import DATA_DATE, ChatTemplate
 
 # `optimize` sees one wording of each question, and `evaluate` the other, with other values.
 CALIBRATION, TEST = range(2)

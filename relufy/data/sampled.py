@@ -19,14 +19,14 @@ from relufy.data.openings import CHAT, ENGLISH
 from relufy.data.shards import SampledShard, Shard
 from relufy.errors import NotFinite, UserError
 from relufy.hardware import Compute, check_room
-from relufy.models.chat_template import DATA_DATE, ChatTemplate
-from relufy.models.checkpoint import load_config, load_model
+from relufy.models.checkpoint.fingerprint import digest, fingerprint
+from relufy.models.checkpoint.loading import load_config, load_model
+from relufy.models.checkpoint.originals import find_original
 from relufy.models.cost import count_weights
-from relufy.models.families import family_of
-from relufy.models.fingerprint import digest, fingerprint
+from relufy.models.families.table import family_of
 from relufy.models.history import History
-from relufy.models.originals import find_original
-from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.models.tokenizer.chat_template import DATA_DATE, ChatTemplate
+from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
 KEY_VERSION = 1  # Training runs store a hash of this, so raising it stops them from resuming.

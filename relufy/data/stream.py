@@ -13,8 +13,8 @@ from relufy.data.readers import Piece, read_pieces, split_text
 from relufy.data.shards import SampledShard, Shard
 from relufy.data.shuffling import shuffled
 from relufy.errors import UserError
-from relufy.models.chat_template import DATA_DATE, ChatTemplate
-from relufy.models.tokenizer import leading_token
+from relufy.models.tokenizer.chat_template import DATA_DATE, ChatTemplate
+from relufy.models.tokenizer.loading import leading_token
 
 
 @dataclass

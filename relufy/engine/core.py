@@ -13,15 +13,15 @@ from typing import TypeVar
 
 import torch
 
-from relufy.engine.kv_cache import KVCache
+from relufy.engine.cache.kv_cache import KVCache
+from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.loading import LoadedModel, make_runner
-from relufy.engine.memory import cache_dtype
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampler import likeliest
+from relufy.engine.sampling.sampler import likeliest
 from relufy.engine.scheduler import Scheduler
 from relufy.engine.sequence import ABORT, ERROR, Chunk, Scoring, Sequence
-from relufy.engine.speculative import StepCosts, decodes_alone, with_draft
-from relufy.engine.text import check_fits
+from relufy.engine.speculation.speculator import StepCosts, decodes_alone, with_draft
+from relufy.engine.text.prompts import check_fits
 from relufy.errors import UserError, check_integer
 from relufy.jit import check_not_forked, kernel_lock
 

@@ -14,27 +14,27 @@ import torch
 
 from relufy.counts import common_prefix
 from relufy.engine.core import EngineCore
-from relufy.engine.drafters import DraftModel, Lookup, ModelDrafter, load_draft_model
 from relufy.engine.grammar.calls import answer_grammar
 from relufy.engine.grammar.constraint import Constraint, Grammars
 from relufy.engine.grammar.matcher import Matcher, Vocabulary
 from relufy.engine.loading import LoadedModel, load
-from relufy.engine.logits_processors import processor_for
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.reply import Reply
-from relufy.engine.reply_parser import Part, ReplyFormat, Segment
-from relufy.engine.reply_reader import ReplyReader
-from relufy.engine.sampler import Sampler
-from relufy.engine.sampling_params import LOOKUP, OFF, SamplingParams
+from relufy.engine.sampling.logits_processors import processor_for
+from relufy.engine.sampling.params import LOOKUP, OFF, SamplingParams
+from relufy.engine.sampling.sampler import Sampler
 from relufy.engine.sequence import LENGTH, Drafter, Generation
-from relufy.engine.text import encode_chat, encode_prompt, one_turn
+from relufy.engine.speculation.drafters import DraftModel, Lookup, ModelDrafter, load_draft_model
+from relufy.engine.text.prompts import encode_chat, encode_prompt, one_turn
+from relufy.engine.text.reply import Reply
+from relufy.engine.text.reply_parser import Part, ReplyFormat, Segment
+from relufy.engine.text.reply_reader import ReplyReader
 from relufy.errors import UserError, check_integer
 from relufy.formats.generation_config import stop_strings
-from relufy.models.chat_format import ChatFormat
-from relufy.models.chat_template import Messages
-from relufy.models.location import address_of
-from relufy.models.quick_tokenizer import QuickTokenizer
-from relufy.models.tokenizer import has_tokenizer
+from relufy.models.checkpoint.location import address_of
+from relufy.models.tokenizer.chat_format import ChatFormat
+from relufy.models.tokenizer.chat_template import Messages
+from relufy.models.tokenizer.loading import has_tokenizer
+from relufy.models.tokenizer.quick import QuickTokenizer
 
 OPENING_TOKENS = 16  # A template opens the thinking within this many of a prompt's last tokens.
 Prompt = str | Iterable[int]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.nn import functional
 
-from relufy.engine.kv_cache import KVCache, count_blocks
+from relufy.engine.cache.kv_cache import KVCache, count_blocks
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
 from relufy.kernels.batch import Batch, fits_a_graph

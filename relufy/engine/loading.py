@@ -6,17 +6,17 @@ from dataclasses import dataclass
 import torch
 
 from relufy.counts import parse_size
+from relufy.engine.cache.memory import needs, size_cache
+from relufy.engine.extras.lazy_prefill import LazyRunner
+from relufy.engine.extras.lazy_schedule import Schedule
+from relufy.engine.extras.partitions import split
+from relufy.engine.extras.placement import Placement, place
+from relufy.engine.extras.predictor_runner import PredictorRunner
 from relufy.engine.graph import GraphRunner
-from relufy.engine.lazy_prefill import LazyRunner
-from relufy.engine.lazy_schedule import Schedule
-from relufy.engine.logits_processors import warn_of_unapplied
-from relufy.engine.memory import needs, size_cache
 from relufy.engine.model_runner import ModelRunner, Runner
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.partitions import split
-from relufy.engine.placement import Placement, place
-from relufy.engine.predictor_runner import PredictorRunner
 from relufy.engine.replay import ReplayRunner, can_replay
+from relufy.engine.sampling.logits_processors import warn_of_unapplied
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of, open_weights
 from relufy.formats.weights import Weights

@@ -6,12 +6,12 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from relufy.engine.kv_cache import KVCache
+from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.sequence import Chunk, Sequence
 from relufy.formats.weights import Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch, LayerCache, Rotary
-from relufy.models.family import capped
+from relufy.models.families.family import capped
 
 
 class Runner(Protocol):

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from relufy.engine.kv_cache import KVCache
+from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
 from relufy.formats.weights import Weights

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from itertools import count
 from typing import TypeVar
 
-from relufy.engine.kv_cache import KVCache
+from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.sequence import Chunk, Request, Sequence
 
 Key = TypeVar("Key")

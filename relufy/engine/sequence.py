@@ -7,10 +7,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-from relufy.engine.reply_parser import ReplyFormat
-from relufy.engine.reply_reader import ReplyReader
-from relufy.engine.sampler import Backtrack, Logprobs, Sampler
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.sampling.sampler import Backtrack, Logprobs, Sampler
+from relufy.engine.text.reply_parser import ReplyFormat
+from relufy.engine.text.reply_reader import ReplyReader
 from relufy.errors import NotFinite, finite
 
 STOP, LENGTH, ABORT, ERROR = "stop", "length", "abort", "error"

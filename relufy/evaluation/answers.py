@@ -8,7 +8,7 @@ from typing import Any
 
 from relufy.data.questions import KINDS, Dialogue, make_questions
 from relufy.engine.engine import Engine
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
 from relufy.progress import Progress
 
 OF_A_KIND = 60

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
+from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import LoadedModel
-from relufy.engine.memory import cache_dtype
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.options import RuntimeOptions
 from relufy.engine.sequence import Scoring

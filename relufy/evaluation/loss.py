@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from relufy.errors import NotFinite
-from relufy.models.families import family_of
-from relufy.models.family import capped
+from relufy.models.families.family import capped
+from relufy.models.families.table import family_of
 
 CHUNK_TOKENS = 256
 

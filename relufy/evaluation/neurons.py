@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from relufy.models.experts import among_all_neurons
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 
 BINS = 48
 TAIL = 0.001  # of the first batch's values, left beyond each end of a histogram: a few are huge

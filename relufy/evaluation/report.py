@@ -13,9 +13,9 @@ from jinja2 import Environment, StrictUndefined
 from relufy.errors import UserError
 from relufy.evaluation.neurons import NeuronWatcher
 from relufy.formats.packing import WEIGHT_BYTES
+from relufy.models.checkpoint.location import public_name
 from relufy.models.cost import bytes_by_plan
-from relufy.models.family import SITES, Family
-from relufy.models.location import public_name
+from relufy.models.families.family import SITES, Family
 from relufy.models.plan import Plan
 
 MARK = b'<meta name="generator" content="relufy">'

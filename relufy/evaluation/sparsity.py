@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from relufy.models.experts import among_all_neurons
-from relufy.models.families import family_of
-from relufy.models.family import SITES
+from relufy.models.families.family import SITES
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.plan import DRELU
 

@@ -5,7 +5,7 @@ from time import perf_counter
 from typing import NamedTuple
 
 from relufy.engine.engine import Engine
-from relufy.engine.sampling_params import OFF, SamplingParams
+from relufy.engine.sampling.params import OFF, SamplingParams
 from relufy.errors import UserError
 
 

@@ -14,7 +14,7 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from relufy.engine.engine import Engine
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
 from relufy.errors import NotFinite, UserError, finite, first_line
 
 NEW_TOKENS = 256  # lm-eval's default

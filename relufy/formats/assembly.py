@@ -9,7 +9,7 @@ from relufy.errors import UserError
 from relufy.formats.manifest import IN_OUT, Manifest
 from relufy.formats.packing import FLOATS, PACKED_NAME, Floats, Packing
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
-from relufy.models.family import ModelConfig, site_of
+from relufy.models.families.family import ModelConfig, site_of
 from relufy.models.plan import THRESHOLD
 from relufy.models.predictors import FIRING, NEURONS, Form
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from relufy.errors import UserError, check_version
-from relufy.models.family import ModelConfig
+from relufy.models.checkpoint.location import read_json_object
+from relufy.models.families.family import ModelConfig
 from relufy.models.history import History
-from relufy.models.location import read_json_object
 from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
 from relufy.models.predictors import HEADS, NEURONS, Form
 

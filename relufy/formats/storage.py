@@ -19,15 +19,15 @@ from relufy.formats.manifest import Manifest
 from relufy.formats.packing import FLOATS
 from relufy.formats.translate import check_runnable, describe, group_tensors
 from relufy.formats.weights import Weights
+from relufy.models.checkpoint.location import MANIFEST, is_export, open_tensors, read_json_object
+from relufy.models.checkpoint.originals import without_paths
+from relufy.models.checkpoint.portable import save_tokenizer
 from relufy.models.cost import count_weights
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
-from relufy.models.location import MANIFEST, is_export, open_tensors, read_json_object
 from relufy.models.metadata import Metadata
-from relufy.models.originals import without_paths
-from relufy.models.portable import save_tokenizer
 from relufy.models.predictors import load_predictors
-from relufy.models.tokenizer import has_tokenizer, load_tokenizer
+from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 
 CACHE_LINE = 64
 
@@ -65,7 +65,10 @@ def open_weights(name: str, device: torch.device, predictors: bool = True) -> We
             _check_unchanged(Path(name), manifest)
         return weights
 
-    from relufy.models.checkpoint import load_config, load_model  # imports all of transformers; exports do without
+    from relufy.models.checkpoint.loading import (  # imports all of transformers; exports do without
+        load_config,
+        load_model,
+    )
 
     check_runnable(load_config(name))
     model = load_model(name)
@@ -83,7 +86,7 @@ def metadata_of(name: str) -> Metadata:
         embedding = _with_formats(Path(name), manifest).formats.get(OUTER, {}).get("embedding", "")
         return Metadata(name, manifest.config, manifest.history, FLOATS.get(embedding, torch.uint8), size)
 
-    from relufy.models.checkpoint import load_config
+    from relufy.models.checkpoint.loading import load_config
 
     config = load_config(name)
     dtype = config.dtype or torch.float32

@@ -9,14 +9,14 @@ from relufy.errors import UserError
 from relufy.formats.assembly import OUTER, ROUTER, ROUTER_NORM, Tensors, layer_group, layer_norms
 from relufy.formats.generation_config import settings_of
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
-from relufy.models.chat_template import ChatTemplate
+from relufy.models.checkpoint.gguf.padding import unpadded_vocabulary
 from relufy.models.experts import mixture_of
-from relufy.models.families import family_of
-from relufy.models.family import Family
-from relufy.models.gguf_padding import unpadded_vocabulary
+from relufy.models.families.family import Family
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.predictors import FIRING, NEURONS, LayerPredictors
-from relufy.models.tokenizer import vocabulary_hash
+from relufy.models.tokenizer.chat_template import ChatTemplate
+from relufy.models.tokenizer.loading import vocabulary_hash
 
 _ACTIVATIONS = {
     "relu": "relu",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relufy.models.family import ModelConfig
+from relufy.models.families.family import ModelConfig
 
 BLOCK_SIZE = 16  # The KV cache is handed out in blocks of this many tokens.
 GPU_STEP_TOKENS = 512

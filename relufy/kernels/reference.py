@@ -13,7 +13,7 @@ from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
 from relufy.models.experts import Routing, route
-from relufy.models.family import ModelConfig, capped
+from relufy.models.families.family import ModelConfig, capped
 from relufy.models.plan import DRELU, FAT, SHIFTED
 from relufy.models.predictors import NEURONS
 

@@ -9,9 +9,9 @@ from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
 from relufy.errors import UserError
-from relufy.models.families import family_of
-from relufy.models.family import NORMED_SITES, Family
-from relufy.models.location import open_tensors
+from relufy.models.checkpoint.location import open_tensors
+from relufy.models.families.family import NORMED_SITES, Family
+from relufy.models.families.table import family_of
 
 
 def add_biases(family: Family, block: nn.Module) -> list[nn.Parameter]:

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from relufy.models.families import family_of
-from relufy.models.family import SITES, Family, ModelConfig
+from relufy.models.families.family import SITES, Family, ModelConfig
+from relufy.models.families.table import family_of
 from relufy.models.plan import Plan
 
 ByMatrix = dict[str, float]  # one layer's, by the names that an export gives its matrices

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from relufy.models.family import Family, ModelConfig
+from relufy.models.families.family import Family, ModelConfig
 
 
 class Routing:

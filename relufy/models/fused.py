@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from relufy.models.experts import linear_of
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.mixture import on_saving, replace_mixture
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from relufy.errors import UserError, check_version
-from relufy.models.families import family_of
-from relufy.models.location import address_of
+from relufy.models.checkpoint.location import address_of
+from relufy.models.families.table import family_of
 from relufy.models.plan import THRESHOLD, Plan
 
 FORMAT_VERSION = 5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from relufy.errors import UserError
-from relufy.models.family import ModelConfig
+from relufy.models.families.family import ModelConfig
 from relufy.models.history import History
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from relufy.models.experts import Mixture, mixture_of
-from relufy.models.family import Family, MixturePaths
+from relufy.models.families.family import Family, MixturePaths
 
 Weights = dict[str, torch.Tensor]
 _OURS = "router", "gate_proj", "up_proj", "down_proj"

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.family import NORMED_SITES, SITES
+from relufy.models.families.family import NORMED_SITES, SITES
 
 SHIFTED, FAT, DRELU, THRESHOLD = "shifted-relu", "fatrelu", "drelu", "threshold"
 WITH_THRESHOLD = (SHIFTED, FAT, THRESHOLD)

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save
 
 from relufy.errors import UserError, check_version, first_line
-from relufy.models.family import ModelConfig
+from relufy.models.checkpoint.location import open_tensors
+from relufy.models.families.family import ModelConfig
 from relufy.models.history import History, history_of
-from relufy.models.location import open_tensors
 
 FORMAT_VERSION = 1
 # In a folder of its own, since some tools take every safetensors file beside config.json for weights.

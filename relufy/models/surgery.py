@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.models.families import family_of
-from relufy.models.family import NORMED_SITES, Family
+from relufy.models.families.family import NORMED_SITES, Family
+from relufy.models.families.table import family_of
 from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, THRESHOLD, Plan, Rule
 
 

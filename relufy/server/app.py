@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from relufy.counts import size_text
 from relufy.engine.engine import Engine
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
 from relufy.server.errors import ApiError, as_api_error
 from relufy.server.guard import Access, Guard
 from relufy.server.protocol import ChatRequest, CompletionRequest, StreamOptions, parse

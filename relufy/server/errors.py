@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from relufy.engine.text import TooLong
+from relufy.engine.text.prompts import TooLong
 from relufy.errors import NotFinite, UserError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error"}

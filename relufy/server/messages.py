@@ -7,7 +7,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from relufy.errors import UserError
-from relufy.models.chat_template import Messages
+from relufy.models.tokenizer.chat_template import Messages
 from relufy.server.protocol import Call, Function, Message
 
 _SCHEMA_REQUEST = "When you have all that you need, give your final answer as JSON alone, which must fit this schema:"

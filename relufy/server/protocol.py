@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from relufy.engine.sampling_params import LONGEST_STOP, MOST_STOPS
+from relufy.engine.sampling.params import LONGEST_STOP, MOST_STOPS
 from relufy.server.dialects import check_extra_fields, in_openai_terms
 from relufy.server.errors import ApiError
 

@@ -7,11 +7,11 @@ from relufy.engine.engine import Engine
 from relufy.engine.grammar import calls
 from relufy.engine.grammar.constraint import Grammars
 from relufy.engine.grammar.matcher import Matcher
-from relufy.engine.reply_parser import ReplyFormat
-from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.text import TooLong, encode_chat
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.text.prompts import TooLong, encode_chat
+from relufy.engine.text.reply_parser import ReplyFormat
 from relufy.errors import UserError
-from relufy.models.thinking import SWITCHES
+from relufy.models.tokenizer.thinking import SWITCHES
 from relufy.server.choice import Choice
 from relufy.server.errors import ApiError, blaming
 from relufy.server.messages import template_message, template_tool, with_schema

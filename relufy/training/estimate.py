@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from relufy.evaluation.loss import CHUNK_TOKENS
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.fused import part_fused
 from relufy.training.settings import Settings
 

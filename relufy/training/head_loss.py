@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relufy.evaluation.loss import CHUNK_TOKENS
-from relufy.models.family import capped
+from relufy.models.families.family import capped
 
 
 class Head(NamedTuple):

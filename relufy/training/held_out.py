@@ -8,7 +8,7 @@ import torch
 
 from relufy.data.windows import batches
 from relufy.hardware import Compute
-from relufy.models.checkpoint import load_model
+from relufy.models.checkpoint.loading import load_model
 from relufy.models.offload import computing_on
 from relufy.training.head_loss import Head
 from relufy.training.objective import head_of

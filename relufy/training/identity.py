@@ -8,9 +8,9 @@ from typing import Any
 from relufy.data.corpus import SELF, Corpus
 from relufy.data.shards import ABOUT, Shard, Source
 from relufy.hardware import Compute
-from relufy.models.fingerprint import digest, fingerprint
-from relufy.models.location import config_path
-from relufy.models.tokenizer import count_ids, leading_token, vocabulary_hash
+from relufy.models.checkpoint.fingerprint import digest, fingerprint
+from relufy.models.checkpoint.location import config_path
+from relufy.models.tokenizer.loading import count_ids, leading_token, vocabulary_hash
 
 # Data is hashed whole up to this size. Past it, blocks from all over each file stand for the rest.
 HASHED_BYTES, BLOCKS = 1 << 28, 256

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.calibration.penalty import density
-from relufy.models.families import family_of
+from relufy.calibration.relufication.penalty import density
+from relufy.models.families.table import family_of
 from relufy.training.head_loss import Head, head_loss
 from relufy.training.settings import Settings
 

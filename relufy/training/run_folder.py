@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from relufy.errors import check_version, first_line
-from relufy.models.location import read_json_object
+from relufy.models.checkpoint.location import read_json_object
 from relufy.output import Output, recover
 from relufy.training.settings import Settings
 

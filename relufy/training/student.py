@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from relufy.models.experts import ExpertsLinear
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.mixture import freeze_routers
 from relufy.models.plan import THRESHOLD, Plan

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from relufy.calibration.penalty import RAMP
+from relufy.calibration.relufication.penalty import RAMP
 from relufy.models.cost import site_weights
-from relufy.models.family import Family
+from relufy.models.families.family import Family
 from relufy.models.plan import Plan
 from relufy.models.surgery import Thresholds
 

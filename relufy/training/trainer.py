@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from relufy.calibration.penalty import Steering
+from relufy.calibration.relufication.penalty import Steering
 from relufy.data.windows import batches
 from relufy.errors import JobStopped
 from relufy.evaluation.sparsity import ZeroCounter
 from relufy.models.cost import blocks_skipped
-from relufy.models.families import family_of
-from relufy.models.family import SITES
+from relufy.models.families.family import SITES
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut

@@ -5,9 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relufy.calibration.allocation import Costs
-from relufy.calibration.budget import spend
-from relufy.calibration.sensitivity import STEPS, Sensitivity
+from relufy.calibration.pipeline.allocation import Costs
+from relufy.calibration.pipeline.budget import spend
+from relufy.calibration.pipeline.sensitivity import STEPS, Sensitivity
 from relufy.progress import Stages
 
 

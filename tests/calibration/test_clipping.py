@@ -10,9 +10,16 @@ from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
-from relufy.calibration.clipping import STEPS, Clip, choose_clips, clip_norm, clipping_damage, lost_variance
+from relufy.calibration.relufication.clipping import (
+    STEPS,
+    Clip,
+    choose_clips,
+    clip_norm,
+    clipping_damage,
+    lost_variance,
+)
 from relufy.models.biases import add_biases
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.plan import BIASED_RELU
 from relufy.models.surgery import apply_rules
 

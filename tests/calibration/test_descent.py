@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from relufy.calibration.descent import MIXED, Examples, mixed_batches
+from relufy.calibration.relufication.descent import MIXED, Examples, mixed_batches
 
 
 def test_each_pass_has_every_token_and_a_target_follows_its_mixed_input():

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
-from relufy.calibration import gptq, hessians
-from relufy.calibration.codebook import CODEBOOK
-from relufy.calibration.gptq import Gptq, to_int8
+from relufy.calibration.quantization import gptq, hessians
+from relufy.calibration.quantization.codebook import CODEBOOK
+from relufy.calibration.quantization.gptq import Gptq, to_int8
 from relufy.formats.packing import Packing
 from relufy.hardware import Compute
 
@@ -86,7 +86,7 @@ def test_moments_that_rounding_left_indefinite_still_serve():
 
 
 def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
-    monkeypatch.setattr("relufy.calibration.gram.BAND", 50)
+    monkeypatch.setattr("relufy.calibration.pipeline.gram.BAND", 50)
     model, ids, seen = relufy.load_model(checkpoint("llama", 1, activation="threshold")), tiny.token_ids(), []
     with model.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][0])):
         tiny.logits_of(model, ids)
@@ -98,7 +98,7 @@ def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
 def test_rounding_keeps_to_the_threads_that_it_was_given():
     """In a process of its own, since it is Numba's first loop that would take every core."""
     program = (
-        "import torch, numba; from relufy.calibration.gptq import Gptq; torch.set_num_threads(1);"
+        "import torch, numba; from relufy.calibration.quantization.gptq import Gptq; torch.set_num_threads(1);"
         "Gptq(torch.eye(32), 99).to_int4(torch.ones(4, 32), False);"
         "print(torch.get_num_threads(), numba.get_num_threads())"
     )

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from relufy.calibration.gram import BAND
-from relufy.calibration.ridge import PULL, Ridge
+from relufy.calibration.pipeline.gram import BAND
+from relufy.calibration.pipeline.ridge import PULL, Ridge
 
 
 def test_it_matches_numpy_on_the_stacked_system():

@@ -10,10 +10,10 @@ import pytest
 
 import relufy
 import tiny
-from relufy.engine import lazy_prefill
-from relufy.engine.chat import Conversation
-from relufy.engine.reply import Reply
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.extras import lazy_prefill
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.text.chat import Conversation
+from relufy.engine.text.reply import Reply
 
 TURNS = ["the cat sat", "a dog", "and then"]
 
@@ -83,7 +83,7 @@ def test_only_a_turn_that_adds_much_is_pruned_and_it_is_not_reused(roomy, monkey
 
 def test_a_full_context_forgets_the_oldest_turns_and_a_long_message_loses_nothing(checkpoint, monkeypatch):
     warnings = []
-    monkeypatch.setattr("relufy.engine.chat.log.warning", warnings.append)
+    monkeypatch.setattr("relufy.engine.text.chat.log.warning", warnings.append)
     conversation, prefills = conversation_with(checkpoint())
     with pytest.raises(relufy.UserError, match="past the context"):
         list(conversation.reply("#" * 96))

@@ -6,9 +6,9 @@ from transformers import PreTrainedTokenizerFast
 
 import relufy
 import tiny
-from relufy.engine.detokenizer import Detokenizer
-from relufy.engine.reply_parser import Part, Segment
-from relufy.engine.stop_strings import StopStrings
+from relufy.engine.text.detokenizer import Detokenizer
+from relufy.engine.text.reply_parser import Part, Segment
+from relufy.engine.text.stop_strings import StopStrings
 
 TOKENIZER = tiny.make_tokenizer()
 

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import relufy
 import tiny
-from relufy.engine.text import encode_chat, encode_prompt, encode_within, one_turn
-from relufy.models.chat_template import ChatTemplate
+from relufy.engine.text.prompts import encode_chat, encode_prompt, encode_within, one_turn
+from relufy.models.tokenizer.chat_template import ChatTemplate
 
 TOKENIZER = tiny.make_tokenizer()
 
@@ -257,6 +257,6 @@ def test_a_prompt_far_past_the_context_is_refused_after_tokenizing_little_more_t
 def test_prompts_that_spell_special_tokens_share_one_copy_of_the_tokenizer(checkpoint, monkeypatch):
     engine, copies = relufy.Engine.load(checkpoint()), []
     counting = SimpleNamespace(from_str=lambda spec: copies.append(spec) or Tokenizer.from_str(spec))
-    monkeypatch.setattr("relufy.models.chat_template.Tokenizer", counting)
+    monkeypatch.setattr("relufy.models.tokenizer.chat_template.Tokenizer", counting)
     engine.generate_batch(["a</s>", "<s>b", "</s><s>"], 1, chat=True)
     assert len(copies) == 1

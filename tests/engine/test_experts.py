@@ -15,17 +15,17 @@ import relufy
 import tiny
 from engines import batch_at, decoded, engine_for
 from jobs import launch, metrics
-from relufy.calibration.codebook import CODEBOOK
-from relufy.calibration.gptq import SiteGptq
-from relufy.calibration.hessians import Hessian
 from relufy.calibration.predictors.cutoffs import find_biases
 from relufy.calibration.predictors.evidence import Sample
+from relufy.calibration.quantization.codebook import CODEBOOK
+from relufy.calibration.quantization.gptq import SiteGptq
+from relufy.calibration.quantization.hessians import Hessian
 from relufy.evaluation.bytes_read import bytes_per_token
 from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
 from relufy.kernels import make_backend
 from relufy.models.experts import mixture_of, route
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 
 IDS, CPU = tiny.token_ids(), torch.device("cpu")
 pytestmark = pytest.mark.slow

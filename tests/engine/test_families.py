@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import relufy
 import tiny
 from engines import decoded
-from relufy.calibration.sequential import enter
+from relufy.calibration.pipeline.sweeps import enter
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"

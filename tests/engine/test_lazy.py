@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
-from relufy.engine import lazy_prefill
-from relufy.engine.lazy_schedule import Schedule
+from relufy.engine.extras import lazy_prefill
+from relufy.engine.extras.lazy_schedule import Schedule
 
 IDS, PROMPT = tiny.token_ids(70), 60
 TRITON = pytest.param("triton", marks=pytest.mark.triton)

@@ -11,9 +11,9 @@ import relufy
 import tiny
 from engines import decoded, engine_for
 from relufy.counts import parse_size
-from relufy.engine import placement
-from relufy.engine.partitions import bytes_in, split
-from relufy.engine.placement import Choices, place, solve
+from relufy.engine.extras import placement
+from relufy.engine.extras.partitions import bytes_in, split
+from relufy.engine.extras.placement import Choices, place, solve
 from relufy.errors import UserError
 from relufy.formats.storage import open_weights
 

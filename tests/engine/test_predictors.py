@@ -6,12 +6,12 @@ import torch
 import relufy
 import tiny
 from engines import batch_at, decoded, engine_for
-from relufy.engine.predictor_runner import LONGEST_REST
+from relufy.engine.extras.predictor_runner import LONGEST_REST
 from relufy.evaluation.bytes_read import bytes_per_token
 from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
 from relufy.kernels import make_backend
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.predictors import HEADS, NEURONS, load_predictors
 
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"

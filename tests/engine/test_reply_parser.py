@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relufy.engine.reply_parser import CallCollector, Part, ReplyFormat, ReplyParser
-from relufy.models.call_format import GRANITE, HERMES, CallFormat
-from relufy.models.thinking import ThinkingTags
+from relufy.engine.text.reply_parser import CallCollector, Part, ReplyFormat, ReplyParser
+from relufy.models.tokenizer.call_format import GRANITE, HERMES, CallFormat
+from relufy.models.tokenizer.thinking import ThinkingTags
 
 TAGS = ThinkingTags("<think>", "</think>", ("<response>", "</response>"))
 CALL = '{"name": "f", "arguments": {"a": "}\\""}}'

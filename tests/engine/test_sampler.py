@@ -9,8 +9,8 @@ from transformers.generation import logits_process
 import relufy
 import tiny
 from relufy.engine.grammar.constraint import Constraint
-from relufy.engine.sampler import Sampler
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.sampling.sampler import Sampler
 
 SCHEMA = {
     "type": "object",

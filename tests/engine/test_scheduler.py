@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
-from relufy.engine import block_pool, lazy_prefill
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.cache import block_pool
+from relufy.engine.extras import lazy_prefill
+from relufy.engine.sampling.params import SamplingParams
 from relufy.engine.sequence import Request
 
 TEXTS = [tiny.token_ids(90, seed) for seed in range(3)]

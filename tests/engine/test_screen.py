@@ -8,9 +8,9 @@ import torch
 import relufy
 import tiny
 from engines import decoded, engine_for, greedy_logits
-from relufy.calibration.codebook import CODEBOOK
-from relufy.calibration.screen import make_screen, screen_costs
-from relufy.engine.sampling_params import SamplingParams
+from relufy.calibration.optimize.approximate_head import make_screen, screen_costs
+from relufy.calibration.quantization.codebook import CODEBOOK
+from relufy.engine.sampling.params import SamplingParams
 from relufy.evaluation.bytes_read import shares_read
 from relufy.formats.manifest import Screening
 from relufy.formats.packing import Packing

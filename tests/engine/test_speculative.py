@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from relufy.engine import lazy_prefill
-from relufy.engine.drafters import Lookup
-from relufy.engine.sampling_params import SamplingParams
-from relufy.engine.speculative import StepCosts
+from relufy.engine.extras import lazy_prefill
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.speculation.drafters import Lookup
+from relufy.engine.speculation.speculator import StepCosts
 
 FEW = dict.fromkeys([5, 6, 7], 30)  # With so few tokens in use, a text repeats itself.
 

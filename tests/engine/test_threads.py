@@ -9,8 +9,8 @@ import pytest
 
 import relufy
 import tiny
-from relufy.engine import lazy_prefill
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.extras import lazy_prefill
+from relufy.engine.sampling.params import SamplingParams
 
 PROMPTS = [tiny.token_ids(length, seed=length) for length in (3, 20, 41, 9)]
 

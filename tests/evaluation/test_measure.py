@@ -4,7 +4,7 @@ import torch
 import relufy
 import tiny
 from relufy.models.cost import dense_multiply_adds, multiply_adds
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.plan import Plan
 
 # The reader of qkv, o, up and down, written out apart from the family table.

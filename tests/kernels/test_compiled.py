@@ -14,7 +14,7 @@ import relufy
 from relufy.kernels.cpu import isa
 
 KEYS = """
-from relufy.calibration.codebook import round_inputs
+from relufy.calibration.quantization.codebook import round_inputs
 from relufy.kernels.cpu.linear import linear
 from relufy.kernels.cpu.vectors import activate
 print(*(each.py_func.__qualname__ for each in (activate, linear, round_inputs)))

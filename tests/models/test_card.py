@@ -8,8 +8,8 @@ from markdown_it import MarkdownIt
 
 import relufy
 import tiny
-from relufy.models.card import model_card
-from relufy.models.checkpoint import load_config
+from relufy.models.checkpoint.card import model_card
+from relufy.models.checkpoint.loading import load_config
 from relufy.models.history import history_of
 
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from relufy.models.chat_format import ChatFormat
-from relufy.models.markup import any_of
-from relufy.models.thinking import ThinkingTags
+from relufy.models.tokenizer.chat_format import ChatFormat
+from relufy.models.tokenizer.markup import any_of
+from relufy.models.tokenizer.thinking import ThinkingTags
 
 USER = {"role": "user", "content": "a"}
 CALL = {"id": "123456789", "function": {"name": "feed", "arguments": {"pet": "café"}}}

@@ -7,7 +7,7 @@ from tokenizers import AddedToken
 
 import relufy
 import tiny
-from relufy.models.chat_template import ChatTemplate
+from relufy.models.tokenizer.chat_template import ChatTemplate
 
 TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content.split('<think>')[0] if false else m.content }}<|end|>\n"
@@ -64,7 +64,7 @@ def test_a_reply_ends_unprinted_at_a_turn_end_that_is_not_special(cli, tmp_path,
     model, tokenizer = tiny.make_model(tmp_path, tokenizer=False), chatty()
     tokenizer.save_pretrained(model)
     script = iter(tokenizer.encode("ok<|end|>more"))
-    monkeypatch.setattr("relufy.engine.sampler.Sampler.choose", lambda *_: next(script))
+    monkeypatch.setattr("relufy.engine.sampling.sampler.Sampler.choose", lambda *_: next(script))
     result = cli("run", model, "--chat", "--prompt", "a", "--temperature", 1)
     assert (result["text"], result["finish_reason"]) == ("ok", "stop")
 

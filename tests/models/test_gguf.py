@@ -14,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import relufy
 import tiny
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.tokenizer.loading import load_tokenizer
 
 
 @pytest.mark.parametrize("family", LOGITS)
@@ -99,7 +99,7 @@ def test_a_llama_with_biases_and_yarns_own_settings_gives_the_logits_of_its_orig
 
 
 def test_a_tensor_is_dequantized_alike_in_any_number_of_chunks(tmp_path, monkeypatch):
-    monkeypatch.setattr("relufy.models.gguf_weights.CHUNK_WEIGHTS", 100)
+    monkeypatch.setattr("relufy.models.checkpoint.gguf.weights.CHUNK_WEIGHTS", 100)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = relufy.load_model(shutil.copy(FILES / "llama-q8.gguf", tmp_path))
     assert torch.equal(model.lm_head.weight, torch.tensor(read("llama-q8")[1]["output.weight"]).bfloat16())

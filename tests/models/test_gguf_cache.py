@@ -16,10 +16,11 @@ from gguf_files import FILES, LOGITS, edited, last_logits
 
 import relufy
 import tiny
-from relufy.models import file_hash, gguf_file
-from relufy.models.fingerprint import fingerprint
-from relufy.models.location import base_of
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.checkpoint import file_hash
+from relufy.models.checkpoint.fingerprint import fingerprint
+from relufy.models.checkpoint.gguf import unpack as gguf_file
+from relufy.models.checkpoint.location import base_of
+from relufy.models.tokenizer.loading import load_tokenizer
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ from transformers import Gemma3ForCausalLM, Gemma3TextConfig
 
 import relufy
 import tiny
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.tokenizer.loading import load_tokenizer
 
 VOCABULARY = sentencepiece(dict.fromkeys(["<start_of_turn>", "<end_of_turn>", "<image>"], TokenType.NORMAL))
 ROWS = len(VOCABULARY["tokens"]) - 1  # Ollama lists an image token that has no embedding.

@@ -11,8 +11,8 @@ from transformers import AutoTokenizer
 
 import relufy
 import tiny
-from relufy.engine.text import one_turn
-from relufy.models.tokenizer import load_tokenizer
+from relufy.engine.text.prompts import one_turn
+from relufy.models.tokenizer.loading import load_tokenizer
 
 PRE_TOKENIZERS = (
     *(None, "default", "falcon", "gpt-2", "smollm", "llama-bpe", "dbrx", "qwen2", "deepseek-r1-qwen", "qwen35"),

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 import relufy
 import tiny
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.tokenizer.loading import load_tokenizer
 
 IDS = tiny.token_ids()
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

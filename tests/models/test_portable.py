@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GemmaT
 
 import relufy
 import tiny
-from relufy.models.checkpoint import save_checkpoint
+from relufy.models.checkpoint.loading import save_checkpoint
 from relufy.models.history import history_of
-from relufy.models.tokenizer import load_tokenizer
+from relufy.models.tokenizer.loading import load_tokenizer
 
 LLAMA3 = {"rope_type": "llama3", "factor": 4.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LONG = {"type": "longrope", "short_factor": [1.0, 1.1, 1.3, 1.7, 2.0], "long_factor": [4.0] * 5}

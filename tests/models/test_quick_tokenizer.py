@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 import relufy
 import tiny
 from relufy.cache import cache_folder
-from relufy.models.quick_tokenizer import QuickTokenizer
+from relufy.models.tokenizer.quick import QuickTokenizer
 
 
 @pytest.fixture(scope="module", params=["bytes", "pieces"])

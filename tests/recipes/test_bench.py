@@ -11,7 +11,7 @@ from relufy.evaluation.speed import Timing, time_batch
 from relufy.evaluation.survey import survey
 from relufy.hardware import Compute
 from relufy.models.cost import multiply_adds
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.progress import silent
 from relufy.recipes import bench

@@ -11,8 +11,8 @@ import relufy
 import tiny
 from engines import decoded, engine_for
 from jobs import before_step, launch, metrics, with_the_weights_of
+from relufy.engine.extras.partitions import split
 from relufy.engine.loading import CPU
-from relufy.engine.partitions import split
 from relufy.formats.storage import open_weights
 
 IDS = tiny.token_ids(20)

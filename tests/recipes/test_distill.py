@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.nn import functional
 
 import tiny
-from relufy.calibration.penalty import Steering, density
+from relufy.calibration.relufication.penalty import Steering, density
 from relufy.training import head_loss as module
 from relufy.training.head_loss import Head, head_loss
 

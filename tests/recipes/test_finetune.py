@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import relufy
 import tiny
 from jobs import before_step, launch, metrics
-from relufy.models.checkpoint import load_without_plan
+from relufy.models.checkpoint.loading import load_without_plan
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 

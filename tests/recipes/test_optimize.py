@@ -7,7 +7,8 @@ import pytest
 
 import relufy
 import tiny
-from relufy.calibration import parts, trials
+from relufy.calibration.optimize import candidates as parts
+from relufy.calibration.optimize import trials
 
 QUICK = "--tokens", 1024, "--device", "cpu"
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import tiny
-from relufy.calibration import parts, search
+from relufy.calibration.optimize import candidates as parts
+from relufy.calibration.optimize import search
 
 QUICK = "--tokens", 512, "--device", "cpu", "--max-kl", 0.2
 DAMAGES = {

@@ -6,7 +6,7 @@ import torch
 
 import relufy
 import tiny
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 
 NORMS = {"attn_norm.weight", "attn_norm.bias"}
 COMMON = {"attn_output.weight", "ffn_up.weight", "ffn_down_t.weight", "fc1.weight", "fc2.weight"}

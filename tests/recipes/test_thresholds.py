@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from relufy.calibration.sensitivity import damage_curve, layer_inputs, weigh
-from relufy.calibration.thresholds import allot
+from relufy.calibration.pipeline.sensitivity import damage_curve, layer_inputs, weigh
+from relufy.calibration.thresholds.calibrate import allot
 from relufy.hardware import Compute
 from relufy.progress import silent
 

@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 
 import relufy
-from relufy.engine.chat import Conversation
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
+from relufy.engine.text.chat import Conversation
 from serving import HELLO, TEMPLATE, calls_of, chat_model, prompts_of, script, serving, whole_and_streamed, with_schema
 
 SUM = {"type": "object", "properties": {"sum": {"enum": [7]}}, "required": ["sum"], "additionalProperties": False}
@@ -179,7 +179,7 @@ def test_run_prints_the_thinking_apart_and_can_switch_it_off(cli, tmp_path, monk
         relufy.Engine.load(model).encode("<think>big</think>cat</s>"),
     )
     wanted = iter(3 * tokens)
-    monkeypatch.setattr("relufy.engine.sampler.Sampler.choose", lambda *_: next(wanted))
+    monkeypatch.setattr("relufy.engine.sampling.sampler.Sampler.choose", lambda *_: next(wanted))
     on, off, shown = cli(*command, "--thinking"), cli(*command, "--no-thinking"), cli.raw(*command, "--chat")
     assert (on["reasoning_content"], on["text"], shown.stdout) == ("big", "cat", "cat\n") and "big" in shown.stderr
     assert off["prompt_tokens"] - on["prompt_tokens"] == 6

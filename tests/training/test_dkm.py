@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from relufy.calibration.gptq import Gptq
+from relufy.calibration.quantization.gptq import Gptq
 from relufy.training.dkm.kmeans import ITERATIONS, soft_weights
 from relufy.training.dkm.matrix import ClusteredMatrix
 

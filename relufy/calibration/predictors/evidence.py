@@ -14,14 +14,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.calibration.gram import add_gram, mirrored
-from relufy.calibration.ridge import Ridge
-from relufy.calibration.sequential import Batch, enter, multiplying_in, product_dtype, visiting
+from relufy.calibration.pipeline.gram import add_gram, mirrored
+from relufy.calibration.pipeline.ridge import Ridge
+from relufy.calibration.pipeline.sweeps import Batch, enter, multiplying_in, product_dtype, visiting
 from relufy.errors import JobStopped, UserError
 from relufy.hardware import Compute
 from relufy.models.experts import Routing, routed
-from relufy.models.families import family_of
-from relufy.models.family import SITES, Family
+from relufy.models.families.family import SITES, Family
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.predictors import HEADS, NEURONS
 

@@ -6,14 +6,14 @@ from functools import reduce
 
 import torch
 
-from relufy.calibration.codebook import CODEBOOK
-from relufy.calibration.gptq import Gptq, to_int8
-from relufy.calibration.gram import damped_root
+from relufy.calibration.pipeline.gram import damped_root
 from relufy.calibration.predictors.cutoffs import Verdict, find_biases, judge
 from relufy.calibration.predictors.evidence import HELD_OUT, TUNE, Evidence, LayerEvidence, Sample
+from relufy.calibration.quantization.codebook import CODEBOOK
+from relufy.calibration.quantization.gptq import Gptq, to_int8
 from relufy.formats.packing import GROUP, Packing, count_groups
 from relufy.models.cost import site_weights
-from relufy.models.family import Family
+from relufy.models.families.family import Family
 from relufy.models.predictors import FIRING, HEADS, NEURONS, Form, LayerPredictors, bytes_read
 
 RANK_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2  # of the width

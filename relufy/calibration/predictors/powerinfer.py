@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from relufy.calibration.pipeline.ridge import Ridge
 from relufy.calibration.predictors.cutoffs import Verdict, find_biases, judge
 from relufy.calibration.predictors.evidence import FIRST, HELD_OUT, TUNE, Evidence
 from relufy.calibration.predictors.fitting import factors
-from relufy.calibration.ridge import Ridge
 from relufy.models.cost import site_weights
-from relufy.models.family import Family
+from relufy.models.families.family import Family
 
 SIZE = 0.1  # of a block's weights, as in the paper
 HEADROOM = 16  # the hidden values pass through fp16, and a first token's stream is huge

@@ -7,8 +7,8 @@ from relufy.engine.grammar.document import Document
 from relufy.engine.grammar.rules import Expression, Object, Rules, literal, quoted
 from relufy.engine.grammar.schema import add_schema
 from relufy.errors import UserError
-from relufy.models.call_format import CallFormat
-from relufy.models.markup import SPACE, loosely
+from relufy.models.tokenizer.call_format import CallFormat
+from relufy.models.tokenizer.markup import SPACE, loosely
 
 _LABEL = r'/"[a-zA-Z0-9_-]{1,40}"/'
 _OBJECT = {"type": "object"}

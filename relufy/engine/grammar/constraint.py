@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from relufy.engine.grammar.matcher import Matcher, Vocabulary
-from relufy.engine.reply_parser import Part, Phase, ReplyFormat, ReplyParser, Segment
+from relufy.engine.text.reply_parser import Part, Phase, ReplyFormat, ReplyParser, Segment
 
 # Where a reply must be a call or JSON, text may still lead up to a call, for this many tokens.
 MAX_PREAMBLE_TOKENS = 64

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from relufy.engine.grammar.document import Unenforceable
-from relufy.models.markup import SPACE
+from relufy.models.tokenizer.markup import SPACE
 
 MAX_RULES = 20_000
 # llguidance compiles rules by recursion, and a stack overflow would kill the process.

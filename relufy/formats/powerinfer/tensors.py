@@ -7,8 +7,8 @@ from torch.nn import functional
 
 from relufy.errors import UserError
 from relufy.formats.assembly import Tensors
-from relufy.models.families import family_of
-from relufy.models.family import SITES, Family, ModelConfig
+from relufy.models.families.family import SITES, Family, ModelConfig
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.plan import DRELU
 

@@ -9,7 +9,7 @@ import gguf
 import torch
 
 from relufy.errors import UserError
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 
 MAGIC = b"PWRI"  # llama.cpp refuses it, where it would run a plain GGUF with SiLU and not say so
 

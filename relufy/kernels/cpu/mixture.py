@@ -18,7 +18,7 @@ from relufy.kernels.cpu.llvm import at, fetch_add, helper
 from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token
 from relufy.kernels.cpu.workers import address_of
-from relufy.models.family import ModelConfig
+from relufy.models.families.family import ModelConfig
 
 
 class Experts(NamedTuple):

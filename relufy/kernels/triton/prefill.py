@@ -10,7 +10,7 @@ from relufy.formats.packing import GROUP, count_groups
 from relufy.formats.weights import Matrix
 from relufy.kernels import reference
 from relufy.kernels.batch import GPU_SLAB
-from relufy.models.family import ModelConfig
+from relufy.models.families.family import ModelConfig
 
 # It fills a slab, whose rows hold whole groups, with a packed matrix's columns from a first one on.
 Unpack = Callable[[Matrix, int, torch.Tensor], None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from relufy.calibration.gptq import SiteGptq
+from relufy.calibration.quantization.gptq import SiteGptq
 from relufy.formats.packing import Packing, in_groups
 from relufy.training.dkm.kmeans import nearest, settled, soft_weights
 

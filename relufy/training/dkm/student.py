@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.calibration.gptq import SiteGptq, has_massive_input
-from relufy.calibration.hessians import layer_hessians
+from relufy.calibration.quantization.gptq import SiteGptq, has_massive_input
+from relufy.calibration.quantization.hessians import layer_hessians
 from relufy.formats.assembly import Tensors, layer_group
 from relufy.formats.manifest import IN_OUT
 from relufy.formats.translate import describe, group_tensors, projections_of, weights_of
 from relufy.hardware import Compute
-from relufy.models.families import family_of
+from relufy.models.families.table import family_of
 from relufy.progress import Progress
 from relufy.training.dkm.matrix import ClusteredMatrix
 from relufy.training.settings import Settings

@@ -9,7 +9,7 @@ import torch
 
 import relufy
 from relufy.engine import loading
-from relufy.engine.memory import needs
+from relufy.engine.cache.memory import needs
 from relufy.engine.options import RuntimeOptions
 from relufy.formats.storage import metadata_of
 from relufy.kernels.choice import choose_backend

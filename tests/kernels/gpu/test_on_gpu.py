@@ -11,7 +11,7 @@ from pretend_gpu import using_gpu
 
 import relufy
 import tiny
-from relufy.calibration import trials
+from relufy.calibration.optimize import trials
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import relufy
 import tiny
-from relufy.engine.memory import needs, size_cache
+from relufy.engine.cache.memory import needs, size_cache
 from relufy.engine.options import RuntimeOptions
 from relufy.formats.packing import Packing
 from relufy.formats.storage import metadata_of
@@ -102,8 +102,8 @@ def test_a_packed_7b_block_is_unpacked_in_a_few_slabs_that_the_estimate_counts(l
 
 def test_the_default_context_is_cut_to_what_the_gpu_holds_but_a_given_one_is_not(llama_7b, monkeypatch):
     warnings, gpu = [], torch.device("cuda")
-    monkeypatch.setattr("relufy.engine.memory.free_memory", lambda _: 80 * 10**9)
-    monkeypatch.setattr("relufy.engine.memory.log.warning", warnings.append)
+    monkeypatch.setattr("relufy.engine.cache.memory.free_memory", lambda _: 80 * 10**9)
+    monkeypatch.setattr("relufy.engine.cache.memory.log.warning", warnings.append)
     # A token takes half a MiB, so 66 GB could hold 126,000.
     context, tokens = size_cache(llama_7b, RuntimeOptions(), torch.bfloat16, gpu)
     assert 60_000 < context == tokens < 110_000 and f"{context:,} tokens" in warnings.pop()

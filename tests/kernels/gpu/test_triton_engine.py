@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 import relufy
 import tiny
 from engines import batch_at
-from relufy.engine.sampling_params import SamplingParams
+from relufy.engine.sampling.params import SamplingParams
 
 pytest.importorskip("triton")
 from relufy.kernels.triton.launch import Launcher

@@ -12,7 +12,7 @@ from engines import batch_at
 from relufy.formats.packing import count_groups
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.reference import ACTIVATIONS, cached
-from relufy.models.family import ModelConfig
+from relufy.models.families.family import ModelConfig
 
 triton = pytest.importorskip("triton")
 from relufy.kernels.triton import (  # noqa: E402

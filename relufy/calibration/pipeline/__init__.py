@@ -1,0 +1,1 @@
+"""The streamed calibration pipeline that every method plugs into."""

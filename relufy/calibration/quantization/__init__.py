@@ -1,0 +1,1 @@
+"""Weight quantization: round-to-nearest int8 and GPTQ int4."""

@@ -1,0 +1,1 @@
+"""Swapping in ReLU, and repairing each block afterwards."""

@@ -1,0 +1,1 @@
+"""Training-free activation sparsity from magnitude thresholds."""

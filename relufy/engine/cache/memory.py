@@ -1,0 +1,66 @@
+"""How large the KV cache may grow, and the memory that running a model takes on a GPU."""
+
+import logging
+from bisect import bisect
+
+import torch
+
+from relufy.engine.cache.kv_cache import count_blocks
+from relufy.engine.graph import SIZES
+from relufy.engine.options import RuntimeOptions
+from relufy.hardware import free_memory
+from relufy.kernels.batch import BLOCK_SIZE, GPU_SLAB, GPU_STEP_TOKENS
+from relufy.kernels.reference import SCORES
+from relufy.models.cost import cache_bytes
+from relufy.models.metadata import Metadata
+
+CPU_CACHE_BYTES = 4 << 30  # The cache may grow this far on a CPU, or to one whole context if that is more.
+SHORT_CONTEXT = 4096  # A default context is cut no further than this to fit a GPU.
+USABLE = 0.8  # of a GPU's spare memory. The rest is for the blocks that torch's allocator cannot use again.
+log = logging.getLogger(__name__)
+
+
+def cache_dtype(options: RuntimeOptions, dtype: torch.dtype) -> torch.dtype:
+    return torch.int8 if options.kv_cache else dtype
+
+
+def size_cache(model: Metadata, options: RuntimeOptions, dtype: torch.dtype, device: torch.device) -> tuple[int, int]:
+    """Return the context, and the most tokens that the cache may hold over all sequences."""
+    context, token = model.context(options.max_context), cache_bytes(model.config, cache_dtype(options, dtype), 1)
+    shortest = context if options.max_context else min(context, SHORT_CONTEXT)
+    if options.cache_tokens:
+        return min(context, options.cache_tokens), options.cache_tokens
+    if options.gpu_budget is not None:  # Memory that is kept for the cache is lost to the neurons.
+        return shortest, shortest
+    if device.type != "cuda":
+        return context, max(context, min(options.max_sequences * context, CPU_CACHE_BYTES // token))
+    room = model.weight_bytes + USABLE * (free_memory(device) - model.weight_bytes)
+    sizes = range(BLOCK_SIZE, options.max_sequences * context + BLOCK_SIZE, BLOCK_SIZE)
+    blocks = bisect(sizes, room, key=lambda size: sum(needs(model, options, dtype, min(context, size), size).values()))
+    tokens = max(shortest, blocks * BLOCK_SIZE)
+    if tokens < context:
+        log.warning(f"The context is {tokens:,} tokens, since {device} has no room for the model's {context:,}.")
+    return min(context, tokens), tokens
+
+
+def needs(
+    model: Metadata, options: RuntimeOptions, dtype: torch.dtype, context: int, cache_tokens: int
+) -> dict[str, int]:
+    """Return the bytes that a GPU must have, by purpose."""
+    config, tokens = model.config, min(max(GPU_STEP_TOKENS, options.max_sequences), max(context, cache_tokens))
+    qkv = (config.heads + 2 * config.kv_heads) * config.head_size
+    # A mixture repeats a token for each expert that it passes.
+    widest = max(qkv, config.intermediate_size, config.experts_passed * config.hidden_size)
+    # Four copies of the scores cover torch's plain attention, which runs wherever no fused kernel does.
+    scores = max(config.heads * context, min(SCORES, tokens * config.heads * context))
+    attention = 4 * scores + 3 * tokens * qkv + 3 * context * config.kv_heads * config.head_size
+    product = 3 * tokens * max(widest, config.vocab) + min(GPU_SLAB, config.hidden_size * max(widest, config.vocab))
+    # This is about what is alive at once, in fp32: the residual stream, with attention or with a product.
+    step = 4 * tokens * config.hidden_size + max(attention, product)
+    step += sum(size for size in SIZES if size < 2 * options.max_sequences) * (3 * config.vocab + 8 * widest)  # graphs
+    if options.lazy:  # Every prompt token's hidden state is held.
+        step += max(context, cache_tokens) * config.hidden_size
+    # While the cache grows, one of its layers is there twice.
+    cache = cache_bytes(config, cache_dtype(options, dtype), count_blocks(cache_tokens) * BLOCK_SIZE)
+    cache += cache // config.layers
+    return {"the weights": model.weight_bytes, f"a cache of {cache_tokens} tokens": cache, "a step": 4 * step}

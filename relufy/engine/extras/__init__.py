@@ -1,0 +1,1 @@
+"""Optional features: predictors, lazy prefill, and GPU and CPU placement."""

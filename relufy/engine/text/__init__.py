@@ -1,0 +1,1 @@
+"""The text layer of the engine: prompts, chats, detokenization and reply parsing."""

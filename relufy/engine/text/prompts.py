@@ -1,0 +1,86 @@
+"""From a prompt's text, or a chat's messages, to ids."""
+
+import reprlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from relufy.errors import UserError
+from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
+from relufy.models.tokenizer.loading import leading_token
+from relufy.models.tokenizer.thinking import switch_variables
+
+# No vocabulary averages more characters to a token, so a longer prompt is refused without tokenizing any of it.
+MOST_CHARS_PER_TOKEN = 64
+PIECE_CHARS = 1 << 15
+TOKENS_PER_CUT = 64  # Cutting a text in two adds far fewer tokens than this.
+
+
+def encode_prompt(tokenizer: Any, prompt: str, limit: int) -> list[int]:
+    """A raw prompt gets the ids that transformers gives it, except that a BOS which it spells is not doubled."""
+    ids = encode_within(partial(tokenizer.encode, verbose=False), prompt, limit)
+    return ids[1:] if ids[:2] == 2 * [leading_token(tokenizer)] else ids
+
+
+def one_turn(message: str, system: str | None = None) -> Messages:
+    return [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": message}]
+
+
+def encode_chat(
+    template: ChatTemplate,
+    messages: Messages,
+    limit: int,
+    thinking: bool | None = None,
+    tools: list[Any] | None = None,
+    variables: dict[str, Any] | None = None,
+) -> list[int]:
+    """Return the ids of the messages, and of the start of a reply. `variables` go to the template."""
+    if not isinstance(messages, list | tuple) or not messages:
+        raise UserError(f"The messages are {reprlib.repr(messages)}. Give a list with at least one.")
+    for number, message in enumerate(messages, 1):
+        if not (isinstance(message, dict) and all(isinstance(message.get(key), str) for key in ("role", "content"))):
+            raise UserError(f"Message {number} is {reprlib.repr(message)}. Give a dict with a str as role and content.")
+        if not isinstance(message.get("reasoning_content"), str | None):
+            raise UserError(f"The reasoning_content of message {number} is not a str.")
+    check_text("".join(message["content"] for message in messages), limit)
+    variables = switch_variables(thinking) | (variables or {})
+    text, encode = template.prepare(list(messages), open_reply=True, tools=tools, variables=variables)
+    return encode_within(encode, text, limit)
+
+
+def encode_within(encode: Callable[[str], list[int]], text: str, limit: int) -> list[int]:
+    """Tokenizing takes hundreds of bytes a character, so a long text is first counted in pieces, up to the limit."""
+    check_text(text, limit)
+    tokens = 0
+    for start in range(0, len(text), PIECE_CHARS) if len(text) > max(limit, PIECE_CHARS) else ():
+        tokens += len(encode(text[start : start + PIECE_CHARS])) - TOKENS_PER_CUT
+        if tokens > limit:
+            raise TooLong(f"over {tokens:,} tokens", limit)
+    return encode(text)
+
+
+def check_text(text: str, limit: int) -> None:
+    if len(text) > limit * MOST_CHARS_PER_TOKEN:
+        raise TooLong(f"{len(text):,} characters", limit)
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"Character {error.start + 1:,} of the prompt, {text[error.start]!a}, is not valid Unicode. "
+            "It may be half of an emoji, or a byte in another encoding."
+        ) from error
+
+
+def check_fits(ids: list[int], limit: int) -> None:
+    if not ids:
+        raise UserError("The prompt is empty. Give it some text.")
+    if len(ids) > limit:
+        raise TooLong(f"{len(ids):,} tokens", limit)
+
+
+class TooLong(UserError):
+    def __init__(self, length: str, limit: int) -> None:
+        super().__init__(
+            f"The prompt has {length}, past the context of {limit:,} tokens. "
+            "Shorten it, or raise --max-context as far as the model allows."
+        )

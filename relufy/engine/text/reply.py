@@ -1,0 +1,18 @@
+"""`Reply`: what `Engine.chat` returns."""
+
+from collections.abc import Iterable
+
+from relufy.engine.text.reply_parser import Part, Segment
+
+
+class Reply(str):
+    """The answer's text. Any thinking that came before it is in `reasoning_content`."""
+
+    reasoning_content: str | None = None
+
+    @staticmethod
+    def of(segments: Iterable[Segment]) -> "Reply":
+        whole = list(segments)
+        reply = Reply("".join(each.text for each in whole if each.part is Part.TEXT))
+        reply.reasoning_content = "".join(each.text for each in whole if each.part is Part.THINKING) or None
+        return reply

@@ -1,0 +1,269 @@
+"""Telling the parts of a reply apart as its text arrives: the thinking, the answer and the tool calls."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import regex
+
+from relufy.models.tokenizer.call_format import CallFormat
+from relufy.models.tokenizer.markup import SPACE, loosely
+from relufy.models.tokenizer.thinking import ThinkingTags
+
+_WHITE_SPACE = " \t\r\n"
+_NEVER = "(?!)"
+
+
+class Part(Enum):
+    THINKING = auto()
+    SKIPPED = auto()  # the thinking's tags, and the white space that sets parts apart
+    TEXT = auto()
+    MARKUP = auto()  # all of a call but its arguments
+    ARGUMENTS = auto()
+    CALL_END = auto()  # It has no text.
+    SPECIAL = auto()  # a special token, which only stop strings see
+
+
+class Segment(NamedTuple):
+    part: Part
+    text: str
+
+
+@dataclass(frozen=True)
+class ReplyFormat:
+    """What a reply may consist of. By default it is all text."""
+
+    thinking: ThinkingTags | None = None
+    starts_thinking: bool = False  # The prompt has opened the thinking.
+    calls: CallFormat | None = None
+    functions: Sequence[str] = ()
+    must_call: bool = False
+    json_answer: bool = False
+    tag_tokens: dict[int, str] = field(default_factory=dict)
+
+    @cached_property
+    def call_start(self) -> str:
+        """The pattern that starts a call. A tag that no JSON follows is only being mentioned."""
+        if not (form := self.calls):
+            return _NEVER
+        names, opening = "|".join(map(regex.escape, self.functions)), r"\{" if form.keys else ""
+        if not form.keys and (form.bare or self.must_call):
+            opening = f"({names}){form.middle_pattern}\\{{"
+        elif form.keys and form.bare and not self.must_call:  # Other JSON is an answer, so only a name tells.
+            kind, name, arguments = (loosely(f'"{each}":') + SPACE for each in ("type", *form.keys))
+            opening += f'{SPACE}({kind}"function"{SPACE},{SPACE})?{name}"({names})"{SPACE},{SPACE}{arguments}'
+        head = loosely(form.head) + SPACE * bool(form.head and opening)
+        return f"(?P<head>{head}){opening}"
+
+    @cached_property
+    def patterns(self) -> dict[str, regex.Pattern[str]]:
+        tags, form = self.thinking, self.calls
+        answer = [regex.escape(each) for each in tags.answer] if tags and tags.answer else [_NEVER, _NEVER]
+        in_text = f"{SPACE}{answer[1]}" if tags and tags.answer else _NEVER
+        sources = {
+            "thinking_start": SPACE + regex.escape(tags.start) if tags else _NEVER,
+            "thinking_end": SPACE + regex.escape(tags.end) if tags else _NEVER,
+            "answer_start": answer[0],
+            "first_call": SPACE + self.call_start if form else _NEVER,
+            "in_text": in_text + (f"|{self.call_start}" if form and not form.bare else ""),
+            "after_call": _NEVER,
+        }
+        if form:
+            sources["after_call"] = f"(?P<tail>{SPACE + loosely(form.tail) if form.tail.strip() else ''})"
+            sources["after_call"] += f"|{SPACE}{form.separator}" if form.separator else ""
+        return {name: regex.compile(source) for name, source in sources.items()}
+
+
+class Phase(Enum):
+    START = auto()
+    THINKING_START = auto()
+    THINKING = auto()
+    THINKING_END = auto()
+    ANSWER_START = auto()  # or just after a block of calls
+    TEXT = auto()
+    JSON = auto()  # an answer in JSON, inside which nothing is markup
+    CALL = auto()
+    CALL_END = auto()
+
+
+class ReplyParser:
+    """Every character ends up in one segment. One that may be the start of a tag is held back until that is known.
+
+    Its fields are immutable, so a shallow copy can try a token out.
+    """
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self._format, self.held = form, ""
+        self.phase = Phase.THINKING_START if form.starts_thinking else Phase.START
+        self.blocks = self.after_block = 0  # the blocks of calls that have ended, and the characters past the last
+        self._depth, self._in_string, self._escaped = 0, False, False
+        self._segments: tuple[Segment, ...] = ()
+
+    @property
+    def thinking(self) -> bool:
+        return self.phase in (Phase.THINKING_START, Phase.THINKING)
+
+    @property
+    def calling(self) -> bool:
+        return self.phase in (Phase.CALL, Phase.CALL_END)
+
+    def push(self, text: str) -> tuple[Segment, ...]:
+        self.held, self._segments = self.held + text, ()
+        while (self.held or self.phase is Phase.CALL_END) and _STEPS[self.phase](self):
+            pass
+        return self._segments
+
+    def flush(self) -> tuple[Segment, ...]:
+        """Return what is held, since the reply has ended."""
+        self._segments, blank = (), not self.held.strip(_WHITE_SPACE)
+        if self.thinking:
+            self._emit(Part.THINKING, len(self.held.rstrip(_WHITE_SPACE)))
+        skipped = self.thinking or (self.blocks and blank)
+        self._emit(Part.MARKUP if self.calling else Part.SKIPPED if skipped else Part.TEXT, len(self.held))
+        return self._segments
+
+    # Each of these takes what it can of the held text, and returns whether there may be more to take.
+
+    def _start(self) -> bool:
+        if found := self._match("thinking_start"):
+            return not found.partial and self._enter(Phase.THINKING_START, Part.SKIPPED, found.end())
+        return self._enter(Phase.ANSWER_START)
+
+    def _thinking_start(self) -> bool:
+        return self._skip_white_space() and self._enter(Phase.THINKING)
+
+    def _thinking(self) -> bool:
+        found = self._search("thinking_end", Part.THINKING)
+        return found is not None and self._enter(Phase.THINKING_END, Part.SKIPPED, len(found[0]))
+
+    def _thinking_end(self) -> bool:
+        if not self._skip_white_space():
+            return False
+        if found := self._match("answer_start"):
+            return not found.partial and self._enter(Phase.THINKING_END, Part.SKIPPED, found.end())
+        return self._enter(Phase.ANSWER_START)
+
+    def _answer_start(self) -> bool:
+        if found := self._match("first_call"):
+            if found.partial:
+                return False
+            self._emit(Part.SKIPPED, found.start("head"))
+            return self._enter(Phase.CALL, Part.MARKUP, len(found["head"]))
+        if not (self._format.json_answer and not self.blocks):
+            return self._enter(Phase.TEXT)
+        first = self.held.lstrip(_WHITE_SPACE)[:1]
+        return bool(first) and self._enter(Phase.JSON if first in '{["' else Phase.TEXT)
+
+    def _text(self) -> bool:
+        if not (found := self._search("in_text", Part.TEXT)):
+            return False
+        if (head := found.groupdict().get("head")) is None:
+            return self._enter(Phase.TEXT, Part.SKIPPED, len(found[0]))
+        return self._enter(Phase.CALL, Part.MARKUP, len(head))
+
+    def _json(self) -> bool:
+        self._emit(Part.TEXT, len(self.held))
+        return False
+
+    def _call(self) -> bool:
+        """A grammar keeps the call well formed, so counting braces finds its arguments and its end."""
+        char, before = self.held[0], self._depth
+        if self._in_string:
+            self._in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
+        else:
+            self._in_string = char == '"' and self._depth > 0
+            self._depth += (char == "{") - (char == "}" and self._depth > 0)
+        arguments_depth = 2 if self._format.calls and self._format.calls.keys else 1
+        self._emit(Part.ARGUMENTS if max(before, self._depth) >= arguments_depth else Part.MARKUP, 1)
+        if before and not self._depth:
+            self._segments, self.phase = (*self._segments, Segment(Part.CALL_END, "")), Phase.CALL_END
+        return True
+
+    def _call_end(self) -> bool:
+        if not (found := self._match("after_call")) or found.partial:
+            return False
+        if found["tail"] is None:
+            return self._enter(Phase.CALL, Part.MARKUP, found.end())
+        self._enter(Phase.ANSWER_START, Part.MARKUP, found.end())
+        self.blocks, self.after_block = self.blocks + 1, len(self.held)
+        return True
+
+    def _match(self, name: str) -> regex.Match[str] | None:
+        return self._format.patterns[name].match(self.held, partial=True)
+
+    def _search(self, name: str, before: Part) -> regex.Match[str] | None:
+        """Emit what lies before any match or start of one. Return the match if it is whole."""
+        found = self._format.patterns[name].search(self.held, partial=True)
+        self._emit(before, found.start() if found else len(self.held))
+        return None if not found or found.partial else found
+
+    def _skip_white_space(self) -> bool:
+        self._emit(Part.SKIPPED, len(self.held) - len(self.held.lstrip(_WHITE_SPACE)))
+        return bool(self.held)
+
+    def _enter(self, phase: Phase, part: Part = Part.SKIPPED, length: int = 0) -> bool:
+        self._emit(part, length)
+        self.phase = phase
+        return True
+
+    def _emit(self, part: Part, length: int) -> None:
+        text, self.held, earlier = self.held[:length], self.held[length:], self._segments
+        if text and earlier and earlier[-1].part is part:
+            self._segments = (*earlier[:-1], Segment(part, earlier[-1].text + text))
+        elif text:
+            self._segments = (*earlier, Segment(part, text))
+
+
+_STEPS: dict[Phase, Callable[[ReplyParser], bool]] = {
+    Phase.START: ReplyParser._start,
+    Phase.THINKING_START: ReplyParser._thinking_start,
+    Phase.THINKING: ReplyParser._thinking,
+    Phase.THINKING_END: ReplyParser._thinking_end,
+    Phase.ANSWER_START: ReplyParser._answer_start,
+    Phase.TEXT: ReplyParser._text,
+    Phase.JSON: ReplyParser._json,
+    Phase.CALL: ReplyParser._call,
+    Phase.CALL_END: ReplyParser._call_end,
+}
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # in JSON, as the model wrote them
+
+
+class CallCollector:
+    """Puts calls together from their segments."""
+
+    def __init__(self, form: ReplyFormat) -> None:
+        self._format, self.calls = form, list[Call]()
+        self._markup = self._arguments = ""
+
+    def add(self, segment: Segment) -> None:
+        if segment.part is Part.MARKUP:
+            self._markup += segment.text
+        elif segment.part is Part.ARGUMENTS:
+            self._arguments += segment.text
+        elif segment.part is Part.CALL_END:
+            self.calls += [Call(name, self._arguments or "{}")] if (name := self._name()) else []
+            self._markup = self._arguments = ""
+
+    @property
+    def unfinished(self) -> Call | None:
+        """The call that the reply ends in, if it got as far as its name."""
+        return Call(name, self._arguments) if (name := self._name()) else None
+
+    def _name(self) -> str | None:
+        if not (form := self._format.calls):
+            return None
+        names = "|".join(map(regex.escape, self._format.functions))
+        markup = regex.sub(r"\\u[0-9a-fA-F]{4}", lambda escape: json.loads(f'"{escape[0]}"'), self._markup)
+        if form.keys:
+            found = regex.search(loosely(f'"{form.keys[0]}":') + f'{SPACE}"({names})"', markup)
+        else:
+            openings = "|".join(filter(None, [loosely(form.head), form.separator]))
+            found = regex.search(f"(?:{openings}){SPACE}({names}){form.middle_pattern}$", markup)
+        return found[1] if found else None

@@ -1,0 +1,82 @@
+"""`ReplyReader`: from a reply's tokens to the segments of its text, up to a stop string."""
+
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from relufy.engine.text.detokenizer import Detokenizer
+from relufy.engine.text.reply_parser import Part, Phase, ReplyFormat, ReplyParser, Segment
+from relufy.engine.text.stop_strings import StopStrings
+
+
+class ReplyReader:
+    """Stop strings are meant for the answer, so they cut neither the thinking nor a call's arguments.
+
+    They count from `min_tokens` on. The `hidden` tokens are left out like special ones.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        prompt: list[int],
+        form: ReplyFormat,
+        stops: Sequence[str] = (),
+        hidden: Collection[int] = (),
+        min_tokens: int = 0,
+    ) -> None:
+        self._detokenizer, self._parser, self._stops = (
+            Detokenizer(tokenizer, prompt),
+            ReplyParser(form),
+            StopStrings(stops),
+        )
+        self._tags, self._hidden, self._min_tokens, self._stop_texts = form.tag_tokens, hidden, min_tokens, stops
+        self.tokens = self.thinking_tokens = 0
+        self.length = 0  # of the text so far, with what is held back
+
+    @property
+    def stopped(self) -> bool:
+        return self._stops.found
+
+    def push(self, token: int) -> list[Segment]:
+        self.tokens, was_thinking = self.tokens + 1, self._parser.thinking
+        if token in self._tags:
+            text = self._detokenizer.flush() + self._tags[token]
+        else:
+            text = "" if token in self._hidden else self._detokenizer.push(token)
+        segments = self._parse(text)
+        self.thinking_tokens += was_thinking or self._parser.thinking
+        special = self._stop_texts and not text and (token in self._hidden or self._detokenizer.is_special(token))
+        if special and self._stops.concerns(spelling := self._detokenizer.spelling(token)):
+            segments += [*self._release(), Segment(Part.SPECIAL, spelling)]
+        elif self._holds_a_stop():
+            segments += self._parser.flush()
+        return self._until_stop(segments)
+
+    def flush(self) -> list[Segment]:
+        return self._until_stop(self._release()) + self._stops.flush()
+
+    def _holds_a_stop(self) -> bool:
+        """What is held as the possible start of a call ends the reply, whether it would have been one or text."""
+        answering = self._parser.phase in (Phase.ANSWER_START, Phase.TEXT) and self.tokens > self._min_tokens
+        return answering and any(stop in self._parser.held.lstrip() for stop in self._stop_texts)
+
+    def _release(self) -> list[Segment]:
+        return [*self._parse(self._detokenizer.flush()), *self._parser.flush()]
+
+    def _parse(self, text: str) -> list[Segment]:
+        self.length += len(text)
+        return list(self._parser.push(text))
+
+    def _until_stop(self, segments: Iterable[Segment]) -> list[Segment]:
+        passed = []
+        for segment in segments:
+            if self._can_stop(segment):
+                passed += self._stops.push(segment)
+            elif not self.stopped:
+                passed += self._stops.flush() + [segment] * (segment.part is not Part.SPECIAL)
+        return passed
+
+    def _can_stop(self, segment: Segment) -> bool:
+        if self.tokens <= self._min_tokens or segment.part in (Part.THINKING, Part.ARGUMENTS):
+            return False
+        # A user may stop at the thinking's end tag, but the white space around it is in no text.
+        return segment.part is not Part.SKIPPED or segment.text.strip() in self._stop_texts

@@ -1,0 +1,50 @@
+"""Ending a reply at the first of some strings."""
+
+from collections.abc import Sequence
+
+from relufy.engine.text.reply_parser import Part, Segment
+
+
+class StopStrings:
+    """Passes segments on, up to the first stop string. An end that may be the start of one is held back."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held, self.found = stops, list[Segment](), False
+
+    def concerns(self, special_token: str) -> bool:
+        """Return whether a stop string spells the token, or its start. Other special tokens are no part of the text."""
+        return any(special_token in stop or special_token.startswith(stop) for stop in self._stops)
+
+    def push(self, segment: Segment) -> list[Segment]:
+        if self.found:
+            return []
+        self._held.append(segment)
+        text = "".join(each.text for each in self._held)
+        # The string that ends first counts, so that it does not matter where the segments are cut.
+        whole = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        self.found = bool(whole)
+        return self._take(
+            min(whole)[1] if whole else min((_begun(text, stop) for stop in self._stops), default=len(text))
+        )
+
+    def flush(self) -> list[Segment]:
+        return [] if self.found else self._take(sum(len(each.text) for each in self._held))
+
+    def _take(self, length: int) -> list[Segment]:
+        taken = []
+        while self._held and len(self._held[0].text) <= length:
+            taken.append(self._held.pop(0))
+            length -= len(taken[-1].text)
+        if length:
+            part, text = self._held[0]
+            taken.append(Segment(part, text[:length]))
+            self._held[0] = Segment(part, text[length:])
+        return [each for each in taken if each.part is not Part.SPECIAL]
+
+
+def _begun(text: str, stop: str) -> int:
+    """Return where the longest end of the text that `stop` begins with starts."""
+    start = text.find(stop[0], max(0, len(text) - len(stop)))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

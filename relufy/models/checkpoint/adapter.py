@@ -1,0 +1,57 @@
+"""Merging a PEFT adapter into its base model, so that all later steps see plain weights."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers.modeling_utils import load_state_dict
+
+from relufy.errors import UserError, first_line
+from relufy.models.checkpoint.location import CONFIG, adapter_path, weight_files
+
+
+def without_adapter(name: str) -> dict[str, Any]:
+    """Return where `from_pretrained` finds the model's own weights. Beside an adapter, it reports none missing."""
+    if not adapter_path(name):
+        return {"pretrained_model_name_or_path": name}
+    if not os.path.isdir(name):
+        raise UserError(f"The base model {name} is an adapter itself. Merge it into its own base first.")
+    weights = {key: each for file in weight_files(Path(name) / CONFIG) for key, each in load_state_dict(file).items()}
+    return {"pretrained_model_name_or_path": None, "state_dict": weights}
+
+
+def merge_adapter(model: Any, name: str) -> Any:
+    """Return `model` with the adapter of `name` added to its weights, in fp32 and rounded once."""
+    try:
+        from peft import PeftConfig, PeftModel
+        from peft.tuners.tuners_utils import BaseTunerLayer
+    except ImportError as error:
+        raise UserError(f"{name} has an adapter, which needs peft. Install it with `pip install peft`.") from error
+    if os.path.isdir(name) and not any(Path(name).glob("adapter_model.*")):  # peft would look for it on the hub.
+        raise UserError(f"{name} has an adapter_config.json, but no adapter_model.safetensors. Copy it again.")
+    dtype = model.dtype
+    try:
+        config = PeftConfig.from_pretrained(name)
+        if config.is_prompt_learning:
+            raise ValueError("it adds tokens to the prompt, and changes no weights")
+        adapted = PeftModel(model, config)
+        report = adapted.load_adapter(name, "default", torch_device="cpu")
+        if faulty := [*report.missing_keys, *report.unexpected_keys]:
+            raise ValueError(f"{len(faulty)} of its weights are missing or fit no module, first {faulty[0]}")
+        for layer in (module for module in model.modules() if isinstance(module, BaseTunerLayer)):
+            base = layer.get_base_layer()
+            if model.config.tie_word_embeddings and model.config.get_text_config().vocab_size in base.weight.shape:
+                base.weight = nn.Parameter(base.weight.data.clone())  # Its twin must not change with it.
+            layer.float().merge(safe_merge=True)
+            layer.to(dtype)
+        with warnings.catch_warnings(action="ignore"):  # It warns of each layer that is merged already.
+            merged = adapted.merge_and_unload()
+    except Exception as error:  # peft passes on the errors of torch, safetensors and the hub's client.
+        reason = " ".join(str(error).split())[:300] or first_line(error)
+        raise UserError(f"Cannot merge the adapter of {name}: {reason}") from error
+    merged.config.tie_word_embeddings = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
+    for weight in merged.parameters():  # `to` would round the RoPE frequencies too.
+        weight.data = weight.data.to(dtype)
+    return merged.requires_grad_(True).eval()

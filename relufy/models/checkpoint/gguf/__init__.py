@@ -1,0 +1,1 @@
+"""Converting a GGUF file to a Hugging Face checkpoint."""

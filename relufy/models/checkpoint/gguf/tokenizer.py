@@ -1,0 +1,198 @@
+"""A tokenizer from a GGUF file's metadata, which gives the ids that llama.cpp gives."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from gguf import TokenType
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from relufy.errors import UserError
+from relufy.models.checkpoint.gguf.contents import Contents
+from relufy.models.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+
+SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
+SPACE = "\u2581"
+# From transformers' names of the special tokens to the file's.
+ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
+SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # where the file gives none
+# A file has room for few stop ids, and converters mistype these tokens, so llama.cpp knows them by their text.
+END_TOKENS = {
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
+    *("<eos>", "<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"),
+}
+CONTROL_TOKENS = {*END_TOKENS, "<start_of_turn>"}
+SPECIAL_TYPES = TokenType.CONTROL, TokenType.UNKNOWN
+_MARKER = re.compile(r"<.+>|\[.+\]")
+
+
+class Vocabulary:
+    """The file's tokens that have one of the model's `rows` of embeddings."""
+
+    def __init__(self, contents: Contents, rows: int) -> None:
+        self._contents = contents
+        if (model := contents.value("tokenizer.ggml.model")) not in (SENTENCEPIECE, BYTE_LEVEL):
+            raise self._unknown(f"the tokenizer '{model}'")
+        # SentencePiece has none, whatever the file says.
+        self.pre_tokenizer: str | None = (self._stated("pre") or "default") if model == BYTE_LEVEL else None
+        if self.pre_tokenizer and self.pre_tokenizer not in PRE_TOKENIZERS:
+            raise self._unknown(f"the pre-tokenizer '{self.pre_tokenizer}'")
+        tokens = contents.value("tokenizer.ggml.tokens")[:rows]
+        self._tokens: list[str] = [token or f"[EMPTY_{index}]" for index, token in enumerate(tokens)]
+        self._roles = self._role_ids()
+        self._types = self._token_types()
+        self._ids = {token: index for index, token in enumerate(self._tokens)}
+
+    def special_ids(self) -> dict[str, Any]:
+        """Return the model config's ids. Its EOS ids are all those that end a text or a turn."""
+        stated = [*map(self._roles.get, ("eos", "eot", "eom")), *self._stated("eos_token_ids", [])]
+        # In some vocabularies, `</s>` is merely an HTML tag.
+        named = [self._ids[token] for token in (*END_TOKENS, "</s>") if self._is_special(self._ids.get(token))]
+        stops = [index for index in dict.fromkeys([*stated, *sorted(named)]) if index in range(len(self._tokens))]
+        return {
+            "bos_token_id": self._roles.get("bos"),
+            "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
+            "pad_token_id": pad if self._is_special(pad := self._roles.get("pad")) else None,
+        }
+
+    def suppressed_ids(self) -> list[int] | None:
+        return [index for index in self._stated("suppress_tokens", []) if index in range(len(self._tokens))] or None
+
+    def write_tokenizer(self, folder: Path) -> None:
+        pipeline = self._byte_level(self.pre_tokenizer) if self.pre_tokenizer else self._sentencepiece()
+        pipeline.add_tokens(self._added_tokens())
+        pipeline.post_processor = self._post_processor()
+        # A role is null rather than absent, since some of transformers' classes would add a default token for it.
+        named = {f"{role}_token": self._special_token(role) for role in ("bos", "eos", "unk", "pad")}
+        config = named | {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            "from_gguf": True,  # `load_tokenizer` then keeps transformers from rebuilding the pipeline.
+            "clean_up_tokenization_spaces": False,
+            "chat_template": self._chat_templates(),
+        }
+        (folder / "tokenizer.json").write_text(pipeline.to_str(), "utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+    def _stated(self, key: str, default: Any = None) -> Any:
+        return self._contents.value(f"tokenizer.ggml.{key}", default)
+
+    def _per_token(self, key: str, default: Any) -> list[Any]:
+        values = self._stated(key, [default] * len(self._tokens))
+        if len(values) < len(self._tokens):
+            raise UserError(
+                f"{self._contents.path} has {len(values)} values of tokenizer.ggml.{key} for {len(self._tokens)} "
+                "tokens. Convert or download the model again."
+            )
+        return values[: len(self._tokens)]
+
+    def _role_ids(self) -> dict[str, int]:
+        stated = {role: self._stated(f"{key}_token_id") for role, key in ROLES.items()}
+        defaults = {} if self.pre_tokenizer else SENTENCEPIECE_IDS
+        return defaults | {role: index for role, index in stated.items() if index in range(len(self._tokens))}
+
+    def _token_types(self) -> list[int]:
+        types, with_roles = self._per_token("token_type", TokenType.NORMAL), set(self._roles.values())
+        for index, token in enumerate(self._tokens):
+            # Some files pad with a token such as "!", which must stay text.
+            marker = index in with_roles and types[index] != TokenType.BYTE and _MARKER.fullmatch(token)
+            if marker or token in CONTROL_TOKENS:
+                types[index] = TokenType.CONTROL
+        return types
+
+    def _is_special(self, index: int | None) -> bool:
+        return index is not None and index < len(self._types) and self._types[index] in SPECIAL_TYPES
+
+    def _special_token(self, role: str) -> str | None:
+        return self._tokens[self._roles[role]] if self._is_special(self._roles.get(role)) else None
+
+    def _byte_level(self, name: str) -> Tokenizer:
+        kind, merges = PRE_TOKENIZERS[name], self._stated_merges()
+        pipeline = Tokenizer(models.BPE(self._ids, merges, ignore_merges=kind.ignore_merges))
+        if self._stated("normalizer.nfc"):
+            pipeline.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        pipeline.pre_tokenizer, from_bytes = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+        # The decoder would take an added token such as DeepSeek's "ü" for a byte, unless it is respelled first.
+        respelled = [
+            decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), to_bytes.pre_tokenize_str(token)[0][0])
+            for token in (each.content for each in self._added_tokens())
+            if from_bytes.decode([token]) != token
+        ]
+        pipeline.decoder = decoders.Sequence([*respelled, from_bytes]) if respelled else from_bytes
+        return pipeline
+
+    def _sentencepiece(self) -> Tokenizer:
+        scores = self._per_token("scores", 0.0)
+        unranked = len(set(scores)) == 1 and self._stated("merges")
+        merges = self._stated_merges() if unranked else self._merges_by_score(scores)
+        unknown = self._tokens[self._roles["unk"]]
+        pipeline = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+        normalizing: list[Any] = [normalizers.Replace(" ", SPACE)]
+        decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        if self._stated("add_space_prefix", True):
+            # Unlike Metaspace, this adds a space after each added token, and also to a text that starts with one.
+            normalizing.insert(0, normalizers.Prepend(SPACE))
+            decoding.append(decoders.Strip(" ", left=1))
+        pipeline.normalizer, pipeline.decoder = normalizers.Sequence(normalizing), decoders.Sequence(decoding)
+        return pipeline
+
+    def _stated_merges(self) -> list[tuple[str, str]]:
+        """A merge's first part may be a space. Of a merge that is listed twice, the first counts."""
+        lines = dict.fromkeys(self._contents.value("tokenizer.ggml.merges"))
+        pairs = ((line[:cut], line[cut + 1 :]) for line in lines if (cut := line.find(" ", 1)) > 0)
+        return [(left, right) for left, right in pairs if {left, right, left + right} <= self._ids.keys()]
+
+    def _merges_by_score(self, scores: list[float]) -> list[tuple[str, str]]:
+        """SentencePiece joins the two neighbours that make the token of the highest score, the leftmost in a tie.
+
+        Ties are between runs of one character, such as spaces. Preferring a longer left part grows a run from its left.
+        """
+        ranked = []
+        for token, index in self._ids.items():
+            if self._types[index] not in (*SPECIAL_TYPES, TokenType.BYTE):
+                rank = -scores[index], index if len(set(token)) > 1 else 0
+                cuts = (cut for cut in range(1, len(token)) if token[:cut] in self._ids and token[cut:] in self._ids)
+                ranked += [(rank, -cut, token[:cut], token[cut:]) for cut in cuts]
+        return [(left, right) for _, _, left, right in sorted(ranked)]
+
+    def _added_tokens(self) -> list[AddedToken]:
+        """Return those that are matched whole. Their text is stored as it is typed, and not in BPE's byte alphabet."""
+        # Phi-3's swallow the whitespace after them, and a file tells that only by the model's name.
+        strips = bool(re.search("phi-?3", self._contents.value("general.name", ""), re.IGNORECASE))
+        return [
+            AddedToken(
+                token,
+                special=self._is_special(index),
+                normalized=False,
+                rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
+            )
+            for token, index in self._ids.items()
+            if self._types[index] in (*SPECIAL_TYPES, TokenType.USER_DEFINED)
+        ]
+
+    def _post_processor(self) -> processors.TemplateProcessing:
+        defaults = {"bos": PRE_TOKENIZERS[self.pre_tokenizer].add_bos if self.pre_tokenizer else True, "eos": False}
+        before, after = (
+            [self._tokens[self._roles[role]]] if role in self._roles and self._stated(f"add_{role}_token", adds) else []
+            for role, adds in defaults.items()
+        )
+        return processors.TemplateProcessing(
+            single=[*before, "$A", *after],
+            pair=[*before, "$A", *after, *before, "$B", *after],
+            special_tokens=[(token, self._ids[token]) for token in {*before, *after}],
+        )
+
+    def _chat_templates(self) -> str | list[dict[str, str]] | None:
+        # transformers makes file names of the templates' names.
+        keys = (re.fullmatch(r"tokenizer\.chat_template(?:\.(\w+))?", key) for key in self._contents.metadata)
+        templates = {key[1] or "default": self._contents.value(key[0]) for key in keys if key}
+        if len(templates) > 1:
+            return [{"name": name, "template": template} for name, template in templates.items()]
+        return next(iter(templates.values()), None)
+
+    def _unknown(self, what: str) -> UserError:
+        return UserError(
+            f"{self._contents.path} has {what}, which relufy does not know. Give the model's Hugging Face folder or id."
+        )

@@ -1,0 +1,68 @@
+"""Unpacking a GGUF file into a Hugging Face checkpoint. Nothing but that one file is read."""
+
+import logging
+from pathlib import Path
+
+from gguf import GGUFReader
+from transformers import GenerationConfig
+
+from relufy.errors import UserError, first_line
+from relufy.models.checkpoint.gguf.config import check_supported, model_config
+from relufy.models.checkpoint.gguf.contents import Contents
+from relufy.models.checkpoint.gguf.ollama import correct_ollama_metadata
+from relufy.models.checkpoint.gguf.tokenizer import Vocabulary
+from relufy.models.checkpoint.gguf.weights import match_tensors, write_weights
+
+VISION_TENSORS = "v.", "mm."  # Ollama keeps the image encoder and its projector in the text model's file.
+log = logging.getLogger(__name__)
+
+
+def unpack(file: Path, folder: Path) -> list[str]:
+    """Write the checkpoint. Return what each of its users should be told, as sentences that follow the file's name."""
+    try:
+        return _unpack(_read(file), folder)
+    except (UserError, MemoryError, OSError):
+        raise
+    except Exception as error:  # A damaged file raises whatever NumPy or transformers meets first.
+        raise UserError(f"Cannot read {file}, which may be cut off or no GGUF file: {first_line(error)}") from error
+
+
+def _read(file: Path) -> Contents:
+    reader = GGUFReader(file)
+    if reader.byte_order != "I":
+        raise UserError(f"{file} was written for a machine of the other byte order. Give a file for this one.")
+    text = {each.name: each for each in reader.tensors if not each.name.startswith(VISION_TENSORS)}
+    metadata = {key: field.contents() for key, field in reader.fields.items()}
+    return Contents(file, metadata, text, has_vision=len(text) < len(reader.tensors))
+
+
+def _unpack(contents: Contents, folder: Path) -> list[str]:
+    check_supported(contents)
+    correct_ollama_metadata(contents)
+    config = model_config(contents)
+    vocabulary = Vocabulary(contents, config.vocab_size)
+    config.update(special_ids := vocabulary.special_ids())
+    sources = match_tensors(contents, config)
+    vocabulary.write_tokenizer(folder)
+    log.warning(f"Unpacking {contents.path.name} into {folder.parent}.", extra={"notice": True})
+    config.save_pretrained(folder)
+    GenerationConfig(**special_ids, suppress_tokens=vocabulary.suppressed_ids()).save_pretrained(folder)
+    write_weights(folder, sources, config)
+    return _warnings(contents, vocabulary)
+
+
+def _warnings(contents: Contents, vocabulary: Vocabulary) -> list[str]:
+    warnings = []
+    if kinds := sorted({each.tensor_type.name for each in contents.tensors.values()} - {"F32", "F16", "BF16"}):
+        warnings.append(
+            f"is quantised ({', '.join(kinds)}), and counts as the original. Its error adds to any KL that relufy "
+            "reports, so start from the unquantised model if you have it."
+        )
+    if contents.has_vision:
+        warnings.append("also takes images. They are left out, and its text model is used.")
+    if vocabulary.pre_tokenizer == "default":
+        warnings.append(
+            "names no pre-tokenizer, so text is split by llama.cpp's default rule, which may not be the model's. "
+            "Prefer a file from a current converter."
+        )
+    return warnings

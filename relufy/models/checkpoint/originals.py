@@ -1,0 +1,83 @@
+"""Finding a local original again, though what users share holds only its folder's name and its fingerprint."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from relufy.errors import UserError
+from relufy.models.checkpoint.fingerprint import fingerprint
+from relufy.models.checkpoint.location import public_name
+from relufy.models.history import History
+
+UNKNOWN = "unknown"  # The original was already gone when its path was dropped.
+log = logging.getLogger(__name__)
+
+
+def without_paths(history: History) -> History:
+    """Return the history as it is stored. A local original's path goes to this user's state folder instead."""
+    steps = [
+        step | {"teacher": public_name(step["teacher"])} if step.get("teacher") else step for step in history.steps
+    ]
+    history, path = replace(history, steps=tuple(steps)), history.original
+    if not os.path.isabs(path):
+        return history
+    if (found := _fingerprint_of(path)) != UNKNOWN and path not in _remembered(found):
+        try:
+            _record(found).parent.mkdir(parents=True, exist_ok=True)
+            with _record(found).open("ab") as file:
+                file.write(os.fsencode(path) + b"\n")
+        except (OSError, RuntimeError) as error:  # The second is for a user who has no home.
+            log.warning(f"Cannot note where {path} is ({error}). Keep it beside the result, where it will be found.")
+    return replace(history, original=public_name(path), original_fingerprint=found)
+
+
+def find_original(history: History, model: str) -> str:
+    """Return the hub id or the folder of the model that `model` was made from."""
+    if not history.original_fingerprint:
+        return history.original
+    others = []
+    for place in _places(history, model):
+        if (found := _fingerprint_of(place)) != UNKNOWN:
+            if found == history.original_fingerprint:
+                return place
+            others.append(place)
+    reason = f"{others[0]} now holds another model" if others else "it is no longer where it was"
+    raise UserError(
+        f"{model} was made from the folder '{history.original}', and {reason}. "
+        f"Put the original, or a link to it, beside {model} under that name."
+    )
+
+
+def originals_within(folder: Path, history: History, model: str) -> list[str]:
+    """Return where `folder` holds the model's original. Other places are not hashed, since that takes time."""
+    wanted = history.original_fingerprint
+    places = _places(history, model) if wanted else [history.original]
+    inside = [place for place in places if Path(place).resolve().is_relative_to(folder.resolve())]
+    return [place for place in inside if not wanted or _fingerprint_of(place) == wanted]
+
+
+def _places(history: History, model: str) -> Iterator[str]:
+    name = Path(history.original).name
+    yield from (path for path in reversed(_remembered(str(history.original_fingerprint))) if Path(path).name == name)
+    near = Path(model).resolve().parents if os.path.exists(model) else ()
+    yield from (str(folder / name) for folder in (*near, Path.cwd()) if folder / name != Path(model).resolve())
+
+
+def _fingerprint_of(path: str) -> str:
+    with suppress(UserError, OSError):
+        return fingerprint(path)
+    return UNKNOWN
+
+
+def _remembered(found: str) -> list[str]:
+    with suppress(OSError, RuntimeError):
+        return [os.fsdecode(line) for line in _record(found).read_bytes().splitlines()]
+    return []
+
+
+def _record(found: str) -> Path:
+    root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    return root / "relufy" / "originals" / Path(found).name

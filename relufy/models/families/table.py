@@ -1,0 +1,406 @@
+"""The family table: an entry for each architecture. No other file branches on a model type."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from relufy.errors import UserError, check_integer
+from relufy.models.families.family import Family, MixturePaths, ModelConfig
+
+
+def _model_config(config: Any, **particular: Any) -> ModelConfig:
+    common = {
+        "layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "heads": config.num_attention_heads,
+        "kv_heads": config.num_attention_heads,
+        "head_size": config.hidden_size // config.num_attention_heads,
+        "vocab": config.vocab_size,
+        "context": config.max_position_embeddings,
+    }
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        common["short_context"] = rope["original_max_position_embeddings"]
+    return ModelConfig(**(common | particular))
+
+
+def _windows(config: Any) -> tuple[int, ...]:
+    return tuple(config.sliding_window if kind == "sliding_attention" else 0 for kind in config.layer_types)
+
+
+def _one_window(config: Any) -> tuple[int, ...]:
+    return (config.sliding_window,) * config.num_hidden_layers if config.sliding_window else ()
+
+
+def _llama_like(config: Any, **flags: Any) -> Family:
+    sizes = {
+        "intermediate_size": config.intermediate_size,
+        "kv_heads": config.num_key_value_heads,
+        "head_size": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        "norm_eps": config.rms_norm_eps,
+    }
+    return Family(
+        config=_model_config(config, rms_norm=True, **(sizes | flags)),
+        activation_key="hidden_act",
+        blocks="layers",
+        final_norm="norm",
+        rotary="rotary_emb",
+        attention_norm="input_layernorm",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        o="self_attn.o_proj",
+        mlp_norm="post_attention_layernorm",
+        gate="mlp.gate_proj",
+        up="mlp.up_proj",
+        activation="mlp.act_fn",
+        down="mlp.down_proj",
+    )
+
+
+def _llama(config: Any) -> Family:
+    return replace(_llama_like(config), powerinfer="llama")
+
+
+def _mistral(config: Any) -> Family:
+    return _llama_like(config, windows=_one_window(config)) if config.sliding_window else _llama(config)
+
+
+def _ministral3(config: Any) -> Family:
+    beta, span = map(config.rope_parameters.get, ("llama_4_scaling_beta", "original_max_position_embeddings"))
+    return _llama_like(config, windows=_one_window(config), query_beta=beta or 0.0, query_span=span or 0)
+
+
+def _qwen2(config: Any, **flags: Any) -> Family:
+    return _llama_like(config, windows=_windows(config), **flags)
+
+
+def _with_head_norms(family: Family) -> Family:
+    config = replace(family.config, head_norms=True)
+    return replace(family, config=config, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+
+
+def _with_fused_gate(family: Family, path: str, activation: str) -> Family:
+    return replace(
+        family, fused_gate_up=path, gate=f"{path}.gate", up=f"{path}.up", activation=activation, powerinfer=None
+    )
+
+
+def _qwen3(config: Any) -> Family:
+    return _with_head_norms(_qwen2(config))
+
+
+def _ernie(config: Any) -> Family:
+    ernie = _llama_like(config)
+    return replace(ernie, interleaved_rope=ernie.config.head_size)
+
+
+def _glm(config: Any, **flags: Any) -> Family:
+    glm = _with_fused_gate(_llama_like(config, **flags), "mlp.gate_up_proj", "mlp.activation_fn")
+    rotated = int(glm.config.head_size * config.rope_parameters.get("partial_rotary_factor", 1.0))
+    return replace(glm, interleaved_rope=rotated + rotated % 2)
+
+
+def _glm4(config: Any) -> Family:
+    glm = _glm(config, output_norms=True)
+    return replace(glm, after_attention_norm="post_self_attn_layernorm", after_mlp_norm="post_mlp_layernorm")
+
+
+def _smollm3(config: Any) -> Family:
+    rotated = config.no_rope_layers[: config.num_hidden_layers]  # Despite its name, it has 1 for a layer with RoPE.
+    return _qwen2(config, nope_layers=tuple(layer for layer, rope in enumerate(rotated) if not rope))
+
+
+def _granite(config: Any) -> Family:
+    """An RMSNorm gives the same for a stream of any scale, if its epsilon follows."""
+    scale = config.residual_multiplier
+    flags = {"embedding_scale": config.embedding_multiplier / scale, "norm_eps": config.rms_norm_eps / scale**2}
+    granite = _llama_like(config, score_divisor=config.attention_multiplier**-2, **flags)
+    return replace(granite, residual_scale=scale, logit_scale=1 / config.logits_scaling)
+
+
+def _granite4(config: Any) -> Family:
+    if set(config.layer_types) - {"attention", "full_attention"} or config.position_embedding_type != "rope":
+        raise UserError(f"{config.name_or_path} is a hybrid with Mamba. relufy takes the Granite 4 models without -h.")
+    if config.num_local_experts:
+        return _granite_moe(config)
+    dense = _granite(config)
+    sizes = replace(dense.config, intermediate_size=config.shared_intermediate_size)
+    dense = replace(dense, config=sizes, down="shared_mlp.output_linear")
+    return _with_fused_gate(dense, "shared_mlp.input_linear", "shared_mlp.activation")
+
+
+def _with_projection_norms(family: Family) -> Family:
+    config = replace(family.config, projection_norms=True)
+    return replace(family, config=config, q_proj_norm="self_attn.q_norm", k_proj_norm="self_attn.k_norm")
+
+
+def _normed_after(config: Any, **flags: Any) -> Family:
+    return replace(
+        _llama_like(config, input_norms=False, output_norms=True, **flags),
+        attention_norm=None,
+        mlp_norm=None,
+        after_attention_norm="post_attention_layernorm",
+        after_mlp_norm="post_feedforward_layernorm",
+    )
+
+
+def _exaone4(config: Any) -> Family:
+    """Where some layers have a window, the others rotate nothing."""
+    windows = _windows(config) if config.sliding_window else ()
+    unrotated = tuple(layer for layer, window in enumerate(windows) if not window)
+    return _with_head_norms(_normed_after(config, windows=windows, nope_layers=unrotated))
+
+
+def _olmo2(config: Any, **flags: Any) -> Family:
+    return _with_projection_norms(_normed_after(config, **flags))
+
+
+def _olmo3(config: Any) -> Family:
+    return replace(_olmo2(config, windows=_windows(config)), rope_by_window=True)
+
+
+def _with_experts(dense: Family, config: Any, paths: MixturePaths, size: int, shared_size: int = 0) -> Family:
+    """Give a family the experts that `config` counts, each with `size` neurons."""
+    experts = getattr(config, "num_experts", None) or config.num_local_experts
+    check_integer("The number of experts", experts, 2)
+    check_integer("num_experts_per_tok", config.num_experts_per_tok, 1, experts)
+    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1:
+        raise UserError(f"{config.name_or_path} has experts in only some of its layers, and relufy needs them in all.")
+    if shared_size % size:
+        raise UserError(f"The shared expert of {config.name_or_path} is not a whole number of times as wide as others.")
+    sizes = replace(
+        dense.config,
+        intermediate_size=config.num_experts_per_tok * size + shared_size,
+        experts=experts,
+        active_experts=config.num_experts_per_tok,
+        normalised_routing=config.norm_topk_prob if hasattr(type(config), "norm_topk_prob") else True,
+        shared_experts=shared_size // size,
+        shared_gate=bool(paths.shared_gate),
+    )
+    gate, up, down, act = (f"{paths.module}.{name}" for name in ("gate_proj", "up_proj", "down_proj", "act_fn"))
+    return replace(dense, config=sizes, mixture=paths, gate=gate, up=up, down=down, activation=act, powerinfer=None)
+
+
+_MIXTURE = MixturePaths("mlp", "mlp.gate")
+
+
+def _mixtral(config: Any) -> Family:
+    return _with_experts(_mistral(config), config, _MIXTURE, config.intermediate_size)
+
+
+def _qwen2_moe(config: Any) -> Family:
+    shared = tuple(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))
+    paths = replace(_MIXTURE, shared=shared, shared_gate="mlp.shared_expert_gate")
+    sizes = config.moe_intermediate_size, config.shared_expert_intermediate_size
+    return _with_experts(_qwen2(config), config, paths, *sizes)
+
+
+def _qwen3_moe(config: Any) -> Family:
+    dense = _with_head_norms(_llama_like(config, windows=_one_window(config)))
+    return _with_experts(dense, config, _MIXTURE, config.moe_intermediate_size)
+
+
+def _olmoe(config: Any) -> Family:
+    dense = replace(_with_projection_norms(_llama_like(config)), unsupported={"clip_qkv": config.clip_qkv is not None})
+    return _with_experts(dense, config, _MIXTURE, config.intermediate_size)
+
+
+def _granite_moe(config: Any) -> Family:
+    shared_size = config.shared_intermediate_size if config.model_type != "granitemoe" else 0
+    shared = ("shared_mlp.input_linear", "shared_mlp.output_linear") if shared_size else ()
+    paths = MixturePaths("block_sparse_moe", "block_sparse_moe.router", shared)
+    return _with_experts(_granite(config), config, paths, config.intermediate_size, shared_size)
+
+
+def _gemma(config: Any, **flags: Any) -> Family:
+    return replace(
+        _llama_like(config, embedding_scale=config.hidden_size**0.5, **flags),
+        norm_offset=1.0,
+        unsupported={"use_bidirectional_attention": bool(getattr(config, "use_bidirectional_attention", False))},
+    )
+
+
+def _later_gemma(config: Any, **flags: Any) -> Family:
+    flags |= {"score_divisor": config.query_pre_attn_scalar, "logit_cap": config.final_logit_softcapping or 0.0}
+    return replace(
+        _gemma(config, windows=_windows(config), output_norms=True, **flags),
+        activation_key="hidden_activation",
+        after_attention_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        after_mlp_norm="post_feedforward_layernorm",
+    )
+
+
+def _gemma2(config: Any) -> Family:
+    return _later_gemma(config, score_cap=config.attn_logit_softcapping or 0.0)
+
+
+def _gemma3(config: Any) -> Family:
+    gemma = _with_head_norms(_later_gemma(config))
+    return replace(
+        gemma,
+        rope_by_window=True,
+        # transformers ignores this cap in Gemma 3, so there is no result to agree with.
+        unsupported=gemma.unsupported | {"attn_logit_softcapping": bool(config.attn_logit_softcapping)},
+    )
+
+
+def _phi3(config: Any) -> Family:
+    phi = replace(_mistral(config), qkv=("self_attn.qkv_proj",))
+    return _with_fused_gate(phi, "mlp.gate_up_proj", "mlp.activation_fn")
+
+
+def _falcon(config: Any) -> Family:
+    new = config.new_decoder_architecture
+    if not config.parallel_attn:
+        norms = "input_layernorm", "post_attention_layernorm"
+    elif new and config.num_ln_in_parallel_attn != 1:
+        norms = "ln_attn", "ln_mlp"
+    else:
+        norms = "input_layernorm", "input_layernorm"
+    return Family(
+        config=_model_config(
+            config,
+            intermediate_size=config.ffn_hidden_size,
+            kv_heads=config.num_kv_heads if new or not config.multi_query else 1,
+            norm_eps=config.layer_norm_epsilon,
+            parallel_residual=config.parallel_attn,
+        ),
+        activation_key="activation",
+        blocks="h",
+        final_norm="ln_f",
+        rotary="rotary_emb",
+        attention_norm=norms[0],
+        qkv=("self_attention.query_key_value",),
+        o="self_attention.dense",
+        mlp_norm=norms[1],
+        gate="mlp.dense_h_to_4h",
+        activation="mlp.act",
+        down="mlp.dense_4h_to_h",
+        qkv_by_group=True,
+        powerinfer="falcon",
+        unsupported={"alibi": config.alibi},
+    )
+
+
+def _opt(config: Any) -> Family:
+    before, projected = config.do_layer_norm_before, config.word_embed_proj_dim != config.hidden_size
+    final_norm = before and not config._remove_final_layer_norm
+    return Family(
+        config=_model_config(
+            config, intermediate_size=config.ffn_dim, norm_eps=1e-5, post_norm=not before, final_norm=final_norm
+        ),
+        activation_key="activation_function",
+        blocks="decoder.layers",
+        final_norm="decoder.final_layer_norm" if final_norm else None,
+        positions="decoder.embed_positions",
+        project_in="decoder.project_in" if projected else None,
+        project_out="decoder.project_out" if projected else None,
+        attention_norm="self_attn_layer_norm" if before else None,
+        after_attention_norm=None if before else "self_attn_layer_norm",
+        qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        o="self_attn.out_proj",
+        mlp_norm="final_layer_norm" if before else None,
+        after_mlp_norm=None if before else "final_layer_norm",
+        gate="fc1",
+        activation="activation_fn",
+        down="fc2",
+        position_offset=2,
+        powerinfer="opt",
+        unsupported={"layer_norm_elementwise_affine=false": not config.layer_norm_elementwise_affine},
+    )
+
+
+def _gpt_neox(config: Any) -> Family:
+    return Family(
+        config=_model_config(
+            config,
+            intermediate_size=config.intermediate_size,
+            norm_eps=config.layer_norm_eps,
+            parallel_residual=config.use_parallel_residual,
+        ),
+        activation_key="hidden_act",
+        blocks="layers",
+        final_norm="final_layer_norm",
+        rotary="rotary_emb",
+        attention_norm="input_layernorm",
+        qkv=("attention.query_key_value",),
+        o="attention.dense",
+        mlp_norm="post_attention_layernorm",
+        gate="mlp.dense_h_to_4h",
+        activation="mlp.act",
+        down="mlp.dense_4h_to_h",
+        qkv_by_group=True,
+    )
+
+
+def _gpt2(config: Any) -> Family:
+    return Family(
+        config=_model_config(
+            config, intermediate_size=config.n_inner or 4 * config.n_embd, norm_eps=config.layer_norm_epsilon
+        ),
+        activation_key="activation_function",
+        blocks="h",
+        final_norm="ln_f",
+        positions="wpe",
+        attention_norm="ln_1",
+        qkv=("attn.c_attn",),
+        o="attn.c_proj",
+        mlp_norm="ln_2",
+        gate="mlp.c_fc",
+        activation="mlp.act",
+        down="mlp.c_proj",
+        transposed=True,
+        unsupported={
+            "scale_attn_weights=false": not config.scale_attn_weights,
+            "scale_attn_by_inverse_layer_idx": config.scale_attn_by_inverse_layer_idx,
+            "add_cross_attention": config.add_cross_attention,
+        },
+    )
+
+
+FAMILIES: dict[str, Callable[[Any], Family]] = {
+    "ernie4_5": _ernie,
+    "exaone4": _exaone4,
+    "falcon": _falcon,
+    "gemma": _gemma,
+    "gemma2": _gemma2,
+    "gemma3_text": _gemma3,
+    "glm": _glm,
+    "glm4": _glm4,
+    "gpt2": _gpt2,
+    "gpt_neox": _gpt_neox,
+    "granite": _granite,
+    "granitemoe": _granite_moe,
+    "granitemoehybrid": _granite4,
+    "granitemoeshared": _granite_moe,
+    "llama": _llama,
+    "ministral": _qwen2,  # what transformers makes of a Mistral whose layers differ in their windows
+    "ministral3": _ministral3,
+    "mistral": _mistral,
+    "mixtral": _mixtral,
+    "olmo2": _olmo2,
+    "olmo3": _olmo3,
+    "olmoe": _olmoe,
+    "opt": _opt,
+    "phi3": _phi3,
+    "qwen2": _qwen2,
+    "qwen2_moe": _qwen2_moe,
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+    "seed_oss": _llama_like,
+    "smollm3": _smollm3,
+}
+# Each of these holds a text model. Where a family is named, that model has a type of its own, which computes the same
+# as that family with those settings when there is no image.
+MULTIMODAL: dict[str, dict[str, Any]] = {
+    "gemma3": {},
+    "mistral3": {},
+    "qwen2_vl": {"model_type": "qwen2"},
+    "qwen2_5_vl": {"model_type": "qwen2"},
+    "qwen3_vl": {"model_type": "qwen3"},
+    "qwen3_vl_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True},
+}
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES[config.model_type](config)

@@ -1,0 +1,117 @@
+"""The form in which a model writes tool calls.
+
+transformers parses replies only for the few tokenizers that declare how, so the form is read off a sample chat.
+"""
+
+import json
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from relufy.errors import UserError
+from relufy.models.tokenizer.markup import SPACE, TAG, any_of, loosely
+
+_NAME, _REPLY, _ID, _ARGUMENTS = "probe0function", "probe0reply", "call00000", {"probe0key": 1}
+_PARAMETERS = {"type": "object", "properties": {"probe0key": {"type": "integer", "description": "A number"}}}
+SAMPLE_TOOLS = [
+    {"type": "function", "function": {"name": _NAME, "description": "A function", "parameters": _PARAMETERS}}
+]
+SAMPLE_CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": _ARGUMENTS}}
+_USER = {"role": "user", "content": "Hello"}
+_NAME_THEN_ARGUMENTS = re.compile(rf'{_NAME}([^{{]*?)\{{\s*"probe0key":\s*1\s*\}}')
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A block of calls is `head`, a call, `between` before each further call, and `tail`.
+
+    A call is a JSON object with `keys` for its name and its arguments; or else a name, `middle` and the arguments.
+    """
+
+    head: str
+    between: str | None  # The template may take only one call in a turn.
+    tail: str
+    keys: tuple[str, str] | None = ("name", "arguments")
+    middle: str = ""
+    labels: tuple[str, ...] = ()  # the other keys of a call, such as its id
+    in_template: bool = True  # Otherwise the template tells of tools, but leaves a message's calls out.
+    keeps_content: bool = True  # The template writes a message's text beside its calls.
+
+    @staticmethod
+    def of(render: Callable[..., str], ends: Collection[str]) -> "CallFormat":
+        """`render` is the chat template's, and `ends` are the texts of the tokens that end a reply."""
+        if _NAME not in (prompt := render([_USER], open_reply=True, tools=SAMPLE_TOOLS)):
+            raise UserError("This model's chat template has no place for tools.")
+
+        def chat(**reply: Any) -> str:
+            return render([_USER, {"role": "assistant"} | reply], open_reply=False, tools=SAMPLE_TOOLS)
+
+        before, _, after = chat(content=_REPLY).partition(_REPLY)
+
+        def written(count: int) -> str:
+            text = chat(content="", tool_calls=count * [SAMPLE_CALL]).removeprefix(before.rstrip())
+            return any_of(ends).split(text.removesuffix(after))[0].strip()
+
+        if _NAME not in (one := written(1)):
+            return next((each for each in (HERMES, GRANITE) if each.tags[0] in prompt), BARE)
+        if one.count(_NAME) > 1 or not (calls := _find_calls(one)):
+            raise UserError("This model's chat template writes tool calls in a form that relufy cannot read.")
+        start, stop, form = calls[0]
+        between = None
+        with suppress(UserError):
+            if len(calls := _find_calls(two := written(2))) == 2:
+                between = two[calls[0][1] : calls[1][0]]
+        keeps_content = _REPLY in chat(content=_REPLY, tool_calls=[SAMPLE_CALL])
+        return replace(form, head=one[:start], between=between, tail=one[stop:], keeps_content=keeps_content)
+
+    @cached_property
+    def tags(self) -> list[str]:
+        return TAG.findall(f"{self.head} {self.middle} {self.between or ''} {self.tail}")
+
+    @property
+    def bare(self) -> bool:
+        """No tag marks a call, so it must be the whole answer."""
+        return not TAG.search(self.head)
+
+    @cached_property
+    def separator(self) -> str | None:
+        """The pattern between the calls of one block, or None if each call is a block of its own."""
+        between, tail = "".join((self.between or "").split()), "".join(self.tail.split())
+        return None if not between or between.startswith(tail) else loosely(self.between or "")
+
+    @cached_property
+    def middle_pattern(self) -> str:
+        """Some of Mistral's models write an id for the call here."""
+        return SPACE + loosely(self.middle).replace(_ID, "[a-zA-Z0-9]{9}") + SPACE
+
+    def write(self, calls: list[dict[str, Any]]) -> str:
+        """Return a message's `tool_calls` as the model wrote them, for a template that does not."""
+        assert self.keys
+        written = []
+        for function in (call.get("function", call) for call in calls):
+            arguments = function.get("arguments", {})
+            text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+            written.append(f'{{"{self.keys[0]}": {json.dumps(function.get("name"))}, "{self.keys[1]}": {text}}}')
+        return self.head + (self.between or "\n").join(written) + self.tail
+
+
+HERMES = CallFormat("<tool_call>\n", "\n</tool_call>\n<tool_call>\n", "\n</tool_call>", in_template=False)
+GRANITE = CallFormat("<|tool_call|>[", ", ", "]", in_template=False)
+BARE = CallFormat("", None, "", in_template=False)
+
+
+def _find_calls(text: str) -> list[tuple[int, int, CallFormat]]:
+    """Return where each sample call starts and stops, and the form of that part."""
+    found = []
+    for start in (each.start() for each in re.finditer("{", text)):
+        with suppress(ValueError):
+            call, stop = json.JSONDecoder().raw_decode(text, start)
+            keys = [key for wanted in (_NAME, _ARGUMENTS) for key, value in call.items() if value == wanted]
+            if len(keys) == 2:
+                labels = tuple(key for key in call if key not in keys)
+                found.append((start, stop, CallFormat("", None, "", (keys[0], keys[1]), labels=labels)))
+    named = _NAME_THEN_ARGUMENTS.finditer(text)
+    return found or [(each.start(), each.end(), CallFormat("", None, "", None, each[1])) for each in named]

@@ -1,0 +1,111 @@
+"""`ChatFormat`: a chat template together with what it tells of replies, which is their thinking and their calls."""
+
+import secrets
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+from relufy.errors import UserError
+from relufy.models.tokenizer.call_format import SAMPLE_CALL, SAMPLE_TOOLS, CallFormat
+from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
+from relufy.models.tokenizer.thinking import SWITCHES, ThinkingTags, switch_variables
+
+_USER, _THOUGHT = {"role": "user", "content": "Hello"}, "probe0thought"
+_PLACE = secrets.token_hex(8)  # It marks the call before which a message's text belongs.
+
+
+class ChatFormat(ChatTemplate):
+    """Where a template leaves out a part of an earlier reply, that goes in its text as the model wrote it."""
+
+    def __init__(self, tokenizer: Any, stop_ids: Collection[int] = ()) -> None:
+        super().__init__(tokenizer)
+        self._stop_ids = stop_ids
+
+    @cached_property
+    def stop_ids(self) -> set[int]:
+        """The template is asked again, since an earlier export's manifest may lack the token that ends a turn."""
+        return {token for token in (*self._stop_ids, self.turn_end()) if token is not None}
+
+    @cached_property
+    def thinking_tags(self) -> ThinkingTags | None:
+        return ThinkingTags.find(str(self._tokenizer.chat_template), self._added)
+
+    @cached_property
+    def call_format(self) -> CallFormat:
+        """Raises UserError if the model cannot call tools."""
+        return CallFormat.of(self.render, [self._tokenizer.decode([each]) for each in self.stop_ids])
+
+    def tag_tokens(self, with_calls: bool) -> dict[int, str]:
+        """Return the added tokens that mark the parts of a reply. They count as text, even if they are special."""
+        thinking = self.thinking_tags
+        tags = [thinking.start, thinking.end, *(thinking.answer or ())] if thinking else []
+        tags += self.call_format.tags if with_calls else []
+        return {self._added[tag]: tag for tag in tags if tag in self._added and self._added[tag] not in self.stop_ids}
+
+    def _render_masked(
+        self, messages: Messages, open_reply: bool, tools: list[Any] | None, variables: dict[str, Any]
+    ) -> str:
+        left_out: list[str] = []
+        messages = [self._restored(each, left_out) if each["role"] == "assistant" else each for each in messages]
+        text, *following = self.render(messages, open_reply=open_reply, tools=tools, variables=variables).split(_PLACE)
+        parts = [text]
+        for content, rest in zip(left_out, following, strict=False):
+            before, tag, call = parts.pop().rpartition(self.call_format.tags[0])
+            parts += [before, content, tag, call, rest]
+        text = "".join(parts)
+        return self._without_thinking(text) if open_reply and variables.get(SWITCHES[0]) is False else text
+
+    def _restored(self, reply: dict[str, Any], left_out: list[str]) -> dict[str, Any]:
+        content, calls, thinking = reply["content"], reply.get("tool_calls"), reply.get("reasoning_content")
+        if thinking and self.thinking_tags and not self._writes_thinking:
+            content = self.thinking_tags.block(thinking) + content
+        if not calls:
+            return reply | {"content": content or self._empty_reply}
+        if not (form := self._call_format_if_any):
+            return reply | {"content": content}
+        if not form.in_template:
+            content += "\n" * bool(content and not content[-1].isspace()) + form.write(calls)
+            return {key: value for key, value in reply.items() if key != "tool_calls"} | {"content": content}
+        if content and not form.keeps_content and not form.bare and "function" in calls[0]:
+            left_out.append(content)
+            marked = calls[0] | {"function": calls[0]["function"] | {"name": _PLACE + calls[0]["function"]["name"]}}
+            return reply | {"content": "", "tool_calls": [marked, *calls[1:]]}
+        return reply | {"content": content}
+
+    def _without_thinking(self, prompt: str) -> str:
+        """Close the thinking of a model whose template has no switch for it."""
+        if not ((tags := self.thinking_tags) and tags.in_template) or prompt.rstrip().endswith(tags.end):
+            return prompt
+        if prompt.rstrip().endswith(tags.start):
+            return prompt.rstrip().removesuffix(tags.start) + tags.block("")
+        return prompt if self._has_switch else prompt + tags.block("")
+
+    @cached_property
+    def _has_switch(self) -> bool:
+        on, off = (self.render([_USER], open_reply=True, variables=switch_variables(each)) for each in (True, False))
+        return on != off
+
+    @cached_property
+    def _writes_thinking(self) -> bool:
+        """Such a template decides for itself which turns keep their thinking. Those in a tool loop always do."""
+        reply = {"role": "assistant", "content": "Hello", "reasoning_content": _THOUGHT}
+        for more, tools in ({}, None), ({"tool_calls": [SAMPLE_CALL]}, SAMPLE_TOOLS):
+            with suppress(UserError):
+                if _THOUGHT in self.render([_USER, reply | more], open_reply=False, tools=tools):
+                    return True
+        return False
+
+    @cached_property
+    def _empty_reply(self) -> str:
+        """A reply can be empty, but Mistral's templates refuse one."""
+        with suppress(UserError):
+            self.render([_USER, {"role": "assistant", "content": ""}, _USER], open_reply=True)
+            return ""
+        return " "
+
+    @cached_property
+    def _call_format_if_any(self) -> CallFormat | None:
+        with suppress(UserError):
+            return self.call_format
+        return None

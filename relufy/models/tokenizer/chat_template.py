@@ -1,0 +1,191 @@
+"""From chat messages to ids. What a message says stays text, even where it spells one of the template's tokens."""
+
+import inspect
+import json
+import re
+import secrets
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property, partial
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from relufy.counts import common_prefix
+from relufy.errors import UserError, first_line
+from relufy.models.tokenizer.markup import any_of
+from relufy.models.tokenizer.quick import encode_without_gil
+
+Messages = list[dict[str, Any]]
+# Some templates print the date. Data gets this one, so that it is the same text on every day.
+DATA_DATE = datetime(2025, 1, 1)
+# No message can hold this, so names that are built on it cannot be typed.
+_SECRET = secrets.token_hex(8)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_REPLY = "REPLY0GOES0HERE"
+
+
+class ChatTemplate:
+    """A tokenizer's chat template. `date` is the one that it prints, if it does, and is by default today's."""
+
+    def __init__(self, tokenizer: Any, date: datetime | None = None) -> None:
+        self._tokenizer, self._date = tokenizer, date
+        self._added = {each.content: token for token, each in tokenizer.added_tokens_decoder.items()}
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        open_reply: bool,
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> str:
+        tokenizer = self._tokenizer
+        if not tokenizer.chat_template:
+            raise UserError(
+                f"{tokenizer.name_or_path} has no chat template. Give it plain text, or use an instruct model."
+            )
+        try:
+            source = tokenizer.get_chat_template(tools=tools)
+            if date := self._date:  # transformers passes no function into a template, so the calls are replaced.
+                source = _TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source)
+            options: dict[str, Any] = {"chat_template": source, "tokenize": False, "add_generation_prompt": open_reply}
+            if tools and "xml_tools" in source:  # SmolLM3's first template has them under this name alone.
+                options["xml_tools"] = tools
+            return tokenizer.apply_chat_template(messages, tools=tools, **options, **variables or {})
+        except Exception as error:  # A template is a program, and can fail as any does.
+            roles = ", ".join(str(message["role"]) for message in messages[:8])
+            raise UserError(f"The chat template refuses a chat of {roles}: {first_line(error)}") from error
+
+    def encode(self, messages: Messages, *, open_reply: bool) -> list[int]:
+        text, encode = self.prepare(messages, open_reply=open_reply)
+        return encode(text)
+
+    def prepare(
+        self,
+        messages: Messages,
+        *,
+        open_reply: bool,
+        tools: list[Any] | None = None,
+        variables: dict[str, Any] | None = None,
+    ) -> tuple[str, Callable[[str], list[int]]]:
+        """Return the chat's text and the function that encodes it, which can be done a part at a time.
+
+        Tokens that a message spells are masked while the template runs. The template's own tokens then get
+        secret names, which a copy of the tokenizer knows in place of the usual ones. transformers' own
+        `sanitize_control_tokens` works on a whole chat alone, and would take a reply's `<think>` for text.
+        """
+        masks: dict[str, str] = {}
+
+        def masked(value: Any, pattern: re.Pattern[str]) -> Any:
+            if isinstance(value, str):
+                return pattern.sub(lambda match: masks.setdefault(match[0], f"{_SECRET}m{len(masks)}m"), value)
+            if isinstance(value, dict):
+                return {masked(key, pattern): masked(each, pattern) for key, each in value.items()}
+            return [masked(each, pattern) for each in value] if isinstance(value, list) else value
+
+        of_replies, of_others = self._reserved
+        messages = [masked(each, of_replies if each["role"] == "assistant" else of_others) for each in messages]
+        text = self._render_masked(messages, open_reply, masked(tools, of_others), masked(variables or {}, of_others))
+        if not masks:
+            return text, partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        # Longer tokens are matched too, so that none is taken for a shorter one inside it.
+        text = self._any_added.sub(lambda match: self._secret_names.get(match[0], match[0]), text)
+        spelled = {mask: token for token, mask in masks.items()}
+        return any_of(spelled).sub(lambda match: spelled[match[0]], text), self._encode_renamed
+
+    def is_variable(self, name: str) -> bool:
+        """Return whether transformers would pass a keyword on to the template, and not take it for its own."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        functions = self._tokenizer.apply_chat_template, render_jinja_template
+        own = {"self", "messages", *(each for function in functions for each in inspect.signature(function).parameters)}
+        return name == "documents" or name not in own
+
+    def warm_up(self) -> None:
+        """Make the copy of the tokenizer now. That holds the GIL, which would stall a server's other requests."""
+        with suppress(UserError):
+            self._encode_renamed("")
+
+    def replies_in(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
+        """Return the positions of a chat's earlier replies: from each opening of one, up to the token that ends it."""
+        opening, replies, start = self._opening, [], None
+        for at, token in enumerate(ids):
+            if start is not None and token in stop_ids:
+                replies.append(range(start, at))
+                start = None
+            elif token == opening[-1] and ids[max(0, at + 1 - len(opening)) : at + 1] == opening:
+                start = at + 1
+        return replies
+
+    def turn_end(self) -> int | None:
+        """Return the added token that follows a reply. Some models' configs leave it out of their stop ids."""
+        for text in self._probes:
+            if match := self._any_added.match(text.partition(_REPLY)[2].lstrip()):
+                return self._added[match[0]]
+        return None
+
+    def _render_masked(
+        self, messages: Messages, open_reply: bool, tools: list[Any] | None, variables: dict[str, Any]
+    ) -> str:
+        """A token that is added to the messages here counts as the template's own."""
+        return self.render(messages, open_reply=open_reply, tools=tools, variables=variables)
+
+    @cached_property
+    def _any_added(self) -> re.Pattern[str]:
+        return any_of(self._added)
+
+    @cached_property
+    def _opening(self) -> list[int]:
+        """The ids that open a reply. Where a template adds none, those are the last of the user's turn."""
+        closed, opened = (
+            self.encode([{"role": "user", "content": "Hello"}], open_reply=each) for each in (False, True)
+        )
+        return opened[common_prefix(closed, opened) :] or opened[-1:]
+
+    @cached_property
+    def _probes(self) -> list[str]:
+        """The texts of those sample chats that the template takes: one turn, two, and two with a system prompt."""
+        user, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}
+        texts = []
+        for chat in [user, reply], [user, reply, user], [{"role": "system", "content": "Hello"}, user, reply, user]:
+            with suppress(UserError):
+                texts.append(self.render(chat, open_reply=False))
+        return texts
+
+    @cached_property
+    def _reserved(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
+        """The tokens that stay text in a reply, and in other turns. A reply may use the likes of `<think>`."""
+        special = [each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special]
+        special += [
+            token for token in getattr(self._tokenizer, "chat_control_tokens", None) or () if token in self._added
+        ]
+        visible, source = [token for token in self._added if token.strip()], str(self._tokenizer.chat_template)
+        turn_marks = [token for token in visible if any(token in text for text in self._probes[1:])]
+        named = [token for token in visible if token in source]
+        return any_of([*special, *turn_marks]), any_of([*special, *turn_marks, *named])
+
+    @cached_property
+    def _secret_names(self) -> dict[str, str]:
+        reserved = self._reserved[1]
+        return {token: f"<{_SECRET}t{index}>" for token, index in self._added.items() if reserved.fullmatch(token)}
+
+    @cached_property
+    def _encode_renamed(self) -> Callable[[str], list[int]]:
+        """One copy serves every chat, since it knows all the reserved tokens by their secret names."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise UserError("A message spells a special token, which this model's tokenizer cannot take as text.")
+        names = self._secret_names
+        spec = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        own_ids = {}
+        for added in spec["added_tokens"]:
+            added["content"] = names.get(added["content"], added["content"])
+            own_ids[added["content"]] = added["id"]
+        if spec["model"]["type"] == "Unigram":  # It would still find them among its pieces.
+            spec["model"]["vocab"] = [
+                [_SECRET + piece if piece in names else piece, score] for piece, score in spec["model"]["vocab"]
+            ]
+        copy = Tokenizer.from_str(json.dumps(spec))
+        back = {copy.token_to_id(token): index for token, index in own_ids.items()}  # Loading numbers them anew.
+        return lambda text: [back.get(token, token) for token in encode_without_gil(copy, text, False)]
