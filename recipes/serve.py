@@ -1,4 +1,4 @@
-"""serve: a model behind the OpenAI-style endpoints."""
+"""The `serve` command: serves a model over an OpenAI-compatible HTTP API."""
 
 import socket
 import threading
@@ -21,13 +21,14 @@ from relufy.server.guard import Access, host_name
 from relufy.server.requests import default_params
 from relufy.server.worker import Worker
 
-KEPT_TOKENS = 8192  # The cache grows to this many before it forgets a conversation that may go on.
-# A container reaches its host by the last two. No web page can have them, since .internal is reserved.
+# The KV cache grows to this many tokens before it evicts the prefix of a conversation that may continue.
+KEPT_TOKENS = 8192
+# A container reaches its host by the last two names. No website can use them, because .internal is reserved.
 LOCAL_NAMES = "localhost", "127.0.0.1", "[::1]", "host.docker.internal", "host.containers.internal"
 
 
 class Server:
-    """Making one takes the port and loads the model. `run` then answers requests until `stop`."""
+    """The constructor binds the port and loads the model. `run` then serves requests until `stop` is called."""
 
     def __init__(
         self,
@@ -44,7 +45,7 @@ class Server:
         speculate: str | None,
     ) -> None:
         if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii()):
-            raise UserError("--api-key is empty, or has spaces at an end or characters outside ASCII. Give another.")
+            raise UserError("--api-key is empty, or has surrounding spaces or non-ASCII characters. Give another.")
         self._socket, local = _listen(host, port, api_key is not None)
         try:
             address, port = self._socket.getsockname()[:2]
@@ -66,7 +67,10 @@ class Server:
         self._http = uvicorn.Server(config)
 
     def run(self) -> None:
-        """The engine keeps this thread. On another it would start a second pool of threads, which is slower."""
+        """Serve until stopped, running the engine on the calling thread.
+
+        On another thread the engine would start a second thread pool, which is slower.
+        """
 
         def answer() -> None:
             try:
@@ -80,14 +84,14 @@ class Server:
             raise JobStopped("The HTTP server has failed.")
 
     def stop(self, signal: int = 0, frame: FrameType | None = None) -> None:
-        """Take no more requests, and let the replies finish. A second call does not wait for them."""
+        """Stop accepting requests and let running replies finish. A second call exits without waiting for them."""
         self._http.force_exit, self._http.should_exit = self._http.should_exit, True
 
 
 def _listen(host: str, port: int, keyed: bool) -> tuple[socket.socket, bool]:
-    """Return the socket, and whether only this machine can reach it."""
+    """Return the listening socket, and whether it is bound to a loopback address."""
     try:
-        # Where a name has both kinds of address, IPv4 is the one that more clients try.
+        # If a name resolves to both IPv4 and IPv6, prefer IPv4, which more clients try.
         family, *_, address = min(
             socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         )
@@ -96,19 +100,20 @@ def _listen(host: str, port: int, keyed: bool) -> tuple[socket.socket, bool]:
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another --host or --port.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # Or a token would wait for the last one's ACK.
+    # Without TCP_NODELAY, each token would wait for the ACK of the previous one.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
     return listener, local
 
 
 def _load(model: str, options: RuntimeOptions, speculate: str | None) -> Engine:
-    metadata_of(model)  # These two refuse a wrong model before its weights load.
+    metadata_of(model)  # Reading the metadata and the tokenizer rejects a bad model before its weights load.
     tokenizer = QuickTokenizer(model)
     engine = Engine.from_options(model, options)
     engine.tokenizer = tokenizer
     engine.cache.keep_prefixes(KEPT_TOKENS)
-    # All this loads on first use, much of it under the GIL, so that every client would wait for it.
+    # Warm up everything that loads on first use. Much of it holds the GIL, so every client would have to wait for it.
     engine.new_sequences([0], SamplingParams(chat=bool(tokenizer.chat_template), speculate=speculate))
-    with suppress(UserError):  # A request that needs a grammar is told why there is none.
+    with suppress(UserError):  # A request that needs a grammar gets this error later.
         engine.grammars_for(SamplingParams(json_schema={}))
     if tokenizer.chat_template:
         engine.template.warm_up()

@@ -1,4 +1,4 @@
-"""Which of a CPU's cores to compute on. A step waits for its slowest thread, so efficiency cores would slow it down."""
+"""Counts the CPU cores to compute on. A step waits for its slowest thread, so efficiency cores would slow it down."""
 
 import ctypes
 import math
@@ -10,19 +10,24 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
-NEARLY_AS_FAST = 0.75  # of the fastest core. ARM chips often have two kinds of large core, and a third, small one.
+# A core with this fraction of the fastest core's capacity counts as a performance core. ARM chips often have two kinds
+# of large core and a third, small kind.
+NEARLY_AS_FAST = 0.75
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Return the CPU affinity, capped by the lowest quota of this process's cgroups and their parents."""
+    """Return the number of CPUs in the affinity mask, capped by the lowest quota of any enclosing cgroup."""
     return min([len(_affinity()), *filter(None, map(_quota, _cgroup_folders(root)))])
 
 
 def _cgroup_folders(root: Path) -> Iterator[Path]:
-    """Yield the cgroups that limit the CPU, v1 and v2. In a container, a mount often starts at its own group."""
+    """Yield the v1 and v2 cgroup folders that limit this process's CPU use.
+
+    In a container, the mount is often rooted at the container's own cgroup.
+    """
     try:
         groups, mounts = ((root / "proc/self" / name).read_text(errors="replace") for name in ("cgroup", "mountinfo"))
-    except OSError:  # Only Linux has them.
+    except OSError:  # These files exist only on Linux.
         return
     paths = {name: path for names, path in re.findall(r"(?m)^\d+:(.*?):(.*)", groups) for name in names.split(",")}
     for base, point, kind, options in re.findall(r"(?m)^(?:\S+ ){3}(\S+) (\S+) .* - (cgroup2?) \S+ (\S+)", mounts):
@@ -34,7 +39,7 @@ def _cgroup_folders(root: Path) -> Iterator[Path]:
 
 
 def _quota(cgroup: Path) -> int | None:
-    """Return the group's limit in whole cores. A group without one has no such file, or "max" or -1 in it."""
+    """Return the cgroup's CPU quota in whole cores, or None if its quota file is missing or contains "max" or -1."""
     for names in ["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]:
         with suppress(OSError, ValueError):
             quota, period = (int(word) for name in names for word in (cgroup / name).read_text().split())
@@ -43,7 +48,7 @@ def _quota(cgroup: Path) -> int | None:
 
 
 def performance_cores() -> int | None:
-    """Return how many physical cores are of the fast kind, or None if the system tells of no other kind."""
+    """Return the number of physical performance cores, or None if the system reports only one kind of core."""
     if sys.platform == "darwin":
         count, size = ctypes.c_int(), ctypes.c_size_t(4)
         ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", ctypes.byref(count), ctypes.byref(size), None, 0)
@@ -56,7 +61,10 @@ def performance_cores() -> int | None:
 
 
 def on_windows(records: bytes) -> int | None:
-    """Each SYSTEM_CPU_SET_INFORMATION gives a thread's group, core and efficiency class. The highest is the fastest."""
+    """Count the cores in the highest efficiency class, which is the fastest.
+
+    Each SYSTEM_CPU_SET_INFORMATION record gives the group, core and efficiency class of one hardware thread.
+    """
     classes, start = {}, 0
     while start < len(records):
         size, group, core, kind = struct.unpack_from("<I8xHxB2xB", records, start)
@@ -66,7 +74,7 @@ def on_windows(records: bytes) -> int | None:
 
 
 def on_linux(devices: Path) -> int | None:
-    """Intel's hybrid CPUs list their large cores, and ARM's give each a capacity."""
+    """Count the performance cores from sysfs. Intel's hybrid CPUs list them, and ARM CPUs give each core a capacity."""
     folders = {cpu: devices / f"system/cpu/cpu{cpu}" for cpu in _affinity()}
     if (listed := devices / "cpu_core/cpus").exists():
         spans = (part.split("-") for part in listed.read_text().strip().split(",") if part)

@@ -1,4 +1,4 @@
-"""From a user's bytes to text."""
+"""Detects the encoding of user files and decodes them."""
 
 import codecs
 import io
@@ -12,14 +12,14 @@ from charset_normalizer import from_bytes
 
 from relufy.errors import UserError
 
-WESTERN = "cp1252"  # Excel and Notepad call it ANSI, in western Europe and the Americas.
+WESTERN = "cp1252"  # Excel and Notepad call this encoding "ANSI" in Western Europe and the Americas.
 log = logging.getLogger(__name__)
 
 
 def encoding_of(start: bytes, name: str, whole: bool = True) -> str:
-    """Return the encoding of a file that begins with `start`, which may be the `whole` of it.
+    """Detect the encoding of a file from its first bytes, `start`. `whole` says that they are the entire file.
 
-    Valid Unicode is never put to a statistical guess, which takes some UTF-8 for UTF-16 or Windows-1252.
+    Statistical detection runs only on invalid Unicode, because it mistakes some UTF-8 for UTF-16 or Windows-1252.
     """
     encoding = json.detect_encoding(start)
     try:
@@ -29,7 +29,7 @@ def encoding_of(start: bytes, name: str, whole: bool = True) -> str:
             raise not_text(name, error.reason) from error
         return WESTERN
     if text.count("\0") > 1 + len(text) // 100:
-        raise not_text(name, "it is full of NULs")
+        raise not_text(name, "it is full of NUL bytes")
     return encoding
 
 
@@ -40,13 +40,13 @@ def decode(content: bytes, name: str) -> str:
 
 
 def open_text(file: io.BufferedReader, block_bytes: int, name: str, on_western: Callable[[], None]) -> IO[str]:
-    """Decode a file as it is read, so that a huge one costs only what is taken from it."""
+    """Decode a file lazily, so that a huge file costs only as much as is read from it."""
     return io.TextIOWrapper(io.BufferedReader(_Utf8Reader(_decoded(file, block_bytes, name, on_western))), "utf-8")
 
 
 def _decoded(file: io.BufferedReader, size: int, name: str, on_western: Callable[[], None]) -> Iterator[str]:
-    """ASCII is both UTF-8 and Windows-1252, so the first block with any other byte decides."""
-    # A block ends with its line, since a last "é" could be the start of a character in UTF-8.
+    """Yield decoded blocks. ASCII is valid in UTF-8 and Windows-1252, so the first non-ASCII block decides."""
+    # Each block extends to the end of its line, because a trailing "é" could be the first byte of a UTF-8 character.
     for block in (blocks := iter(lambda: file.read(size) + file.readline(size), b"")):
         if (encoding := encoding_of(block, name, whole=not file.peek(1))) == WESTERN:
             on_western()

@@ -1,4 +1,4 @@
-"""The errors that end a command with a message, not a traceback."""
+"""Errors that end a command with a message instead of a traceback."""
 
 import reprlib
 from numbers import Integral
@@ -9,11 +9,11 @@ if TYPE_CHECKING:
 
 
 class UserError(ValueError):
-    """Bad input. The message says what is wrong, with the value, and how to fix it."""
+    """Invalid user input. The message says what is wrong, quotes the value, and says how to fix it."""
 
 
 class JobStopped(RuntimeError):
-    """A job could not go on, through no mistake in its input."""
+    """A job could not continue, although its input was valid."""
 
 
 class NotFinite(UserError):
@@ -30,12 +30,12 @@ def finite(logits: "torch.Tensor") -> "torch.Tensor":
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in ours."""
+    """Return the first line of a library's error message, for quoting in a relufy error."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def check_version(found: object, newest: int, what: object) -> None:
-    """Refuse a stored format that this release does not know."""
+    """Raise UserError if this release cannot read the stored format version `found`."""
     if found not in range(1, newest + 1):
         raise UserError(f"{what} has format version {found!r}, and this relufy reads up to {newest}. Upgrade relufy.")
 

@@ -1,4 +1,4 @@
-"""A server in this process, and a tiny model whose chat template has tools."""
+"""Test helpers: an in-process server, and a tiny model whose chat template supports tools."""
 
 import http.client
 import json
@@ -14,7 +14,7 @@ from relufy.engine.options import RuntimeOptions
 from relufy.recipes.serve import Server
 
 HELLO = [{"role": "user", "content": "the cat"}]
-# Calls are written as Hermes and Qwen write them.
+# Tool calls use the format of Hermes and Qwen.
 TEMPLATE = (
     "{% for t in tools or [] %}{{ t.function.name }} {% endfor %}{% for m in messages %}<s>{{ m.role }}:{{ m.content }}"
     "{% for c in m.tool_calls or [] %}CALL{% endfor %}</s>{% endfor %}"
@@ -39,7 +39,7 @@ def chat_model(
 
 @contextmanager
 def serving(model, max_sequences=32, **given):
-    """The server gets a `client`, which is the real one."""
+    """Run a server, and attach a real openai client to it as `client`."""
     settings = {"host": "127.0.0.1", "port": 0, "api_key": None, "origins": [], "name": "tiny", "max_queue": 128}
     server = Server(str(model), RuntimeOptions(max_sequences=max_sequences), speculate=None, **settings | given)
     (thread := threading.Thread(target=server.run)).start()
@@ -54,7 +54,7 @@ def serving(model, max_sequences=32, **given):
 
 
 def script(engine, monkeypatch, text):
-    """Make the model want to write that, as far as a grammar lets it. Kept from it, it closes what is open."""
+    """Bias the model to write `text` as far as the grammar allows, and otherwise to close any open JSON."""
     monkeypatch.undo()
     wanted, run = [*engine.encode(text), 1], engine.runner.run
     closing = engine.tokenizer.convert_tokens_to_ids(['"', "}", "]"])
@@ -71,7 +71,7 @@ def script(engine, monkeypatch, text):
 
 
 def prompts_of(engine, monkeypatch):
-    """A list that gets the text of each prompt that is queued."""
+    """Return a list that collects the text of each queued prompt."""
     texts, add = [], engine.add
     monkeypatch.setattr(
         engine, "add", lambda each, *rest: texts.append(engine.tokenizer.decode(each.ids)) or add(each, *rest)
@@ -80,7 +80,7 @@ def prompts_of(engine, monkeypatch):
 
 
 def whole_and_streamed(server, messages=HELLO, **fields):
-    """Return the choice, which a stream must add up to as well."""
+    """Return the non-streamed choice, after checking that the streamed chunks add up to the same reply."""
     fields = {"model": "tiny", "messages": messages, "seed": 0} | fields
     (choice,) = server.client.chat.completions.create(**fields).choices
     parts = [chunk.choices[0] for chunk in server.client.chat.completions.create(stream=True, **fields)]
@@ -100,7 +100,7 @@ def with_schema(schema):
 
 
 def begin(url, body=None, path="/v1/chat/completions", **headers):
-    """Send a request as it is given, and return its connection."""
+    """Send a raw request and return its connection."""
     connection = http.client.HTTPConnection("127.0.0.1", urlsplit(url).port, timeout=60)
     content = json.dumps({"model": "tiny", "messages": HELLO} | body) if isinstance(body, dict) else body
     connection.request("GET" if body is None else "POST", path, content, headers)

@@ -1,1 +1,1 @@
-"""From the names given to --data to windows of token ids."""
+"""Turns the sources given to --data into windows of token ids."""

@@ -1,4 +1,4 @@
-"""Finding the text or the chat in each row of a file."""
+"""Extracts the text or the chat from each row of a file."""
 
 import ast
 import json
@@ -13,8 +13,8 @@ from relufy.models.tokenizer.chat_template import Messages
 
 TEXT_COLUMNS = ("content", "text", "messages")
 ROWS_TO_FIND_A_COLUMN = 10_000
-Row = tuple[str, Any]  # Its place, like "line 3", and its value.
-# Tells the user something about a file: a remark that other files may share, and the details.
+Row = tuple[str, Any]  # The row's location, such as "line 3", and its value.
+# A callback that warns about a file. It takes a message that several files may share, and details for this file.
 Note = Callable[[str, str], None]
 
 
@@ -24,10 +24,10 @@ class Chat(NamedTuple):
 
 
 def documents(rows: Iterable[Row], wanted: str | None, note: Note) -> Iterator[str | Chat | None]:
-    """Yield each row's document, or None if it is blank.
+    """Yield the document of each row, or None for a blank row.
 
-    A row may leave the column out, as writers do for nulls. But if it then fills a column that no row with text fills,
-    it is a document of another kind, and an error.
+    A row may omit the text column, because some writers omit nulls. But if such a row fills a column that no row with
+    text fills, it is a different kind of document, and this raises an error.
     """
     found, names, usual, unusual = False, dict[str, None](), set[str](), dict[str, Row]()
     for count, (place, row) in enumerate(rows):
@@ -60,7 +60,7 @@ def documents(rows: Iterable[Row], wanted: str | None, note: Note) -> Iterator[s
 
 
 def text_columns(names: Iterable[str], wanted: str | None) -> list[str]:
-    """Return those that may hold the text, best first. Letter case and spaces around a name do not count."""
+    """Return the columns that may hold the text, best first, ignoring case and surrounding spaces."""
     if wanted in (names := list(names)):
         return [wanted]
     sought = [wanted.strip().lower()] if wanted else TEXT_COLUMNS
@@ -91,7 +91,7 @@ def _document(row: dict[str, Any], column: str, place: str, note: Note) -> str |
 
 
 def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
-    """Return a turn as chat templates expect it: with its content as one string, and calls' arguments as objects."""
+    """Normalize a message for chat templates: its content becomes one string and tool call arguments become dicts."""
     content, calls = turn.get("content", ""), turn.get("tool_calls")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
@@ -107,7 +107,7 @@ def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
 
 
 def _mended(value: Any, place: str, note: Note) -> Any:
-    """Return a copy without half emoji, which tokenizers reject, and without the nulls that tables fill gaps with."""
+    """Return a copy without lone surrogates, which tokenizers reject, and without the nulls that pad table rows."""
     if isinstance(value, dict):
         return {key: _mended(each, place, note) for key, each in value.items() if each is not None}
     if isinstance(value, list):
@@ -119,7 +119,7 @@ def _mended(value: Any, place: str, note: Note) -> Any:
 
 
 def _parsed(text: str) -> Any:
-    """Return the value of JSON, or of the Python literal that pandas writes into a CSV, or None."""
+    """Parse `text` as JSON, or as the Python literal that pandas writes to a CSV file. Return None if both fail."""
     for parse in json.loads, ast.literal_eval:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return parse(text)  # type: ignore[operator]
@@ -128,7 +128,7 @@ def _parsed(text: str) -> Any:
 
 def _is_blank(value: Any) -> bool:
     if isinstance(value, float):
-        return math.isnan(value)  # pandas writes a null so.
+        return math.isnan(value)  # pandas writes a null as NaN.
     return value is None or value == [] or (isinstance(value, str) and (not value or value.isspace()))
 
 

@@ -1,4 +1,4 @@
-"""Data on the hub: finding its files at one revision, and reading them through an outage."""
+"""Lists dataset files on the Hugging Face Hub at a fixed revision, and reads them with retries during an outage."""
 
 import io
 import logging
@@ -17,7 +17,7 @@ def train_split(repository: str) -> list[str]:
 
     try:
         splits = load_dataset_builder(repository).config.data_files
-    except Exception as error:  # datasets passes on the errors of the hub's client and its HTTP library
+    except Exception as error:  # datasets re-raises the errors of the Hub client and its HTTP library.
         raise _unreadable(repository, error) from error
     if "train" not in splits:
         raise UserError(
@@ -28,7 +28,7 @@ def train_split(repository: str) -> list[str]:
 
 
 def matching_files(address: str) -> list[str]:
-    """Return the files that an hf:// file, folder or glob names, each pinned to the commit that it has now."""
+    """Return the files that match an hf:// file, folder or glob, pinned to the repository's current commit."""
     from huggingface_hub import HfApi
 
     try:
@@ -38,13 +38,13 @@ def matching_files(address: str) -> list[str]:
         found = _file_system().glob(pinned, detail=True)
         for folder in [name for name, details in found.items() if details["type"] == "directory"]:
             found |= _file_system().find(folder, detail=True)
-    except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+    except Exception as error:  # The Hub client raises its own errors and those of its HTTP library.
         raise _unreadable(address, error) from error
     return sorted(f"hf://{name}" for name, details in found.items() if details["type"] == "file")
 
 
 def total_bytes(addresses: Iterable[str]) -> int:
-    """Listing the folders takes a request for many files at a time."""
+    """Return the total size of the files. It lists their folders, so that one request covers many files."""
     names = {address.removeprefix("hf://") for address in addresses}
     folders = {name.rpartition("/")[0] for name in names}
     entries = (entry for folder in folders for entry in _patiently(_file_system().ls, folder))
@@ -74,21 +74,19 @@ class RemoteFile(io.RawIOBase):
 
 
 def _patiently(request: Callable[..., Any], address: str, **options: Any) -> Any:
-    """The hub's client gives up after some 20 seconds, which is short beside a run of days."""
+    """Call `request`, retrying on failure. The Hub client gives up after about 20 s, too soon for a multi-day run."""
     started, warned = time.monotonic(), False
     while True:
         try:
             return request(address, **options)
-        except Exception as error:  # The hub's client raises its own errors and those of its HTTP library.
+        except Exception as error:  # The Hub client raises its own errors and those of its HTTP library.
             status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
             if status in (401, 403, 404):
                 raise UserError(f"The hub refuses {address}: {' '.join(str(error).split())}") from error
             if time.monotonic() - started > PATIENCE_S:
-                raise JobStopped(
-                    f"{address} has been out of reach for {PATIENCE_S} s ({first_line(error)})."
-                ) from error
+                raise JobStopped(f"{address} has been unreachable for {PATIENCE_S} s ({first_line(error)}).") from error
             if not warned:
-                log.warning(f"{address} is out of reach ({first_line(error)}). Trying again, for up to {PATIENCE_S} s.")
+                log.warning(f"{address} is unreachable ({first_line(error)}). Trying again, for up to {PATIENCE_S} s.")
             warned = True
             time.sleep(PAUSE_S)
 
@@ -101,6 +99,6 @@ def _file_system() -> Any:
 
 def _unreadable(name: str, error: Exception) -> UserError:
     return UserError(
-        f"--data {name} is not a file here, and cannot be read from the hub ({' '.join(str(error).split())[:400]}). "
+        f"--data {name} is not a local file, and cannot be read from the hub ({' '.join(str(error).split())[:400]}). "
         "Give local files, or use --data self."
     )

@@ -1,7 +1,7 @@
-"""Prompts that make a model write in each domain. All were written for relufy, by a language model.
+"""Prompts that make a model generate text in each domain. A language model wrote all of them for relufy.
 
-A small model drifts to English or to gibberish after a few words of another language, so those openings are whole
-paragraphs. The less a tokenizer knows of a language, the more of a window its paragraph fills.
+A small model drifts into English or gibberish after a few words of another language, so the non-English prompts are
+whole paragraphs. The worse a tokenizer covers a language, the more of a window its paragraph fills.
 """
 
 # ruff: noqa: E501, RUF001
@@ -9,10 +9,11 @@ paragraphs. The less a tokenizer knows of a language, the more of a window its p
 ENGLISH, CHAT, CODE = "English", "chat", "code"
 LATIN, CYRILLIC, CJK, OTHER_SCRIPTS = "other Latin-script", "Cyrillic and Greek", "CJK", "other scripts"
 
-# The turns that domains take in calibration text. Latin script has the most languages, and they share few words.
+# The round-robin order of domains in calibration text. Latin script appears three times because it has the most
+# languages, and they share few words.
 CALIBRATION_TURNS = LATIN, ENGLISH, CJK, LATIN, CHAT, CYRILLIC, LATIN, CODE, OTHER_SCRIPTS
 
-# Each domain's first openings are the ones that a short text gets, so they differ the most.
+# A short calibration text uses only the first prompts of each domain, so those are the most diverse.
 CALIBRATION_OPENINGS = {
     ENGLISH: [
         "The history of the town begins in",

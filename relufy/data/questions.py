@@ -1,4 +1,4 @@
-"""Short questions with answers that a program can check. Perplexity hides the damage that these show."""
+"""Short questions with automatically checkable answers. They reveal quality loss that perplexity hides."""
 
 import json
 import random
@@ -10,7 +10,7 @@ from typing import Any
 
 from relufy.models.tokenizer.chat_template import DATA_DATE, ChatTemplate
 
-# `optimize` sees one wording of each question, and `evaluate` the other, with other values.
+# `optimize` uses one wording of each question. `evaluate` uses the other wording, with different values.
 CALIBRATION, TEST = range(2)
 _NAMES = "Ana Ben Chloe David Elena Farid Grace Hiro Ivan Julia Kofi Lena Mateo Nina Omar Priya".split()  # noqa: SIM905
 _THINGS = "apple bridge candle drum engine forest garden hammer island jacket kettle ladder mirror needle".split()  # noqa: SIM905
@@ -21,7 +21,7 @@ _VERBS = "bought carried drew found hid lost painted sold watched".split()  # no
 @dataclass(frozen=True)
 class Question:
     text: str
-    answer: str  # one right reply
+    answer: str  # One correct reply.
     is_right: Callable[[str], bool]
 
 
@@ -78,7 +78,7 @@ KINDS = {"sums": _sum, "copying": _copy, "look-up": _look_up, "json": _json, "fo
 
 
 def make_questions(kind: str, count: int, wording: int, seed: int) -> tuple[Question, list[Question]]:
-    """Return a solved example, and that many questions which differ from it."""
+    """Return one solved example and `count` questions whose answers differ from it."""
     rng = random.Random(f"{kind} {wording} {seed}")
     example, questions = KINDS[kind](rng, wording), list[Question]()
     while len(questions) < count:
@@ -88,7 +88,7 @@ def make_questions(kind: str, count: int, wording: int, seed: int) -> tuple[Ques
 
 
 class Dialogue:
-    """Puts questions in a model's chat template, or if it has none, in lines that start with Q and A."""
+    """Formats questions with the model's chat template, or as "Q:" and "A:" lines if it has none."""
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
@@ -101,5 +101,5 @@ class Dialogue:
         return self._template.encode([{"role": role, "content": text} for role, text in turns], open_reply=True)
 
     def reply(self, ids: list[int]) -> str:
-        """Return the text, up to where a model without a template goes on to a question of its own."""
+        """Decode a reply, truncating it where a model without a chat template starts a new question."""
         return self.tokenizer.decode(ids, skip_special_tokens=True).partition("\nQ:")[0].strip()

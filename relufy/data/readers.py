@@ -1,4 +1,4 @@
-"""Reading the documents of one file, a little at a time."""
+"""Reads the documents of one file incrementally."""
 
 import bz2
 import gzip
@@ -17,13 +17,13 @@ from relufy.encoding import not_text, open_text
 from relufy.errors import UserError, first_line
 
 PIECE_CHARS = 1 << 16
-BUFFER_BYTES = 1 << 23  # Each read of a remote file is a request.
-# The last lone space between words. Tokenizers start a token there, so a cut before it changes no id.
+BUFFER_BYTES = 1 << 23  # The buffer is large because each read of a remote file is an HTTP request.
+# Finds the last single space between words. Tokenizers start a token there, so splitting before it changes no ids.
 _LAST_WORD_BREAK = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
 class Piece(NamedTuple):
-    """Part of a text, a whole chat, or None for a blank row. Pieces let a token limit bound the work."""
+    """A chunk of text, a whole chat, or None for a blank row. Reading in pieces lets a token limit bound the work."""
 
     content: str | Chat | None
     ends_document: bool
@@ -47,7 +47,7 @@ def read_pieces(shard: Shard, column: str | None = None, note: Note = lambda *_:
     except RecursionError as error:
         raise UserError(f"Cannot use {shard.address}: its values are nested too deeply.") from error
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{shard.address} is cut off, damaged or out of reach: {first_line(error)}") from error
+        raise UserError(f"{shard.address} is cut off, damaged or unreachable: {first_line(error)}") from error
 
 
 def split_text(text: str) -> Iterator[Piece]:
@@ -75,7 +75,7 @@ def _pieces(file: io.BufferedReader, shard: Shard, column: str | None, note: Not
         table = file if file.seekable() else io.BytesIO(file.read())
         rows = (tables.parquet_rows if shard.format == "parquet" else tables.arrow_rows)(table, column)
     else:
-        block = BUFFER_BYTES * 7 // 8  # With the rest of its line, it takes one request.
+        block = BUFFER_BYTES * 7 // 8  # Leave room for the rest of the last line, so that a block takes one request.
         text = open_text(file, block, "it", lambda: note("is not UTF-8, so it is read as Windows-1252", ""))
         if shard.format == "txt":
             yield from _split(iter(lambda: text.read(PIECE_CHARS), ""))

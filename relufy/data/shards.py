@@ -1,4 +1,4 @@
-"""From a name given to --data to the files that are read, and to those that are left out."""
+"""Resolves a --data argument to the files that are read and the files that are skipped."""
 
 import glob
 import os
@@ -13,19 +13,19 @@ from relufy.data import hub
 from relufy.errors import UserError
 from relufy.output import BOOKKEEPING
 
-FORMATS = {name: name for name in ("parquet", "arrow", "csv", "tsv")}  # By extension.
+FORMATS = {name: name for name in ("parquet", "arrow", "csv", "tsv")}  # Maps a file extension to its format.
 FORMATS |= dict.fromkeys(("jsonl", "ndjson", "json"), "json")
 FORMATS |= dict.fromkeys(("txt", "text", "md", "markdown", "rst"), "txt")
 COMPRESSIONS = "gz", "zst", "zstd", "bz2", "xz"
 HUB_ALIASES = {"refinedweb": "tiiuae/falcon-refinedweb"}
-# Beside files of rows, these describe the data and are no part of it.
+# Next to tabular files, files with these names are dataset metadata and are skipped.
 ABOUT = "it describes the data"
 _ABOUT_DATA = re.compile(r"(readme|licen[cs]e)\.(md|txt|rst)|(dataset_(infos?|dict)|state)\.json")
 
 
 @dataclass(frozen=True)
 class Shard:
-    """A local path, or an hf:// address pinned to one revision."""
+    """A data file: a local path, or an hf:// address pinned to one revision."""
 
     address: str
 
@@ -49,25 +49,25 @@ class Shard:
 
 @dataclass(frozen=True)
 class SampledShard(Shard):
-    """Token ids that a model wrote, [samples, length]. They are in memory, and the address only names them."""
+    """Token ids sampled from a model, [samples, length]. They are held in memory, and the address is only a label."""
 
     ids: np.ndarray = field(compare=False, repr=False)
 
 
 @dataclass
 class Source:
-    """What one --data names."""
+    """The files that one --data argument resolves to."""
 
     shards: list[Shard] = field(default_factory=list)
-    left_out: dict[str, str] = field(default_factory=dict)  # The reason, by address.
+    left_out: dict[str, str] = field(default_factory=dict)  # Maps each skipped address to the reason.
 
 
 def find_source(name: str) -> Source:
-    """A path that exists is taken literally; then `name` is tried as a glob, then as a hub data set."""
+    """Resolve `name` as an existing path if possible, otherwise as a glob, and otherwise as a Hub dataset."""
     source, path = Source(), Path(os.path.expanduser(name))
     if name.startswith("hf://"):
         addresses = hub.matching_files(name)
-    elif "://" in name:  # The rest of it may hold a password or a token, so it is not repeated.
+    elif "://" in name:  # The rest of the URL may contain a password or a token, so the message omits it.
         raise UserError(f"--data takes no {name.partition(':')[0]}:// address. Download the file, or use hf://.")
     elif name and os.path.exists(path):
         addresses = list(_files([path], source.left_out, set()))
@@ -99,11 +99,11 @@ def find_source(name: str) -> Source:
 
 
 def _files(paths: Iterable[Path], left_out: dict[str, str], seen: set[str]) -> Iterator[str]:
-    """Yield the files among and under `paths`. Links are followed, and what is reached twice is read once."""
+    """Yield the files in `paths`, recursively. Symlinks are followed, and a file reached twice is yielded once."""
     for path in sorted((path.absolute() for path in paths), key=lambda path: (path.is_symlink(), path)):
         if (real := os.path.realpath(path)) in seen:
             if path.is_symlink():
-                left_out[str(path)] = "it is a link to what is read already"
+                left_out[str(path)] = "it is a link to data that is already read"
             continue
         seen.add(real)
         if os.path.isfile(path):
@@ -119,7 +119,7 @@ def _files(paths: Iterable[Path], left_out: dict[str, str], seen: set[str]) -> I
 
 
 def _matches(pattern: Path, left_out: dict[str, str]) -> Iterator[Path]:
-    """The part of the glob that exists is taken literally, since folder names may hold brackets."""
+    """Yield the glob's matches. Its existing prefix is taken literally, because folder names may contain brackets."""
     root = next(parent for parent in (*pattern.parents, Path()) if parent.is_dir())
     for match in map(Path, glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)):
         if outputs := [root / each for each in match.parents[:-1] if (root / each / BOOKKEEPING).is_dir()]:

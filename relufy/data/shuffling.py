@@ -1,4 +1,7 @@
-"""Shuffling a file's rows as it is read. The order follows from the file and the seed, so a resume needs no buffer."""
+"""Shuffles a file's rows while reading.
+
+The order depends only on the file and the seed, so resuming needs no buffer.
+"""
 
 import random
 from collections.abc import Iterator
@@ -6,13 +9,13 @@ from itertools import chain
 
 from relufy.data.readers import Piece
 
-# Both are part of what a saved position means, so a change to either needs a new version of the run's format.
+# Saved positions depend on both constants, so changing either requires a new version of the run format.
 BLOCK_CHARS = 1 << 23
-PIECE_OVERHEAD = 128  # What a piece takes beside its text, so that a block of tiny rows is bounded too.
+PIECE_OVERHEAD = 128  # The size charged per piece on top of its text, so that a block of tiny rows is bounded too.
 
 
 def shuffled(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
-    """Yield the documents of each block in a random order. One that is cut by a block's end stays in one run."""
+    """Yield the documents of each block in random order. A document that crosses a block boundary stays contiguous."""
     generator, documents, chars = random.Random(seed), [list[Piece]()], 0
     for piece in pieces:
         documents[-1].append(piece)

@@ -1,4 +1,4 @@
-"""The token ids of a list of files, from a position that can be saved."""
+"""A resumable stream of token ids from a list of files."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -22,19 +22,19 @@ class Position:
     shard: int = 0
     piece: int = 0  # Blank rows are not numbered.
     token: int = 0
-    documents: int = 0  # How many were begun so far.
+    documents: int = 0  # The number of documents started so far.
     blank_rows: int = 0
 
 
 class Encoder:
-    """Turns pieces into ids for a model with `vocab` embeddings, with BOS and EOS around each document."""
+    """Tokenizes pieces for a model with `vocab` embeddings, adding BOS and EOS around each document."""
 
     def __init__(self, tokenizer: Any, vocab: int) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
         self.bos = None if tokenizer is None else leading_token(tokenizer)
 
     def ids(self, piece: Piece, starts_document: bool) -> Iterator[int]:
-        """A long chat is tokenized only as far as it is read."""
+        """Yield the token ids of a piece. A long chat is tokenized lazily, only as far as it is read."""
         encode: Callable[[str], list[int]] = partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
         parts: Any = [piece]
         if isinstance(piece.content, Chat):
@@ -62,7 +62,7 @@ class Encoder:
 
 
 def _check_shown(chat: Chat, text: str) -> None:
-    """Many templates pass over a role that they do not know."""
+    """Raise if the rendered `text` omits a message. Many templates silently skip roles that they do not know."""
     for turn in chat.messages:
         start = turn["content"].strip()[:40].partition("\n")[0].strip()
         if turn["role"] not in ("user", "assistant", "tool", "ipython") and start not in text:
@@ -70,9 +70,10 @@ def _check_shown(chat: Chat, text: str) -> None:
 
 
 class TokenStream:
-    """`part` (k, n) takes every nth piece of each file, from the kth. `note` is told of a file, as a `Note` is.
+    """Streams the token ids of `shards` and tracks its position.
 
-    With a `seed`, pieces are numbered in their shuffled order.
+    `part` = (k, n) selects every nth piece of each file, starting with the kth. `note` is a `Note` that takes the
+    file's address as an extra first argument. With a `seed`, pieces are numbered in their shuffled order.
     """
 
     def __init__(
@@ -92,7 +93,7 @@ class TokenStream:
         self.position, self._ids = replace(position), self._ids_from(position)
 
     def window(self, length: int) -> list[int]:
-        """The next `length` ids, or all that are left. Exactly one BOS leads them if the model expects it."""
+        """Return the next `length` token ids, or all that remain. They start with one BOS if the model expects it."""
         ids, bos = list(islice(self._ids, 1)), self._encoder.bos
         if ids and bos is not None and ids[0] != bos:
             ids.insert(0, bos)
@@ -113,7 +114,7 @@ class TokenStream:
                     yield each
 
     def _pieces(self, shard: Shard, first: int, token: int) -> Iterator[tuple[int, Iterator[int]]]:
-        """Yield the number and the ids of each piece from the `first`, of which `token` ids were read before."""
+        """Yield the index and token ids of each piece from `first` on. `token` ids of that piece were already read."""
         (part, parts), number, starts = self._part, 0, True
         pieces = read_pieces(shard, self._column, partial(self._note, shard.address))
         for piece in pieces if self._seed is None else shuffled(pieces, self._seed):
@@ -133,7 +134,7 @@ class TokenStream:
             raise UserError(f"Cannot use {shard.address}. {error}") from error
 
     def _samples(self, shard: SampledShard, token: int) -> Iterator[tuple[int, Iterator[int]]]:
-        """A batch of sampled text is one piece, with a document in each row."""
+        """Yield a batch of sampled text as a single piece, in which each row is one document."""
 
         def ids() -> Iterator[int]:
             for index, row in enumerate(np.array_split(shard.ids, self._part[1])[self._part[0]]):

@@ -1,4 +1,4 @@
-"""The rows of parquet, Arrow, CSV and JSON files, each with its place in the file."""
+"""Reads the rows of Parquet, Arrow, CSV and JSON files, each with its location in the file."""
 
 import csv
 import json
@@ -10,7 +10,7 @@ from typing import IO, Any
 from relufy.data.documents import Note, Row, is_chat, text_columns
 from relufy.errors import UserError
 
-HEADER_LINES = 50  # A CSV's header is looked for this far down.
+HEADER_LINES = 50  # The number of lines to search for a CSV header.
 
 
 def parquet_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
@@ -22,7 +22,7 @@ def parquet_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
 
 
 def arrow_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
-    """`datasets` writes Arrow's stream format, and other tools write its file format."""
+    """Read either Arrow format: `datasets` writes the stream format, and other tools write the file format."""
     from pyarrow import ipc
 
     is_file = file.read(6) == b"ARROW1"
@@ -33,7 +33,7 @@ def arrow_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
 
 
 def _batch_rows(names: list[str], wanted: str | None, batches: Callable[[list[str]], Iterable[Any]]) -> Iterator[Row]:
-    """Columns that cannot be the text are not read, and stand as nulls."""
+    """Yield the rows of record batches. Columns that cannot hold the text are not read, and appear as nulls."""
     nulls, columns = dict.fromkeys(names), text_columns(names, wanted)
     rows = (row for batch in batches([*columns, *nulls.keys() & {"tools"}]) for row in batch.to_pylist())
     for number, row in enumerate(rows if columns else [{}], 1):
@@ -48,7 +48,7 @@ def csv_rows(text: IO[str], wanted: str | None, tabs: bool, note: Note) -> Itera
         note("has a title above its header, which is left out", repr(" ".join(title)[:80]))
     quoted = delimiter != "\t" or _quotes_as_csv(start[above:])
     if not any(delimiter in line for line in start[above : above + 1]):
-        delimiter = "\x1f"  # A lone column has nothing to separate, so a comma in it need not be quoted.
+        delimiter = "\x1f"  # A single-column file has no delimiter, so commas in it need not be quoted.
     reader = csv.reader(
         chain(start[above:], text),
         delimiter=delimiter,
@@ -65,14 +65,17 @@ def csv_rows(text: IO[str], wanted: str | None, tabs: bool, note: Note) -> Itera
                 raise UserError(
                     f"line {above + reader.line_num} has more fields than the header. Put its text in quotes"
                 )
-            if any(row) and (row != header or len(header) == 1):  # Files that were joined repeat their header.
+            if any(row) and (row != header or len(header) == 1):  # Concatenated files repeat their header.
                 yield f"line {above + reader.line_num}", dict.fromkeys(header) | dict(zip(header, row, strict=False))
     except csv.Error as error:
         raise UserError(f"line {above + reader.line_num} is cut off, or has a stray quote ({error})") from error
 
 
 def _quotes_as_csv(lines: list[str]) -> bool:
-    """Many writers of TSV quote nothing. A field that goes on past its closing quote shows that."""
+    """Return whether TSV lines use CSV quoting.
+
+    Many writers quote nothing, which text after a closing quote reveals.
+    """
     try:
         list(csv.reader(lines, delimiter="\t", strict=True))
     except csv.Error as error:
@@ -81,12 +84,12 @@ def _quotes_as_csv(lines: list[str]) -> bool:
 
 
 def _declared(line: str) -> str | None:
-    """Return the delimiter that a line like `sep=;` names for Excel."""
+    """Return the delimiter declared by an Excel line such as `sep=;`, or None."""
     return match[1] if (match := re.fullmatch(r'"?sep=(.)"?\s*', line, re.IGNORECASE)) else None
 
 
 def _find_header(lines: list[str], wanted: str | None, delimiters: str) -> tuple[int, str]:
-    """Return the index and the delimiter of the first line that names a text column, or else of the first with text."""
+    """Return the index and delimiter of the first line that names a text column, or else of the first nonblank line."""
     delimiters = next(filter(None, map(_declared, lines[:1])), delimiters)
     filled = [(index, max(delimiters, key=line.count)) for index, line in enumerate(lines) if line.strip(',;"\t\n ')]
     filled = [(index, delimiter) for index, delimiter in filled if not _declared(lines[index])]
@@ -98,7 +101,10 @@ def _find_header(lines: list[str], wanted: str | None, delimiters: str) -> tuple
 
 
 def json_rows(text: IO[str]) -> Iterator[Row]:
-    """A value on each line, or indented values: both are met under every extension. An array holds rows, or a chat."""
+    """Yield the rows of JSON Lines or of indented JSON, both of which occur under every extension.
+
+    An array is either a list of rows or a single chat.
+    """
     for number, value in _json_values(text):
         if isinstance(value, list) and not is_chat(value):
             yield from ((f"item {index} of the array at line {number}", row) for index, row in enumerate(value, 1))
@@ -112,9 +118,10 @@ def _json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
         if not line.strip():
             continue
         try:
-            value = json.loads(line.lstrip("\ufeff"))  # Files that were joined keep their byte-order marks.
+            value = json.loads(line.lstrip("\ufeff"))  # Concatenated files keep their byte order marks.
         except json.JSONDecodeError as error:
-            if not first or error.pos < len(line.rstrip()):  # An indented value fails only where its line ends.
+            # The first line of indented JSON fails to parse only at its end.
+            if not first or error.pos < len(line.rstrip()):
                 raise _not_json(number, error) from error
             yield from _indented_values(line + text.read(), number)
             return

@@ -1,4 +1,4 @@
-"""Packing documents end to end into windows of token ids, from a position that can be saved."""
+"""Packs documents end to end into windows of token ids, with a resumable position."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, replace
@@ -13,7 +13,7 @@ from relufy.errors import JobStopped, UserError
 
 
 class Readers(Protocol):
-    """The processes that share the reading."""
+    """The group of processes that read the data together."""
 
     rank: int
     count: int
@@ -29,9 +29,9 @@ class _Alone:
 
 
 class Windows:
-    """Windows from several streams in turn, so that a small budget sees them all.
+    """Takes windows from several streams in round-robin order, so that even a small token budget covers all of them.
 
-    Each process reads its own streams and no others. Which windows make a batch does not depend on their number.
+    Each process reads only its own streams. The contents of a batch do not depend on the number of processes.
     """
 
     def __init__(self, streams: list[TokenStream], length: int, readers: Readers | None = None) -> None:
@@ -42,9 +42,9 @@ class Windows:
         return self.take_share(tokens)[0]
 
     def take_share(self, tokens: int) -> tuple[list[torch.Tensor], int]:
-        """This process's windows, and the ids in those of all: `tokens`, or fewer if the data ends.
+        """Return this process's windows and the token count across all processes: `tokens`, or fewer if the data ends.
 
-        If any process fails to read, all raise, and the position stays where it was, so that it can be saved.
+        If any process fails to read, all of them raise and the position is rolled back, so that it can still be saved.
         """
         turn, positions = self._turn, [replace(stream.position) for stream in self.streams]
         try:
@@ -55,7 +55,7 @@ class Windows:
 
     def _read(self, tokens: int) -> tuple[list[torch.Tensor], int]:
         windows, dry, left = [], set[int](), tokens
-        while left >= 2 and len(dry) < len(self.streams):  # a window of one id predicts nothing
+        while left >= 2 and len(dry) < len(self.streams):  # A one-token window has no prediction target.
             turns = self._turns(left, dry)
             try:
                 read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in turns]
@@ -73,7 +73,7 @@ class Windows:
         return windows, tokens - left
 
     def _turns(self, tokens: int, dry: set[int]) -> list[tuple[int, int]]:
-        """Which stream to ask for how many ids. None comes twice, since it may run dry."""
+        """Return the (stream, length) reads of one round. A stream appears at most once, because it may run out."""
         turns = []
         for _ in self.streams:
             if tokens < 2:
@@ -88,7 +88,7 @@ class Windows:
         return stream % self._readers.count == self._readers.rank
 
     def state(self) -> dict[str, Any]:
-        """Of all the streams, whoever reads them."""
+        """Return the positions of all streams, including those that other processes read."""
         own = [part * self._owns(index) for index, each in enumerate(self.streams) for part in astuple(each.position)]
         positions = np.reshape(self._readers.total(own), (len(self.streams), -1))
         return {"turn": self._turn, "positions": positions.astype(int).tolist()}
@@ -104,7 +104,7 @@ def count_tokens(windows: Sequence[torch.Tensor]) -> int:
 
 
 def batches(windows: Sequence[torch.Tensor], tokens: int) -> list[torch.Tensor]:
-    """Stack neighbours of equal length, up to `tokens` ids a batch. Nothing is ever padded."""
+    """Stack adjacent windows of equal length into batches of up to `tokens` tokens, without padding."""
     return [
         batch
         for length, equal in groupby(windows, key=len)

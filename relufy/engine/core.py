@@ -1,4 +1,4 @@
-"""`EngineCore`: requests of token ids go in, and each step advances all of them."""
+"""`EngineCore`: accepts requests as token ids and advances all of them one step at a time."""
 
 import operator
 import os
@@ -29,13 +29,17 @@ Added = TypeVar("Added", bound=Sequence)
 
 
 class EngineCore:
-    """It has no thread of its own. Whichever caller is waiting takes the next step, on behalf of all."""
+    """Runs the scheduler and the model without a thread of its own.
+
+    Whichever caller is waiting runs the next step on behalf of all requests.
+    """
 
     def __init__(self, model: LoadedModel, options: RuntimeOptions) -> None:
         self.model, self.options, self.manifest = model, options, model.weights.manifest
         self.backend, self.max_context = model.backend, model.context
         self._kernel_lock = kernel_lock() if model.backend == "cpu" or model.cold else nullcontext()
-        with torch.inference_mode(False), self._kernel_lock:  # Its tensors outlive whatever mode the caller is in.
+        # The tensors created here outlive the caller's inference mode, so they must be normal tensors.
+        with torch.inference_mode(False), self._kernel_lock:
             self.runner, step_tokens = make_runner(model, options)
         dtype = cache_dtype(options, model.dtype)
         self.cache = KVCache(self.manifest.config, model.cache_tokens, dtype, model.weights.device)
@@ -45,29 +49,35 @@ class EngineCore:
         self._turn, self._busy, self._process = threading.Condition(), False, os.getpid()
 
     def add(self, sequence: Added, known: int = 0) -> Added:
-        """Queue a sequence of `checked` ids. An earlier turn of its conversation has computed the first `known`."""
+        """Queue a sequence whose token ids have passed `checked`.
+
+        `known` is the number of leading tokens that an earlier turn of the same conversation has computed.
+        """
         self.runner.prepare(sequence, known)
         self._arrivals.append(sequence)
         return sequence
 
     def add_scoring(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> Scoring:
-        """Queue ids for their logits from `start` on. They count as decoded, unless those up to it are a `prompt`."""
+        """Queue token ids to get their logits from position `start` on.
+
+        All tokens take the decode path, unless `prompt` is set: then the tokens up to `start` are prefilled.
+        """
         ids = self.checked(token_ids)
         check_integer("start", start, 0, len(ids) - 1)
         return self.add(Scoring(ids, start + 1 if prompt else 1, start))
 
     def step(self) -> list[Sequence]:
-        """Take one batch through the model, and return the sequences that had tokens in it."""
+        """Run one batch through the model and return the sequences that had tokens in it."""
         self._take_turn(lambda: False)
         return self._step()
 
     def run_until(self, done: Callable[[], object]) -> None:
-        """Take steps, or wait for those of other threads, until `done` is true."""
+        """Run steps, or wait while other threads run them, until `done()` is true."""
         while self._take_turn(done):
             self._step()
 
     def wait(self, sequences: Collection[Sequence]) -> None:
-        """Run until the sequences have finished. If one fails or the wait is broken off, all are aborted."""
+        """Run until the sequences finish. If one fails or the wait is interrupted, abort all of them."""
         try:
             for sequence in sequences:
                 self.run_until(partial(getattr, sequence, "finish_reason"))
@@ -78,7 +88,10 @@ class EngineCore:
                 self.abort(sequence)
 
     def abort(self, sequence: Sequence) -> None:
-        """End a sequence and free its blocks. It waits for no step, since the garbage collector may call it in one."""
+        """End a sequence and free its KV cache blocks.
+
+        This never waits for a running step, because the garbage collector may call it from inside one.
+        """
         if sequence.finish_reason:
             return
         sequence.finish(ABORT)
@@ -86,20 +99,23 @@ class EngineCore:
             self._end_turn()
 
     def reset_prefix_cache(self) -> None:
-        """Forget the prefixes that no running sequence holds, so that a benchmark computes its prompts again."""
+        """Evict the cached prefixes that no running sequence uses, so that a benchmark prefills its prompts again."""
         self._take_turn(lambda: False)
         self.cache.forget_prefixes()
         self._end_turn()
 
     def checked(self, token_ids: Iterable[int]) -> list[int]:
-        """Return the ids as a new list. Kernels check no bounds, so every id passes here first."""
+        """Validate the token ids and return them as a new list.
+
+        The kernels do no bounds checking, so every token id must pass through here first.
+        """
         try:
             if isinstance(token_ids, bytes | bytearray | memoryview | set | dict):
                 raise TypeError
             ids = [operator.index(token) for token in token_ids]
         except TypeError:
             shown = reprlib.repr(token_ids)
-            raise UserError(f"The prompt is {shown}. Give a flat list of token ids, or to generate, a str.") from None
+            raise UserError(f"The prompt is {shown}. Give a flat list of token ids, or a str for generation.") from None
         check_fits(ids, self.max_context)
         vocab = self.manifest.config.vocab
         for token in ids:
@@ -108,7 +124,7 @@ class EngineCore:
         return ids
 
     def _take_turn(self, done: Callable[[], object]) -> bool:
-        """Wait until the scheduler is this thread's, and return True, or until `done` is true."""
+        """Wait for exclusive use of the scheduler and return True, or return False as soon as `done()` is true."""
         check_not_forked(self._process)
         with self._turn:
             self._turn.wait_for(lambda: done() or not self._busy)
@@ -133,7 +149,8 @@ class EngineCore:
                 if chunks := self.scheduler.schedule():
                     self._run(chunks)
             return [chunk.sequence for chunk in chunks]
-        except BaseException:  # Ctrl-C or a lack of memory may leave a step half done, so every sequence starts again.
+        # Ctrl-C or an out-of-memory error may leave a step half done, so every sequence is recomputed.
+        except BaseException:
             while self.scheduler.running:
                 self.scheduler.preempt(self.scheduler.running[-1])
             raise
@@ -149,18 +166,20 @@ class EngineCore:
             self.step_costs.note(len(chunks[0].draft), perf_counter() - started)
 
     def _hand_out(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
+        """Give each sequence its rows of `logits` and record its computed tokens in the KV cache."""
         best, stop = likeliest(logits[:, : self.manifest.usable_ids]), 0
         for chunk in chunks:
             sequence, start, stop = chunk.sequence, stop, stop + chunk.logit_count
             try:
                 if start < stop and not sequence.finish_reason:
                     sequence.take(logits[start:stop], best[start:stop], chunk.draft)
-            except UserError as error:  # It is this sequence's alone.
+            except UserError as error:  # The error affects only this sequence.
                 sequence.error = error
                 sequence.finish(ERROR)
             if sequence.rewound:
                 sequence.rewound = False
                 self.scheduler.preempt(sequence)
                 continue
-            # After a draft, all but the newest token have been computed, and what lies past them was rejected.
+            # After a draft is verified, every token but the newest is in the KV cache. Later positions hold rejected
+            # draft tokens.
             self.cache.advance(sequence, len(sequence.ids) - 1 if chunk.draft else chunk.positions[-1] + 1)

@@ -1,4 +1,4 @@
-"""`Engine`: text, chats and streams, as clients of `EngineCore`'s requests and steps."""
+"""`Engine`: text generation, chat and streaming on top of `EngineCore`."""
 
 import logging
 import os
@@ -36,13 +36,17 @@ from relufy.models.tokenizer.chat_template import Messages
 from relufy.models.tokenizer.loading import has_tokenizer
 from relufy.models.tokenizer.quick import QuickTokenizer
 
-OPENING_TOKENS = 16  # A template opens the thinking within this many of a prompt's last tokens.
+# A chat template that opens a thinking block does so within this many tokens of the end of the prompt.
+OPENING_TOKENS = 16
 Prompt = str | Iterable[int]
 log = logging.getLogger(__name__)
 
 
 class Engine(EngineCore):
-    """Make one with `Engine.load`. Calls from several threads, and streams that are open together, share its steps."""
+    """The inference engine. Create one with `Engine.load`.
+
+    Calls from several threads, and streams that are open at the same time, are batched together.
+    """
 
     def __init__(self, name: str, model: LoadedModel, options: RuntimeOptions) -> None:
         super().__init__(model, options)
@@ -59,7 +63,7 @@ class Engine(EngineCore):
         backend: str | None = None,
         **options: Any,
     ) -> "Engine":
-        """Open an export, a checkpoint or a hub model. The `options` are the other fields of `RuntimeOptions`."""
+        """Load an export, a checkpoint or a Hub model. `options` are the remaining fields of `RuntimeOptions`."""
         return cls.from_options(os.fspath(path), RuntimeOptions(device, dtype, backend, **options))
 
     @classmethod
@@ -69,8 +73,9 @@ class Engine(EngineCore):
     def add_request(
         self, prompt: Iterable[int], params: SamplingParams, follows: Generation | None = None
     ) -> Generation:
-        """Queue a prompt to be continued. It `follows` the previous turn of its conversation, if there was one."""
-        (sequence,), known = self.new_sequences(prompt, params), 0
+        """Queue a prompt for generation. `follows` is the previous turn of the same conversation, if any."""
+        (sequence,) = self.new_sequences(prompt, params)
+        known = 0
         if follows:
             sequence.sampler.generator = follows.sampler.generator
             known = 0 if follows.pruned else common_prefix(follows.ids[:-1], sequence.ids)
@@ -84,9 +89,9 @@ class Engine(EngineCore):
         grammars: Grammars | None = None,
         form: ReplyFormat | None = None,
     ) -> list[Generation]:
-        """Return continuations of one prompt, for `add`. `grammars` take the place of the schema in `params`.
+        """Create `count` sequences that continue one prompt, ready to be passed to `add`.
 
-        `form` tells of the calls that a reply may have.
+        `grammars` overrides the JSON schema in `params`. `form` describes the tool calls that a reply may contain.
         """
         ids, manifest, new = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
         check_integer("A token id in logit_bias", max(params.bias_arrays[0], default=0), 0, manifest.usable_ids - 1)
@@ -107,7 +112,7 @@ class Engine(EngineCore):
         return sequences
 
     def add_together(self, sequences: list[Generation]) -> None:
-        """Queue them as one request, which gets no more of the engine than any other."""
+        """Queue the sequences as one request, so that together they get the same scheduling share as any other."""
         for sequence in sequences:
             sequence.request = sequences[0].request
             self.add(sequence)
@@ -119,16 +124,19 @@ class Engine(EngineCore):
         return Grammars(self.vocabulary, Matcher(self.vocabulary, lark))
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Any:
-        """Return the continuation: a string for a text, and a list of ids for ids. The options are `SamplingParams`."""
+        """Return the completion: a string for a text prompt, or a list of token ids for token ids.
+
+        `options` are the fields of `SamplingParams`.
+        """
         return self.generate_batch([prompt], max_new_tokens, **options)[0]
 
     def generate_batch(self, prompts: Iterable[Prompt], max_new_tokens: int | None = None, **options: Any) -> list[Any]:
-        """Return what `generate` would for each prompt. They go through the model together."""
+        """Run the prompts as one batch and return what `generate` would return for each."""
         if isinstance(prompts, str | bytes | set | dict) or not isinstance(prompts, Iterable):
             raise UserError(f"The prompts are {reprlib.repr(prompts)}. Give a list of texts, or of lists of ids.")
         params, given = SamplingParams(max_new_tokens, **options), list(prompts)
         grammars = self.grammars_for(params)
-        # A bad prompt is refused before any is queued.
+        # Validate every prompt before queueing any of them.
         sequences = [self.new_sequences(self.encode(each, params), params, 1, grammars)[0] for each in given]
         self.add_together(sequences)
         self.wait(sequences)
@@ -138,29 +146,33 @@ class Engine(EngineCore):
         ]
 
     def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **options: Any) -> Iterator[Any]:
-        """Yield the continuation as it is made: pieces of text for a text, and ids for ids."""
+        """Yield the completion as it is generated: text fragments for a text prompt, or token ids for token ids."""
         params = SamplingParams(max_new_tokens, **options)
         ids = self.encode(prompt, params)
 
-        def pieces() -> Iterator[Any]:  # A stream that is never read asks for nothing.
-            yield from (self.text if isinstance(prompt, str) else self.tokens)(self.add_request(ids, params))
+        def pieces() -> Iterator[Any]:  # The request is queued only once the stream is read.
+            sequence = self.add_request(ids, params)
+            yield from self.text(sequence) if isinstance(prompt, str) else self.tokens(sequence)
 
         return pieces()
 
     def chat(self, messages: Messages, max_new_tokens: int | None = None, **options: Any) -> Reply:
-        """Return the answer to a list of messages, each with a `role` and its `content`. Its thinking is kept apart."""
+        """Return the reply to a list of messages, each with a `role` and `content`.
+
+        Any thinking is returned separately, in the reply's `reasoning_content`.
+        """
         params = replace(SamplingParams(max_new_tokens, **options), chat=True)
         return Reply.of(self.segments(self.add_request(self.encode_chat(messages, params.thinking), params)))
 
     def logits(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> torch.Tensor:
-        """Return the logits that decoding gives for these ids, [len - start, vocab] in fp32. See `add_scoring`."""
+        """Return the decode-path logits for the token ids, [len - start, vocab] in fp32. See `add_scoring`."""
         self.wait([sequence := self.add_scoring(token_ids, start, prompt)])
         return sequence.logits
 
     def encode(self, prompt: Prompt, params: SamplingParams | None = None) -> list[int]:
         if params and params.chat:
             if not isinstance(prompt, str):
-                raise UserError("chat=True takes a message's text. Ids are continued as they are, so leave it out.")
+                raise UserError("chat=True takes a message's text. Leave it out when the prompt is token ids.")
             return self.encode_chat(one_turn(prompt), params.thinking)
         if params and params.thinking is not None:
             raise UserError("thinking= is for chats, since the chat template switches it. Add chat=True.")
@@ -172,7 +184,7 @@ class Engine(EngineCore):
         return self.checked(encode_chat(self.template, messages, self.max_context, thinking))
 
     def tokens(self, sequence: Generation) -> Generator[int, None, None]:
-        """Yield a request's new ids as they are made. Closing or dropping the generator aborts it."""
+        """Yield a sequence's output token ids as they are generated. Closing or dropping the generator aborts it."""
         given = sequence.prompt_length
 
         def ready() -> object:
@@ -192,7 +204,7 @@ class Engine(EngineCore):
         self._warn_if_cut(sequence)
 
     def segments(self, sequence: Generation, tokens: Iterable[int] | None = None) -> Generator[Segment, None, None]:
-        """Yield the thinking and the text of a request's `tokens`."""
+        """Yield the thinking and text segments of a sequence's output, or of `tokens` if they are given."""
         try:
             reader = self.reader(sequence)
             for token in tokens or self.tokens(sequence):
@@ -206,7 +218,7 @@ class Engine(EngineCore):
             yield from (each.text for each in segments if each.part is Part.TEXT)
 
     def reader(self, sequence: Generation) -> ReplyReader:
-        """The token that ends a reply is left out, even if it is not special."""
+        """Create a reader for the sequence's output. It omits the stop token, even if that is not a special token."""
         params, prompt = sequence.params, sequence.ids[: sequence.prompt_length]
         hidden = {*params.stop_token_ids, *(self.stop_ids(chat=True) if params.chat else ())}
         return ReplyReader(
@@ -242,18 +254,25 @@ class Engine(EngineCore):
         settings = dict(self.manifest.generation)
         if params.repetition_penalty is not None:
             settings["repetition_penalty"] = params.repetition_penalty
-        if params.thinking is False and (tags := form.thinking) and not tags.in_template:  # The prompt cannot say so.
+        # The chat template cannot turn thinking off, so suppress the token that opens it.
+        if params.thinking is False and (tags := form.thinking) and not tags.in_template:
             opening = [token for token, tag in form.tag_tokens.items() if tag == tags.start]
             settings["suppress_tokens"] = [*settings.get("suppress_tokens", ()), *opening]
         return settings
 
     def _stop_strings(self, params: SamplingParams) -> list[str]:
-        """Those of the generation config are the model's own ends, like its stop tokens."""
+        """Return the request's stop strings and those of the generation config.
+
+        The latter are treated like the model's EOS tokens, so `ignore_eos` disables them.
+        """
         own = [] if params.ignore_eos else stop_strings(self.manifest.generation)
         return [*params.stops, *(own if own and has_tokenizer(self.name) else ())]
 
     def _drafter(self, prompt: list[int], params: SamplingParams) -> Drafter | None:
-        """On a GPU a draft would go around the CUDA graphs, so there it must be asked for."""
+        """Return the drafter for speculative decoding, or None if it is off.
+
+        It is off by default on a GPU, where a step with a draft would bypass the CUDA graphs.
+        """
         name = os.fspath(params.speculate or (LOOKUP if self.backend == "cpu" else OFF))
         if name in (LOOKUP, OFF):
             return Lookup(prompt, self.step_costs) if name == LOOKUP else None
@@ -263,10 +282,11 @@ class Engine(EngineCore):
         return ModelDrafter(self._draft_models[name], self.step_costs)
 
     def _warm_up(self) -> None:
-        """Compile the kernels and start the libraries, so that no request's time includes that."""
+        """Compile the kernels and initialize the libraries, so that the first request does not pay for it."""
         on_gpu = self.model.weights.device.type == "cuda"
-        # A GPU has other kernels for a short prompt and for a long one.
-        for length in (3, 40) if on_gpu else (2,) if self.backend == "cpu" else ():
+        # A GPU uses different kernels for short and long prompts.
+        prompt_lengths = [3, 40] if on_gpu else [2] if self.backend == "cpu" else []
+        for length in prompt_lengths:
             ids = min(length, self.max_context) * [0]
             self.add_scoring(ids, max(0, len(ids) - 2), prompt=True)
             while self.step():

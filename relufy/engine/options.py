@@ -1,4 +1,4 @@
-"""`RuntimeOptions`: how a model is loaded and run. The command line imports it, so it needs no torch."""
+"""`RuntimeOptions`: how a model is loaded and run. The CLI imports this module, so it must not import torch."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,15 +11,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class RuntimeOptions:
-    """The keywords of `Engine.load`. A new one goes here, in `cli/options.py`, and where it is used."""
+    """The keyword arguments of `Engine.load`. Add a new option here, in `cli/options.py`, and where it is used."""
 
     device: str | None = None
     dtype: "str | torch.dtype | None" = None
     backend: str | None = None
     max_context: int | None = None
-    max_sequences: int = 32  # Those past this many wait for their turn.
-    cache_tokens: int | None = None  # The most that the KV cache grows to, over all sequences.
-    kv_cache: str | None = None  # "int8", or by default the dtype
+    max_sequences: int = 32  # Sequences beyond this number wait in the queue.
+    cache_tokens: int | None = None  # The maximum size of the KV cache in tokens, across all sequences.
+    kv_cache: str | None = None  # The KV cache format: "int8", or None for the model's dtype.
     threads: int | None = None
     dense: bool = False
     autotune: bool = False
@@ -35,7 +35,7 @@ class RuntimeOptions:
         if self.max_context and self.cache_tokens and self.cache_tokens < self.max_context:
             raise UserError(f"cache_tokens is {self.cache_tokens}, which cannot hold a context of {self.max_context}.")
         if self.kv_cache not in (None, "int8"):
-            raise UserError(f"kv_cache is {self.kv_cache!r}. Give 'int8', or leave it out for a cache in the dtype.")
+            raise UserError(f"kv_cache is {self.kv_cache!r}. Give 'int8', or leave it out to use the model's dtype.")
         if not isinstance(self.lazy, bool | str | None):
             raise UserError(f"lazy is {self.lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
 

@@ -1,4 +1,4 @@
-"""Continuous batching: which tokens of which sequences the next step computes."""
+"""Continuous batching: decides which tokens of which sequences the next step computes."""
 
 from collections import Counter, deque
 from itertools import count
@@ -11,19 +11,19 @@ Key = TypeVar("Key")
 
 
 class Scheduler:
-    """Every running sequence advances in every step.
+    """Schedules steps so that every running sequence advances in each of them.
 
-    Requests get equal shares of the slots, the cache and a step's tokens, however many sequences each has. The oldest
-    running sequence is never preempted, so each finishes in the end.
+    Requests get equal shares of the sequence slots, the KV cache and the per-step token budget, regardless of how many
+    sequences each has. The oldest running sequence is never preempted, so every sequence eventually finishes.
     """
 
     def __init__(self, cache: KVCache, max_sequences: int, step_tokens: int) -> None:
         self._cache, self._max_sequences, self.step_tokens = cache, max_sequences, step_tokens
         self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # in the order of their admission
+        self.running: list[Sequence] = []  # In order of admission.
 
     def schedule(self) -> list[Chunk]:
-        """Return the next step's chunks, with their blocks reserved. The decoded ones come first, shortest first."""
+        """Return the next step's chunks, with KV cache blocks reserved. Decode chunks come first, shortest first."""
         self.retire()
         self.waiting = deque(each for each in self.waiting if not each.finish_reason)
         if self._cache.short_context:
@@ -38,20 +38,20 @@ class Scheduler:
         return sorted(chunks, key=lambda chunk: (not chunk.decoded, _pending(chunk.sequence)))
 
     def retire(self) -> None:
-        """Drop the running sequences that have finished or were aborted."""
+        """Remove the running sequences that have finished or were aborted."""
         for sequence in [each for each in self.running if each.finish_reason]:
             self._cache.free(sequence)
             self.running.remove(sequence)
             sequence.release()
 
     def preempt(self, sequence: Sequence) -> None:
-        """Take a sequence's blocks away. It computes its tokens again when there is room."""
+        """Free a sequence's KV cache blocks and requeue it. Its tokens are recomputed when there is room."""
         self._cache.free(sequence)
         self.running.remove(sequence)
         self.waiting.appendleft(sequence)
 
     def _switch_rope(self) -> None:
-        """A sequence that outgrows LongRoPE's short table starts again with the long one, as in transformers."""
+        """Recompute with LongRoPE's long table any sequence that outgrows the short one, as transformers does."""
         for sequence in [*self.running, *self.waiting]:
             if (len(sequence.ids) > self._cache.short_context) != sequence.long_rope:
                 if sequence in self.running:
@@ -59,11 +59,15 @@ class Scheduler:
                 sequence.long_rope, sequence.block_hashes = not sequence.long_rope, []
 
     def _admit(self) -> None:
-        """The request with the fewest slots goes first, and takes one from any request that has two more."""
+        """Admit waiting sequences, starting with the request that holds the fewest slots.
+
+        If there is no room, that request takes a slot from a request that holds at least two more than it does.
+        """
         queues: dict[Request, deque[Sequence]] = {}
         for sequence in self.waiting:
             queues.setdefault(sequence.request, deque()).append(sequence)
-        deferred: list[Sequence] = []  # These hold a slot while a running sequence computes a prefix that they share.
+        # These hold a slot while they wait for a running sequence to compute a prefix that they share.
+        deferred: list[Sequence] = []
         while queues:
             slots = Counter(each.request for each in (*self.running, *deferred))
             request = min(queues, key=lambda each: (slots[each], each.turn))
@@ -95,7 +99,7 @@ class Scheduler:
         sequence.request.requeue()
 
     def _share_tokens(self) -> dict[Sequence, int]:
-        """Share a step's tokens among the requests, and then within each. So a long prompt stalls no one."""
+        """Split the token budget among requests, then within each, so that a long prefill stalls no other request."""
         requests: dict[Request, dict[Sequence, int]] = {}
         for sequence in self.running:
             requests.setdefault(sequence.request, {})[sequence] = _pending(sequence)
@@ -106,7 +110,7 @@ class Scheduler:
 
 
 def _share(budget: int, needs: dict[Key, int]) -> dict[Key, int]:
-    """Those that need least are served first, and the others share what is left. Each gets at least one."""
+    """Split `budget` fairly: the smallest needs are met first, the others share the rest, and each gets at least 1."""
     shares = {}
     for served, key in enumerate(sorted(needs, key=needs.__getitem__)):
         shares[key] = min(needs[key], max(1, budget // (len(needs) - served)))
@@ -115,11 +119,12 @@ def _share(budget: int, needs: dict[Key, int]) -> dict[Key, int]:
 
 
 def _youngest_of_largest(sequences: list[Sequence]) -> Sequence:
+    """Return the most recently admitted sequence of the request that has the most sequences."""
     sizes = Counter(each.request for each in sequences)
     return max(reversed(sequences), key=lambda each: sizes[each.request])
 
 
 def _pending(sequence: Sequence) -> int:
-    """Return how many tokens one chunk could have."""
+    """Return the maximum number of tokens in the sequence's next chunk."""
     in_prompt = sequence.computed < sequence.prompt_length
     return (sequence.prompt_length if in_prompt else len(sequence.ids)) - sequence.computed

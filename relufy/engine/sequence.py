@@ -1,4 +1,4 @@
-"""`Sequence`: a request's tokens, and how far the engine has come with them."""
+"""`Sequence`: the tokens of a request and the engine's progress on them."""
 
 import sys
 from collections.abc import Collection
@@ -18,7 +18,7 @@ _TURNS = count()
 
 
 class Request:
-    """What its sequences have in common: a share of the engine, and a place in the queue."""
+    """The state that a request's sequences share: one scheduling share and one position in the queue."""
 
     def __init__(self) -> None:
         self.requeue()
@@ -28,53 +28,58 @@ class Request:
 
 
 class Sequence:
-    """The first `prompt_length` ids are a prompt, and the others are decoded."""
+    """A list of token ids. The first `prompt_length` are prefilled and the rest are decoded."""
 
     def __init__(self, ids: list[int], prompt_length: int) -> None:
         self.ids, self.prompt_length = ids, prompt_length
         self.request = Request()
         self.finish_reason: str | None = None
         self.error: Exception | None = None
-        self.next_logit = prompt_length - 1  # The first position whose logits are still wanted.
-        self.computed = 0  # How many of the tokens have their keys and values in the cache.
-        self.cached: int | None = None  # How many the prefix cache held when it was first admitted.
-        self.replies: list[range] = []  # The parts of the prompt that were decoded in a conversation's earlier turns.
-        self.block_tables: dict[int, list[int]] = {}  # by sliding window
-        self.block_hashes: list[bytes] = []  # Each stands for all the ids up to the end of its block.
-        self.state_index = 0  # No other running sequence has the same, so a runner can keep state under it.
-        self.rewound = False  # It has lost some of its ids, so it must be computed again.
+        self.next_logit = prompt_length - 1  # The first position whose logits are still needed.
+        self.computed = 0  # The number of tokens whose keys and values are in the KV cache.
+        self.cached: int | None = None  # The number of tokens found in the prefix cache at first admission.
+        self.replies: list[range] = []  # The spans of the prompt that were decoded in earlier turns of a conversation.
+        self.block_tables: dict[int, list[int]] = {}  # Keyed by sliding window size.
+        self.block_hashes: list[bytes] = []  # Each hash covers all token ids up to the end of its block.
+        self.state_index = 0  # Unique among running sequences, so a runner can key per-sequence state by it.
+        self.rewound = False  # Some of its tokens were rolled back, so it must be recomputed.
         self.long_rope = False  # It has outgrown LongRoPE's short table.
-        # A runner that approximates sets these.
-        self.dense = b""  # For each of the first positions, 1 if no threshold applies to it.
-        self.truncatable = True  # Nothing but the KV cache remembers its tokens, so a rejected draft leaves no trace.
-        self.exact = sys.maxsize  # From here on, its keys and values are not those that another sequence would have.
-        self.pruned = False  # Earlier tokens may still be computed, so a sliding window frees nothing.
+        # Runners that approximate the model set the following fields.
+        self.dense = b""  # One byte for each leading position: 1 if no sparsity threshold applies to it.
+        self.truncatable = True  # All of its state is in the KV cache, so a rejected draft leaves no trace.
+        # From this position on, its keys and values differ from those that another sequence would compute.
+        self.exact = sys.maxsize
+        # Earlier tokens may still be computed later, so a sliding window must not free their blocks.
+        self.pruned = False
 
     @property
     def screened(self) -> bool:
-        """Only its likeliest token matters, so the head need score only the candidates of its screen."""
+        """Whether only the argmax is needed, so that the approximate LM head may score just its candidate tokens."""
         return True
 
     def release(self) -> None:
-        """It has finished, and no step is using it."""
+        """Free per-sequence state. This is called once the sequence has finished and no step is using it."""
 
     def finish(self, reason: str) -> None:
         self.finish_reason = self.finish_reason or reason
 
     def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
-        """Take the logits from `next_logit` on, and each row's likeliest id. The last rows follow a draft's tokens."""
+        """Consume the logits from position `next_logit` on, and the argmax of each row.
+
+        The last rows belong to the tokens of `draft`.
+        """
         raise NotImplementedError
 
 
 class Drafter(Protocol):
-    """Guesses one sequence's next tokens. See `speculative.py`."""
+    """Proposes draft tokens for one sequence. See `speculation/speculator.py`."""
 
     def propose(self, ids: list[int], most: int) -> list[int]:
-        """Return as many tokens to follow `ids` as are worth checking, which may be none."""
+        """Return the draft tokens to follow `ids`: as many as are worth verifying, which may be none."""
 
 
 class Generation(Sequence):
-    """A prompt that is being continued, until it has `max_length` ids, one of `stop_ids` or a stop string."""
+    """A sequence that generates until it has `max_length` tokens, or reaches one of `stop_ids` or a stop string."""
 
     def __init__(
         self, prompt: list[int], params: SamplingParams, sampler: Sampler, stop_ids: Collection[int], max_length: int
@@ -82,9 +87,9 @@ class Generation(Sequence):
         super().__init__(prompt, len(prompt))
         self.params, self.sampler, self.stop_ids, self.max_length = params, sampler, stop_ids, max_length
         self.format = ReplyFormat()
-        self.stop_watcher: ReplyReader | None = None  # It looks out for the stop strings, if there are any.
-        self.settled = len(prompt)  # The ids past this many may still be withdrawn by its constraint.
-        self.top_logprobs: int | None = None  # With a number, each new token gets `logprobs`.
+        self.stop_watcher: ReplyReader | None = None  # Detects the stop strings, if there are any.
+        self.settled = len(prompt)  # The constraint may still roll back tokens beyond this count.
+        self.top_logprobs: int | None = None  # If set, each output token gets an entry in `logprobs`.
         self.logprobs: list[Logprobs] = []
         self.drafter: Drafter | None = None
         self.drafted = self.accepted = 0
@@ -104,9 +109,10 @@ class Generation(Sequence):
         self.stop_watcher = self.drafter = None
 
     def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
-        """Each token is chosen as it would be without a draft, which only tells whether the next row is of use.
+        """Sample tokens from the logits for as long as they match the draft.
 
-        So speculation keeps the distribution, and with a seed, the very tokens.
+        Each token is sampled exactly as it would be without a draft, which only decides whether the next row is usable.
+        Speculative decoding therefore preserves the output distribution and, given a seed, the exact tokens.
         """
         self.drafted += len(draft)
         for row, (best, guess) in enumerate(zip_longest(likeliest, draft)):
@@ -128,9 +134,8 @@ class Generation(Sequence):
         self.ids.append(token)
         self.next_logit, constraint = len(self.ids) - 1, self.sampler.constraint
         watcher, settled = self.stop_watcher, self.settled
-        while settled < len(self.ids) - (constraint.tentative if constraint else 0) and not (
-            watcher and watcher.stopped
-        ):
+        final_length = len(self.ids) - (constraint.tentative if constraint else 0)
+        while settled < final_length and not (watcher and watcher.stopped):
             if watcher:
                 watcher.push(self.ids[settled])
             settled += 1
@@ -148,7 +153,7 @@ class Generation(Sequence):
 
 
 class Scoring(Sequence):
-    """Given ids, of which those from `start` on get their `logits`, [tokens, vocab]."""
+    """A fixed sequence that collects its `logits`, [tokens, vocab], from position `start` on."""
 
     def __init__(self, ids: list[int], prompt_length: int, start: int) -> None:
         super().__init__(ids, prompt_length)
@@ -168,11 +173,11 @@ class Scoring(Sequence):
 
 
 class Chunk(NamedTuple):
-    """The positions of a sequence that one step computes. They ascend, and are all of its prompt or all decoded."""
+    """The positions of a sequence that one step computes. They are ascending, and either all prefill or all decode."""
 
     sequence: Sequence
     positions: range | list[int]
-    draft: tuple[int, ...] = ()  # The ids of the last positions, which are past the sequence's own.
+    draft: tuple[int, ...] = ()  # The draft token ids for the last positions, which lie past the sequence's end.
 
     @property
     def ids(self) -> list[int]:
@@ -185,5 +190,5 @@ class Chunk(NamedTuple):
 
     @property
     def logit_count(self) -> int:
-        """How many of the positions, which are the last ones, want logits."""
+        """The number of trailing positions that need logits."""
         return min(len(self.positions), max(0, self.positions[-1] + 1 - self.sequence.next_logit))

@@ -1,1 +1,1 @@
-"""The OpenAI-style endpoints, as a client of the engine."""
+"""An OpenAI-compatible HTTP server on top of the engine."""

@@ -1,4 +1,4 @@
-"""The endpoints, and a request's life from its body to its last chunk."""
+"""The HTTP endpoints, and the handling of a request from its body to its last chunk."""
 
 import asyncio
 import json
@@ -24,12 +24,12 @@ from relufy.server.responses import ChatCompletion, Completion, Json
 from relufy.server.worker import Worker
 
 MOST_BODY_BYTES = 4_000_000
-STALL_SECONDS = 60  # A client that takes longer to send its body, or to read a chunk, is dropped.
+STALL_SECONDS = 60  # A client that takes longer than this to send its body or read a chunk is disconnected.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Service:
-    """The model goes by any of its `names`, and is listed under the first."""
+    """Serves one model. Requests may use any of its `names`, and /v1/models lists the first."""
 
     def __init__(self, engine: Engine, worker: Worker, names: list[str], defaults: SamplingParams) -> None:
         self._engine, self._worker, self._names, self._requests = engine, worker, names, Requests(engine, defaults)
@@ -65,7 +65,10 @@ class Service:
 
 
 class _Answer(Response):
-    """It works as it is sent, so that it can stop as soon as the client leaves, even from the queue."""
+    """A response that is generated while it is sent.
+
+    This lets a client's disconnect abort the request at once, even while the request is still queued.
+    """
 
     def __init__(self, service: Service, request: ChatRequest | CompletionRequest) -> None:
         super().__init__()
@@ -78,7 +81,7 @@ class _Answer(Response):
             except Exception as error:
                 await as_api_error(error).response()(scope, receive, send)
 
-        # The body has been read, so all that can still be received is the disconnection.
+        # The body has already been read, so the only message left to receive is the disconnect.
         answering, leaving = asyncio.create_task(answer()), asyncio.ensure_future(receive())
         leaving.add_done_callback(lambda _: answering.cancel())
         try:
@@ -109,13 +112,13 @@ async def _stream(completion: Completion, options: StreamOptions, news: asyncio.
             try:
                 deltas = ((at, delta) for at, choice in enumerate(completion.choices) for delta in choice.deltas())
                 chunks = [chunk for each in deltas for chunk in with_usage(completion.chunks(*each))]
-            except Exception as error:  # The status has gone out, so the error is an event.
+            except Exception as error:  # The status code has already been sent, so report the error as an event.
                 return await write([as_api_error(error).body], last=True)
         await write(chunks + [completion.chunk_of([]) | {"usage": completion.usage()}] * options.include_usage, True)
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large, body = ApiError(413, f"The body is too large. The most is {size_text(MOST_BODY_BYTES)}."), bytearray()
+    too_large, body = ApiError(413, f"The body is too large. The limit is {size_text(MOST_BODY_BYTES)}."), bytearray()
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
     try:
@@ -125,12 +128,12 @@ async def _read_body(request: Request) -> bytes:
                 if len(body) > MOST_BODY_BYTES:
                     raise too_large
     except (TimeoutError, ClientDisconnect) as error:
-        raise ApiError(408, "The body did not arrive whole.") from error
+        raise ApiError(408, "The body was not received completely.") from error
     return bytes(body)
 
 
 def make_app(service: Service, access: Access) -> FastAPI:
-    # Its pages of docs would load scripts from elsewhere, and its traces would record requests.
+    # FastAPI's documentation pages would load external scripts, and its telemetry would record requests.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.add_middleware(Guard, access=access)
     if access.origins:

@@ -1,4 +1,4 @@
-"""`Choice`: one of a request's sequences, and how much of it has gone to the client."""
+"""`Choice`: one sequence of a request, and how much of its output has been sent to the client."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,8 +15,8 @@ TOOL_CALLS = "tool_calls"
 
 class Scored(NamedTuple):
     token: int
-    offset: int  # of its first character in the text
-    end: int  # past its last character
+    offset: int  # The index of the token's first character in the text.
+    end: int  # The index just past its last character.
     logprobs: Logprobs
 
 
@@ -30,18 +30,20 @@ class Delta:
 
 
 class Choice:
-    """The engine's thread adds to the sequence while this reads it. The `echo` goes before its text."""
+    """Reads a sequence's output while the engine thread appends to it. `echo` is sent before the output."""
 
     def __init__(self, sequence: Generation, reader: ReplyReader, echo: str = "") -> None:
         self.sequence, self.reader, self._echo, self.finished = sequence, reader, echo, False
         self._calls = CallCollector(sequence.format)
-        self._passed, self._scored = 0, deque[Scored]()  # the characters given out, and the tokens that are not yet
+        self._passed = 0  # The number of characters emitted so far.
+        self._scored = deque[Scored]()  # The tokens whose log-probabilities have not been emitted yet.
         self._answering = False
 
     def deltas(self) -> Iterator[Delta]:
-        """Yield what is new since the last call."""
+        """Yield the output that was generated since the last call."""
         sequence, reader = self.sequence, self.reader
-        reason = sequence.finish_reason  # It is read first, so that no token follows it.
+        # Read this before the tokens, so that no token can arrive after the finish reason.
+        reason = sequence.finish_reason
         if self._echo:
             yield Delta(self._echo)
             self._echo = ""
@@ -62,16 +64,17 @@ class Choice:
             yield delta
 
     def whole(self) -> Delta:
-        """Return all of a sequence that has finished."""
+        """Return the entire output of a finished sequence as one delta."""
         deltas = list(self.deltas())
         text, thinking = "".join(each.text for each in deltas), "".join(each.thinking for each in deltas)
         tokens = [token for each in deltas for token in each.tokens]
         return Delta(text, tokens, deltas[-1].calls, deltas[-1].finish_reason, thinking)
 
     def _delta(self, segments: list[Segment]) -> Delta:
-        """A token's log-probability goes with its first character in the answer.
+        """Build the delta for `segments`.
 
-        So those of the thinking and of a stop string never go.
+        A token's log-probability is sent with its first character in the answer, so the log-probabilities of thinking
+        tokens and stop strings are never sent.
         """
         delta = Delta()
         for segment in segments:

@@ -1,6 +1,6 @@
-"""The fields of other servers' APIs: those that mean what one of ours does, and those that cannot be honoured.
+"""Translates request fields of other servers' APIs to their OpenAI equivalents, and rejects the unsupported ones.
 
-Any other field is taken for a label or a hint, such as `user`, `store` or `keep_alive`, and is ignored.
+Any other field, such as `user`, `store` or `keep_alive`, is treated as a label or a hint and is ignored.
 """
 
 from collections.abc import Collection
@@ -14,7 +14,7 @@ _SYNONYMS = {"repeat_penalty": "repetition_penalty", "random_seed": "seed", "sto
 _SYNONYMS |= dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens")
 _SYNONYMS |= {"min_new_tokens": "min_tokens", "n_cmpl": "n", "max_tokens_to_sample": "max_tokens"}
 _THINKING_BUDGETS = "thinking_budget", "thinking_token_budget", "reasoning_budget"
-# Each of these would change the reply, unless it is empty, false, zero or has the value that is given here.
+# Each of these fields would change the reply, unless it is empty, false, zero or equal to the value given here.
 _UNSUPPORTED: dict[str, object] = {
     # OpenAI
     **dict.fromkeys(("audio", "functions", "web_search_options", "tools", "suffix", "echo", "top_logprobs")),
@@ -34,8 +34,8 @@ _UNSUPPORTED: dict[str, object] = {
 
 
 def in_openai_terms(body: dict[str, Any]) -> dict[str, Any]:
-    """Return the body with other servers' fields under our names. A field under our own name wins."""
-    options = body["options"] if isinstance(body.get("options"), dict) else {}  # Ollama's
+    """Return the body with other servers' fields translated. A field given under its native name takes precedence."""
+    options = body["options"] if isinstance(body.get("options"), dict) else {}  # Ollama nests its fields here.
     if len(options) + len(body) > MAX_FIELDS:
         raise ApiError(400, f"The body has over {MAX_FIELDS} fields.")
     given = {key: value for part in (options, body) for key, value in part.items() if value is not None}
@@ -48,21 +48,23 @@ def in_openai_terms(body: dict[str, Any]) -> dict[str, Any]:
     for switch in (given.get(key) for key in ("reasoning", "thinking", "think", "enable_thinking")):
         found |= {"reasoning_effort": effort} if (effort := _effort(switch)) is not None else {}
     found |= {"reasoning_effort": "none"} if any(given.get(key) == 0 for key in _THINKING_BUDGETS) else {}
-    # Some languages write every number with a point, and a form may leave `stop` blank.
+    # Some languages serialize every number as a float, and a web form may send an empty `stop`.
     return {key: _whole(value) for key, value in (found | given).items() if (key, value) != ("stop", "")}
 
 
 def check_extra_fields(body: dict[str, Any], known: Collection[str]) -> None:
-    # A raw prompt gets the tokenizer's special tokens, and a chat those of its template alone.
+    # A raw prompt gets the tokenizer's special tokens, while a chat gets only those of its template.
     fixed = {"add_generation_prompt": True, "skip_special_tokens": True, "add_special_tokens": "prompt" in known}
     for key, value in body.items():
         if key in known or key in _SYNONYMS:
             continue
         if (key in _UNSUPPORTED and value and value != _UNSUPPORTED[key]) or value != fixed.get(key, value):
             raise ApiError(400, f"'{key}' is not supported.", key, "unsupported_parameter")
-        # A misspelt option would be ignored as silently as a label.
+        # Without this check, a misspelled option would be silently ignored like a label.
         if key not in _UNSUPPORTED and (meant := get_close_matches(key[:64].lower(), {*known} - {"model"}, 1, 0.9)):
-            raise ApiError(400, f"'{key}' is not a field. Did you mean '{meant[0]}'?", key, "unsupported_parameter")
+            raise ApiError(
+                400, f"'{key}' is not a known field. Did you mean '{meant[0]}'?", key, "unsupported_parameter"
+            )
 
 
 def _whole(value: Any) -> Any:
@@ -70,7 +72,7 @@ def _whole(value: Any) -> Any:
 
 
 def _effort(switch: Any) -> Any:
-    """Return the `reasoning_effort` that another server's switch for thinking stands for."""
+    """Return the `reasoning_effort` that corresponds to another server's thinking option."""
     if isinstance(switch, dict):
         kind = {"enabled": True, "disabled": False}.get(str(switch.get("type")))
         switch = switch.get("effort") or switch.get("enabled", kind)

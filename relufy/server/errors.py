@@ -1,4 +1,4 @@
-"""Errors in the shape, and with the statuses, that OpenAI's API has."""
+"""Errors with the JSON format and the status codes of the OpenAI API."""
 
 import logging
 import traceback
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
-    """`param` names the request's field that is at fault."""
+    """An HTTP error response. `param` names the request field that caused it."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -33,14 +33,14 @@ def as_api_error(error: Exception) -> ApiError:
         return error
     if isinstance(error, UserError):
         return ApiError(500 if isinstance(error, NotFinite) else 400, str(error))
-    # The error's own words may quote a prompt, so the log gets only its kind and its place.
+    # The exception message may quote a prompt, so log only the exception type and the traceback.
     log.error(f"A request failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}")
     return ApiError(500, f"The server failed with {type(error).__name__}.")
 
 
 @contextmanager
 def blaming(param: str) -> Iterator[None]:
-    """Inside, a user's mistake is one in that field."""
+    """Turn a UserError raised inside the block into an HTTP 400 error for the field `param`."""
     try:
         yield
     except UserError as error:

@@ -1,4 +1,4 @@
-"""Who may use the server. Every request passes here before its body is read."""
+"""Access control. Every request passes through it before its body is read."""
 
 import hmac
 from collections.abc import Collection
@@ -13,8 +13,8 @@ from relufy.server.errors import ApiError
 @dataclass(frozen=True)
 class Access:
     api_key: str | None
-    hosts: Collection[str] | None  # The names that a Host header may have, or None for any.
-    origins: Collection[str] = ()  # The web pages that may call the server.
+    hosts: Collection[str] | None  # The allowed names in the Host header, or None to allow any.
+    origins: Collection[str] = ()  # The web origins that may call the server.
 
 
 def host_name(host: str) -> str:
@@ -24,8 +24,10 @@ def host_name(host: str) -> str:
 
 
 class Guard:
-    """A web page can send requests to this machine, but its browser then adds an Origin. A page that has pointed its
-    own name at this machine, by DNS rebinding, may send none, but that name is in the Host.
+    """Middleware that checks the Host header, the Origin header and the API key.
+
+    A web page can send requests to this machine, but the browser then adds an Origin header. A page that uses DNS
+    rebinding to point its own name at this machine may send no Origin, but that name then appears in the Host header.
     """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
@@ -38,11 +40,11 @@ class Guard:
     def _refusal(self, headers: Headers, path: str) -> ApiError | None:
         access, host, origin = self._access, headers.get("host", "").lower(), headers.get("origin")
         if access.hosts is not None and host_name(host) not in access.hosts:
-            advice = "Use localhost or 127.0.0.1, or to let that name in, serve with --allow-host NAME."
+            advice = "Use localhost or 127.0.0.1, or to allow that name, serve with --allow-host NAME."
             return ApiError(403, f"The Host header {host!r:.80} does not name this machine. {advice}")
-        # The server has no pages, so an origin that equals the host can only be a program that fills it in.
+        # The server serves no pages, so an Origin equal to the Host can only come from a program that sets it.
         if origin is not None and origin.lower() not in (f"http://{host}", *access.origins):
-            return ApiError(403, "Requests from this Origin are refused. To let it in, serve with --allow-origin.")
+            return ApiError(403, "Requests from this Origin are refused. To allow it, serve with --allow-origin.")
         scheme, _, key = headers.get("authorization", "").partition(" ")
         if access.api_key is None or path == "/health":
             return None

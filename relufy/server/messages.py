@@ -1,4 +1,4 @@
-"""From a request's messages and tools to what a chat template takes."""
+"""Converts a request's messages and tools to the format that chat templates expect."""
 
 import json
 from contextlib import suppress
@@ -14,9 +14,12 @@ _SCHEMA_REQUEST = "When you have all that you need, give your final answer as JS
 
 
 def template_message(message: Message) -> dict[str, Any]:
-    """Templates know no developer. A reply has no content if it was cut short, and a tool may have nothing to say."""
+    """Convert one message. The developer role becomes the system role, because templates do not know it.
+
+    Content may be missing from a reply that was truncated and from a tool result that is empty.
+    """
     if message.content is None and message.role not in ("assistant", "tool"):
-        raise UserError(f"A message of the {message.role} has no content.")
+        raise UserError(f"A {message.role} message has no content.")
     parts = message.content or []
     found: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role}
     found["content"] = "\n".join(part.text for part in parts if part.type != "thinking") or message.refusal
@@ -31,16 +34,17 @@ def template_message(message: Message) -> dict[str, Any]:
 
 
 def template_tool(function: Function) -> dict[str, Any]:
-    """Templates expect a description and parameters, which the API lets a client leave out."""
+    """Convert one tool. Templates expect a description and parameters, which are optional in the API."""
     parameters = function.parameters or {"type": "object", "properties": {}}
     described = {"name": function.name, "description": function.description or "", "parameters": parameters}
     return {"type": "function", "function": described}
 
 
 def with_schema(messages: Messages, schema: dict[str, Any]) -> Messages:
-    """Show the model the answer's schema. Beside tools, it would otherwise not know how to finish.
+    """Add the answer's JSON schema to the prompt. Without it, a model that has tools would not know how to finish.
 
-    It follows the last question. A new system prompt would displace the template's own, which may explain the tools.
+    The schema is appended to the last user message. A new system prompt would replace the template's default one, which
+    may explain the tools.
     """
     at = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
     content = f"{messages[at]['content']}\n\n{_SCHEMA_REQUEST}\n{json.dumps(schema, ensure_ascii=False)}"
@@ -48,7 +52,7 @@ def with_schema(messages: Messages, schema: dict[str, Any]) -> Messages:
 
 
 def _template_call(call: Call) -> dict[str, Any]:
-    """Templates take the arguments as a dict. Those that were cut short stay the text that they are."""
+    """Convert one tool call. Templates expect the arguments as a dict, but truncated arguments remain a string."""
     arguments = call.arguments or {}
     with suppress(ValueError):
         arguments = from_json(arguments) if isinstance(arguments, str) else arguments

@@ -1,4 +1,4 @@
-"""The bodies of requests. A field is refused only if ignoring it would change the reply, and then by its name."""
+"""The request schemas. A field is rejected, by name, only if ignoring it would change the reply."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -35,14 +35,14 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "de
 
 
 class Body(BaseModel):
-    """A value must have its field's type. Fields that are not declared are ignored."""
+    """Base class that validates types strictly and ignores undeclared fields."""
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, value: Any) -> Any:
-        """A null asks for nothing, whatever its field."""
+        """Treat a null field as if it were absent."""
         return {key: each for key, each in value.items() if each is not None} if isinstance(value, dict) else value
 
 
@@ -70,7 +70,7 @@ class Message(Body):
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
-    # These hold a part of the conversation that the model would miss, or ask it to continue the message.
+    # These fields are rejected: they hold content that the model would not see, or ask it to continue the message.
     function_call: None = None
     audio: None = None
     images: list[Any] = Field([], max_length=0)
@@ -101,25 +101,25 @@ class AllowedTools(Body):
 
 class JsonSchema(Body):
     description: str | None = None
-    schema_: dict[str, Any] = Field({}, alias="schema")  # It is enforced with or without `strict`.
+    schema_: dict[str, Any] = Field({}, alias="schema")  # The schema is enforced whether or not `strict` is set.
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp's place for it
+    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp clients put the schema here.
 
 
 class StreamOptions(Body):
     include_usage: bool = False
-    continuous_usage_stats: bool = False  # vLLM's, which load tools send
+    continuous_usage_stats: bool = False  # A vLLM extension that load-testing tools send.
 
 
 class Request(Body):
-    """What both endpoints take."""
+    """The fields that both endpoints accept."""
 
     model: str = ""
-    max_tokens: int | None = Field(None, ge=-1)  # -1 is no limit.
+    max_tokens: int | None = Field(None, ge=-1)  # -1 means no limit.
     max_completion_tokens: int | None = Field(None, ge=-1)
     n: int = Field(1, ge=1, le=128)
     best_of: int | None = None
@@ -133,11 +133,11 @@ class Request(Body):
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=MOST_STOPS)] = []
     response_format: ResponseFormat | None = None
-    # OpenAI lacks these, but local servers have them.
+    # These are not in the OpenAI API, but local inference servers support them.
     top_k: int | None = Field(None, ge=-1)
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
-    repeat_last_n: int = Field(-1, ge=-1)  # -1 is all.
+    repeat_last_n: int = Field(-1, ge=-1)  # -1 means all tokens.
     min_tokens: int = Field(0, ge=0)
     stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MOST_STOPS)
     ignore_eos: bool = False

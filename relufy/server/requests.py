@@ -1,4 +1,4 @@
-"""From a request to the engine's sequences. Everything that can be refused is refused here, before any is queued."""
+"""Converts an API request to engine sequences. All validation happens here, before any sequence is queued."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from relufy.server.errors import ApiError, blaming
 from relufy.server.messages import template_message, template_tool, with_schema
 from relufy.server.protocol import AllowedTools, ChatRequest, CompletionRequest, Function, Request, Tool
 
-COMPLETION_TOKENS = 16  # the API's default
+COMPLETION_TOKENS = 16  # The default `max_tokens` of the OpenAI completions API.
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "stop_token_ids", "min_tokens", "seed", "ignore_eos"),
@@ -25,13 +25,13 @@ _SAMPLING = (
 
 
 def default_params(generation: dict[str, Any], speculate: str | None) -> SamplingParams:
-    """Return what the model's generation config sets, and the API's defaults where it is silent."""
+    """Return the sampling defaults from the model's generation config, falling back to the API's defaults."""
     given = {key: generation[key] for key in ("max_new_tokens", "top_p", "top_k", "min_p") if key in generation}
     temperature = generation.get("temperature", 1.0) if generation.get("do_sample", True) else 0.0
     try:
         return SamplingParams(temperature=temperature, speculate=speculate, **given)
     except UserError as error:
-        raise UserError(f"The model's generation_config.json cannot give the server's defaults. {error}") from error
+        raise UserError(f"The model's generation_config.json has invalid sampling defaults. {error}") from error
 
 
 class Requests:
@@ -60,10 +60,11 @@ class Requests:
             raise ApiError(400, f"'{param}' cannot be 0. Give 1 or more, or -1 for no limit.", param, "invalid_value")
         params = self._params(request, self._defaults.max_new_tokens, chat=True, thinking=_thinking(request))
         functions, must_call = _callable_functions(request)
-        if must_call:  # Then there is no answer for a schema to hold.
+        if must_call:  # The reply is a tool call, so there is no answer for the schema to constrain.
             params = replace(params, json_schema=None)
         if functions or any(each.tool_calls for each in request.messages):
-            with blaming("tools" if functions else "messages"):  # A template without tools would silently drop them.
+            # A template that does not support tools would silently drop them.
+            with blaming("tools" if functions else "messages"):
                 call_format = self._engine.template.call_format
         with blaming("response_format"):
             grammars = self._engine.grammars_for(params)
@@ -122,8 +123,9 @@ class Requests:
         echo: str = "",
     ) -> list[Choice]:
         if top is not None:
+            # Log-probabilities need each token's bytes. Loading the vocabulary fails if it cannot read the tokenizer.
             with blaming("logprobs"):
-                self._engine.vocabulary  # noqa: B018  # It gives the tokens' bytes, if it can read the tokenizer.
+                self._engine.vocabulary  # noqa: B018
         sequences = self._engine.new_sequences(ids, params, count, grammars, form)
         for sequence in sequences:
             sequence.top_logprobs = top
@@ -148,10 +150,10 @@ def _thinking(request: ChatRequest) -> bool | None:
 
 
 def _callable_functions(request: ChatRequest) -> tuple[list[Function], bool]:
-    """Return those that the model may call, and whether it must call one."""
+    """Return the functions that the model may call, and whether it must call one."""
     functions, choice = {each.function.name: each.function for each in request.tools}, request.tool_choice
     if len(functions) < len(request.tools):
-        raise ApiError(400, "'tools' has two functions with one name.", "tools")
+        raise ApiError(400, "'tools' has two functions with the same name.", "tools")
     if isinstance(choice, str):
         names, must_call = [] if choice == "none" else list(functions), choice in ("required", "any")
     elif isinstance(choice, AllowedTools):

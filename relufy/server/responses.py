@@ -1,4 +1,4 @@
-"""The bodies of responses, whole and in chunks."""
+"""Builds the response bodies, both complete and streamed."""
 
 import secrets
 import time
@@ -11,7 +11,10 @@ Json = dict[str, Any]
 
 
 class Completion:
-    """One request's, at /v1/completions. `spell` gives a token's bytes, if the request wants log-probabilities."""
+    """The response to one /v1/completions request.
+
+    `spell` returns a token's bytes. It is None unless the request asks for log-probabilities.
+    """
 
     PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
@@ -24,7 +27,7 @@ class Completion:
         return self._shared | {"object": self.WHOLE, "choices": choices, "usage": self.usage()}
 
     def opening(self) -> list[Json]:
-        """Return the chunks that go before any token."""
+        """Return the chunks that are sent before the first token."""
         return []
 
     def chunks(self, index: int, delta: Delta) -> list[Json]:
@@ -52,7 +55,7 @@ class Completion:
         return {"text": delta.text}
 
     def _logprobs(self, tokens: list[Scored], spell: Callable[[int], bytes]) -> Json:
-        # The chosen token is listed even if it is not among the likeliest.
+        # The sampled token is listed even if it is not among the top tokens.
         tops = [[*each.logprobs.top, (each.token, each.logprobs.chosen)] for each in tokens]
         return {
             "tokens": [_shown(spell(each.token)) for each in tokens],
@@ -74,14 +77,14 @@ class ChatCompletion(Completion):
         return [self.chunk_of([{"index": index} | first]) for index in range(len(self.choices))]
 
     def chunks(self, index: int, delta: Delta) -> list[Json]:
-        """The reason comes in a chunk of its own, since some clients read no further in one that has it."""
+        """Split a delta into chunks. The finish reason is sent alone, since some clients skip the rest of its chunk."""
         parts = [Delta(thinking=delta.thinking)] * bool(delta.thinking)
         parts += [Delta(delta.text, delta.tokens, delta.calls)] * bool(delta.text or delta.tokens or delta.calls)
         parts += [Delta(finish_reason=delta.finish_reason)] * bool(delta.finish_reason)
         return [self.chunk_of([self._choice(index, part, streamed=True)]) for part in parts]
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
-        # Mistral's templates want an id of nine letters and digits back.
+        # Mistral's templates require a tool call id of nine letters and digits when the client sends it back.
         calls = [
             {"id": secrets.token_hex(5)[:9], "type": "function", "function": each._asdict()} for each in delta.calls
         ]

@@ -1,4 +1,4 @@
-"""`Worker`: takes the engine's steps on one thread, and wakes the event loop's requests when they have news."""
+"""`Worker`: runs the engine's steps on one thread and wakes the event loop's requests when they have new output."""
 
 import asyncio
 import math
@@ -12,9 +12,10 @@ from relufy.engine.engine import Engine
 from relufy.engine.sequence import ERROR, Generation, Sequence
 from relufy.server.errors import ApiError, as_api_error
 
-# A wake-up takes a core from the kernels. So a fast model's tokens go out a few at a time, but no reader can tell.
+# Each wake-up takes a core away from the kernels, so wake-ups are rate limited. A fast model then streams a few tokens
+# at a time, which a reader does not notice.
 WAKE_SECONDS = 0.05
-IDLE_SECONDS = 0.5  # Python runs a signal's handler only when the main thread wakes.
+IDLE_SECONDS = 0.5  # Python runs a signal handler only when the main thread wakes up.
 
 
 @dataclass
@@ -25,12 +26,12 @@ class _Listener:
 
 
 class Worker:
-    """`run` is for the engine's thread, and the rest for the event loop's."""
+    """Call `run` on the engine thread, and the other methods on the event loop thread."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self._engine, self._room, self.sequences = engine, engine.options.max_sequences + max_queue, 0
         self._listeners: dict[Sequence, _Listener] = {}
-        self._orders = queue.SimpleQueue[bool]()  # True for new sequences, and False to stop.
+        self._orders = queue.SimpleQueue[bool]()  # True signals new sequences, and False signals a stop.
 
     def run(self) -> None:
         while True:
@@ -46,12 +47,12 @@ class Worker:
 
     @contextmanager
     def room_for(self, count: int) -> Iterator[None]:
-        """Hold places for that many sequences, from before they are made until the last of them has been sent.
+        """Reserve queue slots for `count` sequences, from before they are created until their output has been sent.
 
-        A request counts for half of the places at most, so that no single one can shut the others out.
+        One request counts for at most half of the slots, so that it cannot lock other requests out.
         """
         if count > self._room:
-            raise ApiError(400, f"'n' and the prompts ask for {count} choices, and the most is {self._room}.", "n")
+            raise ApiError(400, f"'n' and the prompts ask for {count} choices, but the limit is {self._room}.", "n")
         count = min(count, -(-self._room // 2))
         if self.sequences + count > self._room:
             raise ApiError(429, "The server's queue is full. Try again soon.", code="rate_limit_exceeded")
@@ -63,14 +64,14 @@ class Worker:
 
     @contextmanager
     def running(self, sequences: list[Generation]) -> Iterator[asyncio.Event]:
-        """Queue them, and give an event that is set when any has advanced. Leaving aborts those that still run."""
+        """Queue the sequences and yield an event that is set whenever one advances. Exiting aborts unfinished ones."""
         listener = _Listener(asyncio.get_running_loop(), asyncio.Event())
         try:
             self._listeners |= dict.fromkeys(sequences, listener)
             self._engine.add_together(sequences)
             if self._orders.empty():
                 self._orders.put(True)
-            listener.news.set()  # A sequence that may have no tokens is finished already.
+            listener.news.set()  # A sequence with a limit of zero tokens has already finished.
             yield listener.news
         finally:
             for sequence in sequences:
@@ -80,7 +81,7 @@ class Worker:
     def _step(self) -> list[Sequence]:
         try:
             return self._engine.step()
-        except Exception as error:  # A lack of memory, say. The same step would fail again, so its requests end.
+        except Exception as error:  # For example, out of memory. The same step would fail again, so its requests fail.
             failure, failed = as_api_error(error), [each for each in list(self._listeners) if not each.finish_reason]
             for sequence in failed:
                 sequence.error = failure

@@ -1,4 +1,4 @@
-"""Every file and row that --data names is read, or the command says what it left out."""
+"""Every file and row given to --data is either read or reported as skipped."""
 
 import json
 import shutil

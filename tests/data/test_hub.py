@@ -1,4 +1,4 @@
-"""`--data refinedweb` through the real hub clients, against a local server with the data set's published layout."""
+"""Tests `--data refinedweb` with the real Hub clients, against a local server that has the dataset's layout."""
 
 import io
 import json
@@ -61,8 +61,9 @@ class Hub(BaseHTTPRequestHandler):
         elif span := self.headers["Range"]:
             self.server.ranges_read.append(path)
             if self.server.is_down():
-                self.reply({}, 501)  # The hub's client does not try this one again, so the test need not wait for it.
-            elif len(self.server.ranges_read) > 1:  # the first connection is dropped
+                # The Hub client does not retry this status, so the test does not wait for its retries.
+                self.reply({}, 501)
+            elif len(self.server.ranges_read) > 1:  # The first connection is dropped.
                 start, stop = span.removeprefix("bytes=").split("-")
                 self.reply(FILES[name][int(start) : int(stop) + 1], 206)
         else:
@@ -97,7 +98,7 @@ def hub():
         server.shutdown()
 
 
-# Small buffers make many requests, and short waits make a quick test.
+# Small buffers cause many requests, and short waits keep the test fast.
 IMPATIENT = """
 from relufy.cli.main import main
 from relufy.data import hub, readers
@@ -127,7 +128,7 @@ def test_a_stream_keeps_to_one_revision_and_trains_as_a_local_copy_does(cli, che
 
 @pytest.mark.parametrize("kind", ["--multi_gpu", "--use_fsdp"])
 def test_accelerate_launches_two_processes_that_stream_as_one_reads(checkpoint, hub, tmp_path, kind):
-    """The line is the manual's, with two processes. Each has a log of its own."""
+    """Runs the documented command with two processes, each of which writes its own log."""
     (line,) = re.findall(f"^accelerate launch ({kind} .* relufy.cli) ", SCALE.read_text("utf-8"), re.MULTILINE)
     launcher = ["-m", "accelerate.commands.launch", f"--main_process_port={free_port()}", "--tee=2"]
     launcher += [f"--log_dir={tmp_path / 'logs'}", *line.replace("8", "2").split()]
@@ -142,7 +143,8 @@ def test_a_short_outage_is_waited_out_and_a_long_one_ends_in_a_save(cli, checkpo
     (tmp_path / "rows.jsonl").write_bytes(FILES["rows.jsonl"])
     out, failures = tmp_path / "out", iter(range(3))
     command = ["finetune", checkpoint("llama", 1), "--tokens", 2048, "--batch-tokens", 256, "--seq-len", 32, "--resume"]
-    command += ["--set", "shuffle=false", "--set", "held_out_tokens=0"]  # Or all of this small file is read at once.
+    # Otherwise this small file would be read all at once.
+    command += ["--set", "shuffle=false", "--set", "held_out_tokens=0"]
     streaming = [*command, "--out", out, "--data", f"hf://datasets/{REPOSITORY}/rows.jsonl"]
     hub.is_down = lambda: (out / "metrics.jsonl").exists() and len(metrics(out, "step")) > 1
     stopped = online(hub, tmp_path, *streaming, program=("-c", IMPATIENT))

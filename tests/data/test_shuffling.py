@@ -35,7 +35,7 @@ def test_it_reads_one_block_ahead_of_an_endless_file():
 
 
 def test_a_sorted_file_is_mixed_from_the_first_steps(cli, checkpoint, tmp_path):
-    """The model is untrained, so a batch's loss tells which kind of row it holds."""
+    """The model is untrained, so the loss of a batch reveals which kind of row it contains."""
     rows = ["#" * 15] * 300 + ["the cat sat on the big mat and then the dog ran under a tree"] * 300
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps({"text": row}) + "\n" for row in rows))
     command = ["finetune", checkpoint("llama", 1), "--data", tmp_path / "rows.jsonl", "--tokens", 512, "--lr", 1e-12]

@@ -88,7 +88,7 @@ def sampled(path, split="train", seed=0, dtype=None, windows=16):
 
 
 def test_self_text_follows_the_original_models_distribution(checkpoint):
-    # The rest are chats, or have openings.
+    # The other samples are chats or start from a prompt.
     ids = sampled(checkpoint("llama", 2), windows=32).unflatten(0, (4, 4, 2))[:, 0].flatten(0, 1)
     with torch.no_grad():
         log_p = relufy.load_model(checkpoint("llama"))(ids).logits[:, :-1].log_softmax(-1)
@@ -105,7 +105,7 @@ def test_half_of_a_chat_models_own_text_is_chat(checkpoint, tmp_path):
 
 
 class Together:
-    """Stands for several processes: threads that sum their lists."""
+    """Simulates several processes with threads that all-reduce their lists."""
 
     def __init__(self, rank, shared, barrier):
         self.rank, self.count, self._shared, self._barrier = rank, barrier.parties, shared, barrier
@@ -151,7 +151,8 @@ def test_self_text_is_cached_and_differs_by_split_and_seed(checkpoint, monkeypat
 
 
 def test_self_says_so_when_the_original_is_gone(cli, text_file, tmp_path):
-    original = tiny.make_model(tmp_path / "in", initializer_range=0.22)  # No other test has a copy that would do.
+    # No other test creates an identical model that could be found instead.
+    original = tiny.make_model(tmp_path / "in", initializer_range=0.22)
     cli("convert", original, "--out", tmp_path / "out", "--no-repair", "--data", text_file)
     shutil.rmtree(tmp_path / "in")
     assert "samples from the original model" in cli.error("measure-sparsity", tmp_path / "out")

@@ -23,7 +23,7 @@ def said(conversation, message):
 
 
 def conversation_with(path, count=4, system=None, **options):
-    """With each turn's prompt, how much of it the cache held, and the logits after it."""
+    """Return a conversation, and a record of each turn's prompt, its cached prefix length and its logits."""
     engine, prefills, held = relufy.Engine.load(path, **options), [], {}
     run = engine.runner.run
 

@@ -19,7 +19,7 @@ def pieces(tokenizer, prompt, tokens):
 
 
 def passed(strings, parts):
-    """The text that goes on after each part, and at the end."""
+    """Return the text that is emitted after each part, and by the final flush."""
     pushed = [*(strings.push(Segment(Part.TEXT, part)) for part in parts), strings.flush()]
     return ["".join(each.text for each in segments) for segments in pushed]
 

@@ -1,4 +1,4 @@
-"""The JSON grammar takes what the jsonschema library takes, however it is spelled."""
+"""The JSON grammar accepts the same values as the jsonschema library, in any spelling."""
 
 import json
 import random
@@ -58,7 +58,7 @@ def takes(matcher, text):
 
 
 def random_walk(matcher, rng):
-    """Return a text that follows the masks, or None if it does not end soon. No mask may be a dead end."""
+    """Generate text by following the masks, none of which may be empty. Return None if it does not end soon."""
     matcher, text = matcher.copy(), b""
     for _ in range(120):
         if matcher.must_end or (matcher.may_end and rng.random() < 0.5):
@@ -88,7 +88,7 @@ def test_a_text_is_taken_if_and_only_if_it_is_valid(schema, values, escaped, ind
 
 
 def loses_something(text):
-    """Whether Python's reading of the JSON drops a repeated key, or rounds a number."""
+    """Return whether parsing the JSON in Python drops a duplicate key or rounds a number."""
     losses = []
 
     def on_float(digits):

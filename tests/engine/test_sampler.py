@@ -126,7 +126,7 @@ def test_a_valid_reply_is_the_same_with_and_without_its_schema_under_a_seed(engi
 
 
 def test_a_grammar_gives_the_valid_tokens_their_shares(engine):
-    """The expected shares are the model's own, among the three first digits that fit."""
+    """The expected frequencies are the model's probabilities, renormalized over the three valid first digits."""
     digits = tiny.make_tokenizer().encode("123")
     expected = engine.logits([5])[0, digits].softmax(0)
     params = SamplingParams(1, 1.0, seed=0, json_schema={"enum": [1, 2, 3]})

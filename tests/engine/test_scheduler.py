@@ -1,4 +1,4 @@
-"""Random arrivals, lengths and aborts, in a cache that is too small for them all."""
+"""Tests the scheduler with random arrivals, lengths and aborts, in a KV cache that is too small for all requests."""
 
 from dataclasses import replace
 
@@ -19,7 +19,7 @@ TEXTS = [tiny.token_ids(90, seed) for seed in range(3)]
 
 @st.composite
 def requests(draw):
-    """Prompts begin alike, for any length, and then part."""
+    """Draw a request whose prompt shares a prefix of random length with the others."""
     shared, length = draw(st.integers(0, 70)), draw(st.integers(1, 80))
     return {
         "prompt": tuple((draw(st.sampled_from(TEXTS[:2]))[:shared] + TEXTS[2])[:length]),
@@ -63,7 +63,7 @@ def engines(checkpoint, predicted, cli, text_file, tmp_path_factory):
     ],
 )
 def test_each_sequence_gives_what_it_gives_alone_and_every_block_is_freed(engines, monkeypatch, kind):
-    """Gemma 3 has layers with a sliding window and without, and all of Phi-3's have one."""
+    """Gemma 3 mixes sliding window and full attention layers, while all layers of Phi-3 have a sliding window."""
     monkeypatch.setattr(block_pool, "FIRST_BLOCKS", 1)
     monkeypatch.setattr(lazy_prefill, "FEWEST", 30)
     monkeypatch.setattr(lazy_prefill, "LATEST", 2)
@@ -98,7 +98,7 @@ def test_each_sequence_gives_what_it_gives_alone_and_every_block_is_freed(engine
 
 
 def computed_by(engine):
-    """A list that gets each step's chunks, as ranges of positions."""
+    """Return a list that collects the chunks of each step, as ranges of positions."""
     steps, run = [], engine.runner.run
     engine.runner.run = lambda chunks, cache: steps.append([each.positions for each in chunks]) or run(chunks, cache)
     return steps
@@ -155,7 +155,8 @@ def test_a_large_prompt_is_not_passed_over_for_ever_by_a_request_of_many(engines
     engine.add_together(many := engine.new_sequences(TEXTS[0][:9], SamplingParams(5, ignore_eos=True), 20))
     engine.step()
     engine.wait([engine.add_request(TEXTS[1], SamplingParams(1))])
-    assert sum(bool(each.finish_reason) for each in many) == 2  # the one that ran, and the one that was ahead of it
+    # The one that was running, and the one that was ahead in the queue.
+    assert sum(bool(each.finish_reason) for each in many) == 2
 
 
 def test_a_sliding_window_frees_what_it_has_passed(engines):
@@ -168,7 +169,7 @@ def test_a_sliding_window_frees_what_it_has_passed(engines):
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
 @pytest.mark.parametrize("kind", ["thresholds", "predictors", "gemma3"])
 def test_the_other_backends_give_the_same_in_a_batch(engines, kind, backend):
-    """The first step is a large batch, the second a mixed one, and the others are padded decoding."""
+    """The first step is a large batch, the second mixes prefill and decode, and the rest are padded decode steps."""
     cpu, engine = engines(kind, device="cpu"), engines(kind, backend=backend, dtype="float32")
     prompts, params = [TEXTS[0][:3], TEXTS[1][:36], TEXTS[1][:32] + TEXTS[2][:34]], SamplingParams(3, ignore_eos=True)
     sequences = [engine.add_request(prompt, params) for prompt in prompts]

@@ -15,17 +15,17 @@ from relufy.engine.sampling.params import SamplingParams
 from relufy.engine.speculation.drafters import Lookup
 from relufy.engine.speculation.speculator import StepCosts
 
-FEW = dict.fromkeys([5, 6, 7], 30)  # With so few tokens in use, a text repeats itself.
+FEW = dict.fromkeys([5, 6, 7], 30)  # With so few tokens in use, the output repeats itself.
 
 
 @pytest.fixture
 def always_drafting(monkeypatch):
-    """A random model's drafts are seldom worth checking, so they are forced."""
+    """Force drafting, because the drafts of a random model are rarely worth verifying."""
     monkeypatch.setattr(StepCosts, "best_length", lambda self, chances, most, *_: min(most, 3))
 
 
 class Scripted:
-    """Drafts the text that is to come, with an error at some positions."""
+    """A drafter that proposes the expected tokens, with errors at given positions."""
 
     def __init__(self, text, length, wrong):
         self.text, self.length, self.wrong = text, length, wrong
@@ -81,7 +81,7 @@ def test_runners_that_remember_tokens_take_no_drafts(checkpoint, predicted, alwa
 
 @pytest.mark.parametrize("source", ["lookup", pytest.param("model", marks=pytest.mark.slow)])
 def test_sampling_keeps_the_distribution_that_transformers_logits_give(checkpoint, always_drafting, source):
-    """The third and fourth new tokens are those that follow a draft."""
+    """The third and fourth output tokens are the ones that follow a draft."""
     prompt, model, odds = [5, 6, 7, 5, 5, 7, 6], AutoModelForCausalLM.from_pretrained(checkpoint()), {(): 1.0}
     for _ in range(4):
         rows = {text: (tiny.logits_of(model, [*prompt, *text])[-1, 5:7].double() / 1.5).softmax(0) for text in odds}
@@ -89,13 +89,13 @@ def test_sampling_keeps_the_distribution_that_transformers_logits_give(checkpoin
     engine, speculate = relufy.Engine.load(checkpoint()), source
     if source == "model":
         engine.generate([5], 1, speculate=(speculate := checkpoint("gpt2")))
-        engine._draft_models[str(speculate)]._usable_ids = 7  # Or it would never guess one of the two.
+        engine._draft_models[str(speculate)]._usable_ids = 7  # Otherwise it would never propose one of the two tokens.
     options = {"temperature": 1.5, "logit_bias": {5: 100, 6: 100}, "speculate": speculate}
     found = [generated(engine, prompt, 4, seed=seed, **options) for seed in range(600)]
     counts = Counter(tuple(each.output_ids) for each in found)
     assert 30 < sum(each.accepted for each in found) < sum(each.drafted for each in found) - 30
     chi_squared = sum((counts[text] - 600 * each) ** 2 / (600 * each) for text, each in odds.items())
-    assert chi_squared < 30.6  # With 15 degrees of freedom, the right distribution passes 99 times in 100.
+    assert chi_squared < 30.6  # With 15 degrees of freedom, the correct distribution passes with probability 0.99.
 
 
 def test_a_model_that_drafts_for_itself_is_always_right_and_another_changes_nothing(cli, checkpoint, always_drafting):
@@ -141,7 +141,8 @@ def costs_with(slope):
 
 def test_drafts_are_longer_where_they_are_surer_and_cheaper():
     dear, cheap = ([costs_with(slope).best_length(repeat(p), 31) for p in (0.2, 0.7, 1)] for slope in (0.6, 0.05))
-    # At 0.7 and a slope of 0.05, five tokens make 2.94 for 1.5, seven make 3.14 for 1.6, and eleven make 3.29 for 1.8.
+    # At an acceptance rate of 0.7 and a slope of 0.05, drafts of 5, 7 and 11 tokens yield 2.94, 3.14 and 3.29 tokens at
+    # costs of 1.5, 1.6 and 1.8.
     assert dear == [0, 0, 31] and cheap == [0, 7, 31]
     assert costs_with(0.05).best_length(repeat(0.7), 31, drafting_seconds=1) == 0
 

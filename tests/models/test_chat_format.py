@@ -1,4 +1,4 @@
-"""What is read off a chat template, and what is put back where it leaves a part of a reply out."""
+"""Tests the formats inferred from a chat template, and the restoring of reply parts that a template omits."""
 
 import re
 
@@ -15,7 +15,7 @@ USER = {"role": "user", "content": "a"}
 CALL = {"id": "123456789", "function": {"name": "feed", "arguments": {"pet": "café"}}}
 TOOLS = [{"type": "function", "function": {"name": "feed"}}]
 NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
-# As in Mistral Nemo: a list of calls with ids takes the place of the text, and an empty reply is refused.
+# As in Mistral Nemo, a list of calls with ids replaces the text, and an empty reply is rejected.
 LISTING = (
     "{{ tools }}{% for m in messages %}{% if m.tool_calls %}[CALLS][{% for c in m.tool_calls %}"
     f'{{"name": "{NAME}", "arguments": {ARGUMENTS}, "id": "{{{{ c.id }}}}"}}'

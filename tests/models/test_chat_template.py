@@ -16,7 +16,7 @@ TEMPLATE = (
 
 
 def chatty(make=tiny.make_tokenizer):
-    """`<|end|>` is not flagged special, as in some published tokenizers."""
+    """Return a chat tokenizer in which `<|end|>` is not marked as special, as in some published tokenizers."""
     tokenizer = make()
     tokenizer.add_tokens([AddedToken("<|start|>", special=True, normalized=False)], special_tokens=True)
     tokenizer.add_tokens([AddedToken(name, special=False, normalized=False) for name in ("<|end|>", "<think>")])

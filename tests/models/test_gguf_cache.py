@@ -1,4 +1,4 @@
-"""The cache of unpacked GGUF files costs only time when it is damaged, deleted or unwritable."""
+"""A corrupt, deleted or unwritable GGUF cache costs time but never changes the results."""
 
 import hashlib
 import os
@@ -119,7 +119,7 @@ def test_unpacking_prunes_entries_that_are_unused_or_have_no_file_left(tmp_path,
     shutil.copy(FILES / "qwen2.gguf", files["changed"])
     for name, days in ("kept", 29), ("unused", 31):
         os.utime(found[name] / "sources.json", (then := time.time() - days * 86_400, then))
-    # An earlier release named its entries by path, and could take a neighbour's tokenizer into them.
+    # An earlier release keyed its entries by path, and could copy a neighboring tokenizer into them.
     (earlier := cache / "0123456789abcde" / "edcba9876543210").mkdir(parents=True)
     earlier.parent.with_suffix(".lock").touch()
     assert {entry_of(files["new"]), found["kept"], found["copied"]} == entries(cache)
@@ -152,7 +152,7 @@ def test_a_large_file_is_hashed_once_until_it_changes(file, monkeypatch):
         file_hash._hash.cache_clear()
         return fingerprint(str(file))
 
-    monkeypatch.setattr(file_hash, "SETTLED_SECONDS", 1e6)  # A stamp this fresh vouches for nothing.
+    monkeypatch.setattr(file_hash, "SETTLED_SECONDS", 1e6)  # A timestamp this recent cannot be trusted.
     first = in_a_new_process()
     monkeypatch.setattr(file_hash, "SETTLED_SECONDS", -1)
     assert in_a_new_process() == in_a_new_process() == first and len(hashed) == 2

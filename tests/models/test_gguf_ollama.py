@@ -1,4 +1,4 @@
-"""Gemma 3 files with the keys and tensors that Ollama's converter has written, beside transformers' own model."""
+"""Compares Gemma 3 files as Ollama's converter has written them against the transformers model."""
 
 import gguf
 import numpy as np
@@ -22,7 +22,7 @@ SCALED = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
 
 
 def gemma(folder, layers, settings, tensors=(), **changes):
-    """Return a random model, and the file that has its weights and these `settings`."""
+    """Return a random model, and a GGUF file with its weights and the given `settings`."""
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
     sizes |= {"head_dim": 12, "query_pre_attn_scalar": 12, "sliding_window": 8, "initializer_range": 0.5}
     model = Gemma3ForCausalLM(Gemma3TextConfig(vocab_size=ROWS, num_hidden_layers=layers, **sizes | changes))

@@ -1,4 +1,4 @@
-"""gguf/ids.json has the ids that llama.cpp b9222 gave for each of CASES, with special tokens added and parsed."""
+"""gguf/ids.json holds the token ids from llama.cpp b9222 for each of CASES, with special tokens added and parsed."""
 
 import json
 
@@ -20,7 +20,7 @@ PRE_TOKENIZERS = (
 )
 MARKED = f"{ASK}a <think> für x{END}[PAD333]"
 PIECES = ["abc ab", " ab", "a      b  ", f"a{ASK}ab<think> b</s>", "ccc é\n", ""]
-# The vocabulary, the other fields, and the texts.
+# Each case has a vocabulary, additional metadata fields, and texts.
 CASES = {f"bpe-{pre}": (byte_level(pre), {}, [TEXT, MARKED]) for pre in PRE_TOKENIZERS} | {
     "bpe-bos-eos": (byte_level(add_bos_token=True, add_eos_token=True), {}, ["a", ""]),
     "bpe-no-bos": (byte_level("llama-bpe", add_bos_token=False), {}, ["a"]),
@@ -53,7 +53,7 @@ def test_the_ids_last_through_a_checkpoint_and_its_export(cli, tmp_path, name, c
     file, checkpoint, export = with_vocabulary(tmp_path, vocabulary, name), tmp_path / "relu", tmp_path / "export"
     cli("convert", file, "--out", checkpoint, "--no-repair")
     cli("export", checkpoint, "--out", export)
-    # AutoTokenizer puts Qwen's own pipeline in any qwen2 checkpoint, whatever its files say.
+    # AutoTokenizer uses Qwen's pipeline for every qwen2 checkpoint, regardless of its files.
     reloaded = [AutoTokenizer.from_pretrained(checkpoint)] * (name != "qwen2")
     for tokenizer in *map(load_tokenizer, (file, checkpoint, export)), *reloaded:
         assert list(map(tokenizer.encode, texts)) == expected_ids(case)

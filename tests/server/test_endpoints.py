@@ -1,4 +1,4 @@
-"""Every feature, through the openai client."""
+"""Tests every server feature through the openai client."""
 
 import json
 from dataclasses import replace
@@ -15,7 +15,7 @@ import tiny
 from relufy.formats.manifest import Manifest
 from serving import HELLO, ask, chat_model, script, serving, with_schema
 
-# The client warns of /v1/completions itself, and of sending its own parsed message back.
+# The client warns about /v1/completions itself, and about sending its own parsed message back.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")
 WORDS = {str(token): 50 for token in tiny.make_tokenizer().encode(" " + " ".join(tiny.WORDS[:9]))}
 
@@ -184,7 +184,7 @@ def test_an_exports_generation_config_gives_the_defaults(cli, tmp_path, config, 
 def test_a_next_turn_computes_what_is_new_and_gives_what_a_cold_server_does(
     cli, model, text_file, tmp_path, monkeypatch
 ):
-    """With a dense prompt, a reply's keys and values are not those that its tokens would have as a prompt."""
+    """With dense prefill, a decoded reply has different keys and values than the same tokens would have in a prompt."""
     cli(
         "convert",
         model,
@@ -204,7 +204,7 @@ def test_a_next_turn_computes_what_is_new_and_gives_what_a_cold_server_does(
     monkeypatch.setattr(Manifest, "read", lambda path: replace(read(path), dense_prompt=True))
     with serving(tmp_path / "out") as server:
         first = chat(server, max_tokens=70, logit_bias=WORDS)
-        for index in range(3):  # Other conversations come between, with more tokens than the cache starts with.
+        for index in range(3):  # Interleave other conversations, with more tokens than the KV cache initially holds.
             chat(server, [{"role": "user", "content": str(index) * 200}])
         messages = [*HELLO, first.choices[0].message, {"role": "user", "content": "and then"}]
         warm = chat(server, messages, logprobs=True)
@@ -326,7 +326,7 @@ def test_other_servers_names_for_a_field_are_honoured(server, theirs, ours):
 
 
 def test_a_repetition_penalty_may_count_only_the_latest_tokens(server):
-    """A penalty this far under 1 makes the model repeat a token that it counts."""
+    """A penalty far below 1 makes the model repeat any token inside the penalty window."""
     complete = partial(server.client.completions.create, model="tiny", prompt="a cat#", temperature=0, max_tokens=3)
     found = [
         complete(extra_body={"repeat_penalty": 0.001, "repeat_last_n": each}).choices[0].text for each in (0, 1, -1)

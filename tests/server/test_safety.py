@@ -1,4 +1,4 @@
-"""Who gets in, what is too much, and what a client that leaves or a failure leaves behind."""
+"""Tests access control, request limits, and cleanup after a client disconnects or a step fails."""
 
 import json
 import signal
@@ -34,7 +34,7 @@ def server(model):
 
 @contextmanager
 def paced(server):
-    """Inside, the engine takes a step only when the semaphore lets it."""
+    """Make the engine run a step only when the yielded semaphore is released."""
     steps, run = threading.Semaphore(0), server.engine.runner.run
     with patch.object(server.engine.runner, "run", lambda *given: steps.acquire(timeout=60) and run(*given)):
         try:
@@ -147,7 +147,7 @@ def test_a_request_with_many_choices_leaves_room_for_another(server):
         with patch.object(server.engine, "add", wraps=server.engine.add) as add:
             other = begin(server.url, {"max_tokens": 1})
             wait_for(lambda: add.called)
-        steps.release(2)  # The one that may have been scheduled already, and its own.
+        steps.release(2)  # One step that may already have been scheduled, and one for the new request.
         with closing(other):
             assert other.getresponse().status == 200
     wait_for(lambda: idle(server))

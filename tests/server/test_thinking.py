@@ -1,4 +1,4 @@
-"""Thinking, through the server, `Engine.chat` and `run`."""
+"""Tests thinking through the server, `Engine.chat` and `run`."""
 
 import json
 
@@ -20,7 +20,8 @@ def opening(text):
     return TEMPLATE.replace("assistant:{% endif", f"assistant:{text}{{% endif")
 
 
-# The template; the tags; whether they are special tokens, or None for text; and a prompt's end with thinking off.
+# Each entry has the template, the tags, whether they are special tokens (None for plain text), and how a prompt ends
+# when thinking is off.
 KINDS = {
     "switch": (
         opening(f"{{% if enable_thinking is false %}}{EMPTY}{{% endif %}}"),

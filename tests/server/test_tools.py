@@ -23,7 +23,7 @@ TOOLS = [{"type": "function", "function": {"name": "feed", "parameters": PARAMET
 TOOLS += [{"type": "function", "function": {"name": "feed_all"}}]
 NAME, ARGUMENTS = "{{ c.function.name }}", "{{ c.function.arguments | tojson }}"
 ONLY_ONE = "{{ raise_exception('one') if loop.index > 1 else '' }}"
-# How a template writes a call, the tokens that it adds, and whether they are special.
+# Each entry has the template for a call, the tokens that it adds, and whether they are special.
 FORMS = {
     "hermes": (HERMES, ["<tool_call>", "</tool_call>"], False),
     "tags as text": (HERMES, [], False),
@@ -48,7 +48,7 @@ def tool(parameters, **more):
 
 
 def raw(server, arguments):
-    """Return a call of `feed` with its arguments spelled just so."""
+    """Return a call of `feed` with exactly this spelling of its arguments."""
     return written(server, ("feed", "{}")).replace("{}", arguments)
 
 

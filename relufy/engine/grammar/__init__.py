@@ -1,1 +1,1 @@
-"""Constrained decoding. A grammar rules out invalid output, and leaves a valid reply as the model writes it."""
+"""Constrained decoding. A grammar rules out invalid output and leaves valid output unchanged."""

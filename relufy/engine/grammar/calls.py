@@ -1,4 +1,4 @@
-"""The grammars of a reply: of its answer in JSON, and of a block of tool calls."""
+"""Builds the grammars for a JSON answer and for a block of tool calls."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 class Function(NamedTuple):
     name: str
     parameters: dict[str, Any] | None
-    strict: bool = False  # Otherwise what cannot be enforced is ignored.
+    strict: bool = False  # If False, schema keywords that cannot be enforced are ignored.
 
 
 def answer_grammar(schema: Any) -> str:
@@ -57,7 +57,7 @@ def _call(rules: Rules, form: CallFormat, function: Function, arguments: str) ->
         name = rules.terminal(f"{literal(function.name)} /{form.middle_pattern}/")
         return Expression(f"{name} {arguments}", [name, arguments])
     name_key, arguments_key = form.keys
-    # Llama 3 may add a type that its template lacks, and models leave out the arguments of a function that has none.
+    # Llama 3 may add a "type" key that its template lacks, and models omit the arguments of a function that takes none.
     labels = dict.fromkeys(form.labels, rules.terminal(_LABEL))
     labels |= {"type": rules.shared(literal('"function"'))} if form.bare else {}
     has_parameters = any(value for key, value in (function.parameters or {}).items() if key != "type")

@@ -1,7 +1,8 @@
-"""`Constraint`: which tokens a reply may go on with.
+"""`Constraint`: decides which tokens may come next in a reply.
 
-The model chooses freely, and a grammar steps in only where that choice is invalid. So a valid reply is never changed,
-under a seed either. Thinking and text are free, and a grammar holds only a JSON answer or a block of calls.
+The model samples without a mask, and the grammar intervenes only if the sampled token is invalid. A valid reply is
+therefore never changed, even with a fixed seed. Thinking and plain text are unconstrained: a grammar applies only to a
+JSON answer or a block of tool calls.
 """
 
 import copy
@@ -13,39 +14,40 @@ import numpy as np
 from relufy.engine.grammar.matcher import Matcher, Vocabulary
 from relufy.engine.text.reply_parser import Part, Phase, ReplyFormat, ReplyParser, Segment
 
-# Where a reply must be a call or JSON, text may still lead up to a call, for this many tokens.
+# When a reply must be a tool call or JSON, up to this many tokens of text may still precede a tool call.
 MAX_PREAMBLE_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Grammars:
-    """A request's compiled grammars, which its sequences copy as they need them."""
+    """The compiled grammars of a request. Its sequences copy them on demand."""
 
     vocabulary: Vocabulary
     answer: Matcher | None = None
     calls: Matcher | None = None
-    parallel: bool = False  # Further blocks of calls may follow the first.
+    parallel: bool = False  # Whether more blocks of tool calls may follow the first.
 
 
 class Constraint:
-    """One sequence's.
+    """The constrained decoding state of one sequence.
 
-    Whether text is a valid preamble shows only if a call follows. Until then its tokens are `tentative`. If no call
-    comes, they are withdrawn, and the reply is held to its grammar from the start of the answer.
+    Text is a valid preamble only if a tool call follows it, so its tokens are `tentative` until then. If no call
+    follows, they are rolled back and the grammar is enforced from the start of the answer.
     """
 
     def __init__(self, grammars: Grammars, form: ReplyFormat, stop_ids: Collection[int]) -> None:
         self._grammars, self._format, self._stop_ids = grammars, form, stop_ids
         self._vocabulary, self._parser = grammars.vocabulary, ReplyParser(form)
-        self._required = grammars.calls if form.must_call else grammars.answer  # until the reply has begun either
+        # The grammar that the reply must enter. It becomes None once a tool call or the answer has begun.
+        self._required = grammars.calls if form.must_call else grammars.answer
         self._matcher: Matcher | None = None
         self._answering = self.complete = False
         self._checkpoint, self._tentative_text, self.tentative = self._parser, "", 0
 
     def accept(self, token: int, last: bool = False) -> bool:
-        """Take the token if it is valid. Otherwise `withdraw`, or choose another from `mask`.
+        """Consume the token and return True if it is valid. `last` says that the reply ends with this token.
 
-        `last` tells that the reply ends with it.
+        After a rejection, call `withdraw`. If that rolls back nothing, sample another token from `mask`.
         """
         if token in self._stop_ids:
             self.complete = bool(self._matcher and self._matcher.may_end)
@@ -62,12 +64,12 @@ class Constraint:
         return True
 
     def withdraw(self) -> int:
-        """Return how many of the earlier tokens a refusal has made void."""
+        """Return the number of earlier tokens that must be rolled back after a rejection."""
         count, self.tentative = self.tentative, 0
         return count
 
     def mask(self) -> np.ndarray:
-        """Return the tokens to choose from after a refusal, [vocab] in bool."""
+        """Return the tokens that may be sampled after a rejection, as a [vocab] bool array."""
         vocabulary, matcher = self._vocabulary, self._matcher
         if not matcher:
             allowed = np.zeros(len(vocabulary), bool)
@@ -76,7 +78,7 @@ class Constraint:
         allowed = matcher.mask()
         for token, tag in self._format.tag_tokens.items():
             if not matcher.in_string and matcher.allows(data := tag.encode()):
-                # The model knows the tag as one token, and should not be left to spell it.
+                # The model knows the tag as a single token, so do not let it spell the tag in pieces.
                 starts = (data[:end] for end in range(1, len(data)))
                 allowed[[vocabulary.ids[each] for each in starts if each in vocabulary.ids]] = False
                 allowed[token] = True
@@ -85,7 +87,7 @@ class Constraint:
 
     def _advance(self, matcher: Matcher, text: str, parser: ReplyParser) -> bool:
         ends_block = parser.blocks > self._parser.blocks and not self._answering
-        if ends_block:  # The token may run on past the block.
+        if ends_block:  # The token may extend past the end of the block.
             text = text[: len(text) - parser.after_block]
         if (ends_block and parser.calling) or not matcher.consume(_bytes(text)):
             return False
@@ -100,7 +102,7 @@ class Constraint:
         matcher = self._grammars.calls.copy()
         if self._advance(matcher, "".join(each.text for each in segments[start:]) + parser.held, parser):
             return True
-        matcher.consume(_bytes(self._parser.held))  # The call stands as far as it came before this token.
+        matcher.consume(_bytes(self._parser.held))  # Keep the part of the call that came before this token.
         self._matcher, self._required, self.tentative = matcher, None, 0
         return False
 
@@ -112,7 +114,8 @@ class Constraint:
             self._answering = bool(answer and self._advance(answer.copy(), text + parser.held, parser))
             return self._answering or self._refuse()
         if self._parser.thinking:
-            if (text + parser.held).strip():  # It could not be withdrawn without the end of the thinking.
+            # This text could not be rolled back without also removing the thinking end tag.
+            if (text + parser.held).strip():
                 return False
             self._parser = self._checkpoint = parser
             return True
@@ -122,7 +125,7 @@ class Constraint:
         return True
 
     def _refuse(self) -> bool:
-        """Hold the reply to what is required from the start of its answer. Thinking must end first."""
+        """Enforce the required grammar from the start of the answer, once thinking has ended. Always return False."""
         if self._required and not self._parser.thinking:
             self._parser, self._matcher = self._checkpoint, self._required.copy()
             self._answering = not self._format.must_call
@@ -136,7 +139,7 @@ class Constraint:
         return next(token for each in starts if (token := ids.get(each, self._vocabulary.ids.get(each))) is not None)
 
     def _text_of(self, token: int) -> str:
-        """Part of a character stays as it is, in lone surrogates."""
+        """Return a token's text. The bytes of an incomplete character are preserved as lone surrogates."""
         if token in self._vocabulary.special:
             return self._format.tag_tokens.get(token, "")
         return self._vocabulary.bytes_of(token).decode(errors="surrogateescape")

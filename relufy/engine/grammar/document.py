@@ -1,4 +1,4 @@
-"""A JSON schema as it is given: its limits, the keywords that can be enforced, and where each `$ref` leads."""
+"""Validates a JSON schema: checks its size limits, selects the enforceable keywords and resolves each `$ref`."""
 
 import json
 import reprlib
@@ -11,7 +11,7 @@ from relufy.errors import UserError, first_line
 Schema = dict[str, Any] | bool
 TYPES = "null", "boolean", "integer", "number", "string", "array", "object"
 MAX_DEPTH, MAX_CHARS, MAX_OBJECTS, MAX_REFERENCE_DEPTHS = 64, 1 << 18, 2000, 800
-_BASE = "https://schema.invalid/"  # It only anchors relative ids. No URL is ever fetched.
+_BASE = "https://schema.invalid/"  # This is only the base for relative ids. No URL is ever fetched.
 
 
 class Unenforceable(UserError):
@@ -39,7 +39,7 @@ def _list_of(check: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda value: isinstance(value, list) and all(map(check, value))
 
 
-# For each keyword that constrains an instance, the values with which it can be enforced. Others are annotations.
+# Maps each validation keyword to a test of whether its value can be enforced. Other keywords are annotations.
 _KEYWORDS: dict[str, Callable[[Any], bool]] = {
     "type": lambda value: value in TYPES or _list_of(TYPES.__contains__)(value),
     "const": lambda _: True,
@@ -66,7 +66,7 @@ _KEYWORDS: dict[str, Callable[[Any], bool]] = {
 
 
 class Document:
-    """If it is `lenient`, a keyword that cannot be enforced is ignored. Otherwise it is refused."""
+    """A parsed JSON schema. Keywords that cannot be enforced are ignored if `lenient` is set, and raise otherwise."""
 
     def __init__(self, schema: Any, lenient: bool = False) -> None:
         if not isinstance(schema, dict):
@@ -74,7 +74,8 @@ class Document:
         _check_size(schema)
         try:
             text = json.dumps(schema, allow_nan=False, ensure_ascii=False)
-            self.root: dict[str, Any] = json.loads(text.encode())  # a copy, whose parts are known by their identity
+            # Make a deep copy, because subschemas are keyed by object identity.
+            self.root: dict[str, Any] = json.loads(text.encode())
         except (TypeError, ValueError) as error:
             raise UserError(f"The JSON schema is not JSON: {first_line(error)}") from error
         if len(text) > MAX_CHARS:
@@ -88,7 +89,7 @@ class Document:
             raise Unenforceable(reason)
 
     def keywords(self, schema: dict[str, Any]) -> dict[str, Any]:
-        """Return the keywords to enforce, with `$ref` resolved. It is the same object at every call."""
+        """Return the keywords to enforce, with `$ref` resolved. Repeated calls return the same object."""
         if id(schema) not in self._keywords:
             self._keywords[id(schema)] = schema, dict(self._enforceable(schema))
         return self._keywords[id(schema)][1]
@@ -104,7 +105,7 @@ class Document:
             elif _is_schema(target := self._resolve(value, self._bases[id(schema)])):
                 yield keyword, target
             else:
-                self.cannot_enforce(f"the $ref {value!r:.80} leads to no part of it.")
+                self.cannot_enforce(f"the $ref {value!r:.80} does not resolve to a subschema.")
 
     def _resolve(self, reference: str, base: str) -> Any:
         try:
@@ -131,7 +132,7 @@ class Document:
 
 
 def _joined(base: str, reference: str) -> str:
-    """`urljoin` drops a base whose scheme it does not know, such as a URN."""
+    """Resolve a URI reference. `urljoin` alone would drop a base with an unknown scheme, such as a URN."""
     try:
         return base + reference if reference.startswith("#") else urljoin(base, reference)
     except ValueError as error:

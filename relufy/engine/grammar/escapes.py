@@ -1,7 +1,8 @@
-"""JSON can spell a character in several ways: `ó` is also `\\u00f3`, and `/` is also `\\/`.
+"""Canonicalizes JSON string escapes: `ó` can also be written `\\u00f3`, and `/` can be written `\\/`.
 
-A grammar has one spelling for each, so a model's escapes are rewritten to that before they are matched. Then every
-spelling is valid wherever its character is: in a key, an enum, a pattern or a format. The reply keeps the model's own.
+A grammar has one spelling for each character, so the model's escapes are rewritten to it before matching. Every
+spelling is then valid wherever its character is: in a key, an enum, a pattern or a format. The reply itself keeps the
+model's spelling.
 """
 
 import json
@@ -10,22 +11,22 @@ from typing import NamedTuple
 
 from relufy.engine.grammar.rules import quoted
 
-CONTINUATIONS = b'"\\/bfnrtu0123456789acdeABCDEF'  # the bytes that can follow the start of an escape
+CONTINUATIONS = b'"\\/bfnrtu0123456789acdeABCDEF'  # The bytes that can continue an escape sequence.
 _QUOTE, _BACKSLASH = b'"\\'
 _PAIR = rb"\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
 _ESCAPE = re.compile(rb'\\["\\/bfnrt]|\\u(?![dD][89a-fA-F])[0-9a-fA-F]{4}|' + _PAIR)
-# The lowest and the highest escapes of each form. An unfinished one lies between its completions with their ends.
+# The lowest and highest escape of each form. Completing a partial escape with their suffixes gives its range.
 _EXTREMES = (rb"\u0000", rb"\ud7ff"), (rb"\ue000", rb"\uffff"), (rb"\ud800\udc00", rb"\udbff\udfff")
 
 
 class Lexer(NamedTuple):
-    """How far a JSON text has come."""
+    """The lexical state of a partial JSON text."""
 
     in_string: bool = False
-    escape: bytes = b""  # the start of one that is unfinished
+    escape: bytes = b""  # The bytes of an incomplete escape sequence.
 
     def read(self, data: bytes) -> tuple[bytes, "Lexer"] | None:
-        """Return the canonical spelling of the next bytes, and the state after them; or None for a bad escape."""
+        """Return the canonical spelling of `data` and the next state, or None if it contains an invalid escape."""
         in_string, escape, canonical = self.in_string, self.escape, bytearray()
         for byte in data:
             if escape or (in_string and byte == _BACKSLASH):
@@ -45,7 +46,7 @@ def spelling(code_point: int) -> bytes:
 
 
 def code_points(escape: bytes) -> list[range]:
-    """Return those that an unfinished escape can still stand for."""
+    """Return the ranges of code points that an incomplete escape can still encode."""
     start, found = escape.lower(), []
     for lowest, highest in _EXTREMES:
         low = max(lowest, start + (rb"\u0000" + lowest[6:])[len(start) :])

@@ -1,4 +1,4 @@
-"""Matching a model's tokens against a Lark grammar of JSON, by llguidance."""
+"""Matches a model's tokens against a Lark grammar for JSON, using llguidance."""
 
 import copy
 from collections.abc import Collection
@@ -10,7 +10,8 @@ from relufy.engine.grammar import escapes
 from relufy.engine.grammar.document import Unenforceable
 from relufy.errors import UserError, first_line
 
-# llguidance's defaults would fail a wide object in the middle of a reply. These hold the largest schema that is taken.
+# With llguidance's default limits, an object with many properties would fail in the middle of a reply. These limits are
+# enough for the largest schema that relufy accepts.
 _LIMITS: dict[str, Any] = {
     "max_items_in_row": 200_000,
     "step_max_items": 2_000_000,
@@ -20,7 +21,7 @@ _LIMITS: dict[str, Any] = {
 
 
 class Vocabulary:
-    """The bytes that each token stands for."""
+    """Maps between token ids and their bytes."""
 
     def __init__(self, tokenizer: Any, stop_ids: Collection[int]) -> None:
         from llguidance.hf import from_tokenizer
@@ -42,7 +43,7 @@ class Vocabulary:
 
 
 class Matcher:
-    """How far one text has come in a grammar. Compiling may take a second, so do it off the engine's thread."""
+    """The parser state of one text in a grammar. Compiling may take a second, so do it off the engine thread."""
 
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
         from llguidance import LLMatcher, LLParserLimits
@@ -78,7 +79,7 @@ class Matcher:
         return not lexer.escape or any(self._allows_any(canonical, each) for each in escapes.code_points(lexer.escape))
 
     def consume(self, data: bytes) -> bool:
-        """Advance by those bytes if the grammar allows them, and return whether it does."""
+        """Consume `data` if the grammar allows it, and return whether it did."""
         if not (self.allows(data) and (read := self._lexer.read(data))):
             return False
         canonical, self._lexer = read
@@ -87,23 +88,22 @@ class Matcher:
         return True
 
     def mask(self) -> np.ndarray:
-        """Return tokens that can come next, [vocab] in bool. It is for when the model's own choice cannot."""
+        """Return the allowed next tokens as a [vocab] bool array, for use after the sampled token was rejected."""
         vocabulary = self._vocabulary
         if self._lexer.escape:
             allowed = np.zeros(len(vocabulary), bool)
-            allowed[self._byte_tokens(bytes(each for each in escapes.CONTINUATIONS if self.allows(bytes([each]))))] = (
-                True
-            )
+            continuations = bytes(each for each in escapes.CONTINUATIONS if self.allows(bytes([each])))
+            allowed[self._byte_tokens(continuations)] = True
             return allowed
         allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[: len(vocabulary)] != 0
         self._check()
         allowed[vocabulary.tokens.eos_tokens] = False
-        if not self.in_string:  # Or a model that is kept from what it wants would pad its JSON instead.
+        if not self.in_string:  # Otherwise a model whose preferred token is banned would pad its JSON with whitespace.
             allowed[vocabulary.blank] = False
         return allowed
 
     def _allows_any(self, before: bytes, code_points: range) -> bool:
-        """Characters that share their first UTF-8 bytes are ruled out together."""
+        """Return whether any of the code points may follow `before`. An invalid UTF-8 prefix rules out its range."""
         code_point = code_points.start
         while code_point < code_points.stop:
             data = escapes.spelling(code_point)
@@ -119,7 +119,7 @@ class Matcher:
         return length
 
     def _byte_tokens(self, data: bytes) -> list[int]:
-        """Return a token for each byte, as far as the vocabulary has them."""
+        """Return one token per byte, stopping at the first byte that has no token in the vocabulary."""
         tokens = [self._vocabulary.ids.get(data[at : at + 1], -1) for at in range(len(data))]
         return tokens[: tokens.index(-1)] if -1 in tokens else tokens
 

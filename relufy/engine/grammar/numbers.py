@@ -1,17 +1,17 @@
-"""Lark terminals for JSON numbers within bounds.
+"""Builds Lark terminals for bounded JSON numbers.
 
-llguidance's own ranges go through 64-bit floats, which changes large integers, and they lack exponents, so that `1e-3`
-would be cut to `1`. Here a bound is compared digit by digit, with `&` (and) and `~` (not) between regular expressions.
+llguidance's own ranges use 64-bit floats, which changes large integers, and they do not allow exponents, so `1e-3`
+would be truncated to `1`. Here a bound is compared digit by digit, combining regexes with `&` (and) and `~` (not).
 """
 
 from decimal import Decimal
 from itertools import groupby
 from typing import NamedTuple
 
-MAX_DIGITS = 80  # A bound's terminal grows with the square of its significant digits.
+MAX_DIGITS = 80  # The size of a bound's terminal is quadratic in its number of significant digits.
 INTEGER = r"/-?(0|[1-9][0-9]*)/"
 NUMBER = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]{1,3})?/"
-# Within bounds, an exponent follows one leading digit, and is too small to overflow a float.
+# In a bounded number, an exponent must follow a single leading digit and is too small to overflow a float.
 _BOUNDED_NUMBER = r"/-?((0|[1-9][0-9]*)(\.[0-9]+)?|[1-9](\.[0-9]+)?[eE][+-]?0?[0-9]{1,2})/"
 _UNSIGNED = r"/[0-9].*/"
 
@@ -22,12 +22,12 @@ class Bound(NamedTuple):
 
 
 def exact(number: float) -> Decimal:
-    """Return the number as it was written, and not the binary fraction nearest to it."""
+    """Return the decimal number as it was written, not the nearest binary fraction."""
     return Decimal(str(number))
 
 
 def spellings(number: float) -> list[str]:
-    """Return the usual ways to write a constant."""
+    """Return the common ways to write a numeric constant."""
     value = exact(number)
     forms = [str(number), f"{value:f}", *([str(int(value))] if value == int(value) else [])]
     return list(dict.fromkeys([*forms, str(number).replace("e-0", "e-")]))
@@ -37,7 +37,7 @@ def within(lower: Bound | None, upper: Bound | None, integer: bool) -> str:
     terms = [INTEGER if integer else _BOUNDED_NUMBER if lower or upper else NUMBER]
     if lower:
         terms.append(_above(lower.value, inclusive=not lower.exclusive))
-        terms += [_UNSIGNED] * (lower.value >= 0)  # or a model that wants a negative number would get -0
+        terms += [_UNSIGNED] * (lower.value >= 0)  # Otherwise a model that prefers a negative number would write -0.
     if upper:
         terms.append(f"~{_above(upper.value, inclusive=upper.exclusive)}")
     return " & ".join(terms)
@@ -71,11 +71,11 @@ def _sign(power: int) -> str:
 
 
 def _decimal_above(digits: str, power: int, inclusive: bool) -> str:
-    """Match the numbers without an exponent that exceed the bound, whose first digit stands for 10 ** `power`."""
+    """Return a regex for numbers without an exponent above a bound whose first digit has the weight 10 ** `power`."""
     fraction, width = r"(\.[0-9]+)?", max(power + 1, 1)
 
     def starting_with(start: list[str]) -> str:
-        """Match those with `width` digits before the point, and these first ones."""
+        """Return a regex for numbers that have `width` digits before the point and begin with `start`."""
         if len(start) <= width:
             return f"{''.join(start)}[0-9]{{{width - len(start)}}}{fraction}"
         return rf"{''.join(start[:width])}\.{''.join(start[width:])}[0-9]*"

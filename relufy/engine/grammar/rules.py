@@ -1,4 +1,4 @@
-"""The rules of a JSON grammar, and their text in llguidance's dialect of Lark."""
+"""The rules of a JSON grammar, and their serialization to llguidance's dialect of Lark."""
 
 import json
 from collections.abc import Container, Iterator
@@ -9,7 +9,7 @@ from relufy.engine.grammar.document import Unenforceable
 from relufy.models.tokenizer.markup import SPACE
 
 MAX_RULES = 20_000
-# llguidance compiles rules by recursion, and a stack overflow would kill the process.
+# llguidance compiles rules recursively, and a stack overflow would kill the process.
 MAX_NESTING = 260
 PARAMETER_BITS = 64
 _PUNCTUATION = {"LBRACE": r"\{_", "RBRACE": r"_\}", "LBRACKET": r"\[_", "RBRACKET": r"_\]", "COMMA": "_,_"}
@@ -24,12 +24,12 @@ class Production(Protocol):
     def possible(self, live: Container[str]) -> bool: ...
 
     def lark(self, name: str, live: Container[str]) -> Iterator[str]:
-        """Yield the definition of `name`, and those of any rules that it needs."""
+        """Yield the Lark definitions of `name` and of any helper rules that it needs."""
 
 
 @dataclass
 class Expression:
-    """A Lark expression, which uses all of the rules in `uses`."""
+    """A Lark expression that requires all of the rules in `uses`."""
 
     text: str
     uses: list[str] = field(default_factory=list)
@@ -64,7 +64,7 @@ class Array:
             repeats = f"{max(0, self.least - len(fixed))},{'' if most is None else most - len(fixed)}"
             items[-1] += f" (COMMA {self.rest}){{{repeats}}}"
         required, optional = items[: self.least], items[self.least :]
-        # Each optional item needs those before it. Flat rules say so, since Lark limits the nesting of brackets.
+        # Each optional item requires the previous ones. This uses flat rules, because Lark limits bracket nesting.
         for at, each in enumerate(optional):
             yield f"{name}_{at}: {f'{name}_{at - 1} ' * bool(at)}{each}"
         choice = f"({' | '.join(f'{name}_{at}' for at in range(len(optional)))})?" * bool(optional)
@@ -77,16 +77,17 @@ class Array:
 
 @dataclass
 class Object:
-    """Its members may come in any order.
+    """A JSON object whose members may appear in any order.
 
-    llguidance's own objects have one order, so this is a parametric rule, whose 64 bits record the members so far.
-    A named member has a bit, which also keeps it from coming twice. Where the bits run out, further required members
-    share a counter, and so keep their order among themselves, and further optional ones are not recorded.
+    llguidance's own objects have a fixed order, so this is a parametric rule whose 64-bit parameter records the members
+    seen so far. Each named member has one bit, which also prevents duplicates. When the bits run out, the remaining
+    required members share a counter, which fixes their relative order, and the remaining optional members are not
+    tracked.
     """
 
-    properties: dict[str, str]  # from a key to its value's rule
+    properties: dict[str, str]  # Maps each key to the rule for its value.
     required: Container[str]
-    others: list[tuple[str, str]] = field(default_factory=list)  # the rules of other keys, and of their values
+    others: list[tuple[str, str]] = field(default_factory=list)  # The (key rule, value rule) pairs for other keys.
     least: int = 0
     most: int | None = None
 
@@ -103,7 +104,7 @@ class Object:
         required, optional, others = self._members(live)
         least, most = max(0, self.least - len(required)), None if self.most is None else self.most - len(required)
         flags = PARAMETER_BITS - max(least, most or 0).bit_length()
-        count = f"[{flags}:{PARAMETER_BITS}]"  # of the members that are not required
+        count = f"[{flags}:{PARAMETER_BITS}]"  # The bit range that counts the members that are not required.
         counting = flags < PARAMETER_BITS
         after, after_optional = f"{name}_after", f"{name}_{'counted' if counting else 'after'}"
 
@@ -159,12 +160,12 @@ def literal(text: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """Return a JSON string in its canonical spelling, which is the only one that a grammar has. See `escapes.py`."""
+    """Return a JSON string in its canonical spelling, the only one that grammars accept. See `escapes.py`."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class Rules:
-    """A grammar that is being built."""
+    """A builder for a grammar."""
 
     def __init__(self) -> None:
         self._productions: dict[str, list[Production]] = {}
@@ -173,7 +174,7 @@ class Rules:
         self._size = 0
 
     def add(self, *productions: Production) -> str:
-        """Return the name of a new rule with these alternatives."""
+        """Add a rule with these alternatives and return its name."""
         self._productions[name := f"r{len(self._productions)}"] = []
         self.extend(name, *productions)
         return name
@@ -183,25 +184,29 @@ class Rules:
         self.spend(1 + sum(len(each.children()) for each in productions) // 8)
 
     def spend(self, size: int) -> None:
-        """A small schema can stand for a vast grammar, since its choices multiply."""
+        """Charge `size` to the rule budget.
+
+        A small schema can expand to a huge grammar, as its alternatives multiply.
+        """
         self._size += size
         if self._size > MAX_RULES:
             raise Unenforceable(f"its grammar would have over {MAX_RULES:,} rules.")
 
     def shared(self, text: str) -> str:
-        """Return the rule for an expression that uses no other rule."""
+        """Return the deduplicated rule for an expression that uses no other rule."""
         if text not in self._by_text:
             self._by_text[text] = self.add(Expression(text))
         return self._by_text[text]
 
     def terminal(self, text: str) -> str:
-        """Return the rule for an expression that the lexer matches as a whole."""
+        """Return the rule for an expression that the lexer matches as one terminal."""
         if text not in self._by_text:
             self._terminals[name := f"T{len(self._terminals)}"] = text
             self._by_text[text] = self.add(Expression(name))
         return self._by_text[text]
 
     def live(self) -> set[str]:
+        """Return the names of the rules that some finite text matches."""
         users: dict[str, list[str]] = {name: [] for name in self._productions}
         for name, productions in self._productions.items():
             for child in {child for each in productions for child in each.children()}:
@@ -214,7 +219,10 @@ class Rules:
         return live
 
     def lark(self, start: str) -> str:
-        """Forcing is off, since it would allow only one tokenization of the text that must come next."""
+        """Return the grammar in Lark.
+
+        Token forcing is off, because it would allow only one tokenization of fixed text.
+        """
         if start not in (live := self.live()):
             raise Unenforceable("no JSON value fits it.")
         lines = ['%llguidance {"no_forcing": true}', f"start: LEADING? {start}", "LEADING: /[ \\t\\r\\n]{1,128}/"]

@@ -1,4 +1,4 @@
-"""Rules for the strings and numbers that satisfy several schemas at once. llguidance compiles patterns and formats."""
+"""Rules for strings and numbers that satisfy several schemas at once. llguidance compiles patterns and formats."""
 
 import json
 import math
@@ -19,7 +19,7 @@ _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|.", re.DOTALL)
 
 
 class Scalars:
-    """A method that gives a rule gives None if no value fits."""
+    """Builds the rules for scalar values. Each method that returns a rule returns None if no value is valid."""
 
     def __init__(self, rules: Rules, document: Document) -> None:
         self._rules, self._document, self._errors = rules, document, dict[str, str]()
@@ -40,7 +40,7 @@ class Scalars:
             ]
             kind = "integer" if integer else "number"
             if any(abs(value) > 2**53 for each in bounds for value in each.values()):
-                self._document.cannot_enforce("'multipleOf' is not supported beside a bound over 2**53.")
+                self._document.cannot_enforce("'multipleOf' is not supported with a bound over 2**53.")
             elif self._enforceable(kind, bounds + steps) == bounds + steps:
                 leaf = _leaf(kind, bounds + steps)
                 return self._rules.shared(leaf) if self._satisfiable(leaf) else None
@@ -52,7 +52,7 @@ class Scalars:
         return self._rules.terminal(numbers.within(lower, upper, integer))
 
     def constants(self, values: list[Any], schemas: list[Keywords], types: set[str]) -> str | None:
-        """Return the rule for those of the scalar values that fit."""
+        """Return the rule that matches those of `values` that satisfy the schemas."""
         texts, parts, bounds = [], self._string_parts(schemas), self._bounds(schemas)
         for value in values:
             if isinstance(value, str):
@@ -70,7 +70,7 @@ class Scalars:
         return self._rules.terminal(" | ".join(map(literal, texts))) if texts else None
 
     def key(self, named: list[str], matching: list[str], excluding: list[str]) -> str:
-        """Return the rule for an object's keys that are not `named`, by the patterns that they match and do not."""
+        """Return the rule for keys outside `named` that match every pattern in `matching` and none in `excluding`."""
         terms = [r'/"[^"\\\x00-\x1f\x7f]*"/' if matching or excluding else STRING]
         terms += [*map(_searched, matching), *(f"~{_searched(each)}" for each in excluding)]
         terms += [f"~({' | '.join(literal(quoted(key)) for key in named)})"] * bool(named)
@@ -82,7 +82,7 @@ class Scalars:
         return not error
 
     def matches(self, pattern: str, text: str) -> bool:
-        """llguidance tells, since Python's own matching can take exponential time."""
+        """Return whether `pattern` matches `text`. This uses llguidance, as Python's `re` can take exponential time."""
         return self._satisfiable(_leaf("string", [{"pattern": pattern}, {"const": text}]))
 
     def _string_parts(self, schemas: list[Keywords]) -> list[Keywords]:
@@ -105,7 +105,7 @@ class Scalars:
         lower, upper = list[Bound](), list[Bound]()
         for schema in schemas:
             for found, key, strict in (lower, "minimum", "exclusiveMinimum"), (upper, "maximum", "exclusiveMaximum"):
-                if key in schema:  # In draft 4, the exclusive keyword is a flag for this one.
+                if key in schema:  # In draft 4, the exclusive keyword is a boolean that modifies this one.
                     found.append(Bound(exact(schema[key]), schema.get(strict) is True))
                 if not isinstance(schema.get(strict, False), bool):
                     found.append(Bound(exact(schema[strict]), True))
@@ -146,7 +146,7 @@ def _middle(lower: Bound, upper: Bound) -> Fraction:
 
 
 def _searched(pattern: str) -> str:
-    """Return the terminal for a quoted key in which the pattern is found. Lark's own always match a whole text."""
+    """Return the terminal for a quoted key that contains a match of `pattern`. Lark's own regexes are anchored."""
     from llguidance import regex_to_lark
 
     branches, depth = [list[str]()], 0

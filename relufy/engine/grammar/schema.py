@@ -1,7 +1,7 @@
-"""From a JSON schema to the rules of a grammar that takes every instance, in any order of its keys.
+"""Compiles a JSON schema to grammar rules that accept every valid instance, with its keys in any order.
 
-Each rule stands for a conjunction of subschemas, all of which a value must satisfy. That covers `allOf`, and keywords
-beside a `$ref` or an `anyOf`.
+Each rule represents a conjunction of subschemas that a value must all satisfy. This handles `allOf`, as well as
+keywords next to a `$ref` or an `anyOf`.
 """
 
 from collections import deque
@@ -13,13 +13,13 @@ from relufy.engine.grammar.document import TYPES, Document, Schema
 from relufy.engine.grammar.rules import Array, Expression, Object, Production, Rules
 from relufy.engine.grammar.scalars import Keywords, Scalars
 
-Choice = tuple[int, str]  # a subschema's identity, and its `anyOf`, `oneOf`, `enum` or `const`
+Choice = tuple[int, str]  # The `id` of a subschema, and one of its keywords `anyOf`, `oneOf`, `enum` or `const`.
 _UNREACHABLE = 1 << 24  # No reply has this many items or properties.
-_OVERLAPPING_PATTERNS = 2  # A key may match this many of an object's `patternProperties`.
+_OVERLAPPING_PATTERNS = 2  # A key may match at most this many of an object's `patternProperties`.
 
 
 def add_schema(rules: Rules, document: Document, *more: Schema) -> str:
-    """Return the rule for the document's instances that also fit `more`."""
+    """Return the rule for values that satisfy both the document and the schemas in `more`."""
     return _Compiler(rules, document).compile([document.root, *more])
 
 
@@ -28,12 +28,12 @@ class _Compiler:
         self._rules, self._document, self._scalars = rules, document, Scalars(rules, document)
         self._names: dict[tuple[frozenset[int], frozenset[Choice]], str] = {}
         self._waiting = deque[tuple[str, list[Keywords], frozenset[Choice]]]()
-        self._overlaps: list[str] = []  # rules for the values that fit two branches of a `oneOf`
+        self._overlaps: list[str] = []  # The rules for values that satisfy two branches of a `oneOf`.
         self._nothing = rules.add()
 
     def compile(self, schemas: list[Schema]) -> str:
         start = self._rule(schemas)
-        while self._waiting:  # A queue takes the place of recursion, which references would make deep.
+        while self._waiting:  # Use a queue, because references would make recursion too deep.
             name, keywords, made = self._waiting.popleft()
             self._rules.extend(name, *self._productions(keywords, made))
         if self._overlaps and self._rules.live().intersection(self._overlaps):
@@ -43,7 +43,7 @@ class _Compiler:
     def _rule(
         self, schemas: Iterable[Schema], known: Iterable[Keywords] = (), made: frozenset[Choice] = frozenset()
     ) -> str:
-        """Return the rule for the conjunction of `schemas` and `known`, in which some choices have been `made`."""
+        """Return the rule for the conjunction of `schemas` and `known`. `made` holds the choices already resolved."""
         found, waiting = {id(each): each for each in known}, deque(schemas)
         while waiting:
             if (schema := waiting.popleft()) is False:
@@ -51,7 +51,7 @@ class _Compiler:
             if schema is not True and (keywords := self._document.keywords(schema)) and id(keywords) not in found:
                 found[id(keywords)] = keywords
                 waiting += [keywords.get("$ref", True), *keywords.get("allOf", ())]
-        # A mere reference adds nothing, so all references to one definition share its rule.
+        # A plain reference adds no constraint, so all references to one definition share its rule.
         found = {key: each for key, each in found.items() if each.keys() - {"$ref", "allOf"}}
         self._rules.spend(len(found) // 8)
         if (key := (frozenset(found), made)) not in self._names:
@@ -92,7 +92,7 @@ class _Compiler:
 
     def _array(self, schemas: list[Keywords]) -> Array:
         layouts = [
-            (each["items"], each.get("additionalItems", True))  # the spelling before draft 2020-12
+            (each["items"], each.get("additionalItems", True))  # The syntax before draft 2020-12.
             if isinstance(each.get("items"), list)
             else (each.get("prefixItems", []), each.get("items", True))
             for each in schemas
@@ -107,11 +107,10 @@ class _Compiler:
         required = dict.fromkeys(key for each in schemas for key in each.get("required", ()))
         named = list(dict.fromkeys(key for each in schemas for key in each.get("properties", ())) | required)
         patterns = list(dict.fromkeys(pattern for each in schemas for pattern in each.get("patternProperties", ())))
-        if not all(map(self._scalars.usable_pattern, patterns)):  # Then no key is known to be an additional one.
-            schemas, patterns = (
-                [{**each, "patternProperties": {}, "additionalProperties": True} for each in schemas],
-                [],
-            )
+        # It is then impossible to tell which keys are additional properties, so allow them all.
+        if not all(map(self._scalars.usable_pattern, patterns)):
+            schemas = [{**each, "patternProperties": {}, "additionalProperties": True} for each in schemas]
+            patterns = []
 
         def value(key: str | None, matched: Iterable[str]) -> str:
             applying: list[Schema] = []
@@ -146,14 +145,14 @@ def _types(schemas: list[Keywords]) -> set[str]:
 
 
 def _counts(schemas: list[Keywords], least: str, most: str) -> tuple[int, int | None]:
-    """A maximum that no reply could reach, such as the largest int32, counts as none."""
+    """Return the minimum and maximum count. An unreachable maximum, such as the largest int32, means no limit."""
     lowest = max((int(each.get(least, 0)) for each in schemas), default=0)
     highest = min((int(each[most]) for each in schemas if each.get(most, _UNREACHABLE) < _UNREACHABLE), default=None)
     return (lowest, highest) if lowest < _UNREACHABLE else (1, 0)
 
 
 def _only(value: dict[str, Any] | list[Any]) -> Schema:
-    """Return a schema for that one array or object."""
+    """Return a schema that accepts only the given array or object."""
     if isinstance(value, list):
         items = [{"const": each} for each in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
@@ -162,7 +161,7 @@ def _only(value: dict[str, Any] | list[Any]) -> Schema:
 
 
 def _comparable(value: Any) -> Any:
-    """In JSON, 1 equals 1.0 but not true."""
+    """Return a hashable key with JSON equality, in which 1 equals 1.0 but not true."""
     if isinstance(value, dict):
         return frozenset((key, _comparable(each)) for key, each in value.items())
     return ("array", *map(_comparable, value)) if isinstance(value, list) else (isinstance(value, bool), value)

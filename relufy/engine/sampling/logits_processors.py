@@ -1,4 +1,4 @@
-"""Applying a model's generation config to its logits, by transformers' own processors."""
+"""Applies a model's generation config to its logits, using the logits processors of transformers."""
 
 import logging
 from collections.abc import Callable, Collection
@@ -11,7 +11,7 @@ from relufy.formats.generation_config import APPLIED, NEUTRAL, NOT_APPLIED
 
 log = logging.getLogger(__name__)
 
-# From the ids so far and the next one's logits, [vocab], to the scores that it is chosen by.
+# Maps the token ids so far and the next token's logits, [vocab], to the scores to sample from.
 Processor = Callable[[list[int], torch.Tensor], torch.Tensor]
 
 
@@ -23,9 +23,10 @@ def warn_of_unapplied(settings: dict[str, Any], name: str) -> None:
 def processor_for(
     settings: dict[str, Any], prompt: int, new: int, stop_ids: Collection[int], window: int | None = None
 ) -> Processor | None:
-    """Return the processor for up to `new` tokens after a `prompt` of that length, or None if nothing would change.
+    """Return the logits processor for a request, or None if the settings would not change the logits.
 
-    The repetition penalty counts the latest `window` tokens, or by default all.
+    `prompt` is the prompt length and `new` is the maximum number of new tokens. The repetition penalty applies to the
+    last `window` tokens, or to all tokens by default.
     """
     if not (keys := [key for key in APPLIED if settings.get(key) not in (None, NEUTRAL.get(key))]):
         return None

@@ -1,4 +1,4 @@
-"""`SamplingParams`: how a request's tokens are chosen, and when it ends."""
+"""`SamplingParams`: how a request's tokens are sampled and when generation stops."""
 
 import math
 import os
@@ -19,34 +19,36 @@ LOOKUP, OFF = "lookup", "off"
 
 @dataclass(frozen=True)
 class SamplingParams:
-    max_new_tokens: int | None = None  # By default NEW_TOKENS, or in a chat or with a schema, the whole reply.
+    max_new_tokens: int | None = None  # Defaults to NEW_TOKENS, or to no limit in a chat or with a JSON schema.
     temperature: float = 0.0
     top_p: float = 1.0
     top_k: int = 0
     _: KW_ONLY
     min_p: float = 0.0
-    repetition_penalty: float | None = None  # It takes the place of the one in the model's generation config.
-    repetition_window: int | None = None  # That penalty counts only this many of the latest tokens.
-    presence_penalty: float = 0.0  # These two count the new tokens, and not the prompt's.
+    repetition_penalty: float | None = None  # Overrides the value in the model's generation config.
+    repetition_window: int | None = None  # The repetition penalty applies only to this many recent tokens.
+    presence_penalty: float = 0.0  # The presence and frequency penalties count output tokens, not the prompt.
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     json_schema: dict[str, Any] | None = None
     stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] = ()  # These end the sequence as the model's own stop tokens do.
-    min_tokens: int = 0  # No stop token or stop string ends it before this many.
+    stop_token_ids: Sequence[int] = ()  # These end the sequence just like the model's own stop tokens.
+    min_tokens: int = 0  # Stop tokens and stop strings take effect only after this many tokens.
     seed: int | None = None
     ignore_eos: bool = False
-    chat: bool = False  # The tokens are a reply, which also ends where the chat template closes a turn.
-    thinking: bool | None = None  # Whether a reply may start by thinking. By default its chat template decides.
-    speculate: str | os.PathLike[str] | None = None  # LOOKUP, OFF or a draft model. By default LOOKUP on a CPU.
+    chat: bool = False  # The output is a chat reply, so it also stops at the template's end-of-turn token.
+    thinking: bool | None = None  # Whether a reply may start with thinking. By default, the chat template decides.
+    speculate: str | os.PathLike[str] | None = None  # LOOKUP, OFF or a draft model. Defaults to LOOKUP on a CPU.
 
     def __post_init__(self) -> None:
         if not (_is_number(self.temperature) and self.temperature >= 0):
-            raise UserError(f"The temperature is {self.temperature!r}. Give 0 for greedy choice, or a positive number.")
+            raise UserError(
+                f"The temperature is {self.temperature!r}. Give 0 for greedy decoding, or a positive number."
+            )
         if not (_is_number(self.top_p) and 0 < self.top_p <= 1):
             raise UserError(f"top-p is {self.top_p!r}. Give a number above 0 and at most 1.")
         if (penalty := self.repetition_penalty) is not None and not (_is_number(penalty) and 1e-3 <= penalty <= 1e3):
-            raise UserError(f"The repetition penalty is {penalty!r}. Give 0.001 to 1000, where 1 is none.")
+            raise UserError(f"The repetition penalty is {penalty!r}. Give 0.001 to 1000, where 1 disables it.")
         _check_range("min-p", self.min_p, 0, 1)
         _check_range("The presence penalty", self.presence_penalty, -2, 2)
         _check_range("The frequency penalty", self.frequency_penalty, -2, 2)
@@ -82,11 +84,12 @@ class SamplingParams:
 
     @cached_property
     def bias_arrays(self) -> tuple["array[int]", "array[float]"]:
-        """The ids and the values of `logit_bias`, which all sequences with these parameters share."""
+        """The token ids and values of `logit_bias`, shared by all sequences that use these parameters."""
         bias = self.logit_bias or {}
         return array("q", map(int, bias)), array("f", map(float, bias.values()))
 
     def most_tokens(self, context: int) -> int:
+        """Return the limit on output tokens, given the model's context length."""
         if self.max_new_tokens is not None:
             return self.max_new_tokens
         return context + 1 if self.chat or self.json_schema is not None else NEW_TOKENS

@@ -1,4 +1,4 @@
-"""Choosing the next token."""
+"""Samples the next token from the logits."""
 
 from collections import Counter
 from collections.abc import Collection
@@ -12,23 +12,24 @@ from relufy.engine.sampling.logits_processors import Processor
 from relufy.engine.sampling.params import SamplingParams
 from relufy.errors import UserError, finite
 
-SEED_STEP = 0x9E3779B97F4A7C15  # between a request's choices, so that they do not repeat those of the next seed
+# The seed offset between a request's choices. It is large so that they do not repeat the choices of the next seed.
+SEED_STEP = 0x9E3779B97F4A7C15
 
 
 def likeliest(logits: torch.Tensor) -> list[int]:
-    """Return each row's likeliest id, or -1 where that logit is not finite. A NaN counts as the highest."""
+    """Return the argmax of each row, or -1 where that logit is not finite. NaN counts as the maximum."""
     if logits.is_cuda:
         highest, ids = logits.max(1)
         return ids.where(highest.isfinite(), -1).tolist()
-    rows = logits.numpy()  # NumPy's search is ten times as fast as torch's.
+    rows = logits.numpy()  # NumPy's argmax is ten times as fast as torch's.
     return [best if np.isfinite(row[best]) else -1 for row in rows for best in [int(row.argmax())]]
 
 
 class Logprobs(NamedTuple):
-    """The model's own log-probabilities, before any bias, penalty, constraint or temperature."""
+    """The model's raw log-probabilities, before any logit bias, penalty, constraint or temperature."""
 
     chosen: float
-    top: list[tuple[int, float]]  # the likeliest ids, in order
+    top: list[tuple[int, float]]  # The most likely token ids with their log-probabilities, highest first.
 
     @staticmethod
     def of(logits: torch.Tensor, token: int, top: int) -> "Logprobs":
@@ -38,7 +39,7 @@ class Logprobs(NamedTuple):
 
 
 class Backtrack(Exception):
-    """The constraint has withdrawn the latest `tokens`."""
+    """Raised when the constraint rolls back the last `tokens` tokens."""
 
     def __init__(self, tokens: int) -> None:
         super().__init__(tokens)
@@ -46,9 +47,10 @@ class Backtrack(Exception):
 
 
 class Sampler:
-    """One sequence's. It has its own random numbers, so its tokens do not depend on the other sequences.
+    """Samples the tokens of one sequence.
 
-    `choice` is its number among a request's sequences. `stop_ids` are banned until `min_tokens`.
+    Each sampler has its own random generator, so its output does not depend on the other sequences in the batch.
+    `choice` is the sequence's index within its request. `stop_ids` are banned until `min_tokens` is reached.
     """
 
     def __init__(
@@ -62,7 +64,7 @@ class Sampler:
     ) -> None:
         self._params, self.usable_ids, self._process, self.constraint = params, usable_ids, process, constraint
         self._stop_ids = [token for token in stop_ids if token < usable_ids]
-        self._counts = Counter[int]()  # of the new tokens
+        self._counts = Counter[int]()  # How often each token occurs in the output.
         self._penalizes = bool(params.presence_penalty or params.frequency_penalty)
         adjusts = process or constraint or self._penalizes or params.logit_bias or params.min_tokens
         self.takes_likeliest = params.temperature == 0 and not adjusts
@@ -71,14 +73,14 @@ class Sampler:
         self.generator.manual_seed(seed)
 
     def choose(self, earlier: list[int], logits: torch.Tensor, last: bool = False) -> int:
-        """Return the next token, which may be the `last`. It is called once for each, in their order."""
+        """Return the next token. Call this once per token, in order. `last` says that the output ends after it."""
         scores, constraint = self._scores(earlier, finite(logits)), self.constraint
         token = self._pick(scores)
         if constraint and not constraint.accept(token, last or token in self._stop_ids):
             if withdrawn := constraint.withdraw():
                 self._counts -= Counter(earlier[-withdrawn:])
                 raise Backtrack(withdrawn)
-            # Drawing again from the valid tokens gives each of them its share of their mass.
+            # Resampling from the valid tokens alone follows the model's distribution, renormalized over them.
             refused = torch.from_numpy(~constraint.mask()[: len(scores)]).to(scores.device)
             if not constraint.accept(token := self._pick(scores.masked_fill(refused, -torch.inf))):
                 raise _no_token()
@@ -86,7 +88,7 @@ class Sampler:
         return token
 
     def release(self) -> None:
-        """Free what only a running sequence needs. A batch keeps its finished ones until all are done."""
+        """Free the state that only a running sequence needs. A batch keeps its finished sequences until all finish."""
         self._process, self.constraint, self._counts = None, None, Counter()
 
     def _scores(self, earlier: list[int], logits: torch.Tensor) -> torch.Tensor:
@@ -105,13 +107,13 @@ class Sampler:
         return int(scores.argmax()) if self._params.temperature == 0 else self._draw(scores)
 
     def _draw(self, logits: torch.Tensor) -> int:
-        """The temperature comes first, then top-k, top-p and min-p, as in transformers."""
+        """Sample a token, applying temperature, top-k, top-p and min-p in that order, as transformers does."""
         params, ids = self._params, torch.arange(len(logits), device=logits.device)
         if params.top_k:
             logits, ids = logits.topk(min(params.top_k, len(logits)))
-        weights = ((logits.double() - logits.max()) / params.temperature).exp_()  # The likeliest weighs 1.
+        weights = ((logits.double() - logits.max()) / params.temperature).exp_()  # The most likely token has weight 1.
         total = weights.sum().item()
-        # Tokens under this floor cannot together fill what lies outside the nucleus, so they need no sorting.
+        # The tokens below this floor sum to less than the mass outside the nucleus, so they need not be sorted.
         if floor := max(params.min_p, (1 - params.top_p) * total / len(weights)):
             kept = (weights >= floor).nonzero()[:, 0]
             weights, order = weights[kept].sort(descending=True, stable=True)
@@ -119,7 +121,7 @@ class Sampler:
         cumulative = weights.cumsum(0)
         if not len(cumulative) or not cumulative[-1] > 0:
             raise _no_token()
-        # The nucleus ends with the token that takes the mass to top_p.
+        # The nucleus ends with the token that brings the cumulative probability to top_p.
         last = min(int(torch.searchsorted(cumulative, params.top_p * total)), len(cumulative) - 1)
         draw = torch.rand((), generator=self.generator, dtype=torch.float64).item() * cumulative[last]
         return int(ids[min(int(torch.searchsorted(cumulative, draw, right=True)), last)])

@@ -1,4 +1,4 @@
-"""A conversation. The prefix cache holds its earlier turns, so each computes little more than what is new."""
+"""A multi-turn conversation. Earlier turns stay in the prefix cache, so each turn prefills little but new tokens."""
 
 import logging
 import sys
@@ -21,12 +21,12 @@ class Conversation:
         self.clear()
 
     def clear(self) -> None:
-        """Forget all but the system prompt."""
+        """Clear the history, keeping the system prompt."""
         self._messages: list[dict[str, str]] = []
         self._last_turn: Generation | None = None
 
     def reply(self, message: str) -> Generator[Segment, None, None]:
-        """Yield pieces of the thinking and the text. A reply that is broken off counts as far as it came."""
+        """Yield the thinking and text segments of the reply. An interrupted reply stays in the history as it is."""
         self._last_turn, pieces = self._engine.add_request(self._prompt_for(message), self._params, self._last_turn), []
         try:
             for piece in self._engine.segments(self._last_turn):
@@ -40,7 +40,8 @@ class Conversation:
 
     def _prompt_for(self, message: str) -> list[int]:
         turn, limit = {"role": "user", "content": message}, self._engine.max_context
-        self._engine.encode_chat([*self._system, turn], self._params.thinking)  # It refuses one that cannot fit alone.
+        # This raises if the message does not fit in the context even without the history.
+        self._engine.encode_chat([*self._system, turn], self._params.thinking)
         messages, room = [*self._messages, turn], limit - min(self._params.max_new_tokens or limit, limit // 4)
         for dropped in range(0, len(messages), 2):
             prompt = encode_chat(self._template, self._system + messages[dropped:], sys.maxsize, self._params.thinking)

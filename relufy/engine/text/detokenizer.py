@@ -1,15 +1,17 @@
-"""From tokens to text as they are made."""
+"""Incremental detokenization."""
 
 from typing import Any
 
-CONTEXT_TOKENS = 32  # of the prompt, which is enough to tell whether the first new token keeps its leading space
+# This many prompt tokens are enough to tell whether the first output token keeps its leading space.
+CONTEXT_TOKENS = 32
 
 
 class Detokenizer:
-    """Gives the text that tokens add to a prompt. Special tokens add none.
+    """Returns the text that each new token adds to a prompt. Special tokens add no text.
 
-    Each is decoded behind those before it, since its leading space depends on them, and held back while it ends in half
-    a character. tokenizers' `DecodeStream` does that too, but cannot give up what it holds when the tokens end.
+    A token is decoded together with the preceding tokens, because its leading space depends on them, and its text is
+    held back while it ends in an incomplete character. `DecodeStream` in the tokenizers library does the same, but it
+    cannot flush the held text at the end of the stream.
     """
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:

@@ -1,4 +1,4 @@
-"""From a prompt's text, or a chat's messages, to ids."""
+"""Tokenizes prompts and chat messages, and checks them against the context length."""
 
 import reprlib
 from collections.abc import Callable
@@ -10,14 +10,14 @@ from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
 from relufy.models.tokenizer.loading import leading_token
 from relufy.models.tokenizer.thinking import switch_variables
 
-# No vocabulary averages more characters to a token, so a longer prompt is refused without tokenizing any of it.
+# No vocabulary averages more characters per token than this, so a longer prompt is rejected without tokenizing it.
 MOST_CHARS_PER_TOKEN = 64
 PIECE_CHARS = 1 << 15
-TOKENS_PER_CUT = 64  # Cutting a text in two adds far fewer tokens than this.
+TOKENS_PER_CUT = 64  # Splitting a text in two adds far fewer tokens than this.
 
 
 def encode_prompt(tokenizer: Any, prompt: str, limit: int) -> list[int]:
-    """A raw prompt gets the ids that transformers gives it, except that a BOS which it spells is not doubled."""
+    """Tokenize a raw prompt as transformers does, except that a BOS token written in the prompt is not duplicated."""
     ids = encode_within(partial(tokenizer.encode, verbose=False), prompt, limit)
     return ids[1:] if ids[:2] == 2 * [leading_token(tokenizer)] else ids
 
@@ -34,7 +34,7 @@ def encode_chat(
     tools: list[Any] | None = None,
     variables: dict[str, Any] | None = None,
 ) -> list[int]:
-    """Return the ids of the messages, and of the start of a reply. `variables` go to the template."""
+    """Return the token ids of the messages followed by the generation prompt. `variables` go to the chat template."""
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError(f"The messages are {reprlib.repr(messages)}. Give a list with at least one.")
     for number, message in enumerate(messages, 1):
@@ -49,7 +49,10 @@ def encode_chat(
 
 
 def encode_within(encode: Callable[[str], list[int]], text: str, limit: int) -> list[int]:
-    """Tokenizing takes hundreds of bytes a character, so a long text is first counted in pieces, up to the limit."""
+    """Tokenize `text`, raising `TooLong` early if it clearly exceeds `limit` tokens.
+
+    Tokenization needs hundreds of bytes of memory per character, so a long text is first counted chunk by chunk.
+    """
     check_text(text, limit)
     tokens = 0
     for start in range(0, len(text), PIECE_CHARS) if len(text) > max(limit, PIECE_CHARS) else ():
@@ -82,5 +85,5 @@ class TooLong(UserError):
     def __init__(self, length: str, limit: int) -> None:
         super().__init__(
             f"The prompt has {length}, past the context of {limit:,} tokens. "
-            "Shorten it, or raise --max-context as far as the model allows."
+            "Shorten it, or raise --max-context up to the model's limit."
         )

@@ -1,4 +1,4 @@
-"""`Reply`: what `Engine.chat` returns."""
+"""`Reply`: the return type of `Engine.chat`."""
 
 from collections.abc import Iterable
 
@@ -6,7 +6,7 @@ from relufy.engine.text.reply_parser import Part, Segment
 
 
 class Reply(str):
-    """The answer's text. Any thinking that came before it is in `reasoning_content`."""
+    """The text of the answer. Any thinking that preceded it is in `reasoning_content`."""
 
     reasoning_content: str | None = None
 

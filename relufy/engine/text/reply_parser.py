@@ -1,4 +1,4 @@
-"""Telling the parts of a reply apart as its text arrives: the thinking, the answer and the tool calls."""
+"""A streaming parser that splits a reply into thinking, answer text and tool calls."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -19,12 +19,12 @@ _NEVER = "(?!)"
 
 class Part(Enum):
     THINKING = auto()
-    SKIPPED = auto()  # the thinking's tags, and the white space that sets parts apart
+    SKIPPED = auto()  # The thinking tags, and the whitespace between parts.
     TEXT = auto()
-    MARKUP = auto()  # all of a call but its arguments
+    MARKUP = auto()  # Everything in a tool call except its arguments.
     ARGUMENTS = auto()
-    CALL_END = auto()  # It has no text.
-    SPECIAL = auto()  # a special token, which only stop strings see
+    CALL_END = auto()  # Marks the end of a tool call and has no text.
+    SPECIAL = auto()  # A special token, which is visible only to stop strings.
 
 
 class Segment(NamedTuple):
@@ -34,10 +34,10 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class ReplyFormat:
-    """What a reply may consist of. By default it is all text."""
+    """Describes the parts that a reply may contain. By default, a reply is plain text."""
 
     thinking: ThinkingTags | None = None
-    starts_thinking: bool = False  # The prompt has opened the thinking.
+    starts_thinking: bool = False  # The prompt ends inside an open thinking block.
     calls: CallFormat | None = None
     functions: Sequence[str] = ()
     must_call: bool = False
@@ -46,13 +46,14 @@ class ReplyFormat:
 
     @cached_property
     def call_start(self) -> str:
-        """The pattern that starts a call. A tag that no JSON follows is only being mentioned."""
+        """The regex that starts a tool call. A tag that is not followed by JSON is treated as ordinary text."""
         if not (form := self.calls):
             return _NEVER
         names, opening = "|".join(map(regex.escape, self.functions)), r"\{" if form.keys else ""
         if not form.keys and (form.bare or self.must_call):
             opening = f"({names}){form.middle_pattern}\\{{"
-        elif form.keys and form.bare and not self.must_call:  # Other JSON is an answer, so only a name tells.
+        # Any other JSON is an answer, so only a known function name identifies a tool call.
+        elif form.keys and form.bare and not self.must_call:
             kind, name, arguments = (loosely(f'"{each}":') + SPACE for each in ("type", *form.keys))
             opening += f'{SPACE}({kind}"function"{SPACE},{SPACE})?{name}"({names})"{SPACE},{SPACE}{arguments}'
         head = loosely(form.head) + SPACE * bool(form.head and opening)
@@ -82,23 +83,25 @@ class Phase(Enum):
     THINKING_START = auto()
     THINKING = auto()
     THINKING_END = auto()
-    ANSWER_START = auto()  # or just after a block of calls
+    ANSWER_START = auto()  # Also the phase just after a block of tool calls.
     TEXT = auto()
-    JSON = auto()  # an answer in JSON, inside which nothing is markup
+    JSON = auto()  # A JSON answer, inside which nothing is treated as markup.
     CALL = auto()
     CALL_END = auto()
 
 
 class ReplyParser:
-    """Every character ends up in one segment. One that may be the start of a tag is held back until that is known.
+    """Assigns every character of a reply to exactly one segment.
 
-    Its fields are immutable, so a shallow copy can try a token out.
+    Text that may be the start of a tag is held back until that is decided. All field values are immutable, so a shallow
+    copy of the parser can try out a token.
     """
 
     def __init__(self, form: ReplyFormat) -> None:
         self._format, self.held = form, ""
         self.phase = Phase.THINKING_START if form.starts_thinking else Phase.START
-        self.blocks = self.after_block = 0  # the blocks of calls that have ended, and the characters past the last
+        self.blocks = 0  # The number of completed blocks of tool calls.
+        self.after_block = 0  # The number of characters after the last block.
         self._depth, self._in_string, self._escaped = 0, False, False
         self._segments: tuple[Segment, ...] = ()
 
@@ -117,7 +120,7 @@ class ReplyParser:
         return self._segments
 
     def flush(self) -> tuple[Segment, ...]:
-        """Return what is held, since the reply has ended."""
+        """Return the text that is still held back. Call this when the reply has ended."""
         self._segments, blank = (), not self.held.strip(_WHITE_SPACE)
         if self.thinking:
             self._emit(Part.THINKING, len(self.held.rstrip(_WHITE_SPACE)))
@@ -125,7 +128,7 @@ class ReplyParser:
         self._emit(Part.MARKUP if self.calling else Part.SKIPPED if skipped else Part.TEXT, len(self.held))
         return self._segments
 
-    # Each of these takes what it can of the held text, and returns whether there may be more to take.
+    # Each phase handler below consumes as much held text as it can, and returns whether parsing should continue.
 
     def _start(self) -> bool:
         if found := self._match("thinking_start"):
@@ -169,7 +172,10 @@ class ReplyParser:
         return False
 
     def _call(self) -> bool:
-        """A grammar keeps the call well formed, so counting braces finds its arguments and its end."""
+        """Consume one character of a tool call.
+
+        A grammar keeps the call well formed, so counting braces is enough to find its arguments and its end.
+        """
         char, before = self.held[0], self._depth
         if self._in_string:
             self._in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
@@ -195,7 +201,7 @@ class ReplyParser:
         return self._format.patterns[name].match(self.held, partial=True)
 
     def _search(self, name: str, before: Part) -> regex.Match[str] | None:
-        """Emit what lies before any match or start of one. Return the match if it is whole."""
+        """Emit the text before any full or partial match, and return the match if it is full."""
         found = self._format.patterns[name].search(self.held, partial=True)
         self._emit(before, found.start() if found else len(self.held))
         return None if not found or found.partial else found
@@ -232,11 +238,11 @@ _STEPS: dict[Phase, Callable[[ReplyParser], bool]] = {
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # in JSON, as the model wrote them
+    arguments: str  # JSON text, exactly as the model wrote it.
 
 
 class CallCollector:
-    """Puts calls together from their segments."""
+    """Assembles tool calls from their segments."""
 
     def __init__(self, form: ReplyFormat) -> None:
         self._format, self.calls = form, list[Call]()
@@ -253,7 +259,7 @@ class CallCollector:
 
     @property
     def unfinished(self) -> Call | None:
-        """The call that the reply ends in, if it got as far as its name."""
+        """The incomplete tool call at the end of the reply, if its function name is complete."""
         return Call(name, self._arguments) if (name := self._name()) else None
 
     def _name(self) -> str | None:

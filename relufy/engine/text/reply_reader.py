@@ -1,4 +1,4 @@
-"""`ReplyReader`: from a reply's tokens to the segments of its text, up to a stop string."""
+"""`ReplyReader`: turns the tokens of a reply into text segments, up to the first stop string."""
 
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -9,9 +9,10 @@ from relufy.engine.text.stop_strings import StopStrings
 
 
 class ReplyReader:
-    """Stop strings are meant for the answer, so they cut neither the thinking nor a call's arguments.
+    """Detokenizes and parses a reply, and applies its stop strings.
 
-    They count from `min_tokens` on. The `hidden` tokens are left out like special ones.
+    Stop strings apply to the answer, so they never cut the thinking or the arguments of a tool call. They take effect
+    only after `min_tokens`. Tokens in `hidden` are omitted like special tokens.
     """
 
     def __init__(
@@ -30,7 +31,7 @@ class ReplyReader:
         )
         self._tags, self._hidden, self._min_tokens, self._stop_texts = form.tag_tokens, hidden, min_tokens, stops
         self.tokens = self.thinking_tokens = 0
-        self.length = 0  # of the text so far, with what is held back
+        self.length = 0  # The number of characters so far, including those that are held back.
 
     @property
     def stopped(self) -> bool:
@@ -55,7 +56,10 @@ class ReplyReader:
         return self._until_stop(self._release()) + self._stops.flush()
 
     def _holds_a_stop(self) -> bool:
-        """What is held as the possible start of a call ends the reply, whether it would have been one or text."""
+        """Return whether the text held back as a possible tool call contains a stop string.
+
+        If it does, the reply ends, whether that text would have become a tool call or plain text.
+        """
         answering = self._parser.phase in (Phase.ANSWER_START, Phase.TEXT) and self.tokens > self._min_tokens
         return answering and any(stop in self._parser.held.lstrip() for stop in self._stop_texts)
 
@@ -78,5 +82,5 @@ class ReplyReader:
     def _can_stop(self, segment: Segment) -> bool:
         if self.tokens <= self._min_tokens or segment.part in (Part.THINKING, Part.ARGUMENTS):
             return False
-        # A user may stop at the thinking's end tag, but the white space around it is in no text.
+        # A user may stop at the thinking end tag, but the whitespace around that tag is not part of any output.
         return segment.part is not Part.SKIPPED or segment.text.strip() in self._stop_texts

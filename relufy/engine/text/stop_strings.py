@@ -1,4 +1,4 @@
-"""Ending a reply at the first of some strings."""
+"""Truncates a reply at its first stop string."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,16 @@ from relufy.engine.text.reply_parser import Part, Segment
 
 
 class StopStrings:
-    """Passes segments on, up to the first stop string. An end that may be the start of one is held back."""
+    """Passes segments through up to the first stop string, holding back any suffix that could begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops, self._held, self.found = stops, list[Segment](), False
 
     def concerns(self, special_token: str) -> bool:
-        """Return whether a stop string spells the token, or its start. Other special tokens are no part of the text."""
+        """Return whether a stop string contains the special token or is a prefix of it.
+
+        Other special tokens do not count as part of the text.
+        """
         return any(special_token in stop or special_token.startswith(stop) for stop in self._stops)
 
     def push(self, segment: Segment) -> list[Segment]:
@@ -20,7 +23,7 @@ class StopStrings:
             return []
         self._held.append(segment)
         text = "".join(each.text for each in self._held)
-        # The string that ends first counts, so that it does not matter where the segments are cut.
+        # The stop string that ends first wins, so the result does not depend on where the segments are split.
         whole = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         self.found = bool(whole)
         return self._take(
@@ -43,7 +46,7 @@ class StopStrings:
 
 
 def _begun(text: str, stop: str) -> int:
-    """Return where the longest end of the text that `stop` begins with starts."""
+    """Return the start index of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

@@ -1,4 +1,4 @@
-"""A checkpoint's README.md: what was done to the model, what that cost, and how to load it."""
+"""Writes a checkpoint's model card: how the model was changed, the effect on quality, and how to load it."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from relufy.models.plan import THRESHOLD
 def model_card(history: History) -> str:
     on_hub, original = not history.original_fingerprint, history.original
     lines = ["---", "tags: [relufy]", *([f"base_model: {json.dumps(original)}"] if on_hub else []), "---", ""]
-    lines += [f"# {_code(original)}, made sparse by relufy", "", "The original's licence and limits still apply.", ""]
+    lines += [f"# {_code(original)}, made sparse by relufy", "", "The original's license and limits still apply.", ""]
     lines += ["## What was done, and what it cost", ""]
     lines += [f"1. {_told(step)}" for step in history.steps] or ["Nothing: the model had ReLU already."]
     if history.unrecovered:
@@ -21,7 +21,7 @@ def model_card(history: History) -> str:
     lines += ["## How to load it", "", "The speed comes from relufy's runtime:", ""]
     lines += ["```sh", "relufy export MODEL --out fast", 'relufy run fast --prompt "Once upon a time"', "```", ""]
     if history.needs_relufy:
-        lines += ["transformers alone would compute it wrongly, so it fails to load there, on purpose. In Python:", ""]
+        lines += ["Plain transformers would give wrong results, so loading it there fails on purpose. In Python:", ""]
         loading = ["import relufy", "", 'model = relufy.load_model("MODEL")']
     else:
         lines += ["It is an ordinary transformers model too:", ""]
@@ -31,7 +31,7 @@ def model_card(history: History) -> str:
 
 
 def held_out_told(found: dict[str, Any]) -> str:
-    """Return a sentence on what a training run changed."""
+    """Return a sentence that summarizes the held-out metrics before and after a training run."""
     before, after = found["before"], found["after"]
     kl = "" if after["kl"] is None else f" the KL from the original from {before['kl']:.4f} to {after['kl']:.4f},"
     return (
@@ -41,7 +41,7 @@ def held_out_told(found: dict[str, Any]) -> str:
 
 
 def _told(step: dict[str, Any]) -> str:
-    """Earlier releases recorded less of a step."""
+    """Describe one step of the history. Earlier releases recorded fewer fields, so some are optional."""
     tokens = f"{step['tokens']:,} tokens"
     if step["step"] == PREDICTORS_STEP:
         return f"Fitted predictors on {tokens}, to keep {step['recall']:.1%} of each layer's squared output."
@@ -52,10 +52,10 @@ def _told(step: dict[str, Any]) -> str:
             told += f" {held_out_told(found)}" + " **That is worse than before.**" * found["worse"]
         return told
     if step.get("activation") == THRESHOLD:
-        told = f"Set thresholds on {tokens}, under which a projection's inputs count as zero. No weight changed."
+        told = f"Set thresholds on {tokens}, below which projection inputs are zeroed. No weight changed."
     else:
-        told = f"Put {_code(step.get('activation', 'relu'))} in place of the MLP's activation"
-        told += ", and ReLU after the norms." if step["stage"] == 2 else "."
+        told = f"Replaced the MLP's activation with {_code(step.get('activation', 'relu'))}"
+        told += ", and added ReLU after the norms." if step["stage"] == 2 else "."
         told += f" Repaired on {tokens}." if step.get("repaired", step["tokens"]) else ""
     if found := step.get("held_out"):
         told += f" On {found['tokens']:,} held-out tokens, {found['blocks_skipped']:.1%} of the blocks' weights were"
@@ -66,7 +66,7 @@ def _told(step: dict[str, Any]) -> str:
 
 
 def _code(text: str) -> str:
-    """A span that Markdown shows as it is."""
+    """Return `text` as a Markdown code span."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " * ("`" in text)
     return f"{fence}{space}{' '.join(text.split())}{space}{fence}"

@@ -1,4 +1,4 @@
-"""The SHA-256 of a file. It is computed once, and then remembered for as long as the file's stamp stays the same."""
+"""Computes the SHA-256 of a file, and caches it for as long as the file's inode, size and timestamps are unchanged."""
 
 import hashlib
 import os
@@ -9,8 +9,8 @@ from pathlib import Path
 from relufy.cache import read_entry, write_entry
 
 _KIND = "hashes"
-REMEMBERED_BYTES = 1 << 26  # A smaller file is hashed in a moment, so each process does that for itself.
-# Some file systems keep times in steps of two seconds. A file that was written in this step may change unnoticed.
+REMEMBERED_BYTES = 1 << 26  # Smaller files hash quickly, so their hashes are cached only within a process.
+# Some file systems store timestamps at two-second resolution, so a file written more recently may change undetected.
 SETTLED_SECONDS = 2
 
 Stamp = tuple[int, int, int, int]

@@ -1,4 +1,4 @@
-"""Finding a local original again, though what users share holds only its folder's name and its fingerprint."""
+"""Locates a local original model. Shared checkpoints record only its folder name and fingerprint, not its path."""
 
 import logging
 import os
@@ -12,12 +12,12 @@ from relufy.models.checkpoint.fingerprint import fingerprint
 from relufy.models.checkpoint.location import public_name
 from relufy.models.history import History
 
-UNKNOWN = "unknown"  # The original was already gone when its path was dropped.
+UNKNOWN = "unknown"  # The fingerprint of an original that no longer existed when its path was removed.
 log = logging.getLogger(__name__)
 
 
 def without_paths(history: History) -> History:
-    """Return the history as it is stored. A local original's path goes to this user's state folder instead."""
+    """Return the history in its stored form. The path of a local original is saved in the user's state folder."""
     steps = [
         step | {"teacher": public_name(step["teacher"])} if step.get("teacher") else step for step in history.steps
     ]
@@ -29,13 +29,13 @@ def without_paths(history: History) -> History:
             _record(found).parent.mkdir(parents=True, exist_ok=True)
             with _record(found).open("ab") as file:
                 file.write(os.fsencode(path) + b"\n")
-        except (OSError, RuntimeError) as error:  # The second is for a user who has no home.
-            log.warning(f"Cannot note where {path} is ({error}). Keep it beside the result, where it will be found.")
+        except (OSError, RuntimeError) as error:  # RuntimeError means that the user has no home folder.
+            log.warning(f"Cannot record where {path} is ({error}). Keep it beside the result, where it will be found.")
     return replace(history, original=public_name(path), original_fingerprint=found)
 
 
 def find_original(history: History, model: str) -> str:
-    """Return the hub id or the folder of the model that `model` was made from."""
+    """Return the Hub id or the folder of the model that `model` was derived from."""
     if not history.original_fingerprint:
         return history.original
     others = []
@@ -52,7 +52,7 @@ def find_original(history: History, model: str) -> str:
 
 
 def originals_within(folder: Path, history: History, model: str) -> list[str]:
-    """Return where `folder` holds the model's original. Other places are not hashed, since that takes time."""
+    """Return the paths inside `folder` that hold the model's original. Hashing is slow, so other paths are skipped."""
     wanted = history.original_fingerprint
     places = _places(history, model) if wanted else [history.original]
     inside = [place for place in places if Path(place).resolve().is_relative_to(folder.resolve())]

@@ -1,6 +1,7 @@
-"""The form in which a model writes tool calls.
+"""Detects the format in which a model writes tool calls.
 
-transformers parses replies only for the few tokenizers that declare how, so the form is read off a sample chat.
+transformers parses replies only for the few tokenizers that declare a format, so the format is inferred by rendering a
+sample chat.
 """
 
 import json
@@ -26,23 +27,24 @@ _NAME_THEN_ARGUMENTS = re.compile(rf'{_NAME}([^{{]*?)\{{\s*"probe0key":\s*1\s*\}
 
 @dataclass(frozen=True)
 class CallFormat:
-    """A block of calls is `head`, a call, `between` before each further call, and `tail`.
+    """The syntax of a block of tool calls: `head`, the calls separated by `between`, and `tail`.
 
-    A call is a JSON object with `keys` for its name and its arguments; or else a name, `middle` and the arguments.
+    A call is either a JSON object that has its name and arguments under `keys`, or a name followed by `middle` and the
+    arguments.
     """
 
     head: str
-    between: str | None  # The template may take only one call in a turn.
+    between: str | None  # None if the template allows only one call per turn.
     tail: str
     keys: tuple[str, str] | None = ("name", "arguments")
     middle: str = ""
-    labels: tuple[str, ...] = ()  # the other keys of a call, such as its id
-    in_template: bool = True  # Otherwise the template tells of tools, but leaves a message's calls out.
-    keeps_content: bool = True  # The template writes a message's text beside its calls.
+    labels: tuple[str, ...] = ()  # Any other keys of a call, such as its id.
+    in_template: bool = True  # False if the template describes the tools but does not render a message's calls.
+    keeps_content: bool = True  # Whether the template renders a message's text along with its calls.
 
     @staticmethod
     def of(render: Callable[..., str], ends: Collection[str]) -> "CallFormat":
-        """`render` is the chat template's, and `ends` are the texts of the tokens that end a reply."""
+        """Infer the format from a chat template's `render`. `ends` are the texts of the tokens that end a reply."""
         if _NAME not in (prompt := render([_USER], open_reply=True, tools=SAMPLE_TOOLS)):
             raise UserError("This model's chat template has no place for tools.")
 
@@ -73,22 +75,22 @@ class CallFormat:
 
     @property
     def bare(self) -> bool:
-        """No tag marks a call, so it must be the whole answer."""
+        """Whether no tag marks a call, in which case the call must be the entire answer."""
         return not TAG.search(self.head)
 
     @cached_property
     def separator(self) -> str | None:
-        """The pattern between the calls of one block, or None if each call is a block of its own."""
+        """The regex between the calls of one block, or None if each call is its own block."""
         between, tail = "".join((self.between or "").split()), "".join(self.tail.split())
         return None if not between or between.startswith(tail) else loosely(self.between or "")
 
     @cached_property
     def middle_pattern(self) -> str:
-        """Some of Mistral's models write an id for the call here."""
+        """The regex for `middle`. Some Mistral models write a call id there."""
         return SPACE + loosely(self.middle).replace(_ID, "[a-zA-Z0-9]{9}") + SPACE
 
     def write(self, calls: list[dict[str, Any]]) -> str:
-        """Return a message's `tool_calls` as the model wrote them, for a template that does not."""
+        """Render a message's `tool_calls` as the model would write them, for a template that omits them."""
         assert self.keys
         written = []
         for function in (call.get("function", call) for call in calls):
@@ -104,7 +106,7 @@ BARE = CallFormat("", None, "", in_template=False)
 
 
 def _find_calls(text: str) -> list[tuple[int, int, CallFormat]]:
-    """Return where each sample call starts and stops, and the form of that part."""
+    """Return the start, the end and the format of each sample call in `text`."""
     found = []
     for start in (each.start() for each in re.finditer("{", text)):
         with suppress(ValueError):

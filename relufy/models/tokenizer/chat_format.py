@@ -1,4 +1,4 @@
-"""`ChatFormat`: a chat template together with what it tells of replies, which is their thinking and their calls."""
+"""`ChatFormat`: a chat template, plus the thinking and tool call formats that are inferred from it."""
 
 import secrets
 from collections.abc import Collection
@@ -12,11 +12,14 @@ from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
 from relufy.models.tokenizer.thinking import SWITCHES, ThinkingTags, switch_variables
 
 _USER, _THOUGHT = {"role": "user", "content": "Hello"}, "probe0thought"
-_PLACE = secrets.token_hex(8)  # It marks the call before which a message's text belongs.
+_PLACE = secrets.token_hex(8)  # Marks the tool call before which a message's text must be inserted.
 
 
 class ChatFormat(ChatTemplate):
-    """Where a template leaves out a part of an earlier reply, that goes in its text as the model wrote it."""
+    """A chat template that restores the parts of earlier replies that the template itself would omit.
+
+    Those parts are inserted into the message text as the model wrote them.
+    """
 
     def __init__(self, tokenizer: Any, stop_ids: Collection[int] = ()) -> None:
         super().__init__(tokenizer)
@@ -24,7 +27,7 @@ class ChatFormat(ChatTemplate):
 
     @cached_property
     def stop_ids(self) -> set[int]:
-        """The template is asked again, since an earlier export's manifest may lack the token that ends a turn."""
+        """The stop token ids. They include the template's end-of-turn token, which older manifests may lack."""
         return {token for token in (*self._stop_ids, self.turn_end()) if token is not None}
 
     @cached_property
@@ -33,11 +36,14 @@ class ChatFormat(ChatTemplate):
 
     @cached_property
     def call_format(self) -> CallFormat:
-        """Raises UserError if the model cannot call tools."""
+        """The tool call format. Accessing it raises UserError if the model cannot call tools."""
         return CallFormat.of(self.render, [self._tokenizer.decode([each]) for each in self.stop_ids])
 
     def tag_tokens(self, with_calls: bool) -> dict[int, str]:
-        """Return the added tokens that mark the parts of a reply. They count as text, even if they are special."""
+        """Return the added tokens that delimit the parts of a reply.
+
+        They are decoded as text even if they are special.
+        """
         thinking = self.thinking_tags
         tags = [thinking.start, thinking.end, *(thinking.answer or ())] if thinking else []
         tags += self.call_format.tags if with_calls else []
@@ -74,7 +80,7 @@ class ChatFormat(ChatTemplate):
         return reply | {"content": content}
 
     def _without_thinking(self, prompt: str) -> str:
-        """Close the thinking of a model whose template has no switch for it."""
+        """Close the thinking block in the prompt, for a template that has no option to disable thinking."""
         if not ((tags := self.thinking_tags) and tags.in_template) or prompt.rstrip().endswith(tags.end):
             return prompt
         if prompt.rstrip().endswith(tags.start):
@@ -88,7 +94,10 @@ class ChatFormat(ChatTemplate):
 
     @cached_property
     def _writes_thinking(self) -> bool:
-        """Such a template decides for itself which turns keep their thinking. Those in a tool loop always do."""
+        """Whether the template renders `reasoning_content`.
+
+        Such a template decides which turns keep their thinking. Turns in a tool-calling loop always do.
+        """
         reply = {"role": "assistant", "content": "Hello", "reasoning_content": _THOUGHT}
         for more, tools in ({}, None), ({"tool_calls": [SAMPLE_CALL]}, SAMPLE_TOOLS):
             with suppress(UserError):
@@ -98,7 +107,7 @@ class ChatFormat(ChatTemplate):
 
     @cached_property
     def _empty_reply(self) -> str:
-        """A reply can be empty, but Mistral's templates refuse one."""
+        """The content to use for an empty reply. Mistral's templates reject an empty string."""
         with suppress(UserError):
             self.render([_USER, {"role": "assistant", "content": ""}, _USER], open_reply=True)
             return ""

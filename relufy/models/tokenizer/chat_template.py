@@ -1,4 +1,7 @@
-"""From chat messages to ids. What a message says stays text, even where it spells one of the template's tokens."""
+"""Converts chat messages to token ids.
+
+Message content is always encoded as text, even if it contains special tokens.
+"""
 
 import inspect
 import json
@@ -18,16 +21,16 @@ from relufy.models.tokenizer.markup import any_of
 from relufy.models.tokenizer.quick import encode_without_gil
 
 Messages = list[dict[str, Any]]
-# Some templates print the date. Data gets this one, so that it is the same text on every day.
+# Some templates print the date. Datasets use this fixed date, so that they render identically every day.
 DATA_DATE = datetime(2025, 1, 1)
-# No message can hold this, so names that are built on it cannot be typed.
+# A random string that no message can contain, so that token names built from it cannot be injected.
 _SECRET = secrets.token_hex(8)
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _REPLY = "REPLY0GOES0HERE"
 
 
 class ChatTemplate:
-    """A tokenizer's chat template. `date` is the one that it prints, if it does, and is by default today's."""
+    """A tokenizer's chat template. `date` is the date that the template prints, if any, and defaults to today."""
 
     def __init__(self, tokenizer: Any, date: datetime | None = None) -> None:
         self._tokenizer, self._date = tokenizer, date
@@ -48,15 +51,16 @@ class ChatTemplate:
             )
         try:
             source = tokenizer.get_chat_template(tools=tools)
-            if date := self._date:  # transformers passes no function into a template, so the calls are replaced.
+            # transformers cannot pass a function into a template, so the calls are replaced in its source.
+            if date := self._date:
                 source = _TODAY.sub(lambda call: json.dumps(date.strftime(call[2])), source)
             options: dict[str, Any] = {"chat_template": source, "tokenize": False, "add_generation_prompt": open_reply}
-            if tools and "xml_tools" in source:  # SmolLM3's first template has them under this name alone.
+            if tools and "xml_tools" in source:  # SmolLM3's first template accepts tools only under this name.
                 options["xml_tools"] = tools
             return tokenizer.apply_chat_template(messages, tools=tools, **options, **variables or {})
-        except Exception as error:  # A template is a program, and can fail as any does.
+        except Exception as error:  # A template is a program and can raise any exception.
             roles = ", ".join(str(message["role"]) for message in messages[:8])
-            raise UserError(f"The chat template refuses a chat of {roles}: {first_line(error)}") from error
+            raise UserError(f"The chat template refuses a chat with the roles {roles}: {first_line(error)}") from error
 
     def encode(self, messages: Messages, *, open_reply: bool) -> list[int]:
         text, encode = self.prepare(messages, open_reply=open_reply)
@@ -70,11 +74,12 @@ class ChatTemplate:
         tools: list[Any] | None = None,
         variables: dict[str, Any] | None = None,
     ) -> tuple[str, Callable[[str], list[int]]]:
-        """Return the chat's text and the function that encodes it, which can be done a part at a time.
+        """Return the rendered chat and a function that encodes it, either whole or in chunks.
 
-        Tokens that a message spells are masked while the template runs. The template's own tokens then get
-        secret names, which a copy of the tokenizer knows in place of the usual ones. transformers' own
-        `sanitize_control_tokens` works on a whole chat alone, and would take a reply's `<think>` for text.
+        Special tokens that appear inside messages are masked while the template renders. The template's own special
+        tokens are then replaced by secret names, which a copy of the tokenizer recognizes instead of the usual names.
+        `sanitize_control_tokens` in transformers is not used, because it works only on a whole chat and would treat
+        `<think>` in a reply as text.
         """
         masks: dict[str, str] = {}
 
@@ -90,13 +95,13 @@ class ChatTemplate:
         text = self._render_masked(messages, open_reply, masked(tools, of_others), masked(variables or {}, of_others))
         if not masks:
             return text, partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
-        # Longer tokens are matched too, so that none is taken for a shorter one inside it.
+        # Match all added tokens, so that a long token is not mistaken for a shorter one inside it.
         text = self._any_added.sub(lambda match: self._secret_names.get(match[0], match[0]), text)
         spelled = {mask: token for token, mask in masks.items()}
         return any_of(spelled).sub(lambda match: spelled[match[0]], text), self._encode_renamed
 
     def is_variable(self, name: str) -> bool:
-        """Return whether transformers would pass a keyword on to the template, and not take it for its own."""
+        """Return whether transformers would pass the keyword `name` to the template instead of consuming it."""
         from transformers.utils.chat_template_utils import render_jinja_template
 
         functions = self._tokenizer.apply_chat_template, render_jinja_template
@@ -104,12 +109,12 @@ class ChatTemplate:
         return name == "documents" or name not in own
 
     def warm_up(self) -> None:
-        """Make the copy of the tokenizer now. That holds the GIL, which would stall a server's other requests."""
+        """Create the tokenizer copy now. Doing so holds the GIL, which would later stall a server's other requests."""
         with suppress(UserError):
             self._encode_renamed("")
 
     def replies_in(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
-        """Return the positions of a chat's earlier replies: from each opening of one, up to the token that ends it."""
+        """Return the spans of a chat's earlier replies, each between its generation prompt and its stop token."""
         opening, replies, start = self._opening, [], None
         for at, token in enumerate(ids):
             if start is not None and token in stop_ids:
@@ -120,7 +125,7 @@ class ChatTemplate:
         return replies
 
     def turn_end(self) -> int | None:
-        """Return the added token that follows a reply. Some models' configs leave it out of their stop ids."""
+        """Return the added token that ends a reply. Some model configs omit it from their stop token ids."""
         for text in self._probes:
             if match := self._any_added.match(text.partition(_REPLY)[2].lstrip()):
                 return self._added[match[0]]
@@ -129,7 +134,7 @@ class ChatTemplate:
     def _render_masked(
         self, messages: Messages, open_reply: bool, tools: list[Any] | None, variables: dict[str, Any]
     ) -> str:
-        """A token that is added to the messages here counts as the template's own."""
+        """Render masked messages. Any special token that an override inserts counts as one of the template's own."""
         return self.render(messages, open_reply=open_reply, tools=tools, variables=variables)
 
     @cached_property
@@ -138,7 +143,7 @@ class ChatTemplate:
 
     @cached_property
     def _opening(self) -> list[int]:
-        """The ids that open a reply. Where a template adds none, those are the last of the user's turn."""
+        """The token ids of the generation prompt, or the last token of the user's turn if the template adds none."""
         closed, opened = (
             self.encode([{"role": "user", "content": "Hello"}], open_reply=each) for each in (False, True)
         )
@@ -146,7 +151,7 @@ class ChatTemplate:
 
     @cached_property
     def _probes(self) -> list[str]:
-        """The texts of those sample chats that the template takes: one turn, two, and two with a system prompt."""
+        """The rendered sample chats that the template accepts: one turn, two turns, and two with a system prompt."""
         user, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}
         texts = []
         for chat in [user, reply], [user, reply, user], [{"role": "system", "content": "Hello"}, user, reply, user]:
@@ -156,7 +161,10 @@ class ChatTemplate:
 
     @cached_property
     def _reserved(self) -> tuple[re.Pattern[str], re.Pattern[str]]:
-        """The tokens that stay text in a reply, and in other turns. A reply may use the likes of `<think>`."""
+        """The regexes for the tokens to encode as plain text in assistant messages, and in all other messages.
+
+        They differ because an assistant message may use tokens such as `<think>`.
+        """
         special = [each.content for each in self._tokenizer.added_tokens_decoder.values() if each.special]
         special += [
             token for token in getattr(self._tokenizer, "chat_control_tokens", None) or () if token in self._added
@@ -173,19 +181,20 @@ class ChatTemplate:
 
     @cached_property
     def _encode_renamed(self) -> Callable[[str], list[int]]:
-        """One copy serves every chat, since it knows all the reserved tokens by their secret names."""
+        """The encode function of the tokenizer copy. It knows every secret name, so one copy serves all chats."""
         if not hasattr(self._tokenizer, "backend_tokenizer"):
-            raise UserError("A message spells a special token, which this model's tokenizer cannot take as text.")
+            raise UserError("A message contains a special token, which this tokenizer cannot encode as plain text.")
         names = self._secret_names
         spec = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         own_ids = {}
         for added in spec["added_tokens"]:
             added["content"] = names.get(added["content"], added["content"])
             own_ids[added["content"]] = added["id"]
-        if spec["model"]["type"] == "Unigram":  # It would still find them among its pieces.
+        if spec["model"]["type"] == "Unigram":  # A Unigram model would still find the reserved tokens among its pieces.
             spec["model"]["vocab"] = [
                 [_SECRET + piece if piece in names else piece, score] for piece, score in spec["model"]["vocab"]
             ]
         copy = Tokenizer.from_str(json.dumps(spec))
-        back = {copy.token_to_id(token): index for token, index in own_ids.items()}  # Loading numbers them anew.
+        # Loading the copy renumbers the added tokens, so map them back to their original ids.
+        back = {copy.token_to_id(token): index for token, index in own_ids.items()}
         return lambda text: [back.get(token, token) for token in encode_without_gil(copy, text, False)]

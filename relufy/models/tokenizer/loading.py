@@ -1,4 +1,4 @@
-"""A model's tokenizer, which a model fed with ids can do without."""
+"""Loads and compares tokenizers. A model that is given token ids does not need one."""
 
 import os
 from pathlib import Path
@@ -16,23 +16,23 @@ def has_tokenizer(name: str | Path) -> bool:
 
 
 def load_tokenizer(name: str | Path) -> Any:
-    """An adapter without a tokenizer of its own has that of its base model."""
+    """Load a model's tokenizer. An adapter that has no tokenizer uses that of its base model."""
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
-    # Without the files, transformers would make up an empty tokenizer.
+    # Without the files, transformers would silently create an empty tokenizer.
     if not has_tokenizer(name):
         raise UserError(f"{name} has no tokenizer. Copy the model's tokenizer.json and tokenizer_config.json there.")
     source = str(name) if (base := base_of(str(name))) == str(name) or _has_vocabulary(str(name)) else base
     try:
-        # AutoTokenizer puts Qwen's own pipeline in any qwen2 checkpoint, even if its GGUF file stated another.
+        # AutoTokenizer uses Qwen's pipeline for every qwen2 checkpoint, even if the GGUF file specified another.
         loader: Any = PreTrainedTokenizerFast if get_tokenizer_config(source).get("from_gguf") else AutoTokenizer
         tokenizer = loader.from_pretrained(source, trust_remote_code=False)
-    except Exception as error:  # the tokenizers library raises bare Exception
+    except Exception as error:  # The tokenizers library raises a bare Exception.
         raise UserError(
             f"Cannot load the tokenizer of {source}, whose files may be damaged: {first_line(error)}"
         ) from error
-    # Some multimodal models keep their template for their processor alone.
+    # Some multimodal models store the chat template only for their processor.
     if not tokenizer.chat_template and (file := optional_file(source, "chat_template.json")):
         tokenizer.chat_template = read_json_object(file).get("chat_template")
     if is_export(name) and not _belongs(tokenizer, read_json_object(Path(name) / MANIFEST)):
@@ -41,27 +41,28 @@ def load_tokenizer(name: str | Path) -> Any:
 
 
 def count_ids(tokenizer: Any) -> int:
-    """Return one more than the highest id. `len` gives less where the ids have holes."""
+    """Return the highest token id plus one. `len(tokenizer)` is smaller if the ids have gaps."""
     return max(tokenizer.get_vocab().values()) + 1
 
 
 def vocabulary_hash(tokenizer: Any, ids: int) -> str:
-    """Return a hash of what the first `ids` ids stand for."""
+    """Return a hash of the vocabulary entries whose token ids are below `ids`."""
     return digest({token: index for token, index in tokenizer.get_vocab().items() if index < ids})
 
 
 def same_tokens(one: str, other: str) -> bool:
-    """Return whether no id stands for different tokens in the two models. One may have added tokens of its own."""
+    """Return whether every shared token id means the same token in both models. Either may have extra added tokens."""
     if not (has_tokenizer(one) and has_tokenizer(other)):
         return True
     tokenizers = load_tokenizer(one), load_tokenizer(other)
     ours, theirs = ({index: token for token, index in each.get_vocab().items()} for each in tokenizers)
-    renamed = set().union(*(each.added_tokens_decoder for each in tokenizers))  # Chat models name reserved ids anew.
+    # Chat models often rename reserved tokens.
+    renamed = set().union(*(each.added_tokens_decoder for each in tokenizers))
     return all(theirs.get(index, token) == token for index, token in ours.items() if index not in renamed)
 
 
 def leading_token(tokenizer: Any) -> int | None:
-    """The BOS that the tokenizer puts before every text, if it does."""
+    """Return the BOS token id that the tokenizer prepends to every text, or None if it prepends none."""
     marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
     return marked[0] if len(marked) > len(plain) > 0 and marked[0] != plain[0] else None
 
@@ -79,6 +80,6 @@ def _belongs(tokenizer: Any, manifest: dict[str, Any]) -> bool:
     usable = manifest["usable_ids"]
     if manifest.get("vocabulary_hash"):
         return manifest["vocabulary_hash"] == vocabulary_hash(tokenizer, usable)
-    # Without a hash, the manifest still tells the tokenizer's stop id, and its size if the vocabulary is padded.
+    # Without a hash, compare the EOS id, and the vocabulary size if the model's vocabulary is padded.
     sized = usable in (manifest["shape"]["vocab"], len(tokenizer))
     return sized and tokenizer.eos_token_id in (None, *manifest["stop_ids"])

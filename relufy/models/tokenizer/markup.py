@@ -6,19 +6,19 @@ from itertools import groupby
 
 from relufy.counts import common_prefix
 
-# White space between the parts of a reply is bounded, or a model could pad it for ever.
+# Whitespace between the parts of a reply is bounded, so that a model cannot emit it forever.
 SPACE = r"[ \t\r\n]{0,128}"
 TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _ATOM = re.compile(rf"{TAG.pattern}|\w+|\S")
 
 
 def loosely(markup: str) -> str:
-    """Return a pattern for the markup with any white space inside it. Python and llguidance both read it."""
+    """Return a regex that matches `markup` with flexible whitespace. It is valid in both Python and llguidance."""
     return SPACE.join(re.sub(r"[\\/.+*?()|\[\]{}^$]", r"\\\g<0>", atom) for atom in _ATOM.findall(markup))
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
-    """Return a pattern that matches the longest of `tokens`. It is a trie, so their number does not slow a search."""
+    """Return a regex that matches the longest of `tokens`. It is a trie, so many tokens do not slow the search."""
     return re.compile(_trie(sorted(set(tokens) - {""})) or "(?!)")
 
 

@@ -1,4 +1,4 @@
-"""Encoding and decoding without importing transformers, which takes longer than loading a small export."""
+"""Encodes and decodes without importing transformers, which takes longer than loading a small export."""
 
 import hashlib
 import os
@@ -14,14 +14,15 @@ from relufy.models.checkpoint.location import is_export
 from relufy.models.tokenizer.loading import load_tokenizer
 
 _KIND = "tokenizers"
-_LARGEST_FILE = 1 << 27  # No tokenizer has a larger one.
+_LARGEST_FILE = 1 << 27  # No tokenizer file is larger than this.
 _TEXT_METHODS = {"__call__", "encode", "_encode_plus", "decode", "_decode"}
 
 
 class QuickTokenizer:
-    """transformers builds its own pipeline from an export's files, and that is kept in the user's cache.
+    """A tokenizer that caches the pipeline that transformers builds from an export's files.
 
-    Everything but plain encoding and decoding goes to transformers' tokenizer, which is loaded when it is first needed.
+    Plain encoding and decoding use the pipeline in the user's cache. Everything else is delegated to the transformers
+    tokenizer, which is loaded on first use.
     """
 
     def __init__(self, name: str) -> None:
@@ -51,12 +52,12 @@ class QuickTokenizer:
 
 
 def encode_without_gil(pipeline: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
-    """Only the library's methods for batches let other threads run."""
+    """Encode `text` with the GIL released, which the tokenizers library does only in its batch methods."""
     return pipeline.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
 
 def _cache_key(folder: Path) -> str:
-    """It stands for all that transformers might read, and for the manifest that the tokenizer must match."""
+    """Hash every file that transformers might read, including the manifest that the tokenizer must match."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
     for file in sorted(folder.iterdir()):
         if file.suffix != ".safetensors" and file.is_file() and file.stat().st_size < _LARGEST_FILE:
@@ -65,7 +66,7 @@ def _cache_key(folder: Path) -> str:
 
 
 def _is_its_pipeline(tokenizer: Any) -> bool:
-    """Return whether the tokenizer adds nothing of its own to the pipeline of the tokenizers library."""
+    """Return whether the tokenizer behaves exactly like its underlying pipeline from the tokenizers library."""
     from transformers import PreTrainedTokenizerFast as Base
 
     same = isinstance(tokenizer, Base) and all(

@@ -1,1 +1,1 @@
-"""Converting a GGUF file to a Hugging Face checkpoint."""
+"""Converts a GGUF file to a Hugging Face checkpoint."""

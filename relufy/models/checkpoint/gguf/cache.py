@@ -1,6 +1,7 @@
-"""Where a GGUF file's unpacked checkpoint is kept: in the user's cache, or else in a temporary folder.
+"""Stores the checkpoint unpacked from a GGUF file in the user's cache, or in a temporary folder as a fallback.
 
-An entry is named by the file's contents. It holds the sealed checkpoint, and a list of the files that it was used for.
+Entries are keyed by the file's content hash. Each holds the sealed checkpoint and a list of the source files that it
+has been used for.
 """
 
 import atexit
@@ -22,19 +23,19 @@ from relufy.cache import cache_folder, is_intact, seal
 from relufy.errors import JobStopped, UserError
 from relufy.models.checkpoint.file_hash import Stamp, file_hash, stamp_of
 
-CACHE_VERSION = 3  # Raise it whenever the same file would unpack to something else.
+CACHE_VERSION = 3  # Increment this whenever the same file would unpack to a different result.
 UNUSED_DAYS = 30
 CHECKPOINT, SOURCES, WARNINGS = "checkpoint", "sources.json", "warnings.json"
 TEMPORARY_PREFIX = "relufy-gguf-"
 log = logging.getLogger(__name__)
 
-# By file and key: the checkpoint that this process has verified, and the stamps that its files had then.
+# Maps (file, key) to the checkpoint that this process has verified, and the stamps of its files at that time.
 _verified: dict[tuple[Path, str], tuple[Path, dict[Path, Stamp]]] = {}
 _verifying = threading.Lock()
 
 
 def unpacked(name: str) -> str:
-    """Return the folder of the file's checkpoint, which is unpacked first if it is missing or damaged."""
+    """Return the checkpoint folder for a GGUF file, unpacking the file first if the folder is missing or corrupt."""
     file = Path(name).resolve()
     key = _key(file_hash(file))
     with _verifying:
@@ -73,17 +74,17 @@ def _find_or_unpack(file: Path, key: str) -> Path:
     except OSError as error:
         raise JobStopped(
             f"Cannot unpack {file} into a temporary folder either: {error.strerror}. Set XDG_CACHE_HOME to a writable "
-            "folder with room for two bytes a weight."
+            "folder with room for two bytes per weight."
         ) from error
 
 
 def _checkpoint_in(entry: Path, file: Path) -> Path:
-    """An intact checkpoint is used without a lock, so that a read-only cache serves too."""
+    """Return the entry's checkpoint, creating it if needed. Reading takes no lock, so a read-only cache works."""
     if not is_intact(folder := entry / CHECKPOINT):
         entry.parent.mkdir(parents=True, exist_ok=True)
         _prune(entry.parent)
         with _lock_of(entry):
-            if not is_intact(folder):  # Another process may have made it while this one waited.
+            if not is_intact(folder):  # Another process may have created it while this one waited for the lock.
                 _make(entry, file)
     with suppress(OSError), _lock_of(entry).acquire(blocking=False):
         _record_use(entry, file)
@@ -91,7 +92,8 @@ def _checkpoint_in(entry: Path, file: Path) -> Path:
 
 
 def _make(entry: Path, file: Path) -> None:
-    from relufy.models.checkpoint.gguf.unpack import unpack  # It imports transformers, which an export does without.
+    # This is imported lazily because it imports transformers, which running an export does not need.
+    from relufy.models.checkpoint.gguf.unpack import unpack
 
     shutil.rmtree(entry, ignore_errors=True)
     (draft := entry / "partial").mkdir(parents=True)
@@ -108,7 +110,7 @@ def _make(entry: Path, file: Path) -> None:
 
 
 def _record_use(entry: Path, file: Path) -> None:
-    """The list's own modification time is that of the last use."""
+    """Add `file` to the entry's source list. The list's modification time records when the entry was last used."""
     (entry / SOURCES).write_text(json.dumps(_unchanged_sources(entry) | {str(file): _size_and_time(file)}))
 
 
@@ -126,7 +128,7 @@ def _size_and_time(file: Path) -> list[int] | None:
 
 
 def _prune(root: Path) -> None:
-    """Delete the entries that have long been unused, and those whose files are all gone, changed or unknown."""
+    """Delete the entries that are long unused, and those whose source files are all deleted, changed or unknown."""
     for entry in {each.with_suffix("") for each in root.iterdir()}:
         with suppress(OSError), _lock_of(entry).acquire(blocking=False):  # filelock's Timeout is an OSError.
             if not _unchanged_sources(entry) or time.time() - (entry / SOURCES).stat().st_mtime > UNUSED_DAYS * 86_400:
@@ -140,9 +142,10 @@ def _lock_of(entry: Path) -> FileLock:
 
 @cache
 def _temporary_folder() -> tuple[Path, FileLock]:
-    """Return a folder that lasts as long as this process, and the lock that tells other processes so."""
+    """Return a folder that lives as long as this process, and the lock that marks it as in use."""
     for lock_file in Path(tempfile.gettempdir()).glob(f"{TEMPORARY_PREFIX}*/owner"):
-        with suppress(OSError), FileLock(lock_file).acquire(blocking=False):  # Its process was killed.
+        # If the lock is free, its owner was killed.
+        with suppress(OSError), FileLock(lock_file).acquire(blocking=False):
             shutil.rmtree(lock_file.parent, ignore_errors=True)
     folder = Path(tempfile.mkdtemp(prefix=TEMPORARY_PREFIX))
     atexit.register(shutil.rmtree, folder, ignore_errors=True)

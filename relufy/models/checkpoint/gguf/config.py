@@ -1,4 +1,4 @@
-"""A transformers config from a GGUF file's metadata. What a file leaves out has llama.cpp's default."""
+"""Builds a transformers config from GGUF metadata. Missing values take the defaults of llama.cpp."""
 
 from typing import Any
 
@@ -11,11 +11,12 @@ from relufy.models.checkpoint.gguf.contents import Contents
 
 MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
 ROPE_FACTORS = "rope_freqs.weight"
-# All of Llama 3's scalings have these. A file holds only the factors that come of them.
+# All Llama 3 RoPE scalings share these values. A GGUF file stores only the factors that are derived from them.
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
-GEMMA3_27B_LAYERS = 62  # llama.cpp knows that model, whose scores have a scale of their own, by this.
+# llama.cpp identifies this model, which scales attention scores differently, by its number of layers.
+GEMMA3_27B_LAYERS = 62
 GEMMA3_WINDOW_PERIOD = 6  # Every sixth layer has full attention.
-# Settings that change the logits, with the one value of each that the unpacked model has.
+# Settings that change the logits, each with the only value that the unpacked model supports.
 FIXED_SETTINGS = {"attention.causal": True, "rope.scaling.attn_factor": 1.0}
 
 
@@ -41,7 +42,7 @@ def model_config(contents: Contents) -> Any:
     kind, setting = contents.architecture, contents.setting
     width, heads, layers = setting("embedding_length"), setting("attention.head_count"), setting("block_count")
     head_size = setting("attention.key_length", contents.shape(f"blk.{layers - 1}.attn_q.weight")[0] // heads)
-    # Ollama's converter writes the second of these, whatever the head size.
+    # Ollama's converter writes width // heads, regardless of the actual head size.
     if setting("rope.dimension_count", head_size) not in (head_size, width // heads):
         raise _unsupported(contents, "rope.dimension_count")
     values = {
@@ -63,7 +64,8 @@ def model_config(contents: Contents) -> Any:
         values["mlp_bias"] = "blk.0.ffn_down.bias" in contents.tensors
     if kind == "qwen3moe":
         values["num_experts"], values["num_experts_per_tok"] = setting("expert_count"), setting("expert_used_count")
-        values["moe_intermediate_size"] = contents.shape("blk.0.ffn_up_exps.weight")[1]  # Ollama does not state it.
+        # Ollama's files omit this setting, so read it from a tensor shape.
+        values["moe_intermediate_size"] = contents.shape("blk.0.ffn_up_exps.weight")[1]
         values["norm_topk_prob"] = setting("norm_top_k_prob", True)
     if kind == "gemma3":
         values |= _gemma3_attention(contents, values["rope_parameters"])
@@ -78,7 +80,7 @@ def model_config(contents: Contents) -> Any:
 def _gemma3_attention(contents: Contents, full_rope: dict[str, Any]) -> dict[str, Any]:
     window = contents.setting("attention.sliding_window", 0)
     pattern = contents.setting("attention.sliding_window_pattern", GEMMA3_WINDOW_PERIOD)
-    if not isinstance(pattern, list):  # It is a period then, and 0 stands for no full attention at all.
+    if not isinstance(pattern, list):  # A number is a period, where 0 means that no layer has full attention.
         pattern = [not pattern or (layer + 1) % pattern > 0 for layer in range(contents.setting("block_count"))]
     window_rope = {"rope_type": "default", "rope_theta": contents.setting("rope.freq_base_swa", 10_000.0)}
     return {
@@ -117,7 +119,7 @@ def _check_rope_factors(contents: Contents, config: Any) -> None:
         unscaled = rope["rope_theta"] ** -(torch.arange(len(factors)) / len(factors))
         if torch.allclose(unscaled / factors, ROPE_INIT_FUNCTIONS["llama3"](config)[0], rtol=1e-3, atol=0):
             return
-    raise UserError(f"{contents.path} scales RoPE in another way than Llama 3. Give the model's Hugging Face folder.")
+    raise UserError(f"{contents.path} scales RoPE differently from Llama 3. Give the model's Hugging Face folder.")
 
 
 def _unsupported(contents: Contents, key: str) -> UserError:

@@ -1,4 +1,4 @@
-"""What has been read from a GGUF file."""
+"""The metadata and tensors read from a GGUF file."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ _REQUIRED = object()
 class Contents:
     path: Path
     metadata: dict[str, Any]
-    tensors: dict[str, ReaderTensor]  # of the text model alone
+    tensors: dict[str, ReaderTensor]  # Only the tensors of the text model.
     has_vision: bool
 
     @property
@@ -28,11 +28,11 @@ class Contents:
         return found
 
     def setting(self, key: str, default: Any = _REQUIRED) -> Any:
-        """Return one of the values whose keys start with the architecture's name."""
+        """Return the metadata value for `key`, prefixed with the architecture name."""
         return self.value(f"{self.architecture}.{key}", default)
 
     def shape(self, tensor: str) -> tuple[int, ...]:
-        """Return it in torch's order, which is the reverse of the file's."""
+        """Return a tensor's shape in torch's dimension order, which is the reverse of GGUF's."""
         if tensor not in self.tensors:
             raise UserError(f"The tensors of {self.path} do not fit its model: {tensor} is missing.")
         return tuple(map(int, reversed(self.tensors[tensor].shape)))

@@ -1,12 +1,12 @@
-"""The metadata that Ollama's published files lack or misstate, and that Ollama itself corrects as it loads them."""
+"""Fixes metadata that is missing or wrong in Ollama's published GGUF files, as Ollama does when it loads them."""
 
 from relufy.models.checkpoint.gguf.contents import Contents
 
 LLAMA3_EOT = 128_009, "<|eot_id|>"
 GEMMA3_1B_LAYERS, GEMMA3_LARGER_LAYERS = 26, (34, 48, 62)
 GEMMA3_SCALED_CONTEXT = 131_072
-GEMMA2_LOGIT_CAP = 30  # Ollama's converter once wrote it for Gemma 3 too, which has no cap.
-# From Ollama's names of settings to llama.cpp's.
+GEMMA2_LOGIT_CAP = 30  # Ollama's converter used to write this for Gemma 3 too, which has no logit soft-capping.
+# Maps Ollama's setting names to those of llama.cpp.
 GEMMA3_RENAMED = {
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
@@ -18,7 +18,8 @@ OLLAMA_KEYS = (
     *(f"gemma3.{key}" for key in (*GEMMA3_RENAMED, "mm.tokens_per_image")),
     *("tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"),
 )
-# Ollama keeps its templates apart from the file. Gemma has no system role, so that text leads the first turn.
+# Ollama stores chat templates outside the GGUF file. Gemma has no system role, so the system prompt is prepended to the
+# first turn.
 GEMMA3_TEMPLATE = """\
 {{- bos_token -}}
 {%- set system = messages[0].content ~ '\\n\\n' if messages[0].role == 'system' else '' -%}
@@ -56,10 +57,10 @@ def _correct_gemma3(contents: Contents) -> None:
         metadata.setdefault("tokenizer.chat_template", GEMMA3_TEMPLATE)
 
     layers, context = setting("block_count"), setting("context_length")
-    # Other models borrow the architecture without its windows, and their caps and scalings are as stated.
+    # Other models reuse the architecture without sliding windows. Their soft-capping and RoPE scaling are correct.
     if not 0 < setting("attention.sliding_window", 0) < context:
         return
     if (by_ollama or layers == GEMMA3_1B_LAYERS) and setting("final_logit_softcapping", 0) == GEMMA2_LOGIT_CAP:
         del metadata["gemma3.final_logit_softcapping"]
     if contents.has_vision or layers in GEMMA3_LARGER_LAYERS or (by_ollama and context >= GEMMA3_SCALED_CONTEXT):
-        metadata.setdefault("gemma3.rope.scaling.factor", 8.0)  # The type is linear, unless the file names another.
+        metadata.setdefault("gemma3.rope.scaling.factor", 8.0)  # The scaling type defaults to linear.

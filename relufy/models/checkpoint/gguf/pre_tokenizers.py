@@ -1,7 +1,7 @@
-"""What each value of `tokenizer.ggml.pre` stands for. A GGUF file gives only this name for how its BPE splits text.
+"""The BPE pre-tokenizer for each value of `tokenizer.ggml.pre`. A GGUF file stores only this name.
 
-The names and what they imply are llama.cpp's. Where its regex engine makes it approximate a model's pattern, as with
-Tekken's upper and lower case outside ASCII, this has the model's own.
+The names and their meanings come from llama.cpp. Where its regex engine can only approximate a model's pattern, as with
+Tekken's non-ASCII upper and lower case, this table uses the model's original pattern.
 """
 
 from dataclasses import dataclass
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PreTokenizer:
-    patterns: tuple[str, ...]  # Each splits the pieces that the one before it left.
-    ignore_merges: bool = False  # A word that is in the vocabulary stays whole.
-    add_bos: bool = False  # unless the file says otherwise
+    patterns: tuple[str, ...]  # Applied in order: each pattern splits the output of the previous one.
+    ignore_merges: bool = False  # If set, a word that is in the vocabulary becomes a single token.
+    add_bos: bool = False  # The default, which the file may override.
 
 
 _CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
@@ -33,7 +33,7 @@ def _by_case(number: str, ending: str = "") -> str:
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _BLOOM = r" ?[^(\s|.,!?\x{2026}\x{3002}\x{FF0C}\x{3001}\x{964}\x{6D4}\x{60C})]+"
 _DEEPSEEK_CJK = r"[\x{800}-\x{9FA5}\x{AC00}-\x{D7FF}]+"
-# DeepSeek lists the cased letters one range at a time, and leaves these out.
+# DeepSeek lists cased letters range by range, and omits the ranges that are excluded here.
 _DEEPSEEK_WORD = (
     r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10C7}-\x{10FF}\x{1C80}-\x{1C8F}\x{2D00}-\x{2D2D}\x{A790}-\x{A7FF}"
     r"\x{AB30}-\x{AB6F}\x{10570}-\x{105BC}\x{10D50}-\x{10D85}\x{16E40}-\x{1DFFF}]]+"

@@ -1,4 +1,4 @@
-"""A tokenizer from a GGUF file's metadata, which gives the ids that llama.cpp gives."""
+"""Builds a tokenizer from GGUF metadata that produces the same token ids as llama.cpp."""
 
 import json
 import re
@@ -14,10 +14,11 @@ from relufy.models.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
 
 SENTENCEPIECE, BYTE_LEVEL = "llama", "gpt2"
 SPACE = "\u2581"
-# From transformers' names of the special tokens to the file's.
+# Maps the special token names of transformers to those of GGUF.
 ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "eot": "eot", "eom": "eom"}
-SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # where the file gives none
-# A file has room for few stop ids, and converters mistype these tokens, so llama.cpp knows them by their text.
+SENTENCEPIECE_IDS = {"unk": 0, "bos": 1, "eos": 2}  # The defaults for a file that specifies none.
+# A GGUF file can store only a few stop token ids, and converters give these tokens the wrong type, so llama.cpp
+# recognizes them by their text.
 END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     *("<eos>", "<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"),
@@ -28,13 +29,13 @@ _MARKER = re.compile(r"<.+>|\[.+\]")
 
 
 class Vocabulary:
-    """The file's tokens that have one of the model's `rows` of embeddings."""
+    """The file's vocabulary, truncated to the `rows` tokens that have an embedding in the model."""
 
     def __init__(self, contents: Contents, rows: int) -> None:
         self._contents = contents
         if (model := contents.value("tokenizer.ggml.model")) not in (SENTENCEPIECE, BYTE_LEVEL):
             raise self._unknown(f"the tokenizer '{model}'")
-        # SentencePiece has none, whatever the file says.
+        # SentencePiece has no pre-tokenizer, regardless of what the file says.
         self.pre_tokenizer: str | None = (self._stated("pre") or "default") if model == BYTE_LEVEL else None
         if self.pre_tokenizer and self.pre_tokenizer not in PRE_TOKENIZERS:
             raise self._unknown(f"the pre-tokenizer '{self.pre_tokenizer}'")
@@ -45,9 +46,9 @@ class Vocabulary:
         self._ids = {token: index for index, token in enumerate(self._tokens)}
 
     def special_ids(self) -> dict[str, Any]:
-        """Return the model config's ids. Its EOS ids are all those that end a text or a turn."""
+        """Return the special token ids for the model config. The EOS ids include all that end a text or a turn."""
         stated = [*map(self._roles.get, ("eos", "eot", "eom")), *self._stated("eos_token_ids", [])]
-        # In some vocabularies, `</s>` is merely an HTML tag.
+        # In some vocabularies, `</s>` is only an HTML tag.
         named = [self._ids[token] for token in (*END_TOKENS, "</s>") if self._is_special(self._ids.get(token))]
         stops = [index for index in dict.fromkeys([*stated, *sorted(named)]) if index in range(len(self._tokens))]
         return {
@@ -63,11 +64,11 @@ class Vocabulary:
         pipeline = self._byte_level(self.pre_tokenizer) if self.pre_tokenizer else self._sentencepiece()
         pipeline.add_tokens(self._added_tokens())
         pipeline.post_processor = self._post_processor()
-        # A role is null rather than absent, since some of transformers' classes would add a default token for it.
+        # Write null instead of omitting a token, because some transformers classes would add a default for it.
         named = {f"{role}_token": self._special_token(role) for role in ("bos", "eos", "unk", "pad")}
         config = named | {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "from_gguf": True,  # `load_tokenizer` then keeps transformers from rebuilding the pipeline.
+            "from_gguf": True,  # This tells `load_tokenizer` to stop transformers from rebuilding the pipeline.
             "clean_up_tokenization_spaces": False,
             "chat_template": self._chat_templates(),
         }
@@ -94,7 +95,7 @@ class Vocabulary:
     def _token_types(self) -> list[int]:
         types, with_roles = self._per_token("token_type", TokenType.NORMAL), set(self._roles.values())
         for index, token in enumerate(self._tokens):
-            # Some files pad with a token such as "!", which must stay text.
+            # Some files use a token such as "!" for padding. It must remain a normal token.
             marker = index in with_roles and types[index] != TokenType.BYTE and _MARKER.fullmatch(token)
             if marker or token in CONTROL_TOKENS:
                 types[index] = TokenType.CONTROL
@@ -114,7 +115,8 @@ class Vocabulary:
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         pipeline.pre_tokenizer, from_bytes = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
-        # The decoder would take an added token such as DeepSeek's "ü" for a byte, unless it is respelled first.
+        # The decoder would mistake an added token such as DeepSeek's "ü" for a byte, so map it to the byte alphabet
+        # first.
         respelled = [
             decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), to_bytes.pre_tokenize_str(token)[0][0])
             for token in (each.content for each in self._added_tokens())
@@ -139,15 +141,17 @@ class Vocabulary:
         return pipeline
 
     def _stated_merges(self) -> list[tuple[str, str]]:
-        """A merge's first part may be a space. Of a merge that is listed twice, the first counts."""
+        """Return the merges listed in the file. A left part may be a space, and the first of any duplicates wins."""
         lines = dict.fromkeys(self._contents.value("tokenizer.ggml.merges"))
         pairs = ((line[:cut], line[cut + 1 :]) for line in lines if (cut := line.find(" ", 1)) > 0)
         return [(left, right) for left, right in pairs if {left, right, left + right} <= self._ids.keys()]
 
     def _merges_by_score(self, scores: list[float]) -> list[tuple[str, str]]:
-        """SentencePiece joins the two neighbours that make the token of the highest score, the leftmost in a tie.
+        """Derive BPE merges from SentencePiece scores.
 
-        Ties are between runs of one character, such as spaces. Preferring a longer left part grows a run from its left.
+        SentencePiece merges the adjacent pair that forms the highest-scoring token, and the leftmost pair on a tie.
+        Ties occur between runs of one character, such as spaces. Preferring the longer left part grows a run from the
+        left.
         """
         ranked = []
         for token, index in self._ids.items():
@@ -158,8 +162,8 @@ class Vocabulary:
         return [(left, right) for _, _, left, right in sorted(ranked)]
 
     def _added_tokens(self) -> list[AddedToken]:
-        """Return those that are matched whole. Their text is stored as it is typed, and not in BPE's byte alphabet."""
-        # Phi-3's swallow the whitespace after them, and a file tells that only by the model's name.
+        """Return the tokens that are matched verbatim. They are stored as plain text, not in BPE's byte alphabet."""
+        # Phi-3's added tokens strip the whitespace that follows them, and only the model name in the file reveals that.
         strips = bool(re.search("phi-?3", self._contents.value("general.name", ""), re.IGNORECASE))
         return [
             AddedToken(
@@ -185,7 +189,7 @@ class Vocabulary:
         )
 
     def _chat_templates(self) -> str | list[dict[str, str]] | None:
-        # transformers makes file names of the templates' names.
+        # transformers uses template names as file names, so only word characters are accepted.
         keys = (re.fullmatch(r"tokenizer\.chat_template(?:\.(\w+))?", key) for key in self._contents.metadata)
         templates = {key[1] or "default": self._contents.value(key[0]) for key in keys if key}
         if len(templates) > 1:

@@ -1,4 +1,4 @@
-"""Unpacking a GGUF file into a Hugging Face checkpoint. Nothing but that one file is read."""
+"""Unpacks a GGUF file into a Hugging Face checkpoint, without reading any other file."""
 
 import logging
 from pathlib import Path
@@ -13,17 +13,17 @@ from relufy.models.checkpoint.gguf.ollama import correct_ollama_metadata
 from relufy.models.checkpoint.gguf.tokenizer import Vocabulary
 from relufy.models.checkpoint.gguf.weights import match_tensors, write_weights
 
-VISION_TENSORS = "v.", "mm."  # Ollama keeps the image encoder and its projector in the text model's file.
+VISION_TENSORS = "v.", "mm."  # Ollama stores the vision encoder and its projector in the text model's file.
 log = logging.getLogger(__name__)
 
 
 def unpack(file: Path, folder: Path) -> list[str]:
-    """Write the checkpoint. Return what each of its users should be told, as sentences that follow the file's name."""
+    """Write the checkpoint to `folder`. Return the warnings to show on each use, worded to follow the file name."""
     try:
         return _unpack(_read(file), folder)
     except (UserError, MemoryError, OSError):
         raise
-    except Exception as error:  # A damaged file raises whatever NumPy or transformers meets first.
+    except Exception as error:  # A corrupt file can cause any kind of exception in NumPy or transformers.
         raise UserError(f"Cannot read {file}, which may be cut off or no GGUF file: {first_line(error)}") from error
 
 
@@ -59,7 +59,7 @@ def _warnings(contents: Contents, vocabulary: Vocabulary) -> list[str]:
             "reports, so start from the unquantised model if you have it."
         )
     if contents.has_vision:
-        warnings.append("also takes images. They are left out, and its text model is used.")
+        warnings.append("also takes images. Its vision encoder is ignored, and only its text model is used.")
     if vocabulary.pre_tokenizer == "default":
         warnings.append(
             "names no pre-tokenizer, so text is split by llama.cpp's default rule, which may not be the model's. "

@@ -1,4 +1,4 @@
-"""From a GGUF file's tensors to transformers' names and layouts, dequantized and written one block at a time."""
+"""Dequantizes GGUF tensors and writes them with the names and layouts of transformers, one block at a time."""
 
 import copy
 import json
@@ -16,8 +16,8 @@ from relufy.errors import UserError
 from relufy.models.checkpoint.gguf.config import ROPE_FACTORS
 from relufy.models.checkpoint.gguf.contents import Contents
 
-CHUNK_WEIGHTS = 1 << 24  # So many are in fp32 at a time.
-# From transformers' modules to the file's. Where there are two, their rows are stacked.
+CHUNK_WEIGHTS = 1 << 24  # The number of weights held in fp32 at a time.
+# Maps transformers module names to GGUF names. Where two are listed, their rows are concatenated.
 MODULES = {
     "model.embed_tokens": ["token_embd"],
     "model.norm": ["output_norm"],
@@ -39,12 +39,12 @@ GEMMA_MODULES = MODULES | {
 }
 _PARAMETER = re.compile(r"(?:model\.layers\.(?P<block>\d+)\.)?(?P<module>.+?)(?P<kind>\.weight|\.bias)?")
 
-# By shard, then by parameter: the tensors that it is made of.
+# Maps a shard name, then a parameter name, to the GGUF tensors that make up the parameter.
 Sources = dict[str, dict[str, list[ReaderTensor]]]
 
 
 def match_tensors(contents: Contents, config: Any) -> Sources:
-    """Refuse a file with a tensor that is missing, left over, or of another shape than the model's."""
+    """Map each model parameter to its GGUF tensors. Raise if a tensor is missing, unused or has the wrong shape."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     modules = GEMMA_MODULES if contents.architecture == "gemma3" else MODULES
@@ -63,7 +63,7 @@ def match_tensors(contents: Contents, config: Any) -> Sources:
         sources[f"{prefix or stored[0] + '.'}safetensors"][name] = [contents.tensors[each] for each in stored]
         unused -= set(stored)
     if unused:
-        raise UserError(f"{misfit}, which has no place for {len(unused)} of them, first {min(unused)}.")
+        raise UserError(f"{misfit}, which does not use {len(unused)} of them, such as {min(unused)}.")
     return sources
 
 
@@ -80,10 +80,10 @@ def _parameter(tensors: list[ReaderTensor], config: Any) -> torch.Tensor:
         return torch.cat([_dequantized(each, torch.bfloat16) for each in tensors], dim=1)
     (tensor,) = tensors
     if config.model_type == "gemma3_text" and tensor.name.endswith("norm.weight"):
-        return (_dequantized(tensor, torch.float32) - 1).bfloat16()  # The file has Gemma's 1 + w.
+        return (_dequantized(tensor, torch.float32) - 1).bfloat16()  # GGUF stores Gemma's norm weights as 1 + w.
     weight = _dequantized(tensor, torch.bfloat16)
     if config.model_type == "llama" and re.search(r"\.attn_[qk]\.", tensor.name):
-        # llama.cpp rotates adjacent channels of a head, and transformers pairs its first half with its second.
+        # For RoPE, llama.cpp pairs adjacent channels of a head, while transformers pairs the two halves of the head.
         return weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
     return weight
 
