@@ -1,4 +1,4 @@
-"""Where drafts come from: the text so far (prompt lookup decoding), or a smaller model."""
+"""Sources of draft tokens: the text so far (prompt lookup decoding), or a smaller draft model."""
 
 from bisect import bisect
 from collections import deque
@@ -12,34 +12,37 @@ from relufy.engine.loading import load
 from relufy.engine.options import RuntimeOptions
 from relufy.engine.sampling.sampler import likeliest
 from relufy.engine.sequence import Chunk, Sequence
-from relufy.engine.speculation.speculator import Chance, StepCosts
+from relufy.engine.speculation.speculator import MovingAverage, StepCosts
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of
 from relufy.models.tokenizer.loading import same_tokens
 
-# From each length of a match on, the chance at first that it goes on for another token.
+# Maps a minimum match length to the prior probability that the match continues for one more token.
 MATCHES = {1: 0.2, 2: 0.35, 3: 0.5, 5: 0.65, 8: 0.8, 16: 0.9}
 LONGEST_SEARCH = 24
-TRIAL_LENGTH, TRIAL_EVERY = 3, 64  # A draft that does not pay is still tried this often, to see whether it would now.
+TRIAL_LENGTH = 3
+TRIAL_EVERY = 64  # An unprofitable drafter is retried at this token interval, in case it has become profitable.
 
 
 class Lookup:
-    """Guesses that the text goes on as it did after the longest earlier match of its end.
+    """Prompt lookup decoding: proposes the tokens that followed the longest earlier match of the text's suffix.
 
-    Every token shows whether such a guess was right, drafted or not, so the chances are learned at no cost.
+    Every generated token shows whether such a proposal would have been accepted, drafted or not, so the acceptance
+    rates are learned at no cost.
     """
 
     def __init__(self, prompt: list[int], costs: StepCosts) -> None:
-        self._costs, self._text = costs, "".join(map(chr, prompt))  # As a string, it is searched in C.
-        self._chances, self._lengths = [Chance(prior) for prior in MATCHES.values()], list(MATCHES)
-        self._matched = self._next = 0  # the length of the longest match, and the position that follows it
+        self._costs = costs
+        self._text = "".join(map(chr, prompt))  # One character per token, so that the search runs in C.
+        self._chances, self._lengths = [MovingAverage(prior) for prior in MATCHES.values()], list(MATCHES)
+        self._matched = self._next = 0  # The length of the longest match, and the position just after it.
         self._search()
 
     def propose(self, ids: list[int], most: int) -> list[int]:
         for token in ids[len(self._text) :]:
             self._text += chr(token)
             if self._matched:
-                self._chance(self._matched).note(ids[self._next] == token)
+                self._chance(self._matched).update(ids[self._next] == token)
             if self._matched and ids[self._next] == token:
                 self._next, self._matched = self._next + 1, self._matched + 1
             else:
@@ -47,15 +50,17 @@ class Lookup:
         if not self._matched:
             return []
         length = self._costs.best_length((self._chance(self._matched + more).value for more in range(most)), most)
-        if self._matched >= 3 and not (length or self._costs.timed_a_draft):  # One trial starts the measuring.
+        # A single trial draft provides the first cost measurement.
+        if self._matched >= 3 and not (length or self._costs.timed_a_draft):
             length = min(most, 1)
-        return list(islice(cycle(ids[self._next : self._next + length]), length))  # A match may run into its own copy.
+        # Cycling handles a match that overlaps the end of the text.
+        return list(islice(cycle(ids[self._next : self._next + length]), length))
 
-    def _chance(self, matched: int) -> Chance:
+    def _chance(self, matched: int) -> MovingAverage:
         return self._chances[bisect(self._lengths, matched) - 1]
 
     def _search(self) -> None:
-        """Of equally long matches, the latest counts."""
+        """Find the longest earlier match of the text's suffix, preferring the most recent one on a tie."""
         text, self._matched, self._next = self._text, 0, len(self._text) - 1
         while self._matched < LONGEST_SEARCH and (start := text.rfind(text[-self._matched - 1 :], 0, self._next)) >= 0:
             self._matched += 1
@@ -63,11 +68,14 @@ class Lookup:
 
 
 class DraftModel:
-    """Continues texts greedily. It has the keys and values of the latest, and computes only where the next differs."""
+    """Generates draft tokens greedily with a small model.
+
+    It keeps the KV cache of the last text that it saw, and computes only from where the next text differs.
+    """
 
     def __init__(self, engine: EngineCore, usable_ids: int) -> None:
         self._engine, self._usable_ids = engine, min(usable_ids, engine.manifest.usable_ids)
-        # Its blocks are never shared or passed, so they can simply be written again.
+        # Its KV cache blocks are never shared or released, so they can simply be overwritten.
         self._sequence, self._seconds = Sequence([], 1), deque([0.0], maxlen=9)
         engine.cache.start(self._sequence, 0)
 
@@ -81,7 +89,7 @@ class DraftModel:
             return []
         same = common_prefix(sequence.ids[: sequence.computed], ids)
         sequence.computed = start = min(same, len(ids) - 1)
-        # Any id may stand in for one that only the larger model has, since a draft is only a guess.
+        # A draft is only a guess, so any token id can replace one that only the target model has.
         sequence.ids[start:] = [min(token, self._usable_ids - 1) for token in ids[start:]]
         while len(sequence.ids) < len(ids) + length:
             started, stop = perf_counter(), min(len(sequence.ids), sequence.computed + engine.scheduler.step_tokens)
@@ -98,21 +106,21 @@ class DraftModel:
 def load_draft_model(name: str, target_name: str, target: EngineCore) -> DraftModel:
     given, context = target.options, min(metadata_of(name).config.context, target.max_context)
     if not same_tokens(name, target_name):
-        raise UserError(f"{name} cannot draft for this model, since its vocabulary is another.")
+        raise UserError(f"{name} cannot draft for this model, since it has a different vocabulary.")
     options = RuntimeOptions(given.device, None, given.backend, context, 1, context, threads=given.threads)
     return DraftModel(EngineCore(load(name, options), options), target.manifest.usable_ids)
 
 
 class ModelDrafter:
-    """One sequence's use of a `DraftModel`."""
+    """Proposes draft tokens for one sequence, using a shared `DraftModel`."""
 
     def __init__(self, model: DraftModel, costs: StepCosts) -> None:
-        self._model, self._costs, self._chance = model, costs, Chance(0.7)
-        self._start, self._draft = -TRIAL_EVERY, list[int]()  # of the latest draft
+        self._model, self._costs, self._chance = model, costs, MovingAverage(0.7)
+        self._start, self._draft = -TRIAL_EVERY, list[int]()  # The position and the tokens of the last draft.
 
     def propose(self, ids: list[int], most: int) -> list[int]:
         for guess, token in zip(self._draft, ids[self._start :] if self._draft else (), strict=False):
-            self._chance.note(guess == token)
+            self._chance.update(guess == token)
             if guess != token:
                 break
         length = self._costs.best_length(repeat(self._chance.value), most, self._model.seconds_a_token)
