@@ -50,7 +50,8 @@ class Server:
         try:
             address, port = self._socket.getsockname()[:2]
             address = f"[{address}]" if ":" in address else address
-            self.url, self.name = f"http://{address}:{port}/v1", name or public_name(model)
+            self.url = f"http://{address}:{port}/v1"
+            self.name = name or public_name(model)
             self.engine = _load(model, options, speculate)
             defaults = default_params(self.engine.manifest.generation, speculate)
         except BaseException:
@@ -85,7 +86,8 @@ class Server:
 
     def stop(self, signal: int = 0, frame: FrameType | None = None) -> None:
         """Stop accepting requests and let running replies finish. A second call exits without waiting for them."""
-        self._http.force_exit, self._http.should_exit = self._http.should_exit, True
+        self._http.force_exit = self._http.should_exit
+        self._http.should_exit = True
 
 
 def _listen(host: str, port: int, keyed: bool) -> tuple[socket.socket, bool]:

@@ -50,11 +50,13 @@ def _quota(cgroup: Path) -> int | None:
 def performance_cores() -> int | None:
     """Return the number of physical performance cores, or None if the system reports only one kind of core."""
     if sys.platform == "darwin":
-        count, size = ctypes.c_int(), ctypes.c_size_t(4)
+        count = ctypes.c_int()
+        size = ctypes.c_size_t(4)
         ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", ctypes.byref(count), ctypes.byref(size), None, 0)
         return count.value or None
     if sys.platform == "win32":
-        records, size = ctypes.create_string_buffer(1 << 16), ctypes.c_ulong()
+        records = ctypes.create_string_buffer(1 << 16)
+        size = ctypes.c_ulong()
         found = ctypes.windll.kernel32.GetSystemCpuSetInformation(records, len(records), ctypes.byref(size), None, 0)
         return on_windows(records.raw[: size.value]) if found else None
     return on_linux(Path("/sys/devices"))
@@ -68,7 +70,8 @@ def on_windows(records: bytes) -> int | None:
     classes, start = {}, 0
     while start < len(records):
         size, group, core, kind = struct.unpack_from("<I8xHxB2xB", records, start)
-        classes[group, core], start = kind, start + size
+        classes[group, core] = kind
+        start = start + size
     kinds = list(classes.values())
     return kinds.count(max(kinds)) if len(set(kinds)) > 1 else None
 

@@ -58,7 +58,8 @@ def _decoded(file: io.BufferedReader, size: int, name: str, on_western: Callable
 
 class _Utf8Reader(io.RawIOBase):
     def __init__(self, texts: Iterator[str]) -> None:
-        self._texts, self._pending = texts, io.BytesIO()
+        self._texts = texts
+        self._pending = io.BytesIO()
 
     def readable(self) -> bool:
         return True

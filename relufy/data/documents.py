@@ -29,10 +29,14 @@ def documents(rows: Iterable[Row], wanted: str | None, note: Note) -> Iterator[s
     A row may omit the text column, because some writers omit nulls. But if such a row fills a column that no row with
     text fills, it is a different kind of document, and this raises an error.
     """
-    found, names, usual, unusual = False, dict[str, None](), set[str](), dict[str, Row]()
+    found = False
+    names = dict[str, None]()
+    usual = set[str]()
+    unusual = dict[str, Row]()
     for count, (place, row) in enumerate(rows):
         row = row if isinstance(row, dict) else {wanted or "text": row}
-        columns, filled = text_columns(row, wanted), {name for name, value in row.items() if _holds_text(value)}
+        columns = text_columns(row, wanted)
+        filled = {name for name, value in row.items() if _holds_text(value)}
         if columns:
             found, usual = True, usual | filled
         elif not wanted:
@@ -72,7 +76,8 @@ def is_chat(value: Any) -> bool:
 
 
 def _document(row: dict[str, Any], column: str, place: str, note: Note) -> str | Chat:
-    value, name = row[column], column.strip().lower()
+    value = row[column]
+    name = column.strip().lower()
     if isinstance(value, str) and name not in ("content", "text") and value.lstrip().startswith("["):
         parsed = _parsed(value)
         if name == "messages" and not is_chat(parsed):
@@ -92,7 +97,8 @@ def _document(row: dict[str, Any], column: str, place: str, note: Note) -> str |
 
 def _message(turn: dict[str, Any], place: str) -> dict[str, Any]:
     """Normalize a message for chat templates: its content becomes one string and tool call arguments become dicts."""
-    content, calls = turn.get("content", ""), turn.get("tool_calls")
+    content = turn.get("content", "")
+    calls = turn.get("tool_calls")
     if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
         content = "".join(str(part["text"]) for part in content)
     if not isinstance(content, str) or not isinstance(turn.get("role"), str):

@@ -8,7 +8,8 @@ from typing import Any
 
 from relufy.errors import JobStopped, UserError, first_line
 
-PATIENCE_S, PAUSE_S = 120, 5
+PATIENCE_S = 120
+PAUSE_S = 5
 log = logging.getLogger(__name__)
 
 
@@ -53,7 +54,9 @@ def total_bytes(addresses: Iterable[str]) -> int:
 
 class RemoteFile(io.RawIOBase):
     def __init__(self, address: str) -> None:
-        self._address, self._position, self._size = address, 0, _patiently(_file_system().size, address)
+        self._address = address
+        self._position = 0
+        self._size = _patiently(_file_system().size, address)
 
     def readable(self) -> bool:
         return True
@@ -66,7 +69,8 @@ class RemoteFile(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        start, end = self._position, min(self._position + len(buffer), self._size)
+        start = self._position
+        end = min(self._position + len(buffer), self._size)
         content = _patiently(_file_system().cat_file, self._address, start=start, end=end) if start < end else b""
         buffer[: len(content)] = content
         self._position += len(content)

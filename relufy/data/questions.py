@@ -49,7 +49,9 @@ def _look_up(rng: random.Random, wording: int) -> Question:
 
 
 def _json(rng: random.Random, wording: int) -> Question:
-    name, thing, count = rng.choice(_NAMES), rng.choice(_THINGS), rng.randint(2, 99)
+    name = rng.choice(_NAMES)
+    thing = rng.choice(_THINGS)
+    count = rng.randint(2, 99)
     text, wanted = (
         (f"Give as a JSON object: the item is {thing}, and its price is {count}.", {"item": thing, "price": count}),
         (f"Write JSON with the keys name and age: {name}, aged {count}.", {"name": name, "age": count}),
@@ -80,7 +82,8 @@ KINDS = {"sums": _sum, "copying": _copy, "look-up": _look_up, "json": _json, "fo
 def make_questions(kind: str, count: int, wording: int, seed: int) -> tuple[Question, list[Question]]:
     """Return one solved example and `count` questions whose answers differ from it."""
     rng = random.Random(f"{kind} {wording} {seed}")
-    example, questions = KINDS[kind](rng, wording), list[Question]()
+    example = KINDS[kind](rng, wording)
+    questions = list[Question]()
     while len(questions) < count:
         if (question := KINDS[kind](rng, wording)).answer != example.answer:
             questions.append(question)

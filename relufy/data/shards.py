@@ -64,7 +64,8 @@ class Source:
 
 def find_source(name: str) -> Source:
     """Resolve `name` as an existing path if possible, otherwise as a glob, and otherwise as a Hub dataset."""
-    source, path = Source(), Path(os.path.expanduser(name))
+    source = Source()
+    path = Path(os.path.expanduser(name))
     if name.startswith("hf://"):
         addresses = hub.matching_files(name)
     elif "://" in name:  # The rest of the URL may contain a password or a token, so the message omits it.

@@ -16,7 +16,9 @@ PIECE_OVERHEAD = 128  # The size charged per piece on top of its text, so that a
 
 def shuffled(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
     """Yield the documents of each block in random order. A document that crosses a block boundary stays contiguous."""
-    generator, documents, chars = random.Random(seed), [list[Piece]()], 0
+    generator = random.Random(seed)
+    documents = [list[Piece]()]
+    chars = 0
     for piece in pieces:
         documents[-1].append(piece)
         if piece.ends_document:

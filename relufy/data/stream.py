@@ -30,7 +30,8 @@ class Encoder:
     """Tokenizes pieces for a model with `vocab` embeddings, adding BOS and EOS around each document."""
 
     def __init__(self, tokenizer: Any, vocab: int) -> None:
-        self._tokenizer, self._vocab = tokenizer, vocab
+        self._tokenizer = tokenizer
+        self._vocab = vocab
         self.bos = None if tokenizer is None else leading_token(tokenizer)
 
     def ids(self, piece: Piece, starts_document: bool) -> Iterator[int]:
@@ -85,16 +86,22 @@ class TokenStream:
         note: Callable[[str, str, str], None] = lambda *_: None,
         seed: int | None = None,
     ) -> None:
-        self.shards, self._encoder, self._column, self._part, self._note = shards, encoder, column, part, note
+        self.shards = shards
+        self._encoder = encoder
+        self._column = column
+        self._part = part
+        self._note = note
         self._seed = seed
         self.seek(Position())
 
     def seek(self, position: Position) -> None:
-        self.position, self._ids = replace(position), self._ids_from(position)
+        self.position = replace(position)
+        self._ids = self._ids_from(position)
 
     def window(self, length: int) -> list[int]:
         """Return the next `length` token ids, or all that remain. They start with one BOS if the model expects it."""
-        ids, bos = list(islice(self._ids, 1)), self._encoder.bos
+        ids = list(islice(self._ids, 1))
+        bos = self._encoder.bos
         if ids and bos is not None and ids[0] != bos:
             ids.insert(0, bos)
         return [*ids, *islice(self._ids, length - len(ids))]
@@ -107,7 +114,8 @@ class TokenStream:
                 self._samples(shard, token) if isinstance(shard, SampledShard) else self._pieces(shard, piece, token)
             )
             for number, ids in pieces:
-                position.shard, position.piece = index, number
+                position.shard = index
+                position.piece = number
                 skipped = position.token = token if number == piece else 0
                 for each in islice(ids, skipped, None):
                     position.token += 1
@@ -115,7 +123,9 @@ class TokenStream:
 
     def _pieces(self, shard: Shard, first: int, token: int) -> Iterator[tuple[int, Iterator[int]]]:
         """Yield the index and token ids of each piece from `first` on. `token` ids of that piece were already read."""
-        (part, parts), number, starts = self._part, 0, True
+        (part, parts) = self._part
+        number = 0
+        starts = True
         pieces = read_pieces(shard, self._column, partial(self._note, shard.address))
         for piece in pieces if self._seed is None else shuffled(pieces, self._seed):
             unread = number > first or (number == first and not token)
@@ -125,7 +135,8 @@ class TokenStream:
             if number % parts == part and number >= first:
                 self.position.documents += unread and starts
                 yield number, self._encoded(shard, piece, starts)
-            number, starts = number + 1, piece.ends_document
+            number = number + 1
+            starts = piece.ends_document
 
     def _encoded(self, shard: Shard, piece: Piece, starts: bool) -> Iterator[int]:
         try:

@@ -34,7 +34,8 @@ def arrow_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
 
 def _batch_rows(names: list[str], wanted: str | None, batches: Callable[[list[str]], Iterable[Any]]) -> Iterator[Row]:
     """Yield the rows of record batches. Columns that cannot hold the text are not read, and appear as nulls."""
-    nulls, columns = dict.fromkeys(names), text_columns(names, wanted)
+    nulls = dict.fromkeys(names)
+    columns = text_columns(names, wanted)
     rows = (row for batch in batches([*columns, *nulls.keys() & {"tools"}]) for row in batch.to_pylist())
     for number, row in enumerate(rows if columns else [{}], 1):
         yield f"row {number}", nulls | row
@@ -130,9 +131,14 @@ def _json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _indented_values(content: str, first_line: int) -> Iterator[tuple[int, Any]]:
-    decoder, visible, number, start, end = json.JSONDecoder(), re.compile(r"\S"), first_line, 0, 0
+    decoder = json.JSONDecoder()
+    visible = re.compile(r"\S")
+    number = first_line
+    start = 0
+    end = 0
     while match := visible.search(content, end):
-        number, start = number + content.count("\n", start, match.start()), match.start()
+        number = number + content.count("\n", start, match.start())
+        start = match.start()
         try:
             value, end = decoder.raw_decode(content, start)
         except json.JSONDecodeError as error:

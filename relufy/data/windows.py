@@ -35,7 +35,9 @@ class Windows:
     """
 
     def __init__(self, streams: list[TokenStream], length: int, readers: Readers | None = None) -> None:
-        self.streams, self.length, self._readers = streams, length, readers or _Alone()
+        self.streams = streams
+        self.length = length
+        self._readers = readers or _Alone()
         self._turn = 0
 
     def take(self, tokens: int) -> list[torch.Tensor]:
@@ -46,7 +48,8 @@ class Windows:
 
         If any process fails to read, all of them raise and the position is rolled back, so that it can still be saved.
         """
-        turn, positions = self._turn, [replace(stream.position) for stream in self.streams]
+        turn = self._turn
+        positions = [replace(stream.position) for stream in self.streams]
         try:
             return self._read(tokens)
         except (UserError, JobStopped):
@@ -54,7 +57,9 @@ class Windows:
             raise
 
     def _read(self, tokens: int) -> tuple[list[torch.Tensor], int]:
-        windows, dry, left = [], set[int](), tokens
+        windows = []
+        dry = set[int]()
+        left = tokens
         while left >= 2 and len(dry) < len(self.streams):  # A one-token window has no prediction target.
             turns = self._turns(left, dry)
             try:

@@ -35,8 +35,11 @@ class EngineCore:
     """
 
     def __init__(self, model: LoadedModel, options: RuntimeOptions) -> None:
-        self.model, self.options, self.manifest = model, options, model.weights.manifest
-        self.backend, self.max_context = model.backend, model.context
+        self.model = model
+        self.options = options
+        self.manifest = model.weights.manifest
+        self.backend = model.backend
+        self.max_context = model.context
         self._kernel_lock = kernel_lock() if model.backend == "cpu" or model.cold else nullcontext()
         # The tensors created here outlive the caller's inference mode, so they must be normal tensors.
         with torch.inference_mode(False), self._kernel_lock:
@@ -46,7 +49,9 @@ class EngineCore:
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens)
         self.step_costs = StepCosts()
         self._arrivals: deque[Sequence] = deque()
-        self._turn, self._busy, self._process = threading.Condition(), False, os.getpid()
+        self._turn = threading.Condition()
+        self._busy = False
+        self._process = os.getpid()
 
     def add(self, sequence: Added, known: int = 0) -> Added:
         """Queue a sequence whose token ids have passed `checked`.
@@ -167,9 +172,12 @@ class EngineCore:
 
     def _hand_out(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
         """Give each sequence its rows of `logits` and record its computed tokens in the KV cache."""
-        best, stop = likeliest(logits[:, : self.manifest.usable_ids]), 0
+        best = likeliest(logits[:, : self.manifest.usable_ids])
+        stop = 0
         for chunk in chunks:
-            sequence, start, stop = chunk.sequence, stop, stop + chunk.logit_count
+            sequence = chunk.sequence
+            start = stop
+            stop = stop + chunk.logit_count
             try:
                 if start < stop and not sequence.finish_reason:
                     sequence.take(logits[start:stop], best[start:stop], chunk.draft)

@@ -50,7 +50,8 @@ class Engine(EngineCore):
 
     def __init__(self, name: str, model: LoadedModel, options: RuntimeOptions) -> None:
         super().__init__(model, options)
-        self.name, self._loading = name, threading.Lock()
+        self.name = name
+        self._loading = threading.Lock()
         self._draft_models: dict[str, DraftModel] = {}
         self._warm_up()
 
@@ -93,11 +94,14 @@ class Engine(EngineCore):
 
         `grammars` overrides the JSON schema in `params`. `form` describes the tool calls that a reply may contain.
         """
-        ids, manifest, new = self.checked(prompt), self.manifest, params.most_tokens(self.max_context)
+        ids = self.checked(prompt)
+        manifest = self.manifest
+        new = params.most_tokens(self.max_context)
         check_integer("A token id in logit_bias", max(params.bias_arrays[0], default=0), 0, manifest.usable_ids - 1)
         grammars = grammars or self.grammars_for(params)
         form = self._reply_format(ids, params, form or ReplyFormat(), bool(grammars and grammars.answer))
-        settings, own_stop_ids = self._generation_settings(params, form), self.stop_ids(params.chat)
+        settings = self._generation_settings(params, form)
+        own_stop_ids = self.stop_ids(params.chat)
         stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else own_stop_ids)}
         replies = self.template.replies_in(ids, own_stop_ids) if params.chat and manifest.dense_prompt else []
         sequences: list[Generation] = []
@@ -106,7 +110,9 @@ class Engine(EngineCore):
             constraint = Constraint(grammars, form, own_stop_ids) if grammars else None
             sampler = Sampler(params, manifest.usable_ids, process, constraint, stop_ids, choice)
             sequence = Generation(list(ids), params, sampler, stop_ids, min(len(ids) + new, self.max_context + 1))
-            sequence.format, sequence.replies, sequence.drafter = form, replies, self._drafter(ids, params)
+            sequence.format = form
+            sequence.replies = replies
+            sequence.drafter = self._drafter(ids, params)
             sequence.stop_watcher = self.reader(sequence) if self._stop_strings(params) else None
             sequences.append(sequence)
         return sequences
@@ -134,7 +140,8 @@ class Engine(EngineCore):
         """Run the prompts as one batch and return what `generate` would return for each."""
         if isinstance(prompts, str | bytes | set | dict) or not isinstance(prompts, Iterable):
             raise UserError(f"The prompts are {reprlib.repr(prompts)}. Give a list of texts, or of lists of ids.")
-        params, given = SamplingParams(max_new_tokens, **options), list(prompts)
+        params = SamplingParams(max_new_tokens, **options)
+        given = list(prompts)
         grammars = self.grammars_for(params)
         # Validate every prompt before queueing any of them.
         sequences = [self.new_sequences(self.encode(each, params), params, 1, grammars)[0] for each in given]
@@ -219,7 +226,8 @@ class Engine(EngineCore):
 
     def reader(self, sequence: Generation) -> ReplyReader:
         """Create a reader for the sequence's output. It omits the stop token, even if that is not a special token."""
-        params, prompt = sequence.params, sequence.ids[: sequence.prompt_length]
+        params = sequence.params
+        prompt = sequence.ids[: sequence.prompt_length]
         hidden = {*params.stop_token_ids, *(self.stop_ids(chat=True) if params.chat else ())}
         return ReplyReader(
             self.tokenizer, prompt, sequence.format, self._stop_strings(params), hidden, params.min_tokens
@@ -246,8 +254,10 @@ class Engine(EngineCore):
     def _reply_format(self, prompt: list[int], params: SamplingParams, form: ReplyFormat, json: bool) -> ReplyFormat:
         if not params.chat:
             return replace(form, json_answer=json)
-        tags, ending = self.template.thinking_tags, self.tokenizer.decode(prompt[-OPENING_TOKENS:]).rstrip()
-        opened, tag_tokens = bool(tags and ending.endswith(tags.start)), self.template.tag_tokens(bool(form.calls))
+        tags = self.template.thinking_tags
+        ending = self.tokenizer.decode(prompt[-OPENING_TOKENS:]).rstrip()
+        opened = bool(tags and ending.endswith(tags.start))
+        tag_tokens = self.template.tag_tokens(bool(form.calls))
         return replace(form, thinking=tags, starts_thinking=opened, json_answer=json, tag_tokens=tag_tokens)
 
     def _generation_settings(self, params: SamplingParams, form: ReplyFormat) -> dict[str, Any]:

@@ -18,7 +18,9 @@ class Scheduler:
     """
 
     def __init__(self, cache: KVCache, max_sequences: int, step_tokens: int) -> None:
-        self._cache, self._max_sequences, self.step_tokens = cache, max_sequences, step_tokens
+        self._cache = cache
+        self._max_sequences = max_sequences
+        self.step_tokens = step_tokens
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # In order of admission.
 
@@ -56,7 +58,8 @@ class Scheduler:
             if (len(sequence.ids) > self._cache.short_context) != sequence.long_rope:
                 if sequence in self.running:
                     self.preempt(sequence)
-                sequence.long_rope, sequence.block_hashes = not sequence.long_rope, []
+                sequence.long_rope = not sequence.long_rope
+                sequence.block_hashes = []
 
     def _admit(self) -> None:
         """Admit waiting sequences, starting with the request that holds the fewest slots.
@@ -71,7 +74,8 @@ class Scheduler:
         while queues:
             slots = Counter(each.request for each in (*self.running, *deferred))
             request = min(queues, key=lambda each: (slots[each], each.turn))
-            sequence, has_slot = queues[request][0], slots.total() < self._max_sequences
+            sequence = queues[request][0]
+            has_slot = slots.total() < self._max_sequences
             if not (has_slot and self._cache.fits([*self.running, sequence])):
                 if max(slots.values(), default=0) < slots[request] + 2:
                     return

@@ -31,7 +31,8 @@ class Sequence:
     """A list of token ids. The first `prompt_length` are prefilled and the rest are decoded."""
 
     def __init__(self, ids: list[int], prompt_length: int) -> None:
-        self.ids, self.prompt_length = ids, prompt_length
+        self.ids = ids
+        self.prompt_length = prompt_length
         self.request = Request()
         self.finish_reason: str | None = None
         self.error: Exception | None = None
@@ -85,7 +86,10 @@ class Generation(Sequence):
         self, prompt: list[int], params: SamplingParams, sampler: Sampler, stop_ids: Collection[int], max_length: int
     ) -> None:
         super().__init__(prompt, len(prompt))
-        self.params, self.sampler, self.stop_ids, self.max_length = params, sampler, stop_ids, max_length
+        self.params = params
+        self.sampler = sampler
+        self.stop_ids = stop_ids
+        self.max_length = max_length
         self.format = ReplyFormat()
         self.stop_watcher: ReplyReader | None = None  # Detects the stop strings, if there are any.
         self.settled = len(prompt)  # The constraint may still roll back tokens beyond this count.
@@ -132,8 +136,10 @@ class Generation(Sequence):
 
     def _append(self, token: int) -> None:
         self.ids.append(token)
-        self.next_logit, constraint = len(self.ids) - 1, self.sampler.constraint
-        watcher, settled = self.stop_watcher, self.settled
+        self.next_logit = len(self.ids) - 1
+        constraint = self.sampler.constraint
+        watcher = self.stop_watcher
+        settled = self.settled
         final_length = len(self.ids) - (constraint.tentative if constraint else 0)
         while settled < final_length and not (watcher and watcher.stopped):
             if watcher:
@@ -149,7 +155,9 @@ class Generation(Sequence):
 
     def _withdraw(self, tokens: int) -> None:
         del self.ids[-tokens:], self.logprobs[-tokens:]
-        self.next_logit, self.block_hashes, self.rewound = len(self.ids) - 1, [], True
+        self.next_logit = len(self.ids) - 1
+        self.block_hashes = []
+        self.rewound = True
 
 
 class Scoring(Sequence):
@@ -157,7 +165,9 @@ class Scoring(Sequence):
 
     def __init__(self, ids: list[int], prompt_length: int, start: int) -> None:
         super().__init__(ids, prompt_length)
-        self.next_logit, self._start, self.logits = start, start, torch.empty(0)
+        self.next_logit = start
+        self._start = start
+        self.logits = torch.empty(0)
 
     @property
     def screened(self) -> bool:

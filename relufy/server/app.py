@@ -32,7 +32,10 @@ class Service:
     """Serves one model. Requests may use any of its `names`, and /v1/models lists the first."""
 
     def __init__(self, engine: Engine, worker: Worker, names: list[str], defaults: SamplingParams) -> None:
-        self._engine, self._worker, self._names, self._requests = engine, worker, names, Requests(engine, defaults)
+        self._engine = engine
+        self._worker = worker
+        self._names = names
+        self._requests = Requests(engine, defaults)
         self.model = {"id": names[0], "object": "model", "created": int(time.time()), "owned_by": "relufy"}
         self.model["max_model_len"] = engine.max_context
 
@@ -72,7 +75,8 @@ class _Answer(Response):
 
     def __init__(self, service: Service, request: ChatRequest | CompletionRequest) -> None:
         super().__init__()
-        self._service, self._request = service, request
+        self._service = service
+        self._request = request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def answer() -> None:
@@ -82,7 +86,8 @@ class _Answer(Response):
                 await as_api_error(error).response()(scope, receive, send)
 
         # The body has already been read, so the only message left to receive is the disconnect.
-        answering, leaving = asyncio.create_task(answer()), asyncio.ensure_future(receive())
+        answering = asyncio.create_task(answer())
+        leaving = asyncio.ensure_future(receive())
         leaving.add_done_callback(lambda _: answering.cancel())
         try:
             with suppress(asyncio.CancelledError):
@@ -118,7 +123,8 @@ async def _stream(completion: Completion, options: StreamOptions, news: asyncio.
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large, body = ApiError(413, f"The body is too large. The limit is {size_text(MOST_BODY_BYTES)}."), bytearray()
+    too_large = ApiError(413, f"The body is too large. The limit is {size_text(MOST_BODY_BYTES)}.")
+    body = bytearray()
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
     try:

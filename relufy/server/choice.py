@@ -33,7 +33,10 @@ class Choice:
     """Reads a sequence's output while the engine thread appends to it. `echo` is sent before the output."""
 
     def __init__(self, sequence: Generation, reader: ReplyReader, echo: str = "") -> None:
-        self.sequence, self.reader, self._echo, self.finished = sequence, reader, echo, False
+        self.sequence = sequence
+        self.reader = reader
+        self._echo = echo
+        self.finished = False
         self._calls = CallCollector(sequence.format)
         self._passed = 0  # The number of characters emitted so far.
         self._scored = deque[Scored]()  # The tokens whose log-probabilities have not been emitted yet.
@@ -48,7 +51,9 @@ class Choice:
             yield Delta(self._echo)
             self._echo = ""
         for token in sequence.ids[sequence.prompt_length + reader.tokens : sequence.settled]:
-            index, offset, segments = reader.tokens, reader.length, reader.push(token)
+            index = reader.tokens
+            offset = reader.length
+            segments = reader.push(token)
             if sequence.top_logprobs is not None and token not in sequence.stop_ids:
                 self._scored.append(Scored(token, offset, max(reader.length, offset + 1), sequence.logprobs[index]))
             if (delta := self._delta(segments)).text or delta.tokens or delta.thinking:
@@ -56,7 +61,9 @@ class Choice:
         if reason and not self.finished:
             if sequence.error:
                 raise sequence.error
-            self.finished, delta, cut = True, self._delta(reader.flush()), self._calls.unfinished
+            self.finished = True
+            delta = self._delta(reader.flush())
+            cut = self._calls.unfinished
             if not reader.stopped and (self._answering or not reader.thinking_tokens):
                 delta.tokens += self._scored
             delta.calls = self._calls.calls + ([cut] if cut and reason == LENGTH else [])
@@ -66,7 +73,8 @@ class Choice:
     def whole(self) -> Delta:
         """Return the entire output of a finished sequence as one delta."""
         deltas = list(self.deltas())
-        text, thinking = "".join(each.text for each in deltas), "".join(each.thinking for each in deltas)
+        text = "".join(each.text for each in deltas)
+        thinking = "".join(each.thinking for each in deltas)
         tokens = [token for each in deltas for token in each.tokens]
         return Delta(text, tokens, deltas[-1].calls, deltas[-1].finish_reason, thinking)
 
@@ -79,7 +87,8 @@ class Choice:
         delta = Delta()
         for segment in segments:
             if not self._answering and segment.part not in (Part.THINKING, Part.SKIPPED):
-                self._answering, self._scored = True, deque(each for each in self._scored if each.end > self._passed)
+                self._answering = True
+                self._scored = deque(each for each in self._scored if each.end > self._passed)
             self._passed += len(segment.text)
             self._calls.add(segment)
             delta.text += segment.text * (segment.part is Part.TEXT)

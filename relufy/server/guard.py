@@ -31,14 +31,17 @@ class Guard:
     """
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        self._app, self._access = app, access
+        self._app = app
+        self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(Headers(scope=scope), scope["path"])
         await (refusal.response() if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, headers: Headers, path: str) -> ApiError | None:
-        access, host, origin = self._access, headers.get("host", "").lower(), headers.get("origin")
+        access = self._access
+        host = headers.get("host", "").lower()
+        origin = headers.get("origin")
         if access.hosts is not None and host_name(host) not in access.hosts:
             advice = "Use localhost or 127.0.0.1, or to allow that name, serve with --allow-host NAME."
             return ApiError(403, f"The Host header {host!r:.80} does not name this machine. {advice}")

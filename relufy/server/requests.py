@@ -36,7 +36,8 @@ def default_params(generation: dict[str, Any], speculate: str | None) -> Samplin
 
 class Requests:
     def __init__(self, engine: Engine, defaults: SamplingParams) -> None:
-        self._engine, self._defaults = engine, defaults
+        self._engine = engine
+        self._defaults = defaults
 
     def completion(self, request: CompletionRequest) -> list[Choice]:
         engine, choices = self._engine, []
@@ -68,7 +69,8 @@ class Requests:
                 call_format = self._engine.template.call_format
         with blaming("response_format"):
             grammars = self._engine.grammars_for(params)
-        ids, form = self._chat_prompt(request, params, bool(functions)), ReplyFormat()
+        ids = self._chat_prompt(request, params, bool(functions))
+        form = ReplyFormat()
         if functions:
             form = ReplyFormat(calls=call_format, functions=[each.name for each in functions], must_call=must_call)
             parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
@@ -81,7 +83,8 @@ class Requests:
         return self._choices(request.n, ids, params, grammars, form, top)
 
     def _chat_prompt(self, request: ChatRequest, params: SamplingParams, may_call: bool) -> list[int]:
-        engine, variables = self._engine, dict(request.chat_template_kwargs)
+        engine = self._engine
+        variables = dict(request.chat_template_kwargs)
         for name in variables:
             if not engine.template.is_variable(name):
                 raise ApiError(400, f"'chat_template_kwargs' cannot set {name!r:.80}.", "chat_template_kwargs")
@@ -151,16 +154,19 @@ def _thinking(request: ChatRequest) -> bool | None:
 
 def _callable_functions(request: ChatRequest) -> tuple[list[Function], bool]:
     """Return the functions that the model may call, and whether it must call one."""
-    functions, choice = {each.function.name: each.function for each in request.tools}, request.tool_choice
+    functions = {each.function.name: each.function for each in request.tools}
+    choice = request.tool_choice
     if len(functions) < len(request.tools):
         raise ApiError(400, "'tools' has two functions with the same name.", "tools")
     if isinstance(choice, str):
-        names, must_call = [] if choice == "none" else list(functions), choice in ("required", "any")
+        names = [] if choice == "none" else list(functions)
+        must_call = choice in ("required", "any")
     elif isinstance(choice, AllowedTools):
         names = list(dict.fromkeys(each.function.name for each in choice.allowed_tools.tools))
         must_call = choice.allowed_tools.mode == "required"
     else:
-        names, must_call = [choice.function.name], True
+        names = [choice.function.name]
+        must_call = True
     if (must_call and not names) or set(names) - set(functions):
         raise ApiError(400, "'tool_choice' asks for a function that is not among the tools.", "tool_choice")
     return [functions[name] for name in names], must_call

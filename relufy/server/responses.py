@@ -16,10 +16,14 @@ class Completion:
     `spell` returns a token's bytes. It is None unless the request asks for log-probabilities.
     """
 
-    PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
+    PREFIX = "cmpl"
+    WHOLE = "text_completion"
+    CHUNK = "text_completion"
 
     def __init__(self, model: str, choices: list[Choice], n: int, spell: Callable[[int], bytes] | None) -> None:
-        self.choices, self._prompts, self._spell = choices, [each.sequence for each in choices[::n]], spell
+        self.choices = choices
+        self._prompts = [each.sequence for each in choices[::n]]
+        self._spell = spell
         self._shared = {"id": f"{self.PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     def whole(self) -> Json:
@@ -37,10 +41,8 @@ class Completion:
         return self._shared | {"object": self.CHUNK, "choices": choices}
 
     def usage(self) -> Json:
-        prompt, made = (
-            sum(each.prompt_length for each in self._prompts),
-            sum(each.reader.tokens for each in self.choices),
-        )
+        prompt = sum(each.prompt_length for each in self._prompts)
+        made = sum(each.reader.tokens for each in self.choices)
         details = {"cached_tokens": sum(each.cached or 0 for each in self._prompts)}
         counts = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
         thinking = {"reasoning_tokens": sum(each.reader.thinking_tokens for each in self.choices)}
@@ -66,7 +68,9 @@ class Completion:
 
 
 class ChatCompletion(Completion):
-    PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    PREFIX = "chatcmpl"
+    WHOLE = "chat.completion"
+    CHUNK = "chat.completion.chunk"
 
     def opening(self) -> list[Json]:
         first = {

@@ -29,7 +29,9 @@ class Worker:
     """Call `run` on the engine thread, and the other methods on the event loop thread."""
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
-        self._engine, self._room, self.sequences = engine, engine.options.max_sequences + max_queue, 0
+        self._engine = engine
+        self._room = engine.options.max_sequences + max_queue
+        self.sequences = 0
         self._listeners: dict[Sequence, _Listener] = {}
         self._orders = queue.SimpleQueue[bool]()  # True signals new sequences, and False signals a stop.
 
@@ -82,7 +84,8 @@ class Worker:
         try:
             return self._engine.step()
         except Exception as error:  # For example, out of memory. The same step would fail again, so its requests fail.
-            failure, failed = as_api_error(error), [each for each in list(self._listeners) if not each.finish_reason]
+            failure = as_api_error(error)
+            failed = [each for each in list(self._listeners) if not each.finish_reason]
             for sequence in failed:
                 sequence.error = failure
                 sequence.finish(ERROR)
@@ -91,7 +94,8 @@ class Worker:
     def _wake(self, sequence: Sequence) -> None:
         if not (listener := self._listeners.get(sequence)):
             return
-        begun, now = len(sequence.ids) > sequence.prompt_length, monotonic()
+        begun = len(sequence.ids) > sequence.prompt_length
+        now = monotonic()
         if sequence.finish_reason or (begun and now - listener.woken >= WAKE_SECONDS):
             listener.woken = now
             with suppress(RuntimeError):  # A forced exit closes the loop.

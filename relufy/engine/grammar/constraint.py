@@ -36,13 +36,18 @@ class Constraint:
     """
 
     def __init__(self, grammars: Grammars, form: ReplyFormat, stop_ids: Collection[int]) -> None:
-        self._grammars, self._format, self._stop_ids = grammars, form, stop_ids
-        self._vocabulary, self._parser = grammars.vocabulary, ReplyParser(form)
+        self._grammars = grammars
+        self._format = form
+        self._stop_ids = stop_ids
+        self._vocabulary = grammars.vocabulary
+        self._parser = ReplyParser(form)
         # The grammar that the reply must enter. It becomes None once a tool call or the answer has begun.
         self._required = grammars.calls if form.must_call else grammars.answer
         self._matcher: Matcher | None = None
         self._answering = self.complete = False
-        self._checkpoint, self._tentative_text, self.tentative = self._parser, "", 0
+        self._checkpoint = self._parser
+        self._tentative_text = ""
+        self.tentative = 0
 
     def accept(self, token: int, last: bool = False) -> bool:
         """Consume the token and return True if it is valid. `last` says that the reply ends with this token.
@@ -52,7 +57,8 @@ class Constraint:
         if token in self._stop_ids:
             self.complete = bool(self._matcher and self._matcher.may_end)
             return self.complete if self._matcher else not self._required or self._refuse()
-        text, parser = self._text_of(token), copy.copy(self._parser)
+        text = self._text_of(token)
+        parser = copy.copy(self._parser)
         segments = parser.push(text)
         if self._matcher:
             return bool(text) and self._advance(self._matcher, text, parser)
@@ -60,17 +66,22 @@ class Constraint:
             return self._begin_calls(segments, parser)
         if self._required and not parser.thinking:
             return self._before_required(segments, parser, last)
-        self._parser, self._checkpoint, self._tentative_text, self.tentative = parser, parser, "", 0
+        self._parser = parser
+        self._checkpoint = parser
+        self._tentative_text = ""
+        self.tentative = 0
         return True
 
     def withdraw(self) -> int:
         """Return the number of earlier tokens that must be rolled back after a rejection."""
-        count, self.tentative = self.tentative, 0
+        count = self.tentative
+        self.tentative = 0
         return count
 
     def mask(self) -> np.ndarray:
         """Return the tokens that may be sampled after a rejection, as a [vocab] bool array."""
-        vocabulary, matcher = self._vocabulary, self._matcher
+        vocabulary = self._vocabulary
+        matcher = self._matcher
         if not matcher:
             allowed = np.zeros(len(vocabulary), bool)
             allowed[self._token_to_end_thinking()] = True
@@ -91,8 +102,10 @@ class Constraint:
             text = text[: len(text) - parser.after_block]
         if (ends_block and parser.calling) or not matcher.consume(_bytes(text)):
             return False
-        self._parser, self._matcher = parser, None if ends_block else matcher
-        self._required, self.tentative = None, 0
+        self._parser = parser
+        self._matcher = None if ends_block else matcher
+        self._required = None
+        self.tentative = 0
         self.complete = not self._grammars.parallel if ends_block else matcher.must_end
         return True
 
@@ -103,7 +116,9 @@ class Constraint:
         if self._advance(matcher, "".join(each.text for each in segments[start:]) + parser.held, parser):
             return True
         matcher.consume(_bytes(self._parser.held))  # Keep the part of the call that came before this token.
-        self._matcher, self._required, self.tentative = matcher, None, 0
+        self._matcher = matcher
+        self._required = None
+        self.tentative = 0
         return False
 
     def _before_required(self, segments: tuple[Segment, ...], parser: ReplyParser, last: bool) -> bool:
@@ -121,13 +136,16 @@ class Constraint:
             return True
         if last or self.tentative >= MAX_PREAMBLE_TOKENS:
             return self._refuse()
-        self._parser, self._tentative_text, self.tentative = parser, text, self.tentative + 1
+        self._parser = parser
+        self._tentative_text = text
+        self.tentative = self.tentative + 1
         return True
 
     def _refuse(self) -> bool:
         """Enforce the required grammar from the start of the answer, once thinking has ended. Always return False."""
         if self._required and not self._parser.thinking:
-            self._parser, self._matcher = self._checkpoint, self._required.copy()
+            self._parser = self._checkpoint
+            self._matcher = self._required.copy()
             self._answering = not self._format.must_call
         return False
 

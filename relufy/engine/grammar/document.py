@@ -10,7 +10,10 @@ from relufy.errors import UserError, first_line
 
 Schema = dict[str, Any] | bool
 TYPES = "null", "boolean", "integer", "number", "string", "array", "object"
-MAX_DEPTH, MAX_CHARS, MAX_OBJECTS, MAX_REFERENCE_DEPTHS = 64, 1 << 18, 2000, 800
+MAX_DEPTH = 64
+MAX_CHARS = 1 << 18
+MAX_OBJECTS = 2000
+MAX_REFERENCE_DEPTHS = 800
 _BASE = "https://schema.invalid/"  # This is only the base for relative ids. No URL is ever fetched.
 
 
@@ -80,7 +83,9 @@ class Document:
             raise UserError(f"The JSON schema is not JSON: {first_line(error)}") from error
         if len(text) > MAX_CHARS:
             raise UserError(f"The JSON schema has {len(text):,} characters. It can have at most {MAX_CHARS:,}.")
-        self.lenient, self._bases, self._resources = lenient, dict[int, str](), {_BASE: self.root}
+        self.lenient = lenient
+        self._bases = dict[int, str]()
+        self._resources = {_BASE: self.root}
         self._keywords: dict[int, tuple[dict[str, Any], dict[str, Any]]] = {}
         self._index(self.root, _BASE)
 

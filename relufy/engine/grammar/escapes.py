@@ -27,7 +27,9 @@ class Lexer(NamedTuple):
 
     def read(self, data: bytes) -> tuple[bytes, "Lexer"] | None:
         """Return the canonical spelling of `data` and the next state, or None if it contains an invalid escape."""
-        in_string, escape, canonical = self.in_string, self.escape, bytearray()
+        in_string = self.in_string
+        escape = self.escape
+        canonical = bytearray()
         for byte in data:
             if escape or (in_string and byte == _BACKSLASH):
                 if _ESCAPE.fullmatch(escape := escape + bytes([byte])):

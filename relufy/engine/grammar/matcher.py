@@ -50,7 +50,8 @@ class Matcher:
 
         limits = LLParserLimits(verbose_errors=False, **_LIMITS)
         self._matcher = LLMatcher(vocabulary.tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
-        self._vocabulary, self._lexer = vocabulary, escapes.Lexer()
+        self._vocabulary = vocabulary
+        self._lexer = escapes.Lexer()
         self._check()
 
     def copy(self) -> "Matcher":

@@ -52,7 +52,8 @@ def _above(bound: Decimal, inclusive: bool) -> str:
 def _magnitude_above(bound: Decimal, inclusive: bool) -> str:
     if not bound:
         return _UNSIGNED if inclusive else r"/[0.]*[1-9].*/"
-    power, digits = bound.adjusted(), "".join(map(str, bound.as_tuple().digits)).rstrip("0")
+    power = bound.adjusted()
+    digits = "".join(map(str, bound.as_tuple().digits)).rstrip("0")
     higher = _exponents(range(max(power + 1, -99), 100))
     forms = [
         _decimal_above(digits, power, inclusive),
@@ -72,7 +73,8 @@ def _sign(power: int) -> str:
 
 def _decimal_above(digits: str, power: int, inclusive: bool) -> str:
     """Return a regex for numbers without an exponent above a bound whose first digit has the weight 10 ** `power`."""
-    fraction, width = r"(\.[0-9]+)?", max(power + 1, 1)
+    fraction = r"(\.[0-9]+)?"
+    width = max(power + 1, 1)
 
     def starting_with(start: list[str]) -> str:
         """Return a regex for numbers that have `width` digits before the point and begin with `start`."""
@@ -85,7 +87,8 @@ def _decimal_above(digits: str, power: int, inclusive: bool) -> str:
     forms += [starting_with([*same[:at], f"[{int(each) + 1}-9]"]) for at, each in enumerate(same) if each != "9"]
     if inclusive:
         return "|".join([*forms, starting_with(same)])
-    whole, after = "".join(same[:width]), "".join(same[width:])
+    whole = "".join(same[:width])
+    after = "".join(same[width:])
     forms += [rf"{whole.ljust(width, '0')}\.{after}0*[1-9][0-9]*"]
     if len(same) < width:  # The bound ends in zeros, any of which may be exceeded.
         forms += [

@@ -58,12 +58,14 @@ class Array:
         return (most := self._most(live)) is None or self.least <= most
 
     def lark(self, name: str, live: Container[str]) -> Iterator[str]:
-        most, fixed = self._most(live), self.prefix or [self.rest]
+        most = self._most(live)
+        fixed = self.prefix or [self.rest]
         items = [f"{'COMMA ' * bool(at)}{each}" for at, each in enumerate(fixed[:most])]
         if most is None or most > len(fixed):
             repeats = f"{max(0, self.least - len(fixed))},{'' if most is None else most - len(fixed)}"
             items[-1] += f" (COMMA {self.rest}){{{repeats}}}"
-        required, optional = items[: self.least], items[self.least :]
+        required = items[: self.least]
+        optional = items[self.least :]
         # Each optional item requires the previous ones. This uses flat rules, because Lark limits bracket nesting.
         for at, each in enumerate(optional):
             yield f"{name}_{at}: {f'{name}_{at - 1} ' * bool(at)}{each}"
@@ -102,11 +104,13 @@ class Object:
 
     def lark(self, name: str, live: Container[str]) -> Iterator[str]:
         required, optional, others = self._members(live)
-        least, most = max(0, self.least - len(required)), None if self.most is None else self.most - len(required)
+        least = max(0, self.least - len(required))
+        most = None if self.most is None else self.most - len(required)
         flags = PARAMETER_BITS - max(least, most or 0).bit_length()
         count = f"[{flags}:{PARAMETER_BITS}]"  # The bit range that counts the members that are not required.
         counting = flags < PARAMETER_BITS
-        after, after_optional = f"{name}_after", f"{name}_{'counted' if counting else 'after'}"
+        after = f"{name}_after"
+        after_optional = f"{name}_{'counted' if counting else 'after'}"
 
         def has_room(added: int) -> str:
             return "true" if most is None else f"lt({count}, {most - added})" if most > added else "not(true)"
@@ -114,7 +118,8 @@ class Object:
         members, complete = [], "true"
         if len(required) > flags:
             counter_bits = len(required).bit_length()
-            turn, flags = f"[{flags - counter_bits}:{flags}]", flags - counter_bits
+            turn = f"[{flags - counter_bits}:{flags}]"
+            flags = flags - counter_bits
             for at, key in enumerate(required[flags:]):
                 members.append(f"{self._member(key)} {after}::incr({turn}) %if eq({turn}, {at})")
             required, complete = required[:flags], f"eq({turn}, {len(required) - flags})"
@@ -211,7 +216,8 @@ class Rules:
         for name, productions in self._productions.items():
             for child in {child for each in productions for child in each.children()}:
                 users[child].append(name)
-        live, unsure = set[str](), set(self._productions)
+        live = set[str]()
+        unsure = set(self._productions)
         while unsure:
             found = {name for name in unsure if any(each.possible(live) for each in self._productions[name])}
             live |= found

@@ -22,7 +22,9 @@ class Scalars:
     """Builds the rules for scalar values. Each method that returns a rule returns None if no value is valid."""
 
     def __init__(self, rules: Rules, document: Document) -> None:
-        self._rules, self._document, self._errors = rules, document, dict[str, str]()
+        self._rules = rules
+        self._document = document
+        self._errors = dict[str, str]()
 
     def string(self, schemas: list[Keywords]) -> str | None:
         if not (parts := self._string_parts(schemas)):
@@ -53,7 +55,9 @@ class Scalars:
 
     def constants(self, values: list[Any], schemas: list[Keywords], types: set[str]) -> str | None:
         """Return the rule that matches those of `values` that satisfy the schemas."""
-        texts, parts, bounds = [], self._string_parts(schemas), self._bounds(schemas)
+        texts = []
+        parts = self._string_parts(schemas)
+        bounds = self._bounds(schemas)
         for value in values:
             if isinstance(value, str):
                 fits = "string" in types and (

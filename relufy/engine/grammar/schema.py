@@ -25,7 +25,9 @@ def add_schema(rules: Rules, document: Document, *more: Schema) -> str:
 
 class _Compiler:
     def __init__(self, rules: Rules, document: Document) -> None:
-        self._rules, self._document, self._scalars = rules, document, Scalars(rules, document)
+        self._rules = rules
+        self._document = document
+        self._scalars = Scalars(rules, document)
         self._names: dict[tuple[frozenset[int], frozenset[Choice]], str] = {}
         self._waiting = deque[tuple[str, list[Keywords], frozenset[Choice]]]()
         self._overlaps: list[str] = []  # The rules for values that satisfy two branches of a `oneOf`.
@@ -44,7 +46,8 @@ class _Compiler:
         self, schemas: Iterable[Schema], known: Iterable[Keywords] = (), made: frozenset[Choice] = frozenset()
     ) -> str:
         """Return the rule for the conjunction of `schemas` and `known`. `made` holds the choices already resolved."""
-        found, waiting = {id(each): each for each in known}, deque(schemas)
+        found = {id(each): each for each in known}
+        waiting = deque(schemas)
         while waiting:
             if (schema := waiting.popleft()) is False:
                 return self._nothing

@@ -33,7 +33,8 @@ def processor_for(
 
     from transformers.generation import logits_process as rules
 
-    stops, begin = list(stop_ids), prompt + (prompt == 1 and "forced_bos_token_id" in keys)
+    stops = list(stop_ids)
+    begin = prompt + (prompt == 1 and "forced_bos_token_id" in keys)
     makers: dict[str, Callable[[Any], Any]] = {
         "sequence_bias": rules.SequenceBiasLogitsProcessor,
         "repetition_penalty": lambda penalty: _within(window, rules.RepetitionPenaltyLogitsProcessor(float(penalty))),

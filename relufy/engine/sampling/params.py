@@ -13,7 +13,8 @@ from typing import Any
 from relufy.errors import UserError, check_integer
 
 NEW_TOKENS = 64
-MOST_STOPS, LONGEST_STOP = 64, 1000
+MOST_STOPS = 64
+LONGEST_STOP = 1000
 LOOKUP, OFF = "lookup", "off"
 
 

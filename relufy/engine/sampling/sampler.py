@@ -62,7 +62,10 @@ class Sampler:
         stop_ids: Collection[int] = (),
         choice: int = 0,
     ) -> None:
-        self._params, self.usable_ids, self._process, self.constraint = params, usable_ids, process, constraint
+        self._params = params
+        self.usable_ids = usable_ids
+        self._process = process
+        self.constraint = constraint
         self._stop_ids = [token for token in stop_ids if token < usable_ids]
         self._counts = Counter[int]()  # How often each token occurs in the output.
         self._penalizes = bool(params.presence_penalty or params.frequency_penalty)
@@ -74,7 +77,8 @@ class Sampler:
 
     def choose(self, earlier: list[int], logits: torch.Tensor, last: bool = False) -> int:
         """Return the next token. Call this once per token, in order. `last` says that the output ends after it."""
-        scores, constraint = self._scores(earlier, finite(logits)), self.constraint
+        scores = self._scores(earlier, finite(logits))
+        constraint = self.constraint
         token = self._pick(scores)
         if constraint and not constraint.accept(token, last or token in self._stop_ids):
             if withdrawn := constraint.withdraw():
@@ -89,7 +93,9 @@ class Sampler:
 
     def release(self) -> None:
         """Free the state that only a running sequence needs. A batch keeps its finished sequences until all finish."""
-        self._process, self.constraint, self._counts = None, None, Counter()
+        self._process = None
+        self.constraint = None
+        self._counts = Counter()
 
     def _scores(self, earlier: list[int], logits: torch.Tensor) -> torch.Tensor:
         params, counts = self._params, self._counts
@@ -108,7 +114,8 @@ class Sampler:
 
     def _draw(self, logits: torch.Tensor) -> int:
         """Sample a token, applying temperature, top-k, top-p and min-p in that order, as transformers does."""
-        params, ids = self._params, torch.arange(len(logits), device=logits.device)
+        params = self._params
+        ids = torch.arange(len(logits), device=logits.device)
         if params.top_k:
             logits, ids = logits.topk(min(params.top_k, len(logits)))
         weights = ((logits.double() - logits.max()) / params.temperature).exp_()  # The most likely token has weight 1.

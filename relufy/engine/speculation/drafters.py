@@ -34,7 +34,8 @@ class Lookup:
     def __init__(self, prompt: list[int], costs: StepCosts) -> None:
         self._costs = costs
         self._text = "".join(map(chr, prompt))  # One character per token, so that the search runs in C.
-        self._chances, self._lengths = [MovingAverage(prior) for prior in MATCHES.values()], list(MATCHES)
+        self._chances = [MovingAverage(prior) for prior in MATCHES.values()]
+        self._lengths = list(MATCHES)
         self._matched = self._next = 0  # The length of the longest match, and the position just after it.
         self._search()
 
@@ -44,7 +45,8 @@ class Lookup:
             if self._matched:
                 self._chance(self._matched).update(ids[self._next] == token)
             if self._matched and ids[self._next] == token:
-                self._next, self._matched = self._next + 1, self._matched + 1
+                self._next = self._next + 1
+                self._matched = self._matched + 1
             else:
                 self._search()
         if not self._matched:
@@ -61,7 +63,9 @@ class Lookup:
 
     def _search(self) -> None:
         """Find the longest earlier match of the text's suffix, preferring the most recent one on a tie."""
-        text, self._matched, self._next = self._text, 0, len(self._text) - 1
+        text = self._text
+        self._matched = 0
+        self._next = len(self._text) - 1
         while self._matched < LONGEST_SEARCH and (start := text.rfind(text[-self._matched - 1 :], 0, self._next)) >= 0:
             self._matched += 1
             self._next = start + self._matched
@@ -74,9 +78,11 @@ class DraftModel:
     """
 
     def __init__(self, engine: EngineCore, usable_ids: int) -> None:
-        self._engine, self._usable_ids = engine, min(usable_ids, engine.manifest.usable_ids)
+        self._engine = engine
+        self._usable_ids = min(usable_ids, engine.manifest.usable_ids)
         # Its KV cache blocks are never shared or released, so they can simply be overwritten.
-        self._sequence, self._seconds = Sequence([], 1), deque([0.0], maxlen=9)
+        self._sequence = Sequence([], 1)
+        self._seconds = deque([0.0], maxlen=9)
         engine.cache.start(self._sequence, 0)
 
     @property
@@ -84,7 +90,8 @@ class DraftModel:
         return median(self._seconds)
 
     def draft(self, ids: list[int], length: int) -> list[int]:
-        engine, sequence = self._engine, self._sequence
+        engine = self._engine
+        sequence = self._sequence
         if (length := min(length, engine.max_context + 1 - len(ids))) <= 0:
             return []
         same = common_prefix(sequence.ids[: sequence.computed], ids)
@@ -92,8 +99,10 @@ class DraftModel:
         # A draft is only a guess, so any token id can replace one that only the target model has.
         sequence.ids[start:] = [min(token, self._usable_ids - 1) for token in ids[start:]]
         while len(sequence.ids) < len(ids) + length:
-            started, stop = perf_counter(), min(len(sequence.ids), sequence.computed + engine.scheduler.step_tokens)
-            sequence.next_logit, positions = len(sequence.ids) - 1, range(sequence.computed, stop)
+            started = perf_counter()
+            stop = min(len(sequence.ids), sequence.computed + engine.scheduler.step_tokens)
+            sequence.next_logit = len(sequence.ids) - 1
+            positions = range(sequence.computed, stop)
             engine.cache.reserve(sequence, stop)
             logits = engine.runner.run([Chunk(sequence, positions)], engine.cache)
             sequence.ids += [max(0, token) for token in likeliest(logits[:, : self._usable_ids])]
@@ -104,7 +113,8 @@ class DraftModel:
 
 
 def load_draft_model(name: str, target_name: str, target: EngineCore) -> DraftModel:
-    given, context = target.options, min(metadata_of(name).config.context, target.max_context)
+    given = target.options
+    context = min(metadata_of(name).config.context, target.max_context)
     if not same_tokens(name, target_name):
         raise UserError(f"{name} cannot draft for this model, since it has a different vocabulary.")
     options = RuntimeOptions(given.device, None, given.backend, context, 1, context, threads=given.threads)
@@ -115,7 +125,9 @@ class ModelDrafter:
     """Proposes draft tokens for one sequence, using a shared `DraftModel`."""
 
     def __init__(self, model: DraftModel, costs: StepCosts) -> None:
-        self._model, self._costs, self._chance = model, costs, MovingAverage(0.7)
+        self._model = model
+        self._costs = costs
+        self._chance = MovingAverage(0.7)
         self._start, self._draft = -TRIAL_EVERY, list[int]()  # The position and the tokens of the last draft.
 
     def propose(self, ids: list[int], most: int) -> list[int]:

@@ -16,7 +16,8 @@ LENGTHS = 1, 2, 3, 5, 7, 11, 15, 23, 31
 # Measured in plain decode steps, verifying a draft costs OVERHEAD plus a slope for each draft token. The slope depends
 # on the machine and the weight format, so it is measured at run time. It starts at the value for int4 on two cores,
 # which is about the worst case.
-OVERHEAD, FIRST_SLOPE = 1.25, 0.6
+OVERHEAD = 1.25
+FIRST_SLOPE = 0.6
 LEAST_GAIN = 1.05  # The minimum expected speedup at which a draft is used.
 
 
@@ -52,7 +53,10 @@ class StepCosts:
         if not self._plain:
             return 0
         slope = self._slope.value + drafting_seconds / median(self._plain)
-        best, best_gain, expected, reached = 0, LEAST_GAIN, 1.0, 1.0
+        best = 0
+        best_gain = LEAST_GAIN
+        expected = 1.0
+        reached = 1.0
         for length, chance in zip(range(1, most + 1), chances, strict=False):
             reached *= chance
             expected += reached

@@ -16,7 +16,9 @@ log = logging.getLogger(__name__)
 
 class Conversation:
     def __init__(self, engine: Engine, params: SamplingParams, system: str | None = None) -> None:
-        self._engine, self._params, self._template = engine, params, engine.template
+        self._engine = engine
+        self._params = params
+        self._template = engine.template
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self.clear()
 
@@ -27,7 +29,8 @@ class Conversation:
 
     def reply(self, message: str) -> Generator[Segment, None, None]:
         """Yield the thinking and text segments of the reply. An interrupted reply stays in the history as it is."""
-        self._last_turn, pieces = self._engine.add_request(self._prompt_for(message), self._params, self._last_turn), []
+        self._last_turn = self._engine.add_request(self._prompt_for(message), self._params, self._last_turn)
+        pieces = []
         try:
             for piece in self._engine.segments(self._last_turn):
                 pieces.append(piece)
@@ -39,10 +42,12 @@ class Conversation:
             self._messages.append({"role": "assistant", "content": reply.strip()} | thinking)
 
     def _prompt_for(self, message: str) -> list[int]:
-        turn, limit = {"role": "user", "content": message}, self._engine.max_context
+        turn = {"role": "user", "content": message}
+        limit = self._engine.max_context
         # This raises if the message does not fit in the context even without the history.
         self._engine.encode_chat([*self._system, turn], self._params.thinking)
-        messages, room = [*self._messages, turn], limit - min(self._params.max_new_tokens or limit, limit // 4)
+        messages = [*self._messages, turn]
+        room = limit - min(self._params.max_new_tokens or limit, limit // 4)
         for dropped in range(0, len(messages), 2):
             prompt = encode_chat(self._template, self._system + messages[dropped:], sys.maxsize, self._params.thinking)
             if len(prompt) <= room:

@@ -15,7 +15,9 @@ class Detokenizer:
     """
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
-        self._tokenizer, self._before, self._pending = tokenizer, prompt[-CONTEXT_TOKENS:], list[int]()
+        self._tokenizer = tokenizer
+        self._before = prompt[-CONTEXT_TOKENS:]
+        self._pending = list[int]()
 
     def push(self, token: int) -> str:
         self._pending.append(token)
@@ -32,7 +34,8 @@ class Detokenizer:
         return not self._decode([token]) and bool(self.spelling(token))
 
     def _passed(self, piece: str) -> str:
-        self._before, self._pending = self._pending, []
+        self._before = self._pending
+        self._pending = []
         return piece
 
     def _added(self) -> str:

@@ -49,7 +49,8 @@ class ReplyFormat:
         """The regex that starts a tool call. A tag that is not followed by JSON is treated as ordinary text."""
         if not (form := self.calls):
             return _NEVER
-        names, opening = "|".join(map(regex.escape, self.functions)), r"\{" if form.keys else ""
+        names = "|".join(map(regex.escape, self.functions))
+        opening = r"\{" if form.keys else ""
         if not form.keys and (form.bare or self.must_call):
             opening = f"({names}){form.middle_pattern}\\{{"
         # Any other JSON is an answer, so only a known function name identifies a tool call.
@@ -98,11 +99,14 @@ class ReplyParser:
     """
 
     def __init__(self, form: ReplyFormat) -> None:
-        self._format, self.held = form, ""
+        self._format = form
+        self.held = ""
         self.phase = Phase.THINKING_START if form.starts_thinking else Phase.START
         self.blocks = 0  # The number of completed blocks of tool calls.
         self.after_block = 0  # The number of characters after the last block.
-        self._depth, self._in_string, self._escaped = 0, False, False
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False
         self._segments: tuple[Segment, ...] = ()
 
     @property
@@ -114,14 +118,16 @@ class ReplyParser:
         return self.phase in (Phase.CALL, Phase.CALL_END)
 
     def push(self, text: str) -> tuple[Segment, ...]:
-        self.held, self._segments = self.held + text, ()
+        self.held = self.held + text
+        self._segments = ()
         while (self.held or self.phase is Phase.CALL_END) and _STEPS[self.phase](self):
             pass
         return self._segments
 
     def flush(self) -> tuple[Segment, ...]:
         """Return the text that is still held back. Call this when the reply has ended."""
-        self._segments, blank = (), not self.held.strip(_WHITE_SPACE)
+        self._segments = ()
+        blank = not self.held.strip(_WHITE_SPACE)
         if self.thinking:
             self._emit(Part.THINKING, len(self.held.rstrip(_WHITE_SPACE)))
         skipped = self.thinking or (self.blocks and blank)
@@ -178,14 +184,16 @@ class ReplyParser:
         """
         char, before = self.held[0], self._depth
         if self._in_string:
-            self._in_string, self._escaped = self._escaped or char != '"', not self._escaped and char == "\\"
+            self._in_string = self._escaped or char != '"'
+            self._escaped = not self._escaped and char == "\\"
         else:
             self._in_string = char == '"' and self._depth > 0
             self._depth += (char == "{") - (char == "}" and self._depth > 0)
         arguments_depth = 2 if self._format.calls and self._format.calls.keys else 1
         self._emit(Part.ARGUMENTS if max(before, self._depth) >= arguments_depth else Part.MARKUP, 1)
         if before and not self._depth:
-            self._segments, self.phase = (*self._segments, Segment(Part.CALL_END, "")), Phase.CALL_END
+            self._segments = (*self._segments, Segment(Part.CALL_END, ""))
+            self.phase = Phase.CALL_END
         return True
 
     def _call_end(self) -> bool:
@@ -194,7 +202,8 @@ class ReplyParser:
         if found["tail"] is None:
             return self._enter(Phase.CALL, Part.MARKUP, found.end())
         self._enter(Phase.ANSWER_START, Part.MARKUP, found.end())
-        self.blocks, self.after_block = self.blocks + 1, len(self.held)
+        self.blocks = self.blocks + 1
+        self.after_block = len(self.held)
         return True
 
     def _match(self, name: str) -> regex.Match[str] | None:
@@ -216,7 +225,9 @@ class ReplyParser:
         return True
 
     def _emit(self, part: Part, length: int) -> None:
-        text, self.held, earlier = self.held[:length], self.held[length:], self._segments
+        text = self.held[:length]
+        self.held = self.held[length:]
+        earlier = self._segments
         if text and earlier and earlier[-1].part is part:
             self._segments = (*earlier[:-1], Segment(part, earlier[-1].text + text))
         elif text:
@@ -245,7 +256,8 @@ class CallCollector:
     """Assembles tool calls from their segments."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self._format, self.calls = form, list[Call]()
+        self._format = form
+        self.calls = list[Call]()
         self._markup = self._arguments = ""
 
     def add(self, segment: Segment) -> None:

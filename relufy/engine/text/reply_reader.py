@@ -24,12 +24,13 @@ class ReplyReader:
         hidden: Collection[int] = (),
         min_tokens: int = 0,
     ) -> None:
-        self._detokenizer, self._parser, self._stops = (
-            Detokenizer(tokenizer, prompt),
-            ReplyParser(form),
-            StopStrings(stops),
-        )
-        self._tags, self._hidden, self._min_tokens, self._stop_texts = form.tag_tokens, hidden, min_tokens, stops
+        self._detokenizer = Detokenizer(tokenizer, prompt)
+        self._parser = ReplyParser(form)
+        self._stops = StopStrings(stops)
+        self._tags = form.tag_tokens
+        self._hidden = hidden
+        self._min_tokens = min_tokens
+        self._stop_texts = stops
         self.tokens = self.thinking_tokens = 0
         self.length = 0  # The number of characters so far, including those that are held back.
 
@@ -38,7 +39,8 @@ class ReplyReader:
         return self._stops.found
 
     def push(self, token: int) -> list[Segment]:
-        self.tokens, was_thinking = self.tokens + 1, self._parser.thinking
+        self.tokens = self.tokens + 1
+        was_thinking = self._parser.thinking
         if token in self._tags:
             text = self._detokenizer.flush() + self._tags[token]
         else:

@@ -9,7 +9,9 @@ class StopStrings:
     """Passes segments through up to the first stop string, holding back any suffix that could begin one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self._stops, self._held, self.found = stops, list[Segment](), False
+        self._stops = stops
+        self._held = list[Segment]()
+        self.found = False
 
     def concerns(self, special_token: str) -> bool:
         """Return whether a stop string contains the special token or is a prefix of it.

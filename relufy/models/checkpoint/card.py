@@ -9,7 +9,8 @@ from relufy.models.plan import THRESHOLD
 
 
 def model_card(history: History) -> str:
-    on_hub, original = not history.original_fingerprint, history.original
+    on_hub = not history.original_fingerprint
+    original = history.original
     lines = ["---", "tags: [relufy]", *([f"base_model: {json.dumps(original)}"] if on_hub else []), "---", ""]
     lines += [f"# {_code(original)}, made sparse by relufy", "", "The original's license and limits still apply.", ""]
     lines += ["## What was done, and what it cost", ""]
@@ -32,7 +33,8 @@ def model_card(history: History) -> str:
 
 def held_out_told(found: dict[str, Any]) -> str:
     """Return a sentence that summarizes the held-out metrics before and after a training run."""
-    before, after = found["before"], found["after"]
+    before = found["before"]
+    after = found["after"]
     kl = "" if after["kl"] is None else f" the KL from the original from {before['kl']:.4f} to {after['kl']:.4f},"
     return (
         f"On {found['tokens']:,} held-out tokens, the loss went from {before['loss']:.3f} to {after['loss']:.3f},{kl} "

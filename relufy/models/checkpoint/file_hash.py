@@ -28,7 +28,8 @@ def file_hash(path: Path) -> str:
 
 @cache
 def _hash(path: Path, stamp: Stamp) -> str:
-    key, heading = hashlib.sha256(os.fsencode(path)).hexdigest()[:32], f"{stamp} ".encode()
+    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+    heading = f"{stamp} ".encode()
     if (stored := read_entry(_KIND, key)) and stored.startswith(heading):
         return stored.removeprefix(heading).decode()
     _, size, *times = stamp

@@ -76,7 +76,8 @@ def save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 def _class_keys(tokenizer: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """Return a tokenizer class that both versions have, with arguments that preserve the tokenizer.json pipeline."""
-    kind, pipeline = stored["tokenizer_class"], tokenizer.backend_tokenizer
+    kind = stored["tokenizer_class"]
+    pipeline = tokenizer.backend_tokenizer
     # Version 4 overwrites the pre-tokenizer's `add_prefix_space` with the value in the config.
     prefixes = getattr(pipeline.pre_tokenizer, "add_prefix_space", False)
     keys: dict[str, Any] = {"add_prefix_space": True} if prefixes else {}

@@ -15,7 +15,10 @@ from typing import Any
 from relufy.errors import UserError
 from relufy.models.tokenizer.markup import SPACE, TAG, any_of, loosely
 
-_NAME, _REPLY, _ID, _ARGUMENTS = "probe0function", "probe0reply", "call00000", {"probe0key": 1}
+_NAME = "probe0function"
+_REPLY = "probe0reply"
+_ID = "call00000"
+_ARGUMENTS = {"probe0key": 1}
 _PARAMETERS = {"type": "object", "properties": {"probe0key": {"type": "integer", "description": "A number"}}}
 SAMPLE_TOOLS = [
     {"type": "function", "function": {"name": _NAME, "description": "A function", "parameters": _PARAMETERS}}
@@ -81,7 +84,8 @@ class CallFormat:
     @cached_property
     def separator(self) -> str | None:
         """The regex between the calls of one block, or None if each call is its own block."""
-        between, tail = "".join((self.between or "").split()), "".join(self.tail.split())
+        between = "".join((self.between or "").split())
+        tail = "".join(self.tail.split())
         return None if not between or between.startswith(tail) else loosely(self.between or "")
 
     @cached_property

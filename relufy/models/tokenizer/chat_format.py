@@ -11,7 +11,8 @@ from relufy.models.tokenizer.call_format import SAMPLE_CALL, SAMPLE_TOOLS, CallF
 from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
 from relufy.models.tokenizer.thinking import SWITCHES, ThinkingTags, switch_variables
 
-_USER, _THOUGHT = {"role": "user", "content": "Hello"}, "probe0thought"
+_USER = {"role": "user", "content": "Hello"}
+_THOUGHT = "probe0thought"
 _PLACE = secrets.token_hex(8)  # Marks the tool call before which a message's text must be inserted.
 
 
@@ -63,7 +64,9 @@ class ChatFormat(ChatTemplate):
         return self._without_thinking(text) if open_reply and variables.get(SWITCHES[0]) is False else text
 
     def _restored(self, reply: dict[str, Any], left_out: list[str]) -> dict[str, Any]:
-        content, calls, thinking = reply["content"], reply.get("tool_calls"), reply.get("reasoning_content")
+        content = reply["content"]
+        calls = reply.get("tool_calls")
+        thinking = reply.get("reasoning_content")
         if thinking and self.thinking_tags and not self._writes_thinking:
             content = self.thinking_tags.block(thinking) + content
         if not calls:

@@ -33,7 +33,8 @@ class ChatTemplate:
     """A tokenizer's chat template. `date` is the date that the template prints, if any, and defaults to today."""
 
     def __init__(self, tokenizer: Any, date: datetime | None = None) -> None:
-        self._tokenizer, self._date = tokenizer, date
+        self._tokenizer = tokenizer
+        self._date = date
         self._added = {each.content: token for token, each in tokenizer.added_tokens_decoder.items()}
 
     def render(
@@ -115,7 +116,9 @@ class ChatTemplate:
 
     def replies_in(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
         """Return the spans of a chat's earlier replies, each between its generation prompt and its stop token."""
-        opening, replies, start = self._opening, [], None
+        opening = self._opening
+        replies = []
+        start = None
         for at, token in enumerate(ids):
             if start is not None and token in stop_ids:
                 replies.append(range(start, at))
@@ -152,7 +155,8 @@ class ChatTemplate:
     @cached_property
     def _probes(self) -> list[str]:
         """The rendered sample chats that the template accepts: one turn, two turns, and two with a system prompt."""
-        user, reply = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _REPLY}
+        user = {"role": "user", "content": "Hello"}
+        reply = {"role": "assistant", "content": _REPLY}
         texts = []
         for chat in [user, reply], [user, reply, user], [{"role": "system", "content": "Hello"}, user, reply, user]:
             with suppress(UserError):
@@ -169,7 +173,8 @@ class ChatTemplate:
         special += [
             token for token in getattr(self._tokenizer, "chat_control_tokens", None) or () if token in self._added
         ]
-        visible, source = [token for token in self._added if token.strip()], str(self._tokenizer.chat_template)
+        visible = [token for token in self._added if token.strip()]
+        source = str(self._tokenizer.chat_template)
         turn_marks = [token for token in visible if any(token in text for text in self._probes[1:])]
         named = [token for token in visible if token in source]
         return any_of([*special, *turn_marks]), any_of([*special, *turn_marks, *named])

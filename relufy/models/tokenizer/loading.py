@@ -63,7 +63,8 @@ def same_tokens(one: str, other: str) -> bool:
 
 def leading_token(tokenizer: Any) -> int | None:
     """Return the BOS token id that the tokenizer prepends to every text, or None if it prepends none."""
-    marked, plain = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+    marked = tokenizer.encode("a")
+    plain = tokenizer.encode("a", add_special_tokens=False)
     return marked[0] if len(marked) > len(plain) > 0 and marked[0] != plain[0] else None
 
 

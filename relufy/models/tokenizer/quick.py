@@ -26,7 +26,8 @@ class QuickTokenizer:
     """
 
     def __init__(self, name: str) -> None:
-        self._name, key = name, _cache_key(Path(name)) if is_export(name) else None
+        self._name = name
+        key = _cache_key(Path(name)) if is_export(name) else None
         self._pipeline = _read(key) if key else None
         if not self._pipeline:
             whole = self.whole

@@ -21,7 +21,8 @@ FIXED_SETTINGS = {"attention.causal": True, "rope.scaling.attn_factor": 1.0}
 
 
 def check_supported(contents: Contents) -> None:
-    file, kind = contents.path, contents.architecture
+    file = contents.path
+    kind = contents.architecture
     if contents.value("split.count", 1) > 1:
         raise UserError(f"{file} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
     if contents.value("general.type", None) == "adapter":
@@ -39,8 +40,11 @@ def check_supported(contents: Contents) -> None:
 
 
 def model_config(contents: Contents) -> Any:
-    kind, setting = contents.architecture, contents.setting
-    width, heads, layers = setting("embedding_length"), setting("attention.head_count"), setting("block_count")
+    kind = contents.architecture
+    setting = contents.setting
+    width = setting("embedding_length")
+    heads = setting("attention.head_count")
+    layers = setting("block_count")
     head_size = setting("attention.key_length", contents.shape(f"blk.{layers - 1}.attn_q.weight")[0] // heads)
     # Ollama's converter writes width // heads, regardless of the actual head size.
     if setting("rope.dimension_count", head_size) not in (head_size, width // heads):
@@ -63,7 +67,8 @@ def model_config(contents: Contents) -> Any:
         values["attention_bias"] = "blk.0.attn_output.bias" in contents.tensors
         values["mlp_bias"] = "blk.0.ffn_down.bias" in contents.tensors
     if kind == "qwen3moe":
-        values["num_experts"], values["num_experts_per_tok"] = setting("expert_count"), setting("expert_used_count")
+        values["num_experts"] = setting("expert_count")
+        values["num_experts_per_tok"] = setting("expert_used_count")
         # Ollama's files omit this setting, so read it from a tensor shape.
         values["moe_intermediate_size"] = contents.shape("blk.0.ffn_up_exps.weight")[1]
         values["norm_topk_prob"] = setting("norm_top_k_prob", True)
@@ -114,7 +119,8 @@ def _rope_factors(contents: Contents) -> torch.Tensor:
 
 
 def _check_rope_factors(contents: Contents, config: Any) -> None:
-    factors, rope = _rope_factors(contents), config.rope_parameters
+    factors = _rope_factors(contents)
+    rope = config.rope_parameters
     if rope.get("rope_type") == "llama3" and 2 * len(factors) == config.head_dim:
         unscaled = rope["rope_theta"] ** -(torch.arange(len(factors)) / len(factors))
         if torch.allclose(unscaled / factors, ROPE_INIT_FUNCTIONS["llama3"](config)[0], rtol=1e-3, atol=0):

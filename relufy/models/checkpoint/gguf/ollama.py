@@ -3,7 +3,8 @@
 from relufy.models.checkpoint.gguf.contents import Contents
 
 LLAMA3_EOT = 128_009, "<|eot_id|>"
-GEMMA3_1B_LAYERS, GEMMA3_LARGER_LAYERS = 26, (34, 48, 62)
+GEMMA3_1B_LAYERS = 26
+GEMMA3_LARGER_LAYERS = (34, 48, 62)
 GEMMA3_SCALED_CONTEXT = 131_072
 GEMMA2_LOGIT_CAP = 30  # Ollama's converter used to write this for Gemma 3 too, which has no logit soft-capping.
 # Maps Ollama's setting names to those of llama.cpp.
@@ -44,7 +45,8 @@ def correct_ollama_metadata(contents: Contents) -> None:
 
 
 def _correct_gemma3(contents: Contents) -> None:
-    metadata, setting = contents.metadata, contents.setting
+    metadata = contents.metadata
+    setting = contents.setting
     epsilon = "gemma3.attention.layer_norm_rms_epsilon"
     by_ollama = contents.has_vision or epsilon not in metadata or not metadata.keys().isdisjoint(OLLAMA_KEYS)
     for old, new in GEMMA3_RENAMED.items():
@@ -56,7 +58,8 @@ def _correct_gemma3(contents: Contents) -> None:
     if by_ollama and "<start_of_turn>" in contents.value("tokenizer.ggml.tokens", []):
         metadata.setdefault("tokenizer.chat_template", GEMMA3_TEMPLATE)
 
-    layers, context = setting("block_count"), setting("context_length")
+    layers = setting("block_count")
+    context = setting("context_length")
     # Other models reuse the architecture without sliding windows. Their soft-capping and RoPE scaling are correct.
     if not 0 < setting("attention.sliding_window", 0) < context:
         return

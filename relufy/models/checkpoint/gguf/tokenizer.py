@@ -93,7 +93,8 @@ class Vocabulary:
         return defaults | {role: index for role, index in stated.items() if index in range(len(self._tokens))}
 
     def _token_types(self) -> list[int]:
-        types, with_roles = self._per_token("token_type", TokenType.NORMAL), set(self._roles.values())
+        types = self._per_token("token_type", TokenType.NORMAL)
+        with_roles = set(self._roles.values())
         for index, token in enumerate(self._tokens):
             # Some files use a token such as "!" for padding. It must remain a normal token.
             marker = index in with_roles and types[index] != TokenType.BYTE and _MARKER.fullmatch(token)
@@ -108,13 +109,15 @@ class Vocabulary:
         return self._tokens[self._roles[role]] if self._is_special(self._roles.get(role)) else None
 
     def _byte_level(self, name: str) -> Tokenizer:
-        kind, merges = PRE_TOKENIZERS[name], self._stated_merges()
+        kind = PRE_TOKENIZERS[name]
+        merges = self._stated_merges()
         pipeline = Tokenizer(models.BPE(self._ids, merges, ignore_merges=kind.ignore_merges))
         if self._stated("normalizer.nfc"):
             pipeline.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        pipeline.pre_tokenizer, from_bytes = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+        pipeline.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        from_bytes = decoders.ByteLevel()
         # The decoder would mistake an added token such as DeepSeek's "ü" for a byte, so map it to the byte alphabet
         # first.
         respelled = [
@@ -137,7 +140,8 @@ class Vocabulary:
             # Unlike Metaspace, this adds a space after each added token, and also to a text that starts with one.
             normalizing.insert(0, normalizers.Prepend(SPACE))
             decoding.append(decoders.Strip(" ", left=1))
-        pipeline.normalizer, pipeline.decoder = normalizers.Sequence(normalizing), decoders.Sequence(decoding)
+        pipeline.normalizer = normalizers.Sequence(normalizing)
+        pipeline.decoder = decoders.Sequence(decoding)
         return pipeline
 
     def _stated_merges(self) -> list[tuple[str, str]]:

@@ -90,7 +90,8 @@ def _parameter(tensors: list[ReaderTensor], config: Any) -> torch.Tensor:
 
 def _dequantized(tensor: ReaderTensor, dtype: torch.dtype) -> torch.Tensor:
     weight = torch.empty(tuple(map(int, reversed(tensor.shape))), dtype=dtype)
-    rows, stored = weight.view(-1, weight.shape[-1]), tensor.data.reshape(-1, tensor.data.shape[-1])
+    rows = weight.view(-1, weight.shape[-1])
+    stored = tensor.data.reshape(-1, tensor.data.shape[-1])
     step = max(1, CHUNK_WEIGHTS // rows.shape[1])
     for start in range(0, len(rows), step):
         try:
