@@ -22,7 +22,7 @@ from relufy.server.requests import default_params
 from relufy.server.worker import Worker
 
 # The KV cache grows to this many tokens before it evicts the prefix of a conversation that may continue.
-KEPT_TOKENS = 8192
+PREFIX_CACHE_TOKENS = 8192
 # A container reaches its host by the last two names. No website can use them, because .internal is reserved.
 LOCAL_NAMES = "localhost", "127.0.0.1", "[::1]", "host.docker.internal", "host.containers.internal"
 
@@ -90,14 +90,14 @@ class Server:
         self._http.should_exit = True
 
 
-def _listen(host: str, port: int, keyed: bool) -> tuple[socket.socket, bool]:
+def _listen(host: str, port: int, has_api_key: bool) -> tuple[socket.socket, bool]:
     """Return the listening socket, and whether it is bound to a loopback address."""
     try:
         # If a name resolves to both IPv4 and IPv6, prefer IPv4, which more clients try.
         family, *_, address = min(
             socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
         )
-        if not ((local := ip_address(address[0]).is_loopback) or keyed):
+        if not ((local := ip_address(address[0]).is_loopback) or has_api_key):
             raise UserError(f"Other machines can reach --host {host}, so give --api-key, or set RELUFY_API_KEY.")
         listener = socket.create_server(address, family=family, backlog=2048)
     except (OSError, UnicodeError) as error:
@@ -112,7 +112,7 @@ def _load(model: str, options: RuntimeOptions, speculate: str | None) -> Engine:
     tokenizer = QuickTokenizer(model)
     engine = Engine.from_options(model, options)
     engine.tokenizer = tokenizer
-    engine.cache.keep_prefixes(KEPT_TOKENS)
+    engine.cache.keep_prefixes(PREFIX_CACHE_TOKENS)
     # Warm up everything that loads on first use. Much of it holds the GIL, so every client would have to wait for it.
     engine.new_sequences([0], SamplingParams(chat=bool(tokenizer.chat_template), speculate=speculate))
     with suppress(UserError):  # A request that needs a grammar gets this error later.

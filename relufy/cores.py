@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 
 # A core with this fraction of the fastest core's capacity counts as a performance core. ARM chips often have two kinds
 # of large core and a third, small kind.
-NEARLY_AS_FAST = 0.75
+MIN_RELATIVE_CAPACITY = 0.75
 
 
 def usable_cores(root: Path = Path("/")) -> int:
@@ -85,7 +85,9 @@ def on_linux(devices: Path) -> int | None:
     else:
         files = {cpu: folder / "cpu_capacity" for cpu, folder in folders.items()}
         capacities = {cpu: int(file.read_text()) for cpu, file in files.items() if file.exists()}
-        fast = {cpu for cpu, capacity in capacities.items() if capacity >= NEARLY_AS_FAST * max(capacities.values())}
+        fast = {
+            cpu for cpu, capacity in capacities.items() if capacity >= MIN_RELATIVE_CAPACITY * max(capacities.values())
+        }
     if len(fast) in (0, len(folders)):
         return None
     return len({(folders[cpu] / "topology/thread_siblings_list").read_text() for cpu in fast})

@@ -59,7 +59,7 @@ def script(engine, monkeypatch, text):
     wanted, run = [*engine.encode(text), 1], engine.runner.run
     closing = engine.tokenizer.convert_tokens_to_ids(['"', "}", "]"])
 
-    def leaning(chunks, cache):
+    def biased_run(chunks, cache):
         logits = run(chunks, cache)
         places = [(each, at) for each in chunks for at in each.positions[len(each.positions) - each.logit_count :]]
         for row, (chunk, at) in zip(logits, places, strict=True):
@@ -67,7 +67,7 @@ def script(engine, monkeypatch, text):
             row[closing] += 30
         return logits
 
-    monkeypatch.setattr(engine.runner, "run", leaning)
+    monkeypatch.setattr(engine.runner, "run", biased_run)
 
 
 def prompts_of(engine, monkeypatch):

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from relufy.data import hub, tables
 from relufy.data.documents import Chat, Note, Row, documents
 from relufy.data.shards import Shard
-from relufy.encoding import not_text, open_text
+from relufy.encoding import not_text_error, open_text
 from relufy.errors import UserError, first_line
 
 PIECE_CHARS = 1 << 16
@@ -41,7 +41,7 @@ def read_pieces(shard: Shard, column: str | None = None, note: Note = lambda *_:
             if (file := _open(shard, files)).peek(1):
                 yield from _pieces(file, shard, column, note)
     except UnicodeDecodeError as error:
-        raise not_text(shard.address, error.reason) from error
+        raise not_text_error(shard.address, error.reason) from error
     except UserError as error:
         raise UserError(f"Cannot use {shard.address}: {str(error).removesuffix('.')}.") from error
     except RecursionError as error:

@@ -20,7 +20,7 @@ COMPRESSIONS = "gz", "zst", "zstd", "bz2", "xz"
 HUB_ALIASES = {"refinedweb": "tiiuae/falcon-refinedweb"}
 # Next to tabular files, files with these names are dataset metadata and are skipped.
 ABOUT = "it describes the data"
-_ABOUT_DATA = re.compile(r"(readme|licen[cs]e)\.(md|txt|rst)|(dataset_(infos?|dict)|state)\.json")
+_METADATA_FILES = re.compile(r"(readme|licen[cs]e)\.(md|txt|rst)|(dataset_(infos?|dict)|state)\.json")
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ def find_source(name: str) -> Source:
     shards = list(map(Shard, addresses))
     if shards and not shards[0].remote:
         shards.sort(key=lambda shard: shard.address)
-    about = {shard for shard in shards if _ABOUT_DATA.fullmatch(PurePath(shard.address).name.lower())}
-    has_rows = any(shard.format not in (None, "txt") and shard not in about for shard in shards)
+    metadata = {shard for shard in shards if _METADATA_FILES.fullmatch(PurePath(shard.address).name.lower())}
+    has_rows = any(shard.format not in (None, "txt") and shard not in metadata for shard in shards)
     for shard in shards:
         if not shard.format:
             source.left_out[shard.address] = "it is not in a known format"
-        elif has_rows and shard in about:
+        elif has_rows and shard in metadata:
             source.left_out[shard.address] = ABOUT
         else:
             source.shards.append(shard)

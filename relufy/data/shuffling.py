@@ -24,10 +24,10 @@ def shuffled(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
         if piece.ends_document:
             documents.append([])
         if (chars := chars + piece.chars + PIECE_OVERHEAD) >= BLOCK_CHARS:
-            *whole, begun = documents
-            generator.shuffle(whole)
-            yield from chain(*whole, begun)
-            for rest in pieces if begun else ():
+            *complete, incomplete = documents
+            generator.shuffle(complete)
+            yield from chain(*complete, incomplete)
+            for rest in pieces if incomplete else ():
                 yield rest
                 if rest.ends_document:
                     break

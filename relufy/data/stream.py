@@ -40,20 +40,20 @@ class Encoder:
         parts: Any = [piece]
         if isinstance(piece.content, Chat):
             text, encode = self._template.prepare(piece.content.messages, open_reply=False, tools=piece.content.tools)
-            _check_shown(piece.content, text)
+            _check_all_rendered(piece.content, text)
             parts = split_text(text)
         eos = self._tokenizer.eos_token_id
         for index, part in enumerate(parts):
             ids = encode(part.content)
             needs_bos = starts_document and not index and self.bos not in (None, eos, *ids[:1])
-            yield from self._known([self.bos, *ids] if needs_bos and self.bos is not None else ids)
-        yield from self._known([eos] if piece.ends_document and eos is not None else [])
+            yield from self._check_vocabulary([self.bos, *ids] if needs_bos and self.bos is not None else ids)
+        yield from self._check_vocabulary([eos] if piece.ends_document and eos is not None else [])
 
     @cached_property
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._tokenizer, DATA_DATE)
 
-    def _known(self, ids: list[int]) -> list[int]:
+    def _check_vocabulary(self, ids: list[int]) -> list[int]:
         if (highest := max(ids, default=0)) >= self._vocab:
             raise UserError(
                 f"It has the token {self._tokenizer.convert_ids_to_tokens(highest)!r}, whose id {highest} is outside "
@@ -62,7 +62,7 @@ class Encoder:
         return ids
 
 
-def _check_shown(chat: Chat, text: str) -> None:
+def _check_all_rendered(chat: Chat, text: str) -> None:
     """Raise if the rendered `text` omits a message. Many templates silently skip roles that they do not know."""
     for turn in chat.messages:
         start = turn["content"].strip()[:40].partition("\n")[0].strip()

@@ -13,15 +13,15 @@ from relufy.errors import UserError
 HEADER_LINES = 50  # The number of lines to search for a CSV header.
 
 
-def parquet_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
+def parquet_rows(file: IO[bytes], text_column: str | None) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
     table = ParquetFile(file, pre_buffer=False)
     names = table.schema_arrow.names
-    return _batch_rows(names, wanted, lambda columns: table.iter_batches(256, columns=columns, use_threads=False))
+    return _batch_rows(names, text_column, lambda columns: table.iter_batches(256, columns=columns, use_threads=False))
 
 
-def arrow_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
+def arrow_rows(file: IO[bytes], text_column: str | None) -> Iterator[Row]:
     """Read either Arrow format: `datasets` writes the stream format, and other tools write the file format."""
     from pyarrow import ipc
 
@@ -29,23 +29,25 @@ def arrow_rows(file: IO[bytes], wanted: str | None) -> Iterator[Row]:
     file.seek(0)
     reader = (ipc.open_file if is_file else ipc.open_stream)(file)
     batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-    return _batch_rows(reader.schema.names, wanted, lambda columns: (batch.select(columns) for batch in batches))
+    return _batch_rows(reader.schema.names, text_column, lambda columns: (batch.select(columns) for batch in batches))
 
 
-def _batch_rows(names: list[str], wanted: str | None, batches: Callable[[list[str]], Iterable[Any]]) -> Iterator[Row]:
+def _batch_rows(
+    names: list[str], text_column: str | None, batches: Callable[[list[str]], Iterable[Any]]
+) -> Iterator[Row]:
     """Yield the rows of record batches. Columns that cannot hold the text are not read, and appear as nulls."""
     nulls = dict.fromkeys(names)
-    columns = text_columns(names, wanted)
+    columns = text_columns(names, text_column)
     rows = (row for batch in batches([*columns, *nulls.keys() & {"tools"}]) for row in batch.to_pylist())
     for number, row in enumerate(rows if columns else [{}], 1):
         yield f"row {number}", nulls | row
 
 
-def csv_rows(text: IO[str], wanted: str | None, tabs: bool, note: Note) -> Iterator[Row]:
+def csv_rows(text: IO[str], text_column: str | None, tabs: bool, note: Note) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
     start = list(islice(text, HEADER_LINES))
-    above, delimiter = _find_header(start, wanted, "\t,;|" if tabs else ",;\t|")
-    if title := [line.strip() for line in start[:above] if line.strip(',;"\t\n ') and not _declared(line)]:
+    above, delimiter = _find_header(start, text_column, "\t,;|" if tabs else ",;\t|")
+    if title := [line.strip() for line in start[:above] if line.strip(',;"\t\n ') and not _declared_delimiter(line)]:
         note("has a title above its header, which is left out", repr(" ".join(title)[:80]))
     quoted = delimiter != "\t" or _quotes_as_csv(start[above:])
     if not any(delimiter in line for line in start[above : above + 1]):
@@ -59,8 +61,8 @@ def csv_rows(text: IO[str], wanted: str | None, tabs: bool, note: Note) -> Itera
     )
     try:
         header = next(reader, [])
-        if twins := [name for name in text_columns(header, wanted) if header.count(name) > 1]:
-            raise UserError(f"it has several columns '{twins[0]}'. Rename all but one")
+        if duplicates := [name for name in text_columns(header, text_column) if header.count(name) > 1]:
+            raise UserError(f"it has several columns '{duplicates[0]}'. Rename all but one")
         for row in reader:
             if any(row[len(header) :]):
                 raise UserError(
@@ -84,19 +86,19 @@ def _quotes_as_csv(lines: list[str]) -> bool:
     return True
 
 
-def _declared(line: str) -> str | None:
+def _declared_delimiter(line: str) -> str | None:
     """Return the delimiter declared by an Excel line such as `sep=;`, or None."""
     return match[1] if (match := re.fullmatch(r'"?sep=(.)"?\s*', line, re.IGNORECASE)) else None
 
 
-def _find_header(lines: list[str], wanted: str | None, delimiters: str) -> tuple[int, str]:
+def _find_header(lines: list[str], text_column: str | None, delimiters: str) -> tuple[int, str]:
     """Return the index and delimiter of the first line that names a text column, or else of the first nonblank line."""
-    delimiters = next(filter(None, map(_declared, lines[:1])), delimiters)
+    delimiters = next(filter(None, map(_declared_delimiter, lines[:1])), delimiters)
     filled = [(index, max(delimiters, key=line.count)) for index, line in enumerate(lines) if line.strip(',;"\t\n ')]
-    filled = [(index, delimiter) for index, delimiter in filled if not _declared(lines[index])]
+    filled = [(index, delimiter) for index, delimiter in filled if not _declared_delimiter(lines[index])]
     for index, delimiter in filled:
         cells = next(csv.reader([lines[index]], delimiter=delimiter, skipinitialspace=True))
-        if text_columns(cells, wanted) and (index == filled[0][0] or not any(map(str.isdigit, cells))):
+        if text_columns(cells, text_column) and (index == filled[0][0] or not any(map(str.isdigit, cells))):
             return index, delimiter
     return filled[0] if filled else (len(lines), delimiters[0])
 
@@ -123,7 +125,7 @@ def _json_values(text: IO[str]) -> Iterator[tuple[int, Any]]:
         except json.JSONDecodeError as error:
             # The first line of indented JSON fails to parse only at its end.
             if not first or error.pos < len(line.rstrip()):
-                raise _not_json(number, error) from error
+                raise _json_error(number, error) from error
             yield from _indented_values(line + text.read(), number)
             return
         first = False
@@ -142,9 +144,9 @@ def _indented_values(content: str, first_line: int) -> Iterator[tuple[int, Any]]
         try:
             value, end = decoder.raw_decode(content, start)
         except json.JSONDecodeError as error:
-            raise _not_json(first_line + error.lineno - 1, error) from error
+            raise _json_error(first_line + error.lineno - 1, error) from error
         yield number, value
 
 
-def _not_json(line: int, error: json.JSONDecodeError) -> UserError:
+def _json_error(line: int, error: json.JSONDecodeError) -> UserError:
     return UserError(f"line {line} is cut off or not JSON ({error.msg})")

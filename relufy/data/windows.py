@@ -21,7 +21,7 @@ class Readers(Protocol):
     def total(self, values: Sequence[float]) -> list[float]: ...
 
 
-class _Alone:
+class _SingleProcess:
     rank, count = 0, 1
 
     def total(self, values: Sequence[float]) -> list[float]:
@@ -37,7 +37,7 @@ class Windows:
     def __init__(self, streams: list[TokenStream], length: int, readers: Readers | None = None) -> None:
         self.streams = streams
         self.length = length
-        self._readers = readers or _Alone()
+        self._readers = readers or _SingleProcess()
         self._turn = 0
 
     def take(self, tokens: int) -> list[torch.Tensor]:
@@ -58,36 +58,36 @@ class Windows:
 
     def _read(self, tokens: int) -> tuple[list[torch.Tensor], int]:
         windows = []
-        dry = set[int]()
-        left = tokens
-        while left >= 2 and len(dry) < len(self.streams):  # A one-token window has no prediction target.
-            turns = self._turns(left, dry)
+        exhausted = set[int]()
+        remaining = tokens
+        while remaining >= 2 and len(exhausted) < len(self.streams):  # A one-token window has no prediction target.
+            reads = self._plan_reads(remaining, exhausted)
             try:
-                read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in turns]
+                read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in reads]
             except (UserError, JobStopped):
-                self._readers.total([1, *[0] * len(turns)])
+                self._readers.total([1, *[0] * len(reads)])
                 raise
             failures, *lengths = self._readers.total([0, *map(len, read)])
             if failures:
                 raise JobStopped("Another process could not read its data.")
             windows += [torch.tensor(ids) for ids in read if len(ids) >= 2]
-            for (stream, length), found in zip(turns, lengths, strict=True):
-                left -= int(found) if found >= 2 else 0
+            for (stream, length), found in zip(reads, lengths, strict=True):
+                remaining -= int(found) if found >= 2 else 0
                 if found < length:
-                    dry.add(stream)
-        return windows, tokens - left
+                    exhausted.add(stream)
+        return windows, tokens - remaining
 
-    def _turns(self, tokens: int, dry: set[int]) -> list[tuple[int, int]]:
+    def _plan_reads(self, tokens: int, exhausted: set[int]) -> list[tuple[int, int]]:
         """Return the (stream, length) reads of one round. A stream appears at most once, because it may run out."""
-        turns = []
+        reads = []
         for _ in self.streams:
             if tokens < 2:
                 break
-            if self._turn not in dry:
-                turns.append((self._turn, min(self.length, tokens)))
-                tokens -= turns[-1][1]
+            if self._turn not in exhausted:
+                reads.append((self._turn, min(self.length, tokens)))
+                tokens -= reads[-1][1]
             self._turn = (self._turn + 1) % len(self.streams)
-        return turns
+        return reads
 
     def _owns(self, stream: int) -> bool:
         return stream % self._readers.count == self._readers.rank

@@ -20,12 +20,12 @@ from relufy.engine.options import RuntimeOptions
 from relufy.engine.sampling.sampler import likeliest
 from relufy.engine.scheduler import Scheduler
 from relufy.engine.sequence import ABORT, ERROR, Chunk, Scoring, Sequence
-from relufy.engine.speculation.speculator import StepCosts, decodes_alone, with_draft
+from relufy.engine.speculation.speculator import StepCosts, is_single_decode, with_draft
 from relufy.engine.text.prompts import check_fits
 from relufy.errors import UserError, check_integer
 from relufy.jit import check_not_forked, kernel_lock
 
-Added = TypeVar("Added", bound=Sequence)
+SequenceT = TypeVar("Added", bound=Sequence)
 
 
 class EngineCore:
@@ -48,18 +48,18 @@ class EngineCore:
         self.cache = KVCache(self.manifest.config, model.cache_tokens, dtype, model.weights.device)
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens)
         self.step_costs = StepCosts()
-        self._arrivals: deque[Sequence] = deque()
-        self._turn = threading.Condition()
+        self._new_sequences: deque[Sequence] = deque()
+        self._condition = threading.Condition()
         self._busy = False
-        self._process = os.getpid()
+        self._pid = os.getpid()
 
-    def add(self, sequence: Added, known: int = 0) -> Added:
+    def add(self, sequence: SequenceT, known: int = 0) -> SequenceT:
         """Queue a sequence whose token ids have passed `checked`.
 
         `known` is the number of leading tokens that an earlier turn of the same conversation has computed.
         """
         self.runner.prepare(sequence, known)
-        self._arrivals.append(sequence)
+        self._new_sequences.append(sequence)
         return sequence
 
     def add_scoring(self, token_ids: Iterable[int], start: int = 0, prompt: bool = False) -> Scoring:
@@ -73,12 +73,12 @@ class EngineCore:
 
     def step(self) -> list[Sequence]:
         """Run one batch through the model and return the sequences that had tokens in it."""
-        self._take_turn(lambda: False)
+        self._acquire_scheduler(lambda: False)
         return self._step()
 
     def run_until(self, done: Callable[[], object]) -> None:
         """Run steps, or wait while other threads run them, until `done()` is true."""
-        while self._take_turn(done):
+        while self._acquire_scheduler(done):
             self._step()
 
     def wait(self, sequences: Collection[Sequence]) -> None:
@@ -100,14 +100,14 @@ class EngineCore:
         if sequence.finish_reason:
             return
         sequence.finish(ABORT)
-        if os.getpid() == self._process and self._take_turn(lambda: self._busy):
-            self._end_turn()
+        if os.getpid() == self._pid and self._acquire_scheduler(lambda: self._busy):
+            self._release_scheduler()
 
     def reset_prefix_cache(self) -> None:
         """Evict the cached prefixes that no running sequence uses, so that a benchmark prefills its prompts again."""
-        self._take_turn(lambda: False)
+        self._acquire_scheduler(lambda: False)
         self.cache.forget_prefixes()
-        self._end_turn()
+        self._release_scheduler()
 
     def checked(self, token_ids: Iterable[int]) -> list[int]:
         """Validate the token ids and return them as a new list.
@@ -128,28 +128,28 @@ class EngineCore:
                 raise UserError(f"Token id {token} is outside the model's vocabulary of {vocab}.")
         return ids
 
-    def _take_turn(self, done: Callable[[], object]) -> bool:
+    def _acquire_scheduler(self, done: Callable[[], object]) -> bool:
         """Wait for exclusive use of the scheduler and return True, or return False as soon as `done()` is true."""
-        check_not_forked(self._process)
-        with self._turn:
-            self._turn.wait_for(lambda: done() or not self._busy)
+        check_not_forked(self._pid)
+        with self._condition:
+            self._condition.wait_for(lambda: done() or not self._busy)
             if done():
                 return False
             self._busy = True
         return True
 
-    def _end_turn(self) -> None:
-        with self._turn:
+    def _release_scheduler(self) -> None:
+        with self._condition:
             try:
                 self.scheduler.retire()
             finally:
                 self._busy = False
-                self._turn.notify_all()
+                self._condition.notify_all()
 
     def _step(self) -> list[Sequence]:
         try:
-            while self._arrivals:
-                self.scheduler.waiting.append(self._arrivals.popleft())
+            while self._new_sequences:
+                self.scheduler.waiting.append(self._new_sequences.popleft())
             with torch.inference_mode(False), self._kernel_lock:
                 if chunks := self.scheduler.schedule():
                     self._run(chunks)
@@ -160,19 +160,19 @@ class EngineCore:
                 self.scheduler.preempt(self.scheduler.running[-1])
             raise
         finally:
-            self._end_turn()
+            self._release_scheduler()
 
     def _run(self, chunks: list[Chunk]) -> None:
-        if alone := decodes_alone(chunks):
+        if single_decode := is_single_decode(chunks):
             chunks = [with_draft(chunks[0], self.cache)]
         started = perf_counter()
-        self._hand_out(chunks, self.runner.run(chunks, self.cache))
-        if alone:
+        self._distribute_logits(chunks, self.runner.run(chunks, self.cache))
+        if single_decode:
             self.step_costs.note(len(chunks[0].draft), perf_counter() - started)
 
-    def _hand_out(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
+    def _distribute_logits(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
         """Give each sequence its rows of `logits` and record its computed tokens in the KV cache."""
-        best = likeliest(logits[:, : self.manifest.usable_ids])
+        greedy_ids = likeliest(logits[:, : self.manifest.usable_ids])
         stop = 0
         for chunk in chunks:
             sequence = chunk.sequence
@@ -180,12 +180,12 @@ class EngineCore:
             stop = stop + chunk.logit_count
             try:
                 if start < stop and not sequence.finish_reason:
-                    sequence.take(logits[start:stop], best[start:stop], chunk.draft)
+                    sequence.take(logits[start:stop], greedy_ids[start:stop], chunk.draft)
             except UserError as error:  # The error affects only this sequence.
                 sequence.error = error
                 sequence.finish(ERROR)
-            if sequence.rewound:
-                sequence.rewound = False
+            if sequence.rolled_back:
+                sequence.rolled_back = False
                 self.scheduler.preempt(sequence)
                 continue
             # After a draft is verified, every token but the newest is in the KV cache. Later positions hold rejected

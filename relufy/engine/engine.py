@@ -19,11 +19,11 @@ from relufy.engine.grammar.constraint import Constraint, Grammars
 from relufy.engine.grammar.matcher import Matcher, Vocabulary
 from relufy.engine.loading import LoadedModel, load
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling.logits_processors import processor_for
+from relufy.engine.sampling.logits_processors import make_logits_processor
 from relufy.engine.sampling.params import LOOKUP, OFF, SamplingParams
 from relufy.engine.sampling.sampler import Sampler
 from relufy.engine.sequence import LENGTH, Drafter, Generation
-from relufy.engine.speculation.drafters import DraftModel, Lookup, ModelDrafter, load_draft_model
+from relufy.engine.speculation.drafters import DraftModel, ModelDrafter, PromptLookup, load_draft_model
 from relufy.engine.text.prompts import encode_chat, encode_prompt, one_turn
 from relufy.engine.text.reply import Reply
 from relufy.engine.text.reply_parser import Part, ReplyFormat, Segment
@@ -37,7 +37,7 @@ from relufy.models.tokenizer.loading import has_tokenizer
 from relufy.models.tokenizer.quick import QuickTokenizer
 
 # A chat template that opens a thinking block does so within this many tokens of the end of the prompt.
-OPENING_TOKENS = 16
+THINKING_LOOKBACK_TOKENS = 16
 Prompt = str | Iterable[int]
 log = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ class Engine(EngineCore):
     def __init__(self, name: str, model: LoadedModel, options: RuntimeOptions) -> None:
         super().__init__(model, options)
         self.name = name
-        self._loading = threading.Lock()
+        self._draft_model_lock = threading.Lock()
         self._draft_models: dict[str, DraftModel] = {}
         self._warm_up()
 
@@ -96,28 +96,32 @@ class Engine(EngineCore):
         """
         ids = self.checked(prompt)
         manifest = self.manifest
-        new = params.most_tokens(self.max_context)
+        max_new_tokens = params.token_limit(self.max_context)
         check_integer("A token id in logit_bias", max(params.bias_arrays[0], default=0), 0, manifest.usable_ids - 1)
         grammars = grammars or self.grammars_for(params)
         form = self._reply_format(ids, params, form or ReplyFormat(), bool(grammars and grammars.answer))
         settings = self._generation_settings(params, form)
-        own_stop_ids = self.stop_ids(params.chat)
-        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else own_stop_ids)}
-        replies = self.template.replies_in(ids, own_stop_ids) if params.chat and manifest.dense_prompt else []
+        model_stop_ids = self.stop_ids(params.chat)
+        stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else model_stop_ids)}
+        replies = self.template.reply_spans(ids, model_stop_ids) if params.chat and manifest.dense_prompt else []
         sequences: list[Generation] = []
         for choice in range(count):
-            process = processor_for(settings, len(ids), new, manifest.stop_ids, params.repetition_window)
-            constraint = Constraint(grammars, form, own_stop_ids) if grammars else None
-            sampler = Sampler(params, manifest.usable_ids, process, constraint, stop_ids, choice)
-            sequence = Generation(list(ids), params, sampler, stop_ids, min(len(ids) + new, self.max_context + 1))
+            processor = make_logits_processor(
+                settings, len(ids), max_new_tokens, manifest.stop_ids, params.repetition_window
+            )
+            constraint = Constraint(grammars, form, model_stop_ids) if grammars else None
+            sampler = Sampler(params, manifest.usable_ids, processor, constraint, stop_ids, choice)
+            sequence = Generation(
+                list(ids), params, sampler, stop_ids, min(len(ids) + max_new_tokens, self.max_context + 1)
+            )
             sequence.format = form
             sequence.replies = replies
             sequence.drafter = self._drafter(ids, params)
-            sequence.stop_watcher = self.reader(sequence) if self._stop_strings(params) else None
+            sequence.stop_checker = self.reader(sequence) if self._stop_strings(params) else None
             sequences.append(sequence)
         return sequences
 
-    def add_together(self, sequences: list[Generation]) -> None:
+    def add_as_one_request(self, sequences: list[Generation]) -> None:
         """Queue the sequences as one request, so that together they get the same scheduling share as any other."""
         for sequence in sequences:
             sequence.request = sequences[0].request
@@ -145,10 +149,10 @@ class Engine(EngineCore):
         grammars = self.grammars_for(params)
         # Validate every prompt before queueing any of them.
         sequences = [self.new_sequences(self.encode(each, params), params, 1, grammars)[0] for each in given]
-        self.add_together(sequences)
+        self.add_as_one_request(sequences)
         self.wait(sequences)
         return [
-            self._whole_text(sequence) if isinstance(prompt, str) else list(self.tokens(sequence))
+            self._full_text(sequence) if isinstance(prompt, str) else list(self.tokens(sequence))
             for prompt, sequence in zip(given, sequences, strict=True)
         ]
 
@@ -208,7 +212,7 @@ class Engine(EngineCore):
             self.abort(sequence)
         if sequence.error:
             raise sequence.error
-        self._warn_if_cut(sequence)
+        self._warn_if_truncated(sequence)
 
     def segments(self, sequence: Generation, tokens: Iterable[int] | None = None) -> Generator[Segment, None, None]:
         """Yield the thinking and text segments of a sequence's output, or of `tokens` if they are given."""
@@ -248,17 +252,17 @@ class Engine(EngineCore):
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.tokenizer.whole, self.manifest.stop_ids)
 
-    def _whole_text(self, sequence: Generation) -> str:
+    def _full_text(self, sequence: Generation) -> str:
         return Reply.of(self.segments(sequence)) if sequence.params.chat else "".join(self.text(sequence))
 
     def _reply_format(self, prompt: list[int], params: SamplingParams, form: ReplyFormat, json: bool) -> ReplyFormat:
         if not params.chat:
             return replace(form, json_answer=json)
         tags = self.template.thinking_tags
-        ending = self.tokenizer.decode(prompt[-OPENING_TOKENS:]).rstrip()
-        opened = bool(tags and ending.endswith(tags.start))
+        prompt_tail = self.tokenizer.decode(prompt[-THINKING_LOOKBACK_TOKENS:]).rstrip()
+        starts_thinking = bool(tags and prompt_tail.endswith(tags.start))
         tag_tokens = self.template.tag_tokens(bool(form.calls))
-        return replace(form, thinking=tags, starts_thinking=opened, json_answer=json, tag_tokens=tag_tokens)
+        return replace(form, thinking=tags, starts_thinking=starts_thinking, json_answer=json, tag_tokens=tag_tokens)
 
     def _generation_settings(self, params: SamplingParams, form: ReplyFormat) -> dict[str, Any]:
         settings = dict(self.manifest.generation)
@@ -266,8 +270,8 @@ class Engine(EngineCore):
             settings["repetition_penalty"] = params.repetition_penalty
         # The chat template cannot turn thinking off, so suppress the token that opens it.
         if params.thinking is False and (tags := form.thinking) and not tags.in_template:
-            opening = [token for token, tag in form.tag_tokens.items() if tag == tags.start]
-            settings["suppress_tokens"] = [*settings.get("suppress_tokens", ()), *opening]
+            start_tag_ids = [token for token, tag in form.tag_tokens.items() if tag == tags.start]
+            settings["suppress_tokens"] = [*settings.get("suppress_tokens", ()), *start_tag_ids]
         return settings
 
     def _stop_strings(self, params: SamplingParams) -> list[str]:
@@ -275,8 +279,8 @@ class Engine(EngineCore):
 
         The latter are treated like the model's EOS tokens, so `ignore_eos` disables them.
         """
-        own = [] if params.ignore_eos else stop_strings(self.manifest.generation)
-        return [*params.stops, *(own if own and has_tokenizer(self.name) else ())]
+        model_stops = [] if params.ignore_eos else stop_strings(self.manifest.generation)
+        return [*params.stops, *(model_stops if model_stops and has_tokenizer(self.name) else ())]
 
     def _drafter(self, prompt: list[int], params: SamplingParams) -> Drafter | None:
         """Return the drafter for speculative decoding, or None if it is off.
@@ -285,8 +289,8 @@ class Engine(EngineCore):
         """
         name = os.fspath(params.speculate or (LOOKUP if self.backend == "cpu" else OFF))
         if name in (LOOKUP, OFF):
-            return Lookup(prompt, self.step_costs) if name == LOOKUP else None
-        with self._loading:
+            return PromptLookup(prompt, self.step_costs) if name == LOOKUP else None
+        with self._draft_model_lock:
             if name not in self._draft_models:
                 self._draft_models[name] = load_draft_model(name, self.name, self)
         return ModelDrafter(self._draft_models[name], self.step_costs)
@@ -303,13 +307,13 @@ class Engine(EngineCore):
                 pass
         self.reset_prefix_cache()
 
-    def _warn_if_cut(self, sequence: Generation) -> None:
-        made = sequence.settled - sequence.prompt_length
-        if sequence.finish_reason != LENGTH or not made:
+    def _warn_if_truncated(self, sequence: Generation) -> None:
+        generated = sequence.settled - sequence.prompt_length
+        if sequence.finish_reason != LENGTH or not generated:
             return
-        if made < sequence.params.most_tokens(self.max_context):
+        if generated < sequence.params.token_limit(self.max_context):
             log.warning(
-                f"Stopped after {made} new tokens: the context of {self.max_context} is full (see --max-context)."
+                f"Stopped after {generated} new tokens: the context of {self.max_context} is full (see --max-context)."
             )
         elif sequence.params.chat:
-            log.warning(f"The reply is cut after {made:,} tokens. Raise --max-new-tokens for the rest.")
+            log.warning(f"The reply is cut after {generated:,} tokens. Raise --max-new-tokens for the rest.")

@@ -31,13 +31,13 @@ class Scheduler:
         if self._cache.short_context:
             self._switch_rope()
         while not self._cache.fits(self.running):
-            self.preempt(_youngest_of_largest(self.running))
+            self.preempt(_preemption_victim(self.running))
         self._admit()
         chunks = []
-        for sequence, tokens in self._share_tokens().items():
+        for sequence, tokens in self._allocate_tokens().items():
             self._cache.reserve(sequence, sequence.computed + tokens)
             chunks.append(Chunk(sequence, range(sequence.computed, sequence.computed + tokens)))
-        return sorted(chunks, key=lambda chunk: (not chunk.decoded, _pending(chunk.sequence)))
+        return sorted(chunks, key=lambda chunk: (not chunk.decoded, _pending_tokens(chunk.sequence)))
 
     def retire(self) -> None:
         """Remove the running sequences that have finished or were aborted."""
@@ -73,13 +73,13 @@ class Scheduler:
         deferred: list[Sequence] = []
         while queues:
             slots = Counter(each.request for each in (*self.running, *deferred))
-            request = min(queues, key=lambda each: (slots[each], each.turn))
+            request = min(queues, key=lambda each: (slots[each], each.queue_position))
             sequence = queues[request][0]
             has_slot = slots.total() < self._max_sequences
             if not (has_slot and self._cache.fits([*self.running, sequence])):
                 if max(slots.values(), default=0) < slots[request] + 2:
                     return
-                if (victim := _youngest_of_largest([*self.running, *deferred])) in deferred:
+                if (victim := _preemption_victim([*self.running, *deferred])) in deferred:
                     deferred.remove(victim)
                 else:
                     self.preempt(victim)
@@ -102,18 +102,20 @@ class Scheduler:
         self.waiting.remove(sequence)
         sequence.request.requeue()
 
-    def _share_tokens(self) -> dict[Sequence, int]:
+    def _allocate_tokens(self) -> dict[Sequence, int]:
         """Split the token budget among requests, then within each, so that a long prefill stalls no other request."""
         requests: dict[Request, dict[Sequence, int]] = {}
         for sequence in self.running:
-            requests.setdefault(sequence.request, {})[sequence] = _pending(sequence)
-        budgets = _share(self.step_tokens, {request: sum(each.values()) for request, each in requests.items()})
+            requests.setdefault(sequence.request, {})[sequence] = _pending_tokens(sequence)
+        budgets = _fair_shares(self.step_tokens, {request: sum(each.values()) for request, each in requests.items()})
         return {
-            key: tokens for request, each in requests.items() for key, tokens in _share(budgets[request], each).items()
+            key: tokens
+            for request, each in requests.items()
+            for key, tokens in _fair_shares(budgets[request], each).items()
         }
 
 
-def _share(budget: int, needs: dict[Key, int]) -> dict[Key, int]:
+def _fair_shares(budget: int, needs: dict[Key, int]) -> dict[Key, int]:
     """Split `budget` fairly: the smallest needs are met first, the others share the rest, and each gets at least 1."""
     shares = {}
     for served, key in enumerate(sorted(needs, key=needs.__getitem__)):
@@ -122,13 +124,13 @@ def _share(budget: int, needs: dict[Key, int]) -> dict[Key, int]:
     return shares
 
 
-def _youngest_of_largest(sequences: list[Sequence]) -> Sequence:
+def _preemption_victim(sequences: list[Sequence]) -> Sequence:
     """Return the most recently admitted sequence of the request that has the most sequences."""
     sizes = Counter(each.request for each in sequences)
     return max(reversed(sequences), key=lambda each: sizes[each.request])
 
 
-def _pending(sequence: Sequence) -> int:
+def _pending_tokens(sequence: Sequence) -> int:
     """Return the maximum number of tokens in the sequence's next chunk."""
     in_prompt = sequence.computed < sequence.prompt_length
     return (sequence.prompt_length if in_prompt else len(sequence.ids)) - sequence.computed

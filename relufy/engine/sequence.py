@@ -14,7 +14,7 @@ from relufy.engine.text.reply_reader import ReplyReader
 from relufy.errors import NotFinite, finite
 
 STOP, LENGTH, ABORT, ERROR = "stop", "length", "abort", "error"
-_TURNS = count()
+_QUEUE_POSITIONS = count()
 
 
 class Request:
@@ -24,7 +24,7 @@ class Request:
         self.requeue()
 
     def requeue(self) -> None:
-        self.turn = next(_TURNS)
+        self.queue_position = next(_QUEUE_POSITIONS)
 
 
 class Sequence:
@@ -43,7 +43,7 @@ class Sequence:
         self.block_tables: dict[int, list[int]] = {}  # Keyed by sliding window size.
         self.block_hashes: list[bytes] = []  # Each hash covers all token ids up to the end of its block.
         self.state_index = 0  # Unique among running sequences, so a runner can key per-sequence state by it.
-        self.rewound = False  # Some of its tokens were rolled back, so it must be recomputed.
+        self.rolled_back = False  # Some of its tokens were rolled back, so it must be recomputed.
         self.long_rope = False  # It has outgrown LongRoPE's short table.
         # Runners that approximate the model set the following fields.
         self.dense = b""  # One byte for each leading position: 1 if no sparsity threshold applies to it.
@@ -64,7 +64,7 @@ class Sequence:
     def finish(self, reason: str) -> None:
         self.finish_reason = self.finish_reason or reason
 
-    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
+    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
         """Consume the logits from position `next_logit` on, and the argmax of each row.
 
         The last rows belong to the tokens of `draft`.
@@ -75,7 +75,7 @@ class Sequence:
 class Drafter(Protocol):
     """Proposes draft tokens for one sequence. See `speculation/speculator.py`."""
 
-    def propose(self, ids: list[int], most: int) -> list[int]:
+    def propose(self, ids: list[int], max_tokens: int) -> list[int]:
         """Return the draft tokens to follow `ids`: as many as are worth verifying, which may be none."""
 
 
@@ -91,7 +91,7 @@ class Generation(Sequence):
         self.stop_ids = stop_ids
         self.max_length = max_length
         self.format = ReplyFormat()
-        self.stop_watcher: ReplyReader | None = None  # Detects the stop strings, if there are any.
+        self.stop_checker: ReplyReader | None = None  # Detects the stop strings, if there are any.
         self.settled = len(prompt)  # The constraint may still roll back tokens beyond this count.
         self.top_logprobs: int | None = None  # If set, each output token gets an entry in `logprobs`.
         self.logprobs: list[Logprobs] = []
@@ -106,58 +106,58 @@ class Generation(Sequence):
 
     @property
     def screened(self) -> bool:
-        return self.sampler.takes_likeliest and self.top_logprobs is None
+        return self.sampler.is_plain_greedy and self.top_logprobs is None
 
     def release(self) -> None:
         self.sampler.release()
-        self.stop_watcher = self.drafter = None
+        self.stop_checker = self.drafter = None
 
-    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
+    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
         """Sample tokens from the logits for as long as they match the draft.
 
         Each token is sampled exactly as it would be without a draft, which only decides whether the next row is usable.
         Speculative decoding therefore preserves the output distribution and, given a seed, the exact tokens.
         """
         self.drafted += len(draft)
-        for row, (best, guess) in enumerate(zip_longest(likeliest, draft)):
+        for row, (greedy_id, draft_token) in enumerate(zip_longest(greedy_ids, draft)):
             last = len(self.ids) + 1 == self.max_length
             try:
-                token = best if self.sampler.takes_likeliest else self.sampler.choose(self.ids, logits[row], last)
+                token = greedy_id if self.sampler.is_plain_greedy else self.sampler.choose(self.ids, logits[row], last)
             except Backtrack as backtrack:
-                return self._withdraw(backtrack.tokens)
+                return self._roll_back(backtrack.tokens)
             if token < 0:
                 raise NotFinite("A logit")
             if self.top_logprobs is not None:
                 self.logprobs.append(Logprobs.of(logits[row, : self.sampler.usable_ids], token, self.top_logprobs))
-            self.accepted += token == guess
+            self.accepted += token == draft_token
             self._append(token)
-            if token != guess or self.finish_reason:
+            if token != draft_token or self.finish_reason:
                 break
 
     def _append(self, token: int) -> None:
         self.ids.append(token)
         self.next_logit = len(self.ids) - 1
         constraint = self.sampler.constraint
-        watcher = self.stop_watcher
+        checker = self.stop_checker
         settled = self.settled
         final_length = len(self.ids) - (constraint.tentative if constraint else 0)
-        while settled < final_length and not (watcher and watcher.stopped):
-            if watcher:
-                watcher.push(self.ids[settled])
+        while settled < final_length and not (checker and checker.stopped):
+            if checker:
+                checker.push(self.ids[settled])
             settled += 1
         self.settled = settled
-        if watcher and len(self.ids) == self.max_length:
-            watcher.flush()
-        if token in self.stop_ids or (watcher and watcher.stopped) or (constraint and constraint.complete):
+        if checker and len(self.ids) == self.max_length:
+            checker.flush()
+        if token in self.stop_ids or (checker and checker.stopped) or (constraint and constraint.complete):
             self.finish(STOP)
         elif len(self.ids) == self.max_length:
             self.finish(LENGTH)
 
-    def _withdraw(self, tokens: int) -> None:
+    def _roll_back(self, tokens: int) -> None:
         del self.ids[-tokens:], self.logprobs[-tokens:]
         self.next_logit = len(self.ids) - 1
         self.block_hashes = []
-        self.rewound = True
+        self.rolled_back = True
 
 
 class Scoring(Sequence):
@@ -173,7 +173,7 @@ class Scoring(Sequence):
     def screened(self) -> bool:
         return False
 
-    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
+    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
         if not (done := self.next_logit - self._start):
             self.logits = torch.empty(len(self.ids) - self._start, logits.shape[1])
         self.logits[done : done + len(logits)] = finite(logits).cpu()
@@ -191,8 +191,8 @@ class Chunk(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        own = self.positions[: len(self.positions) - len(self.draft)]
-        return [*map(self.sequence.ids.__getitem__, own), *self.draft]
+        sequence_positions = self.positions[: len(self.positions) - len(self.draft)]
+        return [*map(self.sequence.ids.__getitem__, sequence_positions), *self.draft]
 
     @property
     def decoded(self) -> bool:

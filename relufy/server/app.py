@@ -23,7 +23,7 @@ from relufy.server.requests import Requests
 from relufy.server.responses import ChatCompletion, Completion, Json
 from relufy.server.worker import Worker
 
-MOST_BODY_BYTES = 4_000_000
+MAX_BODY_BYTES = 4_000_000
 STALL_SECONDS = 60  # A client that takes longer than this to send its body or read a chunk is disconnected.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -48,26 +48,28 @@ class Service:
         self, request: ChatRequest | CompletionRequest, scope: Scope, receive: Receive, send: Send
     ) -> None:
         self.check_model(request.model or self._names[0])
-        with self._worker.room_for(request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)):
+        with self._worker.reserve_slots(
+            request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
+        ):
             completion = await run_in_threadpool(self._prepare, request)
-            with self._worker.running([each.sequence for each in completion.choices]) as news:
+            with self._worker.running([each.sequence for each in completion.choices]) as output_ready:
                 if request.stream:
-                    return await _stream(completion, request.stream_options or StreamOptions(), news, send)
+                    return await _stream(completion, request.stream_options or StreamOptions(), output_ready, send)
                 while not all(each.sequence.finish_reason for each in completion.choices):
-                    await news.wait()
-                    news.clear()
-            await (await run_in_threadpool(lambda: JSONResponse(completion.whole())))(scope, receive, send)
+                    await output_ready.wait()
+                    output_ready.clear()
+            await (await run_in_threadpool(lambda: JSONResponse(completion.full_response())))(scope, receive, send)
 
     def _prepare(self, request: ChatRequest | CompletionRequest) -> Completion:
         chat = isinstance(request, ChatRequest)
         choices = (
             self._requests.chat(request) if isinstance(request, ChatRequest) else self._requests.completion(request)
         )
-        spell = None if choices[0].sequence.top_logprobs is None else self._engine.vocabulary.bytes_of
-        return (ChatCompletion if chat else Completion)(self._names[0], choices, request.n, spell)
+        token_bytes = None if choices[0].sequence.top_logprobs is None else self._engine.vocabulary.bytes_of
+        return (ChatCompletion if chat else Completion)(self._names[0], choices, request.n, token_bytes)
 
 
-class _Answer(Response):
+class _GenerationResponse(Response):
     """A response that is generated while it is sent.
 
     This lets a client's disconnect abort the request at once, even while the request is still queued.
@@ -87,16 +89,16 @@ class _Answer(Response):
 
         # The body has already been read, so the only message left to receive is the disconnect.
         answering = asyncio.create_task(answer())
-        leaving = asyncio.ensure_future(receive())
-        leaving.add_done_callback(lambda _: answering.cancel())
+        disconnect = asyncio.ensure_future(receive())
+        disconnect.add_done_callback(lambda _: answering.cancel())
         try:
             with suppress(asyncio.CancelledError):
                 await answering
         finally:
-            leaving.cancel()
+            disconnect.cancel()
 
 
-async def _stream(completion: Completion, options: StreamOptions, news: asyncio.Event, send: Send) -> None:
+async def _stream(completion: Completion, options: StreamOptions, output_ready: asyncio.Event, send: Send) -> None:
     async def write(chunks: list[Json], last: bool = False) -> None:
         body = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n" * last
         async with asyncio.timeout(STALL_SECONDS):
@@ -107,13 +109,13 @@ async def _stream(completion: Completion, options: StreamOptions, news: asyncio.
         return [each | {"usage": usage} for each in chunks] if options.include_usage else chunks
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    chunks = with_usage(completion.opening())
+    chunks = with_usage(completion.initial_chunks())
     with suppress(TimeoutError):
         while not all(each.finished for each in completion.choices):
             if chunks:
                 await write(chunks)
-            await news.wait()
-            news.clear()
+            await output_ready.wait()
+            output_ready.clear()
             try:
                 deltas = ((at, delta) for at, choice in enumerate(completion.choices) for delta in choice.deltas())
                 chunks = [chunk for each in deltas for chunk in with_usage(completion.chunks(*each))]
@@ -123,15 +125,15 @@ async def _stream(completion: Completion, options: StreamOptions, news: asyncio.
 
 
 async def _read_body(request: Request) -> bytes:
-    too_large = ApiError(413, f"The body is too large. The limit is {size_text(MOST_BODY_BYTES)}.")
+    too_large = ApiError(413, f"The body is too large. The limit is {size_text(MAX_BODY_BYTES)}.")
     body = bytearray()
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     try:
         async with asyncio.timeout(STALL_SECONDS):
             async for part in request.stream():
                 body += part
-                if len(body) > MOST_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
     except (TimeoutError, ClientDisconnect) as error:
         raise ApiError(408, "The body was not received completely.") from error
@@ -146,11 +148,11 @@ def make_app(service: Service, access: Access) -> FastAPI:
         app.add_middleware(CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"])
 
     @app.exception_handler(ApiError)
-    async def refuse(request: Request, error: ApiError) -> Response:
+    async def handle_api_error(request: Request, error: ApiError) -> Response:
         return error.response()
 
     @app.exception_handler(HTTPException)
-    async def refuse_route(request: Request, error: HTTPException) -> Response:
+    async def handle_routing_error(request: Request, error: HTTPException) -> Response:
         known = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
         return ApiError(error.status_code, f"{error.detail}. This server answers {known}.").response()
 
@@ -169,10 +171,12 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return _Answer(service, await run_in_threadpool(parse, ChatRequest, await _read_body(request)))
+        return _GenerationResponse(service, await run_in_threadpool(parse, ChatRequest, await _read_body(request)))
 
     @app.post("/v1/completions")
     async def completion(request: Request) -> Response:
-        return _Answer(service, await run_in_threadpool(parse, CompletionRequest, await _read_body(request)))
+        return _GenerationResponse(
+            service, await run_in_threadpool(parse, CompletionRequest, await _read_body(request))
+        )
 
     return app

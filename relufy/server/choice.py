@@ -13,7 +13,7 @@ from relufy.engine.text.reply_reader import ReplyReader
 TOOL_CALLS = "tool_calls"
 
 
-class Scored(NamedTuple):
+class TokenLogprobs(NamedTuple):
     token: int
     offset: int  # The index of the token's first character in the text.
     end: int  # The index just past its last character.
@@ -23,7 +23,7 @@ class Scored(NamedTuple):
 @dataclass
 class Delta:
     text: str = ""
-    tokens: list[Scored] = field(default_factory=list)
+    tokens: list[TokenLogprobs] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     finish_reason: str | None = None
     thinking: str = ""
@@ -38,8 +38,8 @@ class Choice:
         self._echo = echo
         self.finished = False
         self._calls = CallCollector(sequence.format)
-        self._passed = 0  # The number of characters emitted so far.
-        self._scored = deque[Scored]()  # The tokens whose log-probabilities have not been emitted yet.
+        self._emitted_chars = 0  # The number of characters emitted so far.
+        self._pending_logprobs = deque[TokenLogprobs]()  # The tokens whose log-probabilities have not been emitted yet.
         self._answering = False
 
     def deltas(self) -> Iterator[Delta]:
@@ -55,7 +55,9 @@ class Choice:
             offset = reader.length
             segments = reader.push(token)
             if sequence.top_logprobs is not None and token not in sequence.stop_ids:
-                self._scored.append(Scored(token, offset, max(reader.length, offset + 1), sequence.logprobs[index]))
+                self._pending_logprobs.append(
+                    TokenLogprobs(token, offset, max(reader.length, offset + 1), sequence.logprobs[index])
+                )
             if (delta := self._delta(segments)).text or delta.tokens or delta.thinking:
                 yield delta
         if reason and not self.finished:
@@ -63,11 +65,11 @@ class Choice:
                 raise sequence.error
             self.finished = True
             delta = self._delta(reader.flush())
-            cut = self._calls.unfinished
+            truncated_call = self._calls.unfinished
             if not reader.stopped and (self._answering or not reader.thinking_tokens):
-                delta.tokens += self._scored
-            delta.calls = self._calls.calls + ([cut] if cut and reason == LENGTH else [])
-            delta.finish_reason = TOOL_CALLS if delta.calls and reason == STOP and not cut else reason
+                delta.tokens += self._pending_logprobs
+            delta.calls = self._calls.calls + ([truncated_call] if truncated_call and reason == LENGTH else [])
+            delta.finish_reason = TOOL_CALLS if delta.calls and reason == STOP and not truncated_call else reason
             yield delta
 
     def whole(self) -> Delta:
@@ -88,11 +90,13 @@ class Choice:
         for segment in segments:
             if not self._answering and segment.part not in (Part.THINKING, Part.SKIPPED):
                 self._answering = True
-                self._scored = deque(each for each in self._scored if each.end > self._passed)
-            self._passed += len(segment.text)
+                self._pending_logprobs = deque(
+                    each for each in self._pending_logprobs if each.end > self._emitted_chars
+                )
+            self._emitted_chars += len(segment.text)
             self._calls.add(segment)
             delta.text += segment.text * (segment.part is Part.TEXT)
             delta.thinking += segment.text * (segment.part is Part.THINKING)
-        while self._answering and self._scored and self._scored[0].offset < self._passed:
-            delta.tokens.append(self._scored.popleft())
+        while self._answering and self._pending_logprobs and self._pending_logprobs[0].offset < self._emitted_chars:
+            delta.tokens.append(self._pending_logprobs.popleft())
         return delta

@@ -10,9 +10,9 @@ from typing import Any
 from relufy.server.errors import ApiError
 
 MAX_FIELDS = 256
-_SYNONYMS = {"repeat_penalty": "repetition_penalty", "random_seed": "seed", "stop_sequences": "stop"}
-_SYNONYMS |= dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens")
-_SYNONYMS |= {"min_new_tokens": "min_tokens", "n_cmpl": "n", "max_tokens_to_sample": "max_tokens"}
+_ALIASES = {"repeat_penalty": "repetition_penalty", "random_seed": "seed", "stop_sequences": "stop"}
+_ALIASES |= dict.fromkeys(("n_predict", "num_predict", "max_new_tokens", "max_output_tokens"), "max_tokens")
+_ALIASES |= {"min_new_tokens": "min_tokens", "n_cmpl": "n", "max_tokens_to_sample": "max_tokens"}
 _THINKING_BUDGETS = "thinking_budget", "thinking_token_budget", "reasoning_budget"
 # Each of these fields would change the reply, unless it is empty, false, zero or equal to the value given here.
 _UNSUPPORTED: dict[str, object] = {
@@ -33,47 +33,49 @@ _UNSUPPORTED: dict[str, object] = {
 }
 
 
-def in_openai_terms(body: dict[str, Any]) -> dict[str, Any]:
+def to_openai_fields(body: dict[str, Any]) -> dict[str, Any]:
     """Return the body with other servers' fields translated. A field given under its native name takes precedence."""
     options = body["options"] if isinstance(body.get("options"), dict) else {}  # Ollama nests its fields here.
     if len(options) + len(body) > MAX_FIELDS:
         raise ApiError(400, f"The body has over {MAX_FIELDS} fields.")
     given = {key: value for part in (options, body) for key, value in part.items() if value is not None}
-    found = {_SYNONYMS[key]: value for key, value in given.items() if key in _SYNONYMS}
+    found = {_ALIASES[key]: value for key, value in given.items() if key in _ALIASES}
     for schema in (given.get(key) for key in ("json_schema", "guided_json", "format")):
         if isinstance(schema, dict) or schema == "json":
             found["response_format"] = {"type": "json_object"} | ({} if schema == "json" else {"schema": schema})
         elif schema:
             raise ApiError(400, "Give a schema in 'response_format'.", "response_format", "invalid_value")
-    for switch in (given.get(key) for key in ("reasoning", "thinking", "think", "enable_thinking")):
-        found |= {"reasoning_effort": effort} if (effort := _effort(switch)) is not None else {}
+    for option in (given.get(key) for key in ("reasoning", "thinking", "think", "enable_thinking")):
+        found |= {"reasoning_effort": effort} if (effort := _effort(option)) is not None else {}
     found |= {"reasoning_effort": "none"} if any(given.get(key) == 0 for key in _THINKING_BUDGETS) else {}
     # Some languages serialize every number as a float, and a web form may send an empty `stop`.
-    return {key: _whole(value) for key, value in (found | given).items() if (key, value) != ("stop", "")}
+    return {key: _int_if_integral(value) for key, value in (found | given).items() if (key, value) != ("stop", "")}
 
 
 def check_extra_fields(body: dict[str, Any], known: Collection[str]) -> None:
     # A raw prompt gets the tokenizer's special tokens, while a chat gets only those of its template.
     fixed = {"add_generation_prompt": True, "skip_special_tokens": True, "add_special_tokens": "prompt" in known}
     for key, value in body.items():
-        if key in known or key in _SYNONYMS:
+        if key in known or key in _ALIASES:
             continue
         if (key in _UNSUPPORTED and value and value != _UNSUPPORTED[key]) or value != fixed.get(key, value):
             raise ApiError(400, f"'{key}' is not supported.", key, "unsupported_parameter")
         # Without this check, a misspelled option would be silently ignored like a label.
-        if key not in _UNSUPPORTED and (meant := get_close_matches(key[:64].lower(), {*known} - {"model"}, 1, 0.9)):
+        if key not in _UNSUPPORTED and (
+            suggestions := get_close_matches(key[:64].lower(), {*known} - {"model"}, 1, 0.9)
+        ):
             raise ApiError(
-                400, f"'{key}' is not a known field. Did you mean '{meant[0]}'?", key, "unsupported_parameter"
+                400, f"'{key}' is not a known field. Did you mean '{suggestions[0]}'?", key, "unsupported_parameter"
             )
 
 
-def _whole(value: Any) -> Any:
+def _int_if_integral(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _effort(switch: Any) -> Any:
+def _effort(option: Any) -> Any:
     """Return the `reasoning_effort` that corresponds to another server's thinking option."""
-    if isinstance(switch, dict):
-        kind = {"enabled": True, "disabled": False}.get(str(switch.get("type")))
-        switch = switch.get("effort") or switch.get("enabled", kind)
-    return ("medium" if switch else "none") if isinstance(switch, bool) else switch
+    if isinstance(option, dict):
+        kind = {"enabled": True, "disabled": False}.get(str(option.get("type")))
+        option = option.get("effort") or option.get("enabled", kind)
+    return ("medium" if option else "none") if isinstance(option, bool) else option

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastapi.responses import JSONResponse
 
-from relufy.engine.text.prompts import TooLong
+from relufy.engine.text.prompts import PromptTooLong
 from relufy.errors import NotFinite, UserError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error"}
@@ -40,10 +40,10 @@ def as_api_error(error: Exception) -> ApiError:
 
 
 @contextmanager
-def blaming(param: str) -> Iterator[None]:
+def as_field_error(param: str) -> Iterator[None]:
     """Turn a UserError raised inside the block into an HTTP 400 error for the field `param`."""
     try:
         yield
     except UserError as error:
-        code = "context_length_exceeded" if isinstance(error, TooLong) else None
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
         raise ApiError(400, f"'{param}': {error}", param, code) from error

@@ -35,10 +35,10 @@ class Guard:
         self._access = access
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope), scope["path"])
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        rejection = self._rejection(Headers(scope=scope), scope["path"])
+        await (rejection.response() if rejection else self._app)(scope, receive, send)
 
-    def _refusal(self, headers: Headers, path: str) -> ApiError | None:
+    def _rejection(self, headers: Headers, path: str) -> ApiError | None:
         access = self._access
         host = headers.get("host", "").lower()
         origin = headers.get("origin")

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from relufy.engine.sampling.params import LONGEST_STOP, MOST_STOPS
-from relufy.server.dialects import check_extra_fields, in_openai_terms
+from relufy.engine.sampling.params import MAX_STOP_CHARS, MAX_STOPS
+from relufy.server.dialects import check_extra_fields, to_openai_fields
 from relufy.server.errors import ApiError
 
-MOST_TOOLS = 128
+MAX_TOOLS = 128
 
 
 def _as_list(value: Any) -> Any:
@@ -30,7 +30,7 @@ def _none_if_false(value: Any) -> Any:
 
 Name = Annotated[str, Field(pattern=r"^[a-zA-Z0-9_.-]{1,64}$")]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Stop = Annotated[str, Field(min_length=1, max_length=LONGEST_STOP)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "default"]
 
 
@@ -91,7 +91,7 @@ class Tool(Body):
 
 class ToolSubset(Body):
     mode: Literal["auto", "required"] = "auto"
-    tools: list[Tool] = Field(max_length=MOST_TOOLS)
+    tools: list[Tool] = Field(max_length=MAX_TOOLS)
 
 
 class AllowedTools(Body):
@@ -131,7 +131,7 @@ class Request(Body):
     frequency_penalty: Penalty = 0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], Annotated[float, Field(ge=-100, le=100)]] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=MOST_STOPS)] = []
+    stop: Annotated[list[Stop], BeforeValidator(_as_list), Field(max_length=MAX_STOPS)] = []
     response_format: ResponseFormat | None = None
     # These are not in the OpenAI API, but local inference servers support them.
     top_k: int | None = Field(None, ge=-1)
@@ -139,7 +139,7 @@ class Request(Body):
     repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3)
     repeat_last_n: int = Field(-1, ge=-1)  # -1 means all tokens.
     min_tokens: int = Field(0, ge=0)
-    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MOST_STOPS)
+    stop_token_ids: list[Annotated[int, Field(ge=0)]] = Field([], max_length=MAX_STOPS)
     ignore_eos: bool = False
 
 
@@ -154,7 +154,7 @@ class ChatRequest(Request):
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=MOST_TOOLS)
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Literal["none", "auto", "required", "any"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
@@ -172,14 +172,14 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
         raise ApiError(400, f"The body is not valid JSON: {error}.") from error
     if not isinstance(found, dict):
         raise ApiError(400, "The body must be a JSON object.")
-    check_extra_fields(found := in_openai_terms(found), kind.model_fields)
+    check_extra_fields(found := to_openai_fields(found), kind.model_fields)
     try:
         return kind.model_validate(found)
     except ValidationError as error:
-        raise _refusal(error.errors(include_url=False)[0]) from error
+        raise _rejection(error.errors(include_url=False)[0]) from error
 
 
-def _refusal(error: Any) -> ApiError:
+def _rejection(error: Any) -> ApiError:
     place = error["loc"][: 1 if error["loc"][0] in ("tool_choice", "logit_bias") else None]
     param = "".join(f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in place)[1:]
     if error["type"] == "missing":

@@ -8,12 +8,12 @@ from relufy.engine.grammar import calls
 from relufy.engine.grammar.constraint import Grammars
 from relufy.engine.grammar.matcher import Matcher
 from relufy.engine.sampling.params import SamplingParams
-from relufy.engine.text.prompts import TooLong, encode_chat
+from relufy.engine.text.prompts import PromptTooLong, encode_chat
 from relufy.engine.text.reply_parser import ReplyFormat
 from relufy.errors import UserError
-from relufy.models.tokenizer.thinking import SWITCHES
+from relufy.models.tokenizer.thinking import THINKING_VARIABLES
 from relufy.server.choice import Choice
-from relufy.server.errors import ApiError, blaming
+from relufy.server.errors import ApiError, as_field_error
 from relufy.server.messages import template_message, template_tool, with_schema
 from relufy.server.protocol import AllowedTools, ChatRequest, CompletionRequest, Function, Request, Tool
 
@@ -44,10 +44,10 @@ class Requests:
         if request.echo and request.logprobs is not None:
             raise ApiError(400, "'echo' is not supported together with logprobs.", "echo", "unsupported_value")
         params = self._params(request, COMPLETION_TOKENS)
-        with blaming("response_format"):
+        with as_field_error("response_format"):
             grammars = engine.grammars_for(params)
         for prompt in request.prompt:
-            with blaming("prompt"):
+            with as_field_error("prompt"):
                 ids = engine.encode(prompt)
             echo = "" if not request.echo else prompt if isinstance(prompt, str) else engine.tokenizer.decode(ids)
             choices += self._choices(request.n, ids, params, grammars, ReplyFormat(), request.logprobs, echo)
@@ -65,9 +65,9 @@ class Requests:
             params = replace(params, json_schema=None)
         if functions or any(each.tool_calls for each in request.messages):
             # A template that does not support tools would silently drop them.
-            with blaming("tools" if functions else "messages"):
+            with as_field_error("tools" if functions else "messages"):
                 call_format = self._engine.template.call_format
-        with blaming("response_format"):
+        with as_field_error("response_format"):
             grammars = self._engine.grammars_for(params)
         ids = self._chat_prompt(request, params, bool(functions))
         form = ReplyFormat()
@@ -76,7 +76,7 @@ class Requests:
             parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
             parallel &= call_format.between is not None
             described = [calls.Function(each.name, each.parameters, each.strict) for each in functions]
-            with blaming("tools"):
+            with as_field_error("tools"):
                 matcher = Matcher(self._engine.vocabulary, calls.call_grammar(call_format, described, parallel))
             grammars = Grammars(self._engine.vocabulary, grammars.answer if grammars else None, matcher, parallel)
         top = (request.top_logprobs or 0) if request.logprobs else None
@@ -90,9 +90,9 @@ class Requests:
                 raise ApiError(400, f"'chat_template_kwargs' cannot set {name!r:.80}.", "chat_template_kwargs")
         if request.reasoning_effort not in (None, "none", "default"):
             variables.setdefault("reasoning_effort", request.reasoning_effort)
-        with blaming("messages"):
+        with as_field_error("messages"):
             if len(request.messages) > engine.max_context:
-                raise TooLong(f"{len(request.messages):,} messages", engine.max_context)
+                raise PromptTooLong(f"{len(request.messages):,} messages", engine.max_context)
             messages = list(map(template_message, request.messages))
             if may_call and params.json_schema is not None:
                 messages = with_schema(messages, params.json_schema)
@@ -127,7 +127,7 @@ class Requests:
     ) -> list[Choice]:
         if top is not None:
             # Log-probabilities need each token's bytes. Loading the vocabulary fails if it cannot read the tokenizer.
-            with blaming("logprobs"):
+            with as_field_error("logprobs"):
                 self._engine.vocabulary  # noqa: B018
         sequences = self._engine.new_sequences(ids, params, count, grammars, form)
         for sequence in sequences:
@@ -146,7 +146,7 @@ def _schema(request: Request) -> dict[str, Any] | None:
 
 
 def _thinking(request: ChatRequest) -> bool | None:
-    for switch in map(request.chat_template_kwargs.get, SWITCHES):
+    for switch in map(request.chat_template_kwargs.get, THINKING_VARIABLES):
         if isinstance(switch, bool):
             return switch
     return None if request.reasoning_effort in (None, "default") else request.reasoning_effort != "none"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from relufy.server.choice import Choice, Delta, Scored
+from relufy.server.choice import Choice, Delta, TokenLogprobs
 
 Json = dict[str, Any]
 
@@ -13,24 +13,24 @@ Json = dict[str, Any]
 class Completion:
     """The response to one /v1/completions request.
 
-    `spell` returns a token's bytes. It is None unless the request asks for log-probabilities.
+    `token_bytes` returns a token's bytes. It is None unless the request asks for log-probabilities.
     """
 
-    PREFIX = "cmpl"
-    WHOLE = "text_completion"
-    CHUNK = "text_completion"
+    ID_PREFIX = "cmpl"
+    RESPONSE_OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
-    def __init__(self, model: str, choices: list[Choice], n: int, spell: Callable[[int], bytes] | None) -> None:
+    def __init__(self, model: str, choices: list[Choice], n: int, token_bytes: Callable[[int], bytes] | None) -> None:
         self.choices = choices
         self._prompts = [each.sequence for each in choices[::n]]
-        self._spell = spell
-        self._shared = {"id": f"{self.PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._token_bytes = token_bytes
+        self._shared = {"id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
-    def whole(self) -> Json:
+    def full_response(self) -> Json:
         choices = [self._choice(index, each.whole(), streamed=False) for index, each in enumerate(self.choices)]
-        return self._shared | {"object": self.WHOLE, "choices": choices, "usage": self.usage()}
+        return self._shared | {"object": self.RESPONSE_OBJECT, "choices": choices, "usage": self.usage()}
 
-    def opening(self) -> list[Json]:
+    def initial_chunks(self) -> list[Json]:
         """Return the chunks that are sent before the first token."""
         return []
 
@@ -38,41 +38,41 @@ class Completion:
         return [self.chunk_of([self._choice(index, delta, streamed=True)])]
 
     def chunk_of(self, choices: list[Json]) -> Json:
-        return self._shared | {"object": self.CHUNK, "choices": choices}
+        return self._shared | {"object": self.CHUNK_OBJECT, "choices": choices}
 
     def usage(self) -> Json:
         prompt = sum(each.prompt_length for each in self._prompts)
-        made = sum(each.reader.tokens for each in self.choices)
+        generated = sum(each.reader.tokens for each in self.choices)
         details = {"cached_tokens": sum(each.cached or 0 for each in self._prompts)}
-        counts = {"prompt_tokens": prompt, "completion_tokens": made, "total_tokens": prompt + made}
+        counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
         thinking = {"reasoning_tokens": sum(each.reader.thinking_tokens for each in self.choices)}
         return counts | {"prompt_tokens_details": details, "completion_tokens_details": thinking}
 
     def _choice(self, index: int, delta: Delta, streamed: bool) -> Json:
-        logprobs = self._logprobs(delta.tokens, self._spell) if self._spell else None
+        logprobs = self._logprobs(delta.tokens, self._token_bytes) if self._token_bytes else None
         shared = {"index": index, "logprobs": logprobs, "finish_reason": delta.finish_reason}
         return shared | self._content(delta, streamed)
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
         return {"text": delta.text}
 
-    def _logprobs(self, tokens: list[Scored], spell: Callable[[int], bytes]) -> Json:
+    def _logprobs(self, tokens: list[TokenLogprobs], token_bytes: Callable[[int], bytes]) -> Json:
         # The sampled token is listed even if it is not among the top tokens.
         tops = [[*each.logprobs.top, (each.token, each.logprobs.chosen)] for each in tokens]
         return {
-            "tokens": [_shown(spell(each.token)) for each in tokens],
+            "tokens": [_token_text(token_bytes(each.token)) for each in tokens],
             "token_logprobs": [each.logprobs.chosen for each in tokens],
-            "top_logprobs": [{_shown(spell(token)): value for token, value in top} for top in tops],
+            "top_logprobs": [{_token_text(token_bytes(token)): value for token, value in top} for top in tops],
             "text_offset": [each.offset for each in tokens],
         }
 
 
 class ChatCompletion(Completion):
-    PREFIX = "chatcmpl"
-    WHOLE = "chat.completion"
-    CHUNK = "chat.completion.chunk"
+    ID_PREFIX = "chatcmpl"
+    RESPONSE_OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
-    def opening(self) -> list[Json]:
+    def initial_chunks(self) -> list[Json]:
         first = {
             "delta": {"role": "assistant", "content": "", "refusal": None},
             "logprobs": None,
@@ -100,9 +100,9 @@ class ChatCompletion(Completion):
         message |= {"reasoning_content": delta.thinking} if delta.thinking else {}
         return {"message": message | ({"content": delta.text or None, "tool_calls": calls} if calls else {})}
 
-    def _logprobs(self, tokens: list[Scored], spell: Callable[[int], bytes]) -> Json:
+    def _logprobs(self, tokens: list[TokenLogprobs], token_bytes: Callable[[int], bytes]) -> Json:
         def entry(token: int, logprob: float) -> Json:
-            return {"token": _shown(spelled := spell(token)), "logprob": logprob, "bytes": list(spelled)}
+            return {"token": _token_text(data := token_bytes(token)), "logprob": logprob, "bytes": list(data)}
 
         content = [
             entry(each.token, each.logprobs.chosen) | {"top_logprobs": [entry(*other) for other in each.logprobs.top]}
@@ -111,5 +111,5 @@ class ChatCompletion(Completion):
         return {"content": content, "refusal": None}
 
 
-def _shown(token: bytes) -> str:
+def _token_text(token: bytes) -> str:
     return token.decode(errors="backslashreplace")

@@ -21,8 +21,8 @@ IDLE_SECONDS = 0.5  # Python runs a signal handler only when the main thread wak
 @dataclass
 class _Listener:
     loop: asyncio.AbstractEventLoop
-    news: asyncio.Event
-    woken: float = -math.inf
+    output_ready: asyncio.Event
+    last_wake_time: float = -math.inf
 
 
 class Worker:
@@ -30,33 +30,33 @@ class Worker:
 
     def __init__(self, engine: Engine, max_queue: int) -> None:
         self._engine = engine
-        self._room = engine.options.max_sequences + max_queue
+        self._capacity = engine.options.max_sequences + max_queue
         self.sequences = 0
         self._listeners: dict[Sequence, _Listener] = {}
-        self._orders = queue.SimpleQueue[bool]()  # True signals new sequences, and False signals a stop.
+        self._signals = queue.SimpleQueue[bool]()  # True signals new sequences, and False signals a stop.
 
     def run(self) -> None:
         while True:
             with suppress(queue.Empty):
-                if not self._orders.get(timeout=IDLE_SECONDS):
+                if not self._signals.get(timeout=IDLE_SECONDS):
                     return
             while stepped := self._step():
                 for sequence in stepped:
                     self._wake(sequence)
 
     def stop(self) -> None:
-        self._orders.put(False)
+        self._signals.put(False)
 
     @contextmanager
-    def room_for(self, count: int) -> Iterator[None]:
+    def reserve_slots(self, count: int) -> Iterator[None]:
         """Reserve queue slots for `count` sequences, from before they are created until their output has been sent.
 
         One request counts for at most half of the slots, so that it cannot lock other requests out.
         """
-        if count > self._room:
-            raise ApiError(400, f"'n' and the prompts ask for {count} choices, but the limit is {self._room}.", "n")
-        count = min(count, -(-self._room // 2))
-        if self.sequences + count > self._room:
+        if count > self._capacity:
+            raise ApiError(400, f"'n' and the prompts ask for {count} choices, but the limit is {self._capacity}.", "n")
+        count = min(count, -(-self._capacity // 2))
+        if self.sequences + count > self._capacity:
             raise ApiError(429, "The server's queue is full. Try again soon.", code="rate_limit_exceeded")
         self.sequences += count
         try:
@@ -70,11 +70,11 @@ class Worker:
         listener = _Listener(asyncio.get_running_loop(), asyncio.Event())
         try:
             self._listeners |= dict.fromkeys(sequences, listener)
-            self._engine.add_together(sequences)
-            if self._orders.empty():
-                self._orders.put(True)
-            listener.news.set()  # A sequence with a limit of zero tokens has already finished.
-            yield listener.news
+            self._engine.add_as_one_request(sequences)
+            if self._signals.empty():
+                self._signals.put(True)
+            listener.output_ready.set()  # A sequence with a limit of zero tokens has already finished.
+            yield listener.output_ready
         finally:
             for sequence in sequences:
                 self._listeners.pop(sequence, None)
@@ -94,9 +94,9 @@ class Worker:
     def _wake(self, sequence: Sequence) -> None:
         if not (listener := self._listeners.get(sequence)):
             return
-        begun = len(sequence.ids) > sequence.prompt_length
+        has_output = len(sequence.ids) > sequence.prompt_length
         now = monotonic()
-        if sequence.finish_reason or (begun and now - listener.woken >= WAKE_SECONDS):
-            listener.woken = now
+        if sequence.finish_reason or (has_output and now - listener.last_wake_time >= WAKE_SECONDS):
+            listener.last_wake_time = now
             with suppress(RuntimeError):  # A forced exit closes the loop.
-                listener.loop.call_soon_threadsafe(listener.news.set)
+                listener.loop.call_soon_threadsafe(listener.output_ready.set)

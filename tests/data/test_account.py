@@ -16,7 +16,7 @@ def measure(cli, model, *data, tokens="1M"):
     return json.loads(shown.stdout), shown.stderr
 
 
-def test_a_folder_as_people_keep_one(cli, checkpoint, tmp_path):
+def test_a_typical_data_folder_is_read(cli, checkpoint, tmp_path):
     folder, elsewhere = tmp_path / "notes", tmp_path / "elsewhere"
     files = [*(folder / f"{index}.md" for index in range(9)), folder / "LICENSE.txt", folder / "_posts/a.md"]
     for file, text in zip([*files, elsewhere / "b.txt"], TEXTS, strict=True):
@@ -35,7 +35,7 @@ def test_a_folder_as_people_keep_one(cli, checkpoint, tmp_path):
     assert "Read 1 document from 1 of 12 files." in measure(cli, checkpoint(), folder, tokens=8)[1]
 
 
-def test_a_data_sets_card_and_its_blank_rows_are_left_out_aloud(cli, checkpoint, tmp_path):
+def test_a_dataset_card_and_blank_rows_are_reported_as_skipped(cli, checkpoint, tmp_path):
     rows = [{"text": TEXTS[0]}, *[{"text": None, "instruction": "a"}] * 3, {"text": "b", "content": "c"}, {"text": " "}]
     (tmp_path / "train.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "README.md").write_text("About")
@@ -56,13 +56,13 @@ def test_no_text_at_all_is_an_error(cli, checkpoint, text_file, tmp_path):
 @pytest.mark.parametrize(
     "command", ["convert --stage 2", "finetune", "compress", "evaluate", "train-predictors", "export --weights int4"]
 )
-def test_every_command_tells_what_it_read(cli, checkpoint, tmp_path, command):
+def test_every_command_reports_what_it_read(cli, checkpoint, tmp_path, command):
     (tmp_path / "a.json").write_text(json.dumps(TEXTS))
     options = ["--data", tmp_path / "a.json", "--tokens", "4k", *["--out", tmp_path / "out"] * (command != "evaluate")]
     assert "Read 12 documents from 1 of 1 file." in cli.raw(*command.split(), checkpoint("llama", 1), *options).stderr
 
 
-def test_a_token_past_the_embeddings_is_named(cli, text_file, tmp_path):
+def test_a_token_outside_the_vocabulary_is_reported(cli, text_file, tmp_path):
     model, tokenizer = tiny.make_model(tmp_path / "model", vocab_size=290), tiny.make_tokenizer()
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     tokenizer.save_pretrained(model)
@@ -86,7 +86,7 @@ def test_no_escape_byte_or_password_reaches_the_terminal(cli, checkpoint, text_f
     assert "secret" not in cli.error("evaluate", checkpoint(), "--data", "https://me:secret@127.0.0.1/a.txt")
 
 
-def test_a_role_that_the_template_drops_is_named(cli, tmp_path):
+def test_a_role_that_the_template_drops_is_reported(cli, tmp_path):
     template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}"
     (tiny.make_model(tmp_path / "model") / "chat_template.jinja").write_text(template)
     (tmp_path / "a.jsonl").write_text('[{"role": "human", "content": "a cat"}, {"role": "assistant", "content": "a"}]')

@@ -49,7 +49,7 @@ def read(path, content, column=None):
 
 
 @pytest.mark.parametrize("extension", ["parquet", "arrow", "jsonl", "ndjson", "json", "csv", "tsv"])
-def test_files_as_people_save_them(tmp_path, extension):
+def test_common_file_formats_are_read(tmp_path, extension):
     folder = tmp_path / "my data [v2]"
     folder.mkdir()
     file, clean = folder / f"a.{extension}", encoded(extension)
@@ -100,28 +100,28 @@ def test_files_as_people_save_them(tmp_path, extension):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, cause):
+def test_a_bad_file_is_reported_with_the_reason(tmp_path, name, content, cause):
     with pytest.raises(UserError, match=f"{name}.*{cause}"):
         read(tmp_path / name, content)
 
 
 @pytest.mark.parametrize("separator", [";", "\t"])
-def test_a_spreadsheets_other_separators(tmp_path, separator):
+def test_other_csv_delimiters_are_detected(tmp_path, separator):
     assert read(tmp_path / "a.csv", f"id{separator}text\n1{separator}well, now\n".encode()) == ["well, now"]
 
 
 @pytest.mark.parametrize(
     "content", [b"sep=;\r\nid;text\r\n1;well, now\r\n", b'id, text\n1, "well, now"\n', b"text\nwell, now\n"]
 )
-def test_a_declared_separator_and_a_typed_one(tmp_path, content):
+def test_a_sep_line_and_a_handwritten_delimiter(tmp_path, content):
     assert read(tmp_path / "a.csv", content) == ["well, now"]
 
 
-def test_one_indented_object_and_half_an_emoji(tmp_path):
+def test_indented_json_and_lone_surrogates(tmp_path):
     assert read(tmp_path / "a.json", json.dumps({"text": "a \ud83d"}, indent=1).encode()) == ["a ?"]
 
 
-def test_a_small_file_cut_off_past_the_budget_is_still_refused(cli, checkpoint, text_file, tmp_path):
+def test_a_small_file_truncated_past_the_budget_is_still_rejected(cli, checkpoint, text_file, tmp_path):
     (tmp_path / "cut.jsonl").write_bytes(text_file.read_bytes()[:-9])
     assert "line 200" in cli.error("measure-sparsity", checkpoint(), "--data", tmp_path / "cut.jsonl", "--tokens", 8)
 
@@ -150,7 +150,7 @@ def test_other_encodings_give_the_clean_files_result(tmp_path, encoding):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8"])
 @pytest.mark.parametrize("extension", ["txt", "csv", "jsonl", "jsonl.gz"])
-def test_the_first_accent_may_lie_anywhere(tmp_path, extension, encoding):
+def test_the_first_non_ascii_character_may_be_anywhere(tmp_path, extension, encoding):
     texts, notes = 150 * ["a cat " * 10_000 + "sat"] + ["A café, for €5."], []
     line = {"txt": "{}", "csv": '"{}"\n'}.get(extension, '{{"text": "{}"}}\n')
     content = ("text\n" * (extension == "csv") + "".join(map(line.format, texts))).encode(encoding)
@@ -168,7 +168,7 @@ def test_an_accent_at_the_end_of_a_block(tmp_path_factory, before, encoding, aft
 
 
 @given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")).filter(str.strip))
-def test_valid_utf8_is_never_taken_for_anything_else(tmp_path_factory, text):
+def test_valid_utf8_is_never_misdetected(tmp_path_factory, text):
     assert read(tmp_path_factory.getbasetemp() / "any.txt", text.encode()) == [text]
 
 
@@ -176,7 +176,7 @@ def test_valid_utf8_is_never_taken_for_anything_else(tmp_path_factory, text):
     st.sampled_from(["csv", "tsv", "json", "jsonl"]),
     st.lists(st.text(st.sampled_from('ab ,;\t"\n[é'), min_size=1).filter(str.strip), min_size=1),
 )
-def test_what_a_writer_wrote_is_read_back(tmp_path_factory, extension, texts):
+def test_written_files_round_trip(tmp_path_factory, extension, texts):
     assert read(tmp_path_factory.getbasetemp() / f"any.{extension}", encoded(extension, texts)) == texts
 
 
@@ -185,7 +185,7 @@ def test_a_title_above_the_header(tmp_path, title):
     assert read(tmp_path / "a.csv", f"{title}\nid;text\n1;well, now\n".encode()) == ["well, now"]
 
 
-def test_a_tsv_whose_writer_did_not_quote(tmp_path):
+def test_an_unquoted_tsv(tmp_path):
     texts = ['"Well," he said', '"and on', "plain"]
     assert read(tmp_path / "a.tsv", "".join(f"{line}\t1\n" for line in ["text", *texts]).encode()) == texts
 
@@ -211,7 +211,7 @@ def test_a_row_may_leave_out_its_null_text(tmp_path):
         ("jsonl", {"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in CHAT]}),
     ],
 )
-def test_chats_as_people_store_them(tmp_path, extension, row):
+def test_common_chat_layouts_are_read(tmp_path, extension, row):
     assert read(tmp_path / f"a.{extension}", table(extension, [row, row])) == [Chat(CHAT)] * 2
 
 

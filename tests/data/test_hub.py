@@ -99,10 +99,10 @@ def hub():
 
 
 # Small buffers cause many requests, and short waits keep the test fast.
-IMPATIENT = """
+FAST_RETRIES = """
 from relufy.cli.main import main
 from relufy.data import hub, readers
-hub.PATIENCE_S, hub.PAUSE_S, readers.BUFFER_BYTES = 1, 0.05, 256
+hub.RETRY_TIMEOUT_S, hub.RETRY_INTERVAL_S, readers.BUFFER_BYTES = 1, 0.05, 256
 main()
 """
 
@@ -115,7 +115,7 @@ def online(hub, home, *command, program=("-m", "relufy.cli")):
 
 
 @pytest.mark.parametrize("data", ["refinedweb", f"hf://datasets/{REPOSITORY}/data/*.parquet"])
-def test_a_stream_keeps_to_one_revision_and_trains_as_a_local_copy_does(cli, checkpoint, hub, tmp_path, data):
+def test_a_stream_is_pinned_to_one_revision_and_trains_like_a_local_copy(cli, checkpoint, hub, tmp_path, data):
     for name in list(FILES)[:3]:
         (tmp_path / "copy" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "copy" / name).write_bytes(FILES[name])
@@ -127,7 +127,7 @@ def test_a_stream_keeps_to_one_revision_and_trains_as_a_local_copy_does(cli, che
 
 
 @pytest.mark.parametrize("kind", ["--multi_gpu", "--use_fsdp"])
-def test_accelerate_launches_two_processes_that_stream_as_one_reads(checkpoint, hub, tmp_path, kind):
+def test_two_processes_under_accelerate_stream_the_same_data_as_one(checkpoint, hub, tmp_path, kind):
     """Runs the documented command with two processes, each of which writes its own log."""
     (line,) = re.findall(f"^accelerate launch ({kind} .* relufy.cli) ", SCALE.read_text("utf-8"), re.MULTILINE)
     launcher = ["-m", "accelerate.commands.launch", f"--main_process_port={free_port()}", "--tee=2"]
@@ -139,7 +139,7 @@ def test_accelerate_launches_two_processes_that_stream_as_one_reads(checkpoint, 
     assert json.loads(two.stdout)["held_out"]["after"]["kl"] == pytest.approx(one["held_out"]["after"]["kl"], rel=1e-3)
 
 
-def test_a_short_outage_is_waited_out_and_a_long_one_ends_in_a_save(cli, checkpoint, hub, tmp_path):
+def test_a_short_outage_is_retried_and_a_long_one_saves_a_checkpoint(cli, checkpoint, hub, tmp_path):
     (tmp_path / "rows.jsonl").write_bytes(FILES["rows.jsonl"])
     out, failures = tmp_path / "out", iter(range(3))
     command = ["finetune", checkpoint("llama", 1), "--tokens", 2048, "--batch-tokens", 256, "--seq-len", 32, "--resume"]
@@ -147,16 +147,16 @@ def test_a_short_outage_is_waited_out_and_a_long_one_ends_in_a_save(cli, checkpo
     command += ["--set", "shuffle=false", "--set", "held_out_tokens=0"]
     streaming = [*command, "--out", out, "--data", f"hf://datasets/{REPOSITORY}/rows.jsonl"]
     hub.is_down = lambda: (out / "metrics.jsonl").exists() and len(metrics(out, "step")) > 1
-    stopped = online(hub, tmp_path, *streaming, program=("-c", IMPATIENT))
+    stopped = online(hub, tmp_path, *streaming, program=("-c", FAST_RETRIES))
     assert stopped.returncode == 1 and "out of reach for 1 s" in stopped.stderr and "Traceback" not in stopped.stderr
     assert f"saved at step {len(metrics(out, 'step'))}" in stopped.stderr and any(out.glob("checkpoints/*"))
     hub.is_down = lambda: next(failures, None) is not None
-    resumed = online(hub, tmp_path, *streaming, program=("-c", IMPATIENT))
+    resumed = online(hub, tmp_path, *streaming, program=("-c", FAST_RETRIES))
     assert resumed.returncode == 0 and "Trying again" in resumed.stderr
     cli(*command, "--out", tmp_path / "local", "--data", tmp_path / "rows.jsonl")
     assert metrics(out, "loss") == pytest.approx(metrics(tmp_path / "local", "loss"), rel=1e-5)
 
 
-def test_a_gated_model_is_called_gated(hub, tmp_path):
+def test_a_gated_model_is_reported_as_gated(hub, tmp_path):
     refused = online(hub, tmp_path, "run", "gated/model", "--prompt", "a")
     assert refused.returncode == 2 and "is a gated model" in refused.stderr and "HF_TOKEN" in refused.stderr

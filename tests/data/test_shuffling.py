@@ -15,7 +15,7 @@ def regrouped(pieces):
 
 
 @given(st.lists(st.integers(1, 6), max_size=30), st.integers(1, 3000), st.integers(0, 9))
-def test_every_document_comes_once_and_whole(lengths, block, seed):
+def test_every_document_appears_once_and_contiguously(lengths, block, seed):
     pieces = [Piece(f"{row}.{part} ", part == count - 1) for row, count in enumerate(lengths) for part in range(count)]
     with patch.object(shuffling, "BLOCK_CHARS", block):
         found = list(shuffled(iter(pieces), seed))

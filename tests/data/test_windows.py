@@ -45,7 +45,7 @@ def as_lists(windows):
 
 
 @given(piece_chars=st.integers(12, 700))
-def test_documents_are_packed_whole_however_they_are_cut(folder, piece_chars):
+def test_packing_does_not_depend_on_the_piece_size(folder, piece_chars):
     expected = [token for text in TEXTS for token in (*PLAIN.encode(text), 1)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(readers, "PIECE_CHARS", piece_chars)
@@ -71,7 +71,7 @@ def test_one_bos_leads_each_window_of_a_model_that_expects_it(folder, length):
     assert all(window[0] == 0 != window[1] for window in open_windows([folder], length, WITH_BOS).take(10**6))
 
 
-def test_sources_take_turns(folder):
+def test_sources_are_read_round_robin(folder):
     windows = open_windows([folder / "0.json", folder / "2.json"], 10).take(20)
     assert as_lists(windows) == [PLAIN.encode(TEXTS[0])[:10], PLAIN.encode(TEXTS[4])[:10]]
 
@@ -96,7 +96,7 @@ def test_self_text_follows_the_original_models_distribution(checkpoint):
     assert abs(surprise - entropy) < 0.15
 
 
-def test_half_of_a_chat_models_own_text_is_chat(checkpoint, tmp_path):
+def test_half_of_a_chat_models_sampled_text_is_chat(checkpoint, tmp_path):
     texts = PLAIN.batch_decode(sampled(checkpoint()))
     assert sum(text.startswith("<s>user: ") and "\nassistant:" in text for text in texts) == 8
     assert len(set(texts)) == 16
@@ -104,7 +104,7 @@ def test_half_of_a_chat_models_own_text_is_chat(checkpoint, tmp_path):
     assert not any("user: " in text for text in PLAIN.batch_decode(sampled(tmp_path)))
 
 
-class Together:
+class ThreadReaders:
     """Simulates several processes with threads that all-reduce their lists."""
 
     def __init__(self, rank, shared, barrier):
@@ -136,7 +136,9 @@ def test_data_shards_hold_each_document_once_and_batches_ignore_the_number_of_pr
 
     shared, barrier = {}, threading.Barrier(count, timeout=60)
     with ThreadPoolExecutor(count) as pool:
-        shares, states = zip(*pool.map(read, [Together(rank, shared, barrier) for rank in range(count)]), strict=True)
+        shares, states = zip(
+            *pool.map(read, [ThreadReaders(rank, shared, barrier) for rank in range(count)]), strict=True
+        )
     alone, state = read()
     assert [sorted(chain(*each)) for each in zip(*shares, strict=True)] == list(map(sorted, alone))
     assert list(states) == [state] * count and sum(position[3] for position in state["positions"]) == len(TEXTS)
@@ -150,7 +152,7 @@ def test_self_text_is_cached_and_differs_by_split_and_seed(checkpoint, monkeypat
     assert torch.equal(first, sampled(checkpoint("llama", 1)))
 
 
-def test_self_says_so_when_the_original_is_gone(cli, text_file, tmp_path):
+def test_self_text_reports_a_missing_original(cli, text_file, tmp_path):
     # No other test creates an identical model that could be found instead.
     original = tiny.make_model(tmp_path / "in", initializer_range=0.22)
     cli("convert", original, "--out", tmp_path / "out", "--no-repair", "--data", text_file)

@@ -18,7 +18,7 @@ from relufy.engine.text.reply import Reply
 TURNS = ["the cat sat", "a dog", "and then"]
 
 
-def said(conversation, message):
+def reply_text(conversation, message):
     return Reply.of(conversation.reply(message))
 
 
@@ -27,35 +27,35 @@ def conversation_with(path, count=4, system=None, **options):
     engine, prefills, held = relufy.Engine.load(path, **options), [], {}
     run = engine.runner.run
 
-    def noting(chunks, cache):
+    def recording_run(chunks, cache):
         (chunk,), logits = chunks, run(chunks, cache)
         held.setdefault(chunk.sequence, chunk.positions[0])
         if chunk.logit_count and not chunk.decoded:
             prefills.append((list(chunk.sequence.ids), held[chunk.sequence], logits[0].clone()))
         return logits
 
-    engine.runner.run = noting
+    engine.runner.run = recording_run
     return Conversation(engine, SamplingParams(count, ignore_eos=True, chat=True), system), prefills
 
 
 @pytest.fixture(scope="module")
-def roomy(tmp_path_factory):
+def long_context_model(tmp_path_factory):
     return tiny.make_model(tmp_path_factory.mktemp("roomy"), "gemma3", max_position_embeddings=400)
 
 
-def test_later_turns_reuse_the_cache_and_give_what_transformers_gives_for_the_whole_chat(roomy):
-    (conversation, prefills), messages = conversation_with(roomy), []
+def test_later_turns_reuse_the_prefix_cache_and_match_transformers(long_context_model):
+    (conversation, prefills), messages = conversation_with(long_context_model), []
     for turn in TURNS:
         messages.append({"role": "user", "content": turn})
-        reply = said(conversation, turn)
+        reply = reply_text(conversation, turn)
         ids = tiny.make_tokenizer().apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert prefills[-1][0] == ids
-        tiny.assert_near(prefills[-1][2], tiny.logits_of(relufy.load_model(roomy), ids)[-1])
+        tiny.assert_near(prefills[-1][2], tiny.logits_of(relufy.load_model(long_context_model), ids)[-1])
         messages.append({"role": "assistant", "content": reply.strip()})
     assert all(later[1] >= len(earlier[0]) // 16 * 16 > 0 for earlier, later in pairwise(prefills))
 
 
-def test_a_reply_that_was_broken_off_leaves_the_cache_right(checkpoint):
+def test_an_interrupted_reply_leaves_the_kv_cache_correct(checkpoint):
     conversation, prefills = conversation_with(path := checkpoint("llama", 1, activation="threshold"))
     next(pieces := conversation.reply("a cat"))
     pieces.close()
@@ -65,23 +65,26 @@ def test_a_reply_that_was_broken_off_leaves_the_cache_right(checkpoint):
     tiny.assert_near(logits, tiny.logits_of(relufy.load_model(path), ids)[-1])
 
 
-def test_a_reply_that_predictors_made_is_computed_exactly_for_the_next_turn(predicted):
+def test_a_reply_decoded_with_predictors_is_recomputed_exactly_for_the_next_turn(predicted):
     engine = relufy.Engine.load(path := predicted("llama", 1, "--heads"))
     ids = tiny.token_ids(20) + engine.generate(tiny.token_ids(20), 40, ignore_eos=True)
     tiny.assert_near(engine.logits(ids, 59, prompt=True)[0], tiny.logits_of(relufy.load_model(path), ids)[-1])
 
 
 @pytest.mark.parametrize(("fewest", "pruned"), [(8, True), (30, False)])
-def test_only_a_turn_that_adds_much_is_pruned_and_it_is_not_reused(roomy, monkeypatch, fewest, pruned):
+def test_only_a_long_turn_is_pruned_and_its_kv_cache_is_not_reused(long_context_model, monkeypatch, fewest, pruned):
     monkeypatch.setattr(lazy_prefill, "FEWEST", fewest)
-    (lazy, prefills), (plain, _) = conversation_with(roomy, lazy="1:1"), conversation_with(roomy)
+    (lazy, prefills), (plain, _) = (
+        conversation_with(long_context_model, lazy="1:1"),
+        conversation_with(long_context_model),
+    )
     for turn in TURNS:
-        assert said(lazy, turn) == said(plain, turn)
+        assert reply_text(lazy, turn) == reply_text(plain, turn)
         assert lazy._last_turn.pruned == pruned
     assert len(prefills[-1][0]) > 30 and (prefills[-1][1] == 0) == pruned
 
 
-def test_a_full_context_forgets_the_oldest_turns_and_a_long_message_loses_nothing(checkpoint, monkeypatch):
+def test_a_full_context_drops_the_oldest_turns_and_an_oversized_message_keeps_the_history(checkpoint, monkeypatch):
     warnings = []
     monkeypatch.setattr("relufy.engine.text.chat.log.warning", warnings.append)
     conversation, prefills = conversation_with(checkpoint())
@@ -93,7 +96,7 @@ def test_a_full_context_forgets_the_oldest_turns_and_a_long_message_loses_nothin
     assert text.startswith("<s>user: ") and "last" in text and "first" not in text and "forgotten" in warnings[0]
 
 
-def test_the_token_that_closes_a_turn_stops_a_reply_though_no_config_names_it(checkpoint, tmp_path):
+def test_the_end_of_turn_token_stops_a_reply_even_if_no_config_lists_it(checkpoint, tmp_path):
     folder, tokenizer = shutil.copytree(checkpoint(), tmp_path / "model"), tiny.make_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["<turn>", "<end>"]})
     tokenizer.chat_template = "{% for m in messages %}<turn>{{ m.content }}<end>\n{% endfor %}"
@@ -102,22 +105,22 @@ def test_the_token_that_closes_a_turn_stops_a_reply_though_no_config_names_it(ch
 
 
 @pytest.mark.slow
-def test_a_terminal_holds_a_conversation(roomy):
+def test_interactive_chat_in_a_terminal(long_context_model):
     keyboard, terminal = pty.openpty()
     pasted = "\x1b[200~a dog\nsat\x1b[201~"
     os.write(keyboard, f"cat\x01a \n\n{'#' * 400}\n{pasted}\n/clear\nthe\n\x04".encode())  # \x01 is Ctrl-A.
     options = ["--system", "big", "--max-new-tokens", "6", "--ignore-eos", "--backend", "reference"]
-    command = [sys.executable, "-m", "relufy.cli", "run", roomy, *options]
+    command = [sys.executable, "-m", "relufy.cli", "run", long_context_model, *options]
     shown = subprocess.run(command, stdin=terminal, capture_output=True, check=True, timeout=120)
     for each in (keyboard, terminal):
         os.close(each)
-    (first, _), (second, _) = (conversation_with(roomy, 6, "big") for _ in range(2))
-    replies = [said(each, turn) for each, turn in ((first, "a cat"), (first, "a dog\nsat"), (second, "the"))]
+    (first, _), (second, _) = (conversation_with(long_context_model, 6, "big") for _ in range(2))
+    replies = [reply_text(each, turn) for each, turn in ((first, "a cat"), (first, "a dog\nsat"), (second, "the"))]
     assert re.search(".*".join(re.escape(f"{each}\n\n") for each in replies), shown.stdout.decode(), re.DOTALL)
     assert b"past the context" in shown.stderr and shown.stderr.count(b"is cut after") == 3
 
 
-def test_a_system_prompt_outlasts_the_oldest_turns_and_clearing(checkpoint):
+def test_the_system_prompt_survives_truncation_and_clearing(checkpoint):
     conversation, prefills = conversation_with(checkpoint(), system="big tree")
     for turn in ("first", *TURNS):
         list(conversation.reply(turn))

@@ -37,7 +37,7 @@ def test_streamed_text_keeps_the_spaces_of_sentencepiece():
 
 
 @given(st.lists(st.text("abc", max_size=3)), st.lists(st.text("abc", min_size=1, max_size=4), max_size=3))
-def test_the_text_ends_before_the_first_stop_string_however_it_is_cut(parts, stops):
+def test_text_ends_before_the_first_stop_string_for_any_chunking(parts, stops):
     text, strings = "".join(parts), StopStrings(stops)
     ends = (
         (end, len(stop))

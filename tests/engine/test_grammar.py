@@ -52,7 +52,7 @@ def matcher_for(schema):
     return Matcher(VOCABULARY, answer_grammar(schema))
 
 
-def takes(matcher, text):
+def accepts(matcher, text):
     matcher = matcher.copy()
     return all(matcher.consume(bytes([byte])) for byte in text.encode()) and matcher.may_end
 
@@ -74,7 +74,7 @@ def random_walk(matcher, rng):
 
 @settings(max_examples=300)
 @given(SCHEMAS, st.lists(VALUES, min_size=4, max_size=8), st.booleans(), st.sampled_from([None, 0, 2]))
-def test_a_text_is_taken_if_and_only_if_it_is_valid(schema, values, escaped, indent):
+def test_a_text_is_accepted_if_and_only_if_it_is_valid(schema, values, escaped, indent):
     validator, rng = jsonschema.Draft202012Validator(schema), random.Random(0)
     try:
         matcher = matcher_for(schema)
@@ -82,12 +82,12 @@ def test_a_text_is_taken_if_and_only_if_it_is_valid(schema, values, escaped, ind
         assert "oneOf" in str(error) or ("no JSON value" in str(error) and not any(map(validator.is_valid, values)))
         return
     for value in values:
-        assert takes(matcher, json.dumps(value, ensure_ascii=escaped, indent=indent)) == validator.is_valid(value)
+        assert accepts(matcher, json.dumps(value, ensure_ascii=escaped, indent=indent)) == validator.is_valid(value)
     for text in filter(None, (random_walk(matcher, rng) for _ in range(3))):
-        assert validator.is_valid(json.loads(text)) or loses_something(text), text
+        assert validator.is_valid(json.loads(text)) or parsing_is_lossy(text), text
 
 
-def loses_something(text):
+def parsing_is_lossy(text):
     """Return whether parsing the JSON in Python drops a duplicate key or rounds a number."""
     losses = []
 
@@ -113,7 +113,7 @@ def test_a_bound_holds_for_every_spelling_of_a_number(bound, others, side, exclu
             plain + ("0" if "." in plain else ".0"),
             *[f"{value:e}", f"{float(value):.16G}"][: bool(value)],
         ]:
-            assert takes(matcher, text) == fits, text
+            assert accepts(matcher, text) == fits, text
 
 
 @pytest.mark.parametrize(
@@ -142,12 +142,12 @@ def test_a_bound_holds_for_every_spelling_of_a_number(bound, others, side, exclu
     ],
     ids=range(12),
 )
-def test_what_random_schemas_do_not_reach(schema, valid, invalid):
+def test_cases_that_random_schemas_miss(schema, valid, invalid):
     matcher = matcher_for(schema)
-    assert takes(matcher, json.dumps(valid)) and not takes(matcher, json.dumps(invalid))
+    assert accepts(matcher, json.dumps(valid)) and not accepts(matcher, json.dumps(invalid))
 
 
-def test_a_wide_object_takes_its_keys_in_any_order_with_a_mask_at_every_step():
+def test_a_large_object_accepts_any_key_order_with_a_mask_at_every_step():
     properties = {f"key_{at}": {"type": "integer", "maximum": at} for at in range(500)}
     matcher = matcher_for({"properties": properties, "required": ["key_7"], "additionalProperties": False})
     for byte in json.dumps({f"key_{at}": at for at in range(499, 0, -41)}, separators=",:").encode():
@@ -155,26 +155,26 @@ def test_a_wide_object_takes_its_keys_in_any_order_with_a_mask_at_every_step():
     assert matcher.must_end
 
 
-def test_a_named_key_comes_once():
-    assert not takes(matcher_for({"properties": {"a": {}}}), '{"a": 1, "\\u0061": 2}')
+def test_a_named_key_cannot_repeat():
+    assert not accepts(matcher_for({"properties": {"a": {}}}), '{"a": 1, "\\u0061": 2}')
 
 
 @pytest.mark.parametrize(
     "text", ['"\\ud83d"', '"\\ude00"', '"\\x41"', '"\\u00g0"', '"\n"', "\\u0031", '"\\ud83d\\u0041"']
 )
 def test_a_bad_escape_is_ruled_out(text):
-    assert not takes(matcher_for({}), text)
+    assert not accepts(matcher_for({}), text)
 
 
 @pytest.mark.parametrize("text", ["ó", "猫", "🙂", "/", "\x01"])
-def test_an_escape_that_has_begun_can_only_end_in_a_character_that_fits(text):
+def test_a_partial_escape_can_only_complete_to_a_valid_character(text):
     matcher, rng = matcher_for({"const": text}), random.Random(0)
     assert matcher.consume(b'"\\')
     for _ in range(5):
         assert json.loads('"\\' + random_walk(matcher, rng)) == text
 
 
-def test_choices_that_multiply_are_refused():
+def test_a_combinatorial_explosion_of_alternatives_is_rejected():
     schema = {"allOf": [{"anyOf": [{"required": [f"a{at}"]}, {"required": [f"b{at}"]}]} for at in range(40)]}
     with pytest.raises(relufy.UserError, match="over 20,000 rules"):
         matcher_for(schema)

@@ -21,7 +21,7 @@ def parsed(pieces, form):
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=9).map("".join), st.booleans())
-def test_every_character_is_in_one_segment_however_the_text_is_cut(text, opened):
+def test_every_character_is_in_one_segment_for_any_chunking(text, opened):
     form = ReplyFormat(TAGS, opened, HERMES, ["f"])
     assert parsed(text, form) == parsed([text], form)
     assert "".join(each for _, each in parsed(text, form)) == text

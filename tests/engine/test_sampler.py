@@ -47,7 +47,7 @@ def test_sampling_frequencies(options, expected):
 
 
 @pytest.mark.parametrize(("top_k", "top_p", "min_p"), [(12, 0.8, 0.01), (30, 0.95, 0.2), (50, 0.5, 0.05)])
-def test_the_filters_together_keep_the_tokens_that_transformers_keeps(top_k, top_p, min_p):
+def test_combined_sampling_filters_match_transformers(top_k, top_p, min_p):
     logits = torch.randn(50, generator=torch.Generator().manual_seed(top_k))
     rules = ("Temperature", 0.9), ("TopK", top_k), ("TopP", top_p), ("MinP", min_p)
     chain = logits_process.LogitsProcessorList(getattr(logits_process, f"{name}LogitsWarper")(x) for name, x in rules)
@@ -70,7 +70,7 @@ def test_a_bias_for_an_id_outside_the_tokenizer_is_refused(engine):
         engine.generate("a", logit_bias={290: 1})
 
 
-def test_run_has_the_engines_sampling_and_transformers_log_probabilities(cli, checkpoint, engine):
+def test_run_matches_the_engines_sampling_and_transformers_logprobs(cli, checkpoint, engine):
     flags = ["--temperature", 1, "--seed", 3, "--min-p", 0.1, "--presence-penalty", 1, "--frequency-penalty", 0.5]
     result = cli(
         "run", checkpoint(), "--prompt", "a", "--system", "cat", *flags, "--logit-bias", "9=4", "--logprobs", 2
@@ -85,7 +85,7 @@ def test_run_has_the_engines_sampling_and_transformers_log_probabilities(cli, ch
         assert [each[0] for each in found["top"]] == row.topk(2).indices.tolist()
 
 
-def test_a_schema_holds_a_random_model_to_it(cli, checkpoint, engine, tmp_path):
+def test_a_schema_constrains_a_random_model(cli, checkpoint, engine, tmp_path):
     texts = [engine.generate("a", temperature=2, seed=seed, json_schema=SCHEMA) for seed in range(12)]
     for text in texts:
         jsonschema.validate(json.loads(text), SCHEMA)
@@ -100,7 +100,7 @@ def test_a_schema_holds_a_random_model_to_it(cli, checkpoint, engine, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"), [("{", "not JSON"), ("[]", "JSON object"), ("[" * 10**5, "not JSON")], ids=len
 )
-def test_a_bad_schema_file_is_named(cli, checkpoint, tmp_path, content, cause):
+def test_a_bad_schema_file_is_reported(cli, checkpoint, tmp_path, content, cause):
     (tmp_path / "a.json").write_text(content)
     assert cause in cli.error("run", checkpoint(), "--prompt", "a", "--json-schema", tmp_path / "a.json")
 
@@ -125,20 +125,20 @@ def test_a_valid_reply_is_the_same_with_and_without_its_schema_under_a_seed(engi
         assert engine.generate("a", 12, seed=seed, json_schema={"type": "integer"}, **digits) == free
 
 
-def test_a_grammar_gives_the_valid_tokens_their_shares(engine):
+def test_a_grammar_renormalizes_over_the_valid_tokens(engine):
     """The expected frequencies are the model's probabilities, renormalized over the three valid first digits."""
     digits = tiny.make_tokenizer().encode("123")
     expected = engine.logits([5])[0, digits].softmax(0)
     params = SamplingParams(1, 1.0, seed=0, json_schema={"enum": [1, 2, 3]})
-    engine.add_together(sequences := engine.new_sequences([5], params, 600))
+    engine.add_as_one_request(sequences := engine.new_sequences([5], params, 600))
     engine.wait(sequences)
     counts = torch.tensor([sum(each.output_ids == [token] for each in sequences) for token in digits])
     assert (counts / counts.sum()).tolist() == pytest.approx(expected.tolist(), abs=0.06) and counts.sum() > 550
 
 
-def test_finished_sequences_of_a_batch_hold_no_vocabulary(engine):
+def test_finished_sequences_of_a_batch_release_vocabulary_sized_state(engine):
     options = {"presence_penalty": 1, "logit_bias": {5: 1}, "repetition_penalty": 1.2, "json_schema": {"const": 1}}
-    engine.add_together(sequences := engine.new_sequences([5], SamplingParams(2, **options), 3))
+    engine.add_as_one_request(sequences := engine.new_sequences([5], SamplingParams(2, **options), 3))
     engine.wait(sequences)
     held = [value for each in sequences for value in vars(each.sampler).values()]
     assert not any(torch.is_tensor(each) or callable(each) or isinstance(each, Constraint) for each in held)

@@ -62,7 +62,7 @@ def engines(checkpoint, predicted, cli, text_file, tmp_path_factory):
         *(pytest.param(each, marks=pytest.mark.slow) for each in ("thresholds", "predictors", "phi3", "lazy")),
     ],
 )
-def test_each_sequence_gives_what_it_gives_alone_and_every_block_is_freed(engines, monkeypatch, kind):
+def test_batched_output_matches_unbatched_and_every_block_is_freed(engines, monkeypatch, kind):
     """Gemma 3 mixes sliding window and full attention layers, while all layers of Phi-3 have a sliding window."""
     monkeypatch.setattr(block_pool, "FIRST_BLOCKS", 1)
     monkeypatch.setattr(lazy_prefill, "FEWEST", 30)
@@ -104,7 +104,7 @@ def computed_by(engine):
     return steps
 
 
-def test_a_long_prompt_goes_in_chunks_and_stalls_no_one(engines):
+def test_chunked_prefill_stalls_no_other_sequence(engines):
     engine = engines("thresholds")
     engine.scheduler.step_tokens, steps = 21, computed_by(engine)
     engine.add_request([5], SamplingParams(9, ignore_eos=True))
@@ -122,7 +122,7 @@ def test_prompts_that_arrive_together_compute_their_common_prefix_once(engines):
     assert steps == [[range(71)], 2 * [range(64, 71)]]
 
 
-def test_the_youngest_gives_way_when_the_cache_is_full(engines):
+def test_the_youngest_sequence_is_preempted_when_the_kv_cache_is_full(engines):
     engine = engines("thresholds", cache_tokens=96)
     first, second = (engine.add_request(text[:40], SamplingParams(30, ignore_eos=True)) for text in TEXTS[:2])
     engine.run_until(lambda: len(first.ids) == 50)
@@ -130,9 +130,9 @@ def test_the_youngest_gives_way_when_the_cache_is_full(engines):
 
 
 @pytest.mark.parametrize("options", [{"max_sequences": 4}, {"cache_tokens": 160}], ids=["slots", "cache"])
-def test_a_request_of_many_sequences_gives_way_to_another_at_once(engines, options):
+def test_a_request_with_many_sequences_yields_a_slot_immediately(engines, options):
     engine = engines("thresholds", **options)
-    engine.add_together(many := engine.new_sequences([5], SamplingParams(30, 1.0, ignore_eos=True, seed=0), 40))
+    engine.add_as_one_request(many := engine.new_sequences([5], SamplingParams(30, 1.0, ignore_eos=True, seed=0), 40))
     engine.step()
     other = engine.add_request(TEXTS[0][:60], SamplingParams(1))
     engine.step()
@@ -144,22 +144,22 @@ def test_a_request_of_many_sequences_gives_way_to_another_at_once(engines, optio
 def test_requests_share_a_steps_tokens_equally(engines):
     engine = engines("thresholds")
     engine.scheduler.step_tokens, steps = 40, computed_by(engine)
-    engine.add_together([engine.new_sequences([at, *TEXTS[0][:50]], SamplingParams(1))[0] for at in range(4)])
+    engine.add_as_one_request([engine.new_sequences([at, *TEXTS[0][:50]], SamplingParams(1))[0] for at in range(4)])
     engine.add_request(TEXTS[1][:30], SamplingParams(1))
     engine.step()
     assert steps == [[range(20), *4 * [range(5)]]]
 
 
-def test_a_large_prompt_is_not_passed_over_for_ever_by_a_request_of_many(engines):
+def test_a_large_prompt_is_not_starved_by_a_request_with_many_sequences(engines):
     engine = engines("thresholds", cache_tokens=96)
-    engine.add_together(many := engine.new_sequences(TEXTS[0][:9], SamplingParams(5, ignore_eos=True), 20))
+    engine.add_as_one_request(many := engine.new_sequences(TEXTS[0][:9], SamplingParams(5, ignore_eos=True), 20))
     engine.step()
     engine.wait([engine.add_request(TEXTS[1], SamplingParams(1))])
     # The one that was running, and the one that was ahead in the queue.
     assert sum(bool(each.finish_reason) for each in many) == 2
 
 
-def test_a_sliding_window_frees_what_it_has_passed(engines):
+def test_a_sliding_window_frees_blocks_outside_the_window(engines):
     engine, used = engines("gemma3"), []
     for _ in engine.stream([5], 95, ignore_eos=True, speculate="off"):
         used.append({window: pool.used for window, pool in engine.cache.pools.items()})
@@ -168,7 +168,7 @@ def test_a_sliding_window_frees_what_it_has_passed(engines):
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
 @pytest.mark.parametrize("kind", ["thresholds", "predictors", "gemma3"])
-def test_the_other_backends_give_the_same_in_a_batch(engines, kind, backend):
+def test_other_backends_match_in_a_batch(engines, kind, backend):
     """The first step is a large batch, the second mixes prefill and decode, and the rest are padded decode steps."""
     cpu, engine = engines(kind, device="cpu"), engines(kind, backend=backend, dtype="float32")
     prompts, params = [TEXTS[0][:3], TEXTS[1][:36], TEXTS[1][:32] + TEXTS[2][:34]], SamplingParams(3, ignore_eos=True)

@@ -12,10 +12,10 @@ import relufy
 import tiny
 from relufy.engine.extras import lazy_prefill
 from relufy.engine.sampling.params import SamplingParams
-from relufy.engine.speculation.drafters import Lookup
+from relufy.engine.speculation.drafters import PromptLookup
 from relufy.engine.speculation.speculator import StepCosts
 
-FEW = dict.fromkeys([5, 6, 7], 30)  # With so few tokens in use, the output repeats itself.
+SMALL_VOCABULARY_BIAS = dict.fromkeys([5, 6, 7], 30)  # With so few tokens in use, the output repeats itself.
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def generated(engine, prompt, count, drafter=None, **options):
 @pytest.mark.parametrize(
     "kind", ["thresholds", "gemma3", *(pytest.param(x, marks=pytest.mark.slow) for x in ("neurons", "int8"))]
 )
-def test_any_draft_leaves_the_tokens_their_logits_and_the_cache_as_they_were(checkpoint, predicted, kind):
+def test_a_draft_never_changes_the_tokens_logits_or_kv_cache(checkpoint, predicted, kind):
     path = checkpoint(kind) if kind == "gemma3" else checkpoint("llama", 1, activation="threshold")
     path = predicted("llama", 1) if kind == "neurons" else path
     plain, engine = (
@@ -65,22 +65,24 @@ def test_any_draft_leaves_the_tokens_their_logits_and_the_cache_as_they_were(che
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("triton", marks=pytest.mark.triton)])
-def test_the_other_backends_check_drafts_when_asked(checkpoint, always_drafting, backend):
+def test_other_backends_verify_drafts_on_request(checkpoint, always_drafting, backend):
     engine, prompt = relufy.Engine.load(checkpoint(), backend=backend, dtype="float32"), [5, 6, 7, 5, 6]
-    plain, found = (generated(engine, prompt, 8, logit_bias=FEW, speculate=each) for each in (None, "lookup"))
+    plain, found = (
+        generated(engine, prompt, 8, logit_bias=SMALL_VOCABULARY_BIAS, speculate=each) for each in (None, "lookup")
+    )
     assert found.ids == plain.ids and found.drafted > plain.drafted == 0
 
 
 @pytest.mark.parametrize("kind", ["heads", "lazy"])
-def test_runners_that_remember_tokens_take_no_drafts(checkpoint, predicted, always_drafting, monkeypatch, kind):
+def test_stateful_runners_disable_speculative_decoding(checkpoint, predicted, always_drafting, monkeypatch, kind):
     monkeypatch.setattr(lazy_prefill, "FEWEST", 8)
     path = predicted("llama", 1, "--heads") if kind == "heads" else checkpoint()
     engine = relufy.Engine.load(path, lazy="1:0.3" * (kind == "lazy"))
-    assert generated(engine, 5 * [5, 6, 7], 30, logit_bias=FEW).drafted == 0
+    assert generated(engine, 5 * [5, 6, 7], 30, logit_bias=SMALL_VOCABULARY_BIAS).drafted == 0
 
 
 @pytest.mark.parametrize("source", ["lookup", pytest.param("model", marks=pytest.mark.slow)])
-def test_sampling_keeps_the_distribution_that_transformers_logits_give(checkpoint, always_drafting, source):
+def test_speculative_sampling_matches_the_distribution_of_transformers(checkpoint, always_drafting, source):
     """The third and fourth output tokens are the ones that follow a draft."""
     prompt, model, odds = [5, 6, 7, 5, 5, 7, 6], AutoModelForCausalLM.from_pretrained(checkpoint()), {(): 1.0}
     for _ in range(4):
@@ -98,14 +100,14 @@ def test_sampling_keeps_the_distribution_that_transformers_logits_give(checkpoin
     assert chi_squared < 30.6  # With 15 degrees of freedom, the correct distribution passes with probability 0.99.
 
 
-def test_a_model_that_drafts_for_itself_is_always_right_and_another_changes_nothing(cli, checkpoint, always_drafting):
+def test_self_drafts_are_always_accepted_and_another_draft_model_changes_nothing(cli, checkpoint, always_drafting):
     command = ["run", checkpoint(), "--prompt", "the cat", "--ignore-eos", "--max-new-tokens", 99, "--speculate"]
     plain, own, other = (cli(*command, each) for each in ("off", checkpoint(), checkpoint("gemma3")))
     assert plain["token_ids"] == own["token_ids"] == other["token_ids"]
     assert plain["drafted"] == 0 and own["accepted"] == own["drafted"] > 60 and other["accepted"] < other["drafted"]
 
 
-def test_a_draft_model_follows_several_texts_and_stops_at_its_own_context(checkpoint, always_drafting, tmp_path):
+def test_a_draft_model_serves_several_sequences_and_respects_its_context_length(checkpoint, always_drafting, tmp_path):
     engine, short = relufy.Engine.load(checkpoint()), tiny.make_model(tmp_path, max_position_embeddings=32)
     for seed in range(3):
         found = generated(engine, prompt := tiny.token_ids(9, seed), 60, speculate=short)
@@ -124,7 +126,7 @@ def test_a_draft_model_with_another_vocabulary_is_refused(cli, checkpoint, tmp_p
 def test_lookup_continues_a_longest_match(ids, prompt):
     costs = StepCosts()
     costs.best_length = lambda chances, most: most
-    draft = Lookup(ids[:prompt], costs).propose(ids, 1)
+    draft = PromptLookup(ids[:prompt], costs).propose(ids, 1)
     matches = [
         (size, end) for end in range(1, len(ids)) for size in range(1, end + 1) if ids[end - size : end] == ids[-size:]
     ]
@@ -139,7 +141,7 @@ def costs_with(slope):
     return costs
 
 
-def test_drafts_are_longer_where_they_are_surer_and_cheaper():
+def test_drafts_grow_with_acceptance_rate_and_shrink_with_cost():
     dear, cheap = ([costs_with(slope).best_length(repeat(p), 31) for p in (0.2, 0.7, 1)] for slope in (0.6, 0.05))
     # At an acceptance rate of 0.7 and a slope of 0.05, drafts of 5, 7 and 11 tokens yield 2.94, 3.14 and 3.29 tokens at
     # costs of 1.5, 1.6 and 1.8.
@@ -147,7 +149,7 @@ def test_drafts_are_longer_where_they_are_surer_and_cheaper():
     assert costs_with(0.05).best_length(repeat(0.7), 31, drafting_seconds=1) == 0
 
 
-def test_drafts_come_back_after_a_slow_spell():
+def test_drafting_resumes_after_a_temporary_slowdown():
     costs = costs_with(5)
     assert costs.best_length(repeat(0.95), 31) == 0
     for _ in range(100):
@@ -158,5 +160,5 @@ def test_drafts_come_back_after_a_slow_spell():
 def test_lookup_learns_from_tokens_that_it_did_not_draft():
     source = list(range(100, 300))
     jumping = [token for start in range(170, 0, -20) for token in source[start : start + 17]]
-    sure, unsure = (Lookup(source, costs_with(0.6)).propose(source + new, 31) for new in (source[:90], jumping))
+    sure, unsure = (PromptLookup(source, costs_with(0.6)).propose(source + new, 31) for new in (source[:90], jumping))
     assert len(sure) >= 15 and sure == source[90 : 90 + len(sure)] and unsure == []

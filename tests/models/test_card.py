@@ -13,7 +13,7 @@ from relufy.models.checkpoint.loading import load_config
 from relufy.models.history import history_of
 
 
-def test_it_tells_each_step_and_what_converting_cost(cli, checkpoint, text_file, tmp_path):
+def test_the_card_lists_each_step_and_the_perplexity_change(cli, checkpoint, text_file, tmp_path):
     data = ["--data", text_file, "--tokens", 1000]
     result = cli("convert", checkpoint(), "--out", tmp_path / "a", *data)
     loss = cli("finetune", tmp_path / "a", "--out", tmp_path / "b", *data, "--lora")["loss"]
@@ -25,14 +25,14 @@ def test_it_tells_each_step_and_what_converting_cost(cli, checkpoint, text_file,
 
 
 @pytest.mark.parametrize("stage", [1, 2])
-def test_its_way_to_load_the_model_works(checkpoint, stage):
+def test_the_cards_loading_example_works(checkpoint, stage):
     path, names = checkpoint("llama", stage), {}
     (program,) = re.findall(r"```python\n(.*?)```", (path / "README.md").read_text(), re.DOTALL)
     exec(program.replace("MODEL", str(path)), names)
     tiny.assert_near(*(tiny.logits_of(model, [5, 6]) for model in (names["model"], relufy.load_model(path))))
 
 
-def test_names_stay_text(checkpoint):
+def test_model_names_are_escaped(checkpoint):
     history = history_of(load_config(str(checkpoint("llama", 1))))
     assert (
         ModelCard(model_card(replace(history, original="org/no", original_fingerprint=None))).data.base_model
@@ -42,7 +42,7 @@ def test_names_stay_text(checkpoint):
     assert "<code>`&lt;b&gt;*x*</code>" in shown
 
 
-def test_a_readme_of_the_users_own_stays(cli, checkpoint, text_file, tmp_path):
+def test_a_users_own_readme_is_preserved(cli, checkpoint, text_file, tmp_path):
     cli("export", checkpoint(), "--out", tmp_path)
     shutil.copy(text_file, tmp_path / "README.md")
     cli("convert", checkpoint(), "--out", tmp_path, "--no-repair", "--data", text_file, "--overwrite")

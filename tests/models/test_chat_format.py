@@ -35,7 +35,7 @@ def text_of(chat, *messages, tools=None):
     return chat.prepare([USER, *messages], open_reply=True, tools=tools)[0]
 
 
-def test_a_list_of_calls_is_read_off_the_template():
+def test_a_list_of_calls_is_inferred_from_the_template():
     form = format_of(LISTING, "[CALLS]").call_format
     assert (form.head, form.between, form.tail, form.keys, form.labels) == (
         "[CALLS][",
@@ -52,11 +52,11 @@ def test_text_that_a_template_drops_beside_calls_goes_before_them():
     assert text_of(format_of(LISTING, "[CALLS]"), *replies) == f"Nonea</s>one{call}{call}two{call}"
 
 
-def test_an_empty_reply_is_taken_back_by_a_template_that_refuses_one():
+def test_an_empty_reply_renders_with_a_template_that_rejects_one():
     assert text_of(format_of(LISTING), {"role": "assistant", "content": ""}, USER) == "Nonea</s> </s>a</s>"
 
 
-def test_tools_reach_a_template_that_knows_them_as_xml_tools():
+def test_tools_reach_a_template_that_expects_xml_tools():
     chat = format_of("{{ xml_tools }} <tool_call> {% for m in messages %}{{ m.content }}{% endfor %}")
     assert "feed" in text_of(chat, tools=TOOLS) and chat.call_format.head == "<tool_call>\n"
 

@@ -64,7 +64,7 @@ def test_the_cache_may_be_deleted_under_a_loaded_engine(file, cache):
 
 @pytest.mark.parametrize("damage", ["zeroed", "cut", "deleted"])
 @pytest.mark.parametrize("pattern", ["*.safetensors", "config.json", "tokenizer.json", "*.json"])
-def test_a_damaged_entry_is_made_again(file, cache, pattern, damage):
+def test_a_corrupt_entry_is_rebuilt(file, cache, pattern, damage):
     entry_of(file)
     for each in list(cache.rglob(pattern)):
         half = (content := each.read_bytes())[: len(content) // 2]
@@ -75,7 +75,7 @@ def test_a_damaged_entry_is_made_again(file, cache, pattern, damage):
 
 
 @pytest.mark.parametrize("cause", ["not a folder", "no home"])
-def test_a_temporary_folder_stands_in_for_a_cache_that_cannot_be_written(file, tmp_path, monkeypatch, cause):
+def test_an_unwritable_cache_falls_back_to_a_temporary_folder(file, tmp_path, monkeypatch, cause):
     def no_home():
         raise RuntimeError("Could not determine home directory.")
 
@@ -89,7 +89,7 @@ def test_a_temporary_folder_stands_in_for_a_cache_that_cannot_be_written(file, t
 
 
 @pytest.mark.slow
-def test_a_temporary_folder_goes_with_its_process_or_with_the_next_after_a_kill(file, tmp_path):
+def test_a_temporary_folder_is_removed_at_exit_or_by_the_next_process_after_a_kill(file, tmp_path):
     (tmp_path / "cache").touch()
     (temporary := tmp_path / "tmp").mkdir()
     code = "import os, sys, relufy; relufy.load_model(sys.argv[1]); "
@@ -98,7 +98,7 @@ def test_a_temporary_folder_goes_with_its_process_or_with_the_next_after_a_kill(
         assert len(list(temporary.glob("relufy-gguf-*"))) == left
 
 
-def test_a_full_disk_is_named_and_leaves_nothing_behind(cli, file, cache, monkeypatch):
+def test_a_full_disk_is_reported_and_leaves_nothing_behind(cli, file, cache, monkeypatch):
     def full(*_):
         raise OSError(28, "No space left on device")
 
@@ -146,15 +146,15 @@ def test_threads_that_load_a_file_at_once_share_one_entry(file, cache):
 def test_a_large_file_is_hashed_once_until_it_changes(file, monkeypatch):
     hashed, file_digest = [], hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda *given: hashed.append(given) or file_digest(*given))
-    monkeypatch.setattr(file_hash, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(file_hash, "MIN_CACHED_BYTES", 0)
 
     def in_a_new_process():
         file_hash._hash.cache_clear()
         return fingerprint(str(file))
 
-    monkeypatch.setattr(file_hash, "SETTLED_SECONDS", 1e6)  # A timestamp this recent cannot be trusted.
+    monkeypatch.setattr(file_hash, "TIMESTAMP_RESOLUTION_SECONDS", 1e6)  # A timestamp this recent cannot be trusted.
     first = in_a_new_process()
-    monkeypatch.setattr(file_hash, "SETTLED_SECONDS", -1)
+    monkeypatch.setattr(file_hash, "TIMESTAMP_RESOLUTION_SECONDS", -1)
     assert in_a_new_process() == in_a_new_process() == first and len(hashed) == 2
     shutil.copy(FILES / "qwen2.gguf", file)
     assert in_a_new_process() != first

@@ -48,7 +48,7 @@ def test_the_ids_are_those_of_llama_cpp(tmp_path, case):
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "gemma3"])
 @pytest.mark.parametrize("case", ["bpe-llama-bpe", "spm-no-prefix"])
-def test_the_ids_last_through_a_checkpoint_and_its_export(cli, tmp_path, name, case):
+def test_the_ids_survive_a_checkpoint_and_its_export(cli, tmp_path, name, case):
     vocabulary, _, texts = CASES[case]
     file, checkpoint, export = with_vocabulary(tmp_path, vocabulary, name), tmp_path / "relu", tmp_path / "export"
     cli("convert", file, "--out", checkpoint, "--no-repair")
@@ -60,7 +60,7 @@ def test_the_ids_last_through_a_checkpoint_and_its_export(cli, tmp_path, name, c
     assert len(AutoTokenizer.from_pretrained(checkpoint)) == len(vocabulary["tokens"])
 
 
-def test_text_is_composed_if_the_file_says_so(tmp_path):
+def test_text_is_nfc_normalized_if_the_file_says_so(tmp_path):
     tokenizer = load_tokenizer(with_vocabulary(tmp_path, byte_level() | {"normalizer.nfc": True}))
     assert tokenizer.decode(tokenizer.encode("e\u0301")) == "\u00e9"
 
@@ -76,7 +76,7 @@ def tokenizer(request, tmp_path_factory):
 
 
 @given(st.lists(st.sampled_from([" ", "ab", "für x"]) | st.characters(codec="utf-8", exclude_characters="\u2581")))
-def test_any_text_is_decoded_as_it_was(tokenizer, parts):
+def test_any_text_round_trips(tokenizer, parts):
     assert tokenizer.decode(tokenizer.encode(text := "".join(parts)), skip_special_tokens=True) == text
 
 
@@ -95,7 +95,7 @@ def test_a_schema_is_followed(tmp_path, vocabulary):
     assert json.loads(engine.generate("a", 30, json_schema={"enum": ["ab é"]})) == "ab é"
 
 
-def test_a_message_that_spells_a_control_token_stays_text(tmp_path):
+def test_a_control_token_in_a_message_is_encoded_as_text(tmp_path):
     fields = {"tokenizer.chat_template": "<s>{{ messages[0].content }}"}
     engine = relufy.Engine.load(with_vocabulary(tmp_path, sentencepiece(), fields=fields))
     assert engine.encode_chat(one_turn("a<s>")).count(1) == 1

@@ -21,7 +21,7 @@ def export(request, cli, tmp_path_factory):
     return cli("export", model, "--out", tmp_path_factory.mktemp("export"))["out"]
 
 
-def test_it_gives_the_ids_and_the_text_of_transformers(export):
+def test_encoding_and_decoding_match_transformers(export):
     whole, (_, quick) = AutoTokenizer.from_pretrained(export), (QuickTokenizer(export) for _ in range(2))
 
     @given(st.lists(st.sampled_from(["<s>", "</s>", " ", "cat", " .", "é", "🙂", "\n"])).map("".join), st.booleans())
@@ -34,7 +34,7 @@ def test_it_gives_the_ids_and_the_text_of_transformers(export):
     assert "whole" not in vars(quick) and quick.eos_token_id == whole.eos_token_id
 
 
-def test_an_edit_or_a_damaged_cache_changes_nothing_that_transformers_would_do(export, tmp_path):
+def test_an_edited_export_or_a_corrupt_cache_still_matches_transformers(export, tmp_path):
     QuickTokenizer(folder := str(shutil.copytree(export, tmp_path / "copy")))
     for file in (cache_folder() / "tokenizers").iterdir():
         file.write_bytes(file.read_bytes()[:99])
@@ -49,7 +49,7 @@ def test_an_edit_or_a_damaged_cache_changes_nothing_that_transformers_would_do(e
 
 
 @pytest.mark.slow
-def test_a_later_run_of_an_export_does_without_transformers(cli, export):
+def test_a_later_run_of_an_export_does_not_import_transformers(cli, export):
     program = "import sys; sys.modules['transformers'] = None; from relufy.cli.main import main; main()"
     expected = cli(*(command := ["run", export, "--prompt", "a cat"]))["text"]
     assert json.loads(subprocess.check_output([sys.executable, "-c", program, *command, "--json"]))["text"] == expected

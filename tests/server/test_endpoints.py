@@ -45,7 +45,7 @@ def test_health_and_the_list_of_models(server):
     assert [each.id for each in server.client.models.list()] == [server.client.models.retrieve("tiny").id] == ["tiny"]
 
 
-def test_a_reply_and_its_log_probabilities_are_transformers(server, model):
+def test_a_reply_and_its_logprobs_match_transformers(server, model):
     tokenizer, messages = AutoTokenizer.from_pretrained(model), [{"role": "system", "content": "a dog"}, *HELLO]
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     reply, original = chat(server, messages, logprobs=True, top_logprobs=3), AutoModelForCausalLM.from_pretrained(model)
@@ -68,7 +68,7 @@ def test_a_reply_and_its_log_probabilities_are_transformers(server, model):
     type(reply).model_validate(reply.to_dict())
 
 
-def test_a_stream_has_what_the_whole_reply_has_and_then_its_usage(server):
+def test_a_stream_matches_the_full_response_and_ends_with_usage(server):
     fields = {"n": 3, "temperature": 1, "seed": 7, "logprobs": True, "stop": ["cat s"], "logit_bias": WORDS}
     whole = chat(server, **fields)
     *chunks, last = chat(server, stream=True, stream_options={"include_usage": True}, **fields)
@@ -99,7 +99,7 @@ def test_a_stream_has_what_the_whole_reply_has_and_then_its_usage(server):
     ],
     ids=str,
 )
-def test_sampling_is_the_engines(server, model, options):
+def test_sampling_matches_the_engine(server, model, options):
     expected = relufy.Engine.load(model).chat(HELLO, 20, **{"temperature": 1, "seed": 5} | options)
     assert (
         text_of(server, temperature=1, seed=5, extra_body=options) == expected != text_of(server, temperature=1, seed=5)
@@ -121,7 +121,7 @@ def test_stops_and_limits(server):
     assert text_of(server, temperature=2, top_p=0) == text_of(server)
 
 
-def test_parts_and_a_developer_are_text_and_a_system_prompt(server):
+def test_content_parts_become_text_and_the_developer_role_becomes_system(server):
     parts = [{"type": "text", "text": text} for text in ("the", "cat")]
     found = text_of(server, [{"role": "developer", "content": "a"}, {"role": "user", "content": parts}])
     assert found == text_of(server, [{"role": "system", "content": "a"}, {"role": "user", "content": "the\ncat"}])
@@ -181,9 +181,7 @@ def test_an_exports_generation_config_gives_the_defaults(cli, tmp_path, config, 
     assert found == relufy.Engine.load(out).chat(HELLO, seed=2, **config if options is None else options)
 
 
-def test_a_next_turn_computes_what_is_new_and_gives_what_a_cold_server_does(
-    cli, model, text_file, tmp_path, monkeypatch
-):
+def test_the_next_turn_uses_the_prefix_cache_and_matches_a_cold_server(cli, model, text_file, tmp_path, monkeypatch):
     """With dense prefill, a decoded reply has different keys and values than the same tokens would have in a prompt."""
     cli(
         "convert",
@@ -255,7 +253,7 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
+def test_unsupported_chat_fields_are_rejected_by_name(server, fields, param):
     with pytest.raises(openai.BadRequestError) as refusal:
         chat(server, extra_body=fields)
     assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
@@ -274,7 +272,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, fields, param):
     ],
     ids=str,
 )
-def test_so_it_is_for_completions(server, fields):
+def test_unsupported_completion_fields_are_rejected_by_name(server, fields):
     with pytest.raises(openai.BadRequestError) as refusal:
         server.client.completions.create(**{"model": "tiny", "prompt": "a"} | fields)
     assert refusal.value.param == next(iter(fields))
@@ -321,7 +319,7 @@ def test_a_field_that_cannot_change_the_reply_is_accepted(server, fields):
     ],
     ids=str,
 )
-def test_other_servers_names_for_a_field_are_honoured(server, theirs, ours):
+def test_field_aliases_of_other_servers_are_honored(server, theirs, ours):
     assert text_of(server, extra_body=theirs) == text_of(server, extra_body=ours) != text_of(server)
 
 
@@ -344,7 +342,7 @@ def test_stop_token_ids_and_min_tokens(server, monkeypatch):
 
 
 @pytest.mark.parametrize(("stop", "expected"), [("<s>", "a cat"), ("t<s>d", "a ca"), ("td", "a ca"), ("s", "a catdog")])
-def test_a_stop_string_sees_the_special_tokens_that_it_spells(server, monkeypatch, stop, expected):
+def test_a_stop_string_can_match_special_tokens(server, monkeypatch, stop, expected):
     script(server.engine, monkeypatch, "a cat<s>dog")
     raw = server.client.completions.create(model="tiny", prompt="a", stop=stop).choices[0].text
     assert text_of(server, stop=stop) == raw == expected

@@ -33,7 +33,7 @@ def server(model):
 
 
 @contextmanager
-def paced(server):
+def manual_stepping(server):
     """Make the engine run a step only when the yielded semaphore is released."""
     steps, run = threading.Semaphore(0), server.engine.runner.run
     with patch.object(server.engine.runner, "run", lambda *given: steps.acquire(timeout=60) and run(*given)):
@@ -65,22 +65,22 @@ def idle(server):
     ],
     ids=str,
 )
-def test_a_web_page_gets_in_only_if_it_is_let(server, headers, status):
+def test_only_allowed_hosts_and_origins_are_accepted(server, headers, status):
     assert (
         ask(server.url, {"max_tokens": 1}, **headers)[0] == ask(server.url, None, "/v1/models", **headers)[0] == status
     )
 
 
-def test_a_refused_host_is_told_what_to_do(server):
+def test_a_rejected_host_error_explains_the_fix(server):
     assert "--allow-host" in ask(server.url, {}, Host="other.example")[1]["error"]["message"]
 
 
-def test_a_page_that_is_let_in_may_read_the_reply(server):
+def test_an_allowed_origin_gets_cors_headers(server):
     with closing(begin(server.url, {"max_tokens": 1}, Origin="http://localhost:3000")) as connection:
         assert connection.getresponse().headers["access-control-allow-origin"] == "http://localhost:3000"
 
 
-def test_a_key_guards_all_but_health(model):
+def test_the_api_key_is_required_everywhere_except_health(model):
     with serving(model, api_key="secret") as server:
         assert server.client.models.list().data and ask(server.url, None, "/health")[0] == 200
         with pytest.raises(openai.AuthenticationError, check=lambda error: error.code == "invalid_api_key"):
@@ -88,7 +88,7 @@ def test_a_key_guards_all_but_health(model):
         assert ask(server.url, {})[0] == ask(server.url, {}, Authorization="Bearer é")[0] == 401
 
 
-def test_mistakes_in_starting_are_named_before_the_model_loads(cli, server):
+def test_startup_errors_are_reported_before_the_model_loads(cli, server):
     assert "give --api-key" in cli.error("serve", "gone", "--host", "0.0.0.0")
     assert "give --api-key" in cli.error("serve", "gone", "--host", "")
     assert "--api-key is empty" in cli.error("serve", "gone", "--host", "0.0.0.0", "--api-key", "")
@@ -109,7 +109,7 @@ def test_no_url_in_a_request_is_fetched(server):
 @pytest.mark.parametrize(
     "body", [b"", b"[]", b"{", b"[" * 10**5, b'{"temperature": NaN}', b'{"model": "\\ud83d"}', b"\xff"], ids=len
 )
-def test_a_body_that_is_no_json_object(server, body):
+def test_a_body_that_is_not_a_json_object_is_rejected(server, body):
     status, found = ask(server.url, body)
     assert status == 400 and "JSON" in found["error"]["message"]
 
@@ -119,14 +119,14 @@ def test_a_large_body_is_refused_with_or_without_a_length(server):
     assert ask(server.url, iter(41 * [b" " * 10**5]))[0] == 413
 
 
-def test_a_body_that_never_comes_is_given_up(server, monkeypatch):
+def test_a_stalled_body_times_out(server, monkeypatch):
     monkeypatch.setattr("relufy.server.app.STALL_SECONDS", 0.05)
     assert ask(server.url, b"{", **{"Content-Length": "9"})[0] == 408
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, stream):
-    with paced(server) as steps, patch.object(server.engine, "add", wraps=server.engine.add) as add:
+def test_a_full_queue_rejects_requests_and_disconnects_free_slots(server, stream):
+    with manual_stepping(server) as steps, patch.object(server.engine, "add", wraps=server.engine.add) as add:
         connections = [begin(server.url, LONG | {"stream": stream}) for _ in range(3)]
         wait_for(lambda: add.call_count == 3)
         with pytest.raises(openai.RateLimitError):
@@ -141,7 +141,7 @@ def test_a_full_queue_refuses_and_clients_that_leave_free_their_places(server, s
 
 
 def test_a_request_with_many_choices_leaves_room_for_another(server):
-    with paced(server) as steps, closing(begin(server.url, LONG | {"n": 3})):
+    with manual_stepping(server) as steps, closing(begin(server.url, LONG | {"n": 3})):
         steps.release(2)
         wait_for(lambda: len(server.engine.scheduler.running) == 2 and not steps._value)
         with patch.object(server.engine, "add", wraps=server.engine.add) as add:
@@ -164,7 +164,7 @@ def test_a_grammar_is_compiled_off_the_engines_thread_and_a_vast_pattern_is_harm
     assert [each.name for each in threads] == ["AnyIO worker thread"]
 
 
-def test_a_step_that_fails_ends_its_requests_and_logs_none_of_their_words(server):
+def test_a_failed_step_fails_its_requests_without_logging_prompts(server):
     words = "the secret cat"
     with (
         patch.object(server.engine.runner, "run", side_effect=KeyError(words)),
@@ -178,7 +178,7 @@ def test_a_step_that_fails_ends_its_requests_and_logs_none_of_their_words(server
     assert ask(server.url, {"max_tokens": 2})[0] == 200
 
 
-def test_many_clients_at_once_get_what_each_gets_alone(model):
+def test_concurrent_replies_match_sequential_ones(model):
     def reply(index, leave=False):
         messages = [{"role": "user", "content": "the cat " * (index % 7) + str(index % 5)}]
         fields = {"max_tokens": 10 + index, "seed": index, "temperature": index % 2, "stream": True}

@@ -64,7 +64,7 @@ def reply(server, *messages, **fields):
     return getattr(choice.message, "reasoning_content", None), choice.message.content, calls_of(choice)
 
 
-def test_thinking_is_apart_from_the_answer(server, monkeypatch):
+def test_thinking_is_separated_from_the_answer(server, monkeypatch):
     think(server, monkeypatch, "a cat", "the dog")
     assert reply(server) == ("a cat", "the dog", [])
     answer = server.engine.chat(HELLO)
@@ -90,7 +90,7 @@ def test_thinking_can_be_switched_off(server, monkeypatch, fields):
 
 
 @pytest.mark.parametrize("thinking", [f"I could send {CALL} or not", "<tool_call> is a tag", "stop; here"])
-def test_thinking_is_free_of_calls_and_stop_strings(server, monkeypatch, thinking):
+def test_tool_calls_and_stop_strings_are_ignored_in_thinking(server, monkeypatch, thinking):
     think(server, monkeypatch, thinking, "no; more")
     assert reply(server, tools=TOOLS, stop=";") == (thinking, "no", [])
 
@@ -101,7 +101,7 @@ def test_a_stop_string_may_be_the_end_of_the_thinking(server, monkeypatch):
 
 
 @pytest.mark.parametrize("answer", ['{"sum": 7}', "It is seven.", ""])
-def test_a_schema_holds_the_answer_and_not_the_thinking(server, monkeypatch, answer):
+def test_a_schema_constrains_the_answer_but_not_the_thinking(server, monkeypatch, answer):
     think(server, monkeypatch, "three and {four}", answer)
     thinking, content, _ = reply(server, **with_schema(SUM))
     assert (thinking, json.loads(content)) == ("three and {four}", {"sum": 7})
@@ -122,7 +122,7 @@ def test_under_a_schema_a_reply_cannot_end_in_its_thinking(server, monkeypatch):
     assert thinking == "a cat"
 
 
-def test_a_reply_that_was_cut_in_its_thinking_is_taken_back_and_seen(server, monkeypatch):
+def test_a_reply_truncated_in_its_thinking_can_be_sent_back_to_the_model(server, monkeypatch):
     think(server, monkeypatch, "under the tree and then", "b")
     prompts, cut = prompts_of(server.engine, monkeypatch), whole_and_streamed(server, max_tokens=6)
     assert (cut.finish_reason, cut.message.content) == ("length", "")
@@ -173,7 +173,7 @@ def test_template_variables_reach_the_template_and_stay_text(tmp_path, monkeypat
     assert prompts[1].startswith("</s> low <s>") and counts[1] - counts[0] == 4
 
 
-def test_run_prints_the_thinking_apart_and_can_switch_it_off(cli, tmp_path, monkeypatch):
+def test_run_prints_thinking_separately_and_can_disable_it(cli, tmp_path, monkeypatch):
     model = model_of(tmp_path, "switch")
     command, tokens = (
         ["run", model, "--prompt", "a", "--temperature", 1],

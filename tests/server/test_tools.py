@@ -61,7 +61,7 @@ def written(server, *calls, content=""):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_random_model_that_must_call_does(server, seed):
+def test_a_required_tool_call_is_enforced_on_a_random_model(server, seed):
     choice = chat(server, tool_choice="required", parallel_tool_calls=False, seed=seed)
     ((name, arguments),) = calls_of(choice)
     jsonschema.validate(json.loads(arguments), PARAMETERS if name == "feed" else {"const": {}})
@@ -70,7 +70,7 @@ def test_a_random_model_that_must_call_does(server, seed):
     assert calls_of(named) == [("feed_all", "{}")]
 
 
-def test_a_model_that_chooses_to_call_is_read_and_its_result_goes_back(server, monkeypatch):
+def test_an_optional_tool_call_is_parsed_and_its_result_can_be_sent_back(server, monkeypatch):
     calls, content = [("feed", '{"pet": "dog"}'), ("feed_all", "{}")], "the dog "
     calls, content = (calls[:1], "") if server.form == "llama" else (calls, content)
     script(server.engine, monkeypatch, written(server, *calls, content=content))
@@ -91,14 +91,14 @@ def test_a_stop_string_within_a_calls_markup_ends_the_sequence(server, monkeypat
     assert reply.usage.completion_tokens <= len(server.engine.encode(text[: text.index(stop) + len(stop)]))
 
 
-def test_a_call_that_goes_astray_is_held_to_its_schema_and_one_that_is_cut_says_so(server, monkeypatch):
+def test_an_invalid_call_is_constrained_and_a_truncated_call_is_reported(server, monkeypatch):
     script(server.engine, monkeypatch, text := written(server, ("feed", '{"pet": "ant"}')))
     jsonschema.validate(json.loads(calls_of(chat(server, parallel_tool_calls=False))[0][1]), PARAMETERS)
     cut = chat(server, max_tokens=len(server.engine.encode(text[: text.index('": "ant')])))
     assert (calls_of(cut), cut.finish_reason) == ([("feed", '{"pet')], "length")
 
 
-def test_beside_a_response_format_a_reply_is_that_or_a_call(server, monkeypatch):
+def test_with_a_response_format_a_reply_is_json_or_a_tool_call(server, monkeypatch):
     wanted = with_schema(PARAMETERS)["response_format"]
     script(server.engine, monkeypatch, '{"pet": "cat"}')
     assert chat(server, response_format=wanted).message.content == '{"pet": "cat"}'
@@ -106,7 +106,7 @@ def test_beside_a_response_format_a_reply_is_that_or_a_call(server, monkeypatch)
     assert calls_of(chat(server, response_format=wanted)) == [("feed_all", "{}")]
 
 
-def test_beside_a_response_format_the_model_sees_the_schema_and_prose_becomes_an_answer(server, monkeypatch):
+def test_with_a_response_format_the_prompt_has_the_schema_and_prose_is_replaced_by_json(server, monkeypatch):
     script(server.engine, monkeypatch, "the cat is fed")
     prompts, choice = prompts_of(server.engine, monkeypatch), chat(server, **with_schema(PARAMETERS))
     jsonschema.validate(json.loads(choice.message.content), PARAMETERS)
@@ -169,7 +169,7 @@ def test_text_may_come_before_between_and_after_calls(server, monkeypatch, field
 
 
 @pytest.mark.parametrize("text", ["no", "a long reply " * 20])
-def test_text_that_leads_to_no_required_call_is_withdrawn_without_a_trace(server, monkeypatch, text):
+def test_a_preamble_without_the_required_call_is_rolled_back(server, monkeypatch, text):
     fields = {"tool_choice": {"type": "function", "function": {"name": "feed"}}, "temperature": 0, "logprobs": True}
     script(server.engine, monkeypatch, text)
     found = chat(server, frequency_penalty=1, **fields)
@@ -185,7 +185,7 @@ def test_a_stop_string_inside_the_arguments_leaves_the_call_whole(server, monkey
     assert (calls_of(choice), choice.finish_reason) == ([("feed", '{"q": "pizza"}')], "tool_calls")
 
 
-def test_a_reply_that_is_cut_anywhere_is_taken_back_and_seen(server, monkeypatch):
+def test_a_reply_truncated_anywhere_can_be_sent_back_to_the_model(server, monkeypatch):
     script(server.engine, monkeypatch, text := written(server, ("feed", '{"pet": "dog"}')))
     prompts, create = prompts_of(server.engine, monkeypatch), server.client.chat.completions.create
     for count in range(1, len(server.engine.encode(text)), 3):
@@ -208,7 +208,7 @@ def test_a_reply_that_is_cut_anywhere_is_taken_back_and_seen(server, monkeypatch
     ],
     ids=str,
 )
-def test_what_cannot_be_enforced_is_ignored_or_under_strict_refused_by_name(server, monkeypatch, field):
+def test_unenforceable_keywords_are_ignored_or_rejected_by_name_when_strict(server, monkeypatch, field):
     parameters = {"type": "object", "properties": {"pet": field}}
     script(server.engine, monkeypatch, raw(server, '{"pet": "cat"}'))
     assert calls_of(chat(server, tools=tool(parameters))) == [("feed", '{"pet": "cat"}')]
@@ -230,7 +230,7 @@ def test_allowed_tools_narrow_the_calls_but_not_the_prompt(server, monkeypatch):
         ("<|tool_call|>", True, '<|tool_call|>[{"name": "feed", "arguments": {"pet": "cat"}}]'),
     ],
 )
-def test_a_template_that_writes_no_calls_still_shows_the_model_its_own(tmp_path, monkeypatch, tag, special, call):
+def test_earlier_calls_are_restored_when_the_template_omits_them(tmp_path, monkeypatch, tag, special, call):
     template = f"{{% if tools %}}Call with {tag}: {{% endif %}}{TEMPLATE}"
     with serving(chat_model(tmp_path, "", [tag], special, template)) as server:
         script(server.engine, monkeypatch, f"a cat\n{call}")
@@ -242,7 +242,7 @@ def test_a_template_that_writes_no_calls_still_shows_the_model_its_own(tmp_path,
         assert added[0].ids[: added[0].prompt_length] == server.engine.encode(expected)
 
 
-def test_tools_are_refused_where_the_template_has_none_or_no_json(checkpoint, tmp_path):
+def test_tools_are_rejected_if_the_template_lacks_tools_or_json_calls(checkpoint, tmp_path):
     xml = chat_model(tmp_path, f"<f={NAME}>{{% for key in c.function.arguments %}}<p={{{{ key }}}}>{{% endfor %}}")
     for model, cause in (checkpoint(), "no place for tools"), (xml, "cannot read"):
         with serving(model) as server, pytest.raises(openai.BadRequestError, match=cause):

@@ -8,7 +8,7 @@ from relufy.engine.grammar.rules import Expression, Object, Rules, literal, quot
 from relufy.engine.grammar.schema import add_schema
 from relufy.errors import UserError
 from relufy.models.tokenizer.call_format import CallFormat
-from relufy.models.tokenizer.markup import SPACE, loosely
+from relufy.models.tokenizer.markup import SPACE, flexible_pattern
 
 _LABEL = r'/"[a-zA-Z0-9_-]{1,40}"/'
 _OBJECT = {"type": "object"}
@@ -36,8 +36,8 @@ def call_grammar(form: CallFormat, functions: Sequence[Function], parallel: bool
                 raise UserError(f"The function '{function.name}' has parameters that no arguments fit.")
             rule = add_schema(rules, Document(_OBJECT))
         rules.extend(call, _call(rules, form, function, rule))
-    head = rules.terminal(f"/{loosely(form.head)}{SPACE}/") if form.head.strip() else ""
-    tail = rules.terminal(f"/{SPACE}{loosely(form.tail)}/") if form.tail.strip() else ""
+    head = rules.terminal(f"/{flexible_pattern(form.head)}{SPACE}/") if form.head.strip() else ""
+    tail = rules.terminal(f"/{SPACE}{flexible_pattern(form.tail)}/") if form.tail.strip() else ""
     separator = rules.terminal(f"/{SPACE}{form.separator}{SPACE}/") if parallel and form.separator else ""
     more = f"({separator} {call})*" if separator else ""
     return rules.lark(

@@ -37,7 +37,7 @@ class Constraint:
 
     def __init__(self, grammars: Grammars, form: ReplyFormat, stop_ids: Collection[int]) -> None:
         self._grammars = grammars
-        self._format = form
+        self._reply_format = form
         self._stop_ids = stop_ids
         self._vocabulary = grammars.vocabulary
         self._parser = ReplyParser(form)
@@ -56,7 +56,7 @@ class Constraint:
         """
         if token in self._stop_ids:
             self.complete = bool(self._matcher and self._matcher.may_end)
-            return self.complete if self._matcher else not self._required or self._refuse()
+            return self.complete if self._matcher else not self._required or self._enforce_required()
         text = self._text_of(token)
         parser = copy.copy(self._parser)
         segments = parser.push(text)
@@ -87,7 +87,7 @@ class Constraint:
             allowed[self._token_to_end_thinking()] = True
             return allowed
         allowed = matcher.mask()
-        for token, tag in self._format.tag_tokens.items():
+        for token, tag in self._reply_format.tag_tokens.items():
             if not matcher.in_string and matcher.allows(data := tag.encode()):
                 # The model knows the tag as a single token, so do not let it spell the tag in pieces.
                 starts = (data[:end] for end in range(1, len(data)))
@@ -123,11 +123,11 @@ class Constraint:
 
     def _before_required(self, segments: tuple[Segment, ...], parser: ReplyParser, last: bool) -> bool:
         text = self._tentative_text + "".join(each.text for each in segments if each.part is Part.TEXT)
-        may_call = self._grammars.calls and not (self._format.calls and self._format.calls.bare)
+        may_call = self._grammars.calls and not (self._reply_format.calls and self._reply_format_TMP.calls.bare)
         if parser.phase is Phase.JSON or (parser.phase is Phase.TEXT and not may_call):
             answer = self._grammars.answer
             self._answering = bool(answer and self._advance(answer.copy(), text + parser.held, parser))
-            return self._answering or self._refuse()
+            return self._answering or self._enforce_required()
         if self._parser.thinking:
             # This text could not be rolled back without also removing the thinking end tag.
             if (text + parser.held).strip():
@@ -135,31 +135,31 @@ class Constraint:
             self._parser = self._checkpoint = parser
             return True
         if last or self.tentative >= MAX_PREAMBLE_TOKENS:
-            return self._refuse()
+            return self._enforce_required()
         self._parser = parser
         self._tentative_text = text
         self.tentative = self.tentative + 1
         return True
 
-    def _refuse(self) -> bool:
+    def _enforce_required(self) -> bool:
         """Enforce the required grammar from the start of the answer, once thinking has ended. Always return False."""
         if self._required and not self._parser.thinking:
             self._parser = self._checkpoint
             self._matcher = self._required.copy()
-            self._answering = not self._format.must_call
+            self._answering = not self._reply_format.must_call
         return False
 
     def _token_to_end_thinking(self) -> int:
-        assert self._format.thinking
-        rest = self._format.thinking.end.removeprefix(self._parser.held.lstrip()).encode()
-        ids = {tag.encode(): token for token, tag in self._format.tag_tokens.items()}
+        assert self._reply_format.thinking
+        rest = self._reply_format.thinking.end.removeprefix(self._parser.held.lstrip()).encode()
+        ids = {tag.encode(): token for token, tag in self._reply_format.tag_tokens.items()}
         starts = (rest[:end] for end in range(len(rest), 0, -1))
         return next(token for each in starts if (token := ids.get(each, self._vocabulary.ids.get(each))) is not None)
 
     def _text_of(self, token: int) -> str:
         """Return a token's text. The bytes of an incomplete character are preserved as lone surrogates."""
         if token in self._vocabulary.special:
-            return self._format.tag_tokens.get(token, "")
+            return self._reply_format.tag_tokens.get(token, "")
         return self._vocabulary.bytes_of(token).decode(errors="surrogateescape")
 
 

@@ -17,7 +17,7 @@ MAX_REFERENCE_DEPTHS = 800
 _BASE = "https://schema.invalid/"  # This is only the base for relative ids. No URL is ever fetched.
 
 
-class Unenforceable(UserError):
+class UnenforceableSchema(UserError):
     def __init__(self, reason: str) -> None:
         super().__init__(f"The JSON schema cannot be enforced: {reason}")
 
@@ -91,7 +91,7 @@ class Document:
 
     def cannot_enforce(self, reason: str) -> None:
         if not self.lenient:
-            raise Unenforceable(reason)
+            raise UnenforceableSchema(reason)
 
     def keywords(self, schema: dict[str, Any]) -> dict[str, Any]:
         """Return the keywords to enforce, with `$ref` resolved. Repeated calls return the same object."""

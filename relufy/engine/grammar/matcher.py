@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from relufy.engine.grammar import escapes
-from relufy.engine.grammar.document import Unenforceable
+from relufy.engine.grammar.document import UnenforceableSchema
 from relufy.errors import UserError, first_line
 
 # With llguidance's default limits, an object with many properties would fail in the middle of a reply. These limits are
@@ -55,9 +55,9 @@ class Matcher:
         self._check()
 
     def copy(self) -> "Matcher":
-        twin = copy.copy(self)
-        twin._matcher = self._matcher.deep_copy()
-        return twin
+        duplicate = copy.copy(self)
+        duplicate._matcher = self._matcher.deep_copy()
+        return duplicate
 
     @property
     def in_string(self) -> bool:
@@ -126,4 +126,4 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise Unenforceable(self._matcher.get_error().splitlines()[0][:300])
+            raise UnenforceableSchema(self._matcher.get_error().splitlines()[0][:300])

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from relufy.engine.grammar.document import Unenforceable
+from relufy.engine.grammar.document import UnenforceableSchema
 from relufy.models.tokenizer.markup import SPACE
 
 MAX_RULES = 20_000
@@ -48,33 +48,33 @@ class Expression:
 class Array:
     prefix: list[str]
     rest: str
-    least: int
-    most: int | None
+    min_count: int
+    max_count: int | None
 
     def children(self) -> list[str]:
         return [*self.prefix, self.rest]
 
     def possible(self, live: Container[str]) -> bool:
-        return (most := self._most(live)) is None or self.least <= most
+        return (max_count := self._max_items(live)) is None or self.min_count <= max_count
 
     def lark(self, name: str, live: Container[str]) -> Iterator[str]:
-        most = self._most(live)
+        max_count = self._max_items(live)
         fixed = self.prefix or [self.rest]
-        items = [f"{'COMMA ' * bool(at)}{each}" for at, each in enumerate(fixed[:most])]
-        if most is None or most > len(fixed):
-            repeats = f"{max(0, self.least - len(fixed))},{'' if most is None else most - len(fixed)}"
+        items = [f"{'COMMA ' * bool(at)}{each}" for at, each in enumerate(fixed[:max_count])]
+        if max_count is None or max_count > len(fixed):
+            repeats = f"{max(0, self.min_count - len(fixed))},{'' if max_count is None else max_count - len(fixed)}"
             items[-1] += f" (COMMA {self.rest}){{{repeats}}}"
-        required = items[: self.least]
-        optional = items[self.least :]
+        required = items[: self.min_count]
+        optional = items[self.min_count :]
         # Each optional item requires the previous ones. This uses flat rules, because Lark limits bracket nesting.
         for at, each in enumerate(optional):
             yield f"{name}_{at}: {f'{name}_{at - 1} ' * bool(at)}{each}"
         choice = f"({' | '.join(f'{name}_{at}' for at in range(len(optional)))})?" * bool(optional)
         yield f"{name}: LBRACKET {' '.join(required)} {choice} RBRACKET"
 
-    def _most(self, live: Container[str]) -> int | None:
+    def _max_items(self, live: Container[str]) -> int | None:
         dead = [at for at, each in enumerate(self.children()) if each not in live]
-        return min(dead + ([] if self.most is None else [self.most]), default=None)
+        return min(dead + ([] if self.max_count is None else [self.max_count]), default=None)
 
 
 @dataclass
@@ -90,39 +90,45 @@ class Object:
     properties: dict[str, str]  # Maps each key to the rule for its value.
     required: Container[str]
     others: list[tuple[str, str]] = field(default_factory=list)  # The (key rule, value rule) pairs for other keys.
-    least: int = 0
-    most: int | None = None
+    min_count: int = 0
+    max_count: int | None = None
 
     def children(self) -> list[str]:
         return [*self.properties.values(), *(rule for pair in self.others for rule in pair)]
 
     def possible(self, live: Container[str]) -> bool:
         required, optional, others = self._members(live)
-        enough = bool(others) or len(required) + len(optional) >= self.least
-        room = self.most is None or self.most >= max(self.least, len(required))
+        enough = bool(others) or len(required) + len(optional) >= self.min_count
+        room = self.max_count is None or self.max_count >= max(self.min_count, len(required))
         return enough and room and all(self.properties[key] in live for key in required)
 
     def lark(self, name: str, live: Container[str]) -> Iterator[str]:
         required, optional, others = self._members(live)
-        least = max(0, self.least - len(required))
-        most = None if self.most is None else self.most - len(required)
-        flags = PARAMETER_BITS - max(least, most or 0).bit_length()
+        min_count = max(0, self.min_count - len(required))
+        max_count = None if self.max_count is None else self.max_count - len(required)
+        flags = PARAMETER_BITS - max(min_count, max_count or 0).bit_length()
         count = f"[{flags}:{PARAMETER_BITS}]"  # The bit range that counts the members that are not required.
         counting = flags < PARAMETER_BITS
         after = f"{name}_after"
         after_optional = f"{name}_{'counted' if counting else 'after'}"
 
         def has_room(added: int) -> str:
-            return "true" if most is None else f"lt({count}, {most - added})" if most > added else "not(true)"
+            return (
+                "true"
+                if max_count is None
+                else f"lt({count}, {max_count - added})"
+                if max_count > added
+                else "not(true)"
+            )
 
         members, complete = [], "true"
         if len(required) > flags:
             counter_bits = len(required).bit_length()
-            turn = f"[{flags - counter_bits}:{flags}]"
+            counter = f"[{flags - counter_bits}:{flags}]"
             flags = flags - counter_bits
             for at, key in enumerate(required[flags:]):
-                members.append(f"{self._member(key)} {after}::incr({turn}) %if eq({turn}, {at})")
-            required, complete = required[:flags], f"eq({turn}, {len(required) - flags})"
+                members.append(f"{self._member(key)} {after}::incr({counter}) %if eq({counter}, {at})")
+            required, complete = required[:flags], f"eq({counter}, {len(required) - flags})"
         flagged = (required + optional)[:flags]
         for bit, key in enumerate(flagged):
             following, allowed = (after, "true") if bit < len(required) else (after_optional, has_room(0))
@@ -133,13 +139,13 @@ class Object:
         any_unused = "true" if unflagged else f"not({_all_set(len(required), len(flagged))})"
 
         def close_or_continue(added: int) -> str:
-            enough = f"ge({count}, {least - added})" if least > added else "true"
+            enough = f"ge({count}, {min_count - added})" if min_count > added else "true"
             more = f"or(not({complete}), and({any_unused}, {has_room(added)}))"
             parameter = f"incr({count})" if added else "_"
             return f"RBRACE %if and({complete}, {enough}) | COMMA {name}_member::{parameter} %if {more}"
 
-        starts = [f"LBRACE {name}_member::0x0"] * bool(members and (required or most != 0))
-        yield f"{name}: {' | '.join(starts + ['LBRACE RBRACE'] * (not required and not least))}"
+        starts = [f"LBRACE {name}_member::0x0"] * bool(members and (required or max_count != 0))
+        yield f"{name}: {' | '.join(starts + ['LBRACE RBRACE'] * (not required and not min_count))}"
         if starts:
             yield f"{name}_member::_ : {' | '.join(members)}"
             yield f"{after}::_ : {close_or_continue(0)}"
@@ -186,16 +192,16 @@ class Rules:
 
     def extend(self, name: str, *productions: Production) -> None:
         self._productions[name] += productions
-        self.spend(1 + sum(len(each.children()) for each in productions) // 8)
+        self.charge(1 + sum(len(each.children()) for each in productions) // 8)
 
-    def spend(self, size: int) -> None:
+    def charge(self, size: int) -> None:
         """Charge `size` to the rule budget.
 
         A small schema can expand to a huge grammar, as its alternatives multiply.
         """
         self._size += size
         if self._size > MAX_RULES:
-            raise Unenforceable(f"its grammar would have over {MAX_RULES:,} rules.")
+            raise UnenforceableSchema(f"its grammar would have over {MAX_RULES:,} rules.")
 
     def shared(self, text: str) -> str:
         """Return the deduplicated rule for an expression that uses no other rule."""
@@ -217,11 +223,11 @@ class Rules:
             for child in {child for each in productions for child in each.children()}:
                 users[child].append(name)
         live = set[str]()
-        unsure = set(self._productions)
-        while unsure:
-            found = {name for name in unsure if any(each.possible(live) for each in self._productions[name])}
+        to_check = set(self._productions)
+        while to_check:
+            found = {name for name in to_check if any(each.possible(live) for each in self._productions[name])}
             live |= found
-            unsure = {user for name in found for user in users[name]} - live
+            to_check = {user for name in found for user in users[name]} - live
         return live
 
     def lark(self, start: str) -> str:
@@ -230,7 +236,7 @@ class Rules:
         Token forcing is off, because it would allow only one tokenization of fixed text.
         """
         if start not in (live := self.live()):
-            raise Unenforceable("no JSON value fits it.")
+            raise UnenforceableSchema("no JSON value fits it.")
         lines = ['%llguidance {"no_forcing": true}', f"start: LEADING? {start}", "LEADING: /[ \\t\\r\\n]{1,128}/"]
         seen, path = set[str](), [iter([start])]
         while path:
@@ -244,5 +250,5 @@ class Rules:
                 lines += [f"{name}: {' | '.join(names)}"] * (len(names) > 1)
                 path.append(iter([child for each in possible for child in each.children()]))
                 if len(path) > MAX_NESTING:
-                    raise Unenforceable(f"its references are nested over {MAX_NESTING} deep.")
+                    raise UnenforceableSchema(f"its references are nested over {MAX_NESTING} deep.")
         return "\n".join(lines + [f"{name}: {text}" for name, text in self._terminals.items()])

@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 from relufy.engine.grammar import numbers
-from relufy.engine.grammar.document import Document, Unenforceable
+from relufy.engine.grammar.document import Document, UnenforceableSchema
 from relufy.engine.grammar.numbers import Bound, exact
 from relufy.engine.grammar.rules import Rules, literal, quoted
 from relufy.errors import first_line
@@ -50,7 +50,7 @@ class Scalars:
             low = math.floor(lower.value) + 1 if lower.exclusive else math.ceil(lower.value)
             if not any(_between(each, lower, upper) for each in ([low] if integer else [_middle(lower, upper)])):
                 return None
-        self._rules.spend(10 * (bool(lower) + bool(upper)))
+        self._rules.charge(10 * (bool(lower) + bool(upper)))
         return self._rules.terminal(numbers.within(lower, upper, integer))
 
     def constants(self, values: list[Any], schemas: list[Keywords], types: set[str]) -> str | None:
@@ -76,12 +76,12 @@ class Scalars:
     def key(self, named: list[str], matching: list[str], excluding: list[str]) -> str:
         """Return the rule for keys outside `named` that match every pattern in `matching` and none in `excluding`."""
         terms = [r'/"[^"\\\x00-\x1f\x7f]*"/' if matching or excluding else STRING]
-        terms += [*map(_searched, matching), *(f"~{_searched(each)}" for each in excluding)]
+        terms += [*map(_search_terminal, matching), *(f"~{_search_terminal(each)}" for each in excluding)]
         terms += [f"~({' | '.join(literal(quoted(key)) for key in named)})"] * bool(named)
         return self._rules.terminal(" & ".join(terms))
 
     def usable_pattern(self, pattern: str) -> bool:
-        if error := self._error(f"KEY\nKEY: {_searched(pattern)}"):
+        if error := self._error(f"KEY\nKEY: {_search_terminal(pattern)}"):
             self._document.cannot_enforce(f"the pattern {pattern!r:.80} is not supported.")
         return not error
 
@@ -120,14 +120,14 @@ class Scalars:
 
     def _satisfiable(self, leaf: str) -> bool:
         if (error := self._error(leaf)) and not _is_unsatisfiable(error):
-            raise Unenforceable(first_line(ValueError(error))[:300])
+            raise UnenforceableSchema(first_line(ValueError(error))[:300])
         return not error
 
     def _error(self, expression: str) -> str:
         from llguidance import LLMatcher
 
         if expression not in self._errors:
-            self._rules.spend(1)
+            self._rules.charge(1)
             self._errors[expression] = LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {expression}"))
         return self._errors[expression]
 
@@ -149,7 +149,7 @@ def _middle(lower: Bound, upper: Bound) -> Fraction:
     return (Fraction(lower.value) + Fraction(upper.value)) / 2
 
 
-def _searched(pattern: str) -> str:
+def _search_terminal(pattern: str) -> str:
     """Return the terminal for a quoted key that contains a match of `pattern`. Lark's own regexes are anchored."""
     from llguidance import regex_to_lark
 

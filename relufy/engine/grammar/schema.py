@@ -29,23 +29,23 @@ class _Compiler:
         self._document = document
         self._scalars = Scalars(rules, document)
         self._names: dict[tuple[frozenset[int], frozenset[Choice]], str] = {}
-        self._waiting = deque[tuple[str, list[Keywords], frozenset[Choice]]]()
+        self._queue = deque[tuple[str, list[Keywords], frozenset[Choice]]]()
         self._overlaps: list[str] = []  # The rules for values that satisfy two branches of a `oneOf`.
         self._nothing = rules.add()
 
     def compile(self, schemas: list[Schema]) -> str:
         start = self._rule(schemas)
-        while self._waiting:  # Use a queue, because references would make recursion too deep.
-            name, keywords, made = self._waiting.popleft()
-            self._rules.extend(name, *self._productions(keywords, made))
+        while self._queue:  # Use a queue, because references would make recursion too deep.
+            name, keywords, resolved = self._queue.popleft()
+            self._rules.extend(name, *self._productions(keywords, resolved))
         if self._overlaps and self._rules.live().intersection(self._overlaps):
             self._document.cannot_enforce("a value can fit several branches of a 'oneOf'. Use 'anyOf'.")
         return start
 
     def _rule(
-        self, schemas: Iterable[Schema], known: Iterable[Keywords] = (), made: frozenset[Choice] = frozenset()
+        self, schemas: Iterable[Schema], known: Iterable[Keywords] = (), resolved: frozenset[Choice] = frozenset()
     ) -> str:
-        """Return the rule for the conjunction of `schemas` and `known`. `made` holds the choices already resolved."""
+        """Return the rule for the conjunction of `schemas` and `known`. `resolved` holds the choices made so far."""
         found = {id(each): each for each in known}
         waiting = deque(schemas)
         while waiting:
@@ -56,31 +56,33 @@ class _Compiler:
                 waiting += [keywords.get("$ref", True), *keywords.get("allOf", ())]
         # A plain reference adds no constraint, so all references to one definition share its rule.
         found = {key: each for key, each in found.items() if each.keys() - {"$ref", "allOf"}}
-        self._rules.spend(len(found) // 8)
-        if (key := (frozenset(found), made)) not in self._names:
+        self._rules.charge(len(found) // 8)
+        if (key := (frozenset(found), resolved)) not in self._names:
             self._names[key] = self._rules.add()
-            self._waiting.append((self._names[key], list(found.values()), made))
+            self._queue.append((self._names[key], list(found.values()), resolved))
         return self._names[key]
 
-    def _productions(self, schemas: list[Keywords], made: frozenset[Choice]) -> Iterator[Production]:
-        def unmade(*keys: str) -> list[tuple[Keywords, str]]:
-            return [(each, key) for each in schemas for key in keys if key in each and (id(each), key) not in made]
+    def _productions(self, schemas: list[Keywords], resolved: frozenset[Choice]) -> Iterator[Production]:
+        def unresolved(*keys: str) -> list[tuple[Keywords, str]]:
+            return [(each, key) for each in schemas for key in keys if key in each and (id(each), key) not in resolved]
 
         if not (types := _types(schemas)):
             return
-        if branching := unmade("anyOf", "oneOf"):
+        if branching := unresolved("anyOf", "oneOf"):
             schema, key = branching[0]
-            made |= {(id(schema), key)}
+            resolved |= {(id(schema), key)}
             if key == "oneOf" and not self._document.lenient:
-                self._overlaps += [self._rule(pair, schemas, made) for pair in combinations(schema[key], 2)]
-            yield from _references(self._rule([branch], schemas, made) for branch in schema[key])
-        elif listing := unmade("const", "enum"):
+                self._overlaps += [self._rule(pair, schemas, resolved) for pair in combinations(schema[key], 2)]
+            yield from _references(self._rule([branch], schemas, resolved) for branch in schema[key])
+        elif listing := unresolved("const", "enum"):
             first, *others = ([schema[key]] if key == "const" else schema[key] for schema, key in listing)
             allowed = [set(map(_comparable, each)) for each in others]
             values = [value for value in first if all(_comparable(value) in each for each in allowed)]
-            made |= {(id(schema), key) for schema, key in listing}
+            resolved |= {(id(schema), key) for schema, key in listing}
             scalars = [value for value in values if not isinstance(value, dict | list)]
-            containers = (self._rule([_only(each)], schemas, made) for each in values if isinstance(each, dict | list))
+            containers = (
+                self._rule([_const_schema(each)], schemas, resolved) for each in values if isinstance(each, dict | list)
+            )
             yield from _references([self._scalars.constants(scalars, schemas, types), *containers])
         else:
             yield from _references([self._scalars.constants([None, True, False], [], types)])
@@ -128,7 +130,7 @@ class _Compiler:
         properties = {key: value(key, [each for each in patterns if self._scalars.matches(each, key)]) for key in named}
         others = []
         for matched in (each for size in range(_OVERLAPPING_PATTERNS + 1) for each in combinations(patterns, size)):
-            self._rules.spend(len(patterns))
+            self._rules.charge(len(patterns))
             if (rule := value(None, matched)) != self._nothing:
                 unmatched = [each for each in patterns if each not in matched]
                 others.append((self._scalars.key(named, list(matched), unmatched), rule))
@@ -147,14 +149,16 @@ def _types(schemas: list[Keywords]) -> set[str]:
     return types
 
 
-def _counts(schemas: list[Keywords], least: str, most: str) -> tuple[int, int | None]:
+def _counts(schemas: list[Keywords], min_key: str, max_key: str) -> tuple[int, int | None]:
     """Return the minimum and maximum count. An unreachable maximum, such as the largest int32, means no limit."""
-    lowest = max((int(each.get(least, 0)) for each in schemas), default=0)
-    highest = min((int(each[most]) for each in schemas if each.get(most, _UNREACHABLE) < _UNREACHABLE), default=None)
+    lowest = max((int(each.get(min_key, 0)) for each in schemas), default=0)
+    highest = min(
+        (int(each[max_key]) for each in schemas if each.get(max_key, _UNREACHABLE) < _UNREACHABLE), default=None
+    )
     return (lowest, highest) if lowest < _UNREACHABLE else (1, 0)
 
 
-def _only(value: dict[str, Any] | list[Any]) -> Schema:
+def _const_schema(value: dict[str, Any] | list[Any]) -> Schema:
     """Return a schema that accepts only the given array or object."""
     if isinstance(value, list):
         items = [{"const": each} for each in value]

@@ -20,13 +20,16 @@ def warn_of_unapplied(settings: dict[str, Any], name: str) -> None:
         log.warning(f"The runtime does not implement {', '.join(ignored)}, which the generation config of {name} sets.")
 
 
-def processor_for(
-    settings: dict[str, Any], prompt: int, new: int, stop_ids: Collection[int], window: int | None = None
+def make_logits_processor(
+    settings: dict[str, Any],
+    prompt_length: int,
+    max_new_tokens: int,
+    stop_ids: Collection[int],
+    window: int | None = None,
 ) -> Processor | None:
     """Return the logits processor for a request, or None if the settings would not change the logits.
 
-    `prompt` is the prompt length and `new` is the maximum number of new tokens. The repetition penalty applies to the
-    last `window` tokens, or to all tokens by default.
+    The repetition penalty applies to the last `window` tokens, or to all tokens by default.
     """
     if not (keys := [key for key in APPLIED if settings.get(key) not in (None, NEUTRAL.get(key))]):
         return None
@@ -34,28 +37,34 @@ def processor_for(
     from transformers.generation import logits_process as rules
 
     stops = list(stop_ids)
-    begin = prompt + (prompt == 1 and "forced_bos_token_id" in keys)
-    makers: dict[str, Callable[[Any], Any]] = {
+    begin = prompt_length + (prompt_length == 1 and "forced_bos_token_id" in keys)
+    factories: dict[str, Callable[[Any], Any]] = {
         "sequence_bias": rules.SequenceBiasLogitsProcessor,
-        "repetition_penalty": lambda penalty: _within(window, rules.RepetitionPenaltyLogitsProcessor(float(penalty))),
+        "repetition_penalty": lambda penalty: _with_window(
+            window, rules.RepetitionPenaltyLogitsProcessor(float(penalty))
+        ),
         "no_repeat_ngram_size": rules.NoRepeatNGramLogitsProcessor,
         "bad_words_ids": lambda ids: rules.NoBadWordsLogitsProcessor(ids, stops),
-        "min_length": lambda least: rules.MinLengthLogitsProcessor(least, stops),
-        "min_new_tokens": lambda least: rules.MinNewTokensLengthLogitsProcessor(prompt, least, stops),
+        "min_length": lambda minimum: rules.MinLengthLogitsProcessor(minimum, stops),
+        "min_new_tokens": lambda minimum: rules.MinNewTokensLengthLogitsProcessor(prompt_length, minimum, stops),
         "forced_bos_token_id": rules.ForcedBOSTokenLogitsProcessor,
-        "forced_eos_token_id": lambda token: rules.ForcedEOSTokenLogitsProcessor(prompt + new, token),
-        "exponential_decay_length_penalty": lambda decay: rules.ExponentialDecayLengthPenalty(decay, stops, prompt),
+        "forced_eos_token_id": lambda token: rules.ForcedEOSTokenLogitsProcessor(prompt_length + max_new_tokens, token),
+        "exponential_decay_length_penalty": lambda decay: rules.ExponentialDecayLengthPenalty(
+            decay, stops, prompt_length
+        ),
         "suppress_tokens": rules.SuppressTokensLogitsProcessor,
         "begin_suppress_tokens": lambda ids: rules.SuppressTokensAtBeginLogitsProcessor(ids, begin),
     }
     chain = rules.LogitsProcessorList()
     for key in keys:
         try:
-            chain.append(makers[key](settings[key]))
+            chain.append(factories[key](settings[key]))
         except (ValueError, TypeError, IndexError) as error:
             raise UserError(f"The generation config's {key} cannot be {settings[key]}: {first_line(error)}") from error
     return lambda ids, logits: chain(torch.tensor([ids]), logits[None].cpu())[0]
 
 
-def _within(window: int | None, rule: Any) -> Any:
-    return rule if window is None else lambda ids, scores: rule(ids[:, max(0, ids.shape[1] - window) :], scores)
+def _with_window(window: int | None, processor: Any) -> Any:
+    return (
+        processor if window is None else lambda ids, scores: processor(ids[:, max(0, ids.shape[1] - window) :], scores)
+    )

@@ -13,8 +13,8 @@ from typing import Any
 from relufy.errors import UserError, check_integer
 
 NEW_TOKENS = 64
-MOST_STOPS = 64
-LONGEST_STOP = 1000
+MAX_STOPS = 64
+MAX_STOP_CHARS = 1000
 LOOKUP, OFF = "lookup", "off"
 
 
@@ -63,9 +63,9 @@ class SamplingParams:
         for token, bias in (self.logit_bias or {}).items():
             check_integer("A token id in logit_bias", token, 0, 2**31)
             _check_range("A value of logit_bias", bias, -100, 100)
-        listed = isinstance(self.stop, str | list | tuple | None) and len(self.stops) <= MOST_STOPS
-        if not (listed and all(isinstance(each, str) and 0 < len(each) <= LONGEST_STOP for each in self.stops)):
-            wanted = f"up to {MOST_STOPS} strings, each of 1 to {LONGEST_STOP:,} characters"
+        listed = isinstance(self.stop, str | list | tuple | None) and len(self.stops) <= MAX_STOPS
+        if not (listed and all(isinstance(each, str) and 0 < len(each) <= MAX_STOP_CHARS for each in self.stops)):
+            wanted = f"up to {MAX_STOPS} strings, each of 1 to {MAX_STOP_CHARS:,} characters"
             raise UserError(f"stop is {reprlib.repr(self.stop)}. Give {wanted}.")
         if self.repetition_window is not None:
             check_integer("repetition_window", self.repetition_window, 0)
@@ -89,7 +89,7 @@ class SamplingParams:
         bias = self.logit_bias or {}
         return array("q", map(int, bias)), array("f", map(float, bias.values()))
 
-    def most_tokens(self, context: int) -> int:
+    def token_limit(self, context: int) -> int:
         """Return the limit on output tokens, given the model's context length."""
         if self.max_new_tokens is not None:
             return self.max_new_tokens
@@ -100,6 +100,6 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, Real) and math.isfinite(value)
 
 
-def _check_range(name: str, value: Any, least: float, most: float) -> None:
-    if not (_is_number(value) and least <= value <= most):
-        raise UserError(f"{name} is {reprlib.repr(value)}. Give a number from {least} to {most}.")
+def _check_range(name: str, value: Any, minimum: float, maximum: float) -> None:
+    if not (_is_number(value) and minimum <= value <= maximum):
+        raise UserError(f"{name} is {reprlib.repr(value)}. Give a number from {minimum} to {maximum}.")

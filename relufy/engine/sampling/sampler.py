@@ -57,62 +57,62 @@ class Sampler:
         self,
         params: SamplingParams,
         usable_ids: int,
-        process: Processor | None = None,
+        processor: Processor | None = None,
         constraint: Constraint | None = None,
         stop_ids: Collection[int] = (),
         choice: int = 0,
     ) -> None:
         self._params = params
         self.usable_ids = usable_ids
-        self._process = process
+        self._processor = processor
         self.constraint = constraint
         self._stop_ids = [token for token in stop_ids if token < usable_ids]
         self._counts = Counter[int]()  # How often each token occurs in the output.
-        self._penalizes = bool(params.presence_penalty or params.frequency_penalty)
-        adjusts = process or constraint or self._penalizes or params.logit_bias or params.min_tokens
-        self.takes_likeliest = params.temperature == 0 and not adjusts
+        self._has_penalties = bool(params.presence_penalty or params.frequency_penalty)
+        modifies_logits = processor or constraint or self._has_penalties or params.logit_bias or params.min_tokens
+        self.is_plain_greedy = params.temperature == 0 and not modifies_logits
         self.generator = torch.Generator()
         seed = self.generator.seed() if params.seed is None else (int(params.seed) + choice * SEED_STEP) % 2**64
         self.generator.manual_seed(seed)
 
-    def choose(self, earlier: list[int], logits: torch.Tensor, last: bool = False) -> int:
+    def choose(self, token_ids: list[int], logits: torch.Tensor, last: bool = False) -> int:
         """Return the next token. Call this once per token, in order. `last` says that the output ends after it."""
-        scores = self._scores(earlier, finite(logits))
+        scores = self._scores(token_ids, finite(logits))
         constraint = self.constraint
         token = self._pick(scores)
         if constraint and not constraint.accept(token, last or token in self._stop_ids):
-            if withdrawn := constraint.withdraw():
-                self._counts -= Counter(earlier[-withdrawn:])
-                raise Backtrack(withdrawn)
+            if rolled_back := constraint.withdraw():
+                self._counts -= Counter(token_ids[-rolled_back:])
+                raise Backtrack(rolled_back)
             # Resampling from the valid tokens alone follows the model's distribution, renormalized over them.
-            refused = torch.from_numpy(~constraint.mask()[: len(scores)]).to(scores.device)
-            if not constraint.accept(token := self._pick(scores.masked_fill(refused, -torch.inf))):
-                raise _no_token()
+            banned = torch.from_numpy(~constraint.mask()[: len(scores)]).to(scores.device)
+            if not constraint.accept(token := self._pick(scores.masked_fill(banned, -torch.inf))):
+                raise _no_token_error()
         self._counts[token] += 1
         return token
 
     def release(self) -> None:
         """Free the state that only a running sequence needs. A batch keeps its finished sequences until all finish."""
-        self._process = None
+        self._processor = None
         self.constraint = None
         self._counts = Counter()
 
-    def _scores(self, earlier: list[int], logits: torch.Tensor) -> torch.Tensor:
+    def _scores(self, token_ids: list[int], logits: torch.Tensor) -> torch.Tensor:
         params, counts = self._params, self._counts
-        scores = (self._process(earlier, logits) if self._process else logits)[: self.usable_ids]
+        scores = (self._processor(token_ids, logits) if self._processor else logits)[: self.usable_ids]
         if params.logit_bias:
-            scores = _shifted(scores, *params.bias_arrays)
-        if self._penalizes and counts:
+            scores = _add_to_scores(scores, *params.bias_arrays)
+        if self._has_penalties and counts:
             penalties = params.presence_penalty + params.frequency_penalty * np.fromiter(counts.values(), np.float64)
-            scores = _shifted(scores, np.fromiter(counts, np.int64), -penalties)
+            scores = _add_to_scores(scores, np.fromiter(counts, np.int64), -penalties)
         if params.min_tokens and counts.total() < params.min_tokens:
-            scores = _shifted(scores, self._stop_ids, [-np.inf] * len(self._stop_ids))
+            scores = _add_to_scores(scores, self._stop_ids, [-np.inf] * len(self._stop_ids))
         return scores
 
     def _pick(self, scores: torch.Tensor) -> int:
-        return int(scores.argmax()) if self._params.temperature == 0 else self._draw(scores)
+        return int(scores.argmax()) if self._params.temperature == 0 else self._sample(scores)
 
-    def _draw(self, logits: torch.Tensor) -> int:
+    def _sample(self, logits: torch.Tensor) -> int:
         """Sample a token, applying temperature, top-k, top-p and min-p in that order, as transformers does."""
         params = self._params
         ids = torch.arange(len(logits), device=logits.device)
@@ -127,17 +127,17 @@ class Sampler:
             ids = ids[kept[order]]
         cumulative = weights.cumsum(0)
         if not len(cumulative) or not cumulative[-1] > 0:
-            raise _no_token()
+            raise _no_token_error()
         # The nucleus ends with the token that brings the cumulative probability to top_p.
         last = min(int(torch.searchsorted(cumulative, params.top_p * total)), len(cumulative) - 1)
         draw = torch.rand((), generator=self.generator, dtype=torch.float64).item() * cumulative[last]
         return int(ids[min(int(torch.searchsorted(cumulative, draw, right=True)), last)])
 
 
-def _shifted(scores: torch.Tensor, ids: Any, amounts: Any) -> torch.Tensor:
+def _add_to_scores(scores: torch.Tensor, ids: Any, amounts: Any) -> torch.Tensor:
     index = torch.as_tensor(np.asarray(ids, np.int64), device=scores.device)
     return scores.index_add(0, index, torch.as_tensor(np.asarray(amounts), dtype=scores.dtype, device=scores.device))
 
 
-def _no_token() -> UserError:
+def _no_token_error() -> UserError:
     return UserError("The model's generation config, the options and the grammar leave no token to choose.")

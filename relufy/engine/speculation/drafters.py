@@ -18,13 +18,13 @@ from relufy.formats.storage import metadata_of
 from relufy.models.tokenizer.loading import same_tokens
 
 # Maps a minimum match length to the prior probability that the match continues for one more token.
-MATCHES = {1: 0.2, 2: 0.35, 3: 0.5, 5: 0.65, 8: 0.8, 16: 0.9}
-LONGEST_SEARCH = 24
+MATCH_PRIORS = {1: 0.2, 2: 0.35, 3: 0.5, 5: 0.65, 8: 0.8, 16: 0.9}
+MAX_MATCH_LENGTH = 24
 TRIAL_LENGTH = 3
-TRIAL_EVERY = 64  # An unprofitable drafter is retried at this token interval, in case it has become profitable.
+TRIAL_INTERVAL = 64  # An unprofitable drafter is retried at this token interval, in case it has become profitable.
 
 
-class Lookup:
+class PromptLookup:
     """Prompt lookup decoding: proposes the tokens that followed the longest earlier match of the text's suffix.
 
     Every generated token shows whether such a proposal would have been accepted, drafted or not, so the acceptance
@@ -34,16 +34,16 @@ class Lookup:
     def __init__(self, prompt: list[int], costs: StepCosts) -> None:
         self._costs = costs
         self._text = "".join(map(chr, prompt))  # One character per token, so that the search runs in C.
-        self._chances = [MovingAverage(prior) for prior in MATCHES.values()]
-        self._lengths = list(MATCHES)
+        self._acceptance_rates = [MovingAverage(prior) for prior in MATCH_PRIORS.values()]
+        self._lengths = list(MATCH_PRIORS)
         self._matched = self._next = 0  # The length of the longest match, and the position just after it.
         self._search()
 
-    def propose(self, ids: list[int], most: int) -> list[int]:
+    def propose(self, ids: list[int], max_tokens: int) -> list[int]:
         for token in ids[len(self._text) :]:
             self._text += chr(token)
             if self._matched:
-                self._chance(self._matched).update(ids[self._next] == token)
+                self._rate_for_match(self._matched).update(ids[self._next] == token)
             if self._matched and ids[self._next] == token:
                 self._next = self._next + 1
                 self._matched = self._matched + 1
@@ -51,22 +51,26 @@ class Lookup:
                 self._search()
         if not self._matched:
             return []
-        length = self._costs.best_length((self._chance(self._matched + more).value for more in range(most)), most)
+        length = self._costs.best_length(
+            (self._rate_for_match(self._matched + more).value for more in range(max_tokens)), max_tokens
+        )
         # A single trial draft provides the first cost measurement.
-        if self._matched >= 3 and not (length or self._costs.timed_a_draft):
-            length = min(most, 1)
+        if self._matched >= 3 and not (length or self._costs.has_draft_timing):
+            length = min(max_tokens, 1)
         # Cycling handles a match that overlaps the end of the text.
         return list(islice(cycle(ids[self._next : self._next + length]), length))
 
-    def _chance(self, matched: int) -> MovingAverage:
-        return self._chances[bisect(self._lengths, matched) - 1]
+    def _rate_for_match(self, matched: int) -> MovingAverage:
+        return self._acceptance_rates[bisect(self._lengths, matched) - 1]
 
     def _search(self) -> None:
         """Find the longest earlier match of the text's suffix, preferring the most recent one on a tie."""
         text = self._text
         self._matched = 0
         self._next = len(self._text) - 1
-        while self._matched < LONGEST_SEARCH and (start := text.rfind(text[-self._matched - 1 :], 0, self._next)) >= 0:
+        while (
+            self._matched < MAX_MATCH_LENGTH and (start := text.rfind(text[-self._matched - 1 :], 0, self._next)) >= 0
+        ):
             self._matched += 1
             self._next = start + self._matched
 
@@ -86,7 +90,7 @@ class DraftModel:
         engine.cache.start(self._sequence, 0)
 
     @property
-    def seconds_a_token(self) -> float:
+    def seconds_per_token(self) -> float:
         return median(self._seconds)
 
     def draft(self, ids: list[int], length: int) -> list[int]:
@@ -94,8 +98,8 @@ class DraftModel:
         sequence = self._sequence
         if (length := min(length, engine.max_context + 1 - len(ids))) <= 0:
             return []
-        same = common_prefix(sequence.ids[: sequence.computed], ids)
-        sequence.computed = start = min(same, len(ids) - 1)
+        cached = common_prefix(sequence.ids[: sequence.computed], ids)
+        sequence.computed = start = min(cached, len(ids) - 1)
         # A draft is only a guess, so any token id can replace one that only the target model has.
         sequence.ids[start:] = [min(token, self._usable_ids - 1) for token in ids[start:]]
         while len(sequence.ids) < len(ids) + length:
@@ -127,17 +131,17 @@ class ModelDrafter:
     def __init__(self, model: DraftModel, costs: StepCosts) -> None:
         self._model = model
         self._costs = costs
-        self._chance = MovingAverage(0.7)
-        self._start, self._draft = -TRIAL_EVERY, list[int]()  # The position and the tokens of the last draft.
+        self._acceptance_rate = MovingAverage(0.7)
+        self._start, self._draft = -TRIAL_INTERVAL, list[int]()  # The position and the tokens of the last draft.
 
-    def propose(self, ids: list[int], most: int) -> list[int]:
-        for guess, token in zip(self._draft, ids[self._start :] if self._draft else (), strict=False):
-            self._chance.update(guess == token)
-            if guess != token:
+    def propose(self, ids: list[int], max_tokens: int) -> list[int]:
+        for draft_token, token in zip(self._draft, ids[self._start :] if self._draft else (), strict=False):
+            self._acceptance_rate.update(draft_token == token)
+            if draft_token != token:
                 break
-        length = self._costs.best_length(repeat(self._chance.value), most, self._model.seconds_a_token)
-        if not length and len(ids) >= self._start + TRIAL_EVERY:
-            length = min(most, TRIAL_LENGTH)
+        length = self._costs.best_length(repeat(self._acceptance_rate.value), max_tokens, self._model.seconds_per_token)
+        if not length and len(ids) >= self._start + TRIAL_INTERVAL:
+            length = min(max_tokens, TRIAL_LENGTH)
         self._draft = self._model.draft(ids, length) if length else []
         self._start = len(ids) if length else self._start
         return self._draft

@@ -12,56 +12,56 @@ from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.sequence import Chunk, Generation
 
 # There are few draft lengths because a runner captures a graph for each step size.
-LENGTHS = 1, 2, 3, 5, 7, 11, 15, 23, 31
+DRAFT_LENGTHS = 1, 2, 3, 5, 7, 11, 15, 23, 31
 # Measured in plain decode steps, verifying a draft costs OVERHEAD plus a slope for each draft token. The slope depends
 # on the machine and the weight format, so it is measured at run time. It starts at the value for int4 on two cores,
 # which is about the worst case.
 OVERHEAD = 1.25
 FIRST_SLOPE = 0.6
-LEAST_GAIN = 1.05  # The minimum expected speedup at which a draft is used.
+MIN_SPEEDUP = 1.05  # The minimum expected speedup at which a draft is used.
 
 
 class StepCosts:
     """Tracks the recent cost of single-sequence decode steps, with and without a draft."""
 
     def __init__(self) -> None:
-        self._plain = deque[float](maxlen=9)
+        self._plain_step_seconds = deque[float](maxlen=9)
         # The initial slope counts as four draft tokens, and each new draft discounts the earlier ones.
         self._slope = MovingAverage(FIRST_SLOPE, prior_weight=4, decay=0.8)
-        self.timed_a_draft = False
+        self.has_draft_timing = False
 
     def note(self, drafted: int, seconds: float) -> None:
         """Record the duration of a step that verified `drafted` draft tokens."""
         if not drafted:
-            self._plain.append(seconds)
+            self._plain_step_seconds.append(seconds)
             # A temporary slowdown can raise the slope enough to stop the drafts that would correct it, so the slope
             # decays back to its initial value.
             self._slope.value -= 0.02 * max(0.0, self._slope.value - FIRST_SLOPE)
-        elif self._plain:
+        elif self._plain_step_seconds:
             # A long draft is more informative than a short one. Clamping limits the effect of a step that captured a
             # graph or was interrupted.
-            slope = min(0.9, max(0.02, (seconds / median(self._plain) - OVERHEAD) / drafted))
+            slope = min(0.9, max(0.02, (seconds / median(self._plain_step_seconds) - OVERHEAD) / drafted))
             self._slope.update(slope, weight=drafted)
-            self.timed_a_draft = True
+            self.has_draft_timing = True
 
-    def best_length(self, chances: Iterable[float], most: int, drafting_seconds: float = 0.0) -> int:
+    def best_length(self, acceptance_rates: Iterable[float], max_tokens: int, drafting_seconds: float = 0.0) -> int:
         """Return the draft length that maximizes the expected tokens per second.
 
-        `chances` gives each draft token's probability of acceptance, given that all earlier ones are accepted.
+        `acceptance_rates` gives each draft token's probability of acceptance, given that all earlier ones are accepted.
         `drafting_seconds` is the time that it takes to draft one token.
         """
-        if not self._plain:
+        if not self._plain_step_seconds:
             return 0
-        slope = self._slope.value + drafting_seconds / median(self._plain)
+        slope = self._slope.value + drafting_seconds / median(self._plain_step_seconds)
         best = 0
-        best_gain = LEAST_GAIN
+        best_speedup = MIN_SPEEDUP
         expected = 1.0
-        reached = 1.0
-        for length, chance in zip(range(1, most + 1), chances, strict=False):
-            reached *= chance
-            expected += reached
-            if length in LENGTHS and (gain := expected / (OVERHEAD + slope * length)) > best_gain:
-                best, best_gain = length, gain
+        all_accepted = 1.0
+        for length, rate in zip(range(1, max_tokens + 1), acceptance_rates, strict=False):
+            all_accepted *= rate
+            expected += all_accepted
+            if length in DRAFT_LENGTHS and (speedup := expected / (OVERHEAD + slope * length)) > best_speedup:
+                best, best_speedup = length, speedup
         return best
 
 
@@ -78,7 +78,7 @@ class MovingAverage:
         self.value += (observation - self.value) * weight / self._weight
 
 
-def decodes_alone(chunks: list[Chunk]) -> bool:
+def is_single_decode(chunks: list[Chunk]) -> bool:
     """Return whether the step decodes a single sequence.
 
     Only such a step takes a draft, because a batch already amortizes each read of the weights.
@@ -88,15 +88,15 @@ def decodes_alone(chunks: list[Chunk]) -> bool:
 
 
 def with_draft(chunk: Chunk, cache: KVCache) -> Chunk:
-    """Extend a chunk that `decodes_alone` with draft tokens, and reserve KV cache blocks for them."""
+    """Extend a chunk that `is_single_decode` with draft tokens, and reserve KV cache blocks for them."""
     sequence = chunk.sequence
     if not (isinstance(sequence, Generation) and sequence.drafter and sequence.truncatable):
         return chunk
     if sequence.settled < len(sequence.ids):  # A drafter cannot forget tokens that are later rolled back.
         return chunk
-    longest = sequence.max_length - 1
+    max_length = sequence.max_length - 1
     if cache.short_context and not sequence.long_rope:  # A longer sequence would need LongRoPE's long table.
-        longest = min(longest, cache.short_context)
-    draft = sequence.drafter.propose(sequence.ids, min(LENGTHS[-1], longest - len(sequence.ids)))
+        max_length = min(max_length, cache.short_context)
+    draft = sequence.drafter.propose(sequence.ids, min(DRAFT_LENGTHS[-1], max_length - len(sequence.ids)))
     cache.reserve(sequence, stop := len(sequence.ids) + len(draft))
     return Chunk(sequence, range(sequence.computed, stop), tuple(draft))

@@ -47,10 +47,10 @@ class Conversation:
         # This raises if the message does not fit in the context even without the history.
         self._engine.encode_chat([*self._system, turn], self._params.thinking)
         messages = [*self._messages, turn]
-        room = limit - min(self._params.max_new_tokens or limit, limit // 4)
+        prompt_budget = limit - min(self._params.max_new_tokens or limit, limit // 4)
         for dropped in range(0, len(messages), 2):
             prompt = encode_chat(self._template, self._system + messages[dropped:], sys.maxsize, self._params.thinking)
-            if len(prompt) <= room:
+            if len(prompt) <= prompt_budget:
                 break
         if dropped:
             log.warning(f"The context of {limit:,} tokens is full, so the oldest turns are forgotten.")

@@ -16,16 +16,16 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Any, prompt: list[int]) -> None:
         self._tokenizer = tokenizer
-        self._before = prompt[-CONTEXT_TOKENS:]
+        self._context = prompt[-CONTEXT_TOKENS:]
         self._pending = list[int]()
 
     def push(self, token: int) -> str:
         self._pending.append(token)
-        piece = self._added()
-        return self._passed(piece) if piece and not piece.endswith("\ufffd") else ""
+        piece = self._pending_text()
+        return self._commit(piece) if piece and not piece.endswith("\ufffd") else ""
 
     def flush(self) -> str:
-        return self._passed(piece) if self._pending and (piece := self._added()) else ""
+        return self._commit(piece) if self._pending and (piece := self._pending_text()) else ""
 
     def spelling(self, token: int) -> str:
         return self._decode([token], skip_special=False)
@@ -33,13 +33,13 @@ class Detokenizer:
     def is_special(self, token: int) -> bool:
         return not self._decode([token]) and bool(self.spelling(token))
 
-    def _passed(self, piece: str) -> str:
-        self._before = self._pending
+    def _commit(self, piece: str) -> str:
+        self._context = self._pending
         self._pending = []
         return piece
 
-    def _added(self) -> str:
-        return self._decode(self._before + self._pending)[len(self._decode(self._before)) :]
+    def _pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
     def _decode(self, ids: list[int], skip_special: bool = True) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)

@@ -8,10 +8,10 @@ from typing import Any
 from relufy.errors import UserError
 from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
 from relufy.models.tokenizer.loading import leading_token
-from relufy.models.tokenizer.thinking import switch_variables
+from relufy.models.tokenizer.thinking import thinking_variables
 
 # No vocabulary averages more characters per token than this, so a longer prompt is rejected without tokenizing it.
-MOST_CHARS_PER_TOKEN = 64
+MAX_CHARS_PER_TOKEN = 64
 PIECE_CHARS = 1 << 15
 TOKENS_PER_CUT = 64  # Splitting a text in two adds far fewer tokens than this.
 
@@ -43,13 +43,13 @@ def encode_chat(
         if not isinstance(message.get("reasoning_content"), str | None):
             raise UserError(f"The reasoning_content of message {number} is not a str.")
     check_text("".join(message["content"] for message in messages), limit)
-    variables = switch_variables(thinking) | (variables or {})
+    variables = thinking_variables(thinking) | (variables or {})
     text, encode = template.prepare(list(messages), open_reply=True, tools=tools, variables=variables)
     return encode_within(encode, text, limit)
 
 
 def encode_within(encode: Callable[[str], list[int]], text: str, limit: int) -> list[int]:
-    """Tokenize `text`, raising `TooLong` early if it clearly exceeds `limit` tokens.
+    """Tokenize `text`, raising `PromptTooLong` early if it clearly exceeds `limit` tokens.
 
     Tokenization needs hundreds of bytes of memory per character, so a long text is first counted chunk by chunk.
     """
@@ -58,13 +58,13 @@ def encode_within(encode: Callable[[str], list[int]], text: str, limit: int) -> 
     for start in range(0, len(text), PIECE_CHARS) if len(text) > max(limit, PIECE_CHARS) else ():
         tokens += len(encode(text[start : start + PIECE_CHARS])) - TOKENS_PER_CUT
         if tokens > limit:
-            raise TooLong(f"over {tokens:,} tokens", limit)
+            raise PromptTooLong(f"over {tokens:,} tokens", limit)
     return encode(text)
 
 
 def check_text(text: str, limit: int) -> None:
-    if len(text) > limit * MOST_CHARS_PER_TOKEN:
-        raise TooLong(f"{len(text):,} characters", limit)
+    if len(text) > limit * MAX_CHARS_PER_TOKEN:
+        raise PromptTooLong(f"{len(text):,} characters", limit)
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -78,10 +78,10 @@ def check_fits(ids: list[int], limit: int) -> None:
     if not ids:
         raise UserError("The prompt is empty. Give it some text.")
     if len(ids) > limit:
-        raise TooLong(f"{len(ids):,} tokens", limit)
+        raise PromptTooLong(f"{len(ids):,} tokens", limit)
 
 
-class TooLong(UserError):
+class PromptTooLong(UserError):
     def __init__(self, length: str, limit: int) -> None:
         super().__init__(
             f"The prompt has {length}, past the context of {limit:,} tokens. "

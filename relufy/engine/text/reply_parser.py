@@ -10,10 +10,10 @@ from typing import NamedTuple
 import regex
 
 from relufy.models.tokenizer.call_format import CallFormat
-from relufy.models.tokenizer.markup import SPACE, loosely
+from relufy.models.tokenizer.markup import SPACE, flexible_pattern
 from relufy.models.tokenizer.thinking import ThinkingTags
 
-_WHITE_SPACE = " \t\r\n"
+_WHITESPACE = " \t\r\n"
 _NEVER = "(?!)"
 
 
@@ -55,9 +55,9 @@ class ReplyFormat:
             opening = f"({names}){form.middle_pattern}\\{{"
         # Any other JSON is an answer, so only a known function name identifies a tool call.
         elif form.keys and form.bare and not self.must_call:
-            kind, name, arguments = (loosely(f'"{each}":') + SPACE for each in ("type", *form.keys))
+            kind, name, arguments = (flexible_pattern(f'"{each}":') + SPACE for each in ("type", *form.keys))
             opening += f'{SPACE}({kind}"function"{SPACE},{SPACE})?{name}"({names})"{SPACE},{SPACE}{arguments}'
-        head = loosely(form.head) + SPACE * bool(form.head and opening)
+        head = flexible_pattern(form.head) + SPACE * bool(form.head and opening)
         return f"(?P<head>{head}){opening}"
 
     @cached_property
@@ -74,7 +74,7 @@ class ReplyFormat:
             "after_call": _NEVER,
         }
         if form:
-            sources["after_call"] = f"(?P<tail>{SPACE + loosely(form.tail) if form.tail.strip() else ''})"
+            sources["after_call"] = f"(?P<tail>{SPACE + flexible_pattern(form.tail) if form.tail.strip() else ''})"
             sources["after_call"] += f"|{SPACE}{form.separator}" if form.separator else ""
         return {name: regex.compile(source) for name, source in sources.items()}
 
@@ -99,7 +99,7 @@ class ReplyParser:
     """
 
     def __init__(self, form: ReplyFormat) -> None:
-        self._format = form
+        self._reply_format = form
         self.held = ""
         self.phase = Phase.THINKING_START if form.starts_thinking else Phase.START
         self.blocks = 0  # The number of completed blocks of tool calls.
@@ -120,16 +120,16 @@ class ReplyParser:
     def push(self, text: str) -> tuple[Segment, ...]:
         self.held = self.held + text
         self._segments = ()
-        while (self.held or self.phase is Phase.CALL_END) and _STEPS[self.phase](self):
+        while (self.held or self.phase is Phase.CALL_END) and _PHASE_HANDLERS[self.phase](self):
             pass
         return self._segments
 
     def flush(self) -> tuple[Segment, ...]:
         """Return the text that is still held back. Call this when the reply has ended."""
         self._segments = ()
-        blank = not self.held.strip(_WHITE_SPACE)
+        blank = not self.held.strip(_WHITESPACE)
         if self.thinking:
-            self._emit(Part.THINKING, len(self.held.rstrip(_WHITE_SPACE)))
+            self._emit(Part.THINKING, len(self.held.rstrip(_WHITESPACE)))
         skipped = self.thinking or (self.blocks and blank)
         self._emit(Part.MARKUP if self.calling else Part.SKIPPED if skipped else Part.TEXT, len(self.held))
         return self._segments
@@ -142,14 +142,14 @@ class ReplyParser:
         return self._enter(Phase.ANSWER_START)
 
     def _thinking_start(self) -> bool:
-        return self._skip_white_space() and self._enter(Phase.THINKING)
+        return self._skip_whitespace() and self._enter(Phase.THINKING)
 
     def _thinking(self) -> bool:
         found = self._search("thinking_end", Part.THINKING)
         return found is not None and self._enter(Phase.THINKING_END, Part.SKIPPED, len(found[0]))
 
     def _thinking_end(self) -> bool:
-        if not self._skip_white_space():
+        if not self._skip_whitespace():
             return False
         if found := self._match("answer_start"):
             return not found.partial and self._enter(Phase.THINKING_END, Part.SKIPPED, found.end())
@@ -161,9 +161,9 @@ class ReplyParser:
                 return False
             self._emit(Part.SKIPPED, found.start("head"))
             return self._enter(Phase.CALL, Part.MARKUP, len(found["head"]))
-        if not (self._format.json_answer and not self.blocks):
+        if not (self._reply_format.json_answer and not self.blocks):
             return self._enter(Phase.TEXT)
-        first = self.held.lstrip(_WHITE_SPACE)[:1]
+        first = self.held.lstrip(_WHITESPACE)[:1]
         return bool(first) and self._enter(Phase.JSON if first in '{["' else Phase.TEXT)
 
     def _text(self) -> bool:
@@ -189,7 +189,7 @@ class ReplyParser:
         else:
             self._in_string = char == '"' and self._depth > 0
             self._depth += (char == "{") - (char == "}" and self._depth > 0)
-        arguments_depth = 2 if self._format.calls and self._format.calls.keys else 1
+        arguments_depth = 2 if self._reply_format.calls and self._reply_format_TMP.calls.keys else 1
         self._emit(Part.ARGUMENTS if max(before, self._depth) >= arguments_depth else Part.MARKUP, 1)
         if before and not self._depth:
             self._segments = (*self._segments, Segment(Part.CALL_END, ""))
@@ -207,16 +207,16 @@ class ReplyParser:
         return True
 
     def _match(self, name: str) -> regex.Match[str] | None:
-        return self._format.patterns[name].match(self.held, partial=True)
+        return self._reply_format.patterns[name].match(self.held, partial=True)
 
     def _search(self, name: str, before: Part) -> regex.Match[str] | None:
         """Emit the text before any full or partial match, and return the match if it is full."""
-        found = self._format.patterns[name].search(self.held, partial=True)
+        found = self._reply_format.patterns[name].search(self.held, partial=True)
         self._emit(before, found.start() if found else len(self.held))
         return None if not found or found.partial else found
 
-    def _skip_white_space(self) -> bool:
-        self._emit(Part.SKIPPED, len(self.held) - len(self.held.lstrip(_WHITE_SPACE)))
+    def _skip_whitespace(self) -> bool:
+        self._emit(Part.SKIPPED, len(self.held) - len(self.held.lstrip(_WHITESPACE)))
         return bool(self.held)
 
     def _enter(self, phase: Phase, part: Part = Part.SKIPPED, length: int = 0) -> bool:
@@ -234,7 +234,7 @@ class ReplyParser:
             self._segments = (*earlier, Segment(part, text))
 
 
-_STEPS: dict[Phase, Callable[[ReplyParser], bool]] = {
+_PHASE_HANDLERS: dict[Phase, Callable[[ReplyParser], bool]] = {
     Phase.START: ReplyParser._start,
     Phase.THINKING_START: ReplyParser._thinking_start,
     Phase.THINKING: ReplyParser._thinking,
@@ -256,7 +256,7 @@ class CallCollector:
     """Assembles tool calls from their segments."""
 
     def __init__(self, form: ReplyFormat) -> None:
-        self._format = form
+        self._reply_format = form
         self.calls = list[Call]()
         self._markup = self._arguments = ""
 
@@ -275,13 +275,13 @@ class CallCollector:
         return Call(name, self._arguments) if (name := self._name()) else None
 
     def _name(self) -> str | None:
-        if not (form := self._format.calls):
+        if not (form := self._reply_format.calls):
             return None
-        names = "|".join(map(regex.escape, self._format.functions))
+        names = "|".join(map(regex.escape, self._reply_format.functions))
         markup = regex.sub(r"\\u[0-9a-fA-F]{4}", lambda escape: json.loads(f'"{escape[0]}"'), self._markup)
         if form.keys:
-            found = regex.search(loosely(f'"{form.keys[0]}":') + f'{SPACE}"({names})"', markup)
+            found = regex.search(flexible_pattern(f'"{form.keys[0]}":') + f'{SPACE}"({names})"', markup)
         else:
-            openings = "|".join(filter(None, [loosely(form.head), form.separator]))
+            openings = "|".join(filter(None, [flexible_pattern(form.head), form.separator]))
             found = regex.search(f"(?:{openings}){SPACE}({names}){form.middle_pattern}$", markup)
         return found[1] if found else None

@@ -48,16 +48,16 @@ class ReplyReader:
         segments = self._parse(text)
         self.thinking_tokens += was_thinking or self._parser.thinking
         special = self._stop_texts and not text and (token in self._hidden or self._detokenizer.is_special(token))
-        if special and self._stops.concerns(spelling := self._detokenizer.spelling(token)):
+        if special and self._stops.involves(spelling := self._detokenizer.spelling(token)):
             segments += [*self._release(), Segment(Part.SPECIAL, spelling)]
-        elif self._holds_a_stop():
+        elif self._held_text_has_stop():
             segments += self._parser.flush()
         return self._until_stop(segments)
 
     def flush(self) -> list[Segment]:
         return self._until_stop(self._release()) + self._stops.flush()
 
-    def _holds_a_stop(self) -> bool:
+    def _held_text_has_stop(self) -> bool:
         """Return whether the text held back as a possible tool call contains a stop string.
 
         If it does, the reply ends, whether that text would have become a tool call or plain text.

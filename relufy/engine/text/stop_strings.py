@@ -13,7 +13,7 @@ class StopStrings:
         self._held = list[Segment]()
         self.found = False
 
-    def concerns(self, special_token: str) -> bool:
+    def involves(self, special_token: str) -> bool:
         """Return whether a stop string contains the special token or is a prefix of it.
 
         Other special tokens do not count as part of the text.
@@ -26,10 +26,12 @@ class StopStrings:
         self._held.append(segment)
         text = "".join(each.text for each in self._held)
         # The stop string that ends first wins, so the result does not depend on where the segments are split.
-        whole = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
-        self.found = bool(whole)
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        self.found = bool(matches)
         return self._take(
-            min(whole)[1] if whole else min((_begun(text, stop) for stop in self._stops), default=len(text))
+            min(matches)[1]
+            if matches
+            else min((_partial_match_start(text, stop) for stop in self._stops), default=len(text))
         )
 
     def flush(self) -> list[Segment]:
@@ -47,7 +49,7 @@ class StopStrings:
         return [each for each in taken if each.part is not Part.SPECIAL]
 
 
-def _begun(text: str, stop: str) -> int:
+def _partial_match_start(text: str, stop: str) -> int:
     """Return the start index of the longest suffix of `text` that is a prefix of `stop`."""
     start = text.find(stop[0], max(0, len(text) - len(stop)))
     while start >= 0 and not stop.startswith(text[start:]):

@@ -12,9 +12,14 @@ def model_card(history: History) -> str:
     on_hub = not history.original_fingerprint
     original = history.original
     lines = ["---", "tags: [relufy]", *([f"base_model: {json.dumps(original)}"] if on_hub else []), "---", ""]
-    lines += [f"# {_code(original)}, made sparse by relufy", "", "The original's license and limits still apply.", ""]
+    lines += [
+        f"# {_code_span(original)}, made sparse by relufy",
+        "",
+        "The original's license and limits still apply.",
+        "",
+    ]
     lines += ["## What was done, and what it cost", ""]
-    lines += [f"1. {_told(step)}" for step in history.steps] or ["Nothing: the model had ReLU already."]
+    lines += [f"1. {_describe_step(step)}" for step in history.steps] or ["Nothing: the model had ReLU already."]
     if history.unrecovered:
         lines += ["", "**Its activations were swapped but never repaired or tuned, so its text is poor.**"]
     lines += ["", "To measure it on your own text, where `MODEL` is this folder and `ORIGINAL` is the original:", ""]
@@ -42,32 +47,34 @@ def held_out_told(found: dict[str, Any]) -> str:
     )
 
 
-def _told(step: dict[str, Any]) -> str:
+def _describe_step(step: dict[str, Any]) -> str:
     """Describe one step of the history. Earlier releases recorded fewer fields, so some are optional."""
     tokens = f"{step['tokens']:,} tokens"
     if step["step"] == PREDICTORS_STEP:
         return f"Fitted predictors on {tokens}, to keep {step['recall']:.1%} of each layer's squared output."
     if step["step"] != "convert":
         how = (" with LoRA" if step.get("lora") else "") + (" against a teacher" if step.get("teacher") else "")
-        told = f"Fine-tuned{how} on {tokens}. The last training loss was {step['loss']:.3f}."
+        description = f"Fine-tuned{how} on {tokens}. The last training loss was {step['loss']:.3f}."
         if found := step.get("held_out"):
-            told += f" {held_out_told(found)}" + " **That is worse than before.**" * found["worse"]
-        return told
+            description += f" {held_out_told(found)}" + " **That is worse than before.**" * found["worse"]
+        return description
     if step.get("activation") == THRESHOLD:
-        told = f"Set thresholds on {tokens}, below which projection inputs are zeroed. No weight changed."
+        description = f"Set thresholds on {tokens}, below which projection inputs are zeroed. No weight changed."
     else:
-        told = f"Replaced the MLP's activation with {_code(step.get('activation', 'relu'))}"
-        told += ", and added ReLU after the norms." if step["stage"] == 2 else "."
-        told += f" Repaired on {tokens}." if step.get("repaired", step["tokens"]) else ""
+        description = f"Replaced the MLP's activation with {_code_span(step.get('activation', 'relu'))}"
+        description += ", and added ReLU after the norms." if step["stage"] == 2 else "."
+        description += f" Repaired on {tokens}." if step.get("repaired", step["tokens"]) else ""
     if found := step.get("held_out"):
-        told += f" On {found['tokens']:,} held-out tokens, {found['blocks_skipped']:.1%} of the blocks' weights were"
-        told += (
+        description += (
+            f" On {found['tokens']:,} held-out tokens, {found['blocks_skipped']:.1%} of the blocks' weights were"
+        )
+        description += (
             f" skipped, and perplexity went from {found['perplexity_before']:,.2f} to {found['perplexity_after']:,.2f}."
         )
-    return told
+    return description
 
 
-def _code(text: str) -> str:
+def _code_span(text: str) -> str:
     """Return `text` as a Markdown code span."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     space = " " * ("`" in text)

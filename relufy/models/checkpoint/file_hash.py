@@ -9,21 +9,21 @@ from pathlib import Path
 from relufy.cache import read_entry, write_entry
 
 _KIND = "hashes"
-REMEMBERED_BYTES = 1 << 26  # Smaller files hash quickly, so their hashes are cached only within a process.
+MIN_CACHED_BYTES = 1 << 26  # Smaller files hash quickly, so their hashes are cached only within a process.
 # Some file systems store timestamps at two-second resolution, so a file written more recently may change undetected.
-SETTLED_SECONDS = 2
+TIMESTAMP_RESOLUTION_SECONDS = 2
 
 Stamp = tuple[int, int, int, int]
 
 
-def stamp_of(path: Path) -> Stamp:
+def file_stamp(path: Path) -> Stamp:
     """Return values that change whenever the file is written or replaced."""
     found = path.stat()
     return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 def file_hash(path: Path) -> str:
-    return _hash(path.resolve(), stamp_of(path))
+    return _hash(path.resolve(), file_stamp(path))
 
 
 @cache
@@ -33,9 +33,9 @@ def _hash(path: Path, stamp: Stamp) -> str:
     if (stored := read_entry(_KIND, key)) and stored.startswith(heading):
         return stored.removeprefix(heading).decode()
     _, size, *times = stamp
-    settled = time.time() - max(times) / 1e9 >= SETTLED_SECONDS
+    settled = time.time() - max(times) / 1e9 >= TIMESTAMP_RESOLUTION_SECONDS
     with path.open("rb") as file:
         found = hashlib.file_digest(file, "sha256").hexdigest()
-    if settled and size >= REMEMBERED_BYTES:
+    if settled and size >= MIN_CACHED_BYTES:
         write_entry(_KIND, key, heading + found.encode())
     return found

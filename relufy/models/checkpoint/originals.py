@@ -24,10 +24,10 @@ def without_paths(history: History) -> History:
     history, path = replace(history, steps=tuple(steps)), history.original
     if not os.path.isabs(path):
         return history
-    if (found := _fingerprint_of(path)) != UNKNOWN and path not in _remembered(found):
+    if (found := _fingerprint_of(path)) != UNKNOWN and path not in _recorded_paths(found):
         try:
-            _record(found).parent.mkdir(parents=True, exist_ok=True)
-            with _record(found).open("ab") as file:
+            _record_file(found).parent.mkdir(parents=True, exist_ok=True)
+            with _record_file(found).open("ab") as file:
                 file.write(os.fsencode(path) + b"\n")
         except (OSError, RuntimeError) as error:  # RuntimeError means that the user has no home folder.
             log.warning(f"Cannot record where {path} is ({error}). Keep it beside the result, where it will be found.")
@@ -39,7 +39,7 @@ def find_original(history: History, model: str) -> str:
     if not history.original_fingerprint:
         return history.original
     others = []
-    for place in _places(history, model):
+    for place in _candidate_paths(history, model):
         if (found := _fingerprint_of(place)) != UNKNOWN:
             if found == history.original_fingerprint:
                 return place
@@ -54,14 +54,16 @@ def find_original(history: History, model: str) -> str:
 def originals_within(folder: Path, history: History, model: str) -> list[str]:
     """Return the paths inside `folder` that hold the model's original. Hashing is slow, so other paths are skipped."""
     wanted = history.original_fingerprint
-    places = _places(history, model) if wanted else [history.original]
+    places = _candidate_paths(history, model) if wanted else [history.original]
     inside = [place for place in places if Path(place).resolve().is_relative_to(folder.resolve())]
     return [place for place in inside if not wanted or _fingerprint_of(place) == wanted]
 
 
-def _places(history: History, model: str) -> Iterator[str]:
+def _candidate_paths(history: History, model: str) -> Iterator[str]:
     name = Path(history.original).name
-    yield from (path for path in reversed(_remembered(str(history.original_fingerprint))) if Path(path).name == name)
+    yield from (
+        path for path in reversed(_recorded_paths(str(history.original_fingerprint))) if Path(path).name == name
+    )
     near = Path(model).resolve().parents if os.path.exists(model) else ()
     yield from (str(folder / name) for folder in (*near, Path.cwd()) if folder / name != Path(model).resolve())
 
@@ -72,12 +74,12 @@ def _fingerprint_of(path: str) -> str:
     return UNKNOWN
 
 
-def _remembered(found: str) -> list[str]:
+def _recorded_paths(found: str) -> list[str]:
     with suppress(OSError, RuntimeError):
-        return [os.fsdecode(line) for line in _record(found).read_bytes().splitlines()]
+        return [os.fsdecode(line) for line in _record_file(found).read_bytes().splitlines()]
     return []
 
 
-def _record(found: str) -> Path:
+def _record_file(found: str) -> Path:
     root = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
     return root / "relufy" / "originals" / Path(found).name

@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.tokenizer.markup import SPACE, TAG, any_of, loosely
+from relufy.models.tokenizer.markup import SPACE, TAG, any_of, flexible_pattern
 
 _NAME = "probe0function"
 _REPLY = "probe0reply"
@@ -86,12 +86,12 @@ class CallFormat:
         """The regex between the calls of one block, or None if each call is its own block."""
         between = "".join((self.between or "").split())
         tail = "".join(self.tail.split())
-        return None if not between or between.startswith(tail) else loosely(self.between or "")
+        return None if not between or between.startswith(tail) else flexible_pattern(self.between or "")
 
     @cached_property
     def middle_pattern(self) -> str:
         """The regex for `middle`. Some Mistral models write a call id there."""
-        return SPACE + loosely(self.middle).replace(_ID, "[a-zA-Z0-9]{9}") + SPACE
+        return SPACE + flexible_pattern(self.middle).replace(_ID, "[a-zA-Z0-9]{9}") + SPACE
 
     def write(self, calls: list[dict[str, Any]]) -> str:
         """Render a message's `tool_calls` as the model would write them, for a template that omits them."""

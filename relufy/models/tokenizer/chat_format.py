@@ -9,11 +9,11 @@ from typing import Any
 from relufy.errors import UserError
 from relufy.models.tokenizer.call_format import SAMPLE_CALL, SAMPLE_TOOLS, CallFormat
 from relufy.models.tokenizer.chat_template import ChatTemplate, Messages
-from relufy.models.tokenizer.thinking import SWITCHES, ThinkingTags, switch_variables
+from relufy.models.tokenizer.thinking import THINKING_VARIABLES, ThinkingTags, thinking_variables
 
 _USER = {"role": "user", "content": "Hello"}
 _THOUGHT = "probe0thought"
-_PLACE = secrets.token_hex(8)  # Marks the tool call before which a message's text must be inserted.
+_TEXT_MARKER = secrets.token_hex(8)  # Marks the tool call before which a message's text must be inserted.
 
 
 class ChatFormat(ChatTemplate):
@@ -53,17 +53,21 @@ class ChatFormat(ChatTemplate):
     def _render_masked(
         self, messages: Messages, open_reply: bool, tools: list[Any] | None, variables: dict[str, Any]
     ) -> str:
-        left_out: list[str] = []
-        messages = [self._restored(each, left_out) if each["role"] == "assistant" else each for each in messages]
-        text, *following = self.render(messages, open_reply=open_reply, tools=tools, variables=variables).split(_PLACE)
+        omitted_texts: list[str] = []
+        messages = [
+            self._restore_reply(each, omitted_texts) if each["role"] == "assistant" else each for each in messages
+        ]
+        text, *following = self.render(messages, open_reply=open_reply, tools=tools, variables=variables).split(
+            _TEXT_MARKER
+        )
         parts = [text]
-        for content, rest in zip(left_out, following, strict=False):
+        for content, rest in zip(omitted_texts, following, strict=False):
             before, tag, call = parts.pop().rpartition(self.call_format.tags[0])
             parts += [before, content, tag, call, rest]
         text = "".join(parts)
-        return self._without_thinking(text) if open_reply and variables.get(SWITCHES[0]) is False else text
+        return self._without_thinking(text) if open_reply and variables.get(THINKING_VARIABLES[0]) is False else text
 
-    def _restored(self, reply: dict[str, Any], left_out: list[str]) -> dict[str, Any]:
+    def _restore_reply(self, reply: dict[str, Any], omitted_texts: list[str]) -> dict[str, Any]:
         content = reply["content"]
         calls = reply.get("tool_calls")
         thinking = reply.get("reasoning_content")
@@ -77,8 +81,10 @@ class ChatFormat(ChatTemplate):
             content += "\n" * bool(content and not content[-1].isspace()) + form.write(calls)
             return {key: value for key, value in reply.items() if key != "tool_calls"} | {"content": content}
         if content and not form.keeps_content and not form.bare and "function" in calls[0]:
-            left_out.append(content)
-            marked = calls[0] | {"function": calls[0]["function"] | {"name": _PLACE + calls[0]["function"]["name"]}}
+            omitted_texts.append(content)
+            marked = calls[0] | {
+                "function": calls[0]["function"] | {"name": _TEXT_MARKER + calls[0]["function"]["name"]}
+            }
             return reply | {"content": "", "tool_calls": [marked, *calls[1:]]}
         return reply | {"content": content}
 
@@ -88,11 +94,11 @@ class ChatFormat(ChatTemplate):
             return prompt
         if prompt.rstrip().endswith(tags.start):
             return prompt.rstrip().removesuffix(tags.start) + tags.block("")
-        return prompt if self._has_switch else prompt + tags.block("")
+        return prompt if self._can_disable_thinking else prompt + tags.block("")
 
     @cached_property
-    def _has_switch(self) -> bool:
-        on, off = (self.render([_USER], open_reply=True, variables=switch_variables(each)) for each in (True, False))
+    def _can_disable_thinking(self) -> bool:
+        on, off = (self.render([_USER], open_reply=True, variables=thinking_variables(each)) for each in (True, False))
         return on != off
 
     @cached_property

@@ -91,15 +91,20 @@ class ChatTemplate:
                 return {masked(key, pattern): masked(each, pattern) for key, each in value.items()}
             return [masked(each, pattern) for each in value] if isinstance(value, list) else value
 
-        of_replies, of_others = self._reserved
-        messages = [masked(each, of_replies if each["role"] == "assistant" else of_others) for each in messages]
-        text = self._render_masked(messages, open_reply, masked(tools, of_others), masked(variables or {}, of_others))
+        reserved_in_replies, reserved_elsewhere = self._reserved
+        messages = [
+            masked(each, reserved_in_replies if each["role"] == "assistant" else reserved_elsewhere)
+            for each in messages
+        ]
+        text = self._render_masked(
+            messages, open_reply, masked(tools, reserved_elsewhere), masked(variables or {}, reserved_elsewhere)
+        )
         if not masks:
             return text, partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
         # Match all added tokens, so that a long token is not mistaken for a shorter one inside it.
         text = self._any_added.sub(lambda match: self._secret_names.get(match[0], match[0]), text)
-        spelled = {mask: token for token, mask in masks.items()}
-        return any_of(spelled).sub(lambda match: spelled[match[0]], text), self._encode_renamed
+        unmasked = {mask: token for token, mask in masks.items()}
+        return any_of(unmasked).sub(lambda match: unmasked[match[0]], text), self._encode_renamed
 
     def is_variable(self, name: str) -> bool:
         """Return whether transformers would pass the keyword `name` to the template instead of consuming it."""
@@ -114,22 +119,25 @@ class ChatTemplate:
         with suppress(UserError):
             self._encode_renamed("")
 
-    def replies_in(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
+    def reply_spans(self, ids: list[int], stop_ids: Collection[int]) -> list[range]:
         """Return the spans of a chat's earlier replies, each between its generation prompt and its stop token."""
-        opening = self._opening
+        generation_prompt = self._generation_prompt
         replies = []
         start = None
         for at, token in enumerate(ids):
             if start is not None and token in stop_ids:
                 replies.append(range(start, at))
                 start = None
-            elif token == opening[-1] and ids[max(0, at + 1 - len(opening)) : at + 1] == opening:
+            elif (
+                token == generation_prompt[-1]
+                and ids[max(0, at + 1 - len(generation_prompt)) : at + 1] == generation_prompt
+            ):
                 start = at + 1
         return replies
 
     def turn_end(self) -> int | None:
         """Return the added token that ends a reply. Some model configs omit it from their stop token ids."""
-        for text in self._probes:
+        for text in self._sample_chats:
             if match := self._any_added.match(text.partition(_REPLY)[2].lstrip()):
                 return self._added[match[0]]
         return None
@@ -145,7 +153,7 @@ class ChatTemplate:
         return any_of(self._added)
 
     @cached_property
-    def _opening(self) -> list[int]:
+    def _generation_prompt(self) -> list[int]:
         """The token ids of the generation prompt, or the last token of the user's turn if the template adds none."""
         closed, opened = (
             self.encode([{"role": "user", "content": "Hello"}], open_reply=each) for each in (False, True)
@@ -153,7 +161,7 @@ class ChatTemplate:
         return opened[common_prefix(closed, opened) :] or opened[-1:]
 
     @cached_property
-    def _probes(self) -> list[str]:
+    def _sample_chats(self) -> list[str]:
         """The rendered sample chats that the template accepts: one turn, two turns, and two with a system prompt."""
         user = {"role": "user", "content": "Hello"}
         reply = {"role": "assistant", "content": _REPLY}
@@ -175,9 +183,9 @@ class ChatTemplate:
         ]
         visible = [token for token in self._added if token.strip()]
         source = str(self._tokenizer.chat_template)
-        turn_marks = [token for token in visible if any(token in text for text in self._probes[1:])]
+        turn_delimiters = [token for token in visible if any(token in text for text in self._sample_chats[1:])]
         named = [token for token in visible if token in source]
-        return any_of([*special, *turn_marks]), any_of([*special, *turn_marks, *named])
+        return any_of([*special, *turn_delimiters]), any_of([*special, *turn_delimiters, *named])
 
     @cached_property
     def _secret_names(self) -> dict[str, str]:
@@ -201,5 +209,5 @@ class ChatTemplate:
             ]
         copy = Tokenizer.from_str(json.dumps(spec))
         # Loading the copy renumbers the added tokens, so map them back to their original ids.
-        back = {copy.token_to_id(token): index for token, index in own_ids.items()}
-        return lambda text: [back.get(token, token) for token in encode_without_gil(copy, text, False)]
+        original_ids = {copy.token_to_id(token): index for token, index in own_ids.items()}
+        return lambda text: [original_ids.get(token, token) for token in encode_without_gil(copy, text, False)]

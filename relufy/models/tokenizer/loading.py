@@ -35,7 +35,7 @@ def load_tokenizer(name: str | Path) -> Any:
     # Some multimodal models store the chat template only for their processor.
     if not tokenizer.chat_template and (file := optional_file(source, "chat_template.json")):
         tokenizer.chat_template = read_json_object(file).get("chat_template")
-    if is_export(name) and not _belongs(tokenizer, read_json_object(Path(name) / MANIFEST)):
+    if is_export(name) and not _matches_manifest(tokenizer, read_json_object(Path(name) / MANIFEST)):
         raise UserError(f"The tokenizer in {name} is not the one that it was exported with. Export the model again.")
     return tokenizer
 
@@ -77,7 +77,7 @@ def _has_vocabulary(name: str) -> bool:
     return bool(cached_file(name, "tokenizer_config.json", _raise_exceptions_for_missing_entries=False))
 
 
-def _belongs(tokenizer: Any, manifest: dict[str, Any]) -> bool:
+def _matches_manifest(tokenizer: Any, manifest: dict[str, Any]) -> bool:
     usable = manifest["usable_ids"]
     if manifest.get("vocabulary_hash"):
         return manifest["vocabulary_hash"] == vocabulary_hash(tokenizer, usable)

@@ -12,7 +12,7 @@ TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _ATOM = re.compile(rf"{TAG.pattern}|\w+|\S")
 
 
-def loosely(markup: str) -> str:
+def flexible_pattern(markup: str) -> str:
     """Return a regex that matches `markup` with flexible whitespace. It is valid in both Python and llguidance."""
     return SPACE.join(re.sub(r"[\\/.+*?()|\[\]{}^$]", r"\\\g<0>", atom) for atom in _ATOM.findall(markup))
 

@@ -14,7 +14,7 @@ from relufy.models.checkpoint.location import is_export
 from relufy.models.tokenizer.loading import load_tokenizer
 
 _KIND = "tokenizers"
-_LARGEST_FILE = 1 << 27  # No tokenizer file is larger than this.
+_MAX_FILE_BYTES = 1 << 27  # No tokenizer file is larger than this.
 _TEXT_METHODS = {"__call__", "encode", "_encode_plus", "decode", "_decode"}
 
 
@@ -31,7 +31,7 @@ class QuickTokenizer:
         self._pipeline = _read(key) if key else None
         if not self._pipeline:
             whole = self.whole
-            if key and _is_its_pipeline(whole):
+            if key and _is_plain_pipeline(whole):
                 write_entry(_KIND, key, whole.backend_tokenizer.to_str().encode())
 
     def encode(self, text: str, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
@@ -61,12 +61,12 @@ def _cache_key(folder: Path) -> str:
     """Hash every file that transformers might read, including the manifest that the tokenizer must match."""
     digest = hashlib.sha256(f"{version('transformers')} {version('tokenizers')}".encode())
     for file in sorted(folder.iterdir()):
-        if file.suffix != ".safetensors" and file.is_file() and file.stat().st_size < _LARGEST_FILE:
+        if file.suffix != ".safetensors" and file.is_file() and file.stat().st_size < _MAX_FILE_BYTES:
             digest.update(os.fsencode(file.name) + hashlib.sha256(file.read_bytes()).digest())
     return digest.hexdigest()[:32]
 
 
-def _is_its_pipeline(tokenizer: Any) -> bool:
+def _is_plain_pipeline(tokenizer: Any) -> bool:
     """Return whether the tokenizer behaves exactly like its underlying pipeline from the tokenizers library."""
     from transformers import PreTrainedTokenizerFast as Base
 

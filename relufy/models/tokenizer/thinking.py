@@ -10,7 +10,7 @@ _TAG = re.compile(r"(?P<open><)/?(?P<name>(\w+:)?(think|thinking|thought|reasoni
 # Granite 3.3 and ERNIE 4.5 wrap the answer that follows the thinking in these tags.
 _ANSWER_TAGS = "<response>", "</response>"
 # Qwen3, SmolLM3, EXAONE 4 and GLM use the first variable. Granite 3 and DeepSeek use the second.
-SWITCHES = "enable_thinking", "thinking"
+THINKING_VARIABLES = "enable_thinking", "thinking"
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,8 @@ class ThinkingTags:
         return f"{self.start}{thinking}{self.end}"
 
 
-def switch_variables(thinking: bool | None) -> dict[str, Any]:
+def thinking_variables(thinking: bool | None) -> dict[str, Any]:
     """Return the template variables that turn thinking on or off. Seed-OSS takes a token budget instead of a flag."""
     if thinking is None:
         return {}
-    return dict.fromkeys(SWITCHES, thinking) | ({} if thinking else {"thinking_budget": 0})
+    return dict.fromkeys(THINKING_VARIABLES, thinking) | ({} if thinking else {"thinking_budget": 0})

@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from relufy.cache import cache_folder, is_intact, seal
 from relufy.errors import JobStopped, UserError
-from relufy.models.checkpoint.file_hash import Stamp, file_hash, stamp_of
+from relufy.models.checkpoint.file_hash import Stamp, file_hash, file_stamp
 
 CACHE_VERSION = 3  # Increment this whenever the same file would unpack to a different result.
 UNUSED_DAYS = 30
@@ -53,13 +53,13 @@ def unpacked(name: str) -> str:
 
 @cache
 def _key(content_hash: str) -> str:
-    makers = CACHE_VERSION, *map(version, ("gguf", "tokenizers", "transformers"))
-    return hashlib.sha256(f"{content_hash} {makers}".encode()).hexdigest()[:32]
+    versions = CACHE_VERSION, *map(version, ("gguf", "tokenizers", "transformers"))
+    return hashlib.sha256(f"{content_hash} {versions}".encode()).hexdigest()[:32]
 
 
 def _stamps(folder: Path) -> dict[Path, Stamp]:
     with suppress(OSError):
-        return {file: stamp_of(file) for file in folder.iterdir()}
+        return {file: file_stamp(file) for file in folder.iterdir()}
     return {}
 
 
@@ -85,25 +85,25 @@ def _checkpoint_in(entry: Path, file: Path) -> Path:
         _prune(entry.parent)
         with _lock_of(entry):
             if not is_intact(folder):  # Another process may have created it while this one waited for the lock.
-                _make(entry, file)
+                _create_entry(entry, file)
     with suppress(OSError), _lock_of(entry).acquire(blocking=False):
         _record_use(entry, file)
     return folder
 
 
-def _make(entry: Path, file: Path) -> None:
+def _create_entry(entry: Path, file: Path) -> None:
     # This is imported lazily because it imports transformers, which running an export does not need.
     from relufy.models.checkpoint.gguf.unpack import unpack
 
     shutil.rmtree(entry, ignore_errors=True)
-    (draft := entry / "partial").mkdir(parents=True)
+    (staging := entry / "partial").mkdir(parents=True)
     try:
-        (draft / WARNINGS).write_text(json.dumps(unpack(file, draft)))
+        (staging / WARNINGS).write_text(json.dumps(unpack(file, staging)))
         if _key(file_hash(file)) != entry.name:
             raise UserError(f"{file} changed while it was read. Try again once it is completely written.")
-        seal(draft)
+        seal(staging)
         _record_use(entry, file)
-        draft.rename(entry / CHECKPOINT)
+        staging.rename(entry / CHECKPOINT)
     except BaseException:
         shutil.rmtree(entry, ignore_errors=True)
         raise

@@ -36,7 +36,7 @@ class Vocabulary:
         if (model := contents.value("tokenizer.ggml.model")) not in (SENTENCEPIECE, BYTE_LEVEL):
             raise self._unknown(f"the tokenizer '{model}'")
         # SentencePiece has no pre-tokenizer, regardless of what the file says.
-        self.pre_tokenizer: str | None = (self._stated("pre") or "default") if model == BYTE_LEVEL else None
+        self.pre_tokenizer: str | None = (self._metadata("pre") or "default") if model == BYTE_LEVEL else None
         if self.pre_tokenizer and self.pre_tokenizer not in PRE_TOKENIZERS:
             raise self._unknown(f"the pre-tokenizer '{self.pre_tokenizer}'")
         tokens = contents.value("tokenizer.ggml.tokens")[:rows]
@@ -47,10 +47,10 @@ class Vocabulary:
 
     def special_ids(self) -> dict[str, Any]:
         """Return the special token ids for the model config. The EOS ids include all that end a text or a turn."""
-        stated = [*map(self._roles.get, ("eos", "eot", "eom")), *self._stated("eos_token_ids", [])]
+        listed = [*map(self._roles.get, ("eos", "eot", "eom")), *self._metadata("eos_token_ids", [])]
         # In some vocabularies, `</s>` is only an HTML tag.
         named = [self._ids[token] for token in (*END_TOKENS, "</s>") if self._is_special(self._ids.get(token))]
-        stops = [index for index in dict.fromkeys([*stated, *sorted(named)]) if index in range(len(self._tokens))]
+        stops = [index for index in dict.fromkeys([*listed, *sorted(named)]) if index in range(len(self._tokens))]
         return {
             "bos_token_id": self._roles.get("bos"),
             "eos_token_id": stops[0] if len(stops) == 1 else stops or None,
@@ -58,7 +58,7 @@ class Vocabulary:
         }
 
     def suppressed_ids(self) -> list[int] | None:
-        return [index for index in self._stated("suppress_tokens", []) if index in range(len(self._tokens))] or None
+        return [index for index in self._metadata("suppress_tokens", []) if index in range(len(self._tokens))] or None
 
     def write_tokenizer(self, folder: Path) -> None:
         pipeline = self._byte_level(self.pre_tokenizer) if self.pre_tokenizer else self._sentencepiece()
@@ -75,11 +75,11 @@ class Vocabulary:
         (folder / "tokenizer.json").write_text(pipeline.to_str(), "utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
-    def _stated(self, key: str, default: Any = None) -> Any:
+    def _metadata(self, key: str, default: Any = None) -> Any:
         return self._contents.value(f"tokenizer.ggml.{key}", default)
 
     def _per_token(self, key: str, default: Any) -> list[Any]:
-        values = self._stated(key, [default] * len(self._tokens))
+        values = self._metadata(key, [default] * len(self._tokens))
         if len(values) < len(self._tokens):
             raise UserError(
                 f"{self._contents.path} has {len(values)} values of tokenizer.ggml.{key} for {len(self._tokens)} "
@@ -88,9 +88,9 @@ class Vocabulary:
         return values[: len(self._tokens)]
 
     def _role_ids(self) -> dict[str, int]:
-        stated = {role: self._stated(f"{key}_token_id") for role, key in ROLES.items()}
+        listed = {role: self._metadata(f"{key}_token_id") for role, key in ROLES.items()}
         defaults = {} if self.pre_tokenizer else SENTENCEPIECE_IDS
-        return defaults | {role: index for role, index in stated.items() if index in range(len(self._tokens))}
+        return defaults | {role: index for role, index in listed.items() if index in range(len(self._tokens))}
 
     def _token_types(self) -> list[int]:
         types = self._per_token("token_type", TokenType.NORMAL)
@@ -110,9 +110,9 @@ class Vocabulary:
 
     def _byte_level(self, name: str) -> Tokenizer:
         kind = PRE_TOKENIZERS[name]
-        merges = self._stated_merges()
+        merges = self._listed_merges()
         pipeline = Tokenizer(models.BPE(self._ids, merges, ignore_merges=kind.ignore_merges))
-        if self._stated("normalizer.nfc"):
+        if self._metadata("normalizer.nfc"):
             pipeline.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in kind.patterns]
         to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -120,23 +120,23 @@ class Vocabulary:
         from_bytes = decoders.ByteLevel()
         # The decoder would mistake an added token such as DeepSeek's "ü" for a byte, so map it to the byte alphabet
         # first.
-        respelled = [
+        replacements = [
             decoders.Replace(Regex(rf"\A{re.escape(token)}\z"), to_bytes.pre_tokenize_str(token)[0][0])
             for token in (each.content for each in self._added_tokens())
             if from_bytes.decode([token]) != token
         ]
-        pipeline.decoder = decoders.Sequence([*respelled, from_bytes]) if respelled else from_bytes
+        pipeline.decoder = decoders.Sequence([*replacements, from_bytes]) if replacements else from_bytes
         return pipeline
 
     def _sentencepiece(self) -> Tokenizer:
         scores = self._per_token("scores", 0.0)
-        unranked = len(set(scores)) == 1 and self._stated("merges")
-        merges = self._stated_merges() if unranked else self._merges_by_score(scores)
+        unranked = len(set(scores)) == 1 and self._metadata("merges")
+        merges = self._listed_merges() if unranked else self._merges_by_score(scores)
         unknown = self._tokens[self._roles["unk"]]
         pipeline = Tokenizer(models.BPE(self._ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         normalizing: list[Any] = [normalizers.Replace(" ", SPACE)]
         decoding = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        if self._stated("add_space_prefix", True):
+        if self._metadata("add_space_prefix", True):
             # Unlike Metaspace, this adds a space after each added token, and also to a text that starts with one.
             normalizing.insert(0, normalizers.Prepend(SPACE))
             decoding.append(decoders.Strip(" ", left=1))
@@ -144,7 +144,7 @@ class Vocabulary:
         pipeline.decoder = decoders.Sequence(decoding)
         return pipeline
 
-    def _stated_merges(self) -> list[tuple[str, str]]:
+    def _listed_merges(self) -> list[tuple[str, str]]:
         """Return the merges listed in the file. A left part may be a space, and the first of any duplicates wins."""
         lines = dict.fromkeys(self._contents.value("tokenizer.ggml.merges"))
         pairs = ((line[:cut], line[cut + 1 :]) for line in lines if (cut := line.find(" ", 1)) > 0)
@@ -183,7 +183,9 @@ class Vocabulary:
     def _post_processor(self) -> processors.TemplateProcessing:
         defaults = {"bos": PRE_TOKENIZERS[self.pre_tokenizer].add_bos if self.pre_tokenizer else True, "eos": False}
         before, after = (
-            [self._tokens[self._roles[role]]] if role in self._roles and self._stated(f"add_{role}_token", adds) else []
+            [self._tokens[self._roles[role]]]
+            if role in self._roles and self._metadata(f"add_{role}_token", adds)
+            else []
             for role, adds in defaults.items()
         )
         return processors.TemplateProcessing(

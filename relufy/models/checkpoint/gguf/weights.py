@@ -48,7 +48,7 @@ def match_tensors(contents: Contents, config: Any) -> Sources:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
     modules = GEMMA_MODULES if contents.architecture == "gemma3" else MODULES
-    misfit = f"The tensors of {contents.path} do not fit its model"
+    mismatch = f"The tensors of {contents.path} do not fit its model"
     sources: Sources = defaultdict(dict)
     unused = contents.tensors.keys() - {ROPE_FACTORS}
     for name, parameter in model.named_parameters():
@@ -56,14 +56,14 @@ def match_tensors(contents: Contents, config: Any) -> Sources:
         assert parts
         prefix = f"blk.{parts['block']}." if parts["block"] else ""
         stored = [f"{prefix}{each}{parts['kind'] or '.weight'}" for each in modules[parts["module"]]]
-        wanted = tuple(parameter.chunk(2, dim=1)[0].shape if len(stored) == 2 else parameter.shape)
+        expected_shape = tuple(parameter.chunk(2, dim=1)[0].shape if len(stored) == 2 else parameter.shape)
         for each in stored:
-            if contents.shape(each) != wanted:
-                raise UserError(f"{misfit}: {each} has the shape {contents.shape(each)}, and not {wanted}.")
+            if contents.shape(each) != expected_shape:
+                raise UserError(f"{mismatch}: {each} has the shape {contents.shape(each)}, and not {expected_shape}.")
         sources[f"{prefix or stored[0] + '.'}safetensors"][name] = [contents.tensors[each] for each in stored]
         unused -= set(stored)
     if unused:
-        raise UserError(f"{misfit}, which does not use {len(unused)} of them, such as {min(unused)}.")
+        raise UserError(f"{mismatch}, which does not use {len(unused)} of them, such as {min(unused)}.")
     return sources
 
 
@@ -71,8 +71,8 @@ def write_weights(folder: Path, sources: Sources, config: Any) -> None:
     for shard, parameters in sources.items():
         weights = {name: _parameter(tensors, config) for name, tensors in parameters.items()}
         (folder / shard).write_bytes(save(weights, {"format": "pt"}))
-    places = {name: shard for shard, parameters in sources.items() for name in parameters}
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    weight_map = {name: shard for shard, parameters in sources.items() for name in parameters}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def _parameter(tensors: list[ReaderTensor], config: Any) -> torch.Tensor:
