@@ -27,7 +27,8 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         """Return the next step's chunks, with KV cache blocks reserved. Decode chunks come first, shortest first."""
         self.retire()
-        self.waiting = deque(each for each in self.waiting if not each.finish_reason)
+        for sequence in [each for each in self.waiting if each.finish_reason]:  # Aborted while still queued.
+            self.waiting.remove(sequence)
         if self._cache.short_context:
             self._switch_rope()
         while not self._cache.fits(self.running):
