@@ -110,8 +110,7 @@ def _listen(host: str, port: int, has_api_key: bool) -> tuple[socket.socket, boo
 def _load(model: str, options: RuntimeOptions, speculate: str | None) -> Engine:
     metadata_of(model)  # Reading the metadata and the tokenizer rejects a bad model before its weights load.
     tokenizer = QuickTokenizer(model)
-    engine = Engine.from_options(model, options)
-    engine.tokenizer = tokenizer
+    engine = Engine.from_options(model, options, tokenizer)
     engine.cache.keep_prefixes(PREFIX_CACHE_TOKENS)
     # Warm up everything that loads on first use. Much of it holds the GIL, so every client would have to wait for it.
     engine.new_sequences([0], SamplingParams(chat=bool(tokenizer.chat_template), speculate=speculate))

@@ -68,8 +68,12 @@ class Engine(EngineCore):
         return cls.from_options(os.fspath(path), RuntimeOptions(device, dtype, backend, **options))
 
     @classmethod
-    def from_options(cls, name: str, options: RuntimeOptions) -> "Engine":
-        return cls(address_of(name), load(name, options), options)
+    def from_options(cls, name: str, options: RuntimeOptions, tokenizer: QuickTokenizer | None = None) -> "Engine":
+        """Load a model. Pass its `tokenizer` if that is already loaded. Otherwise it is loaded on first use."""
+        engine = cls(address_of(name), load(name, options), options)
+        if tokenizer is not None:
+            engine.tokenizer = tokenizer
+        return engine
 
     def add_request(
         self, prompt: Iterable[int], params: SamplingParams, follows: Generation | None = None
