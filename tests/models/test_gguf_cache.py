@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from gguf_files import FILES, LOGITS, edited, last_logits
+from safetensors import SafetensorError
 
 import relufy
 import tiny
@@ -98,11 +99,15 @@ def test_a_temporary_folder_is_removed_at_exit_or_by_the_next_process_after_a_ki
         assert len(list(temporary.glob("relufy-gguf-*"))) == left
 
 
+def test_unpacked_weights_have_the_same_permissions_as_other_files(file):
+    assert len({each.stat().st_mode for each in (entry_of(file) / "checkpoint").iterdir()}) == 1
+
+
 def test_a_full_disk_is_reported_and_leaves_nothing_behind(cli, file, cache, monkeypatch):
     def full(*_):
-        raise OSError(28, "No space left on device")
+        raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
-    monkeypatch.setattr(Path, "write_bytes", full)
+    monkeypatch.setattr("relufy.models.checkpoint.gguf.weights.save_file", full)
     assert "No space left" in cli.error("run", edited(file.parent, {"general.name": "new"}), "--prompt", "a", code=1)
     assert not entries(cache)
 

@@ -1,6 +1,7 @@
 """Dequantizes GGUF tensors and writes them with the names and layouts of transformers, one block at a time."""
 
 import copy
+import errno
 import json
 import re
 from collections import defaultdict
@@ -9,7 +10,8 @@ from typing import Any
 
 import torch
 from gguf import ReaderTensor, dequantize
-from safetensors.torch import save
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from relufy.errors import UserError
@@ -70,9 +72,20 @@ def match_tensors(contents: Contents, config: Any) -> Sources:
 def write_weights(folder: Path, sources: Sources, config: Any) -> None:
     for shard, parameters in sources.items():
         weights = {name: _parameter(tensors, config) for name, tensors in parameters.items()}
-        (folder / shard).write_bytes(save(weights, {"format": "pt"}))
+        _save_shard(weights, folder / shard)
     weight_map = {name: shard for shard, parameters in sources.items() for name in parameters}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+
+
+def _save_shard(weights: dict[str, torch.Tensor], path: Path) -> None:
+    """Write a safetensors file with the default permissions, raising OSError if the write fails."""
+    path.touch()  # This applies the umask. `save_file` would leave the file readable by its owner only.
+    mode = path.stat().st_mode
+    try:
+        save_file(weights, path, {"format": "pt"})
+    except SafetensorError as error:  # The cache falls back to a temporary folder on OSError, such as a full disk.
+        raise OSError(errno.EIO, str(error)) from error
+    path.chmod(mode)
 
 
 def _parameter(tensors: list[ReaderTensor], config: Any) -> torch.Tensor:
