@@ -100,7 +100,9 @@ class _GenerationResponse(Response):
 
 async def _stream(completion: Completion, options: StreamOptions, output_ready: asyncio.Event, send: Send) -> None:
     async def write(chunks: list[Json], last: bool = False) -> None:
-        body = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks) + "data: [DONE]\n\n" * last
+        body = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks)
+        if last:
+            body += "data: [DONE]\n\n"
         async with asyncio.timeout(STALL_SECONDS):
             await send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
 
@@ -121,7 +123,9 @@ async def _stream(completion: Completion, options: StreamOptions, output_ready: 
                 chunks = [chunk for each in deltas for chunk in with_usage(completion.chunks(*each))]
             except Exception as error:  # The status code has already been sent, so report the error as an event.
                 return await write([as_api_error(error).body], last=True)
-        await write(chunks + [completion.chunk_of([]) | {"usage": completion.usage()}] * options.include_usage, True)
+        if options.include_usage:
+            chunks.append(completion.chunk_of([]) | {"usage": completion.usage()})
+        await write(chunks, last=True)
 
 
 async def _read_body(request: Request) -> bytes:

@@ -46,8 +46,10 @@ def to_openai_fields(body: dict[str, Any]) -> dict[str, Any]:
         elif schema:
             raise ApiError(400, "Give a schema in 'response_format'.", "response_format", "invalid_value")
     for option in (given.get(key) for key in ("reasoning", "thinking", "think", "enable_thinking")):
-        found |= {"reasoning_effort": effort} if (effort := _effort(option)) is not None else {}
-    found |= {"reasoning_effort": "none"} if any(given.get(key) == 0 for key in _THINKING_BUDGETS) else {}
+        if (effort := _effort(option)) is not None:
+            found["reasoning_effort"] = effort
+    if any(given.get(key) == 0 for key in _THINKING_BUDGETS):
+        found["reasoning_effort"] = "none"
     # Some languages serialize every number as a float, and a web form may send an empty `stop`.
     return {key: _int_if_integral(value) for key, value in (found | given).items() if (key, value) != ("stop", "")}
 

@@ -104,9 +104,12 @@ class Requests:
         if request.best_of not in (None, request.n):
             raise ApiError(400, "'best_of' is not supported, unless it equals n.", "best_of", "unsupported_value")
         given |= {key: value for key in _SAMPLING if (value := getattr(request, key)) is not None}
-        given |= {"repetition_window": request.repeat_last_n} if request.repeat_last_n >= 0 else {}
-        given |= {"top_k": 0} if request.top_k == -1 else {}
-        given |= {"top_p": 1.0, "top_k": 1} if request.top_p == 0 else {}
+        if request.repeat_last_n >= 0:
+            given["repetition_window"] = request.repeat_last_n
+        if request.top_k == -1:
+            given["top_k"] = 0
+        if request.top_p == 0:  # An empty nucleus means greedy decoding.
+            given |= {"top_p": 1.0, "top_k": 1}
         bias = {int(token): value for token, value in request.logit_bias.items()}
         for param, ids in ("logit_bias", bias), ("stop_token_ids", request.stop_token_ids):
             if (last := max(ids, default=0)) >= self._engine.manifest.usable_ids:

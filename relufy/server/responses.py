@@ -82,9 +82,13 @@ class ChatCompletion(Completion):
 
     def chunks(self, index: int, delta: Delta) -> list[Json]:
         """Split a delta into chunks. The finish reason is sent alone, since some clients skip the rest of its chunk."""
-        parts = [Delta(thinking=delta.thinking)] * bool(delta.thinking)
-        parts += [Delta(delta.text, delta.tokens, delta.calls)] * bool(delta.text or delta.tokens or delta.calls)
-        parts += [Delta(finish_reason=delta.finish_reason)] * bool(delta.finish_reason)
+        parts = []
+        if delta.thinking:
+            parts.append(Delta(thinking=delta.thinking))
+        if delta.text or delta.tokens or delta.calls:
+            parts.append(Delta(delta.text, delta.tokens, delta.calls))
+        if delta.finish_reason:
+            parts.append(Delta(finish_reason=delta.finish_reason))
         return [self.chunk_of([self._choice(index, part, streamed=True)]) for part in parts]
 
     def _content(self, delta: Delta, streamed: bool) -> Json:
@@ -97,7 +101,8 @@ class ChatCompletion(Completion):
             parts["reasoning_content"] = delta.thinking
             return {"delta": {key: value for key, value in parts.items() if value}}
         message: Json = {"role": "assistant", "content": delta.text, "refusal": None, "annotations": []}
-        message |= {"reasoning_content": delta.thinking} if delta.thinking else {}
+        if delta.thinking:
+            message["reasoning_content"] = delta.thinking
         return {"message": message | ({"content": delta.text or None, "tool_calls": calls} if calls else {})}
 
     def _logprobs(self, tokens: list[TokenLogprobs], token_bytes: Callable[[int], bytes]) -> Json:

@@ -59,7 +59,8 @@ def _call(rules: Rules, form: CallFormat, function: Function, arguments: str) ->
     name_key, arguments_key = form.keys
     # Llama 3 may add a "type" key that its template lacks, and models omit the arguments of a function that takes none.
     labels = dict.fromkeys(form.labels, rules.terminal(_LABEL))
-    labels |= {"type": rules.shared(literal('"function"'))} if form.bare else {}
+    if form.bare:
+        labels["type"] = rules.shared(literal('"function"'))
     has_parameters = any(value for key, value in (function.parameters or {}).items() if key != "type")
     members = {name_key: rules.shared(literal(quoted(function.name))), arguments_key: arguments}
     return Object(labels | members, form.keys if has_parameters else [name_key])

@@ -37,7 +37,8 @@ def within(lower: Bound | None, upper: Bound | None, integer: bool) -> str:
     terms = [INTEGER if integer else _BOUNDED_NUMBER if lower or upper else NUMBER]
     if lower:
         terms.append(_above(lower.value, inclusive=not lower.exclusive))
-        terms += [_UNSIGNED] * (lower.value >= 0)  # Otherwise a model that prefers a negative number would write -0.
+        if lower.value >= 0:  # Otherwise a model that prefers a negative number would write -0.
+            terms.append(_UNSIGNED)
     if upper:
         terms.append(f"~{_above(upper.value, inclusive=upper.exclusive)}")
     return " & ".join(terms)
@@ -59,7 +60,9 @@ def _magnitude_above(bound: Decimal, inclusive: bool) -> str:
         _decimal_above(digits, power, inclusive),
         f"({_decimal_above(digits, 0, inclusive)})[eE]{_sign(power)}0*{abs(power)}",
     ]
-    return f"/{'|'.join(forms + [rf'[0-9.]+[eE]({higher})'] * bool(higher))}/"
+    if higher:
+        forms.append(f"[0-9.]+[eE]({higher})")
+    return f"/{'|'.join(forms)}/"
 
 
 def _exponents(powers: range) -> str:

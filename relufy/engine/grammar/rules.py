@@ -149,7 +149,8 @@ class Object:
         if starts:
             yield f"{name}_member::_ : {' | '.join(members)}"
             yield f"{after}::_ : {close_or_continue(0)}"
-            yield from [f"{after_optional}::_ : {close_or_continue(1)}"] * counting
+            if counting:
+                yield f"{after_optional}::_ : {close_or_continue(1)}"
 
     def _member(self, key: str) -> str:
         return f"{literal(quoted(key))} COLON {self.properties[key]}"
@@ -247,7 +248,8 @@ class Rules:
                 possible = [each for each in self._productions[name] if each.possible(live)]
                 names = [name] if len(possible) == 1 else [f"{name}a{at}" for at in range(len(possible))]
                 lines += [line for own, each in zip(names, possible, strict=True) for line in each.lark(own, live)]
-                lines += [f"{name}: {' | '.join(names)}"] * (len(names) > 1)
+                if len(names) > 1:
+                    lines.append(f"{name}: {' | '.join(names)}")
                 path.append(iter([child for each in possible for child in each.children()]))
                 if len(path) > MAX_NESTING:
                     raise UnenforceableSchema(f"its references are nested over {MAX_NESTING} deep.")

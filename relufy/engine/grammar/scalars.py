@@ -63,9 +63,11 @@ class Scalars:
                 fits = "string" in types and (
                     not parts or self._satisfiable(_leaf("string", [*parts, {"const": value}]))
                 )
-                texts += [quoted(value)] * fits
+                if fits:
+                    texts.append(quoted(value))
             elif value is None or isinstance(value, bool):
-                texts += [json.dumps(value)] * (("null" if value is None else "boolean") in types)
+                if ("null" if value is None else "boolean") in types:
+                    texts.append(json.dumps(value))
             elif ("number" in types or ("integer" in types and value == int(value))) and _between(
                 exact(value), *bounds
             ):
@@ -77,7 +79,8 @@ class Scalars:
         """Return the rule for keys outside `named` that match every pattern in `matching` and none in `excluding`."""
         terms = [r'/"[^"\\\x00-\x1f\x7f]*"/' if matching or excluding else STRING]
         terms += [*map(_search_terminal, matching), *(f"~{_search_terminal(each)}" for each in excluding)]
-        terms += [f"~({' | '.join(literal(quoted(key)) for key in named)})"] * bool(named)
+        if named:
+            terms.append(f"~({' | '.join(literal(quoted(key)) for key in named)})")
         return self._rules.terminal(" & ".join(terms))
 
     def usable_pattern(self, pattern: str) -> bool:

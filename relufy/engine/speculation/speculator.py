@@ -88,7 +88,7 @@ def is_single_decode(chunks: list[Chunk]) -> bool:
 
 
 def with_draft(chunk: Chunk, cache: KVCache) -> Chunk:
-    """Extend a chunk that `is_single_decode` with draft tokens, and reserve KV cache blocks for them."""
+    """Extend the chunk of a single decode step with draft tokens, and reserve KV cache blocks for them."""
     sequence = chunk.sequence
     if not (isinstance(sequence, Generation) and sequence.drafter and sequence.truncatable):
         return chunk

@@ -23,7 +23,8 @@ def encode_prompt(tokenizer: Any, prompt: str, limit: int) -> list[int]:
 
 
 def one_turn(message: str, system: str | None = None) -> Messages:
-    return [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": message}]
+    system_messages = [] if system is None else [{"role": "system", "content": system}]
+    return [*system_messages, {"role": "user", "content": message}]
 
 
 def encode_chat(

@@ -78,7 +78,9 @@ class ReplyReader:
             if self._can_stop(segment):
                 passed += self._stops.push(segment)
             elif not self.stopped:
-                passed += self._stops.flush() + [segment] * (segment.part is not Part.SPECIAL)
+                passed += self._stops.flush()
+                if segment.part is not Part.SPECIAL:
+                    passed.append(segment)
         return passed
 
     def _can_stop(self, segment: Segment) -> bool:

@@ -56,7 +56,9 @@ def _describe_step(step: dict[str, Any]) -> str:
         how = (" with LoRA" if step.get("lora") else "") + (" against a teacher" if step.get("teacher") else "")
         description = f"Fine-tuned{how} on {tokens}. The last training loss was {step['loss']:.3f}."
         if found := step.get("held_out"):
-            description += f" {held_out_told(found)}" + " **That is worse than before.**" * found["worse"]
+            description += f" {held_out_told(found)}"
+            if found["worse"]:
+                description += " **That is worse than before.**"
         return description
     if step.get("activation") == THRESHOLD:
         description = f"Set thresholds on {tokens}, below which projection inputs are zeroed. No weight changed."

@@ -78,7 +78,9 @@ class ChatFormat(ChatTemplate):
         if not (form := self._call_format_if_any):
             return reply | {"content": content}
         if not form.in_template:
-            content += "\n" * bool(content and not content[-1].isspace()) + form.write(calls)
+            if content and not content[-1].isspace():
+                content += "\n"
+            content += form.write(calls)
             return {key: value for key, value in reply.items() if key != "tool_calls"} | {"content": content}
         if content and not form.keeps_content and not form.bare and "function" in calls[0]:
             omitted_texts.append(content)

@@ -28,7 +28,8 @@ def check_supported(contents: Contents) -> None:
     if contents.value("general.type", None) == "adapter":
         raise UserError(f"{file} is a LoRA adapter. Merge it into its model with `llama-export-lora`.")
     if kind not in MODEL_TYPES or (kind == "llama" and contents.setting("expert_count", 0)):
-        kind += " with experts" * (kind == "llama")
+        if kind == "llama":
+            kind += " with experts"
         raise UserError(
             f"{file} has the architecture '{kind}'. Known in GGUF files: {', '.join(MODEL_TYPES)}. "
             "Give the model's Hugging Face folder or id."
