@@ -29,7 +29,7 @@ def detect_encoding(start: bytes, name: str, whole: bool = True) -> str:
             raise not_text_error(name, error.reason) from error
         return WINDOWS_1252
     if text.count("\0") > 1 + len(text) // 100:
-        raise not_text_error(name, "it is full of NUL bytes")
+        raise not_text_error(name, "it is full of NULs")
     return encoding
 
 

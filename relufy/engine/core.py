@@ -25,7 +25,7 @@ from relufy.engine.text.prompts import check_fits
 from relufy.errors import UserError, check_integer
 from relufy.jit import check_not_forked, kernel_lock
 
-SequenceT = TypeVar("Added", bound=Sequence)
+SequenceT = TypeVar("SequenceT", bound=Sequence)
 
 
 class EngineCore:

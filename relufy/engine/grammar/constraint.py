@@ -123,7 +123,7 @@ class Constraint:
 
     def _before_required(self, segments: tuple[Segment, ...], parser: ReplyParser, last: bool) -> bool:
         text = self._tentative_text + "".join(each.text for each in segments if each.part is Part.TEXT)
-        may_call = self._grammars.calls and not (self._reply_format.calls and self._reply_format_TMP.calls.bare)
+        may_call = self._grammars.calls and not (self._reply_format.calls and self._reply_format.calls.bare)
         if parser.phase is Phase.JSON or (parser.phase is Phase.TEXT and not may_call):
             answer = self._grammars.answer
             self._answering = bool(answer and self._advance(answer.copy(), text + parser.held, parser))

@@ -189,7 +189,7 @@ class ReplyParser:
         else:
             self._in_string = char == '"' and self._depth > 0
             self._depth += (char == "{") - (char == "}" and self._depth > 0)
-        arguments_depth = 2 if self._reply_format.calls and self._reply_format_TMP.calls.keys else 1
+        arguments_depth = 2 if self._reply_format.calls and self._reply_format.calls.keys else 1
         self._emit(Part.ARGUMENTS if max(before, self._depth) >= arguments_depth else Part.MARKUP, 1)
         if before and not self._depth:
             self._segments = (*self._segments, Segment(Part.CALL_END, ""))
