@@ -148,7 +148,7 @@ def test_a_short_outage_is_retried_and_a_long_one_saves_a_checkpoint(cli, checkp
     streaming = [*command, "--out", out, "--data", f"hf://datasets/{REPOSITORY}/rows.jsonl"]
     hub.is_down = lambda: (out / "metrics.jsonl").exists() and len(metrics(out, "step")) > 1
     stopped = online(hub, tmp_path, *streaming, program=("-c", FAST_RETRIES))
-    assert stopped.returncode == 1 and "out of reach for 1 s" in stopped.stderr and "Traceback" not in stopped.stderr
+    assert stopped.returncode == 1 and "unreachable for 1 s" in stopped.stderr and "Traceback" not in stopped.stderr
     assert f"saved at step {len(metrics(out, 'step'))}" in stopped.stderr and any(out.glob("checkpoints/*"))
     hub.is_down = lambda: next(failures, None) is not None
     resumed = online(hub, tmp_path, *streaming, program=("-c", FAST_RETRIES))
