@@ -17,7 +17,7 @@ from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.loading import LoadedModel, make_runner
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling.sampler import likeliest
+from relufy.engine.sampling.sampler import argmax_ids
 from relufy.engine.scheduler import Scheduler
 from relufy.engine.sequence import ABORT, ERROR, Chunk, Scoring, Sequence
 from relufy.engine.speculation.speculator import StepCosts, is_single_decode, with_draft
@@ -172,7 +172,7 @@ class EngineCore:
 
     def _distribute_logits(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
         """Give each sequence its rows of `logits` and record its computed tokens in the KV cache."""
-        greedy_ids = likeliest(logits[:, : self.manifest.usable_ids])
+        greedy_ids = argmax_ids(logits[:, : self.manifest.usable_ids])
         stop = 0
         for chunk in chunks:
             sequence = chunk.sequence

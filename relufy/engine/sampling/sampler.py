@@ -16,7 +16,7 @@ from relufy.errors import UserError, finite
 SEED_STEP = 0x9E3779B97F4A7C15
 
 
-def likeliest(logits: torch.Tensor) -> list[int]:
+def argmax_ids(logits: torch.Tensor) -> list[int]:
     """Return the argmax of each row, or -1 where that logit is not finite. NaN counts as the maximum."""
     if logits.is_cuda:
         highest, ids = logits.max(1)
