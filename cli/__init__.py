@@ -1,1 +1,1 @@
-"""The commands. Each parses its options, calls a recipe and prints; none imports torch until it runs."""
+"""The commands. Each parses its options, calls a recipe and prints the result. None imports torch until it runs."""

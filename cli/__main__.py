@@ -1,4 +1,4 @@
-"""`python -m relufy.cli`, for launchers that want a module."""
+"""`python -m relufy.cli`, for launchers that need a module."""
 
 from relufy.cli.main import main
 

@@ -16,19 +16,21 @@ from relufy.engine.options import RuntimeOptions
 def bench(
     model: options.Runnable,
     baseline: Annotated[
-        str | None, Option(metavar="MODEL", help="Another model to time, such as the original.")
+        str | None, Option(metavar="MODEL", help="Another model to benchmark, such as the original.")
     ] = None,
     prompt: Annotated[str | None, Option(help="The text to continue. Default: the start of a story.")] = None,
     prompt_file: Annotated[Path | None, Option(help="A text file with the prompt.")] = None,
-    prompt_tokens: Annotated[int | None, Option(min=1, help="Cut or repeat the prompt to this length.")] = None,
-    max_new_tokens: Annotated[int, Option(min=2)] = 64,
-    batch: Annotated[int, Option(min=1, max=1024, help="Sequences that decode together. Speeds are of them all.")] = 1,
-    rounds: Annotated[int, Option(min=1, help="Timed generations of each variant, after one to warm up.")] = 5,
+    prompt_tokens: Annotated[
+        int | None, Option(min=1, help="Truncate or repeat the prompt to this many tokens.")
+    ] = None,
+    max_new_tokens: Annotated[int, Option(min=2, help="The number of tokens to generate.")] = 64,
+    batch: Annotated[int, Option(min=1, max=1024, help="The batch size. Throughput is summed over the batch.")] = 1,
+    rounds: Annotated[int, Option(min=1, help="Timed runs of each variant, after one warm-up run.")] = 5,
     *,
     runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
-    """Time a model against dense reads and a baseline."""
+    """Benchmark sparse against dense decoding."""
     text = None if prompt is None and prompt_file is None else read_prompt(prompt, prompt_file)
     from relufy.recipes.bench import bench
 
@@ -58,6 +60,6 @@ def bench(
         )
         for name, found in result["variants"].items()
     ]
-    columns = "tokens/s", "sparse over this", "GB/s", "first token", "peak memory"
+    columns = "tokens/s", "sparse speedup", "GB/s", "TTFT", "peak memory"
     print_table((f"{result['backend']} backend", *columns), rows)
-    print(f"A plain sum over memory read {result['bandwidth_gb_per_s']:.1f} GB/s. `relufy evaluate` gives the quality.")
+    print(f"Measured memory bandwidth: {result['bandwidth_gb_per_s']:.1f} GB/s. `relufy evaluate` measures quality.")

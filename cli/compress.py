@@ -15,13 +15,15 @@ DEFAULTS = {"data": "self", "tokens": "128k", "distill": 1, "match": 10, "train"
 def compress(
     model: options.Model,
     out: options.Out,
-    bits: Annotated[int, Option(min=2, max=4, help="Of each of the blocks' weights. The embeddings get 8.")] = 3,
+    bits: Annotated[int, Option(min=2, max=4, help="Bits per weight in the blocks. Embeddings use 8.")] = 3,
     data: options.Data = None,
     text_column: options.TextColumn = None,
-    tokens: Annotated[str | None, Option(help="The budget, like 500k or 30M. Default: 128k.")] = None,
+    tokens: Annotated[
+        str | None, Option(help="The number of training tokens, such as 500k or 30M. Default: 128k.")
+    ] = None,
     config: Annotated[str | None, Option(help="A YAML file of finetune's settings.")] = None,
     assignments: options.Assignments = None,
-    lr: Annotated[float | None, Option(help="The peak rate, as a share of a typical weight.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate, relative to a typical weight.")] = None,
     batch_tokens: options.BatchTokens = None,
     seq_len: options.SeqLen = None,
     save_every: options.SaveEvery = None,

@@ -28,7 +28,7 @@ from relufy.progress import Progress
 if TYPE_CHECKING:
     from relufy.training.settings import Settings
 
-# torch, safetensors and tokenizers report these with their own exception types, so only the words tell.
+# torch, safetensors and tokenizers report these with their own exception types, so they are matched by message.
 _SHORTAGES = {
     "The disk is full": ("no space left on device", "disk quota exceeded", "file too large"),
     "There is not enough memory": ("memoryerror", "out of memory", "allocate memory"),
@@ -36,7 +36,7 @@ _SHORTAGES = {
 
 
 def reporting_errors(command: Callable[..., None]) -> Callable[..., None]:
-    """End with one message: exit code 2 for a mistake in the input, 1 for a job that could not go on."""
+    """Report an error as one message, with exit code 2 for invalid input and 1 for a job that could not continue."""
 
     @wraps(command)
     def guarded(**options: Any) -> None:
@@ -69,7 +69,7 @@ def _shortage(error: BaseException | None) -> str | None:
 
 
 def printable(text: str) -> str:
-    """Return the text with its control characters spelled out, so that a terminal shows them and obeys none."""
+    """Escape the control characters, so that a terminal displays them instead of interpreting them."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -85,7 +85,7 @@ class _Warnings(logging.Handler):
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """Bars on a terminal; in a log, a line now and then."""
+    """Show progress bars on a terminal, and periodic progress lines otherwise."""
     if not sys.stderr.isatty():
         yield _ProgressLines()
         return
@@ -99,7 +99,7 @@ def showing_progress() -> Iterator[Progress]:
             bars.start()
             tasks[task] = bars.add_task(task, completed=done, note=note)
         bars.update(tasks[task], completed=done, total=total, note=note)
-        if done >= total:  # leave the screen to the bars of downloads until the next task
+        if done >= total:  # Leave the terminal to download progress bars until the next task.
             bars.stop()
             bars.remove_task(tasks.pop(task))
 
@@ -123,11 +123,11 @@ class _ProgressLines:
         elif done < total and now - self._printed < self.SECONDS_APART:
             return
         self._printed, parts = -math.inf, [f"{task}: {done / total:.0%}", note]
-        if done > self._first_done:  # the first line with an estimate is never held back
+        if done > self._first_done:  # The first line with an ETA is never throttled.
             self._printed = now
         if self._first_done < done < total:
             left = (now - self._started) * (total - done) / (done - self._first_done)
-            parts.append(f"{timedelta(seconds=round(left))} left")
+            parts.append(f"ETA {timedelta(seconds=round(left))}")
         print(", ".join(filter(None, parts)), file=sys.stderr)
 
 
@@ -135,7 +135,7 @@ def print_json(result: dict[str, Any]) -> None:
     try:
         text = json.dumps(result, allow_nan=False)
     except ValueError as error:
-        raise NotFinite(f"A figure in the result, {result},") from error
+        raise NotFinite(f"A value in the result, {result},") from error
     print(text)
 
 
@@ -149,7 +149,7 @@ def print_table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> None:
 
 
 def kl_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
-    """Return a table's rows for the KL from the original: each domain's if there are several, and then the worst."""
+    """Return table rows for the KL from the original. With several domains, list each one and then the worst."""
     if len(domains := result["kl_by_domain"]) == 1:
         return [("KL from the original", f"{result['kl']:.4f}")]
     rows = [(f"KL on {domain}", f"{kl:.4f}") for domain, kl in domains.items()]
@@ -157,10 +157,10 @@ def kl_rows(result: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def print_result(result: dict[str, Any], json: bool, describe: Callable[[dict[str, Any]], None]) -> None:
-    """Say what data was read, if any was, and then print the result as JSON or in words."""
+    """Report the data that was read, if any, and then print the result as JSON or as text."""
     if data := result.get("data"):
         sources = [f"{data['files']:,} of {_counted(data['files_found'], 'file')}"] * bool(data["files_found"])
-        sources += ["text that the original model wrote"] * data["sampled"]
+        sources += ["text sampled from the original model"] * data["sampled"]
         skipped = f", and skipped {_counted(data['blank_rows'], 'row')} with no text" * bool(data["blank_rows"])
         print(f"Read {_counted(data['documents'], 'document')} from {' and '.join(sources)}{skipped}.", file=sys.stderr)
     (print_json if json else describe)(result)
@@ -175,26 +175,26 @@ def print_next(*words: str) -> None:
 
 
 def as_flags(**options: object) -> list[str]:
-    """Spell out the options that the user gave, so that the next command reads the same text on the same device."""
+    """Format the user's options as flags, so that the next command uses the same data and device."""
     pairs = ((name, each) for name, value in options.items() for each in (value if type(value) is list else [value]))
     return [word for name, value in pairs if value is not None for word in (f"--{name.replace('_', '-')}", str(value))]
 
 
 def flags_of_run(settings: "Settings", device: str | None, threads: int | None) -> list[str]:
-    """A training run's text may come from its config or from --set."""
+    """Return the flags of a training run, whose data may have come from its config or from --set."""
     text = {"data": settings.data, "text_column": settings.text_column, "seq_len": settings.seq_len}
     return as_flags(**text, device=device, threads=threads)
 
 
 def beside(out: str, suffix: str) -> str:
-    """Return a free name for the next command's --out, which refuses a folder that is in use."""
+    """Return an unused name for the next command's --out, which refuses a folder that is in use."""
     stem = (os.path.abspath(out) if Path(out).name in ("", "..") else out) + suffix
     names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 
 
 def print_next_for_checkpoint(result: dict[str, Any], flags: list[str]) -> None:
-    """Suggest the fastest export, unless the model is not worth one."""
+    """Suggest the fastest export, or an evaluation if the model is unusable."""
     out = result["out"]
     export = "export", out, "--out", beside(out, "-export"), "--weights", "int4"
     print_next(*(export if result["usable"] else ("evaluate", out)), *flags)

@@ -1,10 +1,11 @@
 """relufy convert"""
 
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
+from relufy.calibration.methods import METHODS
 from relufy.cli import options
 from relufy.cli.console import (
     as_flags,
@@ -16,7 +17,11 @@ from relufy.cli.console import (
     print_table,
     showing_progress,
 )
-from relufy.counts import parse_count
+
+if TYPE_CHECKING:
+    Activation = str
+else:
+    Activation = Literal[tuple(METHODS)]  # Typer offers a Literal's values as choices.
 
 
 def convert(
@@ -24,20 +29,27 @@ def convert(
     out: options.Out,
     stage: Annotated[int, Option(min=1, max=2, help="1: ReLU in the MLP. 2: ReLU after the norms too.")] = 1,
     activation: Annotated[
-        Literal["relu", "shifted-relu", "fatrelu", "drelu", "threshold"] | None,
-        Option(help="What makes the zeros. threshold changes no weight. Default: the model's rule, or relu."),
+        Activation | None,
+        Option(help="The sparsity method. threshold changes no weights. Default: the model's own, or relu."),
     ] = None,
     sparsity: Annotated[
         float | None,
-        Option(help="The share of zeros at down, or for threshold, of the blocks' weights to skip. Like 0.4."),
+        Option(
+            help="The target sparsity, such as 0.4: at the input of the down projection, "
+            "or for threshold, the fraction of block weights to skip."
+        ),
     ] = None,
     norm_sparsity: Annotated[
         float | None,
-        Option(help="For --stage 2, the share of zeros after the norms. Default: what the model bears, 0.1 to 0.5."),
+        Option(
+            help="For --stage 2, the target sparsity after the norms. Default: 0.1 to 0.5, limited by the estimated KL."
+        ),
     ] = None,
     max_kl: options.MaxKl = None,
-    repair: Annotated[bool, Option(help="Refit each changed block to the original.")] = True,
-    passes: Annotated[int, Option(min=0, help="Of training each block's MLP. 0 leaves least squares alone.")] = 4,
+    repair: Annotated[bool, Option(help="Refit each changed block to the original's outputs.")] = True,
+    passes: Annotated[
+        int, Option(min=0, help="Training epochs for each block's MLP. With 0, only least squares is used.")
+    ] = 4,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "32k",
@@ -49,10 +61,13 @@ def convert(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Add activation sparsity, with ReLU or thresholds."""
+    """Add activation sparsity, with ReLU or thresholds.
+
+    After an interruption, rerun the same command to resume.
+    """
     options.check_targets(sparsity, max_kl)
     options.check_share("--norm-sparsity", norm_sparsity)
-    count = parse_count(tokens)
+    text = options.text_options(data, text_column, tokens, seq_len, seed)
     from relufy.recipes.convert import convert
 
     with showing_progress() as progress:
@@ -66,11 +81,7 @@ def convert(
             max_kl=max_kl,
             repair=repair,
             passes=passes,
-            data=data or ["self"],
-            text_column=text_column,
-            tokens=count,
-            seq_len=seq_len,
-            seed=seed or 0,
+            text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,
             progress=progress,
@@ -84,7 +95,7 @@ def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
     if not result["changed"]:
         print(f"{model} has ReLU at every site of this stage already. Copied it to {out} unchanged.")
     elif not result["stage"]:
-        print(f"Wrote {out}: thresholds that skip {result['blocks_skipped']:.1%} of the blocks' weights.")
+        print(f"Wrote {out}: thresholds that skip {result['blocks_skipped']:.1%} of the block weights.")
     else:
         repaired = f"repaired on {result['tokens']:,} tokens" if result["repaired"] else "not repaired"
         print(f"Wrote {out}: stage {result['stage']} with {result['activation']}, {repaired}.")
@@ -96,8 +107,8 @@ def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
     print_table((f"{result['held_out_tokens']:,} held-out tokens", "before", "after"), rows)
     if result["max_kl"]:
         if len(result["kl_by_domain"]) > 1:
-            print_table(("held-out text", "nats a token"), kl_rows(result))
-        print(f"KL from the original: {result['kl']:.4f} nats a token, in a budget of {result['max_kl']:.4f}.")
+            print_table(("held-out text", "nats per token"), kl_rows(result))
+        print(f"KL from the original: {result['kl']:.4f} nats per token, with a budget of {result['max_kl']:.4f}.")
     if result["needs_relufy"]:
         print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")
     if not result["stage"]:

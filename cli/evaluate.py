@@ -7,30 +7,33 @@ from typer import Option
 
 from relufy.cli import options
 from relufy.cli.console import print_result, print_table, showing_progress
-from relufy.counts import parse_count
 from relufy.engine.options import RuntimeOptions
 
 
 @options.with_runtime_options
 def evaluate(
     model: options.Runnable,
-    baseline: Annotated[str | None, Option(metavar="MODEL", help="A model to compare with, like the original.")] = None,
+    baseline: Annotated[
+        str | None, Option(metavar="MODEL", help="A model to compare with, such as the original.")
+    ] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "4096",
     seq_len: options.SeqLen = None,
-    tasks: Annotated[list[str] | None, Option(help="lm-eval's tasks, files or paper, with commas. May repeat.")] = None,
-    answers: Annotated[bool, Option("--answers", help="Also check generated answers to short questions.")] = False,
+    tasks: Annotated[
+        list[str] | None, Option(help="Comma-separated lm-eval tasks, task files or 'paper'. Can be repeated.")
+    ] = None,
+    answers: Annotated[bool, Option("--answers", help="Also grade generated answers to short questions.")] = False,
     limit: Annotated[
-        int | None, Option(min=1, help="Examples of each task, and questions of each kind. Default: all, and 60.")
+        int | None, Option(min=1, help="Examples per task, and questions per kind. Default: all, and 60.")
     ] = None,
     seed: options.Seed = 0,
     *,
     runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
-    """Measure quality. An export, or a checkpoint with --backend, goes through the runtime."""
-    count = parse_count(tokens)
+    """Measure quality. An export, or a checkpoint with --backend, runs in the runtime."""
+    text = options.text_options(data, text_column, tokens, seq_len, seed)
     names = [name.strip() for each in tasks or () for name in ([each] if Path(each).is_file() else each.split(","))]
     from relufy.recipes.evaluate import evaluate
 
@@ -41,11 +44,7 @@ def evaluate(
             tasks=[name for name in names if name],
             answers=answers,
             limit=limit,
-            data=data or ["self"],
-            text_column=text_column,
-            tokens=count,
-            seq_len=seq_len,
-            seed=seed or 0,
+            text=text,
             compute=options.compute_for(runtime.device, runtime.dtype, runtime.threads),
             options=runtime,
             progress=progress,
@@ -62,11 +61,11 @@ def _describe(result: dict[str, Any]) -> None:
         for metric in metrics
     ]
     rows += [
-        (f"right answers: {kind}", *(f"{result[f'{key}answers'][kind]:.1%}" for key in columns.values()))
+        (f"correct answers: {kind}", *(f"{result[f'{key}answers'][kind]:.1%}" for key in columns.values()))
         for kind in result.get("answers", ())
     ]
     print_table((f"{result['tokens']:,} tokens, through {result['backend']}", *columns), rows)
     if "ratio" in result:
-        print(f"Perplexity over the baseline's: {result['ratio']:.3f}x")
-        print(f"KL from the baseline: {result['kl']:.4f} nats a token")
-        print(f"Same likeliest token: {result['top1_agreement']:.1%}")
+        print(f"Perplexity ratio to the baseline: {result['ratio']:.3f}x")
+        print(f"KL from the baseline: {result['kl']:.4f} nats per token")
+        print(f"Top-1 agreement: {result['top1_agreement']:.1%}")

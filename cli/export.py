@@ -6,7 +6,7 @@ from typer import Option
 
 from relufy.cli import options
 from relufy.cli.console import print_next_for_export, print_result, showing_progress
-from relufy.counts import parse_count, size_text
+from relufy.counts import size_text
 
 
 def export(
@@ -14,10 +14,11 @@ def export(
     out: options.Out,
     weights: Annotated[
         options.WeightFormat,
-        Option(help="How the matrices are stored. int4 is rounded to suit --data."),
+        Option(help="The weight format. int4 quantization is calibrated on --data."),
     ] = "bf16",
     format: Annotated[
-        Literal["relufy", "powerinfer"], Option(help="powerinfer is fp16, with predictors fitted to --data.")
+        Literal["relufy", "powerinfer"],
+        Option(help="The file format. powerinfer is fp16, with predictors fitted to --data."),
     ] = "relufy",
     data: options.Data = None,
     text_column: options.TextColumn = None,
@@ -30,8 +31,11 @@ def export(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Write a model in the runtime's memory-mapped format."""
-    count = parse_count(tokens)
+    """Write a model in the runtime's memory-mapped format.
+
+    After an interruption, rerun the same command to resume.
+    """
+    text = options.text_options(data, text_column, tokens, seq_len, seed)
     if format == "powerinfer":
         from relufy.recipes.export_powerinfer import export_powerinfer as export
     else:
@@ -42,11 +46,7 @@ def export(
             model,
             out,
             weights=weights,
-            data=data or ["self"],
-            text_column=text_column,
-            tokens=count,
-            seq_len=seq_len,
-            seed=seed or 0,
+            text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,
             progress=progress,
@@ -57,10 +57,10 @@ def export(
 def _describe(result: dict[str, Any]) -> None:
     print(f"Wrote {result['out']}: {size_text(result['bytes'])} in {result['weights']}.")
     if result["weights"] != "int4":
-        print("`--weights int4` decodes faster, and `relufy optimize` of the original fastest.")
+        print("`--weights int4` decodes faster, and `relufy optimize` makes the fastest export.")
     print_next_for_export(result)
 
 
 def _describe_powerinfer(result: dict[str, Any]) -> None:
     share = sum(layer["predicted_active"] for layer in result["layers"]) / len(result["layers"])
-    print(f"Wrote {result['file']}: {size_text(result['bytes'])}. Its predictors choose {share:.1%} of the neurons.")
+    print(f"Wrote {result['file']}: {size_text(result['bytes'])}. Its predictors select {share:.1%} of the neurons.")

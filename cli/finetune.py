@@ -15,17 +15,21 @@ def finetune(
     out: options.Out,
     data: options.Data = None,
     text_column: options.TextColumn = None,
-    tokens: Annotated[str | None, Option(help="The budget, like 500k or 30B. Default: 1M.")] = None,
+    tokens: Annotated[
+        str | None, Option(help="The number of training tokens, such as 500k or 30B. Default: 1M.")
+    ] = None,
     config: Annotated[str | None, Option(help="A YAML file, or quick, paper-stage1 or paper-stage2.")] = None,
     assignments: options.Assignments = None,
-    lr: Annotated[float | None, Option(help="The peak rate. Default: from the size of the weights.")] = None,
+    lr: Annotated[
+        float | None, Option(help="The peak learning rate. Default: derived from the weights' magnitude.")
+    ] = None,
     batch_tokens: options.BatchTokens = None,
     seq_len: options.SeqLen = None,
-    lora: Annotated[bool | None, Option(help="Train low-rank adapters, and merge them on saving.")] = None,
+    lora: Annotated[bool | None, Option(help="Train LoRA adapters, and merge them when saving.")] = None,
     save_every: options.SaveEvery = None,
     keep: options.Keep = None,
     resume: options.Resume = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate memory and disk.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the memory and disk space needed.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
@@ -33,7 +37,7 @@ def finetune(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Win back quality by training on text."""
+    """Recover quality by fine-tuning on text."""
     from relufy.training.config import load_settings
 
     given = {
@@ -67,18 +71,18 @@ def finetune(
 
 def _describe_estimate(result: dict[str, Any]) -> None:
     print(f"{result['steps']:,} steps of {result['batch_tokens']:,} tokens.")
-    print(f"Training {result['trainable_parameters']:,} weights of a model with {result['parameters']:,}.")
-    print(f"Estimated memory: {size_text(result['memory_bytes'])} for each process, plus the libraries' own.")
-    print(f"Estimated disk: {size_text(result['disk_bytes'])}.")
-    print("For less memory: --lora, --set gradient_checkpointing=true, --set micro_batch_tokens=512.")
+    print(f"Training {result['trainable_parameters']:,} of {result['parameters']:,} parameters.")
+    print(f"Estimated memory: {size_text(result['memory_bytes'])} per process, plus library overhead.")
+    print(f"Estimated disk space: {size_text(result['disk_bytes'])}.")
+    print("To reduce memory: --lora, --set gradient_checkpointing=true, --set micro_batch_tokens=512.")
 
 
 def _describe(flags: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
-    print(f"{opening}: {result['tokens']:,} tokens in {result['steps']:,} steps, last loss {result['loss']:.3f}.")
+    print(f"{opening}: {result['tokens']:,} tokens in {result['steps']:,} steps, final loss {result['loss']:.3f}.")
     if result["held_out"]:
-        from relufy.models.checkpoint.card import held_out_told
+        from relufy.models.checkpoint.card import describe_held_out
 
-        print(held_out_told(result["held_out"]))
+        print(describe_held_out(result["held_out"]))
     print_next_for_checkpoint(result, flags)

@@ -1,6 +1,7 @@
 """The `relufy` command."""
 
 import gc
+import os
 import sys
 from typing import Annotated
 
@@ -22,8 +23,10 @@ from relufy.cli import (
 )
 from relufy.cli.console import reporting_errors
 
+HUGE_PAGE_COMMANDS = "convert", "optimize", "export", "train-predictors"
+
 app = typer.Typer(
-    help="Make most of a language model's activations zero, and run it on kernels that skip them.",
+    help="Add activation sparsity to a language model, and run it on kernels that exploit it.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -46,13 +49,19 @@ for command in (
 
 
 @app.callback(invoke_without_command=True)
-def _version(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _before_command(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
     if version:
         print(f"relufy {__version__}")
         raise typer.Exit
+    if context.invoked_subcommand in HUGE_PAGE_COMMANDS:
+        # If this is set before torch is imported, torch asks Linux for huge pages. Without them, faulting in large
+        # tensors takes a third of the time.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def main() -> None:
-    gc.set_threshold(100_000)  # Importing torch and Numba makes so many objects that collecting would slow the start.
-    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # models write what some locales cannot show
+    gc.set_threshold(100_000)  # Importing torch and Numba makes so many objects that GC would slow the startup.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]  # Some locales cannot encode all output.
     app(prog_name="relufy")

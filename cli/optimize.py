@@ -1,13 +1,14 @@
 """relufy optimize"""
 
-import os
 from typing import Annotated, Any
 
 from typer import Option
 
 from relufy.cli import options
 from relufy.cli.console import kl_rows, print_next_for_export, print_result, print_table, showing_progress
-from relufy.counts import parse_count, size_text
+from relufy.counts import size_text
+
+DEFAULT_TOKENS = "6k"
 
 
 def optimize(
@@ -15,11 +16,11 @@ def optimize(
     out: options.Out,
     max_kl: options.MaxKl = None,
     sparsity: Annotated[
-        float | None, Option(help="The share of the blocks' weights to skip, in place of a budget. Like 0.4.")
+        float | None, Option(help="The share of the blocks' weights to skip, such as 0.4, in place of a KL budget.")
     ] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
-    tokens: options.Tokens = "6k",
+    tokens: options.Tokens = DEFAULT_TOKENS,
     device: options.Device = None,
     dtype: options.Dtype = None,
     seed: options.Seed = 0,
@@ -27,11 +28,9 @@ def optimize(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Make the fastest export within a quality budget. Run it again to go on after a kill."""
+    """Make the fastest export within a KL budget, from an original or converted model. Rerun it to resume."""
     options.check_targets(sparsity, max_kl)
-    count = parse_count(tokens)
-    # torch then asks Linux for huge pages. Without them, faulting in large tensors takes a third of the time.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    text = options.text_options(data, text_column, tokens, None, seed)
     from relufy.recipes.optimize import optimize
 
     with showing_progress() as progress:
@@ -40,10 +39,7 @@ def optimize(
             out,
             max_kl=max_kl,
             sparsity=sparsity,
-            data=data or ["self"],
-            text_column=text_column,
-            tokens=count,
-            seed=seed or 0,
+            text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,
             progress=progress,
@@ -52,14 +48,15 @@ def optimize(
 
 
 def _describe(result: dict[str, Any]) -> None:
-    print(f"Wrote {result['out']}: {size_text(result['bytes'])}.")
+    print(f"Wrote {result['out']}: {size_text(result['bytes'])}. Quality is measured against {result['baseline']}.")
     rows = kl_rows(result)
-    rows += [("its budget", f"{result['max_kl']:.4f}")] if result["max_kl"] else []
-    rows.append(("perplexity over the original's", f"{result['ratio']:.3f}x"))
+    rows += [("of the checkpoint alone", f"{result['checkpoint_kl']:.4f}")] if result["checkpoint_kl"] else []
+    rows += [("KL budget", f"{result['max_kl']:.4f}")] if result["max_kl"] else []
+    rows.append(("perplexity ratio", f"{result['ratio']:.3f}x"))
     if answers := result["answers"]:
-        shown = f"{answers['right']:.0%}, and {answers['int8_right']:.0%} at 8 bits"
+        shown = f"{answers['right']:.0%}, and {answers['int8_right']:.0%} in int8"
         rows.append((f"right answers, of {answers['questions']}", shown))
-    rows.append(("blocks' weights skipped", f"{result['blocks_skipped']:.1%}"))
-    rows.append(("weights read for a token", size_text(round(result["bytes_per_token"]))))
+    rows.append(("block weights skipped", f"{result['blocks_skipped']:.1%}"))
+    rows.append(("weights read per token", size_text(round(result["bytes_per_token"]))))
     print_table((f"{result['held_out_tokens']:,} held-out tokens", ""), rows)
     print_next_for_export(result)

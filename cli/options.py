@@ -9,78 +9,98 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from relufy.counts import parse_count
+from relufy.data.options import SELF, TextOptions
 from relufy.engine.options import RuntimeOptions
 from relufy.errors import UserError
 
 if TYPE_CHECKING:
     from relufy.hardware import Compute
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, the folder of a checkpoint, or a GGUF file.")]
-Runnable = Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint, a GGUF file or a hub id.")]
-Out = Annotated[Path, Option(help="The folder to write.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what relufy wrote in --out before.")]
+Model = Annotated[str, Argument(metavar="MODEL", help="A Hub model id, a checkpoint folder or a GGUF file.")]
+Runnable = Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint, a GGUF file or a Hub model id.")]
+Out = Annotated[Path, Option(help="The output folder.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace relufy's earlier output in --out.")]
 Data = Annotated[
     list[str] | None,
     Option(
-        help="A file, folder, glob or hub data set; 'refinedweb'; or 'self', text sampled from the original model. "
-        "May repeat. Default: refinedweb for finetune, self elsewhere."
+        help="A file, folder, glob or Hub dataset; 'refinedweb'; or 'self', text sampled from the original model. "
+        "Can be repeated. Default: refinedweb for finetune, self elsewhere."
     ),
 ]
-TextColumn = Annotated[str | None, Option(help="The column with the text, if it is not content, text or messages.")]
-Tokens = Annotated[str, Option(help="How much text to read, like 4096, 500k or 30B.")]
-SeqLen = Annotated[int | None, Option(min=2, help="Tokens in a window. Default: 512, or the model's context if less.")]
-Device = Annotated[str | None, Option(help="cpu or cuda.")]
-Dtype = Annotated[str | None, Option(help="Of the activations: float32, bfloat16 or float16.")]
-Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="Makes whatever is sampled repeatable.")]
-Threads = Annotated[
-    int | None, Option(min=1, max=1024, help="Default: the performance cores that this process may use.")
+TextColumn = Annotated[str | None, Option(help="The text column, if it is not content, text or messages.")]
+Tokens = Annotated[str, Option(help="The number of tokens to read, such as 4096, 500k or 30B.")]
+SeqLen = Annotated[
+    int | None,
+    Option(min=2, help="The sequence length. Default: 512, or the model's context length if that is shorter."),
 ]
-Backend = Annotated[str | None, Option(help="triton (the default on a GPU), cpu or reference.")]
-Dense = Annotated[bool, Option("--dense", help="Read the weights of zeros too, for comparison.")]
-Autotune = Annotated[bool, Option("--autotune", help="Time launch settings on this GPU, once.")]
-MaxContext = Annotated[int | None, Option(help="The most tokens in a text. Default: the model's context.")]
-KvCache = Annotated[Literal["int8"] | None, Option(help="Keep keys and values in 8 bits, which speeds up long texts.")]
+Device = Annotated[str | None, Option(help="The device: cpu or cuda.")]
+Dtype = Annotated[
+    str | None, Option(help="The compute dtype: float32, bfloat16 or float16. In the CPU runtime, only the KV cache's.")
+]
+Seed = Annotated[int | None, Option(min=0, max=2**32 - 1, help="The random seed, for reproducible sampling.")]
+Threads = Annotated[
+    int | None, Option(min=1, max=1024, help="CPU threads. Default: the performance cores that this process may use.")
+]
+Backend = Annotated[str | None, Option(help="The kernel backend: triton (the default on a GPU), cpu or reference.")]
+Dense = Annotated[bool, Option("--dense", help="Read all weights without exploiting sparsity, for comparison.")]
+Autotune = Annotated[bool, Option("--autotune", help="Autotune the kernel launch settings, once per GPU.")]
+MaxContext = Annotated[int | None, Option(help="The maximum context length in tokens. Default: the model's.")]
+KvCache = Annotated[
+    Literal["int8"] | None, Option(help="Quantize the KV cache to 8 bits, which speeds up long contexts.")
+]
 Predictors = Annotated[
-    bool, Option(help="Use the model's predictors and its head's screen. Without them the result is exact.")
+    bool, Option(help="Use the model's predictors and approximate LM head. Without them the result is exact.")
 ]
 GpuBudget = Annotated[
-    str | None, Option(help="GPU memory to use, like 8GB. The neurons that do not fit are computed on the CPU.")
+    str | None, Option(help="The GPU memory to use, such as 8GB. Neurons that do not fit are computed on the CPU.")
 ]
 Lazy = Annotated[
-    bool, Option("--lazy", help="In deep layers, compute only the parts of a long prompt that are needed.")
+    bool, Option("--lazy", help="Lazy prefill: deep layers compute only the needed tokens of a long prompt.")
 ]
 LazySchedule = Annotated[
-    str | None, Option(help="For --lazy: from which layers on, what share of the prompt is kept. Like 12:0.2,21:0.1.")
+    str | None, Option(help="For --lazy, the fraction of the prompt to keep from each layer on, such as 12:0.2,21:0.1.")
 ]
 Speculate = Annotated[
     str | None,
     Option(
         metavar="lookup|off|MODEL",
-        help="Draft tokens from the text so far, or with a smaller model. Default: lookup on the cpu backend.",
+        help="Speculative decoding, by prompt lookup or with a draft model. Default: lookup on the cpu backend.",
     ),
 ]
-Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")]
-BatchTokens = Annotated[str | None, Option(help="Tokens in a step. Default: from the budget.")]
-SaveEvery = Annotated[int | None, Option(metavar="STEPS", help="Default: 200.")]
-Keep = Annotated[int | None, Option(help="How many of the newest saves to keep. Default: 2.")]
-Resume = Annotated[bool, Option("--resume", help="Start the run, continue it, or exit if it is done.")]
+Assignments = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Override a training setting.")]
+BatchTokens = Annotated[str | None, Option(help="Tokens per optimizer step. Default: derived from --tokens.")]
+SaveEvery = Annotated[int | None, Option(metavar="STEPS", help="Steps between checkpoints. Default: 200.")]
+Keep = Annotated[int | None, Option(help="The number of recent checkpoints to keep. Default: 2.")]
+Resume = Annotated[
+    bool, Option("--resume", help="Resume the run in --out, start it if there is none, or exit if it is done.")
+]
 WeightFormat = Literal["bf16", "fp16", "int8", "int4"]
 MaxKl = Annotated[
     float | None,
-    Option(help="The most KL from the original, in nats a token. Default: that of plain 4-bit rounding, up to 0.1."),
+    Option(
+        help="The maximum KL from the original model, in nats per token. "
+        "Default: the KL of round-to-nearest 4-bit quantization, up to 0.1."
+    ),
 ]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
 def check_share(option: str, share: float | None) -> None:
     if share is not None and not 0 < share < 1:
-        raise UserError(f"{option} is {share}. Give a share between 0 and 1, like 0.4.")
+        raise UserError(f"{option} is {share}. Give a fraction between 0 and 1, such as 0.4.")
 
 
 def check_targets(sparsity: float | None, max_kl: float | None) -> None:
     check_share("--sparsity", sparsity)
     if max_kl is not None and not 0 < max_kl < math.inf:
-        raise UserError(f"--max-kl is {max_kl}. Give a positive number, like 0.05.")
+        raise UserError(f"--max-kl is {max_kl}. Give a positive number, such as 0.05.")
+
+
+def text_options(
+    data: list[str] | None, text_column: str | None, tokens: str, seq_len: int | None, seed: int | None
+) -> TextOptions:
+    return TextOptions(data or [SELF], text_column, parse_count(tokens), seq_len, seed or 0)
 
 
 def compute_for(device: str | None, dtype: object, threads: int | None) -> "Compute":
@@ -104,11 +124,11 @@ def _runtime_options(
     dtype: Dtype = None,
     threads: Threads = None,
 ) -> None:
-    """These become the fields of `RuntimeOptions` that have their names."""
+    """Each parameter sets the field of `RuntimeOptions` that has the same name."""
 
 
 def with_runtime_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command the runtime's options in the place of its parameter `runtime`, which then gets them all."""
+    """Replace a command's `runtime` parameter with the runtime's options, and pass them as one `RuntimeOptions`."""
     shared = signature(_runtime_options).parameters
 
     @wraps(command)

@@ -1,4 +1,4 @@
-"""The prompt of `run --chat`, with line editing and a history that is kept in memory alone."""
+"""The prompt of `run --chat`, with line editing and a history that is kept only in memory."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 
 
 def typed_messages() -> Iterator[str]:
-    """Yield them until Ctrl-D. A terminal marks what is pasted, so those lines stay in one message."""
+    """Yield messages until Ctrl-D. With bracketed paste, pasted lines stay in one message."""
     keys = KeyBindings()
 
     @keys.add("escape", "enter")

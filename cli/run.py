@@ -26,38 +26,44 @@ def run(
     prompt: Annotated[str | None, Option(help="The text to continue. Default: standard input.")] = None,
     prompt_file: Annotated[Path | None, Option(help="A text file with the prompt.")] = None,
     chat: Annotated[
-        bool, Option("--chat", help="Use the chat template. On a terminal and with no prompt, hold a conversation.")
+        bool,
+        Option("--chat", help="Use the chat template. On a terminal and with no prompt, start an interactive chat."),
     ] = False,
     system: Annotated[str | None, Option(help="A system prompt. It implies --chat.")] = None,
     thinking: Annotated[
         bool | None,
-        Option(
-            help="Whether a thinking model thinks before it answers. It implies --chat. Default: its template decides."
-        ),
+        Option(help="Enable a reasoning model's thinking. It implies --chat. Default: the chat template decides."),
     ] = None,
     max_new_tokens: Annotated[
-        int | None, Option(min=1, help="Default: 64, or with --chat or --json-schema the whole reply.")
+        int | None, Option(min=1, help="The token limit. Default: 64, or the whole reply with --chat or --json-schema.")
     ] = None,
-    stop: Annotated[list[str] | None, Option(help="End before this text. May repeat.")] = None,
-    json_schema: Annotated[Path | None, Option(metavar="FILE", help="Write only JSON that fits this schema.")] = None,
-    temperature: Annotated[float, Option(min=0, help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float, Option(min=0, max=1, help="Sample from the likeliest tokens with this much mass.")] = 1.0,
-    top_k: Annotated[int, Option(min=0, help="Sample from this many of the likeliest tokens. 0 is all.")] = 0,
+    stop: Annotated[list[str] | None, Option(help="A stop string, which is not output. Can be repeated.")] = None,
+    json_schema: Annotated[
+        Path | None, Option(metavar="FILE", help="Constrain the output to this JSON schema.")
+    ] = None,
+    temperature: Annotated[float, Option(min=0, help="The sampling temperature. 0 is greedy.")] = 0.0,
+    top_p: Annotated[
+        float, Option(min=0, max=1, help="Sample from the top tokens with this cumulative probability.")
+    ] = 1.0,
+    top_k: Annotated[int, Option(min=0, help="Sample from the k most likely tokens. 0 disables it.")] = 0,
     min_p: Annotated[
-        float, Option(min=0, max=1, help="Leave out tokens with under this share of the best odds.")
+        float, Option(min=0, max=1, help="Drop tokens below this fraction of the top token's probability.")
     ] = 0.0,
     repetition_penalty: Annotated[
-        float | None, Option(help="1 is none. Default: that of the model's generation_config.json.")
+        float | None, Option(help="1 disables it. Default: from the model's generation_config.json.")
     ] = None,
-    presence_penalty: Annotated[float, Option(help="Taken off the logit of each token that was written.")] = 0.0,
-    frequency_penalty: Annotated[float, Option(help="Taken off a token's logit each time that it is written.")] = 0.0,
+    presence_penalty: Annotated[float, Option(help="Subtracted from the logit of every generated token.")] = 0.0,
+    frequency_penalty: Annotated[
+        float, Option(help="Subtracted from a token's logit each time it is generated.")
+    ] = 0.0,
     logit_bias: Annotated[
-        list[str] | None, Option(metavar="ID=BIAS", help="Added to an id's logit. May repeat.")
+        list[str] | None, Option(metavar="ID=BIAS", help="Added to a token's logit. Can be repeated.")
     ] = None,
     logprobs: Annotated[
-        int | None, Option(min=0, max=20, help="With --json: each token's log-probability, and this many of the best.")
+        int | None,
+        Option(min=0, max=20, help="With --json, return each token's log-probability and this many top ones."),
     ] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Carry on past the end of the text.")] = False,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Keep generating after the EOS token.")] = False,
     seed: options.Seed = None,
     speculate: options.Speculate = None,
     *,
@@ -67,7 +73,7 @@ def run(
     """Continue a prompt, or chat."""
     chat = chat or system is not None or thinking is not None
     if logprobs is not None and not json:
-        raise UserError("--logprobs are given in the output of --json, so add that.")
+        raise UserError("--logprobs only appear in the JSON output. Add --json.")
     conversing = chat and not json and prompt is None and prompt_file is None and sys.stdin.isatty()
     params = SamplingParams(
         max_new_tokens,
@@ -99,34 +105,34 @@ def run(
         print_json(result)
         return
     print(flush=True)
-    # The engine itself warns of a reply that is cut, and of a full context.
+    # The engine itself warns about a truncated reply and about a full context.
     if result["finish_reason"] == "length" and not chat and len(result["token_ids"]) == (max_new_tokens or NEW_TOKENS):
         print(f"Cut after {len(result['token_ids']):,} tokens (see --max-new-tokens).", file=sys.stderr)
     if placed := result["placement"]:
         neurons = ", ".join(map(str, placed["neurons"]))
-        print(f"Neurons on the GPU, of {placed['layer_neurons']} in each layer: {neurons}", file=sys.stderr)
+        print(f"Neurons on the GPU, of up to {placed['layer_neurons']} per layer: {neurons}", file=sys.stderr)
         share, size = placed["firings_on_gpu"], size_text(placed["gpu_bytes"])
-        print(f"They serve {share:.1%} of the firings. The GPU holds {size} in all.", file=sys.stderr)
+        print(f"They account for {share:.1%} of the firings. The GPU holds {size} in total.", file=sys.stderr)
     if shares := result["lazy"]:
         first, whole = shares["first_token_share"], shares["share"]
         print(
-            f"Computed {first:.0%} of the prompt's token-layers for the first token, {whole:.0%} in all.",
+            f"Computed {first:.0%} of the prompt's token-layers for the first token, {whole:.0%} in total.",
             file=sys.stderr,
         )
     if result["drafted"]:
-        print(f"{result['accepted']:,} of {result['drafted']:,} drafted tokens were accepted.", file=sys.stderr)
+        print(f"{result['accepted']:,} of {result['drafted']:,} draft tokens were accepted.", file=sys.stderr)
     speed = f", then {rate:.1f} tokens/s" if (rate := result["decode_tokens_per_s"]) else ""
     print(f"{result['backend']} backend: first token in {result['ttft_s']:.2f} s{speed}", file=sys.stderr)
 
 
 class _Printer:
-    """Prints one reply. Its thinking goes to stderr, so that a pipe gets the answer alone."""
+    """Prints one reply. Its thinking goes to stderr, so that a pipe gets only the answer."""
 
     def __init__(self) -> None:
         self._thinking = False
 
     def show(self, segment: Segment) -> None:
-        """A terminal would obey the control characters that a model writes. A pipe gets the text as it is."""
+        """Escape control characters on a terminal, which would interpret them. A pipe gets the raw text."""
         thinking = segment.part is Part.THINKING
         if self._thinking and not thinking:
             print("\n", file=sys.stderr, flush=True)
@@ -142,11 +148,11 @@ def _converse(model: str, system: str | None, params: SamplingParams, runtime: R
     from relufy.recipes.run import open_conversation
 
     conversation = open_conversation(model, system, params, runtime)
-    print("Alt-Enter adds a line, /clear starts afresh, Ctrl-C stops a reply, and Ctrl-D leaves.", file=sys.stderr)
+    print("Alt-Enter adds a line, /clear resets the chat, Ctrl-C stops a reply, and Ctrl-D exits.", file=sys.stderr)
     for message in typed_messages():
         if message == "/clear":
             conversation.clear()
-            print("The conversation is forgotten.", file=sys.stderr)
+            print("The conversation was cleared.", file=sys.stderr)
             continue
         try:
             with suppress(KeyboardInterrupt), closing(conversation.reply(read_prompt(message, None))) as pieces:
@@ -178,7 +184,7 @@ def _parse_bias(given: str) -> tuple[int, float]:
     try:
         return int(token), float(bias)
     except ValueError as error:
-        raise UserError(f"--logit-bias is {given!r}. Give a token's id and a number, like 504=-100.") from error
+        raise UserError(f"--logit-bias is {given!r}. Give a token id and a number, such as 504=-100.") from error
 
 
 def _read_schema(file: Path) -> dict[str, Any]:
@@ -200,5 +206,5 @@ def _read(file: Path | None, option: str) -> str:
     except OSError as error:
         raise UserError(f"Cannot read {option} {file}: {error.strerror}.") from error
     if len(content) > MOST_PROMPT_BYTES:
-        raise UserError(f"{name} is over {size_text(MOST_PROMPT_BYTES)}, past any context. Shorten it.")
+        raise UserError(f"{name} is over {size_text(MOST_PROMPT_BYTES)}, which exceeds any context. Shorten it.")
     return decode(content, str(name))

@@ -17,30 +17,28 @@ from relufy.engine.options import RuntimeOptions
 def serve(
     model: options.Runnable,
     host: Annotated[
-        str, Option(help="The address to listen on. One that others can reach needs --api-key.")
+        str, Option(help="The address to listen on. A non-loopback address needs --api-key.")
     ] = "127.0.0.1",
-    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    port: Annotated[int, Option(min=0, max=65535, help="The port to listen on. 0 picks a free one.")] = 8000,
     api_key: Annotated[
         str | None, Option(envvar="RELUFY_API_KEY", help="The key that clients must send. Or set RELUFY_API_KEY.")
     ] = None,
     allow_origin: Annotated[
-        list[str] | None, Option(help="A web page that may call the server, like http://localhost:3000. May repeat.")
+        list[str] | None, Option(help="An allowed CORS origin, such as http://localhost:3000. Can be repeated.")
     ] = None,
     allow_host: Annotated[
         list[str] | None,
-        Option(help="Another name by which clients reach this machine, as through a proxy. May repeat."),
+        Option(help="Another host name that clients may use, such as a proxy's. Can be repeated."),
     ] = None,
-    name: Annotated[
-        str | None, Option(help="What clients call the model. Default: its hub id, or its folder's name.")
-    ] = None,
-    max_sequences: Annotated[int, Option(min=1, max=1024, help="How many replies are made at once.")] = 32,
-    max_queue: Annotated[int, Option(min=0, help="How many more may wait. Further requests get status 429.")] = 128,
+    name: Annotated[str | None, Option(help="The served model name. Default: its Hub id or its folder's name.")] = None,
+    max_sequences: Annotated[int, Option(min=1, max=1024, help="The maximum number of concurrent sequences.")] = 32,
+    max_queue: Annotated[int, Option(min=0, help="The maximum queue length. Further requests get status 429.")] = 128,
     speculate: options.Speculate = None,
     *,
     runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
-    """Answer requests in the form of OpenAI's API."""
+    """Serve an OpenAI-compatible API."""
     from relufy.recipes.serve import Server
 
     server = Server(
@@ -55,11 +53,11 @@ def serve(
         max_queue=max_queue,
         speculate=speculate,
     )
-    # Requests leave cycles behind. With all that was loaded set aside, collecting those often costs little.
+    # Requests leave reference cycles behind. Freezing everything loaded so far makes frequent collections cheap.
     gc.freeze()
     gc.collect()
     gc.set_threshold(700)
-    # A step takes the GIL back hundreds of times. While a request is being parsed, each would wait Python's 5 ms.
+    # A step reacquires the GIL hundreds of times, and would wait the default 5 ms each time while a request is parsed.
     sys.setswitchinterval(2e-4)
     before = {each: signal.signal(each, server.stop) for each in (signal.SIGINT, signal.SIGTERM)}
     if json:
@@ -69,6 +67,6 @@ def serve(
     try:
         server.run()
     finally:
-        gc.unfreeze()  # Or libraries would report its objects as leaked at the exit.
+        gc.unfreeze()  # Otherwise libraries would report the frozen objects as leaked at exit.
         for each, handler in before.items():
             signal.signal(each, handler)

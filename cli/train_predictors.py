@@ -7,20 +7,25 @@ from typer import Option
 
 from relufy.cli import options
 from relufy.cli.console import as_flags, beside, print_next, print_result, print_table, showing_progress
-from relufy.counts import parse_count, size_text
+from relufy.counts import size_text
 from relufy.errors import UserError
 
-RECALL = 0.9995  # docs/benchmarks.md has what others cost.
+RECALL = 0.9995  # docs/benchmarks.md shows the cost of other values.
 
 
 def train_predictors(
     model: options.Model,
     out: options.Out,
-    recall: Annotated[float, Option(help="The share of the neurons' squared output to keep, in each layer.")] = RECALL,
-    weights: Annotated[options.WeightFormat, Option(help="Of the export, which decides what pays.")] = "bf16",
+    recall: Annotated[
+        float, Option(help="The fraction of the neurons' squared output to keep in each layer.")
+    ] = RECALL,
+    weights: Annotated[
+        options.WeightFormat,
+        Option(help="The weight format of the later export, which decides where predictors pay off."),
+    ] = "bf16",
     heads: Annotated[bool, Option("--heads", help="Predict attention heads too.")] = False,
     look_ahead: Annotated[
-        bool, Option("--look-ahead", help="Predict neurons before attention, so that a GPU does both at once.")
+        bool, Option("--look-ahead", help="Predict neurons before attention, so that a GPU overlaps the two.")
     ] = False,
     data: options.Data = None,
     text_column: options.TextColumn = None,
@@ -33,10 +38,13 @@ def train_predictors(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Train predictors of a ReLU model's active neurons."""
+    """Train predictors of a ReLU model's active neurons.
+
+    After an interruption, rerun the same command to resume.
+    """
     if not 0 < recall < 1:
-        raise UserError(f"--recall is {recall}. Give a share between 0 and 1, like {RECALL}.")
-    count = parse_count(tokens)
+        raise UserError(f"--recall is {recall}. Give a fraction between 0 and 1, such as {RECALL}.")
+    text = options.text_options(data, text_column, tokens, seq_len, seed)
     from relufy.recipes.train_predictors import train_predictors
 
     with showing_progress() as progress:
@@ -47,11 +55,7 @@ def train_predictors(
             weights=weights,
             heads=heads,
             look_ahead=look_ahead,
-            data=data or ["self"],
-            text_column=text_column,
-            tokens=count,
-            seq_len=seq_len,
-            seed=seed or 0,
+            text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,
             progress=progress,
@@ -68,7 +72,7 @@ def _describe(heads: bool, weights: str, flags: list[str], result: dict[str, Any
     if heads:
         rows = [(str(index), *_cells(each["heads"])) for index, each in enumerate(result["layers"])]
         print_table(("layer's heads", *header[1:]), rows)
-    print(f"Wrote {out}, with {size_text(result['size'])} of predictors. A layer has none where none would pay.")
+    print(f"Wrote {out}, with {size_text(result['size'])} of predictors. A layer has none if it would not pay off.")
     print_next("export", out, "--out", beside(out, "-export"), "--weights", weights, *flags * (weights == "int4"))
 
 

@@ -1,4 +1,4 @@
-"""bench: time a model in turns with its dense self and a baseline. Each model has a process, which gives its memory."""
+"""bench: interleaved timings of sparse, dense and baseline decoding. A process per model isolates peak memory."""
 
 import sys
 from collections.abc import Callable
@@ -30,7 +30,7 @@ from relufy.kernels.choice import choose_backend
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 
-SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # the second is the first without predictors or --lazy
+SPARSE, EXACT, DENSE = "sparse", "exact", "dense"  # EXACT is SPARSE without predictors or --lazy.
 PROMPT = "The old lighthouse keeper climbed the stairs one last time, and as the ships came in he began to tell of"
 
 
@@ -64,27 +64,27 @@ def bench(
         jobs = dict.fromkeys(job for job, _ in variants.values())
         pools = {job: stack.enter_context(ProcessPoolExecutor(1, get_context("spawn"))) for job in jobs}
 
-        def of_each(work: Callable[[_Job, str], Any]) -> dict[str, Any]:
+        def run_all(work: Callable[[_Job, str], Any]) -> dict[str, Any]:
             try:
                 return {name: pools[each[0]].submit(work, *each).result() for name, each in variants.items()}
             except BrokenProcessPool as error:
                 raise JobStopped("A model's process was killed, most likely for lack of memory.") from error
 
         progress("Timing", 0, rounds + 1)
-        if of_each(_predicts)[SPARSE] or options.lazy:
+        if run_all(_predicts)[SPARSE] or options.lazy:
             variants[EXACT] = job, EXACT
-        of_each(_generate)  # to warm up
+        run_all(_generate)  # Warm up.
         bandwidth, timings, rates = Bandwidth(device), [], []
         for done in range(1, rounds + 1):
             progress("Timing", done, rounds + 1)
-            timings.append(of_each(_generate))
+            timings.append(run_all(_generate))
             rates.append(bandwidth.gb_per_s())
-        peaks, sizes = of_each(_peak_memory), of_each(_bytes_read)
+        peaks, sizes = run_all(_peak_memory), run_all(_bytes_read)
         progress("Timing", rounds + 1, rounds + 1)
     found = {}
     for variant, (each, _) in variants.items():
         waits, speeds = ([getattr(timing[variant], key) for timing in timings] for key in ("ttft_s", "tokens_per_s"))
-        # Round by round, so that a slow spell of the machine weighs on both sides.
+        # Ratios are taken within each round, so that a temporary slowdown affects both sides.
         speedups = [timing[SPARSE].tokens_per_s / speed for timing, speed in zip(timings, speeds, strict=True)]
         found[variant] = {
             "model": each.model,
@@ -116,14 +116,14 @@ def _job(
             f"A prompt of {length:,} tokens and {new_tokens:,} new ones pass the context of {limit:,} that {name} has. "
             "Lower --prompt-tokens or --max-new-tokens, or raise --max-context as far as the model allows."
         )
-    # Equal texts would have the same zeros, which would flatter a batch. So each starts further into the prompt, and
-    # when those starts run out, has its ids shifted too.
+    # Identical prompts would share their sparsity pattern and flatter the batch. Each starts at a later offset, and
+    # once the offsets run out, its token ids are shifted too.
     starts = (divmod(index * max(1, len(ids) // batch), len(ids)) for index in range(batch))
     prompts = tuple(
         tuple((token + shift) % metadata.config.vocab for token in islice(cycle(ids), start, start + length))
         for shift, start in starts
     )
-    # The cache has room for all, so that none waits for another.
+    # The KV cache fits the whole batch, so that no sequence has to wait.
     room = batch * count_blocks(length + new_tokens) * BLOCK_SIZE
     if batch > 1 or length + new_tokens > SHORT_CONTEXT:
         options = replace(options, cache_tokens=max(room, options.max_context or 0), max_sequences=batch)
@@ -140,7 +140,7 @@ def _engine(job: _Job, variant: str) -> Engine:
 
 def _predicts(job: _Job, variant: str) -> bool:
     weights = _engine(job, variant).model.weights
-    return weights.predicts or bool(weights.screen)
+    return weights.predicts or bool(weights.approximate_head)
 
 
 def _generate(job: _Job, variant: str) -> Timing:
@@ -154,10 +154,10 @@ def _peak_memory(job: _Job, variant: str) -> int:
 
 
 def peak_memory() -> int:
-    """Return the most bytes that this process has held."""
+    """Return this process's peak resident memory in bytes."""
     try:
         import resource
-    except ImportError:  # Windows has none. There psutil tells the peak, and elsewhere only the present.
+    except ImportError:  # Windows lacks this module, and is the only platform where psutil reports the peak.
         import psutil
 
         return getattr(found := psutil.Process().memory_info(), "peak_wset", found.rss)
@@ -166,7 +166,7 @@ def peak_memory() -> int:
 
 def _bytes_read(job: _Job, variant: str) -> float:
     engine, texts = _engine(job, variant), [ids[:-1] for ids in _generate(job, variant).texts]
-    if (model := engine.model).cold:  # Counting needs the whole model in one place.
+    if (model := engine.model).cold:  # Counting needs the whole model on one device.
         weights = open_weights(job.model, CPU, _predicts(job, variant))
         model = replace(model, weights=weights, cold=None, backend=model.backend.replace("triton", "cpu"))
     return bytes_per_token(model, replace(engine.options, autotune=False), texts, job.new_tokens - 1)

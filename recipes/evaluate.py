@@ -1,4 +1,4 @@
-"""evaluate: a model's perplexity and task scores, alone or beside a baseline's."""
+"""evaluate: a model's perplexity and task scores, optionally compared with a baseline's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
+from relufy.data.options import TextOptions
 from relufy.data.questions import TEST
 from relufy.data.windows import count_tokens
 from relufy.engine.cache.memory import SHORT_CONTEXT
@@ -23,8 +24,8 @@ from relufy.models.checkpoint.location import is_export
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 
-LAZY_PROMPT = 7 / 8  # --lazy works on prompts, so this much of each window is one, and the rest is scored
-MOST_OF_A_KIND = 10_000
+LAZY_PROMPT = 7 / 8  # --lazy affects only prompts, so this fraction of each window is prefilled and the rest is scored.
+MAX_QUESTIONS_PER_KIND = 10_000
 
 
 def evaluate(
@@ -34,29 +35,27 @@ def evaluate(
     tasks: Sequence[str],
     answers: bool = False,
     limit: int | None,
-    data: Sequence[str],
-    text_column: str | None,
-    tokens: int,
-    seq_len: int | None,
-    seed: int,
+    text: TextOptions,
     compute: Compute,
     options: RuntimeOptions,
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    """An export goes through the runtime, and so does a checkpoint if the `options` name a way to run it."""
-    corpus = Corpus(metadata_of(name), data, text_column, seq_len)
-    ways = options.backend, options.dense, options.autotune, options.gpu_budget, options.lazy, options.kv_cache
-    in_runtime = is_export(name) or any(ways)
+    """An export runs in the runtime. So does a checkpoint, if any of `options` needs the runtime."""
+    corpus = Corpus.of(metadata_of(name), text)
+    runtime_flags = options.backend, options.dense, options.autotune, options.gpu_budget, options.lazy, options.kv_cache
+    in_runtime = is_export(name) or any(runtime_flags)
     if (options.max_context or corpus.seq_len) < corpus.seq_len:
-        raise UserError(f"--max-context is under the window of {corpus.seq_len} tokens. Raise it, or lower --seq-len.")
+        raise UserError(
+            f"--max-context is below the sequence length of {corpus.seq_len} tokens. Raise it, or lower --seq-len."
+        )
     if baseline:
         _check_comparable(name, baseline, corpus)
     suite = _load_tasks(list(tasks), limit) if tasks else None
-    test: Any = _answer_test(name, limit, seed, options) if answers else None
-    windows = corpus.read("held-out", tokens, seed, compute, progress)
+    test: Any = _answer_test(name, limit, text.seed, options) if answers else None
+    windows = corpus.read("held-out", text.tokens, text.seed, compute, progress)
 
     def load_engine(path: str, lazy: bool | str = False) -> Engine:
-        # A task's requests are cut to the context. A short one leaves a GPU room for the baseline too.
+        # A task's requests are truncated to the context. A short context leaves GPU memory for the baseline.
         context = options.max_context or max(corpus.seq_len, min(metadata_of(path).config.context, SHORT_CONTEXT))
         return Engine.from_options(path, replace(options, max_context=context, cache_tokens=context, lazy=lazy))
 
@@ -71,7 +70,7 @@ def evaluate(
         "backend": models[""].backend if in_runtime else "transformers",
     }
     for prefix, path in zip(models, (name, baseline), strict=False) if test else ():
-        # Generating takes the runtime, so a checkpoint is loaded in it for as long as that lasts.
+        # Generation needs the runtime, so a checkpoint is loaded into it temporarily.
         generate = through_engine(models[prefix] if isinstance(models[prefix], Engine) else load_engine(str(path)))
         result[f"{prefix}answers"] = scores(test.marks(generate, progress))
         del generate
@@ -89,12 +88,16 @@ def _check_comparable(name: str, baseline: str, corpus: Corpus) -> None:
     window_length(theirs.context, corpus.seq_len)
     words = [unpadded_vocabulary(load_tokenizer(each)) for each in (name, baseline) if has_tokenizer(each)]
     if ours.vocab != theirs.vocab or any(each != words[0] for each in words):
-        raise UserError(f"--baseline {baseline} has another vocabulary than {name}, so their odds cannot be compared.")
+        raise UserError(
+            f"--baseline {baseline} has another vocabulary than {name}, so their probabilities cannot be compared."
+        )
 
 
 def _answer_test(name: str, limit: int | None, seed: int, options: RuntimeOptions) -> Any:
-    if limit and limit > MOST_OF_A_KIND:
-        raise UserError(f"--limit is {limit:,}, and --answers asks at most {MOST_OF_A_KIND:,} of a kind. Lower it.")
+    if limit and limit > MAX_QUESTIONS_PER_KIND:
+        raise UserError(
+            f"--limit is {limit:,}, and --answers asks at most {MAX_QUESTIONS_PER_KIND:,} per kind. Lower it."
+        )
     test = AnswerTest(load_tokenizer(name), limit or OF_A_KIND, TEST, seed)
     if (context := metadata_of(name).context(options.max_context)) < test.context:
         raise UserError(f"--answers needs a context of {test.context} tokens, and this one is {context}.")
@@ -110,10 +113,10 @@ def _load_tasks(names: list[str], limit: int | None) -> Any:
 
 
 def _task_scores(suite: Any, model: Any, name: str, compute: Compute) -> dict[str, dict[str, float]]:
-    """Tasks make thousands of short requests, so a checkpoint goes to the device whole, and back after."""
+    """Tasks make thousands of short requests, so a checkpoint moves to the device whole while they run."""
     if isinstance(model, Engine):
         return suite.scores(model, load_tokenizer(name))
-    for weight in model.parameters():  # `to` would round the RoPE frequencies too
+    for weight in model.parameters():  # `model.to` would also downcast the RoPE frequencies.
         weight.data = weight.data.to(compute.dtype)
     scores = suite.scores(model.to(compute.device), load_tokenizer(name))
     model.cpu()

@@ -1,39 +1,45 @@
-"""optimize: from a model to the export that reads the fewest bytes within a budget of KL."""
+"""optimize: from a checkpoint to the export that reads the fewest bytes within a KL budget."""
 
-from collections.abc import Sequence
+import logging
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from relufy.calibration.optimize.candidates import Parts
+import torch
+
+from relufy.calibration.optimize.candidates import QuantizedCandidates
 from relufy.calibration.optimize.search import Search, budget_too_small
-from relufy.calibration.optimize.trials import Trials, load_engine
-from relufy.calibration.pipeline.budget import FEWEST_HELD_OUT, MOST_DEFAULT_KL
-from relufy.calibration.pipeline.step_cache import Work
-from relufy.calibration.pipeline.text import WINDOW, TextSampler, tokens_of_text, with_questions
-from relufy.data.corpus import SELF, Corpus, check_bounded, check_calibration
-from relufy.data.domains import ONE_DOMAIN, all_windows
+from relufy.calibration.optimize.trials import Trials
+from relufy.calibration.pipeline.budget import MIN_HELD_OUT_TOKENS, default_budget
+from relufy.calibration.pipeline.choices import with_thresholds
+from relufy.calibration.pipeline.measuring import Baseline
+from relufy.calibration.pipeline.sweeps import Pipeline, text_key
+from relufy.calibration.pipeline.writer import cached_export
+from relufy.data.corpus import Corpus, check_bounded, check_calibration
+from relufy.data.domain_text import WINDOW, tokens_of_text, with_questions
+from relufy.data.domains import ONE_DOMAIN, ByDomain, all_windows
+from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
+from relufy.errors import UserError
 from relufy.formats.manifest import Manifest
-from relufy.formats.storage import metadata_of, write_export
-from relufy.formats.translate import describe
+from relufy.formats.storage import metadata_of
+from relufy.formats.translate import check_runnable, describe, int8_group
 from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import digest
-from relufy.models.checkpoint.loading import load_config, load_model
-from relufy.models.families.family import SITES
+from relufy.models.checkpoint.loading import load_config, open_blocks
+from relufy.models.checkpoint.originals import find_original
+from relufy.models.checkpoint.source import BlockSource
 from relufy.models.families.table import family_of
-from relufy.models.history import history_of
-from relufy.models.plan import THRESHOLD, Plan, Rule
-from relufy.models.predictors import warn_of_leaving
+from relufy.models.history import History, history_of
+from relufy.models.plan import THRESHOLD
+from relufy.models.predictors import warn_of_dropping
 from relufy.progress import Progress, Stages, silent
-from relufy.recipes.convert import check_rules
-from relufy.recipes.destination import open_destination
-from relufy.recipes.export import packed_groups
-from relufy.recipes.model_key import model_key
+from relufy.recipes.job import open_job
 
-EXPORTING, SAMPLING, MEASURING = "packing to 8 bits", "sampling text", "measuring the original"
-ROUNDING, WEIGHING, TRYING = "rounding to 4 bits", "weighing each site", "trying exports"
+SAMPLING, EXPORTING, MEASURING = "sampling text", "quantizing to int8", "measuring the baseline"
+QUANTIZING, ESTIMATING, TRYING = "quantizing to int4", "estimating sensitivity", "trying exports"
+log = logging.getLogger(__name__)
 
 
 def optimize(
@@ -42,85 +48,123 @@ def optimize(
     *,
     max_kl: float | None,
     sparsity: float | None,
-    data: Sequence[str],
-    text_column: str | None,
-    tokens: int,
-    seed: int,
+    text: TextOptions,
     compute: Compute,
     overwrite: bool,
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    config, metadata, sampled = load_config(name), metadata_of(name), list(data) == [SELF]
-    check_rules(config, 1, THRESHOLD, {}, False)
-    warn_of_leaving(name, metadata.history)
+    check_runnable(config := load_config(name))
+    history, tokens, seed, sampled = history_of(config), text.tokens, text.seed, text.sampled
+    sizes = family_of(config).config
+    text = replace(text, seq_len=min(WINDOW, sizes.context))
+    warn_of_dropping(name, history)
     check_calibration(tokens, "optimize")
     check_bounded(tokens, "optimize")
-    stages, length = Stages("Optimizing", _stage_costs(tokens, sampled), progress), min(WINDOW, metadata.config.context)
-    with open_destination(out, name, data, overwrite) as output:
-        corpus = Corpus(metadata, data, text_column, length)
-        if not sampled:
-            fewest, wanted = FEWEST_HELD_OUT if max_kl or not sparsity else 2, tokens_of_text(tokens)
-            text, following = corpus.read_with_held_out(wanted, seed, compute, progress, fewest=fewest)
-            held_out = {ONE_DOMAIN: following}
-            if count_tokens(text) < wanted - 1:
-                check_calibration(count_tokens(text), "optimize")
-        model, tokenizer = load_model(name), corpus.tokenizer
-        key = model_key(name, model, tokenizer, compute)
-        with output.resumable(digest(key, sampled, tokens, seed)) as folder:
-            work, manifest = Work(folder), _without_zeros(model, tokenizer)
-            groups = packed_groups(model, manifest, [], [], compute, stages.of(EXPORTING))
-            int8 = work.folder("int8", lambda draft: write_export(draft, manifest, groups, tokenizer))
-            if sampled:
-                sampler = TextSampler(tokenizer, length, tokens_of_text(tokens), seed)
-                arguments = digest(key, "int8"), partial(load_engine, int8, compute), stages.of(SAMPLING)
-                # The work has its own copy, so that it can go on without the user's cache.
-                text, held_out = sampler.split(work.value("text", lambda: sampler.cached(*arguments)))
-            text = with_questions(text, tokenizer, length, seed)
-            work = work.within(digest([[each.tolist() for each in part] for part in (text, *held_out.values())]))
+    stages, original = (
+        Stages("Optimizing", _stage_costs(tokens, sampled), progress),
+        _original(name, history, sizes.vocab),
+    )
+    with open_job(name, out, text, overwrite, compute, silent, "optimize") as job:
+        corpus = job.corpus
+        if sampled:
+            arguments = tokens_of_text(tokens), seed, compute, stages.of(SAMPLING)
+            windows, held_out = corpus.sample_by_domain(original or name, *arguments)
+        else:
+            windows, held_out = _read_text(corpus, tokens, seed, compute, budgeted=bool(max_kl or not sparsity))
+        windows, tokenizer = with_questions(windows, corpus.tokenizer, corpus.seq_len, seed), corpus.tokenizer
+        source = job.pipeline.source
+        manifest = _manifest(source, tokenizer)
+        template = None if tokenizer is None else tokenizer.chat_template
+        key = digest(manifest.to_json(), template, text_key(windows), text_key(all_windows(held_out)))
+        pipeline = replace(job.pipeline, cache=job.cache.within(key))
+        make_int8 = partial(int8_group, source, manifest)
+        int8 = cached_export(pipeline.reporting_to(stages.of(EXPORTING)), "int8", manifest, make_int8, tokenizer)
+        own = Baseline(pipeline.reporting_to(stages.of(MEASURING, 0, 4)), "checkpoint", held_out)
+        baseline, spent = _baseline(pipeline, own, original, held_out, max_kl)
+        if not (max_kl or sparsity):
+            max_kl = spent + default_budget(pipeline.reporting_to(stages.of(MEASURING, 1, 4)), own)
+        trials = Trials(pipeline, tokenizer, baseline)
+        floor = spent + trials.estimate_int8_kl(int8, own, stages.of(MEASURING, 2, 4)) if max_kl else 0.0
+        if max_kl and max_kl <= floor:
+            raise budget_too_small(floor)
+        int8_answers = trials.answers("int8", lambda: int8, stages.of(MEASURING, 3, 4))
 
-            trials = Trials(model, tokenizer, held_out, compute, work)
-            trials.measure_original(stages.of(MEASURING, 0, 4))
-            if not (max_kl or sparsity):
-                max_kl = min(MOST_DEFAULT_KL, trials.kl_of_plain_rounding(stages.of(MEASURING, 1, 4)))
-            floor = trials.floor(int8, stages.of(MEASURING, 2, 4)) if max_kl else 0.0
-            if max_kl and max_kl <= floor:
-                raise budget_too_small(floor)
-            marks = trials.marks("int8", lambda: int8, stages.of(MEASURING, 3, 4))
-
-            parts = Parts(model, manifest, int8, text, compute, work)
-            parts.round_blocks(stages.of(ROUNDING))
-            costs = parts.costs(stages.of(WEIGHING))
-
-            step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(text)}
-            search = Search(parts, costs, manifest, step, tokenizer, trials, work, partial(stages.of, TRYING))
-            first = search.for_sparsity(family_of(config), sparsity) if sparsity else None
-            choice = search.keeping_answers(search.best(max_kl, floor, first), marks, max_kl)
-            result = search.report(choice, marks)
-        with output.staged(replace=True) as staging:
-            search.write(staging, choice)
-        del trials, parts, costs, search  # They map the work's files, which Windows would then not delete.
-        size = sum((out / file).stat().st_size for file in output.written)
+        candidates = QuantizedCandidates(pipeline.reporting_to(stages.of(QUANTIZING)), manifest, int8, windows)
+        choices = candidates.choices(stages.of(ESTIMATING))
+        step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(windows)}
+        search = Search(pipeline, candidates, choices, trials, manifest, step, tokenizer, partial(stages.of, TRYING))
+        choice = search.keeping_answers(search.best(max_kl, floor, sparsity), int8_answers, max_kl)
+        result, folder = search.report(choice, int8_answers, own.states), search.folder(choice)
+        result |= {"baseline": name if baseline is own else original, "checkpoint_kl": spent}
+        del own, baseline, trials, candidates, search  # They map cached files, which Windows would then not delete.
+        job.output.publish(folder)
     stages.finish()
-    counts = {"tokens": count_tokens(text), "held_out_tokens": count_tokens(all_windows(held_out)), "bytes": size}
-    chat, read = bool(tokenizer is not None and tokenizer.chat_template), None if sampled else corpus.report()
-    return {"out": str(out), "max_kl": max_kl, "chat": chat, "data": read} | result | counts
+    return result | {
+        "out": str(out),
+        "max_kl": max_kl,
+        "chat": bool(template),
+        "data": None if sampled else corpus.report(),
+        "tokens": count_tokens(windows),
+        "held_out_tokens": count_tokens(all_windows(held_out)),
+        "bytes": job.bytes_written(),
+    }
+
+
+def _original(name: str, history: History, vocab: int) -> str | None:
+    """Return the model that a converted checkpoint was made from, if it can be found and compared with it."""
+    if not history.steps:
+        return None
+    try:
+        if metadata_of(original := find_original(history, name)).config.vocab != vocab:
+            raise UserError(f"{name} has another vocabulary than its original, {original}.")
+    except UserError as error:
+        log.warning(f"{error} The KL is measured from {name} itself instead.")
+        return None
+    return original
+
+
+def _baseline(
+    pipeline: Pipeline, own: Baseline, original: str | None, held_out: ByDomain, max_kl: float | None
+) -> tuple[Baseline, float]:
+    """Return the model that the budget counts from, and how much of the budget the checkpoint has already spent."""
+    if not original:
+        return own, 0.0
+    baseline = Baseline(replace(pipeline, source=open_blocks(original)), "original", held_out)
+    spent = baseline.compare_changed(pipeline, "checkpoint")["kl"]
+    if max_kl and spent >= max_kl:
+        name = pipeline.source.name
+        log.warning(f"{name} already has a KL of {spent:.3g} from its original, so --max-kl counts from {name} itself.")
+        return own, 0.0
+    return baseline, spent
+
+
+def _read_text(
+    corpus: Corpus, tokens: int, seed: int, compute: Compute, budgeted: bool
+) -> tuple[list[torch.Tensor], ByDomain]:
+    wanted, fewest = tokens_of_text(tokens), MIN_HELD_OUT_TOKENS if budgeted else 2
+    text, held_out = corpus.read_with_held_out(wanted, seed, compute, silent, fewest=fewest)
+    if count_tokens(text) < wanted - 1:
+        check_calibration(count_tokens(text), "optimize")
+    return text, {ONE_DOMAIN: held_out}
+
+
+def _manifest(source: BlockSource, tokenizer: Any) -> Manifest:
+    """Return the manifest of an export with the checkpoint's rules, and a threshold of zero at every other site."""
+    history = source.history
+    manifest = describe(source.model, tokenizer, history=replace(history, plan=with_thresholds(history.plan)))
+    # Weights that were fine-tuned with thresholds have never run without them.
+    tuned = history.plan.has_thresholds and any(step["step"] == "finetune" for step in history.steps)
+    return replace(manifest, dense_prompt=not tuned)
 
 
 def _stage_costs(tokens: int, sampled: bool) -> dict[str, float]:
     """Return about how long each stage takes on a CPU, as the tokens of a forward pass that takes as long."""
     held_out = 5400 if sampled else 2000
     return {
+        SAMPLING: (1200 + 0.6 * (tokens + held_out)) * sampled,
         EXPORTING: 1200,
-        SAMPLING: 0.6 * (tokens + held_out) * sampled,
         MEASURING: 2 * held_out + 5000,
-        ROUNDING: 1.6 * tokens + 5000,
-        WEIGHING: min(1.2 * tokens, 12_000) + 2000,
+        QUANTIZING: 1.6 * tokens + 5000,
+        ESTIMATING: min(1.2 * tokens, 12_000) + 2000,
         TRYING: 2 * held_out + 5000,
     }
-
-
-def _without_zeros(model: Any, tokenizer: Any) -> Manifest:
-    """Return the manifest of an export that has thresholds everywhere, all at zero."""
-    history, layers = history_of(model.config), family_of(model.config).config.layers
-    replace(history, plan=Plan((dict.fromkeys(SITES, Rule(THRESHOLD, 0.0, True)),) * layers)).write_to(model.config)
-    return replace(describe(model, tokenizer), dense_prompt=True)

@@ -67,20 +67,18 @@ def open_conversation(name: str, system: str | None, params: SamplingParams, opt
 def _load(
     name: str, prompt: str, system: str | None, params: SamplingParams, options: RuntimeOptions
 ) -> tuple[Engine, list[int]]:
-    """Return the engine and the prompt's ids. A wrong model or prompt is refused before the weights load."""
+    """Return the engine and the prompt's ids. An invalid model or prompt is rejected before the weights load."""
     limit, tokenizer = metadata_of(name).context(options.max_context), QuickTokenizer(name)
     if params.chat:
         ids = encode_chat(ChatFormat(tokenizer), one_turn(prompt, system), limit, params.thinking)
     else:
         ids = encode_prompt(tokenizer, prompt, limit)
     check_fits(ids, limit)
-    engine = Engine.from_options(name, options)
-    engine.tokenizer = tokenizer
-    return engine, ids
+    return Engine.from_options(name, options, tokenizer), ids
 
 
 class TimedTokens:
-    """Passes a stream of ids on, and notes when each came."""
+    """Wraps a stream of token ids and records when each one arrives."""
 
     def __init__(self, tokens: Iterator[int]) -> None:
         self.ids: list[int] = []

@@ -1,25 +1,24 @@
-"""train-predictors: write a checkpoint again, with its neurons' firing rates and the predictors that pay."""
+"""train-predictors: write a checkpoint again, with its neurons' firing rates and the predictors that save bytes."""
 
-from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from relufy.calibration.predictors.cutoffs import Verdict
-from relufy.calibration.predictors.evidence import gather, tokens_to_read
-from relufy.calibration.predictors.fitting import Aim, fit_layer
-from relufy.data.corpus import Corpus
+from relufy.calibration.pipeline.writer import write_checkpoint
+from relufy.calibration.predictors.cutoffs import Metrics
+from relufy.calibration.predictors.fitting import Target, fit_layer, read_layer
+from relufy.calibration.predictors.statistics import fit_blocks, tokens_to_read
+from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
-from relufy.formats.packing import WEIGHT_BYTES
-from relufy.formats.storage import metadata_of
 from relufy.formats.translate import check_runnable
+from relufy.formats.weight_formats import WEIGHT_BYTES
 from relufy.hardware import Compute
-from relufy.models.checkpoint.loading import load_config, load_model, save_checkpoint
-from relufy.models.families.table import family_of
+from relufy.models.checkpoint.loading import load_config
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
 from relufy.progress import Progress, silent
-from relufy.recipes.destination import open_destination
+from relufy.recipes.job import open_job
 
 
 def train_predictors(
@@ -30,47 +29,39 @@ def train_predictors(
     weights: str,
     heads: bool,
     look_ahead: bool,
-    data: Sequence[str],
-    text_column: str | None,
-    tokens: int,
-    seq_len: int | None,
-    seed: int,
+    text: TextOptions,
     compute: Compute,
     overwrite: bool,
     progress: Progress = silent,
 ) -> dict[str, Any]:
-    config = load_config(name)
-    family, history = family_of(config), history_of(config)
-    check_runnable(config)
-    if not history.plan.stage:
+    check_runnable(config := load_config(name))
+    if not (history := history_of(config)).plan.stage:
         raise UserError(
             f"Predictors tell which neurons a ReLU will silence, and {name} has none. "
             f"Run `relufy convert` on {history.original} first, without --activation threshold."
         )
-    aim, found, layers = Aim(recall, WEIGHT_BYTES[weights], look_ahead), list[LayerPredictors](), []
-    with open_destination(out, name, data, overwrite) as output:
-        corpus = Corpus(metadata_of(name), data, text_column, seq_len)
-        windows = corpus.read("train", tokens_to_read(tokens), seed, compute, progress)
-        model = load_model(name)
-        progress("Fitting predictors", 0, family.config.layers)
-        for evidence in gather(model, windows, compute, heads, look_ahead):
-            layer, verdicts = fit_layer(family, evidence, aim)
-            found.append(layer)
-            active = layer.tensors[FIRING].sum().item() / family.config.intermediate_size
-            layers.append(_figures(layer, NEURONS, verdicts) | {"active": active})
-            if heads:
-                layers[-1][HEADS] = _figures(layer, HEADS, verdicts)
-            progress("Fitting predictors", len(found), family.config.layers)
+    if history.plan.has_thresholds:  # A predicted matrix is stored as [out, in], and so could not apply them.
+        raise UserError(f"{name} has thresholds beside its ReLU, and predictors cannot be combined with those.")
+    target = Target(recall, WEIGHT_BYTES[weights], look_ahead)
+    with open_job(name, out, text, overwrite, compute, progress, PREDICTORS_STEP, repr(target), heads) as job:
+        windows = job.corpus.read("train", tokens_to_read(text.tokens), text.seed, compute, progress)
+        fitted = list(map(read_layer, fit_blocks(job.pipeline, windows, partial(fit_layer, target), heads, look_ahead)))
         step = {"step": PREDICTORS_STEP, "tokens": count_tokens(windows), "recall": recall}
-        with output.staged(replace=True) as folder:
-            save_checkpoint(folder, model, history.then(step), corpus.tokenizer)
-            save_predictors(folder, model, found)
-    size = sum(layer.size(kind) for layer in found for kind in layer.forms)
-    return {"out": str(out), "tokens": count_tokens(windows), "size": size, "layers": layers, "data": corpus.report()}
+        with job.output.staged(replace=True) as folder:
+            write_checkpoint(job.pipeline, folder, history.then(step), job.corpus.tokenizer)
+            save_predictors(folder, job.pipeline.source, [layer for layer, _ in fitted])
+    layers = []
+    for (layer, metrics), mlp in zip(fitted, job.pipeline.source.config.mlps, strict=True):
+        active = layer.tensors[FIRING].sum().item() / mlp.intermediate_size
+        layers.append(_figures(layer, NEURONS, metrics) | {"active": active})
+        if heads:
+            layers[-1][HEADS] = _figures(layer, HEADS, metrics)
+    size = sum(layer.size(kind) for layer, _ in fitted for kind in layer.forms)
+    return {"out": str(out), "tokens": step["tokens"], "size": size, "layers": layers, "data": job.corpus.report()}
 
 
-def _figures(layer: LayerPredictors, kind: str, verdicts: dict[str, Verdict]) -> dict[str, Any]:
+def _figures(layer: LayerPredictors, kind: str, metrics: dict[str, Metrics]) -> dict[str, Any]:
     """Without a predictor, every unit is computed."""
-    verdict, form = verdicts.get(kind, Verdict(1.0, 1.0, 1.0, 1.0)), layer.forms.get(kind)
-    recalls = {"recall": verdict.recall, "firing_recall": verdict.firing_recall}
-    return recalls | {"predicted_active": verdict.chosen, "size": layer.size(kind), "rank": form and form.rank}
+    found, form = metrics.get(kind, Metrics(1.0, 1.0, 1.0, 1.0)), layer.forms.get(kind)
+    recalls = {"recall": found.recall, "firing_recall": found.firing_recall}
+    return recalls | {"predicted_active": found.chosen, "size": layer.size(kind), "rank": form and form.rank}

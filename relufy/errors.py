@@ -24,7 +24,7 @@ class NotFinite(UserError):
 
 
 def finite(logits: "torch.Tensor") -> "torch.Tensor":
-    if not logits.isfinite().all():
+    if logits.numel() and not all(each.isfinite() for each in logits.aminmax()):  # This needs no temporaries.
         raise NotFinite("A logit")
     return logits
 

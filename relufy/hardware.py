@@ -1,6 +1,8 @@
 """Which device, number format and threads a job computes with."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 
 import torch
@@ -45,7 +47,7 @@ def parse_device(name: str) -> torch.device:
 
 
 def multiplies_natively(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether the hardware has products in `dtype`. torch emulates the rest, 10 to 100 times slower than fp32."""
+    """Return whether the hardware has matmuls in `dtype`. torch's emulation is 10 to 100 times slower than fp32."""
     if dtype == torch.float32:
         return True
     if device.type == "cuda":
@@ -70,6 +72,12 @@ def check_room(device: torch.device, needs: dict[str, int], advice: str) -> None
             f"The model is too large for {device}, which has {size_text(free)} free of {size_text(total)}. "
             f"It needs {parts}. {advice}"
         )
+
+
+def trim_heap() -> None:
+    """Return freed memory to the OS. glibc keeps whatever lies below a live allocation, so a long job would grow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def use_threads(threads: int | None = None) -> int:

@@ -17,8 +17,8 @@ _WORKQUEUE_LOCK = threading.RLock()
 
 
 def share_threads_with_numba() -> int:
-    """Give Numba the threads that torch has, and return their number."""
-    import numba  # after torch, so that both share one OpenMP runtime
+    """Set Numba's thread count to torch's, and return it."""
+    import numba  # It is imported after torch, so that both share one OpenMP runtime.
 
     threads = torch.get_num_threads()
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))  # type: ignore[attr-defined]
@@ -26,23 +26,23 @@ def share_threads_with_numba() -> int:
         check_not_forked(_first_process())
     elif numba.threading_layer() == "workqueue" and threads > 1:
         _warn_of_workqueue()
-    torch.set_num_threads(threads)  # starting Numba's pool resets the count in that runtime
+    torch.set_num_threads(threads)  # Starting Numba's pool resets the count in that runtime.
     return threads
 
 
 def kernel_lock() -> AbstractContextManager[Any]:
-    """Return what to hold for a step. Numba's own pool aborts the process if two threads use it at once."""
+    """Return the lock to hold during a step. Numba's workqueue pool aborts the process on concurrent use."""
     import numba
 
-    share_threads_with_numba()  # Numba chooses its pool as it starts it.
+    share_threads_with_numba()  # Numba selects its threading layer when it starts the pool.
     return _WORKQUEUE_LOCK if numba.threading_layer() == "workqueue" else _STEP
 
 
 class _Step(threading.local):
-    """The span in which `limit_torch_threads` holds, for each thread that takes steps."""
+    """The per-thread scope in which `limit_torch_threads` applies."""
 
     active = False
-    threads: int | None = None  # what torch had, if it has been limited
+    threads: int | None = None  # torch's original thread count, if it has been limited.
 
     def __enter__(self) -> None:
         self.active = True
@@ -57,21 +57,21 @@ _STEP = _Step()
 
 
 def limit_torch_threads(threads: int) -> None:
-    """Keep torch to that many threads for the rest of this step, since each of its operations waits for them all."""
+    """Limit torch's threads for the rest of this step, because each torch op waits for all of its threads."""
     if _STEP.active:
         _STEP.threads = _STEP.threads or torch.get_num_threads()
         _set_own_threads(min(threads, _STEP.threads))
 
 
 def _set_own_threads(threads: int) -> None:
-    """Set the counts of the calling thread alone. `torch.set_num_threads` would also set those of new threads."""
+    """Set the thread count for the calling thread only. `torch.set_num_threads` would also affect new threads."""
     for setter in _thread_setters():
         setter(threads)
 
 
 @cache
 def _thread_setters() -> list[Any]:
-    library = ctypes.CDLL(torch._C.__file__)  # A name is also sought in the libraries that it links.
+    library = ctypes.CDLL(torch._C.__file__)  # Symbol lookup also covers the libraries that it links.
     names = "omp_set_num_threads", "MKL_Set_Num_Threads_Local"
     return [getattr(library, name) for name in names if hasattr(library, name)]
 

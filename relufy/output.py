@@ -32,6 +32,7 @@ class Output:
         self.path = path
         self._record = path / BOOKKEEPING / "files.json"
         self._journal = path / BOOKKEEPING / "moving.json"
+        self._finished = False  # Whether the job has got as far as moving its files in.
 
     @property
     def written(self) -> set[str]:
@@ -75,6 +76,13 @@ class Output:
             if not self._journal.exists():
                 shutil.rmtree(staging, ignore_errors=True)
 
+    def publish(self, folder: Path) -> None:
+        """Replace all earlier output with the files of a folder within `resumable`'s."""
+        with self.staged(replace=True) as staging:
+            staging.rmdir()
+            release_mapped_files()
+            folder.rename(staging)
+
     @contextmanager
     def resumable(self, key: str) -> Iterator[Path]:
         """Yield a hidden folder for the jobs with this `key`. It lasts until any job finishes in this output."""
@@ -84,7 +92,8 @@ class Output:
         try:
             yield folder
         except UserError:
-            if new:  # A refused command leaves nothing behind, but it must not cost an earlier job's work.
+            # A refused command leaves nothing behind, but must not delete an earlier job's work, or a finished one's.
+            if new and not self._finished:
                 shutil.rmtree(folder, ignore_errors=True)
                 with suppress(OSError):
                     folder.parent.rmdir()
@@ -93,7 +102,7 @@ class Output:
     def discard_work(self) -> None:
         """Delete all that `resumable` has kept."""
         if (root := self.path / BOOKKEEPING / WORK).exists():
-            gc.collect()  # Windows deletes no mapped file, and garbage may still map some.
+            release_mapped_files()
             shutil.rmtree(root, ignore_errors=True)
 
     def promote(self) -> None:
@@ -122,7 +131,7 @@ class Output:
         self._journal.unlink()
 
     def _move_in(self, folder: str, names: set[str], replace: bool) -> None:
-        written = self.written
+        written, self._finished = self.written, True
         if (self.path / CARD).exists() and CARD not in written:
             names = names - {CARD}
         # They must be on the disk before the old ones go, in case the power fails.
@@ -211,6 +220,12 @@ def open_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--o
             if not existed:
                 with suppress(OSError):
                     path.rmdir()
+
+
+def release_mapped_files() -> None:
+    """Windows neither moves nor deletes a memory-mapped file, and garbage in reference cycles may still map some."""
+    if os.name == "nt":
+        gc.collect()
 
 
 def sync(files: Iterable[Path]) -> None:

@@ -1,4 +1,4 @@
-"""Time an export's batches in turns with llama.cpp's batched benchmark on its original. Linux only.
+"""Benchmark an export's batched decoding, interleaved with llama.cpp's on its original model. Linux only.
 
 `compare_llama_cpp.py` gives the quality of the same files.
 """
@@ -21,10 +21,10 @@ from relufy.models.checkpoint.originals import find_original
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("export")
-    parser.add_argument("--text", required=True, help="each sequence continues another stretch of it")
+    parser.add_argument("--text", required=True, help="each sequence continues a different passage of it")
     parser.add_argument("--peer", default="Q4_0", help="llama.cpp's format")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2, 4, 8, 16])
-    parser.add_argument("--context", type=int, default=32, help="each sequence's tokens before those that are timed")
+    parser.add_argument("--context", type=int, default=32, help="the prompt length of each sequence")
     parser.add_argument("--new-tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
@@ -46,7 +46,7 @@ def main() -> None:
     for size, found in speeds.items():
         cells = [f"{median(each):.1f} ({min(each):.1f} to {max(each):.1f})" for each in zip(*found, strict=True)]
         print(f"| {size} | {' | '.join(cells)} | {median(ours / theirs for ours, theirs in found):.2f}x |")
-    print(f"\n{threads} threads, on which a plain sum over memory reads {median(rates):.1f} GB/s.")
+    print(f"\n{threads} threads, with a measured memory bandwidth of {median(rates):.1f} GB/s.")
     print(f"The peer's setting is '{peer.settings[0]}'.")
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
@@ -20,9 +20,9 @@ from gguf import GGUFReader
 from llama_cpp import PEER, TOOLS, Build, Speeds, gguf_of
 from servers import with_range
 
-from relufy import Engine, load_model
-from relufy.calibration.pipeline.budget import final_states, through_head
-from relufy.calibration.pipeline.step_cache import Work
+from relufy import Engine
+from relufy.calibration.pipeline.step_cache import StepCache
+from relufy.calibration.pipeline.sweeps import Pipeline, text_key
 from relufy.data.corpus import Corpus
 from relufy.data.questions import TEST
 from relufy.evaluation.answers import OF_A_KIND, AnswerTest, Generate, chance_of_losing, in_order, through_engine
@@ -35,6 +35,7 @@ from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, use_threads
 from relufy.kernels.cpu import isa
 from relufy.models.checkpoint.fingerprint import digest, fingerprint
+from relufy.models.checkpoint.loading import open_blocks
 from relufy.models.checkpoint.location import MANIFEST
 from relufy.models.checkpoint.originals import find_original
 from relufy.models.cost import cache_bytes
@@ -72,7 +73,7 @@ class Judge:
         """`readers` has the build for each file that llama.cpp cannot read."""
         self._original, self._manifest, self._kv_cache, self._readers = original, manifest, kv_cache, readers
         (folder := PEER / f"{fingerprint(original)}-quality").mkdir(exist_ok=True)
-        self._work, self._model = Work(folder), cache(partial(load_model, original))
+        self._pipeline = Pipeline(open_blocks(original), CPU, StepCache(folder), silent)
 
     def quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
         """Return the KL and the ratio of perplexities. They are kept in parts, so a longer run adds to them."""
@@ -82,23 +83,20 @@ class Judge:
         return {"kl": fmean([each["kl"] for each in found], sizes), "ratio": ratio}
 
     def _quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
-        key, model = digest([each.tolist() for each in windows]), self._model()
-        states = self._work.tensors(key, lambda: {"states": final_states(model, windows, CPU, silent)})["states"]
-
-        def make() -> dict[str, torch.Tensor]:
+        def compute() -> dict[str, float]:
+            original = self._pipeline.head().scorer(windows, self._pipeline.forward("original", windows).outputs())
             with self._opened(file) as (scorer, _):
-                found = compare(scorer, through_head(model, windows, states, CPU), windows, silent)
-            return {name: torch.tensor(value) for name, value in found.items()}
+                return compare(scorer, original, windows, silent)
 
-        return {name: value.item() for name, value in self._work.tensors(f"{key}-{self._name(file)}", make).items()}
+        return dict(self._pipeline.cache.get(f"quality-{text_key(windows)}-{self._name(file)}", compute))
 
     def marks(self, file: Path, of_a_kind: int) -> list[bool]:
-        def make() -> dict[str, torch.Tensor]:
+        def compute() -> dict[str, list[bool]]:
             test = AnswerTest(load_tokenizer(self._original), of_a_kind, TEST, 0)
             with self._opened(file) as (_, generate):
-                return {"marks": torch.tensor(in_order(test.marks(generate, silent)))}
+                return {"right": in_order(test.marks(generate, silent))}
 
-        return self._work.tensors(f"answers-{of_a_kind}-{self._name(file)}", make)["marks"].tolist()
+        return self._pipeline.cache.get(f"right-{of_a_kind}-{self._name(file)}", compute)["right"]
 
     def _name(self, file: Path) -> str:
         return digest(Manifest.read(file / MANIFEST).checksums, self._kv_cache) if file.is_dir() else file.stem
@@ -162,7 +160,7 @@ def print_gain(row: Row, peer: Row) -> None:
     )
     if row.marks and peer.marks:
         print(
-            f"The sign test's odds of doing as badly on the answers are {chance_of_losing(row.marks, peer.marks):.2f}."
+            f"The sign test's p-value for the answers is {chance_of_losing(row.marks, peer.marks):.2f}."
         )
 
 
@@ -203,12 +201,10 @@ def parse() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def bytes_of(file: Path, experts_passed: float) -> int:
-    """Return the file's size, less the experts that a token does not pass."""
-    experts = (
-        sum(each.n_bytes for each in GGUFReader(file).tensors if "_exps" in each.name) if experts_passed < 1 else 0
-    )
-    return file.stat().st_size - round(experts * (1 - experts_passed))
+def bytes_of(file: Path, active_share: float) -> int:
+    """Return the file's size, without the experts that a token is not routed to."""
+    experts = sum(each.n_bytes for each in GGUFReader(file).tensors if "_exps" in each.name) if active_share < 1 else 0
+    return file.stat().st_size - round(experts * (1 - active_share))
 
 
 def rows_of_build(
@@ -221,7 +217,7 @@ def rows_of_build(
         print(f"{runtime} {kind} decodes with '{build.settings[0]}', and prefills with '{build.settings[1]}'.")
         dtype = torch.int8 if "q8_0" in build.settings[0] else torch.float16
         cached = cache_bytes(manifest.config, dtype, args.context + args.new_tokens // 2, True)
-        size = bytes_of(file, manifest.config.share_passed("down"))
+        size = bytes_of(file, min(mlp.active_share("down") for mlp in manifest.config.mlps))
         rows.append(Row(runtime, kind, file, partial(lambda b, f, _: b.speeds(f), build, file), size + cached))
     return rows
 

@@ -1,4 +1,4 @@
-"""Time `relufy serve` in turns with `relufy run` and with llama.cpp's server on the export's original. Linux only.
+"""Benchmark `relufy serve`, interleaved with `relufy run` and llama.cpp's server on the original model. Linux only.
 
 `compare_llama_cpp.py` gives the quality of the same files.
 """
@@ -29,7 +29,7 @@ from relufy.models.checkpoint.originals import find_original
 from relufy.models.tokenizer.loading import load_tokenizer
 
 CLIENTS, PASSAGE_TOKENS = len(TOPICS), 160
-ONE, ALL = "One client, tokens/s", f"{CLIENTS} clients, tokens/s in all"
+ONE, ALL = "One client, tokens/s", f"{CLIENTS} clients, total tokens/s"
 
 
 @contextmanager
@@ -62,7 +62,7 @@ def story(topic: str, number: int) -> list[Any]:
 
 
 def measure(client: openai.OpenAI, number: int, passage: str, new_tokens: int) -> dict[str, float]:
-    """Every round has prompts of its own, so a cache holds only the template's start."""
+    """Every round has its own prompts, so the prefix cache holds only the start of the chat template."""
     fields = {"temperature": 0, "max_tokens": new_tokens, "extra_body": {"ignore_eos": True}}
     found = {ONE: timed_reply(client, story(TOPICS[number % CLIENTS], number), **fields).tokens_per_s}
     with ThreadPoolExecutor(CLIENTS) as pool:
@@ -95,7 +95,7 @@ def speed_of_run(export: str, number: int, new_tokens: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("export")
-    parser.add_argument("--text", required=True, help="for the prompts whose first token is timed")
+    parser.add_argument("--text", required=True, help="the source of the prompts for measuring TTFT")
     parser.add_argument("--peer", default="Q4_K_M", help="llama.cpp's format")
     parser.add_argument("--new-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)

@@ -1,4 +1,4 @@
-"""The whole pipeline on a small model, through the commands that a user would type. It needs no data set."""
+"""The whole pipeline on a small model, through the commands that a user would type. It needs no dataset."""
 
 import argparse
 import json
@@ -27,9 +27,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
-    parser.add_argument("--activation", help="convert with this rule, like relu, and export, in place of optimize")
-    parser.add_argument("--tokens", "--repair-tokens", default="6k", help="to calibrate on; repair needs far more")
-    parser.add_argument("--tune-tokens", help="convert, and fine-tune on this many")
+    parser.add_argument(
+        "--activation", help="run convert with this method, such as relu, and export, instead of optimize"
+    )
+    parser.add_argument("--tokens", "--repair-tokens", default="6k", help="calibration tokens; repair needs far more")
+    parser.add_argument("--tune-tokens", help="convert, and fine-tune on this many tokens")
     parser.add_argument("--runs", type=int, default=3, help="timed generations of each model")
     args = parser.parse_args()
     model, export, common = args.out / "converted", args.out / "export", ["--tokens", args.tokens, "--overwrite"]
@@ -59,7 +61,7 @@ def main() -> None:
             ("tokens/s", *(f"{speed:.1f}" for speed in speeds)),
         ],
     )
-    print("Perplexity is on held-out samples of the original. For other routes, see docs/routes.md.")
+    print("Perplexity is on held-out samples of the original. For other routes, see docs/how-to/choose-a-route.md.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The dense peer of gpu_bench.py: a Llama's decode step in plain torch, under a CUDA graph.
+"""The dense baseline of gpu_bench.py: a Llama's decode step in plain torch, under a CUDA graph.
 
 It has every advantage that needs no kernel of its own: fused matrices, and a static cache no longer than the text.
 """
@@ -77,12 +77,12 @@ class DenseDecoder:
         self._token, self._position = (torch.zeros(1, dtype=torch.int64, device=device) for _ in range(2))
         self._block: Any = _block
         if compiled:
-            # With this tuning, torch writes its own kernels for the products. One block's code serves every layer.
+            # With this tuning, torch writes its own matmul kernels. One block's code serves every layer.
             how: Any = (
                 {"options": {"coordinate_descent_tuning": True}} if device.type == "cuda" else {"backend": "eager"}
             )
             self._block = torch.compile(_block, fullgraph=True, dynamic=False, **how)
-        with sdpa_kernel(SDPBackend.MATH) if compiled else nullcontext():  # which the compiler can fuse
+        with sdpa_kernel(SDPBackend.MATH) if compiled else nullcontext():  # The compiler can fuse this backend.
             self._replay = capture(self._step, device)
 
     @torch.no_grad()

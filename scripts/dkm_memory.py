@@ -1,4 +1,4 @@
-"""The bytes that clustering one matrix keeps for the backward pass, beside DKM as its paper writes it."""
+"""The bytes that clustering one matrix saves for the backward pass, compared with the paper's naive DKM."""
 
 import argparse
 import json
@@ -22,7 +22,7 @@ def naive(
 
 
 def kept(cluster: Callable[..., torch.Tensor], size: int, bits: int) -> dict[str, int]:
-    """Each storage counts once. The weights are there in any case, being the parameter."""
+    """Each storage counts once. The weights are a parameter, so they are in memory anyway."""
     weights, scales = (
         torch.randn(size, size, requires_grad=True),
         [torch.ones(size, requires_grad=True) for _ in range(2)],
@@ -40,7 +40,7 @@ def kept(cluster: Callable[..., torch.Tensor], size: int, bits: int) -> dict[str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=4096, help="of the square matrix; 4096 needs about 7 GB")
+    parser.add_argument("--size", type=int, default=4096, help="the side of the square matrix; 4096 needs about 7 GB")
     parser.add_argument("--bits", type=int, default=3)
     args = parser.parse_args()
     print(json.dumps({"naive": kept(naive, args.size, args.bits), "relufy": kept(soft_weights, args.size, args.bits)}))

@@ -1,6 +1,6 @@
-"""Time the triton backend at Llama-2-7B's shapes, in turns with dense peers. Run it through gpu_check.sh.
+"""Benchmark the Triton backend at Llama-2-7B's shapes, interleaved with dense baselines. Run it through gpu_check.sh.
 
-The weights are random and the zeros are forced, so this says nothing of quality.
+The weights are random and the activation sparsity is forced, so this says nothing about quality.
 """
 
 import argparse
@@ -19,9 +19,8 @@ from typing import Any
 import torch
 import triton
 from dense_baseline import DenseDecoder, fuse_layers
-from gpu_predicted import ZEROS, engine_for, force_firing, hybrid, offloaded
-from kernel_times import attention_times, copy_gb_per_s, cublas_times, product_times
-from torch.nn import functional
+from gpu_predicted import SPARSITY, engine_for, force_firing, hybrid, offloaded
+from kernel_times import attention_times, copy_gb_per_s, cublas_times, matmul_times
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
@@ -31,11 +30,13 @@ from relufy.errors import first_line
 from relufy.evaluation.bytes_read import bytes_per_token
 from relufy.evaluation.speed import time_batch
 from relufy.evaluation.survey import survey
-from relufy.formats.assembly import OUTER, assemble
-from relufy.formats.packing import GROUP, Packing
-from relufy.formats.translate import describe, group_tensors
-from relufy.formats.weights import Weights
+from relufy.formats.assembly import assemble_groups
+from relufy.formats.groups import OUTER, Group, group_name, matrices_of, to_int8
+from relufy.formats.translate import block_group, describe, outer_group
+from relufy.formats.weight_formats import Codebook, Floats, in_groups
+from relufy.formats.weights import Matrix, Weights
 from relufy.hardware import Compute
+from relufy.models.block import blocks_of
 from relufy.models.cost import dense_multiply_adds, multiply_adds
 from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
@@ -57,17 +58,17 @@ LEVELS = {
 PEERS = ("cublas_graph", "torch_compile")
 BATCHES = 2, 4, 8, 16
 PACKED_LEVEL = "62% (stage 1)"
-MOST_ERROR = 0.2  # transformers rounds every activation to bf16; a faulty kernel gives about 1
+MAX_ERROR = 0.2  # transformers rounds every activation to bf16. A faulty kernel gives an error of about 1.
 
 
-def force_zeros(model: Any, zeros: dict[str, float]) -> Plan:
-    """ReLU zeros half of what random weights give it. Channels that are silenced at random make up the rest."""
-    plan = Plan.for_stage(min(len(zeros), 2), model.config.num_hidden_layers)
+def force_sparsity(model: Any, sparsity: dict[str, float]) -> Plan:
+    """Force that activation sparsity. ReLU gives 50% on random weights, and disabling random channels adds the rest."""
+    plan = Plan.for_stage(min(len(sparsity), 2), model.config.num_hidden_layers)
     apply_plan(model, plan)
     History(plan, "random", "relu" if plan.stage else model.config.hidden_act).write_to(model.config)
     for block in model.model.layers:
         gate, norms = block.mlp.gate_proj, {"qkv": block.input_layernorm, "up": block.post_attention_layernorm}
-        for site, share in zeros.items():
+        for site, share in sparsity.items():
             size = gate.out_features if site == "down" else gate.in_features
             silenced = torch.randperm(size, device=model.device) < (2 * share - 1) * size
             if site == "down":
@@ -77,90 +78,92 @@ def force_zeros(model: Any, zeros: dict[str, float]) -> Plan:
     return plan
 
 
-def lay_out(model: Any, bits: int | None = None, predictors: Sequence[LayerPredictors] = ()) -> Weights:
-    """A whole copy, so that its memory is counted. With `bits`, the blocks are packed, and the rest has 8."""
+def to_runtime_weights(model: Any, bits: int | None = None, predictors: Sequence[LayerPredictors] = ()) -> Weights:
+    """Return a full copy, so that its memory is counted. With `bits`, quantize the blocks, and the rest to int8."""
     manifest = describe(model, None, predictors)
 
-    def fetch(group: str) -> dict[str, torch.Tensor]:
-        tensors = group_tensors(model, manifest, group, model.dtype, predictors)
-        tensors = {name: each.clone() for name, each in tensors.items()}
-        for name in [name for name, tensor in tensors.items() if bits and tensor.ndim == 2]:
-            tensors |= packed(name, tensors[name], 4 if bits == 4 and group != OUTER else 8)
-        return tensors
+    def copied(group: Group, bits: int | None) -> Group:
+        copies = {name: each.clone() for name, each in group.items() if isinstance(each, torch.Tensor)}
+        matrices = matrices_of(group)
+        for name, matrix in matrices.items():
+            weight = matrix.weight.to(model.device, copy=True)
+            quantize = {4: to_int4, 8: to_int8}[bits] if bits and isinstance(matrix.format, Floats) else None
+            matrices[name] = quantize(weight) if quantize else replace(matrix, weight=weight)
+        return {**copies, **matrices}
 
-    return assemble(manifest, fetch, model.device)
+    groups = {OUTER: copied(outer_group(model, manifest, model.dtype), bits and 8)}
+    for block in blocks_of(model):
+        group = block_group(block, manifest, model.dtype, predictors[block.layer] if predictors else None)
+        groups[group_name(block.layer)] = copied(group, bits)
+    return assemble_groups(manifest, groups, model.device)
 
 
-def packed(name: str, matrix: torch.Tensor, bits: int) -> dict[str, torch.Tensor]:
-    """Rounded plainly, to even levels. The kernels do the same work for any."""
-    groups, most = functional.pad(matrix.float(), (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP)), 2**bits // 2
-    scales = groups.abs().amax(2, keepdim=True) / (most - 1)
-    codes = (groups / scales).round().to(torch.int8)
-    if bits == 8:
-        return {name: Packing(matrix.shape[1]).pack(codes, scales[..., 0])}
-    levels = torch.arange(-most, most, dtype=torch.int8)
-    return {name: Packing(matrix.shape[1], levels).pack(codes + most, scales[..., 0]), f"{name}.levels": levels}
+def to_int4(weights: torch.Tensor) -> Matrix:
+    """Quantize by rounding to the nearest of evenly spaced levels. The kernels do the same work for any codebook."""
+    groups, int4 = in_groups(weights.float()), Codebook(weights.shape[1], torch.arange(-8, 8, dtype=torch.int8))
+    scales = groups.abs().amax(2, keepdim=True) / 7
+    return Matrix(int4.pack((groups / scales).round().to(torch.int8) + 8, scales[..., 0]), int4)
 
 
 class Bench:
     def __init__(self, model: Any, prompt_tokens: int, new_tokens: int, rounds: int, failures: list[str]) -> None:
         self.model, self.new_tokens, self.rounds, self.on_gpu = model, new_tokens, rounds, model.device.type == "cuda"
         self.prompt = torch.randint(model.config.vocab_size, (prompt_tokens,)).tolist()
-        self.dense_bytes = dense_multiply_adds(family_of(model.config)) * model.dtype.itemsize
+        self.dense_bytes = dense_multiply_adds(family_of(model.config).config) * model.dtype.itemsize
         self.peers: dict[str, Callable[[], Iterator[int]]] = {}
         self.failures, self.autotune, self.layers = failures, self.on_gpu, fuse_layers(model)
 
     def transformers(self) -> dict[str, Any]:
-        """Time `generate`. Its peak, like a peer's, includes the model's weights, which they share."""
+        """Time `generate`. Its peak memory, like a baseline's, includes the model's weights, which they share."""
         others = self._start_counting() - self.model.get_memory_footprint()
         speeds = [self._generate_speed() for _ in range(self.rounds + 1)][1:]
         return self._figures(speeds) | {"peak_gb": self._peak_gb(others)}
 
     def peer(self, name: str) -> dict[str, Any]:
-        """Build a dense peer for the later races, and measure it alone."""
+        """Build a dense baseline for the later comparisons, and measure it alone."""
         peer = DenseDecoder(self.model, self.layers, len(self.prompt) + self.new_tokens, name == "torch_compile")
         others = self._start_counting() - self.model.get_memory_footprint()
         next(peer.stream(self.prompt, 1))
         found = {"peak_gb": self._peak_gb(others), "error": self._error(name, peer.logits)}
         start = partial(peer.stream, self.prompt, self.new_tokens + 1)
-        found |= self._figures(self._race({name: start})[name])
+        found |= self._figures(self._time_interleaved({name: start})[name])
         self.peers[name] = start
         return found
 
-    def level(self, zeros: dict[str, float]) -> dict[str, Any]:
-        plan, before = force_zeros(self.model, zeros), self._start_counting()
-        weights = lay_out(self.model)
+    def level(self, sparsity: dict[str, float]) -> dict[str, Any]:
+        plan, before = force_sparsity(self.model, sparsity), self._start_counting()
+        weights = to_runtime_weights(self.model)
         engines = {"relufy": engine_for(weights, autotune=False)}
-        text = self.prompt + engines["relufy"].generate(self.prompt, self.new_tokens, ignore_eos=True)
+        ids = self.prompt + engines["relufy"].generate(self.prompt, self.new_tokens, ignore_eos=True)
         peak = self._peak_gb(before)
         if self.autotune:
             try:
                 engines["autotuned"] = engine_for(weights, autotune=True)
-            except Exception as error:  # the table's settings can still be timed, here and in later parts
+            except Exception as error:  # The default configurations can still be timed, here and in later parts.
                 self.autotune = False
                 self.note_failure("Autotuning", error)
-        measured = survey(self.model, [torch.tensor(text)], Compute(self.model.device, self.model.dtype), silent).zeros
-        size = multiply_adds(family_of(self.model.config), plan, measured.layers()) * self.model.dtype.itemsize
+        measured = survey(self.model, [torch.tensor(ids)], Compute(self.model.device, self.model.dtype), silent).zeros
+        size = multiply_adds(family_of(self.model.config).config, plan, measured.layers()) * self.model.dtype.itemsize
         ours = {
             name: partial(engines[name].stream, self.prompt, self.new_tokens + 1, ignore_eos=True) for name in engines
         }
-        speeds = self._race(ours | self.peers)
+        speeds = self._time_interleaved(ours | self.peers)
         strongest = max((median(speeds[name]) for name in self.peers), default=None)
         found: dict[str, Any] = {"zeros": measured.sites(), "peak_gb": peak, "dense_tokens_per_s": strongest}
         for name, engine in engines.items():
-            kernels, chosen = product_times(weights, autotune=name == "autotuned")
-            off = self._error(f"{name} at {zeros}", self._decoded(engine))
+            kernels, chosen = matmul_times(weights, autotune=name == "autotuned")
+            off = self._error(f"{name} at {sparsity}", self._decoded(engine))
             found[name] = self._figures(speeds[name], size)
             found[name]["over_dense"] = strongest and median(speeds[name]) / strongest
             found[name] |= {"error": off, "kernel_us": kernels, "settings": chosen}
-        return found if zeros else found | {"attention_us": attention_times(weights)}
+        return found if sparsity else found | {"attention_us": attention_times(weights)}
 
     def packed(self, bits: int) -> dict[str, Any]:
-        """Time packed weights. The error is against the reference backend on the same weights."""
-        force_zeros(self.model, LEVELS[PACKED_LEVEL])
-        engine = engine_for(weights := lay_out(self.model, bits), autotune=self.autotune)
+        """Time quantized weights. The error is relative to the reference backend on the same weights."""
+        force_sparsity(self.model, LEVELS[PACKED_LEVEL])
+        engine = engine_for(weights := to_runtime_weights(self.model, bits), autotune=self.autotune)
         found = self._against(f"int{bits}", engine, self.peers, *self._expected(weights))
-        kernels, chosen = product_times(weights, self.autotune)
+        kernels, chosen = matmul_times(weights, self.autotune)
         return found | {"kernel_us": kernels, "settings": chosen}
 
     def predicted(self, name: str) -> dict[str, Any]:
@@ -172,7 +175,7 @@ class Bench:
         weights, expected, size = self._with_predictors(ahead=False)
         weights, device = moved(weights, CPU), self.model.device
         gc.collect()
-        # At toy sizes, attention and the embeddings alone are half.
+        # At toy sizes, attention and the embeddings alone are half of the model.
         budget = int(bytes_in(weights.without_predictors()) * (0.5 if self.on_gpu else 0.9))
         (ours, placement), peer = hybrid(weights, device, budget), offloaded(weights, device, budget)
         peers = {"offloaded": partial(peer.stream, self.prompt, self.new_tokens // 4 + 2, ignore_eos=True)}
@@ -188,10 +191,10 @@ class Bench:
         self.failures.append(f"{name} raised {type(error).__name__}: {first_line(error)}")
 
     def _with_predictors(self, ahead: bool) -> tuple[Weights, torch.Tensor, float]:
-        """Return such weights, the reference backend's logits after the prompt, and the bytes that a token reads."""
+        """Return weights with predictors, the reference backend's logits after the prompt, and the bytes per token."""
         if not history_of(self.model.config).plan.stage:
-            force_zeros(self.model, {"down": ZEROS})
-        weights = lay_out(self.model, None, force_firing(self.model, partial(packed, bits=4), ahead))
+            force_sparsity(self.model, {"down": SPARSITY})
+        weights = to_runtime_weights(self.model, None, force_firing(self.model, to_int4, ahead))
         return weights, *self._expected(weights)
 
     def _expected(self, weights: Weights) -> tuple[torch.Tensor, float]:
@@ -206,8 +209,8 @@ class Bench:
         return engine.logits(self.prompt, len(self.prompt) - 2, prompt=True)[-1]
 
     def batched(self) -> dict[str, float]:
-        """Return the tokens/s of all the sequences of a batch together, by its size."""
-        engine, vocab, found = engine_for(lay_out(self.model)), self.model.config.vocab_size, {}
+        """Return the total tokens/s of a batch, by batch size."""
+        engine, vocab, found = engine_for(to_runtime_weights(self.model)), self.model.config.vocab_size, {}
         for size in BATCHES if self.on_gpu else BATCHES[:1]:
             prompts = torch.randint(vocab, (size, len(self.prompt))).tolist()
             timings = [time_batch(engine, prompts, self.new_tokens + 1) for _ in range(self.rounds + self.on_gpu)]
@@ -218,7 +221,7 @@ class Bench:
         return found
 
     def _against(self, name: str, engine: Engine, peers: Any, expected: torch.Tensor, size: float) -> dict[str, Any]:
-        speeds = self._race(
+        speeds = self._time_interleaved(
             {"relufy": partial(engine.stream, self.prompt, self.new_tokens + 1, ignore_eos=True)} | peers
         )
         strongest = max((median(speeds[peer]) for peer in peers), default=None)
@@ -226,11 +229,11 @@ class Bench:
         found["error"] = self._error(name, self._decoded(engine), expected)
         return self._figures(speeds["relufy"], size) | found
 
-    def _race(self, contenders: dict[str, Callable[[], Iterator[int]]]) -> dict[str, list[float]]:
-        """Tokens/s of each, in turns, after a round of warming up."""
-        speeds: dict[str, Any] = {name: [] for name in contenders}
+    def _time_interleaved(self, streams: dict[str, Callable[[], Iterator[int]]]) -> dict[str, list[float]]:
+        """Return the tokens/s of each stream in interleaved rounds, after a warm-up round."""
+        speeds: dict[str, Any] = {name: [] for name in streams}
         for _ in range(self.rounds + self.on_gpu):
-            for name, start in contenders.items():
+            for name, start in streams.items():
                 tokens = TimedTokens(start())
                 list(tokens)
                 speeds[name].append(tokens.decode_tokens_per_s)
@@ -240,7 +243,7 @@ class Bench:
         times: list[float] = []
 
         def note_time(*_: Any, **__: Any) -> bool:
-            times.append(perf_counter())  # generate waits for the device once a token
+            times.append(perf_counter())  # `generate` synchronizes with the device once per token.
             return False
 
         ids, count = torch.tensor([self.prompt], device=self.model.device), self.new_tokens + 1
@@ -253,11 +256,14 @@ class Bench:
 
     @torch.no_grad()
     def _error(self, name: str, logits: torch.Tensor, expected: torch.Tensor | None = None) -> float | None:
-        """Of the logits after the prompt, relative to those `expected`, which by default are transformers'."""
+        """Return the relative error of the logits after the prompt.
+
+        By default, transformers gives the `expected` ones.
+        """
         if expected is None:
             expected = self.model(torch.tensor([self.prompt], device=self.model.device)).logits[0, -1].float()
         error = ((logits.float().cpu() - expected.cpu()).norm() / expected.norm().cpu()).item()
-        if not error < MOST_ERROR:
+        if not error < MAX_ERROR:
             self.failures.append(f"The logits of {name} are off by {error:.2f}.")
         return error if error < torch.inf else None
 
@@ -294,7 +300,7 @@ def table(result: dict[str, Any]) -> str:
     lines += [row("", "tokens/s", "over dense", "GB/s", "of the copy", "peak GB", "error"), row(*7 * ["---"])]
     lines += [decoding(name, found, found["peak_gb"]) for name, found in result["dense"].items()]
     lines += [decoding(*each) for each in ours]
-    lines += [decoding(f"{name}, {ZEROS:.0%}", found, None) for name, found in result["predicted"].items()]
+    lines += [decoding(f"{name}, {SPARSITY:.0%}", found, None) for name, found in result["predicted"].items()]
     lines += ["", "The hybrid's ratio is to whole layers offloaded to the CPU, within the same memory."]
     lines += ["", row("Microseconds", "qkv", "o", "gate_up", "down"), row(*5 * ["---"])]
     lines += [row(name, *times.values()) for name, times in result["kernel_us"].items()]
@@ -308,13 +314,13 @@ def table(result: dict[str, Any]) -> str:
 
 
 def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], dict[str, Any]]]]:
-    """Yield each part's section of the results, its name there, and its work. Stages cannot be undone, so they rise."""
+    """Yield each part's result section, name and function. Stages cannot be undone, so they are in ascending order."""
     yield "dense", "transformers", bench.transformers
     for name in PEERS:
         yield "dense", name, partial(bench.peer, name)
     yield "kernel_us", "cublas", partial(cublas_times, bench.layers)
-    for label, zeros in LEVELS.items():
-        yield "levels", label, partial(bench.level, zeros)
+    for label, sparsity in LEVELS.items():
+        yield "levels", label, partial(bench.level, sparsity)
         for bits in (8, 4) if label == PACKED_LEVEL else ():
             yield "packed", f"int{bits}", partial(bench.packed, bits)
         if label == PACKED_LEVEL:
@@ -325,7 +331,7 @@ def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], dict[str, Any]]
 
 
 def measure(bench: Bench, result: dict[str, Any], out: Path) -> None:
-    """Try each part that has not been tried. The files are written as it goes, so they outlive a crash."""
+    """Run each part that has not been tried. Results are written after each part, so they survive a crash."""
 
     def save(running: str | None) -> None:
         result["running"] = running
@@ -335,17 +341,18 @@ def measure(bench: Bench, result: dict[str, Any], out: Path) -> None:
     for section, name, work in parts(bench):
         if name not in result["tried"]:
             result["tried"].append(name)
-        elif name not in PEERS or name not in result[section]:  # a new process needs its own peers
+        elif name not in PEERS or name not in result[section]:  # A new process must rebuild its baselines.
             continue
         print(f"Timing {name}", file=sys.stderr)
         save(running=name)
-        gc.collect()  # so that the GPU holds one copy of the weights at a time
+        gc.collect()  # The GPU should hold one copy of the weights at a time.
         try:
             result[section][name] = work()
         except Exception as error:
             bench.note_failure(name, error)
         save(running=None)
-        torch.get_device_module(bench.model.device).synchronize()  # raises if a kernel has broken CUDA for good
+        # This raises if a kernel has corrupted the CUDA context.
+        torch.get_device_module(bench.model.device).synchronize()
     result["finished"] = True
     save(running=None)
 

@@ -1,6 +1,6 @@
-"""Try the commands, the tests and the benchmark on a GPU, and list all that failed. Run it through gpu_check.sh.
+"""Run the commands, the tests and the benchmark on a GPU, and list all failures. Run it through gpu_check.sh.
 
-Each step is a process of its own, since one faulty kernel leaves CUDA unusable for the rest of a process.
+Each step is a separate process, because one faulty kernel leaves CUDA unusable for the rest of its process.
 """
 
 import argparse
@@ -20,9 +20,9 @@ from time import monotonic
 from typing import Any
 
 LOGS = {"commands": "commands.txt", "tests": "tests.txt", "bench": "bench.txt"}
-CHECKS_SHARE = 0.45  # of the time, for the commands and tests, when the benchmark follows them
-GRACE_S = 8  # for an interrupted pytest to print its failures
-# The tests' own tiny Llama, and text in its few words.
+CHECKS_SHARE = 0.45  # The share of the time for the commands and tests, if the benchmark follows them.
+GRACE_S = 8  # The time for an interrupted pytest to print its failures.
+# Creates the test suite's tiny Llama, and text in its small vocabulary.
 MAKE_MODEL = """
 import json, pathlib, sys, tiny
 tiny.make_model(sys.argv[1])
@@ -33,10 +33,10 @@ pathlib.Path(sys.argv[2]).write_text("".join(json.dumps({"text": text}) + "\\n" 
 class Check:
     def __init__(self, out: Path, toy: bool) -> None:
         self.out, self.toy, self.deadline, self._lock = out, toy, 0.0, Lock()
-        self.faults: dict[str, str | None] = {}  # by step; one that passed has none
+        self.faults: dict[str, str | None] = {}  # By step. A step that passed has None.
 
     def commands(self, folder: Path) -> None:
-        """Take a tiny model through the commands. After one fails, the next takes the last model that was made."""
+        """Run the commands on a tiny model. After a failure, the next command uses the last model that was written."""
 
         def relufy(name: str, *words: object, device: str = "cpu" if self.toy else "cuda") -> str | None:
             return self._step("commands", name, "-m", "relufy.cli", *words, "--device", device, "--json")
@@ -54,7 +54,7 @@ class Check:
             "optimize", "optimize", folder / "original", "--out", fast := folder / "fast", *data, "--max-kl", 0.3
         ):
             relufy("run the optimized export", "run", fast, *prompt, "--backend", "triton", "--kv-cache", "int8")
-        # In fp32, rounding is too slight to change a token.
+        # In fp32, rounding errors are too small to change a token.
         run = ["run", model, *prompt, "--dtype", "float32", "--backend"]
         shown = relufy("run", *run, "triton"), relufy("run on the CPU", *run, "reference", device="cpu")
         tokens = [re.findall(r'"token_ids": (\[[^]]*\])', each) for each in shown if each]
@@ -66,12 +66,12 @@ class Check:
         self._step("tests", str(file), "-m", "pytest", file, "-q", "--tb=short", "-p", "no:cacheprovider", *chosen)
 
     def bench(self, options: Sequence[object]) -> None:
-        """If a part ends the benchmark's process, another process takes the remaining parts."""
+        """Run the benchmark. If a part crashes its process, a new process runs the remaining parts."""
         file, before, result = self.out / "gpu.json", None, dict[str, Any]()
         while not result.get("finished") and result != before:
             before, resume = result, ["--resume"] if result else []
             self._step("bench", "benchmark", "scripts/gpu_bench.py", "--out", self.out, *options, *resume)
-            with suppress(OSError, ValueError):  # it ended before it had written its results
+            with suppress(OSError, ValueError):  # It may have exited before writing its results.
                 result = json.loads(file.read_text())
             if monotonic() > self.deadline:
                 break
@@ -87,7 +87,7 @@ class Check:
     def _step(self, part: str, name: str, *words: object) -> str | None:
         """Run Python, log what it printed, and return that if it succeeded."""
         started = monotonic()
-        # The commands and the test files run side by side.
+        # The commands and the test files run in parallel.
         environment = os.environ | ({} if part == "bench" else {"OMP_NUM_THREADS": "1"})
         code, shown = run_python(words, environment, self.deadline - started) if started < self.deadline else (None, "")
         lines = shown.strip().splitlines() or [""]
@@ -103,7 +103,7 @@ class Check:
 
 
 def run_python(words: Sequence[object], environment: dict[str, str], seconds: float) -> tuple[int | None, str]:
-    """Return the exit code, which is None if the time ran out, and all that it printed."""
+    """Return the exit code, which is None after a timeout, and the process's output."""
     with TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen([sys.executable, *map(str, words)], stdout=output, stderr=output, env=environment)
         try:
@@ -119,7 +119,7 @@ def run_python(words: Sequence[object], environment: dict[str, str], seconds: fl
 
 
 def files_with_gpu_tests(toy: bool) -> list[Path]:
-    if toy:  # the others run in the interpreter with the rest of the tests
+    if toy:  # The other files run in the interpreter with the rest of the test suite.
         return [Path("tests/kernels/gpu/test_triton_engine.py")]
     files = sorted(Path("tests").rglob("test_*.py"), key=lambda file: (file.parent.name != "gpu", file))
     return [file for file in files if re.search(r"pytest\.mark\.(triton|gpu)\b", file.read_text("utf-8"))]
@@ -144,7 +144,7 @@ def main() -> None:
         jobs += [pool.submit(check.test, file) for file in files_with_gpu_tests(args.toy) if "tests" in args.only]
         for job in jobs:
             job.result()
-    if "bench" in args.only:  # alone, so that nothing disturbs its timings
+    if "bench" in args.only:  # It runs alone, so that nothing disturbs its timings.
         check.deadline = started + seconds
         check.bench(["--layers", args.layers, *(["--toy"] if args.toy else [])])
         if (args.out / "gpu.md").exists():

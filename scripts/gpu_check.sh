@@ -9,7 +9,7 @@ site=$(mktemp -d)
 trap 'rm -r "$site"' EXIT
 cp -r relufy "$site" && cp -r cli configs recipes "$site/relufy" # laid out as pip would
 export PYTHONPATH=$site:$PWD/scripts:$PWD/tests${PYTHONPATH:+:$PYTHONPATH} PYTHONSAFEPATH=1 PYTHONUNBUFFERED=1
-export HF_HUB_OFFLINE=1
+export HF_HUB_OFFLINE=1 PYTEST_ADDOPTS="--full ${PYTEST_ADDOPTS:-}" # Every GPU test, not the sample that CI runs.
 
 if [[ " $* " == *" --toy "* || " $* " == *" --help "* ]]; then
   export RELUFY_TEST_DEVICE=cpu TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=

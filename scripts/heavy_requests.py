@@ -48,7 +48,7 @@ def one_token(client: openai.OpenAI) -> float:
 
 
 def status_of(client: openai.OpenAI, fields: dict[str, Any], sent: threading.Event) -> int:
-    """The client's own checks of a large body would hold this process's GIL, so the body goes as it is."""
+    """The client's own checks of a large body would hold this process's GIL, so the body is sent raw."""
     sent.set()
     try:
         client.post("/chat/completions", cast_to=object, body={"model": NAME, "max_tokens": 32} | fields)

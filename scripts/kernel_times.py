@@ -1,4 +1,4 @@
-"""Single kernels for gpu_bench.py. Each runs once for every layer under one graph, so no weight comes from a cache."""
+"""Kernel microbenchmarks for gpu_bench.py. Each runs on every layer in one CUDA graph, so no weights are cached."""
 
 from collections.abc import Callable, Sequence
 from statistics import median
@@ -13,14 +13,17 @@ from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.graph import capture
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
-from relufy.engine.sequence import Sequence as Text
+from relufy.engine.sequence import Sequence as TokenSequence
 from relufy.formats.weights import Weights
 from relufy.kernels.triton.backend import TritonBackend
 from relufy.kernels.triton.launch import Launcher
 
 
 def microseconds(work: Callable[[Any], object], items: Sequence[Any], device: torch.device) -> float:
-    """Of `work` on one item: the median of five timings, of ten passes each. The interpreter runs one, to check."""
+    """Return the time of `work` per item, as the median of five timings of ten passes.
+
+    The interpreter runs one pass.
+    """
     replay, times = capture(lambda: [work(item) for item in items], device), []
     timings, passes = (5, 10) if device.type == "cuda" else (1, 1)
     for _ in range(timings):
@@ -34,7 +37,7 @@ def microseconds(work: Callable[[Any], object], items: Sequence[Any], device: to
 
 
 def copy_gb_per_s(size: int, device: torch.device) -> float:
-    """Counting the bytes read and the bytes written."""
+    """Return the bandwidth of a copy, counting both the bytes read and the bytes written."""
     source = torch.randn(size // 4, device=device)
     return 2 * size / microseconds(torch.empty_like(source).copy_, [source], device) / 1e3
 
@@ -48,16 +51,16 @@ def cublas_times(layers: list[DenseLayer]) -> dict[str, float]:
     return {name: time(name) for name in ("qkv", "o", "gate_up", "down")}
 
 
-def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], dict[str, str]]:
-    """Microseconds of the same four products, with what is fused into them, and the settings that autotuning chose."""
+def matmul_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], dict[str, str]]:
+    """Return the microseconds of the same four matmuls with their fused ops, and the autotuned configurations."""
     config, device = weights.manifest.config, weights.device
     launcher = Launcher(weights.manifest, device, torch.bfloat16, False, autotune)
     x, out, qkv = (torch.randn(1, size * config.hidden_size, device=device) for size in (1, 1, 3))
-    hidden = {id(layer): launcher.fire(x, layer, None, None) for layer in weights.layers}
+    hidden = {id(layer): launcher.gate_up(x, layer, None, None) for layer in weights.layers}
     kernels = {
         "qkv": lambda layer: launcher.gemv(x, layer.attention_norm, layer.qkv, qkv),
         "o": lambda layer: launcher.gemv(x, None, layer.o, out, add=True),
-        "gate_up": lambda layer: launcher.fire(x, layer, None, None),
+        "gate_up": lambda layer: launcher.gate_up(x, layer, None, None),
         "down": lambda layer: launcher.gemv(hidden[id(layer)], None, layer.down, out, add=True),
     }
     times = {name: microseconds(kernel, weights.layers, device) for name, kernel in kernels.items()}
@@ -70,18 +73,18 @@ def product_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], d
 
 
 def attention_times(weights: Weights) -> dict[int, float]:
-    """Return the microseconds by the tokens in the cache."""
+    """Return the microseconds of attention, by the number of cached tokens."""
     config, device, dtype = weights.manifest.config, weights.device, weights.embedding.weight.dtype
     runner = ModelRunner(weights, TritonBackend(weights, dtype, False, False))
-    cache, text = KVCache(config, config.context, dtype, device), Text(config.context * [0], 1)
-    cache.start(text, 0)
-    cache.reserve(text, config.context)
+    cache, sequence = KVCache(config, config.context, dtype, device), TokenSequence(config.context * [0], 1)
+    cache.start(sequence, 0)
+    cache.reserve(sequence, config.context)
     for part in (part for layer in range(config.layers) for part in cache.layer(layer)[:2]):
         part.normal_()
     qkv = torch.randn(1, 3 * config.hidden_size, device=device)
 
     def time(tokens: int) -> float:
-        batch = runner.batch_of([Chunk(text, [tokens - 1])]).to(device)
+        batch = runner.batch_of([Chunk(sequence, [tokens - 1])]).to(device)
         rotary, attention = runner.rotaries(batch.positions)[0], runner.backend.attention
         return microseconds(lambda at: attention(at, qkv, batch, rotary, cache.layer(at)), range(config.layers), device)
 

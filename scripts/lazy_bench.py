@@ -1,4 +1,4 @@
-"""Time to the first token, and facts found, with `--lazy` and without, beside two simpler ways to drop tokens.
+"""TTFT and needle-in-a-haystack retrieval with and without `--lazy`, and with two simpler token pruning baselines.
 
 A fact is planted in a long stretch of --text, at depths from its start to its end, and the model is asked for it.
 """
@@ -33,7 +33,7 @@ class Trial:
 
 
 def trials(tokenizer: Any, text: str, count: int, length: int, seed: int) -> Iterator[Trial]:
-    """Numbers and names in turn, each in another stretch of the text."""
+    """Alternate between numbers and names, each planted in a different passage of the text."""
     chance = random.Random(seed)
     for index in range(count):
         thing, depth = chance.choice(THINGS), index / max(1, count - 1)
@@ -50,7 +50,7 @@ def trials(tokenizer: Any, text: str, count: int, length: int, seed: int) -> Ite
 
 
 def one_cut(schedule: Schedule, budget: float) -> Schedule:
-    """At the schedule's first cut, for that share of the token-layers in all."""
+    """Return a schedule that prunes only at the first pruning layer, and computes `budget` of the token-layers."""
     first, layers = schedule.stages[0].stop, schedule.stages[-1].stop
     return Schedule.parse(f"{first}:{(budget * layers - first) / (layers - first):.6f}", layers)
 
@@ -77,7 +77,7 @@ def answer(base: Engine, schedule: str | bool, ids: Sequence[int], most: int) ->
 
 
 def compete(engine: Engine, trial: Trial, most: int, ways: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The simpler ways get the token-layers that the lazy one spent on its first token."""
+    """The baselines get as many token-layers as lazy prefill spent on its first token."""
     assert isinstance(engine.runner, LazyRunner)
     schedule, ids = engine.runner.schedule, trial.ids
     found = {"lazy": answer(engine, str(schedule), ids, most)}
@@ -112,7 +112,7 @@ def table(results: list[dict[str, dict[str, Any]]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="with a chat template")
+    parser.add_argument("model", help="a model with a chat template")
     parser.add_argument("--text", type=Path, required=True, help="UTF-8, and several times --prompt-tokens long")
     parser.add_argument("--prompt-tokens", type=int, default=2800)
     parser.add_argument("--max-new-tokens", type=int, default=32)
@@ -126,7 +126,7 @@ def main() -> None:
     engine = Engine.load(args.model, dtype=args.dtype, lazy=args.lazy_schedule or True)
     text, results = args.text.read_text("utf-8-sig"), []
     planted = list(trials(engine.tokenizer, text, args.trials, args.prompt_tokens, args.seed))
-    engine.generate(planted[0].ids[:300], 2)  # to warm up
+    engine.generate(planted[0].ids[:300], 2)  # Warm up.
     for trial in planted:
         results.append(compete(engine, trial, args.max_new_tokens, args.rivals))
         print(json.dumps({"wanted": trial.answer, **results[-1]}), file=sys.stderr, flush=True)

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub import snapshot_download
 
-from relufy import Engine
-from relufy.calibration.pipeline.text import WINDOW, TextSampler, tokens_of_text, with_questions
+from relufy.cli.optimize import DEFAULT_TOKENS
+from relufy.counts import parse_count
+from relufy.data.domain_text import WINDOW, sample_by_domain, tokens_of_text, with_questions
 from relufy.evaluation.loss import CHUNK_TOKENS
+from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import fingerprint
 from relufy.models.tokenizer.loading import load_tokenizer
 from relufy.progress import silent
@@ -21,7 +23,6 @@ from relufy.progress import silent
 ROOT = Path(__file__).resolve().parent.parent
 PEER = ROOT / ".peer"
 TOOLS = PEER / "llama.cpp/build/bin"
-CALIBRATION_TOKENS = 6000  # as `relufy optimize` has by default
 # relufy asks for huge pages and llama.cpp does not, so glibc is told to give them to it.
 HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 SETTINGS = "", "-lm none -fa on", "-lm none -fa off"
@@ -64,9 +65,8 @@ def gguf_of(original: str, kind: str, tools: Path = TOOLS) -> Path:
 
 
 def _calibration_text(original: str) -> str:
-    tokenizer = load_tokenizer(original)
-    sampler = TextSampler(tokenizer, WINDOW, tokens_of_text(CALIBRATION_TOKENS), 0)
-    text, _ = sampler.split(sampler.cached(fingerprint(original), lambda: Engine.load(original), silent))
+    tokenizer, tokens = load_tokenizer(original), tokens_of_text(parse_count(DEFAULT_TOKENS))
+    text, _ = sample_by_domain(original, tokenizer, WINDOW, tokens, 0, Compute.choose("cpu"), None, silent)
     return "".join(map(tokenizer.decode, with_questions(text, tokenizer, WINDOW, 0)))
 
 

@@ -10,24 +10,26 @@ from demo import relufy
 
 from relufy.cli.console import print_table
 
-SPANS = ("1", "8", "32", "128")  # of tokens, for aggregated sparsity
+SPANS = ("1", "8", "32", "128")  # The span lengths for aggregated sparsity, in tokens.
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--out", type=Path, default=Path("out/paper"), help="for the checkpoints and table.json")
-    parser.add_argument("--data", default="refinedweb", help="to repair and tune on")
-    parser.add_argument("--text", default="self", help="other text, for the zeros and the perplexity")
+    parser.add_argument("--out", type=Path, default=Path("out/paper"), help="the folder for checkpoints and table.json")
+    parser.add_argument("--data", default="refinedweb", help="the data for repair and fine-tuning")
+    parser.add_argument("--text", default="self", help="held-out text, for sparsity and perplexity")
     parser.add_argument("--repair-tokens", default="128k")
-    parser.add_argument("--tune-tokens", help="fine-tune each stage on this many; by default, only with --abrupt")
+    parser.add_argument(
+        "--tune-tokens", help="fine-tune each stage on this many tokens; by default, only with --abrupt"
+    )
     parser.add_argument("--abrupt", action="store_true", help="the paper's own recipe: no repair, and paper-stageN")
     parser.add_argument("--norm-sparsity", default="0.4")
-    parser.add_argument("--stage1", help="a checkpoint that is made already")
-    parser.add_argument("--stage2", help="the same")
+    parser.add_argument("--stage1", help="an existing stage 1 checkpoint")
+    parser.add_argument("--stage2", help="an existing stage 2 checkpoint")
     parser.add_argument("--tasks", default="paper", help="as for `relufy evaluate`")
-    parser.add_argument("--limit", help="examples of each task")
-    parser.add_argument("--tokens", default="16384", help="of --text")
+    parser.add_argument("--limit", help="examples per task")
+    parser.add_argument("--tokens", default="16384", help="the number of tokens to read from --text")
     return parser.parse_args()
 
 

@@ -15,11 +15,11 @@ def main() -> None:
     _, *rows = csv.reader((DOCS / "routes.csv").read_text("utf-8").splitlines())
     for index, (model, route, skipped, ratio) in enumerate(sorted(rows, key=lambda row: float(row[3]))):
         models.setdefault(model, []).append(point := (float(skipped), float(ratio)))
-        rise = 4 if index % 2 else -9  # in turns, so that close points keep their labels apart
+        rise = 4 if index % 2 else -9  # Alternate, so that the labels of close points do not overlap.
         axes.annotate(route, point, xytext=(7, rise), textcoords="offset points", fontsize=8)
     for (model, points), marker in zip(models.items(), "os^", strict=False):
         axes.scatter(*zip(*points, strict=True), marker=marker, label=f"SmolLM2-{model}")
-    axes.set(xlabel="Weights of the blocks that zeros skip, %", ylabel="Perplexity over the original's")
+    axes.set(xlabel="Block weights skipped, %", ylabel="Perplexity ratio to the original")
     axes.set(xlim=(25, 65), ylim=(0.9, 4.1))
     axes.grid(alpha=0.3)
     axes.legend()

@@ -39,7 +39,7 @@ def main() -> None:
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
     panels[models[0]].legend(loc="lower right")
-    figure.supxlabel("KL from the original, in nats a token (further left is better)", size=10)
+    figure.supxlabel("KL from the original, in nats per token (further left is better)", size=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "relufy"}):
         figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 

@@ -33,7 +33,7 @@ def client_of(url: str) -> openai.OpenAI:
 
 @contextmanager
 def relufy_server(model: str) -> Iterator[tuple[openai.OpenAI, int]]:
-    """Give a client, and the server's process id."""
+    """Yield a client and the server's process id."""
     command = [sys.executable, "-m", "relufy.cli", "serve", model, "--port", "0", "--name", NAME, "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         assert process.stdout

@@ -1,4 +1,4 @@
-"""Keep many clients on `relufy serve`, some leaving mid-stream and some sending nonsense. Linux only.
+"""Keep many clients on `relufy serve`, some disconnecting mid-stream and some sending bad requests. Linux only.
 
 It fails if a reply differs from the one given alone, if the memory keeps growing, or if anything hangs.
 """
@@ -26,7 +26,7 @@ EXTRAS: list[dict[str, Any]] = [
 ]
 BAD: list[dict[str, Any]] = [{"temperature": -1}, {"messages": []}, {"audio": {}}, {"logit_bias": {"99999999": 1}}]
 BAD += [{"messages": [{"role": "user", "content": "word " * 200_000}]}, {"model": "another"}]
-MOST_GROWTH = 1.03  # of the peak memory, from the middle third of the run to the last
+MAX_GROWTH = 1.03  # The allowed growth of peak memory, from the middle third of the run to the last.
 
 
 def request(number: int) -> dict[str, Any]:
@@ -67,12 +67,12 @@ def resident_mb(process: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--clients", type=int, default=32, help="a quarter of them leave")
+    parser.add_argument("--clients", type=int, default=32, help="a quarter of them disconnect early")
     parser.add_argument("--minutes", type=float, default=10)
-    parser.add_argument("--requests", type=int, default=160, help="different ones, each of which is first made alone")
+    parser.add_argument("--requests", type=int, default=160, help="distinct requests, each of which is first run alone")
     args = parser.parse_args()
 
-    with relufy_server(args.model) as (client, _):  # Another process, so that no cache is shared with the crowd.
+    with relufy_server(args.model) as (client, _):  # Another process, so that no cache is shared with the load test.
         alone = [timed_reply(client, **request(number)).text for number in range(args.requests)]
     with relufy_server(args.model) as (client, process), ThreadPoolExecutor(args.clients) as pool:
         until, memory = monotonic() + 60 * args.minutes, []
@@ -82,7 +82,7 @@ def main() -> None:
             memory.append(resident_mb(process))
         counts = sum((each.result() for each in clients), Counter[str]())
     print(f"Replies: {dict(counts)}\nResident MB, at even times: {memory}")
-    if counts["wrong"] or max(memory[20:]) > MOST_GROWTH * max(memory[10:20]):
+    if counts["wrong"] or max(memory[20:]) > MAX_GROWTH * max(memory[10:20]):
         sys.exit("A reply was wrong, or the memory grew.")
 
 

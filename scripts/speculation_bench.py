@@ -1,4 +1,4 @@
-"""Time greedy replies with drafts and without, in turns, and check that their tokens are the same."""
+"""Benchmark greedy decoding with and without speculation, interleaved, and check that the tokens are the same."""
 
 import argparse
 import re
@@ -34,7 +34,7 @@ PROSE = "Write a story about a lighthouse keeper.", "Explain why the sky is blue
 
 
 class FixedLength(StepCosts):
-    """Every draft has one length, as in the papers."""
+    """Every draft has the same length, as in the papers."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -98,9 +98,9 @@ def compare(engine: Engine, name: str, prompts: list[str], speculate: str, new_t
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a chat model")
-    parser.add_argument("--text", type=Path, help="time look-up, on tasks with passages from this")
-    parser.add_argument("--draft", help="time this draft model on free prose, with the zeros skipped and not")
-    parser.add_argument("--length", type=int, default=3, help="of that model's drafts, where it is fixed")
+    parser.add_argument("--text", type=Path, help="benchmark prompt lookup on tasks with passages from this file")
+    parser.add_argument("--draft", help="benchmark this draft model on free prose, with sparse and dense decoding")
+    parser.add_argument("--length", type=int, default=3, help="the draft length in the fixed-length runs")
     parser.add_argument("--new-tokens", type=int, default=160)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

@@ -11,6 +11,7 @@ from accelerate.state import AcceleratorState
 from hypothesis import settings
 from typer.testing import CliRunner
 
+import tiers
 import tiny
 from relufy.cli.main import app
 from relufy.engine.cache.block_pool import BlockPool
@@ -18,19 +19,21 @@ from relufy.engine.speculation.speculator import FIRST_SLOPE, OVERHEAD, StepCost
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-QUICK_FAMILIES = "llama", "gpt2", "gemma3"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run every case of the sweeps that tests/tiers.py samples")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests in Triton's interpreter are slow, and so is repeating a test for every family."""
-    for item in items:
-        given = item.callspec.params if hasattr(item, "callspec") else {}
-        if (
-            item.get_closest_marker("triton")
-            or given.get("variant", given.get("family", "llama")) not in QUICK_FAMILIES
-        ):
-            item.add_marker(pytest.mark.slow)
+def pytest_collection_modifyitems(config, items):
+    """This runs before -m and -k, so they select within the same sample."""
+    tiers.mark_slow(items)
+    if not config.getoption("--full"):
+        kept = tiers.ci_cases(items)
+        config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+        items[:] = [item for item in items if item in kept]
+        tiers.reduce_examples(items)
 
 
 class Command:
@@ -80,8 +83,8 @@ def drafts_ignore_the_clock():
     """Their lengths follow what steps cost, which would make a test's steps differ from run to run."""
 
     class SteadyCosts(StepCosts):
-        def note(self, drafted, seconds):
-            super().note(drafted, OVERHEAD + FIRST_SLOPE * drafted if drafted else 1.0)
+        def record(self, drafted, seconds):
+            super().record(drafted, OVERHEAD + FIRST_SLOPE * drafted if drafted else 1.0)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("relufy.engine.core.StepCosts", SteadyCosts)

@@ -8,8 +8,17 @@ import sys
 import torch
 
 import relufy
+from relufy.calibration.pipeline.step_cache import StepCache
+from relufy.calibration.pipeline.sweeps import Pipeline
 from relufy.formats.storage import open_weights
+from relufy.hardware import Compute
+from relufy.models.checkpoint.loading import open_blocks
+from relufy.progress import silent
 from relufy.training.trainer import Trainer
+
+
+def pipeline_for(model, folder):
+    return Pipeline(open_blocks(str(model)), Compute.choose("cpu"), StepCache(folder), silent)
 
 
 def metrics(folder, key):
@@ -47,7 +56,7 @@ def with_the_weights_of(export, source):
     model, weights = relufy.load_model(source), open_weights(export, torch.device("cpu"))
 
     def put(matrix, *modules):
-        whole = matrix.packing.unpack(matrix.weight)
+        whole = matrix.dequantize()
         parts = (whole.T if matrix.in_out else whole).split([len(module.weight) for module in modules])
         for module, part in zip(modules, parts, strict=True):
             module.weight.data = part

@@ -1,6 +1,6 @@
-"""A GPU for machines without one. Its tensors live on the CPU, but say that they are on CUDA and follow its rules.
+"""A fake GPU for machines without one. Its tensors live on the CPU, but report a CUDA device and follow its rules.
 
-That shows a missing `.to()`. It cannot show one in a backward pass, which autograd runs outside the mode.
+This detects a missing `.to()`, except in a backward pass, which autograd runs outside the mode.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -42,8 +42,8 @@ def tensors_in(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-class PretendedGpu(TorchFunctionMode):
-    operations = 0  # that had a tensor on the GPU
+class FakeGpu(TorchFunctionMode):
+    operations = 0  # The number of ops that had a tensor on the GPU.
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = getattr(function, "__name__", ""), dict(kwargs or {})
@@ -99,8 +99,8 @@ class PretendedGpu(TorchFunctionMode):
             raise TypeError("A tensor on the GPU cannot become a NumPy array.")
         if name in ("__getitem__", "__setitem__"):
             if not any(index.ndim for index in tensors_in(args[1])):
-                return  # a slice is filled by `copy_`
-            if on_gpu(args[0]):  # its indices may be on the CPU
+                return  # A slice is filled by `copy_`.
+            if on_gpu(args[0]):  # Its indices may be on the CPU.
                 inputs = tensors_in(args[2:])
         changed = args[0] if args and name.endswith("_") and not name.endswith("__") else None
         if name not in ACROSS_DEVICES and any(not on_gpu(each) and (each.ndim or each is changed) for each in inputs):
@@ -109,7 +109,7 @@ class PretendedGpu(TorchFunctionMode):
 
 @contextmanager
 def pretending():
-    """Inside, there is one GPU with 80 GB. Triton's interpreter runs its kernels, and a graph is not captured."""
+    """Provide one fake GPU with 80 GB. Triton's interpreter runs its kernels, and CUDA graphs are not captured."""
     from triton.runtime.interpreter import GridExecutor
 
     launch, enter_autocast = GridExecutor.__call__, torch.autocast.__init__
@@ -137,13 +137,13 @@ def pretending():
         patch.setattr(GridExecutor, "__call__", checked_launch)
         patch.setattr("relufy.kernels.choice._triton_obstacle", lambda device: None)
         patch.setattr("relufy.engine.graph.capture", lambda step, device: step)
-        with PretendedGpu() as mode:
+        with FakeGpu() as mode:
             yield mode
 
 
 @contextmanager
 def using_gpu():
-    """Give the work inside the real GPU if there is one, or else a pretended one, and assert that it was used."""
+    """Run the body on the real GPU if there is one, or else on a fake one, and assert that the GPU was used."""
     if torch.cuda.is_available():
         before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
         yield

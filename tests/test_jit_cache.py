@@ -1,4 +1,4 @@
-"""Compiled code is kept where it can be, and a cache that is damaged or cannot be written costs only time."""
+"""Compiled code is cached where possible, and a corrupted or read-only cache costs only time."""
 
 import os
 import subprocess

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
-from relufy.calibration.pipeline.gram import damped_root
+from relufy.calibration.gram import damped_cholesky
 
 COMMANDS = ["run", "measure-sparsity", "evaluate", "convert --stage 2", "finetune", "compress", "train-predictors"]
 COMMANDS += ["export --weights int4", "convert --activation threshold", "optimize"]
@@ -62,4 +62,4 @@ def test_no_kernel_hides_a_nan_that_arises_while_decoding(
 
 def test_damping_does_not_go_on_for_ever():
     with pytest.raises(relufy.UserError, match="not finite"):
-        damped_root(torch.full((2, 2), torch.nan), 0.1)
+        damped_cholesky(torch.full((2, 2), torch.nan), 0.1)

@@ -99,7 +99,7 @@ def test_a_shortage_is_exit_code_1_and_keeps_the_old_output(cli, checkpoint, tmp
     def fail(*_):
         raise failure
 
-    monkeypatch.setattr("relufy.formats.storage.save", fail)
+    monkeypatch.setattr("relufy.formats.groups.save", fail)
     assert message in cli.error("export", checkpoint(), "--out", tmp_path, "--overwrite", code=1)
     assert visible(tmp_path) == before
 

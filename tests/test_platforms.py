@@ -1,4 +1,4 @@
-"""What macOS and Windows lack or forbid, pretended on Linux."""
+"""The limitations of macOS and Windows, simulated on Linux."""
 
 import gc
 import os
@@ -54,7 +54,7 @@ def v1(group, quota):
 )
 def test_threads_follow_the_affinity_and_the_quota(tmp_path, monkeypatch, groups, mounts, limits, cores):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert usable_cores(tmp_path) == 8  # as on a system with no cgroups
+    assert usable_cores(tmp_path) == 8  # This is a system without cgroups.
     write_files(tmp_path / "proc/self", {"cgroup": groups + "\n", "mountinfo": mounts})
     write_files(tmp_path / "sys/fs/cgroup", limits)
     assert usable_cores(tmp_path) == cores
@@ -112,7 +112,7 @@ def test_threads_default_to_the_performance_cores_unless_the_user_has_chosen(mon
 
 @pytest.mark.slow
 def test_every_module_imports_without_those_of_unix():
-    """The libraries come first, since on Linux some rightly need them."""
+    """Only relufy's own imports are blocked, because some libraries rightly need these modules on Linux."""
     files = [file for part in ("relufy", "cli", "recipes") for file in (ROOT / part).rglob("[a-z]*.py")]
     names = [
         ".".join(["relufy", *file.relative_to(ROOT).with_suffix("").parts]).replace("relufy.relufy", "relufy")
@@ -155,7 +155,7 @@ def test_a_user_with_no_home_and_no_temporary_folder_can_convert(checkpoint, tex
 
 @pytest.fixture
 def like_windows(monkeypatch):
-    """No links are made, and no file that is mapped or open is deleted or moved. Yields the attempts."""
+    """Forbid symlinks, and deleting or moving a file that is mapped or open. Yields the attempts."""
     attempts = []
 
     def held():
@@ -179,7 +179,7 @@ def like_windows(monkeypatch):
     for name, count in {"unlink": 1, "remove": 1, "rename": 2, "replace": 2}.items():
         monkeypatch.setattr(os, name, guarded(getattr(os, name), count))
     monkeypatch.setattr(os, "symlink", lambda *paths, **_: attempts.append(paths))
-    gc.disable()  # A collection that happened to come in time would hide a fault.
+    gc.disable()  # A well-timed garbage collection would hide a bug.
     yield attempts
     gc.enable()
 

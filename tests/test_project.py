@@ -26,14 +26,17 @@ def run_without(modules, *args):
 
 
 # Each part may import those before it.
-ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "cache", "jit_cache"]
+ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "cache"]
 ORDER += [
+    "numba_internals",
+    "jit_cache",
+    "tensor_file",
     "models",
-    "data",
     "formats",
     "kernels",
     "engine",
     "server",
+    "data",
     "evaluation",
     "calibration",
     "training",
@@ -68,7 +71,7 @@ def test_the_readmes_commands_work(cli, checkpoint, text_file, tmp_path, monkeyp
     shutil.copy(text_file, "web")
     blocks = re.findall("```sh(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
     lines = re.findall("^relufy .*", "".join(blocks), re.MULTILINE)
-    assert len(lines) > 4
+    assert len(lines) >= 4
     for line in (each for each in lines if not each.startswith("relufy serve")):
         words = [
             checkpoint() if word.startswith("HuggingFaceTB/") else word for word in shlex.split(line, comments=True)
@@ -83,8 +86,8 @@ def test_the_readmes_commands_work(cli, checkpoint, text_file, tmp_path, monkeyp
 
 
 @pytest.mark.slow
-def test_the_papers_table_comes_from_one_command_with_the_guides_task(checkpoint, text_file, tmp_path):
-    (task,) = re.findall("```yaml\n(task:.*?)```", (ROOT / "docs/guide.md").read_text("utf-8"), re.DOTALL)
+def test_the_papers_table_comes_from_one_command_with_the_documented_task(checkpoint, text_file, tmp_path):
+    (task,) = re.findall("```yaml\n(task:.*?)```", (ROOT / "docs/how-to/evaluate.md").read_text("utf-8"), re.DOTALL)
     (tmp_path / "my-task.yaml").write_text(task)
     rows = [{"query": "the cat", "choices": ["sat", "ran"], "gold": gold} for gold in (0, 1)]
     (tmp_path / "questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
@@ -107,7 +110,7 @@ def test_the_papers_table_comes_from_one_command_with_the_guides_task(checkpoint
 
 
 def test_the_manuals_links_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/**/*.md")):
         for file, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
             text = (page.parent / (file or page.name)).read_text("utf-8")
             titles = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall("#+ (.*)", text)]

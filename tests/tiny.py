@@ -11,7 +11,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from relufy.formats.packing import Packing, count_groups
+from relufy.formats.weight_formats import Codebook, Int8, count_groups
 
 TRITON_DEVICE = torch.device(os.environ["RELUFY_TEST_DEVICE"])
 VOCAB, CONTEXT = 331, 96
@@ -71,6 +71,7 @@ MIXTURES = {
     "mixtral": ("mixtral", GATED | EXPERTS | {"num_local_experts": 5, "sliding_window": 9}),
     "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 72}),
     "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 18, "norm_topk_prob": True}),
+    "qwen3_moe-dense-layer": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 18, "mlp_only_layers": [0]}),
     "olmoe": ("olmoe", GATED | EXPERTS | {"num_experts": 4, "num_experts_per_tok": 1}),
     "granitemoe": ("granitemoe", GRANITE | EXPERTS | {"num_local_experts": 6, "tie_word_embeddings": True}),
     "granitemoeshared": ("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 88}),
@@ -172,7 +173,8 @@ def random_packed(height, width, bits, grouped=True):
     """Packed rows with random codes, how to read them, and the weights that they stand for."""
     groups, levels = count_groups(width), torch.randint(-127, 128, (2**bits,), dtype=torch.int8) if bits < 8 else None
     codes = torch.randint(*((0, 2**bits) if bits < 8 else (-128, 128)), (height, groups, 32), dtype=torch.int8)
-    scales, packing = (torch.randn(height, groups if grouped else 1) / 64).half(), Packing(width, levels, grouped)
+    scales = (torch.randn(height, groups if grouped else 1) / 64).half()
+    packing = Int8(width, grouped=grouped) if levels is None else Codebook(width, levels, grouped=grouped)
     weights = (codes if levels is None else levels[codes.int()]) * scales[..., None].float()
     return packing.pack(codes, scales), packing, weights.flatten(1)[:, :width]
 

@@ -1,4 +1,4 @@
-"""Everything that --data names, checked before any weights load, and an account of what was read."""
+"""Everything that --data names, checked before any weights load, and a report of what was read."""
 
 import logging
 import os
@@ -6,10 +6,14 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from relufy.data.domain_text import WINDOW, sample_by_domain
+from relufy.data.domains import ByDomain, all_windows
+from relufy.data.options import SELF, TextOptions
 from relufy.data.readers import read_pieces
 from relufy.data.sampled import SampledText
 from relufy.data.shards import Shard, Source, find_source
@@ -21,13 +25,12 @@ from relufy.models.metadata import Metadata
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
 
-SELF = "self"
 DEFAULT_SEQ_LEN = 512
 HELD_OUT_TOKENS = 2048
 SHARE_OF_SHORT_DATA = 4  # Data that has less to spare holds out at least one token in this many.
 CHECKED_CHARS = 1 << 23
 MOST_TOKENS = 10**8  # To sample, or to hold in memory from a stream that may have no end.
-# Under the first, calibration has next to nothing to go on. Under the second, its result is poor.
+# Below the first, calibration is refused. Below the second, its result is poor.
 FEWEST_TO_CALIBRATE, FEW_TO_CALIBRATE = 64, 1000
 FILES_NAMED = 3  # For each remark. The rest are counted.
 log = logging.getLogger(__name__)
@@ -50,8 +53,17 @@ def check_calibration(tokens: int, job: str) -> None:
 
 
 class Corpus:
-    def __init__(self, model: Metadata, names: Sequence[str], column: str | None, seq_len: int | None) -> None:
-        self._model, self._column = model, column
+    """`scratch` is the folder for the quantized copy that `self` text is sampled from."""
+
+    def __init__(
+        self,
+        model: Metadata,
+        names: Sequence[str],
+        column: str | None,
+        seq_len: int | None,
+        scratch: Path | None = None,
+    ) -> None:
+        self._model, self._column, self._scratch, self._sampled_windows = model, column, scratch, 0
         self.seq_len = window_length(model.config.context, seq_len)
         self.names, self._noted = list(names), defaultdict[str, set[str]](set)
         self.sources = {name: find_source(name) for name in names if name != SELF}
@@ -63,14 +75,27 @@ class Corpus:
         self.tokenizer = load_tokenizer(model.name) if self.sources or has_tokenizer(model.name) else None
         self._opened: list[Windows] = []
 
+    @staticmethod
+    def of(model: Metadata, text: TextOptions, scratch: Path | None = None) -> "Corpus":
+        return Corpus(model, text.data, text.text_column, text.seq_len, scratch)
+
     @cached_property
     def sampled(self) -> SampledText:
-        return SampledText(self._model.name, self._model.history)
+        return SampledText(self._model.name, self._model.history, self._scratch)
+
+    def sample_by_domain(
+        self, name: str, tokens: int, seed: int, compute: Compute, progress: Progress
+    ) -> tuple[list[torch.Tensor], ByDomain]:
+        """Return text that the model `name` writes in each domain: calibration windows, and held-out windows."""
+        length = min(WINDOW, self.seq_len)
+        text, held_out = sample_by_domain(name, self.tokenizer, length, tokens, seed, compute, self._scratch, progress)
+        self._sampled_windows += len(text) + len(all_windows(held_out))
+        return text, held_out
 
     def shards(
         self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress, *, shuffle: bool = False
     ) -> list[list[Shard]]:
-        """The files of each source. `split` and `tokens` say which `self` text to sample, and how much."""
+        """Return the files of each source. `split` and `tokens` say which `self` text to sample, and how much."""
         sources = []
         for name in self.names:
             if name == SELF:
@@ -83,7 +108,7 @@ class Corpus:
         return sources
 
     def streams(self, sources: list[list[Shard]], count: int = 1, seed: int | None = None) -> list[TokenStream]:
-        """Deal each source into `count` data shards. Each has files of its own, or if they are few, a part of one.
+        """Split each source into `count` data shards. Each has files of its own, or if they are few, a part of one.
 
         With a `seed`, the rows of each file are shuffled.
         """
@@ -103,7 +128,7 @@ class Corpus:
         return self._opened[-1]
 
     def read(self, split: str, tokens: int, seed: int, compute: Compute, progress: Progress) -> list[torch.Tensor]:
-        """The first `tokens` ids, in order."""
+        """Return the first `tokens` ids, in order."""
         windows = self.windows(split, tokens, seed, compute, progress).take(tokens)
         self.check_enough(count_tokens(windows), tokens)
         return windows
@@ -151,6 +176,7 @@ class Corpus:
         files = {shard for stream, at in pairs if at.token for shard in stream.shards[: at.shard + 1]}
         found = {shard for source in self.sources.values() for shard in source.shards}
         counts = {key: sum(getattr(at, key) for at in positions) for key in ("documents", "blank_rows")}
+        counts["documents"] += self._sampled_windows
         counts |= {"files": len(files & found), "files_found": len(found), "files_left_out": len(self.left_out)}
         return counts | {"sampled": SELF in self.names}
 

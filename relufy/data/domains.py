@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relufy.data.openings import CALIBRATION_OPENINGS, CALIBRATION_TURNS, CHAT, HELD_OUT_OPENINGS
+from relufy.data.openings import CALIBRATION_DOMAIN_ORDER, CALIBRATION_OPENINGS, CHAT, HELD_OUT_OPENINGS
 from relufy.data.questions import Dialogue
 
 ByDomain = dict[str, list[torch.Tensor]]  # Windows of token ids.
@@ -24,7 +24,7 @@ class Prompt(NamedTuple):
 def calibration_prompts(tokenizer: Any, length: int) -> list[Prompt]:
     """Return prompts for windows of `length` ids. The domains take turns until every opening has been used."""
     prompts = {each: cycle(_encoded(tokenizer, each, texts, length)) for each, texts in CALIBRATION_OPENINGS.items()}
-    return [next(prompts[domain]) for domain in CALIBRATION_TURNS * max(map(len, CALIBRATION_OPENINGS.values()))]
+    return [next(prompts[domain]) for domain in CALIBRATION_DOMAIN_ORDER * max(map(len, CALIBRATION_OPENINGS.values()))]
 
 
 def held_out_prompts(tokenizer: Any, length: int) -> list[Prompt]:

@@ -11,7 +11,7 @@ LATIN, CYRILLIC, CJK, OTHER_SCRIPTS = "other Latin-script", "Cyrillic and Greek"
 
 # The round-robin order of domains in calibration text. Latin script appears three times because it has the most
 # languages, and they share few words.
-CALIBRATION_TURNS = LATIN, ENGLISH, CJK, LATIN, CHAT, CYRILLIC, LATIN, CODE, OTHER_SCRIPTS
+CALIBRATION_DOMAIN_ORDER = LATIN, ENGLISH, CJK, LATIN, CHAT, CYRILLIC, LATIN, CODE, OTHER_SCRIPTS
 
 # A short calibration text uses only the first prompts of each domain, so those are the most diverse.
 CALIBRATION_OPENINGS = {

@@ -168,7 +168,7 @@ class EngineCore:
         started = perf_counter()
         self._distribute_logits(chunks, self.runner.run(chunks, self.cache))
         if single_decode:
-            self.step_costs.note(len(chunks[0].draft), perf_counter() - started)
+            self.step_costs.record(len(chunks[0].draft), perf_counter() - started)
 
     def _distribute_logits(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
         """Give each sequence its rows of `logits` and record its computed tokens in the KV cache."""

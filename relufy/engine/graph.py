@@ -1,4 +1,4 @@
-"""A decode step as one CUDA graph, for each of a few batch sizes. Launched from Python, its kernels would wait."""
+"""CUDA graphs of a decode step, for a few batch sizes. They remove the overhead of launching kernels from Python."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,50 +9,50 @@ from torch.nn import functional
 from relufy.engine.cache.kv_cache import KVCache, count_blocks
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
-from relufy.kernels.batch import Batch, fits_a_graph
+from relufy.kernels.batch import Batch, fits_cuda_graph
 
 SIZES = 1, 2, 4, 8, 16, 32
 
 
 def capture(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
-    """A function that does the work of `step` again, on the same memory. Triton's interpreter has no graphs."""
+    """Return a function that replays `step` on the same memory. Without CUDA, that is `step` itself."""
     if device.type != "cuda":
         return step
     with torch.cuda.device(device):
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            step()  # compiling and autotuning cannot happen inside a capture
+            step()  # Warm up, because compilation and autotuning cannot run during capture.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             step()
     return graph.replay
 
 
 class GraphRunner:
-    """A graph is captured when its size is first needed. Steps with any other work than decoding go around them."""
+    """Captures a graph when its batch size is first needed. Steps that are not pure decode run eagerly."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self.eager, self.prepare = runner, runner.prepare
-        self._sizes = [size for size in SIZES if fits_a_graph(runner.config, size)]
-        self._graphs: dict[tuple[int, bool], _Graph] = {}  # by size, and by whether the head's screen is used
+        self._sizes = [size for size in SIZES if all(fits_cuda_graph(mlp, size) for mlp in runner.config.mlps)]
+        self._graphs: dict[tuple[int, bool], _Graph] = {}  # By batch size and use of the approximate LM head.
         self._cache_size: list[int] = []
 
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         if (cache_size := [pool.size for pool in cache.pools.values()]) != self._cache_size:
-            self._graphs, self._cache_size = {}, cache_size  # A cache that has grown has moved.
+            self._graphs, self._cache_size = {}, cache_size  # Growing the cache changes its addresses.
         decoding = all(each.decoded and len(each.positions) == each.logit_count == 1 for each in chunks)
         if not decoding or len(chunks) > self._sizes[-1]:
             return self.eager.run(chunks, cache)
         size = next(size for size in self._sizes if size >= len(chunks))
-        # Copies of a token need no further weights, and write what it writes.
+        # Pad with copies of the last token, which read no extra weights and write the same values.
         batch = self.eager.batch_of(chunks + (size - len(chunks)) * chunks[-1:])
-        if (key := (size, batch.screened is not None)) not in self._graphs:
+        if (key := (size, batch.use_approximate_head is not None)) not in self._graphs:
             self._graphs[key] = _Graph(self.eager, batch, cache)
         return self._graphs[key].replay(batch)[: len(chunks)]
 
 
 class _Graph:
-    """Its inputs and its logits stay at fixed addresses on the device."""
+    """A captured step. Its inputs and logits stay at fixed addresses on the device."""
 
     def __init__(self, runner: ModelRunner, batch: Batch, cache: KVCache) -> None:
         width = min(cache.capacity, count_blocks(runner.config.context))
@@ -65,7 +65,7 @@ class _Graph:
         self._replay = capture(step, runner.device)
 
     def replay(self, batch: Batch) -> torch.Tensor:
-        for name in ("ids", "positions", "state_indices", "long_rope", "screened"):
+        for name in ("ids", "positions", "state_indices", "long_rope", "use_approximate_head"):
             if (values := getattr(batch, name)) is not None:
                 getattr(self._batch, name).copy_(values)
         for window, tables in batch.block_tables.items():

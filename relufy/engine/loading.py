@@ -1,4 +1,4 @@
-"""From a model's name and the runtime's options to its tensors on their devices, and from those to a runner."""
+"""Loading a model onto its devices according to the runtime options, and building its runner."""
 
 import logging
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from relufy.engine.graph import GraphRunner
 from relufy.engine.model_runner import ModelRunner, Runner
 from relufy.engine.options import RuntimeOptions
 from relufy.engine.replay import ReplayRunner, can_replay
-from relufy.engine.sampling.logits_processors import warn_of_unapplied
+from relufy.engine.sampling.logits_processors import warn_about_unsupported
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of, open_weights
 from relufy.formats.weights import Weights
@@ -31,25 +31,25 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """The weights, with what loading has settled. Several engines can share one."""
+    """The weights and the settings that were resolved at load time. Several engines can share one."""
 
     weights: Weights
     backend: str
-    dtype: torch.dtype  # of the activations that are rounded, and by default of the KV cache
+    dtype: torch.dtype  # The dtype of reduced-precision activations on a GPU, and by default of the KV cache.
     context: int
     cache_tokens: int
-    cold: Weights | None = None  # the neurons that `weights` lacks, on the CPU
+    cold: Weights | None = None  # The CPU partition, with the neurons that `weights` lacks.
     placement: Placement | None = None
 
 
 def load(name: str, options: RuntimeOptions) -> LoadedModel:
-    """Every option is checked before the weights are read."""
+    """Load a model. Every option is validated before the weights are read."""
     budget = None if options.gpu_budget is None else parse_size(options.gpu_budget)
     backend, device = choose_backend(options.backend, options.device)
     if options.autotune and (backend, device.type) != ("triton", "cuda"):
         raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {device}.")
     metadata = metadata_of(name)
-    _schedule(options, metadata.config.layers)  # A bad one is refused now, though `make_runner` is what uses it.
+    _schedule(options, metadata.config.layers)  # Validate it early, although only `make_runner` uses it.
     dtype = parse_dtype(str(options.dtype or metadata.activations(device)))
     context, cache_tokens = size_cache(metadata, options, dtype, device)
     sizes = needs(metadata, options, dtype, context, cache_tokens)
@@ -59,10 +59,10 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
     weights = open_weights(name, device if budget is None else CPU, options.predicts)
     if weights.manifest.history.unrecovered:
         log.warning(
-            f"{name} had its activations swapped but was never repaired or tuned, so its text will be poor. "
+            f"{name} had its activation function replaced but was never repaired or tuned, so its output will be poor. "
             "Convert it without --no-repair, or run `relufy finetune`."
         )
-    warn_of_unapplied(weights.manifest.generation, name)
+    warn_about_unsupported(weights.manifest.generation, name)
     if budget is None:
         return LoadedModel(weights, backend, dtype, context, cache_tokens)
     placement = place(weights, budget, sum(sizes.values()) - metadata.weight_bytes)
@@ -76,20 +76,20 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
 
 
 def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, int]:
-    """Return the runner, and how many tokens a step should have at most."""
+    """Return the runner, and the maximum number of tokens in a step."""
     weights = model.weights if options.predicts else model.weights.without_predictors()
     config = weights.manifest.config
     backend = make_backend(model.backend, weights, model.dtype, options.dense, options.autotune)
     if model.cold:
-        # A mixture finishes its predictions where its experts are.
-        cold = model.cold if config.experts else model.cold.without_predictors()
-        splits = [each.down.inputs * config.experts_passed for each in weights.layers]
+        assert model.placement
+        # A mixture's last predictor matrix runs on the device that holds its experts.
+        cold = model.cold if config.has_experts else model.cold.without_predictors()
         cpu = make_backend("cpu", cold, model.dtype, options.dense)
-        backend = HybridBackend(backend, cpu, splits, config.intermediate_size)
+        backend = HybridBackend(backend, cpu, model.placement.neurons, [mlp.intermediate_size for mlp in config.mlps])
     eager = (
         PredictorRunner(weights, backend, options.max_sequences) if weights.predicts else ModelRunner(weights, backend)
     )
-    # A graph cannot wait for the CPU, which computes the cold neurons.
+    # A CUDA graph cannot wait for the CPU, which computes the cold neurons.
     runner: Runner = GraphRunner(eager) if model.backend == "triton" and not model.cold else eager
     if hasattr(backend, "capture") and can_replay(weights):
         runner = ReplayRunner(eager, backend.capture)

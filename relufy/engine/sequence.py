@@ -54,7 +54,7 @@ class Sequence:
         self.pruned = False
 
     @property
-    def screened(self) -> bool:
+    def use_approximate_head(self) -> bool:
         """Whether only the argmax is needed, so that the approximate LM head may score just its candidate tokens."""
         return True
 
@@ -105,7 +105,7 @@ class Generation(Sequence):
         return self.ids[self.prompt_length : self.settled]
 
     @property
-    def screened(self) -> bool:
+    def use_approximate_head(self) -> bool:
         return self.sampler.is_plain_greedy and self.top_logprobs is None
 
     def release(self) -> None:
@@ -170,7 +170,7 @@ class Scoring(Sequence):
         self.logits = torch.empty(0)
 
     @property
-    def screened(self) -> bool:
+    def use_approximate_head(self) -> bool:
         return False
 
     def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:

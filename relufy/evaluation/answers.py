@@ -1,4 +1,4 @@
-"""Which of some seeded questions a model answers rightly, when it generates greedily after one solved example."""
+"""A seeded one-shot question answering test, graded on greedy generations."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,11 +11,11 @@ from relufy.engine.engine import Engine
 from relufy.engine.sampling.params import SamplingParams
 from relufy.progress import Progress
 
-OF_A_KIND = 60
-SPARE_TOKENS = 8  # A reply may be this much longer than the known answer.
-# From prompts, and the most new tokens of each, to their continuations.
+OF_A_KIND = 60  # The default number of questions of each kind.
+SPARE_TOKENS = 8  # A reply may be this many tokens longer than the reference answer.
+# Maps prompts and their token limits to completions.
 Generate = Callable[[Sequence[list[int]], Sequence[int]], list[list[int]]]
-Marks = dict[str, list[bool]]  # by kind
+Marks = dict[str, list[bool]]  # Whether each answer is correct, by kind of question.
 
 
 class AnswerTest:
@@ -26,7 +26,7 @@ class AnswerTest:
             example, questions = make_questions(kind, of_a_kind, wording, seed)
             prompts = [self._dialogue.prompt([example], each.text) for each in questions]
             self._kinds[kind] = questions, prompts, [len(encode(each.answer)) + SPARE_TOKENS for each in questions]
-        # The tokens that a model's context must hold.
+        # The context length that the test needs.
         self.context = max(max(map(len, prompts)) + max(limits) for _, prompts, limits in self._kinds.values())
 
     def marks(self, generate: Generate, progress: Progress) -> Marks:
@@ -53,11 +53,11 @@ def in_order(marks: Marks) -> list[bool]:
 
 
 def scores(marks: Marks) -> dict[str, float]:
-    """Return the share that is right, of each kind and of `all`."""
+    """Return the accuracy for each kind and for `all`."""
     return {kind: float(mean(each)) for kind, each in (marks | {"all": in_order(marks)}).items()}
 
 
 def chance_of_losing(ours: Sequence[bool], theirs: Sequence[bool]) -> float:
-    """Return the odds that an equally good model would fall this far behind, by a one-sided sign test."""
+    """Return the p-value of a one-sided sign test: the probability that an equal model falls this far behind."""
     won = [a for a, b in zip(ours, theirs, strict=True) if a != b]
     return sum(math.comb(len(won), count) for count in range(sum(won) + 1)) / 2 ** len(won)

@@ -1,95 +1,90 @@
-"""The bytes that decoding reads, and the rate at which this machine can read them."""
+"""The bytes that decoding reads, and this machine's memory bandwidth."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import mean
 from time import perf_counter
-from typing import Any
 
 import torch
 
 from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import LoadedModel
-from relufy.engine.model_runner import ModelRunner
 from relufy.engine.options import RuntimeOptions
 from relufy.engine.sequence import Scoring
-from relufy.formats.weights import Matrix, Norm, Weights, normed
-from relufy.kernels import Backend
-from relufy.kernels.batch import Batch
+from relufy.evaluation.tracing import Matmul, traced_engine
+from relufy.formats.weights import Matrix, Weights
 from relufy.kernels.cpu.pages import prefer_huge_pages
-from relufy.kernels.reference import by_expert, thresholded, unfused_mlp
-from relufy.models.cost import bytes_read, cache_bytes
-from relufy.models.experts import Routing
+from relufy.models.cost import block_weights, cache_bytes
 
 
 def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int) -> float:
-    """Return the mean bytes, of weights and the cache, for the last `decoded` ids of texts that go in one batch.
+    """Return the mean bytes of weights and KV cache per token, when the texts decode their last ids as one batch.
 
-    The whole cache counts, though skipped heads leave some of it unread.
+    The whole KV cache counts, although skipped heads leave some of it unread.
     """
     weights = model.weights if options.predicts else model.weights.without_predictors()
+    config = weights.manifest.config
     skips = not options.dense and model.backend != "reference" and any(weights.manifest.history.plan.layers)
-    counted = skips or weights.manifest.config.experts
-    of_a_step = weight_bytes(weights, shares_read(model, options, texts, decoded, skips) if counted else {})
+    shares = shares_read(model, options, texts, decoded, skips) if skips or config.has_experts else {}
     lengths, dtype = (len(ids) - back for ids in texts for back in range(decoded)), cache_dtype(options, model.dtype)
-    return of_a_step / len(texts) + mean(cache_bytes(weights.manifest.config, dtype, each, True) for each in lengths)
+    return weight_bytes(weights, shares) / len(texts) + mean(cache_bytes(config, dtype, each, True) for each in lengths)
+
+
+def decode_reads(engine: EngineCore, texts: Sequence[list[int]]) -> dict[str, float]:
+    """Return the bytes of weights that a decoded token reads, and the share of the blocks' weights that it skips.
+
+    Both are means over the texts, which are decoded one at a time from their second id on.
+    """
+    counter, weights = _RowCounter(engine.model, engine.options), engine.model.weights
+    by_text = [counter.shares([ids], len(ids) - 1) for ids in texts]
+    shares = {matrix: mean(each[matrix] for each in by_text) for matrix in by_text[0]}
+    layers = zip(weights.layers, weights.manifest.layouts, strict=True)
+    matrices = [getattr(layer, name) for layer, layouts in layers for name in layouts]
+    read = sum(each.experts * each.inputs * each.outputs * shares.get(each, 1.0) for each in matrices)
+    return {
+        "bytes_per_token": weight_bytes(weights, shares),
+        "blocks_skipped": 1 - read / block_weights(weights.manifest.config),
+    }
 
 
 def weight_bytes(weights: Weights, shares: dict[Matrix, float]) -> float:
-    """Return the bytes of weights that a step reads. Matrices that have no share are read whole."""
-    layers = [layer.matrices() for layer in weights.layers]
-    return bytes_read(
-        [{name: matrix.weight.nbytes for name, matrix in each.items()} for each in layers],
-        [{name: shares.get(matrix, 1.0) for name, matrix in each.items()} for each in layers],
-        sum(each.weight.nbytes * shares.get(each, 1.0) for each in (weights.head, weights.screen) if each),
-    )
+    """Return the bytes of weights that a step reads. A matrix that is not in `shares` is read whole."""
+    return sum(matrix.weight.nbytes * shares.get(matrix, 1.0) for matrix in weights.matrices())
 
 
 def shares_read(
     model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int, skips: bool = True
 ) -> dict[Matrix, float]:
-    """Return the share of each matrix's rows that a step reads, which are those that any of its tokens needs.
+    """Return the share of each matrix's rows that a step reads, which are the rows that any of its tokens needs.
 
-    Unless the backend `skips` zeros, a token needs all but the experts that it does not pass.
+    Unless the backend `skips` zeros, a token needs everything but the experts that it is not routed to.
     """
-    engine = EngineCore(model, replace(options, lazy=False))
-    engine.runner = runner = getattr(engine.runner, "eager", engine.runner)  # A graph would replay no counting.
-    assert isinstance(runner, ModelRunner)
-    runner.backend = counter = _Counter(runner.backend, runner.weights, skips)
-    for ids in texts:
-        engine.wait([engine.add(_GreedyReplay(ids, len(ids) - decoded))])
-        for reads in counter.reads.values():
-            reads.step = 0
-    return {
-        matrix: sum(int(rows.count_nonzero()) for rows in reads.rows.values()) / (reads.steps * len(matrix.weight))
-        for matrix, reads in counter.reads.items()
-    }
+    return _RowCounter(model, options, skips).shares(texts, decoded)
 
 
 class _GreedyReplay(Scoring):
-    """Given ids, which read the head as greedy decoding does: through its screen, if it has one."""
+    """Replays fixed ids and reads the LM head as greedy decoding does, through the approximate head if there is one."""
 
     def __init__(self, ids: list[int], prompt_length: int) -> None:
         super().__init__(ids, prompt_length, prompt_length - 1)
 
     @property
-    def screened(self) -> bool:
+    def use_approximate_head(self) -> bool:
         return True
 
-    def take(self, logits: torch.Tensor, likeliest: list[int], draft: tuple[int, ...]) -> None:
-        super().take(logits[:, :0], likeliest, draft)
+    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
+        super().take(logits[:, :0], greedy_ids, draft)
 
 
 class _Reads:
-    """The rows of one matrix that any text needs, by step and expert. A dense matrix is one expert."""
+    """The rows of one matrix that any text needs, by step and expert. A dense matrix counts as one expert."""
 
     def __init__(self) -> None:
         self.rows, self.step, self.steps = dict[tuple[int, int], torch.Tensor](), 0, 0
 
     def add(self, experts: torch.Tensor, needed: torch.Tensor) -> None:
-        """Note a text's next tokens. `experts` is [tokens, experts passed], and `needed` has a row for each entry."""
+        """Record a sequence's next tokens. `experts` is [tokens, experts per token], and `needed` has a row for each."""
         for place, (expert, rows) in enumerate(zip(experts.flatten().tolist(), needed.cpu(), strict=True)):
             key = self.step + place // experts.shape[1], expert
             self.rows[key] = rows | self.rows.get(key, False)
@@ -97,62 +92,46 @@ class _Reads:
         self.steps = max(self.steps, self.step)
 
 
-class _Counter:
-    """A backend that notes the rows of each matrix that each decoded token needs, and lets another do the work."""
+class _RowCounter:
+    """Decodes texts and records the rows of each matrix that each decoded token needs."""
 
-    def __init__(self, backend: Backend, weights: Weights, skips: bool) -> None:
-        self._backend, self._weights, self._skips = backend, weights, skips
-        self.step_tokens, self.attention = backend.step_tokens, backend.attention
-        self.reads = defaultdict[Matrix, _Reads](_Reads)
+    def __init__(self, model: LoadedModel, options: RuntimeOptions, skips: bool = True) -> None:
+        self._skips, self._reads = skips, defaultdict[Matrix, _Reads](_Reads)
+        self._engine = traced_engine(model, options, self._record)
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        norm: Norm | None,
-        matrix: Matrix,
-        batch: Batch | None = None,
-        wanted: torch.Tensor | None = None,
-        out: torch.Tensor | None = None,
-    ) -> torch.Tensor:
-        self._note(torch.zeros(len(x), 1, dtype=torch.int64), x, norm, matrix, batch, wanted)
-        return self._backend.linear(x, norm, matrix, batch, wanted, out)
+    def shares(self, texts: Sequence[list[int]], decoded: int) -> dict[Matrix, float]:
+        """Return the shares for the last `decoded` ids of the texts, as if they were decoded as one batch."""
+        self._reads.clear()
+        for ids in texts:
+            self._engine.wait([self._engine.add(_GreedyReplay(ids, len(ids) - decoded))])
+            for reads in self._reads.values():
+                reads.step = 0
+        return {
+            matrix: sum(int(rows.count_nonzero()) for rows in reads.rows.values()) / (reads.steps * len(matrix.weight))
+            for matrix, reads in self._reads.items()
+        }
 
-    def mlp(
-        self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
-    ) -> None:
-        unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._by_expert)
-
-    def _by_expert(self, routing: Routing, *arguments: Any) -> torch.Tensor:
-        self._note(routing.chosen, *arguments)
-        return by_expert(self._backend, routing, *arguments)
-
-    def _note(
-        self,
-        experts: torch.Tensor,
-        x: torch.Tensor,
-        norm: Norm | None,
-        matrix: Matrix,
-        batch: Batch | None,
-        wanted: torch.Tensor | None,
-    ) -> None:
-        needed = thresholded(normed(x, norm), matrix, batch) != 0 if matrix.in_out else wanted
+    def _record(self, matmul: Matmul) -> None:
+        matrix, x = matmul.matrix, matmul.inputs
+        needed = x != 0 if matrix.in_out else matmul.wanted
         if needed is None or not self._skips:
             if matrix.experts == 1:
                 return
             needed = torch.ones(len(x), matrix.height, dtype=torch.bool)
-        # The head and its screen are given only the rows that want logits, and no batch.
-        rows = batch.decoding if batch else len(x)
-        self.reads[matrix].add(experts[: rows // experts.shape[1]], needed[:rows])
+        experts = matmul.routing.chosen if matmul.routing else torch.zeros(len(x), 1, dtype=torch.int64)
+        # The LM head and the approximate head get no batch, and only the rows that need logits.
+        rows = matmul.batch.decoding if matmul.batch else len(x)
+        self._reads[matrix].add(experts[: rows // experts.shape[1]], needed[:rows])
 
 
 class Bandwidth:
-    """Times sums over memory far larger than the caches."""
+    """Measures memory bandwidth by summing a tensor that is far larger than the caches."""
 
     def __init__(self, device: torch.device) -> None:
         self._block = torch.empty(1 << 28, device=device)
         if device.type == "cpu":
             prefer_huge_pages([self._block])
-        self._block.uniform_()  # a host can merge pages that are alike
+        self._block.uniform_()  # A hypervisor may deduplicate identical pages.
         self.gb_per_s()
 
     def gb_per_s(self) -> float:

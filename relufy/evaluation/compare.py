@@ -1,4 +1,4 @@
-"""Perplexity, and how far a model is from a baseline on the same text."""
+"""Perplexity, and a model's divergence from a baseline on the same text."""
 
 import math
 from collections import defaultdict
@@ -17,18 +17,18 @@ from relufy.progress import Progress
 def compare(
     model: Scorer, baseline: Scorer | None, windows: Sequence[torch.Tensor], progress: Progress, prompt: float = 0
 ) -> dict[str, float]:
-    """`kl` is from the baseline to the model, in nats a token. A share of each window may be an unscored `prompt`."""
-    return _figures(_window_sums(model, baseline, windows, progress, prompt))
+    """`kl` is KL(baseline || model) in nats per token. `prompt` is the leading fraction of a window left unscored."""
+    return _metrics(_window_sums(model, baseline, windows, progress, prompt))
 
 
 def compare_by_domain(
     model: Scorer, baseline: Scorer, text: Mapping[str, Sequence[torch.Tensor]], progress: Progress
 ) -> dict[str, Any]:
-    """Return the figures of `compare` over all the text, except that `kl` is that of the worst domain."""
+    """Return the metrics of `compare` over all the text, except that `kl` is that of the worst domain."""
     sums = _window_sums(model, baseline, [window for windows in text.values() for window in windows], progress, 0)
     remaining = iter(sums)
-    kls = {domain: _figures([next(remaining) for _ in windows])["kl"] for domain, windows in text.items()}
-    overall, worst = _figures(sums), max(kls, key=kls.__getitem__)
+    kls = {domain: _metrics([next(remaining) for _ in windows])["kl"] for domain, windows in text.items()}
+    overall, worst = _metrics(sums), max(kls, key=kls.__getitem__)
     return overall | {"kl": kls[worst], "worst_domain": worst, "mean_kl": overall["kl"], "kl_by_domain": kls}
 
 
@@ -53,7 +53,7 @@ def _window_sums(
     return found
 
 
-def _figures(window_sums: Sequence[dict[str, float]]) -> dict[str, float]:
+def _metrics(window_sums: Sequence[dict[str, float]]) -> dict[str, float]:
     sums = {key: sum(each[key] for each in window_sums) for key in window_sums[0]}
     predictions = int(sums["predictions"])
     found = {"perplexity": perplexity(sums["loss"], predictions)}

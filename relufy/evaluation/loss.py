@@ -1,4 +1,4 @@
-"""Next-token loss, without ever holding the logits of a whole batch."""
+"""Next-token loss, without materializing the logits of a whole batch."""
 
 import math
 from collections.abc import Iterator
@@ -8,18 +8,18 @@ import torch
 from torch.nn import functional
 
 from relufy.errors import NotFinite
-from relufy.models.families.family import capped
 from relufy.models.families.table import family_of
+from relufy.models.spec import soft_cap
 
 CHUNK_TOKENS = 256
 
 
 def logits_in_chunks(model: Any, ids: torch.Tensor, first: int = 1) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The logits that predict a row's ids from `first` on, with those ids."""
+    """Yield chunks of logits and their targets, which are each row's ids from `first` on."""
     family = family_of(model.config)
     hidden, cap = family.head_inputs(model, ids)[:, first - 1 : -1].flatten(0, 1), family.config.logit_cap
     for states, targets in zip(hidden.split(CHUNK_TOKENS), ids[:, first:].flatten().split(CHUNK_TOKENS), strict=True):
-        yield capped(model.get_output_embeddings()(states).float(), cap), targets
+        yield soft_cap(model.get_output_embeddings()(states).float(), cap), targets
 
 
 def summed_loss(model: Any, ids: torch.Tensor) -> float:
@@ -27,6 +27,6 @@ def summed_loss(model: Any, ids: torch.Tensor) -> float:
 
 
 def perplexity(summed: float, predictions: int) -> float:
-    if not -math.inf < (loss := summed / predictions) < 700:  # Past that, its exponential overflows.
+    if not -math.inf < (loss := summed / predictions) < 700:  # Above that, the exponential overflows.
         raise NotFinite(f"The perplexity, at a loss of {loss:.3g},")
     return math.exp(loss)

@@ -1,52 +1,46 @@
-"""What each layer's neurons do on some text: the spread of their pre-activations, and how often each is used."""
+"""Statistics of each layer's neurons: a histogram of their pre-activations, and how often each one is active."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 
-from relufy.models.experts import among_all_neurons
-from relufy.models.families.table import family_of
+from relufy.evaluation.activations import PREACTIVATION, Activations
 
 BINS = 48
-TAIL = 0.001  # of the first batch's values, left beyond each end of a histogram: a few are huge
+TAIL = 0.001  # The fraction of the first batch that lies beyond each end of a histogram, since outliers are huge.
 
 
 @dataclass
 class Histogram:
-    """The bins at the ends take all that lies beyond them."""
+    """The first and last bins also count the values outside the range."""
 
     low: float
     high: float
     counts: torch.Tensor
 
 
-class NeuronWatcher:
-    def __init__(self, model: Any) -> None:
-        self._model, self._family = model, family_of(model.config)
+class NeuronStatistics:
+    names: tuple[str, ...] = (PREACTIVATION, "down")
+
+    def __init__(self) -> None:
         self.histograms: list[Histogram] = []
-        config = self._family.config
-        self._used = torch.zeros(config.layers, config.all_experts * config.expert_size, dtype=torch.float64)
+        self._active: dict[int, torch.Tensor] = {}  # By layer, the number of tokens that activated each neuron.
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with ExitStack() as hooks:
-            for layer, block in enumerate(self._family.blocks_of(self._model)):
-                gate, down = (self._family.readers(block, site)[0] for site in ("up", "down"))
-                hooks.enter_context(gate.register_forward_hook(partial(self._bin, layer)))
-                hooks.enter_context(down.register_forward_pre_hook(partial(self._count, layer), with_kwargs=True))
-            yield
+    def observe(self, activations: Activations) -> None:
+        if activations.name == PREACTIVATION:
+            self._bin(activations.layer, activations.values)
+        else:
+            counts = activations.by_neuron().flatten(0, 1).count_nonzero(0).cpu()
+            self._active[activations.layer] = counts + self._active.get(activations.layer, 0)
 
-    def served(self) -> list[float]:
-        """The share of all uses that falls to each layer's busiest 0, 1, 2... neurons."""
-        running = self._used.sort(descending=True).values.sum(0).cumsum(0)
-        return [0.0, *(running / running[-1].clamp(min=1)).tolist()]
+    def hottest_share(self, percent: int) -> float:
+        """Return the share of all activations that come from the hottest `percent` of each layer's neurons."""
+        layers = self._active.values()
+        hottest = sum(int(counts.topk(percent * len(counts) // 100).values.sum()) for counts in layers)
+        return hottest / max(1, sum(int(counts.sum()) for counts in layers))
 
-    def _bin(self, layer: int, gate: object, inputs: object, output: torch.Tensor) -> None:
-        values = output.flatten().float().nan_to_num(0, 0, 0)
+    def _bin(self, layer: int, values: torch.Tensor) -> None:
+        values = values.flatten().float().nan_to_num(0, 0, 0)
         if layer == len(self.histograms):
             beyond = int(TAIL * len(values))
             low, high = (values.kthvalue(rank).values.item() for rank in (beyond + 1, len(values) - beyond))
@@ -54,6 +48,3 @@ class NeuronWatcher:
         each = self.histograms[layer]
         bins = ((values - each.low) * (BINS / (each.high - each.low))).clamp_(0, BINS - 1).long()
         each.counts += bins.bincount(minlength=BINS).cpu()
-
-    def _count(self, layer: int, down: object, inputs: tuple[torch.Tensor], options: dict[str, Any]) -> None:
-        self._used[layer] += among_all_neurons(inputs[0] != 0, options).flatten(0, -2).count_nonzero(0).cpu()

@@ -1,4 +1,4 @@
-"""The page that `measure-sparsity --report` writes. It holds no script, and fetches nothing."""
+"""The HTML report of `measure-sparsity --report`. It has no scripts and loads no external resources."""
 
 import math
 import os
@@ -11,21 +11,21 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from relufy.errors import UserError
-from relufy.evaluation.neurons import NeuronWatcher
-from relufy.formats.packing import WEIGHT_BYTES
+from relufy.evaluation.neurons import NeuronStatistics
+from relufy.formats.weight_formats import WEIGHT_BYTES
 from relufy.models.checkpoint.location import public_name
-from relufy.models.cost import bytes_by_plan
-from relufy.models.families.family import SITES, Family
+from relufy.models.cost import block_weights, weights_read
 from relufy.models.plan import Plan
+from relufy.models.spec import SITES, ModelConfig
 
 MARK = b'<meta name="generator" content="relufy">'
-MEMORIES = {"A laptop": 50, "A workstation": 200, "A GPU": 1000}  # round figures, in GB/s
-HEAD_FORMATS = {"bf16": "bf16", "int8": "int8", "int4": "int8"}  # by --weights
+MEMORIES = {"A laptop": 50, "A workstation": 200, "A GPU": 1000}  # Typical bandwidths in GB/s.
+HEAD_FORMATS = {"bf16": "bf16", "int8": "int8", "int4": "int8"}  # The LM head's format, by value of --weights.
 
 
 @dataclass(frozen=True)
 class Chart:
-    """Shares against x. Both axes run from 0 to 1."""
+    """A line chart. Both axes run from 0 to 1."""
 
     x_title: str
     x_ticks: list[tuple[float, str]]
@@ -34,7 +34,7 @@ class Chart:
 
 def check_report_path(path: Path) -> None:
     if path.is_dir() or not path.parent.is_dir():
-        raise UserError(f"--report {path} is not a file in a folder that exists. Give a name like report.html.")
+        raise UserError(f"--report {path} is not a file in a folder that exists. Give a name such as report.html.")
     if path.exists():
         with path.open("rb") as file:
             if (start := file.read(512)) and MARK not in start:
@@ -46,15 +46,15 @@ def write_report(
     name: str,
     data: Sequence[str],
     plan: Plan,
-    family: Family,
+    config: ModelConfig,
     found: dict[str, Any],
-    neurons: NeuronWatcher,
+    neurons: NeuronStatistics,
 ) -> None:
     """`found` is the command's result."""
     template = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     ).from_string(files(__package__).joinpath("report.html").read_text("utf-8"))
-    served, plans = neurons.served(), (Plan.for_stage(0, family.config.layers), plan)
+    dense_and_sparse = block_weights(config), weights_read(config, plan, found["layers"])
     page = template.render(
         name=public_name(name),
         data=", ".join(public_name(os.path.expanduser(each)) for each in data),
@@ -66,20 +66,21 @@ def write_report(
             (each, each.counts.tolist(), rules["down"].threshold if plan.stage else 0.0)
             for each, rules in zip(neurons.histograms, plan.layers, strict=True)
         ],
-        hot_and_cold=_hot_and_cold(served),
-        hottest_fifth=served[(len(served) - 1) // 5],
+        hot_and_cold=_hot_and_cold(neurons),
+        hottest_fifth=neurons.hottest_share(20),
         aggregated=_aggregated(found["aggregated_sparsity"]),
         memories=MEMORIES,
         traffic={
             kind: [
-                bytes_by_plan(family, each, found["layers"], WEIGHT_BYTES[kind], WEIGHT_BYTES[head]) for each in plans
+                count * WEIGHT_BYTES[kind] + config.vocab * config.hidden_size * WEIGHT_BYTES[head]
+                for count in dense_and_sparse
             ]
             for kind, head in HEAD_FORMATS.items()
         },
     )
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(page, "utf-8", errors="replace")  # a file's name need not be UTF-8
+        draft.write_text(page, "utf-8", errors="replace")  # A file name may not be valid UTF-8.
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -91,16 +92,13 @@ def _by_layer(layers: list[dict[str, float]]) -> Chart:
     return Chart("Layer", ticks, {site: [(at / last, each[site]) for at, each in enumerate(layers)] for site in SITES})
 
 
-def _hot_and_cold(served: list[float]) -> Chart:
-    count = len(served) - 1
-    points = [(step / 100, served[step * count // 100]) for step in range(101)]
+def _hot_and_cold(neurons: NeuronStatistics) -> Chart:
+    points = [(percent / 100, neurons.hottest_share(percent)) for percent in range(101)]
     ticks = [(fifth / 5, f"{fifth / 5:.0%}") for fifth in range(6)]
-    return Chart(
-        "Each layer's neurons, busiest first", ticks, {"measured": points, "if all were alike": [(0, 0), (1, 1)]}
-    )
+    return Chart("Each layer's neurons, hottest first", ticks, {"measured": points, "uniform": [(0, 0), (1, 1)]})
 
 
 def _aggregated(unused: dict[str, float]) -> Chart:
     places = [index / max(1, len(unused) - 1) for index in range(len(unused))]
     ticks, points = list(zip(places, unused, strict=True)), list(zip(places, unused.values(), strict=True))
-    return Chart("Tokens in a row", ticks, {"unused": points})
+    return Chart("Consecutive tokens", ticks, {"unused": points})

@@ -1,4 +1,4 @@
-"""A model's logits for given text: through transformers, or as the runtime's decoding gives them."""
+"""A model's logits for given text: from transformers or from the runtime's decode path."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
@@ -14,23 +14,23 @@ from relufy.models.offload import computing_on
 
 class Scorer(Protocol):
     def __call__(self, ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
-        """The log-odds of the ids from `first` on, [tokens, vocab], in chunks of CHUNK_TOKENS."""
+        """Yield the log-probabilities for the positions from `first` on, [tokens, vocab], in chunks of CHUNK_TOKENS."""
 
 
 def through_transformers(model: Any, compute: Compute) -> Scorer:
-    def log_odds(ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
+    def log_probs(ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
         chunks = logits_in_chunks(model, ids[None].to(compute.device), first)
         for _ in range(first, len(ids), CHUNK_TOKENS):
-            with computing_on(model, compute):  # never across a yield, since it switches gradients off
+            with computing_on(model, compute):  # This disables gradients, so it must not span a yield.
                 logits, _ = next(chunks)
             yield finite(logits).log_softmax(-1).cpu()
 
-    return log_odds
+    return log_probs
 
 
 def through_runtime(engine: Engine) -> Scorer:
-    def log_odds(ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
+    def log_probs(ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
         logits = engine.logits(ids[:-1].tolist(), first - 1, prompt=True)
         return (chunk.log_softmax(-1) for chunk in logits.split(CHUNK_TOKENS))
 
-    return log_odds
+    return log_probs

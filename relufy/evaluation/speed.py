@@ -1,4 +1,4 @@
-"""Timing sequences that decode together."""
+"""Timing batched decoding."""
 
 from collections.abc import Iterable
 from time import perf_counter
@@ -10,13 +10,13 @@ from relufy.errors import UserError
 
 
 class Timing(NamedTuple):
-    ttft_s: float  # until every sequence has its first token
-    tokens_per_s: float  # of all together, from then until the first of them ends
-    texts: list[list[int]]  # each prompt with its continuation
+    ttft_s: float  # The time until every sequence has its first token.
+    tokens_per_s: float  # Summed over the batch, from then until the first sequence finishes.
+    texts: list[list[int]]  # Each prompt with its completion.
 
 
 def time_batch(engine: Engine, prompts: Iterable[Iterable[int]], new_tokens: int) -> Timing:
-    """Continue the prompts greedily, with no drafts, and nothing left in the cache from an earlier run."""
+    """Decode the prompts greedily, without speculative decoding or cached prefixes."""
     engine.reset_prefix_cache()
     started = perf_counter()
     params = SamplingParams(new_tokens, ignore_eos=True, speculate=OFF)

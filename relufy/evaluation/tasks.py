@@ -23,7 +23,7 @@ PAPER = "arc_easy", "arc_challenge", "hellaswag", "boolq", "piqa", "lambada_open
 
 
 class Tasks:
-    """Loaded, with their data, before any weights are."""
+    """The tasks and their data, which are loaded before any weights."""
 
     def __init__(self, names: list[str], limit: int | None) -> None:
         names = list(dict.fromkeys(each for name in names for each in (PAPER if name == "paper" else [name])))
@@ -32,11 +32,11 @@ class Tasks:
         try:
             with redirect_stdout(sys.stderr):
                 self._manager.load(names)
-        except Exception as error:  # from lm-eval, YAML, datasets or the hub
+        except Exception as error:  # It may come from lm-eval, YAML, datasets or the Hub.
             raise UserError(f"Cannot load --tasks {','.join(names)}: {first_line(error)}") from error
 
     def scores(self, model: Any, tokenizer: Any) -> dict[str, dict[str, float]]:
-        """Of an `Engine`, or a transformers model."""
+        """Return the scores of an `Engine` or a transformers model."""
         harness = _EngineLM(model, tokenizer) if isinstance(model, Engine) else HFLM(model, tokenizer=tokenizer)
         if not isinstance(model, Engine):  # An accuracy would hide a NaN.
             model.get_output_embeddings().register_forward_hook(lambda _, __, logits: finite(logits))
@@ -44,15 +44,15 @@ class Tasks:
             found = simple_evaluate(
                 harness, tasks=self._names, task_manager=self._manager, limit=self._limit, log_samples=False
             )
-        return {task: _figures(task, metrics) for task, metrics in found["results"].items()}
+        return {task: _finite_metrics(task, metrics) for task, metrics in found["results"].items()}
 
 
-def _figures(task: str, metrics: dict[str, Any]) -> dict[str, float]:
-    """One example has no standard error, so that figure is then left out."""
-    figures = {name.removesuffix(",none"): value for name, value in metrics.items() if isinstance(value, float)}
-    for name in (name for name, value in figures.items() if not math.isfinite(value) and "stderr" not in name):
+def _finite_metrics(task: str, metrics: dict[str, Any]) -> dict[str, float]:
+    """Return the finite metrics. The standard error of a single example is undefined, and is omitted."""
+    values = {name.removesuffix(",none"): value for name, value in metrics.items() if isinstance(value, float)}
+    for name in (name for name, value in values.items() if not math.isfinite(value) and "stderr" not in name):
         raise NotFinite(f"The {name} of {task}")
-    return {name: value for name, value in figures.items() if math.isfinite(value)}
+    return {name: value for name, value in values.items() if math.isfinite(value)}
 
 
 class _EngineLM(TemplateLM):
@@ -86,7 +86,7 @@ class _EngineLM(TemplateLM):
         return texts
 
     def _scores(self, pairs: list[tuple[list[int], list[int]]]) -> list[tuple[float, bool]]:
-        """Score the continuations of contexts, a batch at a time. Those with one context compute it once."""
+        """Score the continuations of contexts, a batch at a time. A shared context is computed once."""
         engine, found = self._engine, []
         for first in range(0, len(pairs), engine.options.max_sequences):
             group, sequences = pairs[first : first + engine.options.max_sequences], []
@@ -97,9 +97,9 @@ class _EngineLM(TemplateLM):
                 )
             engine.wait(sequences)
             for sequence, (_, continuation) in zip(sequences, group, strict=True):
-                log_odds, wanted = sequence.logits.log_softmax(-1), torch.tensor(continuation)
+                log_probs, wanted = sequence.logits.log_softmax(-1), torch.tensor(continuation)
                 found.append(
-                    (log_odds.gather(1, wanted[:, None]).sum().item(), torch.equal(log_odds.argmax(-1), wanted))
+                    (log_probs.gather(1, wanted[:, None]).sum().item(), torch.equal(log_probs.argmax(-1), wanted))
                 )
         return found
 

@@ -1,4 +1,4 @@
-"""From named tensors to `Weights`, each checked against the manifest."""
+"""Assembling `Weights` from an export's named tensors, each checked against the manifest."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,32 +6,21 @@ from dataclasses import replace
 import torch
 
 from relufy.errors import UserError
+from relufy.formats.groups import OUTER, ROUTER, Group, Tensors, flatten, format_names, group_name
 from relufy.formats.manifest import IN_OUT, Manifest
-from relufy.formats.packing import FLOATS, PACKED_NAME, Floats, Packing
+from relufy.formats.weight_formats import FLOATS, Codebook, Floats, Int8, Packed, parse_format
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
-from relufy.models.families.family import ModelConfig, site_of
-from relufy.models.plan import THRESHOLD
+from relufy.models.plan import thresholds_of
 from relufy.models.predictors import FIRING, NEURONS, Form
+from relufy.models.spec import ModelConfig, site_of
 
-# Tensors come in groups, each a file of an export: one for every layer, and this one for the rest.
-OUTER = "outer"
-ROUTER = "router"  # This matrix is never rounded.
-ROUTER_NORM = "router_norm"  # It is stored only where the repair of stage 2 has changed the norm for the experts.
-Tensors = dict[str, torch.Tensor]
-
-
-def layer_group(index: int) -> str:
-    return f"layer-{index:03d}"
-
-
-def group_names(manifest: Manifest) -> list[str]:
-    return [OUTER, *map(layer_group, range(manifest.config.layers))]
+ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
 
 
 def layer_norms(config: ModelConfig) -> dict[str, int]:
-    """Return the size of each norm that a layer has, by its name in `Family`, in `Layer` and in an export."""
-    led = config.input_norms and not config.post_norm
-    sizes = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size) if led else {}
+    """Return the size of each of a layer's norms, by its name in `Family`, in `Layer` and in an export."""
+    pre_norm = config.input_norms and not config.post_norm
+    sizes = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size) if pre_norm else {}
     if config.projection_norms:
         sizes |= {"q_proj_norm": config.heads * config.head_size, "k_proj_norm": config.kv_heads * config.head_size}
     if config.post_norm or config.output_norms:
@@ -39,93 +28,91 @@ def layer_norms(config: ModelConfig) -> dict[str, int]:
     return sizes | (dict.fromkeys(("query_norm", "key_norm"), config.head_size) if config.head_norms else {})
 
 
+def assemble_groups(
+    manifest: Manifest, groups: dict[str, Group], device: torch.device, predictors: bool = True
+) -> Weights:
+    """Assemble groups that are in memory."""
+    manifest = replace(manifest, formats={name: format_names(group) for name, group in groups.items()})
+    return assemble(manifest, lambda name: flatten(groups[name]), device, predictors)
+
+
 def assemble(
     manifest: Manifest, fetch: Callable[[str], Tensors], device: torch.device, predictors: bool = True
 ) -> Weights:
-    """Gather the groups that `fetch` returns by name. On the CPU nothing is copied.
+    """Assemble the groups that `fetch` returns by name. On the CPU nothing is copied."""
+    config = manifest.config
 
-    If the manifest states no formats yet, that of the result has those which the tensors are found to have.
-    """
-    config, formats = manifest.config, {}
+    def group(name: str) -> _Reader:
+        return _Reader(name, fetch(name), manifest, device)
 
-    def group(name: str) -> _Group:
-        opened = _Group(name, fetch(name), manifest, device)
-        formats[name] = opened.formats
-        return opened
-
-    layers = [_layer(manifest, index, group(layer_group(index)), predictors) for index in range(config.layers)]
+    layers = [_layer(manifest, index, group(group_name(index)), predictors) for index in range(config.layers)]
     outer = group(OUTER)
     embedding = outer.matrix("embedding", config.vocab, config.hidden_size)
     head = embedding if manifest.tied_head else outer.matrix("head", config.vocab, config.hidden_size)
     positions = None if manifest.rope_frequencies else outer.matrix("positions", config.context, config.hidden_size)
     final_norm = outer.norm("final_norm", config.hidden_size, relu=False) if config.final_norm else None
-    screen = None
+    approximate_head = None
     if manifest.screening and predictors:
-        screen = outer.matrix("screen", config.hidden_size, config.vocab)
-        screen = replace(screen, in_out=True, threshold=manifest.screening.threshold)
-    return Weights(replace(manifest, formats=formats), embedding, positions, layers, final_norm, head, screen)
+        stored = outer.matrix("screen", config.hidden_size, config.vocab)
+        approximate_head = replace(stored, in_out=True, threshold=manifest.screening.threshold)
+    return Weights(manifest, embedding, positions, layers, final_norm, head, approximate_head)
 
 
-def _layer(manifest: Manifest, index: int, group: "_Group", predictors: bool) -> Layer:
-    config, layouts, rules = manifest.config, manifest.layouts[index], manifest.history.plan.layers[index]
-    thresholds = {site: rule.threshold for site, rule in rules.items() if rule.kind == THRESHOLD}
+def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -> Layer:
+    config, plan = manifest.config, manifest.history.plan
+    mlp, layouts, rules = config.specs[index].mlp, manifest.layouts[index], plan.layers[index]
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
-        in_out, experts = layouts[name] == IN_OUT, config.stacked(name)
+        in_out, experts = layouts[name] == IN_OUT, mlp.experts_in(name)
         rows, columns = (inputs, outputs) if in_out else (outputs, inputs)
-        found, threshold = group.matrix(name, experts * rows, columns), thresholds.get(site_of(name), 0.0)
-        bias = group.bias(name, experts * outputs)
-        return replace(found, bias=bias, in_out=in_out, threshold=threshold, experts=experts)
+        threshold = thresholds_of(rules).get(site_of(name), 0.0) if in_out else 0.0
+        stored, bias = group.matrix(name, experts * rows, columns), group.bias(name, experts * outputs)
+        return replace(stored, bias=bias, in_out=in_out, threshold=threshold, experts=experts)
 
     def predictor(kind: str, form: Form) -> Predictor:
-        norm, units = (mlp_norm, config.all_neurons) if kind == NEURONS else (attention_norm, config.kv_heads)
+        norm, units = (mlp_norm, mlp.all_neurons) if kind == NEURONS else (attention_norm, config.kv_heads)
         first = group.matrix(f"{kind}.first", form.rank, config.hidden_size) if form.rank else None
         last = group.matrix(f"{kind}.last", units, form.rank or config.hidden_size)
-        last = replace(last, bias=group.vector(f"{kind}.last.bias", units), experts=config.stacked(f"{kind}.last"))
+        last = replace(last, bias=group.vector(f"{kind}.last.bias", units), experts=mlp.experts_in(f"{kind}.last"))
         return Predictor(norm, first, last, form.ahead)
 
-    relu = dict.fromkeys(("attention_norm", "mlp_norm"), manifest.history.plan.stage == 2)
+    relu = dict.fromkeys(("attention_norm", "mlp_norm"), plan.stage == 2)
     norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config).items()}
     attention_norm, mlp_norm = norms.pop("attention_norm", None), norms.pop("mlp_norm", None)
     router = router_norm = None
-    if config.experts and mlp_norm:
-        router = group.matrix(ROUTER, config.experts + config.shared_gate, config.hidden_size)
-        apart = manifest.history.plan.biased
-        router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if apart else mlp_norm._replace(relu=False)
+    if mlp.experts and mlp_norm:
+        router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
+        router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
+        router_norm = router_norm._replace(relu=False)
     return Layer(
         attention_norm=attention_norm,
         qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
         o=matrix("o", config.heads * config.head_size, config.hidden_size),
         mlp_norm=mlp_norm,
-        gate=matrix("gate", config.hidden_size, config.expert_size),
-        up=matrix("up", config.hidden_size, config.expert_size) if "up" in layouts else None,
-        down=matrix("down", config.expert_size, config.hidden_size),
+        gate=matrix("gate", config.hidden_size, mlp.expert_size),
+        up=matrix("up", config.hidden_size, mlp.expert_size) if mlp.gated else None,
+        down=matrix("down", mlp.expert_size, config.hidden_size),
         router=router,
         router_norm=router_norm,
-        threshold=rules["down"].threshold if manifest.history.plan.stage else 0.0,
+        threshold=rules["down"].threshold if plan.stage else 0.0,
         predictors={kind: predictor(kind, form) for kind, form in manifest.forms(index).items() if predictors},
-        firing=group.vector(FIRING, config.all_neurons) if manifest.predictors else None,
+        firing=group.vector(FIRING, mlp.all_neurons) if manifest.predictors else None,
         **norms,
     )
 
 
-class _Group:
+class _Reader:
+    """Takes one group's tensors, and refuses any whose shape or dtype is not what the manifest implies."""
+
     def __init__(self, name: str, tensors: Tensors, manifest: Manifest, device: torch.device) -> None:
         self._name, self._tensors, self._manifest, self._device = name, tensors, manifest, device
-        self.formats = dict(manifest.formats.get(name, {}))
 
     def matrix(self, name: str, rows: int, columns: int) -> Matrix:
-        if not self._manifest.formats:
-            self.formats[name] = self._find_format(name, columns)
-        if (stated := self.formats.get(name, "")) in FLOATS:
-            return Matrix(self._take(name, FLOATS[stated], rows, columns), None, in_out=False)
-        if not (packed := PACKED_NAME.fullmatch(stated)):
+        formats = self._manifest.formats
+        stated = formats.get(self._name, {}).get(name, "") if formats else _guess_format(self._tensors, name, columns)
+        if not (found := parse_format(stated, columns, lambda suffix, *rest: self._take(f"{name}.{suffix}", *rest))):
             raise self._misfit(name)
-        bits = int(packed["bits"])
-        codebook = self._take(f"{name}.levels", torch.int8, 2**bits) if bits < 8 else None
-        scales = self.vector(f"{name}.column_scales", columns) if packed["column"] else None
-        packing = Packing(columns, codebook, packed["scales"] == "group", scales)
-        return Matrix(self._take(name, torch.uint8, rows, packing.row_bytes), None, in_out=False, packing=packing)
+        return Matrix(self._take(name, found.storage, rows, found.row_bytes // found.storage.itemsize), found)
 
     def vector(self, name: str, size: int) -> torch.Tensor:
         return self._take(name, torch.float32, size)
@@ -137,17 +124,6 @@ class _Group:
         config = self._manifest.config
         return Norm(self.vector(name, size), self.bias(name, size), float(config.norm_eps), not config.rms_norm, relu)
 
-    def _find_format(self, name: str, columns: int) -> str:
-        """Return the format of a matrix that has just been made, or that an export before version 7 holds."""
-        tensor = self._tensors.get(name)
-        if tensor is None or tensor.dtype not in (torch.uint8, *FLOATS.values()):
-            raise self._misfit(name)
-        if tensor.dtype != torch.uint8:
-            return Floats(columns, tensor.dtype).name
-        codebook, scales = (self._tensors.get(f"{name}.{part}") for part in ("levels", "column_scales"))
-        packing = Packing(columns, None if codebook is None else codebook.flatten(), True, scales)
-        return replace(packing, grouped=tensor.shape[1:] == (packing.row_bytes,)).name
-
     def _take(self, name: str, dtype: torch.dtype, *size: int) -> torch.Tensor:
         tensor = self._tensors.get(name)
         if tensor is None or tensor.shape != size or tensor.dtype != dtype:
@@ -156,3 +132,14 @@ class _Group:
 
     def _misfit(self, name: str) -> UserError:
         return UserError(f"Tensor '{name}' of {self._name} does not fit the manifest. Export the model again.")
+
+
+def _guess_format(tensors: Tensors, name: str, columns: int) -> str:
+    """Return the format of a matrix in an export before version 7, whose manifest states none."""
+    if (tensor := tensors.get(name)) is None:
+        return ""
+    if tensor.dtype in FLOATS.values():
+        return Floats(columns, tensor.dtype).name
+    levels, scales = (tensors.get(f"{name}.{suffix}") for suffix in ("levels", "column_scales"))
+    packed: Packed = Int8(columns) if levels is None else Codebook(columns, levels.flatten())
+    return replace(packed, grouped=tensor.shape[1:] == (packed.row_bytes,), column_scales=scales).name

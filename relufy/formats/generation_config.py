@@ -1,4 +1,4 @@
-"""The settings of a model's generation_config.json that change the choice of tokens. An export stores them."""
+"""The settings in a model's generation_config.json that affect token selection. An export stores them."""
 
 from typing import Any
 
@@ -15,13 +15,13 @@ NEUTRAL |= dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens"
 
 
 def settings_of(generation_config: Any) -> dict[str, Any]:
-    """Return those settings that have an effect."""
+    """Return the settings that differ from their neutral values."""
     stored = generation_config.to_dict()
     keys = *APPLIED, STOP_STRINGS, *NOT_APPLIED, *SERVER_DEFAULTS
     return {key: stored[key] for key in keys if stored.get(key) not in (None, [], NEUTRAL.get(key))}
 
 
 def stop_strings(settings: dict[str, Any]) -> list[str]:
-    """transformers takes one string or a list."""
+    """Return the stop strings as a list. transformers accepts one string or a list."""
     given = settings.get(STOP_STRINGS)
     return [each for each in (given if isinstance(given, list) else [given]) if isinstance(each, str) and each]

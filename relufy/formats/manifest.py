@@ -2,43 +2,52 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, astuple, dataclass, field, replace
+from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from relufy.errors import UserError, check_version
 from relufy.models.checkpoint.location import read_json_object
-from relufy.models.families.family import ModelConfig
 from relufy.models.history import History
-from relufy.models.plan import DRELU, FAT, SHIFTED, THRESHOLD, Rule
+from relufy.models.plan import DRELU, FAT, SHIFTED, Rule, has_relu
 from relufy.models.predictors import HEADS, NEURONS, Form
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig, site_of
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
-_STORED_KEYS = {"hidden_size": "width", "intermediate_size": "neurons"}
+# The stored keys of the fields of `MlpSpec`.
+_MLP_KEYS = {
+    "intermediate_size": "neurons",
+    "experts": "experts",
+    "active_experts": "active_experts",
+    "normalized_routing": "normalised_routing",
+    "shared_experts": "shared_experts",
+    "shared_gate": "shared_gate",
+}
 
 
 def layouts_for(rules: dict[str, Rule], gated: bool, predicted: Collection[str] = ()) -> dict[str, str]:
-    sites = {"qkv": "qkv", "o": "o", "gate": "up"}
-    layouts = {name: IN_OUT if site in rules else OUT_IN for name, site in sites.items()}
-    # What a predictor skips must be whole rows.
-    layouts |= {"gate": OUT_IN} if NEURONS in predicted else {}
-    layouts |= {"qkv": OUT_IN, "o": IN_OUT} if HEADS in predicted else {}
-    # `up` and `down` keep a row per neuron, so that a dead neuron's weights are never read. But a threshold at `down`
-    # tells which are dead only after `up` has run, so there `up` skips its inputs.
-    up = IN_OUT if "up" in rules and rules["up"].kind == THRESHOLD else OUT_IN
-    return layouts | ({"up": up} if gated else {}) | {"down": IN_OUT}
+    """Return the layout of each of a layer's matrices, so that whatever a token skips is whole rows."""
+    names = ("qkv", "o", "gate", "up", "down") if gated else ("qkv", "o", "gate", "down")
+    layouts = {name: IN_OUT if site_of(name) in rules or name == "down" else OUT_IN for name in names}
+    if gated and has_relu(rules):  # The gate tells which neurons are active, so `up` keeps a row for each neuron.
+        layouts["up"] = OUT_IN
+    if NEURONS in predicted:
+        layouts["gate"] = OUT_IN
+    if HEADS in predicted:
+        layouts |= {"qkv": OUT_IN, "o": IN_OUT}
+    return layouts
 
 
 @dataclass(frozen=True)
 class Screening:
-    """The head's screen is an int4 copy of it. The head scores only the ids that the screen puts near its best."""
+    """The settings of the approximate LM head, an int4 copy that picks the candidates for the full head to score."""
 
-    threshold: float  # for the screen's inputs
-    margin: float  # in logits
+    threshold: float  # For its inputs.
+    margin: float  # Candidates are within this many logits of its best.
 
 
 @dataclass(frozen=True)
@@ -46,32 +55,32 @@ class Manifest:
     config: ModelConfig
     history: History
     activation: str
-    layouts: list[dict[str, str]]  # per layer, for each matrix that the layer has
-    rope_frequencies: list[float]  # none if positions are learned
+    layouts: list[dict[str, str]]  # For each matrix of each layer.
+    rope_frequencies: list[float]  # Empty if positions are learned.
     rope_scale: float
     tied_head: bool
     stop_ids: list[int]
-    usable_ids: int  # the vocabulary may be padded beyond the tokenizer
-    checksums: dict[str, int] = field(default_factory=dict)  # CRC-32 by file; before version 3 there are none
-    # Per layer, by kind. A model has this list only if its firings were counted. Those sort a dense MLP's neurons.
+    usable_ids: int  # The vocabulary may be padded beyond the tokenizer's ids.
+    checksums: dict[str, int] = field(default_factory=dict)  # CRC-32 by file, from version 3 on.
+    # For each layer, by kind. A model has this list only if it has firing rates, which sort a dense MLP's neurons.
     predictors: list[dict[str, Form]] = field(default_factory=list)
-    # For the layers with a sliding window, if theirs differ.
+    # For the layers with a sliding window, if their RoPE differs.
     window_rope_frequencies: list[float] = field(default_factory=list)
     window_rope_scale: float = 1.0
-    long_rope_frequencies: list[float] = field(default_factory=list)  # for texts past `ModelConfig.short_context`
-    vocabulary_hash: str | None = None  # of the tokenizer, if the model has one
-    generation: dict[str, Any] = field(default_factory=dict)  # what generation_config.json changes about decoding
-    formats: dict[str, dict[str, str]] = field(default_factory=dict)  # each matrix's, by file and name
+    long_rope_frequencies: list[float] = field(default_factory=list)  # For sequences past `ModelConfig.short_context`.
+    vocabulary_hash: str | None = None  # Of the tokenizer, if the model has one.
+    generation: dict[str, Any] = field(default_factory=dict)  # What generation_config.json changes about decoding.
+    formats: dict[str, dict[str, str]] = field(default_factory=dict)  # By group and matrix, from version 7 on.
     screening: Screening | None = None
-    dense_prompt: bool = False  # Thresholds apply to decoded tokens alone, and to a chat's earlier replies.
+    dense_prompt: bool = False  # Prefill is dense: thresholds apply only to decoded tokens and earlier replies.
 
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}
 
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self) | {"history": self.history.to_json()}
-        shape = {_STORED_KEYS.get(name, name): value for name, value in stored.pop("config").items()}
-        return {"format": FORMAT, "format_version": FORMAT_VERSION, "shape": shape} | stored
+        del stored["config"]
+        return {"format": FORMAT, "format_version": FORMAT_VERSION, "shape": _to_shape(self.config)} | stored
 
     @staticmethod
     def read(path: Path) -> "Manifest":
@@ -79,15 +88,14 @@ class Manifest:
         if stored.pop("format", None) != FORMAT:
             raise UserError(f"{path} is not the manifest of a relufy export.")
         check_version(version := stored.pop("format_version", None), FORMAT_VERSION, path)
-        names = {key: name for name, key in _STORED_KEYS.items()}
         try:
-            config = ModelConfig(**{names.get(key, key): value for key, value in stored.pop("shape").items()})
-            config = replace(config, windows=tuple(config.windows), nope_layers=tuple(config.nope_layers))
+            history = History.from_json(stored.pop("history"), stored["shape"]["layers"], path)
+            config = _from_shape(stored.pop("shape"), stored["layouts"])
             forms = stored.get("predictors", [])
             stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
             if stored.get("screening") is not None:
                 stored["screening"] = Screening(**stored["screening"])
-            manifest = Manifest(config, History.from_json(stored.pop("history"), config.layers, path), **stored)
+            manifest = Manifest(config, history, **stored)
             missing = (version > 2 and not manifest.checksums.keys()) or (version > 6 and not manifest.formats)
             if missing or not manifest._consistent():
                 raise TypeError("its values do not fit together")
@@ -98,18 +106,9 @@ class Manifest:
     def _consistent(self) -> bool:
         """Kernels do not check bounds, so whatever sizes their loops is checked here."""
         config, plan = self.config, self.history.plan
-        sizes = (
-            config.layers,
-            config.hidden_size,
-            config.intermediate_size,
-            config.heads,
-            config.kv_heads,
-            config.head_size,
-            config.context,
-        )
+        sizes = config.layers, config.hidden_size, config.heads, config.kv_heads, config.head_size, config.context
         forms = [each for layer in self.predictors for each in layer.items()]
-        gated = "up" in self.layouts[0]
-        mixture = config.experts, config.active_experts, config.shared_experts, config.shared_gate
+        layers = enumerate(zip(plan.layers, config.mlps, strict=True))
         return (
             all(isinstance(size, int) and size > 0 for size in (*sizes, config.vocab, self.usable_ids))
             and config.heads % config.kv_heads == 0
@@ -118,29 +117,56 @@ class Manifest:
             and len(self.long_rope_frequencies) == (len(self.rope_frequencies) if config.short_context else 0)
             and all(isinstance(size, int) and size >= 0 for size in (config.short_context, config.query_span))
             and (config.query_span > 0 or not config.query_beta)
-            and (self._experts_fit() if any(mixture) else all(isinstance(each, int) for each in mixture))
-            and len(config.windows) in (0, config.layers)
-            and all(isinstance(window, int) and window >= 0 for window in config.windows)
+            and all(map(self._mlp_fits, config.mlps))
+            and all(isinstance(spec.mixer.window, int) and spec.mixer.window >= 0 for spec in config.specs)
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
             and (not self.screening or all(0 <= each < math.inf for each in astuple(self.screening)))
             and isinstance(self.dense_prompt, bool)
             and self.activation in ACTIVATIONS
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
-            and len(self.predictors) in (0, config.layers if plan.stage else 0)
+            and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
-            and self.layouts
-            == [layouts_for(rules, gated, self.forms(index)) for index, rules in enumerate(plan.layers)]
+            and self.layouts == [layouts_for(rules, mlp.gated, self.forms(index)) for index, (rules, mlp) in layers]
         )
 
-    def _experts_fit(self) -> bool:
-        config = self.config
+    def _mlp_fits(self, mlp: MlpSpec) -> bool:
+        counts = mlp.experts, mlp.active_experts, mlp.shared_experts
+        if not all(isinstance(each, int) and each >= 0 for each in (mlp.intermediate_size, *counts)):
+            return False
+        if not (any(counts) or mlp.shared_gate):
+            return mlp.intermediate_size > 0
         return (
-            all(isinstance(count, int) for count in (config.experts, config.active_experts, config.shared_experts))
-            and isinstance(config.shared_gate, bool)
-            and 0 < config.active_experts <= config.experts > 1
-            and config.shared_experts >= 0
-            and config.intermediate_size % config.experts_passed == 0
-            and "up" in self.layouts[0]
-            and config.input_norms
-            and not config.post_norm
+            isinstance(mlp.shared_gate, bool)
+            and 0 < mlp.active_experts <= mlp.experts > 1
+            and mlp.intermediate_size > 0
+            and mlp.intermediate_size % mlp.experts_per_token == 0
+            and mlp.gated
+            and self.config.input_norms
+            and not self.config.post_norm
         )
+
+
+def _to_shape(config: ModelConfig) -> dict[str, Any]:
+    """Return the stored form of a config. It describes one MLP, and lists the layers that have a dense one instead."""
+    shape = asdict(config)
+    del shape["specs"]
+    common, mixers = max(config.mlps, key=lambda mlp: mlp.experts), [spec.mixer for spec in config.specs]
+    shape |= {"layers": config.layers, "width": shape.pop("hidden_size")}
+    shape |= {key: getattr(common, name) for name, key in _MLP_KEYS.items()}
+    return shape | {
+        "dense_layers": {str(at): mlp.intermediate_size for at, mlp in enumerate(config.mlps) if mlp != common},
+        "windows": [mixer.window for mixer in mixers] if any(mixer.window for mixer in mixers) else [],
+        "nope_layers": [layer for layer, mixer in enumerate(mixers) if not mixer.rope],
+    }
+
+
+def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelConfig:
+    layers, dense, nope = shape.pop("layers"), shape.pop("dense_layers", {}), shape.pop("nope_layers", [])
+    common = {name: shape.pop(key) for name, key in _MLP_KEYS.items() if key in shape}
+    if len(windows := shape.pop("windows", []) or [0] * layers) != layers:
+        raise TypeError("it does not have a window for each layer")
+    specs = []
+    for layer, window in enumerate(windows):
+        mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
+        specs.append(LayerSpec(AttentionSpec(window, layer not in nope), MlpSpec(**mlp, gated="up" in layouts[layer])))
+    return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

@@ -2,7 +2,7 @@
 
 import json
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -10,16 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 
 from relufy.cache import checksum
 from relufy.errors import UserError
-from relufy.formats.assembly import OUTER, Tensors, assemble, group_names
+from relufy.formats.assembly import assemble, assemble_groups
+from relufy.formats.groups import (
+    OUTER,
+    Group,
+    all_groups,
+    format_names,
+    group_name,
+    map_tensors,
+    read_group,
+    write_aligned_group,
+)
 from relufy.formats.manifest import Manifest
-from relufy.formats.packing import FLOATS
-from relufy.formats.translate import check_runnable, describe, group_tensors
+from relufy.formats.translate import check_runnable, describe, float_group
 from relufy.formats.weights import Weights
-from relufy.models.checkpoint.location import MANIFEST, is_export, open_tensors, read_json_object
+from relufy.models.checkpoint.location import MANIFEST, is_export, read_json_object
 from relufy.models.checkpoint.originals import without_paths
 from relufy.models.checkpoint.portable import save_tokenizer
 from relufy.models.cost import count_weights
@@ -28,63 +36,73 @@ from relufy.models.history import history_of
 from relufy.models.metadata import Metadata
 from relufy.models.predictors import load_predictors
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
+from relufy.progress import Progress, silent
 
-CACHE_LINE = 64
+# Given a file's path and a function that writes it, makes sure that the file exists.
+EnsureFile = Callable[[Path, Callable[[Path], None]], object]
 
 
-def write_export(folder: Path, manifest: Manifest, groups: Iterable[tuple[str, Tensors]], tokenizer: Any) -> None:
-    for group, tensors in groups:
-        _write_aligned(_file(folder, group), tensors)
+def write_export(
+    folder: Path,
+    manifest: Manifest,
+    make_group: Callable[[int | None], Group],
+    tokenizer: Any,
+    progress: Progress = silent,
+    ensure: EnsureFile = lambda path, write: write(path),
+) -> None:
+    """Write the groups one at a time. A job that can resume passes an `ensure` which skips finished files."""
+    groups, formats = all_groups(manifest.config.layers), {}
+
+    def write(layer: int | None, path: Path) -> None:
+        write_aligned_group(path, make_group(layer))
+
+    for done, layer in enumerate(groups):
+        progress("Exporting", done, len(groups))
+        ensure(_file(folder, group_name(layer)), partial(write, layer))
+        formats[group_name(layer)] = format_names(read_export_group(folder, layer))
     if tokenizer is not None:
         save_tokenizer(tokenizer, folder)
-    manifest = _with_formats(folder, replace(manifest, formats={}))
-    stored = replace(manifest, history=without_paths(manifest.history)).to_json()
+    stored = replace(manifest, formats=formats, history=without_paths(manifest.history)).to_json()
     stored["checksums"] = _checksums(folder, manifest, stored)
     (folder / MANIFEST).write_text(json.dumps(stored, indent=1))
+    progress("Exporting", len(groups), len(groups))
 
 
-def _write_aligned(path: Path, tensors: Tensors) -> None:
-    """Pad the header with spaces, as the format allows, so that the largest matrix starts on a cache line."""
-    content = memoryview(save(tensors))
-    header = int.from_bytes(content[:8], "little")
-    spans = [each["data_offsets"] for each in json.loads(bytes(content[8 : 8 + header])).values()]
-    start = max(spans, key=lambda span: span[1] - span[0])[0]
-    padding = -(8 + header + start - start % 4) % CACHE_LINE  # The vectors before it must stay aligned too.
-    with path.open("wb") as file:
-        file.writelines(
-            [(header + padding).to_bytes(8, "little"), content[8 : 8 + header], b" " * padding, content[8 + header :]]
-        )
+def read_export_group(folder: Path, layer: int | None) -> Group:
+    """Map one group of an export that this release wrote."""
+    return read_group(_file(folder, group_name(layer)))
 
 
 def open_weights(name: str, device: torch.device, predictors: bool = True) -> Weights:
-    """An export is mapped. A checkpoint is laid out in memory, in the dtype that it is stored in."""
+    """An export is memory-mapped. A checkpoint is converted in memory, and keeps its dtype."""
     if is_export(name):
-        manifest = Manifest.read(Path(name) / MANIFEST)
-        weights = assemble(manifest, partial(map_group, Path(name)), device, predictors)
+        folder = Path(name)
+        manifest = Manifest.read(folder / MANIFEST)
+        weights = assemble(manifest, lambda group: map_tensors(_file(folder, group)), device, predictors)
         if manifest.checksums:
-            _check_unchanged(Path(name), manifest)
+            _check_unchanged(folder, manifest)
         return weights
 
-    from relufy.models.checkpoint.loading import (  # imports all of transformers; exports do without
-        load_config,
-        load_model,
-    )
+    # These import all of transformers, which an export does not need.
+    from relufy.models.checkpoint.loading import load_config
+    from relufy.models.checkpoint.source import BlockSource
 
-    check_runnable(load_config(name))
-    model = load_model(name)
-    found = load_predictors(name, model)
-    manifest = describe(model, load_tokenizer(name) if has_tokenizer(name) else None, found)
-    return assemble(
-        manifest, lambda group: group_tensors(model, manifest, group, model.dtype, found), device, predictors
-    )
+    check_runnable(config := load_config(name))
+    source = BlockSource(config, mapped=True)
+    found = load_predictors(source)
+    manifest = describe(source.model, load_tokenizer(name) if has_tokenizer(name) else None, found)
+    layers = all_groups(source.config.layers)
+    groups = {group_name(each): float_group(source, manifest, each, predictors=found) for each in layers}
+    return assemble_groups(manifest, groups, device, predictors)
 
 
 def metadata_of(name: str) -> Metadata:
     if is_export(name):
         manifest = Manifest.read(Path(name) / MANIFEST)
         size = sum(file.stat().st_size for file in Path(name).glob("*.safetensors"))
-        embedding = _with_formats(Path(name), manifest).formats.get(OUTER, {}).get("embedding", "")
-        return Metadata(name, manifest.config, manifest.history, FLOATS.get(embedding, torch.uint8), size)
+        # If the embeddings are missing, `open_weights` says so.
+        embedding = map_tensors(_file(Path(name), OUTER)).get("embedding", torch.empty(0))
+        return Metadata(name, manifest.config, manifest.history, embedding.dtype, size)
 
     from relufy.models.checkpoint.loading import load_config
 
@@ -93,16 +111,10 @@ def metadata_of(name: str) -> Metadata:
     return Metadata(name, family_of(config).config, history_of(config), dtype, count_weights(config) * dtype.itemsize)
 
 
-def _with_formats(folder: Path, manifest: Manifest) -> Manifest:
-    return (
-        manifest if manifest.formats else assemble(manifest, partial(map_group, folder), torch.device("cpu")).manifest
-    )
-
-
 def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict[str, int]:
-    """The manifest's is of its `stored` values, so that an editor's line ends and spaces do not count."""
+    """The manifest's checksum is of its `stored` values, so that an editor's line endings and spaces do not count."""
     values = json.dumps(stored | {"checksums": None}, sort_keys=True)
-    files = [_file(folder, group) for group in group_names(manifest)]
+    files = [_file(folder, group_name(each)) for each in all_groups(manifest.config.layers)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         sums = pool.map(checksum, files)
     return {MANIFEST: zlib.crc32(values.encode())} | {file.name: crc for file, crc in zip(files, sums, strict=True)}
@@ -116,8 +128,3 @@ def _check_unchanged(folder: Path, manifest: Manifest) -> None:
 
 def _file(folder: Path, group: str) -> Path:
     return folder / f"{group}.safetensors"
-
-
-def map_group(folder: Path, group: str) -> Tensors:
-    with open_tensors(_file(folder, group)) as file:
-        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118

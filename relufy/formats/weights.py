@@ -7,26 +7,26 @@ import torch
 from torch.nn import functional
 
 from relufy.formats.manifest import Manifest
-from relufy.formats.packing import Floats, Packing
+from relufy.formats.weight_formats import Floats, Format
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    weight: torch.Tensor
-    bias: torch.Tensor | None
-    in_out: bool  # Whether it has a row for each input. Otherwise it has one for each output.
-    threshold: float = 0.0  # Smaller inputs count as zero. Only an [in, out] matrix has one.
-    packing: Packing | None = None  # With it, `weight` holds packed rows.
-    experts: int = 1  # The rows of this many follow one another, and so do their biases.
+    weight: torch.Tensor  # Rows in `format`.
+    format: Format
+    bias: torch.Tensor | None = None
+    in_out: bool = False  # Whether it has a row for each input. Otherwise it has one for each output.
+    threshold: float = 0.0  # Inputs of smaller magnitude count as zero. Only an [in, out] matrix has one.
+    experts: int = 1  # The rows of this many experts are stacked, and so are their biases.
+
+    @staticmethod
+    def of_floats(weight: torch.Tensor) -> "Matrix":
+        return Matrix(weight, Floats(weight.shape[1], weight.dtype))
 
     @property
     def height(self) -> int:
         """The rows of one expert."""
         return len(self.weight) // self.experts
-
-    @property
-    def format(self) -> Floats | Packing:
-        return self.packing or Floats(self.weight.shape[1], self.weight.dtype)
 
     @property
     def inputs(self) -> int:
@@ -36,13 +36,8 @@ class Matrix:
     def outputs(self) -> int:
         return self.format.columns if self.in_out else self.height
 
-    @property
-    def codebook(self) -> torch.Tensor | None:
-        return self.packing.codebook if self.packing else None
-
-    @property
-    def column_scales(self) -> torch.Tensor | None:
-        return self.packing.column_scales if self.packing else None
+    def dequantize(self) -> torch.Tensor:
+        return self.format.unpack(self.weight)
 
     def expert(self, index: int) -> "Matrix":
         rows = self.weight[index * self.height : (index + 1) * self.height]
@@ -55,7 +50,7 @@ class Matrix:
 
 
 class Norm(NamedTuple):
-    """A LayerNorm if it is `centred`, and otherwise an RMSNorm. The cpu kernels take it with arrays for its tensors."""
+    """A LayerNorm if `centred` is set, and otherwise an RMSNorm. For the CPU kernels, its tensors are NumPy arrays."""
 
     weight: Any
     bias: Any
@@ -77,12 +72,12 @@ def normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Predictor:
-    """Chooses the neurons, or the groups of heads, for which its matrices give a positive output."""
+    """Selects the neurons, or the groups of heads, for which its matrices give a positive output."""
 
     norm: Norm | None
-    first: Matrix | None  # down to a low rank
-    last: Matrix  # In a mixture, that of the neurons has a part for each expert.
-    ahead: bool  # it reads the block's input
+    first: Matrix | None  # The projection to a low rank.
+    last: Matrix  # In a mixture, the neuron predictor has a part for each expert.
+    ahead: bool  # Whether it reads the block's input, and so can run during attention.
 
     def matrices(self) -> list[Matrix]:
         return [self.first, self.last] if self.first else [self.last]
@@ -95,15 +90,15 @@ class Predictor:
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm | None
-    qkv: Matrix  # all queries, then all keys, then all values
+    qkv: Matrix  # All queries, then all keys, then all values.
     o: Matrix
     mlp_norm: Norm | None
-    gate: Matrix  # whatever feeds the activation
+    gate: Matrix  # The projection before the activation function, even in an MLP that is not gated.
     up: Matrix | None
     down: Matrix
-    threshold: float = 0.0  # of a shifted ReLU or a FATReLU
-    predictors: dict[str, Predictor] = field(default_factory=dict)  # by kind
-    firing: torch.Tensor | None = None  # the share of tokens on which each neuron fired. In a dense MLP it descends
+    threshold: float = 0.0  # The threshold of a shifted ReLU or a FATReLU.
+    predictors: dict[str, Predictor] = field(default_factory=dict)  # By kind.
+    firing: torch.Tensor | None = None  # Each neuron's activation frequency. It descends in a dense MLP.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     q_proj_norm: Norm | None = None
@@ -111,10 +106,10 @@ class Layer:
     after_attention_norm: Norm | None = None
     after_mlp_norm: Norm | None = None
     router: Matrix | None = None
-    router_norm: Norm | None = None  # the MLP's norm as it was before stage 2
+    router_norm: Norm | None = None  # The MLP's norm as it was before stage 2.
 
     def matrices(self) -> dict[str, Matrix]:
-        """Return its own and its predictors', by name."""
+        """Return the layer's matrices and those of its predictors, by name."""
         own = {name: part for name, part in vars(self).items() if isinstance(part, Matrix)}
         predictors = self.predictors.items()
         return own | {f"{kind}.{at}": matrix for kind, each in predictors for at, matrix in enumerate(each.matrices())}
@@ -128,14 +123,14 @@ class Weights:
     layers: list[Layer]
     final_norm: Norm | None
     head: Matrix
-    screen: Matrix | None = None  # It predicts the ids that the head must score. See `Screening`.
+    approximate_head: Matrix | None = None  # Picks the candidates for `head` to score. See `Screening`.
 
     @property
     def device(self) -> torch.device:
         return self.embedding.weight.device
 
     def matrices(self) -> list[Matrix]:
-        heads = [self.head, self.screen] if self.screen else [self.head]
+        heads = [self.head, self.approximate_head] if self.approximate_head else [self.head]
         return [*heads, *(matrix for layer in self.layers for matrix in layer.matrices().values())]
 
     @property
@@ -143,4 +138,4 @@ class Weights:
         return any(layer.predictors for layer in self.layers)
 
     def without_predictors(self) -> "Weights":
-        return replace(self, layers=[replace(layer, predictors={}) for layer in self.layers], screen=None)
+        return replace(self, layers=[replace(layer, predictors={}) for layer in self.layers], approximate_head=None)

@@ -9,11 +9,12 @@ from relufy.kernels.batch import Batch, LayerCache, Rotary
 
 
 class Backend(Protocol):
-    """Activations are contiguous fp32, with a row for each token. Each token keeps its own zeros, and a row of weights
-    is read once if any token needs it.
+    """Activations are contiguous fp32, with a row for each token.
+
+    Activation sparsity is per token, and a row of weights is read once if any token needs it.
     """
 
-    step_tokens: int  # The most tokens that it is worth giving to one step.
+    step_tokens: int  # The largest useful number of tokens in a step.
 
     def linear(
         self,
@@ -24,10 +25,10 @@ class Backend(Protocol):
         wanted: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Norm `x`, apply the matrix's threshold, and return the product, which is added to `out` if there is one.
+        """Normalize `x`, apply the matrix's threshold, and return the matmul, which is added to `out` if that is given.
 
-        Outputs that are not `wanted` ([tokens, outputs], bool) may be left as zeros. Without a `batch`, every token
-        is taken to be a decoded one.
+        Outputs that are not `wanted` ([tokens, outputs], bool) may be left as zeros. Without a `batch`, every token is
+        treated as a decode token.
         """
 
     def attention(
@@ -39,18 +40,19 @@ class Backend(Protocol):
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """Store the tokens' keys and values, and return their attention's output, [tokens, heads x head size].
+        """Cache the tokens' keys and values, and return the attention output, [tokens, heads x head size].
 
-        `qkv` may be overwritten. Groups of heads that are not among `heads` ([tokens, KV heads], bool) give zeros.
+        `qkv` may be overwritten. Groups of heads that are not selected in `heads` ([tokens, KV heads], bool) give
+        zeros.
         """
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        """Add the MLP's output to `out`, which may be `x`. Only `predicted` neurons ([tokens, neurons], bool) may fire.
+        """Add the MLP's output to `out`, which may be `x`. Only `predicted` neurons ([tokens, neurons], bool) count.
 
-        A mixture has yet to choose its experts, so it finishes the prediction itself. Its `predicted` is the input of
-        the predictor's last matrix, before any `last_norm`, with a row for each decoded token.
+        A mixture must route its tokens first, so it completes the prediction itself. Its `predicted` is the input of
+        the predictor's last matrix, before any `last_norm`, with a row for each decode token.
         """
 
 
@@ -59,9 +61,9 @@ def make_backend(
 ) -> Backend:
     """Return the backend of that name, for a KV cache in `dtype`."""
     if name == "cpu":
-        from relufy.kernels.cpu.backend import CpuBackend  # Numba follows torch, so that both share one OpenMP runtime.
+        from relufy.kernels.cpu.backend import CpuBackend  # Numba is imported after torch, to share its OpenMP runtime.
 
-        return CpuBackend(weights, dtype, dense)
+        return CpuBackend(weights, dense)
     if name == "triton":
         from relufy.kernels.triton.backend import TritonBackend
 

@@ -1,44 +1,45 @@
-"""`Batch`: the tokens of one step through the model, from any number of sequences."""
+"""`Batch`: the tokens of one forward pass, from any number of sequences."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from relufy.models.families.family import ModelConfig
+from relufy.models.spec import MlpSpec
 
-BLOCK_SIZE = 16  # The KV cache is handed out in blocks of this many tokens.
+BLOCK_SIZE = 16  # The KV cache is allocated in blocks of this many tokens.
 GPU_STEP_TOKENS = 512
-GPU_SLAB = 1 << 25  # A GPU widens this many weights at a time for a large batch. A slab costs three launches.
+GPU_SLAB = 1 << 25  # For a large batch, a GPU dequantizes this many weights at a time. Each slab costs three launches.
 READS_PER_EXPERT = 2
 
 
-def fits_a_graph(config: ModelConfig, tokens: int) -> bool:
-    """Return whether a GPU gives each of that many tokens' experts a GEMV, for which it need not wait for the host.
+def fits_cuda_graph(mlp: MlpSpec, tokens: int) -> bool:
+    """Return whether a GPU runs a GEMV for each token and active expert, which needs no synchronization with the host.
 
-    That reads an expert once for each of its tokens. Where the reads would far outnumber the experts, it is better that
-    the host sorts the tokens by expert. The limit has not been timed.
+    That reads an expert once for each of its tokens. If the reads would far outnumber the experts, it is better for the
+    host to group the tokens by expert. The limit has not been timed.
     """
-    return not config.experts or tokens * config.experts_passed <= READS_PER_EXPERT * config.all_experts
+    return not mlp.experts or tokens * mlp.experts_per_token <= READS_PER_EXPERT * mlp.all_experts
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A row is a token. A sequence's rows are together and ascend, and those that are decoded precede any prompt's."""
+    """Each row is a token. A sequence's rows are contiguous and in order, and decode rows precede prefill rows."""
 
     ids: torch.Tensor  # [tokens]
     positions: torch.Tensor  # [tokens]
-    sequences: torch.Tensor  # [tokens], the row of the block tables that each uses
-    dense: torch.Tensor  # [tokens] in bool. No threshold applies to these: attention sinks, or a whole prompt.
+    sequences: torch.Tensor  # [tokens], each token's row in the block tables.
+    dense: torch.Tensor  # [tokens] in bool. Thresholds skip these tokens: attention sinks, or a dense prefill.
     starts: list[int]  # Each sequence's first row, and then the number of rows.
-    decoding: int  # How many of the rows are decoded.
-    logit_rows: torch.Tensor  # The rows that want logits.
-    state_indices: torch.Tensor  # [sequences], a number that each keeps for as long as it runs
-    # By sliding window, where 0 is none: [sequences, blocks] in int32. Position p is in entry p // BLOCK_SIZE.
+    decoding: int  # The number of decode rows.
+    logit_rows: torch.Tensor  # The rows whose logits are requested.
+    state_indices: torch.Tensor  # [sequences], a slot that each sequence keeps while it runs.
+    # By sliding window, with 0 for full attention: [sequences, blocks] in int32. Position p is in entry p //
+    # BLOCK_SIZE.
     block_tables: dict[int, torch.Tensor]
     attention_mask: torch.Tensor | None = None  # [positions] in bool. Only these may be attended to.
-    long_rope: torch.Tensor | None = None  # [tokens] in bool, in a model with LongRoPE. These have its long table.
-    screened: torch.Tensor | None = None  # [logit rows] in bool, if any of them may use the head's screen
+    long_rope: torch.Tensor | None = None  # [tokens] in bool, with LongRoPE. These tokens use the long table.
+    use_approximate_head: torch.Tensor | None = None  # [logit rows] in bool, or None if no row uses it.
 
     def to(self, device: torch.device) -> "Batch":
         moved: dict[str, Any] = {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}
@@ -46,11 +47,11 @@ class Batch:
 
 
 class LayerCache(NamedTuple):
-    """One layer's blocks. Keys are stored by channel, so that a query's scores need no sum across a register."""
+    """One layer's KV cache. Keys are stored channel-major, so that attention scores need no horizontal sum."""
 
     keys: Any  # [KV heads, blocks, head size, BLOCK_SIZE]
     values: Any  # [KV heads, blocks, BLOCK_SIZE, head size]
-    scales: Any = None  # An int8 cache has one for each key and each value: [KV heads, blocks, 2, BLOCK_SIZE] in fp32.
+    scales: Any = None  # For an int8 cache, a scale for each key and value: [KV heads, blocks, 2, BLOCK_SIZE] in fp32.
 
 
 class Rotary(NamedTuple):

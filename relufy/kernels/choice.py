@@ -1,4 +1,4 @@
-"""Which backend runs, and on which device."""
+"""Selecting the backend and the device."""
 
 import atexit
 import logging
@@ -13,13 +13,13 @@ from relufy.errors import UserError, first_line
 from relufy.hardware import parse_device
 
 BACKENDS = ("reference", "cpu", "triton")
-# Triton itself supports 8.0 and later. What it gave up below that is tensor cores, which these kernels can do without.
+# Triton officially supports 8.0 and later. Below that it lacks only tensor cores, which these kernels do not require.
 OLDEST_GPU = (7, 5)
 log = logging.getLogger(__name__)
 
 
 def choose_backend(name: str | None, device: str | None) -> tuple[str, torch.device]:
-    """By default, Triton on a GPU if there is one. A backend that is named runs, or is an error."""
+    """Default to Triton if there is a GPU. An explicitly requested backend never falls back: it runs or raises."""
     if name is not None and name not in BACKENDS:
         raise UserError(f"There is no backend '{name}'. Use one of: {', '.join(BACKENDS)}.")
     target = parse_device(device or ("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu"))
@@ -53,13 +53,13 @@ def _triton_obstacle(device: torch.device) -> str | None:
         return f"it has no folder to compile in ({error}). Set TRITON_CACHE_DIR to one that is writable."
     try:
         triton.runtime.driver.active.get_current_target()
-    except Exception as error:  # this builds a C module, which fails in many ways
+    except Exception as error:  # This builds a C module, which can fail in many ways.
         return f"Triton needs a C compiler and Python's headers, and did not start ({first_line(error)})."
     return None
 
 
 def _ensure_writable_cache(settings: Any) -> None:
-    """Triton cannot compile without its cache, so one that is read-only gives way to a temporary one."""
+    """Replace a read-only cache folder with a temporary one, because Triton cannot compile without a cache."""
     try:
         os.makedirs(settings.dir, exist_ok=True)
         tempfile.TemporaryFile(dir=settings.dir).close()

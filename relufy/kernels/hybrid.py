@@ -1,4 +1,4 @@
-"""A GPU and a CPU that compute their partitions of each MLP at the same time. No weights pass between them."""
+"""A backend in which a GPU and a CPU compute their partitions of each MLP concurrently. No weights are transferred."""
 
 from dataclasses import replace
 
@@ -9,18 +9,20 @@ from relufy.kernels.batch import Batch
 
 
 class HybridBackend:
-    """PowerInfer's split (Song et al., arXiv 2312.12456). `hot` has everything but the neurons that `cold` has, which
-    are each layer's from its entry of `splits` on.
+    """PowerInfer's split (Song et al., arXiv 2312.12456).
+
+    `cold` holds each layer's neurons from its entry in `splits` up to its entry in `sizes`. `hot` holds everything
+    else.
     """
 
-    def __init__(self, hot: Backend, cold: Backend, splits: list[int], intermediate_size: int) -> None:
-        self.hot, self.cold, self._splits, self._intermediate_size = hot, cold, splits, intermediate_size
+    def __init__(self, hot: Backend, cold: Backend, splits: list[int], sizes: list[int]) -> None:
+        self.hot, self.cold, self._splits, self._sizes = hot, cold, splits, sizes
         self.step_tokens, self.linear, self.attention = hot.step_tokens, hot.linear, hot.attention
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        if (split := self._splits[layer]) == self._intermediate_size:
+        if (split := self._splits[layer]) == self._sizes[layer]:
             return self.hot.mlp(layer, x, batch, out, predicted)
         # The copies are queued before the GPU's partition, so the CPU can start as soon as they arrive.
         cold_x, dense = (each.to("cpu", non_blocking=True, copy=True) for each in (x, batch.dense))

@@ -1,4 +1,4 @@
-"""The oracle: a backend in plain torch, with dense products in fp32. Read it first, since the others must match it."""
+"""The reference backend: plain torch with dense fp32 matmuls. Read it first, because the others must match it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -13,9 +13,9 @@ from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
 from relufy.models.experts import Routing, route
-from relufy.models.families.family import ModelConfig, capped
 from relufy.models.plan import DRELU, FAT, SHIFTED
 from relufy.models.predictors import NEURONS
+from relufy.models.spec import ModelConfig, soft_cap
 
 # Each takes the gate's outputs and the layer's threshold.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
@@ -27,20 +27,20 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     FAT: lambda x, threshold: x.masked_fill(x < threshold, 0),
     DRELU: lambda x, _: x.relu(),
 }
-SLAB = 1 << 21  # Weights are widened this many at a time, so that no second copy of a matrix exists.
+SLAB = 1 << 21  # Weights are dequantized this many at a time, so that a matrix is never copied whole.
 SCORES = 1 << 24  # Attention holds about this many scores at a time.
-Linear = Callable[[torch.Tensor, Norm | None, Matrix, Batch, torch.Tensor | None], torch.Tensor]  # as in `Backend`
+Linear = Callable[[torch.Tensor, Norm | None, Matrix, Batch, torch.Tensor | None], torch.Tensor]  # As in `Backend`.
 
 
 class Attended(NamedTuple):
     sequence: int
     rows: slice
-    positions: torch.Tensor  # those that any of the rows attends to
-    seen: torch.Tensor  # [rows, positions] in bool
+    positions: torch.Tensor  # The positions that any of the rows attends to.
+    visible: torch.Tensor  # [rows, positions] in bool
 
 
 def thresholded(x: torch.Tensor, matrix: Matrix, batch: Batch | None) -> torch.Tensor:
-    """Return `x` without its small values, as in TEAL (Liu et al., arXiv 2408.14690)."""
+    """Zero the values of `x` that are below the matrix's threshold, as in TEAL (Liu et al., arXiv 2408.14690)."""
     if not matrix.threshold:
         return x
     small = x.abs() < matrix.threshold
@@ -67,7 +67,7 @@ def cached(cache: LayerCache, block_table: torch.Tensor, positions: torch.Tensor
 def store(
     cache: LayerCache, blocks: torch.Tensor, offsets: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
 ) -> None:
-    """Put keys and values, each [tokens, KV heads, head size], in those slots."""
+    """Write keys and values, each [tokens, KV heads, head size], to those cache slots."""
     both = torch.stack([keys, values], 2).transpose(0, 1)
     if cache.scales is not None:
         cache.scales.mT[:, blocks, offsets] = scales = both.abs().amax(3).clamp(min=1e-30) / 127
@@ -76,7 +76,7 @@ def store(
 
 
 def attended(batch: Batch, config: ModelConfig, window: int, first: int = 0) -> Iterator[Attended]:
-    """Yield the rows of the batch's sequences from `first` on, a few at a time, so that their scores stay small."""
+    """Yield the rows of the batch's sequences from `first` on, in chunks that bound the size of the score matrix."""
     positions, window = batch.positions.tolist(), window or config.context
     for sequence, (start, stop) in enumerate(pairwise(batch.starts[first:]), first):
         step = max(1, SCORES // (config.heads * (positions[stop - 1] + 1)))
@@ -89,11 +89,11 @@ def attended(batch: Batch, config: ModelConfig, window: int, first: int = 0) -> 
 
 
 def attend(
-    config: ModelConfig, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, seen: torch.Tensor
+    config: ModelConfig, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor
 ) -> torch.Tensor:
-    """Queries and the result are [KV heads, group, tokens, head size], and `seen` is [tokens, keys]."""
+    """Queries and the result are [KV heads, group, tokens, head size], and `visible` is [tokens, keys]."""
     scores = queries.flatten(1, 2) @ keys.float().mT * config.score_scale
-    scores = capped(scores, config.score_cap).unflatten(1, (-1, len(seen))).masked_fill_(~seen, -torch.inf)
+    scores = soft_cap(scores, config.score_cap).unflatten(1, (-1, len(visible))).masked_fill_(~visible, -torch.inf)
     return (scores.softmax(3).flatten(1, 2) @ values.float()).view(queries.shape)
 
 
@@ -107,24 +107,24 @@ def unfused_mlp(
     predicted: torch.Tensor | None,
     experts_linear: Callable[..., torch.Tensor] | None = None,
 ) -> None:
-    """Compute an MLP with the backend's products. For a mixture, `experts_linear` may take the place of `by_expert`."""
-    weights, manifest = model.layers[layer], model.manifest
+    """Compute an MLP with the backend's `linear`. For a mixture, `experts_linear` may replace `by_expert`."""
+    weights, manifest, mlp = model.layers[layer], model.manifest, model.manifest.config.specs[layer].mlp
     if not weights.router:
         hidden = _hidden(backend.linear, weights, manifest.activation, x, batch, predicted)
         backend.linear(hidden, None, weights.down, batch, out=out)
         return
-    routing = route(backend.linear(x, weights.router_norm, weights.router), manifest.config)
+    routing = route(backend.linear(x, weights.router_norm, weights.router), mlp)
     linear = partial(experts_linear or partial(by_expert, backend), routing)
-    # From here on, a token has a row for each expert that it passes.
-    passed, neurons = manifest.config.experts_passed, None
-    batch = replace(batch, dense=batch.dense.repeat_interleave(passed), decoding=batch.decoding * passed)
+    # From here on, a token has a row for each of its active experts.
+    per_token, neurons = mlp.experts_per_token, None
+    batch = replace(batch, dense=batch.dense.repeat_interleave(per_token), decoding=batch.decoding * per_token)
     if predicted is not None:
-        inputs = functional.pad(predicted, (0, 0, 0, len(x) - len(predicted))).repeat_interleave(passed, 0)
+        inputs = functional.pad(predicted, (0, 0, 0, len(x) - len(predicted))).repeat_interleave(per_token, 0)
         neurons = linear(inputs, (predictor := weights.predictors[NEURONS]).last_norm, predictor.last, batch, None) > 0
         neurons[batch.decoding :].fill_(True)
-    hidden = _hidden(linear, weights, manifest.activation, x.repeat_interleave(passed, 0), batch, neurons)
+    hidden = _hidden(linear, weights, manifest.activation, x.repeat_interleave(per_token, 0), batch, neurons)
     added = linear(hidden.mul_(routing.weights.view(-1, 1)), None, weights.down, batch, None)
-    out += added.unflatten(0, (-1, passed)).sum(1)
+    out += added.unflatten(0, (-1, per_token)).sum(1)
 
 
 def by_expert(
@@ -136,7 +136,7 @@ def by_expert(
     batch: Batch,
     wanted: torch.Tensor | None,
 ) -> torch.Tensor:
-    """Return `linear` for rows that each have an expert of their own. An expert's rows go through it together."""
+    """Compute `linear` for rows that are each routed to one expert, with one matmul for each expert."""
     y = x.new_empty(len(x), matrix.outputs)
     for expert, rows in enumerate(routing.order.split(routing.counts)):
         if len(rows):
@@ -148,7 +148,7 @@ def by_expert(
 def _hidden(
     linear: Linear, weights: Layer, activation: str, x: torch.Tensor, batch: Batch, neurons: torch.Tensor | None
 ) -> torch.Tensor:
-    """Return the input of `down`. The gate comes first, since it tells which rows of `up` matter."""
+    """Return the input of `down`. The gate runs first, because it determines which rows of `up` are needed."""
     hidden = ACTIVATIONS[activation](linear(x, weights.mlp_norm, weights.gate, batch, neurons), weights.threshold)
     if neurons is not None:
         hidden.masked_fill_(~neurons, 0)
@@ -194,9 +194,11 @@ class ReferenceBackend:
         blocks = tables[batch.sequences, batch.positions // BLOCK_SIZE]
         store(cache, blocks, offsets, rotated(keys, rotary), values)
         mixed = qkv.new_empty(len(qkv), config.kv_heads, config.heads // config.kv_heads, config.head_size)
-        for sequence, rows, earlier, seen in attended(batch, config, window):
+        for sequence, rows, earlier, visible in attended(batch, config, window):
             grouped = queries[rows].unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)
-            mixed[rows] = attend(config, grouped, *cached(cache, tables[sequence], earlier), seen).permute(2, 0, 1, 3)
+            mixed[rows] = attend(config, grouped, *cached(cache, tables[sequence], earlier), visible).permute(
+                2, 0, 1, 3
+            )
         return (mixed if heads is None else mixed.masked_fill_(~heads[:, :, None, None], 0)).flatten(1)
 
     def mlp(

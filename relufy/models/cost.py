@@ -1,33 +1,65 @@
-"""What decoding one token reads: the one count behind `measure-sparsity`, `bench`, thresholds and the memory check."""
+"""The weights and KV cache that decoding one token reads, for `measure-sparsity`, `bench` and the allocator."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from relufy.models.families.family import SITES, Family, ModelConfig
 from relufy.models.families.table import family_of
-from relufy.models.plan import Plan
+from relufy.models.plan import Plan, Rule, has_relu
+from relufy.models.spec import SITES, ModelConfig, site_of
 
-ByMatrix = dict[str, float]  # one layer's, by the names that an export gives its matrices
-
-
-def site_weights(family: Family) -> dict[str, int]:
-    """Return how many weights of one block read each site. Of a mixture, only the experts that a token passes count."""
-    config = family.config
-    return {
-        "qkv": config.hidden_size * (config.heads + 2 * config.kv_heads) * config.head_size,
-        "o": config.hidden_size * config.heads * config.head_size,
-        "up": config.hidden_size * config.intermediate_size * (2 if family.up else 1),
-        "down": config.hidden_size * config.intermediate_size,
-    }
+Sparsity = Sequence[dict[str, float]]  # Each layer's share of zeros, by site.
 
 
-def bytes_read(sizes: Sequence[ByMatrix], shares: Sequence[ByMatrix], head: float) -> float:
-    """Return the bytes of weights that a token reads: a share of each of the layers' matrices, and `head`."""
-    return head + sum(
-        size * read[name] for each, read in zip(sizes, shares, strict=True) for name, size in each.items()
-    )
+def matrix_weights(config: ModelConfig, layer: int) -> dict[str, int]:
+    """Return the number of weights in each of a layer's matrices. In a mixture, only a token's active experts count."""
+    mlp = config.specs[layer].mlp
+    widths = {"qkv": (config.heads + 2 * config.kv_heads) * config.head_size, "o": config.heads * config.head_size}
+    widths |= dict.fromkeys(("gate", "up", "down") if mlp.gated else ("gate", "down"), mlp.intermediate_size)
+    return {name: config.hidden_size * width for name, width in widths.items()}
+
+
+def site_weights(config: ModelConfig, layer: int) -> dict[str, int]:
+    """Return how many of a layer's weights read each site."""
+    weights = matrix_weights(config, layer)
+    return {site: sum(count for name, count in weights.items() if site_of(name) == site) for site in SITES}
+
+
+def sparsity_site(matrix: str, rules: dict[str, Rule]) -> str:
+    """Return the site whose zeros let a matrix skip rows. After a ReLU, `up` is read only for active neurons."""
+    return "down" if matrix == "up" and has_relu(rules) else site_of(matrix)
+
+
+def weights_read(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
+    """Return how many of the blocks' weights a token reads. A site without a rule is read whole."""
+    total = 0.0
+    for layer, (rules, zeros) in enumerate(zip(plan.layers, sparsity, strict=True)):
+        for name, count in matrix_weights(config, layer).items():
+            site = sparsity_site(name, rules)
+            # Under dReLU, `up` adds zeros of its own after it was read, so the gate's are counted separately.
+            key = "gate" if name == "up" and "gate" in zeros else site
+            total += count * (1 - zeros[key] if site in rules else 1)
+    return total
+
+
+def block_weights(config: ModelConfig) -> int:
+    """Return how many of the blocks' weights a token reads without activation sparsity."""
+    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers))
+
+
+def blocks_skipped(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
+    """Return the share of the blocks' weights that a token does not read."""
+    return 1 - weights_read(config, plan, sparsity) / block_weights(config)
+
+
+def multiply_adds(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
+    """Return a token's multiply-adds in the blocks and the LM head. Each is also one weight read."""
+    return weights_read(config, plan, sparsity) + config.vocab * config.hidden_size
+
+
+def dense_multiply_adds(config: ModelConfig) -> int:
+    return block_weights(config) + config.vocab * config.hidden_size
 
 
 def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: bool = False) -> int:
@@ -37,40 +69,10 @@ def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: 
     return 2 * config.kv_heads * (config.head_size * dtype.itemsize + scale) * sum(kept)
 
 
-def bytes_by_plan(family: Family, plan: Plan, zeros: Sequence[dict[str, float]], block: float, head: float) -> float:
-    """Return `bytes_read` for the zeros at each site, where a weight of the blocks and of the head has those sizes."""
-    sizes, shares = {site: count * block for site, count in site_weights(family).items()}, []
-    if family.up:
-        sizes["gate"] = sizes["up"] = sizes["up"] / 2
-    for rules, found in zip(plan.layers, zeros, strict=True):
-        live = {site: 1 - found[site] if site in rules else 1 for site in SITES}
-        # The gate comes first, so `up` is read by live neuron, whatever its inputs are.
-        up = 1 - found.get("gate", found["down"]) if family.up and plan.stage else live["up"]
-        shares.append(live | {"gate": live["up"], "up": up})
-    return bytes_read(len(shares) * [sizes], shares, family.config.vocab * family.config.hidden_size * head)
-
-
-def multiply_adds(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
-    """For one token, each is also one weight read."""
-    return bytes_by_plan(family, plan, zeros, 1, 1)
-
-
-def blocks_skipped(family: Family, plan: Plan, zeros: Sequence[dict[str, float]]) -> float:
-    """The share of the blocks' weights that a token leaves unread."""
-    saved = dense_multiply_adds(family) - multiply_adds(family, plan, zeros)
-    return saved / (family.config.layers * sum(site_weights(family).values()))
-
-
-def dense_multiply_adds(family: Family) -> float:
-    layers = family.config.layers
-    return multiply_adds(family, Plan.for_stage(0, layers), [{}] * layers)
-
-
 def count_weights(config: Any) -> int:
-    """In the model's matrices, which leaves out only norms, biases and routers."""
+    """Return the weights in a transformers model's matrices, which leaves out only norms, biases and routers."""
     family = family_of(config)
-    tied = config.tie_word_embeddings and not family.project_in
-    lookups = (0 if tied else family.config.vocab) + (family.config.context if family.positions else 0)
-    sizes = family.config
-    other_experts = 3 * sizes.layers * (sizes.all_experts - sizes.experts_passed) * sizes.expert_size
-    return round(dense_multiply_adds(family)) + (lookups + other_experts) * sizes.hidden_size
+    sizes, tied = family.config, config.tie_word_embeddings and not family.project_in
+    lookups = (0 if tied else sizes.vocab) + (sizes.context if family.positions else 0)
+    inactive_neurons = sum(mlp.all_neurons - mlp.intermediate_size for mlp in sizes.mlps)
+    return dense_multiply_adds(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size

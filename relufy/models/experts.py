@@ -1,20 +1,20 @@
-"""A mixture of experts that hooks see as one gated MLP, whose neurons are those of the experts that a token passes.
+"""A mixture of experts that hooks see as one gated MLP, whose neurons are those of a token's active experts.
 
-So rules, counts and calibration find the same sites in it as in a dense MLP. The router is no site, and stays exact.
+Rules, sparsity counts and calibration therefore find the same sites in it as in a dense MLP. The router is not a site,
+and stays exact.
 """
 
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-from relufy.models.families.family import Family, ModelConfig
+from relufy.models.spec import MlpSpec
 
 
 class Routing:
-    """The experts that each token passes and their weights, both [tokens, experts passed], of `experts` in all."""
+    """Each token's experts and their weights, both [tokens, experts per token], out of `experts` in all."""
 
     def __init__(self, chosen: torch.Tensor, weights: torch.Tensor, experts: int) -> None:
         self.chosen, self.weights, self.experts = chosen, weights, experts
@@ -29,56 +29,56 @@ class Routing:
         return self.chosen.flatten().bincount(minlength=self.experts).tolist()
 
     def by_expert(self, neurons: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """From [..., experts passed x expert size] to each expert's [its tokens, expert size]."""
+        """Split [..., experts per token x expert size] into each expert's [its tokens, expert size]."""
         return neurons.reshape(len(self.order), -1)[self.order].split(self.counts)
 
-    def among_all(self, neurons: torch.Tensor) -> torch.Tensor:
-        """From [..., experts passed x expert size] to [..., experts x expert size], with zeros for other experts."""
-        passed = neurons.reshape(*self.chosen.shape, -1)
-        every = passed.new_zeros(len(passed), self.experts, passed.shape[2])
-        return every.scatter_(1, self.chosen[..., None].expand_as(passed), passed).view(*neurons.shape[:-1], -1)
+    def scatter(self, neurons: torch.Tensor) -> torch.Tensor:
+        """Expand [..., experts per token x expert size] to [..., experts x expert size], with zeros elsewhere."""
+        active = neurons.reshape(*self.chosen.shape, -1)
+        every = active.new_zeros(len(active), self.experts, active.shape[2])
+        return every.scatter_(1, self.chosen[..., None].expand_as(active), active).view(*neurons.shape[:-1], -1)
+
+    def gather(self, by_neuron: torch.Tensor) -> torch.Tensor:
+        """From [experts x expert size], select each token's [tokens, experts per token x expert size]."""
+        return _rows(by_neuron.view(self.experts, -1), self.chosen).flatten(1)
 
     def weighted(self, neurons: torch.Tensor) -> torch.Tensor:
         return (neurons.reshape(*self.chosen.shape, -1) * self.weights[..., None].to(neurons.dtype)).view_as(neurons)
 
-    def of_passed(self, by_neuron: torch.Tensor) -> torch.Tensor:
-        """From [experts x expert size] to each token's [tokens, experts passed x expert size]."""
-        return _rows(by_neuron.view(self.experts, -1), self.chosen).flatten(1)
-
     def summed(self, neurons: torch.Tensor) -> torch.Tensor:
-        """The way back: each neuron's sum over the tokens that pass its expert."""
+        """Return each neuron's sum over the tokens that were routed to its expert, [experts x expert size]."""
         return torch.cat([part.sum(0) for part in self.by_expert(neurons)])
 
-    def product(self, x: torch.Tensor, weight: torch.Tensor, is_down: bool = False) -> torch.Tensor:
-        """Multiply by [experts x out, in]. `down` sums its experts' outputs, and the other projections join them."""
-        passed = self.chosen.shape[1]
-        inputs = self.by_expert(x) if is_down else _rows(x.flatten(0, -2), self.order // passed).split(self.counts)
+    def matmul(self, x: torch.Tensor, weight: torch.Tensor, is_down: bool = False) -> torch.Tensor:
+        """Multiply by [experts x out, in]. `down` sums its experts' outputs, and other projections concatenate them."""
+        active = self.chosen.shape[1]
+        inputs = self.by_expert(x) if is_down else _rows(x.flatten(0, -2), self.order // active).split(self.counts)
         outputs = torch.cat(list(map(functional.linear, inputs, weight.chunk(self.experts))))
-        outputs = outputs[self.order.argsort()].view(*x.shape[:-1], passed, -1)
+        outputs = outputs[self.order.argsort()].view(*x.shape[:-1], active, -1)
         return outputs.sum(-2) if is_down else outputs.flatten(-2)
 
 
 def _rows(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """Return `matrix[indices]`, with a gradient that is the same in every run on the CPU.
+    """Return `matrix[indices]`, with a deterministic gradient on the CPU.
 
-    Indexing adds up a repeated row's gradients in the order that threads reach them, so a seed would not repeat a run.
+    Indexing sums a repeated row's gradients in the order that threads reach them, so a seed would not repeat a run.
     """
     return functional.embedding(indices, matrix)
 
 
-def route(logits: torch.Tensor, config: ModelConfig) -> Routing:
-    weights, chosen = logits[:, : config.experts].float().softmax(1).topk(config.active_experts)
-    if config.normalised_routing:
+def route(logits: torch.Tensor, mlp: MlpSpec) -> Routing:
+    weights, chosen = logits[:, : mlp.experts].float().softmax(1).topk(mlp.active_experts)
+    if mlp.normalized_routing:
         weights = weights / weights.sum(1, keepdim=True)
-    if config.shared_experts:
-        shared = torch.arange(config.experts, config.all_experts, device=logits.device).expand(len(logits), -1)
-        gate = logits[:, -1:].float().sigmoid() if config.shared_gate else weights.new_ones(())
+    if mlp.shared_experts:
+        shared = torch.arange(mlp.experts, mlp.all_experts, device=logits.device).expand(len(logits), -1)
+        gate = logits[:, -1:].float().sigmoid() if mlp.shared_gate else weights.new_ones(())
         chosen, weights = torch.cat([chosen, shared], 1), torch.cat([weights, gate.expand(shared.shape)], 1)
-    return Routing(chosen, weights, config.all_experts)
+    return Routing(chosen, weights, mlp.all_experts)
 
 
 class ExpertsLinear(nn.Module):
-    """One projection of all the experts, [experts x out, in]. Only the repair of stage 2 gives one a bias."""
+    """One projection of all the experts, [experts x out, in]. It has a bias only after stage 2's repair."""
 
     bias: nn.Parameter | None
 
@@ -88,14 +88,14 @@ class ExpertsLinear(nn.Module):
         self.register_parameter("bias", None)
 
     def forward(self, x: torch.Tensor, *, routing: Routing) -> torch.Tensor:
-        y = routing.product(x, self.weight, self.is_down)
-        return y if self.bias is None else y + routing.of_passed(self.bias).view_as(y).to(y.dtype)
+        y = routing.matmul(x, self.weight, self.is_down)
+        return y if self.bias is None else y + routing.gather(self.bias).view_as(y).to(y.dtype)
 
 
 class InputGains(nn.Module):
-    """What stage 2 takes for the norm of the experts, so that it changes nothing that the router reads.
+    """The module that stage 2 treats as the experts' norm, so that the router's input does not change.
 
-    It follows the real norm, and does nothing until repair gives it a weight and a bias.
+    It follows the real norm, and is the identity until repair gives it a weight and a bias.
     """
 
     weight: nn.Parameter | None
@@ -109,18 +109,18 @@ class InputGains(nn.Module):
 
 
 class Mixture(nn.Module):
-    def __init__(self, config: ModelConfig, weights: dict[str, torch.Tensor], activation: nn.Module) -> None:
+    def __init__(self, spec: MlpSpec, weights: dict[str, torch.Tensor], activation: nn.Module) -> None:
         super().__init__()
-        self.sizes, self.act_fn = config, activation
+        self.spec, self.act_fn = spec, activation
         self.router, self.input_gains = linear_of(weights["router"]), InputGains()
         self.gate_proj, self.up_proj = (ExpertsLinear(weights[name], False) for name in ("gate_proj", "up_proj"))
         self.down_proj = ExpertsLinear(weights["down_proj"], True)
 
     def routing(self, x: torch.Tensor) -> Routing:
-        return route(self.router(x.flatten(0, -2)), self.sizes)
+        return route(self.router(x.flatten(0, -2)), self.spec)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        """The router's weights come before `down`, so that a threshold there takes more from the lesser experts."""
+        """Routing weights are applied before `down`, so a threshold there zeroes more in the lower-ranked experts."""
         routing, x = self.routing(x), self.input_gains(x)
         hidden = self.act_fn(self.gate_proj(x, routing=routing)) * self.up_proj(x, routing=routing)
         return self.down_proj(routing.weighted(hidden), routing=routing)
@@ -130,18 +130,3 @@ def linear_of(weight: torch.Tensor) -> nn.Linear:
     linear = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
     linear.weight = nn.Parameter(weight)
     return linear
-
-
-def mixture_of(family: Family, block: nn.Module) -> Any:
-    return family.mixture and block.get_submodule(family.mixture.module)
-
-
-def routed(family: Family, block: nn.Module, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, Routing]]:
-    """Return what the gate and `up` read where `x` is the MLP's input, and the keyword arguments of its projections."""
-    mixture = mixture_of(family, block)
-    return (mixture.input_gains(x), {"routing": mixture.routing(x)}) if mixture else (x, {})
-
-
-def among_all_neurons(values: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    """Return the inputs of `down` with a column for each neuron of the layer. `options` are those of its call."""
-    return options["routing"].among_all(values) if "routing" in options else values

@@ -1,12 +1,12 @@
-"""Projections that transformers keeps fused, a gate and `up` or all experts: apart in memory, and fused in files."""
+"""Projections that transformers fuses (gate and `up`, or all experts) are split in memory and fused in files."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
+from relufy.models.block import Block, blocks_of
 from relufy.models.experts import linear_of
-from relufy.models.families.table import family_of
 from relufy.models.mixture import on_saving, replace_mixture
 
 
@@ -21,31 +21,28 @@ class GateAndUp(nn.Module):
         return torch.cat([self.gate(x), self.up(x)], -1)
 
 
-def part_fused(model: Any) -> None:
-    family = family_of(model.config)
-    for block in family.blocks_of(model):
-        if path := family.fused_gate_up:
-            block.set_submodule(path, GateAndUp(block.get_submodule(path)))
-        if family.mixture:
-            replace_mixture(family, family.mixture, block)
-            model.config.output_router_logits = False  # transformers would look for them in its own routers.
+def split_fused(block: Block) -> None:
+    family = block.family
+    if family.mixture and block.mlp.experts:
+        replace_mixture(block, family.mixture)
+    elif path := family.fused_gate_up:
+        block.module.set_submodule(path, GateAndUp(block.module.get_submodule(path)))
 
 
-def rejoined(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """From weights by their names in `model` to those of a file."""
-    weights, family = dict(weights), family_of(model.config)
-    blocks = set(family.blocks_of(model))
+def fused_again(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Convert weights that are keyed by `model`'s parameter names to its state dict."""
+    weights, mixtures = dict(weights), {block.module: block for block in blocks_of(model) if block.mixture}
     for name, module in model.named_modules():
         if isinstance(module, GateAndUp):
             _on_saving(module, weights, f"{name}.")
-        elif family.mixture and module in blocks:
-            on_saving(family, family.mixture, module, weights, f"{name}.")
+        elif (block := mixtures.get(module)) and block.family.mixture:
+            on_saving(block.mlp, block.family.mixture, module, weights, f"{name}.")
     return weights
 
 
 def _on_saving(module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:
     names = f"{prefix}gate.weight", f"{prefix}up.weight"
-    if all(name in weights for name in names):  # not under LoRA's wrappers
+    if all(name in weights for name in names):  # LoRA's wrappers have other names.
         weights[f"{prefix}weight"] = torch.cat([weights.pop(name) for name in names])
 
 

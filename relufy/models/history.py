@@ -18,17 +18,17 @@ PREDICTORS_STEP = "train-predictors"
 class History:
     plan: Plan
     original: str  # A hub id or a path. With `original_fingerprint`, it is the name of a folder: see originals.py.
-    activation: str | None  # transformers' name for what the MLP has under the plan. Version 1 did not store it
+    activation: str | None  # transformers' name for the MLP's activation function. Version 1 did not store it.
     steps: tuple[dict[str, Any], ...] = ()
     original_fingerprint: str | None = None
 
     @property
     def needs_relufy(self) -> bool:
-        return self.plan.stage == 2 or self.plan.kind not in (None, "relu")
+        return self.plan.stage == 2 or any(rule.kind != "relu" for rule in self.plan.rules)
 
     @property
     def unrecovered(self) -> bool:
-        """Whether a swap was made that neither repair nor later fine-tuning made up for."""
+        """Whether the activation function was replaced with neither repair nor later fine-tuning."""
         for step in reversed(self.steps):
             if step["step"] in ("finetune", "compress"):
                 return False
@@ -38,7 +38,7 @@ class History:
 
     @property
     def predicted(self) -> bool:
-        """Whether predictors were made for the weights as they are."""
+        """Whether predictors were trained for the current weights."""
         return bool(self.steps) and self.steps[-1]["step"] == PREDICTORS_STEP
 
     def then(self, step: dict[str, Any], plan: Plan | None = None) -> "History":
@@ -77,12 +77,12 @@ class History:
         self.guard(config)
 
     def guard(self, config: Any) -> None:
-        """Name the activation that the config must have in a file."""
+        """Set the activation function that config.json must name, so that transformers cannot ignore the plan."""
         setattr(config, family_of(config).activation_key, NEEDS_RELUFY if self.needs_relufy else self.activation)
 
 
 def history_of(config: Any) -> History:
-    """A model that relufy never touched has no steps, and a stage-1 plan if it was born with ReLU."""
+    """A model that relufy never touched has no steps, and a stage-1 plan if it was trained with ReLU."""
     family, name = family_of(config), config.name_or_path
     activation = getattr(config, family.activation_key)
     if hasattr(config, "relufy"):

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from relufy.errors import UserError
-from relufy.models.families.family import ModelConfig
 from relufy.models.history import History
+from relufy.models.spec import ModelConfig
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
-"""The plan: which rule makes zeros at which site of which layer. Surgery, measuring and the runtime all read it."""
+"""The plan: the sparsity rule at each site of each layer. Model surgery, measurement and the runtime all read it."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.families.family import NORMED_SITES, SITES
+from relufy.models.spec import NORMED_SITES, SITES
 
 SHIFTED, FAT, DRELU, THRESHOLD = "shifted-relu", "fatrelu", "drelu", "threshold"
 WITH_THRESHOLD = (SHIFTED, FAT, THRESHOLD)
@@ -13,16 +13,16 @@ WITH_THRESHOLD = (SHIFTED, FAT, THRESHOLD)
 
 @dataclass(frozen=True)
 class Rule:
-    """One way to make zeros.
+    """One way to make activations zero.
 
-    relu          max(x, 0). At `down` it takes the place of the MLP's activation; at `qkv` and `up` it follows the norm
-    shifted-relu  max(x - threshold, 0), in place of the activation
-    fatrelu       x where x >= threshold, in place of the activation
-    drelu         ReLU in place of the activation, and on the output of `up` too
-    threshold     the site's input where its size is at least that. The activation stays
+    relu          max(x, 0). At `down` it replaces the MLP's activation function; at `qkv` and `up` it follows the norm.
+    shifted-relu  max(x - threshold, 0), in place of the activation function.
+    fatrelu       x where x >= threshold, in place of the activation function.
+    drelu         ReLU in place of the activation function, and on the output of `up` too.
+    threshold     Zeroes the site's inputs whose magnitude is below the threshold. The activation function stays.
 
-    With `dense_sink`, a threshold leaves a text's first token dense. That token is an attention sink, and a few huge
-    values set its norms' scale, so that all its others would fall under any threshold.
+    With `dense_sink`, a threshold leaves a sequence's first token dense. That token is an attention sink: a few massive
+    activations dominate its norms, so all its other values would fall below any threshold.
 
     With `biased`, a ReLU's norm and the projections that read it have biases, whether or not their family does.
     """
@@ -44,42 +44,64 @@ class Rule:
         )
 
     @property
-    def sound(self) -> bool:
+    def valid(self) -> bool:
         return math.isfinite(self.threshold) and (self.kind == SHIFTED or self.threshold >= 0)
 
 
 RELU, BIASED_RELU = Rule("relu"), Rule("relu", biased=True)
 
 
+def thresholds_of(rules: dict[str, Rule]) -> dict[str, float]:
+    """Return a layer's magnitude thresholds, by site."""
+    return {site: rule.threshold for site, rule in rules.items() if rule.kind == THRESHOLD}
+
+
+def has_relu(rules: dict[str, Rule]) -> bool:
+    """Return whether a ReLU variant replaces the layer's activation function.
+
+    The gate then decides which rows of `up` are read, so a threshold at the site `up` applies to the gate alone.
+    """
+    return "down" in rules and rules["down"].kind != THRESHOLD
+
+
 @dataclass(frozen=True)
 class Plan:
-    """All layers have the same kinds of rule, each at its own threshold."""
+    """Any site of any layer may have a threshold. ReLU rules are of the same kinds in all layers."""
 
     layers: tuple[dict[str, Rule], ...]
 
     @staticmethod
     def for_stage(stage: int, layers: int, down: Rule = RELU) -> "Plan":
-        """Stage 0 makes no zeros."""
+        """Stage 0 has no rules."""
         rules = [{}, {"down": down}, {"qkv": RELU, "up": RELU, "down": down}][stage]
         return Plan(tuple(dict(rules) for _ in range(layers)))
 
     @property
+    def rules(self) -> list[Rule]:
+        return [rule for rules in self.layers for rule in rules.values()]
+
+    @property
     def kind(self) -> str | None:
-        """What `convert --activation` calls it."""
-        return self.layers[0]["down"].kind if self.layers[0] else None
+        """The plan's name as a value of `convert --activation`."""
+        return _relu_kinds(self.layers[0]).get("down") or (THRESHOLD if any(self.layers) else None)
 
     @property
     def stage(self) -> int:
-        """How far ReLU has gone. Thresholds bring none."""
-        return 0 if self.kind in (None, THRESHOLD) else 2 if "qkv" in self.layers[0] else 1
+        """The stage of ReLU-fication: 1 has ReLU in the MLP, and 2 after the norms too."""
+        relus = _relu_kinds(self.layers[0])
+        return ("down" in relus) + ("qkv" in relus)
+
+    @property
+    def has_thresholds(self) -> bool:
+        return any(map(thresholds_of, self.layers))
 
     @property
     def dense_sink(self) -> bool:
-        return any(rule.dense_sink for rules in self.layers for rule in rules.values())
+        return any(rule.dense_sink for rule in self.rules)
 
     @property
     def biased(self) -> bool:
-        return any(rule.biased for rules in self.layers for rule in rules.values())
+        return any(rule.biased for rule in self.rules)
 
     def to_json(self) -> list[dict[str, Any]]:
         return [{site: rule.to_json() for site, rule in rules.items()} for rules in self.layers]
@@ -87,22 +109,24 @@ class Plan:
     @staticmethod
     def from_json(stored: Any, layers: int) -> "Plan":
         plan = Plan(tuple({site: Rule.from_json(rule) for site, rule in dict(rules).items()} for rules in stored))
-        kinds = [{site: rule.kind for site, rule in rules.items()} for rules in plan.layers]
-        every, dense_sink = [rule for rules in plan.layers for rule in rules.values()], plan.dense_sink
-        sound = plan.to_json() == stored and all(rule.sound and rule.dense_sink == dense_sink for rule in every)
         biased = [{site for site, rule in rules.items() if rule.biased} for rules in plan.layers]
-        sound &= not plan.biased or biased == [set(NORMED_SITES)] * layers
-        if not sound or len(kinds) != layers or not any(kinds == [known] * layers for known in _KNOWN):
+        if not (
+            len(plan.layers) == layers
+            and plan.to_json() == stored
+            and all(rules.keys() <= set(SITES) for rules in plan.layers)
+            and all(rule.valid for rule in plan.rules)
+            and len({rule.dense_sink for rule in plan.rules if rule.kind == THRESHOLD}) <= 1
+            and (not plan.biased or biased == [set(NORMED_SITES)] * layers)
+            and list(map(_relu_kinds, plan.layers)) in ([known] * layers for known in _KNOWN_RELUS)
+        ):
             raise UserError(f"The model's plan is not one that this relufy knows for {layers} layers. Upgrade relufy.")
         return plan
 
 
-_KNOWN = [
-    {},
-    dict.fromkeys(SITES, THRESHOLD),
-    *(
-        norms | {"down": kind}
-        for norms in ({}, {"qkv": "relu", "up": "relu"})
-        for kind in ("relu", SHIFTED, FAT, DRELU)
-    ),
+def _relu_kinds(rules: dict[str, Rule]) -> dict[str, str]:
+    return {site: rule.kind for site, rule in rules.items() if rule.kind != THRESHOLD}
+
+
+_KNOWN_RELUS: list[dict[str, str]] = [{}] + [
+    norms | {"down": kind} for norms in ({}, {"qkv": "relu", "up": "relu"}) for kind in ("relu", SHIFTED, FAT, DRELU)
 ]

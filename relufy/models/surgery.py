@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from relufy.models.families.family import NORMED_SITES, Family
-from relufy.models.families.table import family_of
-from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, THRESHOLD, Plan, Rule
+from relufy.models.block import Block, blocks_of
+from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, Plan, Rule, has_relu, thresholds_of
+from relufy.models.spec import NORMED_SITES
 
 
 class ThresholdedRelu(nn.Module):
@@ -24,15 +24,15 @@ class ThresholdedRelu(nn.Module):
 
 
 class Thresholds:
-    """Pre-hooks for one block and its projections, which are not told their tokens' positions."""
+    """Pre-hooks that apply one block's thresholds. Projections get no positions, so the block's hook records them."""
 
     def __init__(self, values: dict[str, float]) -> None:
         self.values = values  # by site
-        self.straight_through = False  # Whether what is zeroed still gets its gradient, as in Q-Sparse.
+        self.straight_through = False  # Whether zeroed inputs still get their gradient, as in Q-Sparse.
         # By thread, since several may share a model. A backward pass on a GPU has its own, and takes the latest.
         self._later: dict[int | None, torch.Tensor] = {}
 
-    def note_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def record_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # Granite 4's blocks are given only RoPE's angles, whose sines are all zero at the first position alone.
         later = kwargs["position_ids"] > 0 if "position_ids" in kwargs else kwargs["position_embeddings"][1].any(-1)
         self._later[get_ident()] = self._later[None] = later.expand(args[0].shape[:2])
@@ -46,30 +46,35 @@ class Thresholds:
 
 
 def apply_plan(model: Any, plan: Plan) -> list[Thresholds]:
-    """Return each block's hooks, whose thresholds may be moved."""
-    family = family_of(model.config)
-    hooks = [apply_rules(family, *each) for each in zip(family.blocks_of(model), plan.layers, strict=True)]
+    """Return each block's hooks, whose thresholds may be changed."""
+    hooks = [apply_rules(block, rules) for block, rules in zip(blocks_of(model), plan.layers, strict=True)]
     if plan.dense_sink:
         model.base_model.register_forward_pre_hook(_positions_from_mask, with_kwargs=True)
     return hooks
 
 
-def apply_rules(family: Family, block: nn.Module, rules: dict[str, Rule]) -> Thresholds:
-    thresholds = Thresholds({site: rule.threshold for site, rule in rules.items() if rule.kind == THRESHOLD})
+def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
+    thresholds = Thresholds(thresholds_of(rules))
     if any(rule.dense_sink for rule in rules.values()):
-        block.register_forward_pre_hook(thresholds.note_positions, with_kwargs=True)
-    for site, rule in rules.items():
-        if rule.kind == THRESHOLD:
-            for reader in family.readers(block, site):
-                reader.register_forward_pre_hook(partial(thresholds.zero, site))
-        elif site == "down":
-            block.set_submodule(family.activation, ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU())
-            if rule.kind == DRELU:
-                family.readers(block, "up")[1].register_forward_hook(_relu_after)
+        block.module.register_forward_pre_hook(thresholds.record_positions, with_kwargs=True)
+    for site in thresholds.values:
+        for reader in thresholded_readers(block, site, rules):
+            reader.register_forward_pre_hook(partial(thresholds.zero, site))
+    if has_relu(rules):
+        rule = rules["down"]
+        activation = ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU()
+        block.module.set_submodule(str(block.path("activation")), activation)
+        if rule.kind == DRELU:
+            block.get("up").register_forward_hook(_relu_after)
     sites = [site for site in NORMED_SITES if rules.get(site) in (RELU, BIASED_RELU)]
-    for norm in {family.norm(block, site) for site in sites}:  # A set, since Falcon-7B feeds both sites from one.
+    for norm in set(map(block.norm, sites)):  # A set, since Falcon-7B feeds both sites from one norm.
         norm.register_forward_hook(_relu_after)
     return thresholds
+
+
+def thresholded_readers(block: Block, site: str, rules: dict[str, Rule]) -> list[Any]:
+    """Return the projections to which a threshold at `site` applies, in a layer with those rules."""
+    return block.projections("gate") if site == "up" and has_relu(rules) else block.readers(site)
 
 
 def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:

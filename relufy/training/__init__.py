@@ -1,1 +1,1 @@
-"""All that takes gradient steps on the whole model: fine-tuning and DKM."""
+"""End-to-end training of the whole model: fine-tuning and DKM."""

@@ -1,4 +1,4 @@
-"""How many tokens a run will find, so that its schedule ends when its data does."""
+"""Counting the available tokens, so that the learning rate schedule ends when the data does."""
 
 import os
 
@@ -7,12 +7,12 @@ from relufy.data.windows import Windows
 from relufy.progress import Progress
 
 CHUNK_TOKENS = 1 << 18
-# Counting is skipped for a stream or a budget past this, if the files have this many bytes for each token wanted.
+# Counting is skipped for remote data or a budget above QUICK_TOKENS, if the files have AMPLE_BYTES per token.
 QUICK_TOKENS, AMPLE_BYTES = 10**7, 16
 
 
 def count_available(windows: Windows, budget: int, progress: Progress) -> int:
-    """Return the tokens in `windows`, up to `budget`. It uses them up, and every process must call it."""
+    """Return the tokens in `windows`, up to `budget`. This consumes them, and every process must call it."""
     shards = {shard for stream in windows.streams for shard in stream.shards}
     remote = [shard.address for shard in shards if shard.remote]
     if remote or budget > QUICK_TOKENS:
@@ -26,4 +26,4 @@ def count_available(windows: Windows, budget: int, progress: Progress) -> int:
             progress("Counting tokens", found, budget)
     if CHUNK_TOKENS < found < budget:
         progress("Counting tokens", budget, budget)
-    return budget if found == budget - 1 else found  # A last token on its own makes no window.
+    return budget if found == budget - 1 else found  # A single leftover token forms no window.

@@ -1,4 +1,4 @@
-"""Reading a run's settings: the defaults, under a config, under --set, under the options."""
+"""Loading a run's settings. Options override --set, which overrides the config, which overrides the defaults."""
 
 import reprlib
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from relufy.encoding import decode
 from relufy.errors import UserError
 from relufy.training.settings import Settings
 
-MOST_CONFIG_BYTES = 4_000_000
+MAX_CONFIG_BYTES = 4_000_000
 
 
 def load_settings(
@@ -45,8 +45,8 @@ def _read_config(name: str) -> dict[str, Any]:
     if file is None:
         raise UserError(f"--config {name} is neither a file nor a shipped config ({', '.join(sorted(shipped))}).")
     with file.open("rb") as source:
-        if len(content := source.read(MOST_CONFIG_BYTES + 1)) > MOST_CONFIG_BYTES:
-            raise UserError(f"The config {name} is over {size_text(MOST_CONFIG_BYTES)}. Is it the right file?")
+        if len(content := source.read(MAX_CONFIG_BYTES + 1)) > MAX_CONFIG_BYTES:
+            raise UserError(f"The config {name} is over {size_text(MAX_CONFIG_BYTES)}. Is it the right file?")
     values = _parse_yaml(decode(content, name), name)
     if not isinstance(values, dict):
         raise UserError(f"The config {name} is empty, or is not lines of `key: value`.")
@@ -54,7 +54,7 @@ def _read_config(name: str) -> dict[str, Any]:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML would keep the last of two equal keys without a word, and take a name like 2024-01-31 for a date."""
+    """Rejects duplicate keys, which PyYAML would silently overwrite, and keeps names like 2024-01-31 as strings."""
 
     def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -73,5 +73,5 @@ def _parse_yaml(text: str, source: str) -> Any:
         return yaml.load(text, _Loader)
     except RecursionError:
         raise UserError(f"{source} is nested too deeply.") from None
-    except (yaml.YAMLError, ValueError, KeyError) as error:  # The last two come from the constructors of values.
+    except (yaml.YAMLError, ValueError, KeyError) as error:  # The last two come from value constructors.
         raise UserError(f"{source} is not valid YAML: {' '.join(str(error).split())}") from error

@@ -1,4 +1,4 @@
-"""The text that a run keeps back from training, and what the original model makes of it."""
+"""A run's held-out text, and the original model's outputs on it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,22 +13,22 @@ from relufy.models.offload import computing_on
 from relufy.training.head_loss import Head
 from relufy.training.objective import head_of
 
-SHARE_OF_SHORT_DATA = 16  # Data with nothing to spare gives up one token in this many.
-FEWEST_TOKENS = 32
-# By default a run is measured ten times, but not so often that it trains on fewer than this many for each held out.
+SHARE_OF_SHORT_DATA = 16  # If the data has no spare tokens, one in this many is held out.
+MIN_TOKENS = 32
+# By default a run is evaluated ten times, but trains on at least 8 tokens per held-out token between evaluations.
 MEASUREMENTS, TRAINED_PER_HELD_OUT = 10, 8
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """This process's batches, each with the original's head, if there is an original."""
+    """This process's batches, with the original model's LM head and its inputs if the original is available."""
 
     ids: list[torch.Tensor]
     heads: list[Head] | None
 
     @staticmethod
     def of(windows: Sequence[torch.Tensor], batch_tokens: int, original: str | None, compute: Compute) -> "HeldOut":
-        """The original runs once, a module at a time on the device, so a run with no teacher does not hold one."""
+        """Run the original once with offloading, so that a run without a teacher need not keep it in memory."""
         ids = batches(windows, batch_tokens)
         if not original:
             return HeldOut(ids, None)
@@ -39,7 +39,7 @@ class HeldOut:
 
 def tokens_to_hold_out(available: int, budget: int, wanted: int) -> int:
     held = min(wanted, max(available - budget, available // SHARE_OF_SHORT_DATA))
-    return held if held >= min(wanted, FEWEST_TOKENS) else 0
+    return held if held >= min(wanted, MIN_TOKENS) else 0
 
 
 def steps_between(steps: int, batch_tokens: int, held_out_tokens: int) -> int:
@@ -47,7 +47,7 @@ def steps_between(steps: int, batch_tokens: int, held_out_tokens: int) -> int:
 
 
 def is_worse(found: dict[str, Any], distill: float) -> bool:
-    """By the run's own mix of loss and KL, since tuning on a text may rightly lead away from the original."""
+    """Compare by the run's own mix of loss and KL, since fine-tuning may legitimately diverge from the original."""
     before, after = (
         (1 - distill) * found[key]["loss"] + distill * (found[key]["kl"] or 0) for key in ("before", "after")
     )

@@ -1,24 +1,25 @@
-"""All that decides a run's result, so that a resumed run is the same run. It holds no paths."""
+"""A run's identity: everything that determines its result, which is checked on resuming. It contains no paths."""
 
 import hashlib
 import os
 from pathlib import Path
 from typing import Any
 
-from relufy.data.corpus import SELF, Corpus
+from relufy.data.corpus import Corpus
+from relufy.data.options import SELF
 from relufy.data.shards import ABOUT, Shard, Source
 from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import digest, fingerprint
 from relufy.models.checkpoint.location import config_path
 from relufy.models.tokenizer.loading import count_ids, leading_token, vocabulary_hash
 
-# Data is hashed whole up to this size. Past it, blocks from all over each file stand for the rest.
+# Data is hashed whole up to this size. Above it, evenly spaced blocks of each file are hashed.
 HASHED_BYTES, BLOCKS = 1 << 28, 256
 _FILES = {"model_files": "model", "teacher_files": "teacher", "data_files": "data", "tokenizer_files": "tokenizer"}
 
 
 def identity_of(model: str, teacher: str | None, corpus: Corpus, compute: Compute) -> dict[str, Any]:
-    """Return what a run is known by, besides its settings."""
+    """Return what identifies a run, apart from its settings."""
     sources = [
         corpus.sampled.key(compute) if name == SELF else _of_files(corpus.sources[name]) for name in corpus.names
     ]
@@ -43,7 +44,7 @@ def changes(stored: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def _of_files(source: Source) -> list[Any]:
-    """A hub address names its revision."""
+    """Return a key for each file. A Hub address already includes its revision."""
     block = max(64, HASHED_BYTES // len(source.shards) // BLOCKS)
     if not source.shards[0].remote and sum(os.path.getsize(each.address) for each in source.shards) <= HASHED_BYTES:
         block = HASHED_BYTES // BLOCKS
@@ -61,7 +62,7 @@ def _of_blocks(path: Path, block: int) -> str:
 
 
 def identity_before_version_3(model: str, teacher: str | None, corpus: Corpus, names: list[str]) -> dict[str, Any]:
-    """Such a run knew its data by names and sizes, and its models by samples of their files."""
+    """Those runs identified data by file names and sizes, and models by samples of their files."""
     shards = (shard for name, source in corpus.sources.items() for shard in files_before_version_3(name, source))
     files = [
         each.address if each.remote else (Path(each.address).name, os.path.getsize(each.address)) for each in shards

@@ -1,4 +1,4 @@
-"""The steps of a training run: its schedule, its saves, and stopping when told to."""
+"""The training loop: the learning rate schedule, checkpointing, and graceful shutdown on signals."""
 
 import logging
 import math
@@ -16,17 +16,17 @@ from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.trainer import Trainer
 
-_GO_ON = "Continue with --resume."
+_RESUME_HINT = "Continue with --resume."
 
 
 class Loop:
-    """Every process runs it, in step with the others."""
+    """Every process runs this loop in lockstep."""
 
     def __init__(
         self, trainer: Trainer, windows: Windows, held_out: HeldOut | None, settings: Settings, processes: Processes
     ) -> None:
         self._trainer, self._windows, self._settings, self._processes = trainer, windows, settings, processes
-        self._peak_rate = settings.lr or trainer.student.default_rate
+        self._peak_lr = settings.lr or trainer.student.default_rate
         self.step, self.tokens, self._loss = 0, 0, math.nan
         self._held_out = held_out
         self._before = self._latest = trainer.measure(held_out, starting=True) if held_out else None
@@ -34,12 +34,12 @@ class Loop:
     def run(
         self, title: str, log: Callable[[dict[str, Any]], None], save: Callable[[bool], None], progress: Progress
     ) -> None:
-        """Train to the end of the budget or of the data. `save` is told whether it is the final one."""
+        """Train to the end of the budget or of the data. `save` is told whether its checkpoint is the final one."""
         settings, batch = self._settings, self._settings.step_tokens(self._windows.length)
         steps, saved = math.ceil(settings.tokens / batch), self.step
         every = settings.measure_every or steps_between(steps, batch, settings.held_out_tokens)
         progress(title, self.tokens, settings.tokens)
-        with _noting_signals() as signals:
+        with _deferring_signals() as signals:
             while self.step < steps:
                 started = perf_counter()
                 try:
@@ -49,18 +49,18 @@ class Loop:
                         raise
                     if self.step > saved:
                         save(False)
-                    advice = f" {_GO_ON}" * isinstance(error, JobStopped)  # Mended data would be other data.
+                    advice = f" {_RESUME_HINT}" * isinstance(error, JobStopped)  # Corrected data could not resume.
                     raise JobStopped(f"{error} The run is saved at step {self.step}.{advice}") from error
                 if not tokens:
                     break
-                rate = self._peak_rate * settings.rate_factor(self.step, steps)
-                metrics = self._trainer.step(windows, rate, (self.step + 1) / steps)
+                lr = self._peak_lr * settings.lr_factor(self.step, steps)
+                metrics = self._trainer.step(windows, lr, (self.step + 1) / steps)
                 self.step, self.tokens, self._loss = self.step + 1, self.tokens + tokens, metrics["loss"]
                 speed = tokens / (perf_counter() - started)
                 if self._held_out and (self.step % every == 0 or self.step == steps):
                     metrics["held_out"] = self._latest = self._trainer.measure(self._held_out)
                 log({"step": self.step, "tokens": self.tokens, **metrics, "tokens_per_s": speed})
-                note = f"loss {self._loss:.3f}, zeros {metrics['sparsity']['down']:.0%}"
+                note = f"loss {self._loss:.3f}, sparsity {metrics['sparsity']['down']:.0%}"
                 if self._latest and self._latest["kl"] is not None:
                     note += f", held-out KL {self._latest['kl']:.3f}"
                 progress(title, self.tokens, settings.tokens, note)
@@ -69,18 +69,18 @@ class Loop:
                     save(False)
                     saved = self.step
                     if stop:
-                        raise JobStopped(f"Told to stop, and saved at step {self.step}. {_GO_ON}")
+                        raise JobStopped(f"Interrupted, and saved at step {self.step}. {_RESUME_HINT}")
             if self._held_out and self.step < steps:  # The data has ended early.
                 self._latest = self._trainer.measure(self._held_out)
             save(True)
 
     def held_out(self) -> dict[str, Any] | None:
-        """Return the figures of the model as it was given, and the latest."""
+        """Return the held-out metrics from before training and from the latest evaluation."""
         tokens = self._settings.held_out_tokens
         return {"tokens": tokens, "before": self._before, "after": self._latest} if self._held_out else None
 
     def summary(self) -> dict[str, Any]:
-        return {"tokens": self.tokens, "steps": self.step, "loss": self._loss, "lr": self._peak_rate}
+        return {"tokens": self.tokens, "steps": self.step, "loss": self._loss, "lr": self._peak_lr}
 
     def state(self) -> dict[str, Any]:
         return {**self.summary(), "trainer": self._trainer.state(), "data": self._windows.state()}
@@ -92,17 +92,17 @@ class Loop:
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[float]]:
-    """Ctrl-C and a scheduler's SIGTERM wait for the end of the step, where the run can be saved."""
+def _deferring_signals() -> Iterator[list[float]]:
+    """Defer Ctrl-C and a scheduler's SIGTERM to the end of the step, where a checkpoint can be saved."""
     times: list[float] = []
 
     def note(number: int, _: object) -> None:
-        # Launchers pass a signal on, so one Ctrl-C can arrive twice within a moment.
+        # Launchers forward signals, so one Ctrl-C can arrive twice in quick succession.
         if number == signal.SIGINT and times and perf_counter() - times[0] > 1:
             raise KeyboardInterrupt
         times.append(perf_counter())
         if number == signal.SIGINT and len(times) == 1:
-            logging.getLogger(__name__).warning("Saving at the end of this step. Ctrl-C again leaves without a save.")
+            logging.getLogger(__name__).warning("Saving at the end of this step. Press Ctrl-C again to exit unsaved.")
 
     previous = {number: signal.signal(number, note) for number in (signal.SIGTERM, signal.SIGINT)}
     try:

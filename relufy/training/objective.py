@@ -1,4 +1,4 @@
-"""What fine-tuning lowers: next-token loss, the distance from a teacher, and the penalty that keeps zeros."""
+"""The fine-tuning loss: cross-entropy, distillation from a teacher, and the sparsity penalty."""
 
 from typing import Any
 
@@ -6,13 +6,14 @@ import torch
 from torch import nn
 
 from relufy.calibration.relufication.penalty import density
+from relufy.models.block import blocks_of
 from relufy.models.families.table import family_of
 from relufy.training.head_loss import Head, head_loss
 from relufy.training.settings import Settings
 
 
 def head_of(model: Any, ids: torch.Tensor) -> Head:
-    """Return the model's head, with its inputs at each id but a row's last."""
+    """Return the model's LM head and its inputs at every position but the last."""
     family = family_of(model.config)
     states = family.head_inputs(model, ids)[:, :-1].flatten(0, 1)
     return Head(states, model.get_output_embeddings().weight, family.config.logit_cap)
@@ -24,26 +25,25 @@ class Objective(nn.Module):
         self.student, self.teacher, self._settings = student, teacher, settings
         self._densities: list[torch.Tensor] | None = None
         if settings.sparsity:
-            family = family_of(student.config)
-            for block in family.blocks_of(student):
-                block.get_submodule(family.activation).register_forward_hook(self._note_density)
+            for block in blocks_of(student):
+                block.get("activation").register_forward_hook(self._record_density)
 
     def forward(self, ids: torch.Tensor, strength: float, original: Head | None = None) -> tuple[torch.Tensor, ...]:
-        """Summed over each id but a row's first: the whole loss, then cross-entropy and KL alone.
+        """Return the total loss, the cross-entropy and the KL, each summed over the predicted tokens.
 
-        Without gradients it only measures, and the KL is then from `original`.
+        Without gradients this only evaluates, and the KL is then from `original`.
         """
         if not torch.is_grad_enabled():
             head = head_of(self.student, ids)
             return head_loss(head._replace(weight=head.weight.detach()), original, ids[:, 1:].flatten(), 0.0)
-        settings, taught, wanted = self._settings, None, list[torch.Tensor]()
+        settings, teacher_head, wanted = self._settings, None, list[torch.Tensor]()
         if self.teacher is not None:
             with torch.no_grad():
-                taught, wanted = self._run(self.teacher, ids)
+                teacher_head, wanted = self._run(self.teacher, ids)
         self._densities = densities = list[torch.Tensor]()
         head, found = self._run(self.student, ids)
         self._densities = None
-        loss, entropy, kl = head_loss(head, taught, ids[:, 1:].flatten(), settings.distill)
+        loss, entropy, kl = head_loss(head, teacher_head, ids[:, 1:].flatten(), settings.distill)
         for ours, theirs in zip(found, wanted, strict=True):
             errors = (ours.float() - theirs).square().sum(-1) / theirs.float().square().sum(-1).clamp(min=1e-12)
             loss = loss + settings.match / len(found) * errors[:, :-1].sum()
@@ -52,18 +52,18 @@ class Objective(nn.Module):
         return loss, entropy, kl
 
     def _run(self, model: Any, ids: torch.Tensor) -> tuple[Head, list[torch.Tensor]]:
-        """The head's input, and every block's output if those are to be matched."""
+        """Return the LM head with its inputs, and every block's output if hidden states are matched."""
         family, outputs = family_of(model.config), list[torch.Tensor]()
         hooks = [
             block.register_forward_hook(lambda _, __, out: outputs.append(out[0] if isinstance(out, tuple) else out))
-            for block in (family.blocks_of(model) if self._settings.match else ())
+            for block in (family.block_modules(model) if self._settings.match else ())
         ]
         head = head_of(model, ids)
         for hook in hooks:
             hook.remove()
         return head, outputs
 
-    def _note_density(self, activation: nn.Module, inputs: object, output: torch.Tensor) -> None:
-        found = density(output)  # also when gradient checkpointing repeats the block, which must do the same work
+    def _record_density(self, activation: nn.Module, inputs: object, output: torch.Tensor) -> None:
+        found = density(output)  # Always computed, since gradient checkpointing must replay the same operations.
         if self._densities is not None:
             self._densities.append(found)

@@ -12,7 +12,7 @@ from accelerate import Accelerator, DistributedType
 from relufy.errors import UserError
 from relufy.hardware import Compute
 
-# Collectives time out in ten minutes, so that a process that hangs is noticed. Sampling or a save can take longer.
+# Collectives time out in ten minutes, so that a hung process is noticed. Sampling or saving can take longer.
 LONG_WAIT = timedelta(days=7)
 _PRECISIONS = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
@@ -32,13 +32,13 @@ class Processes:
         self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
         self.device, self.main = self.accelerator.device, self.accelerator.is_main_process
         self.sharded = fsdp and self.count > 1
-        self._patient = torch.distributed.new_group(timeout=LONG_WAIT) if self.count > 1 else None
+        self._long_wait_group = torch.distributed.new_group(timeout=LONG_WAIT) if self.count > 1 else None
 
     def wait(self) -> None:
-        """Return when all have come here, however long one of them works alone."""
-        if self._patient:
+        """A barrier with a long timeout, for when one process works alone."""
+        if self._long_wait_group:
             torch.distributed.barrier(
-                self._patient, device_ids=[self.device.index] if self.device.type == "cuda" else None
+                self._long_wait_group, device_ids=[self.device.index] if self.device.type == "cuda" else None
             )
 
     @contextmanager
@@ -51,22 +51,22 @@ class Processes:
         self.wait()
 
     def total(self, values: Sequence[float]) -> list[float]:
-        """Each value, summed over the processes. All must call this."""
+        """Sum each value over the processes. Every process must call this."""
         return self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.device), "sum").tolist()
 
     def placed(self, value: float) -> list[float]:
-        """A list whose `total` holds every process's value."""
+        """Return a list whose `total` holds every process's value."""
         return [value * (rank == self.rank) for rank in range(self.count)]
 
     def keep(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """What is gathered for a save stays in the memory of the main process alone."""
+        """Keep a tensor that was gathered for a checkpoint only in the main process."""
         return tensor if self.main else None
 
     def finish(self) -> None:
-        # DDP must go before its process group. As the last owner, it would join gloo's threads while it holds the GIL,
+        # DDP must be freed before its process group. As the last owner, it would join gloo's threads holding the GIL,
         # and hang if one of them still has a tensor to free.
         self.wait()
-        self._patient = None
+        self._long_wait_group = None
         self.accelerator.free_memory()
         gc.collect()
         self.accelerator.end_training()

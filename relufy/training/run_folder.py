@@ -1,4 +1,4 @@
-"""What a training run keeps in its --out: what it is, its metrics, and its periodic saves."""
+"""A training run's files in --out: its identity, its metrics and its periodic checkpoints."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
 FORMAT_VERSION = 4
-# The settings that version 4 added: what earlier runs did, and the default since.
+# The settings that version 4 added: the value that earlier runs implied, and the current default.
 NEW_IN_4: dict[str, tuple[Any, Any]] = {
     "shuffle": (False, True),
     "held_out_tokens": (0, 4096),
@@ -26,7 +26,7 @@ NEW_IN_4: dict[str, tuple[Any, Any]] = {
 }
 # The values of `quick` before version 4, and since.
 QUICK_CHANGED_IN_4: dict[str, tuple[Any, Any]] = {"match": (10, 0), "train": ("mlp", "blocks"), "lr_scale": (0.4, 0.3)}
-RUN, METRICS, SAVES, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
+RUN, METRICS, CHECKPOINTS, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
 log = logging.getLogger(__name__)
 
 
@@ -36,14 +36,14 @@ def has_run(folder: Path) -> bool:
 
 
 def read_run(folder: Path) -> dict[str, Any]:
-    """What decides the run's result. A setting that is newer than the run has the value that changes nothing."""
+    """Return the run's identity. A setting that is newer than the run gets the value that preserves its behavior."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
     return Settings().identity() | {key: old for key, (old, _) in NEW_IN_4.items()} | {"lanes": 1} | stored
 
 
-def as_begun(settings: Settings, run: dict[str, Any]) -> Settings:
-    """Return the settings that the same command gave when an earlier relufy began the run."""
+def original_settings(settings: Settings, run: dict[str, Any]) -> Settings:
+    """Return the settings that the same command gave when an earlier relufy started the run."""
     changed = NEW_IN_4 | QUICK_CHANGED_IN_4 if run["format_version"] < 4 else {}
     return replace(settings, **{key: run[key] for key in changed if (run[key], getattr(settings, key)) == changed[key]})
 
@@ -55,24 +55,24 @@ def first_loss(folder: Path) -> float | None:
 
 
 def newest_state(folder: Path) -> dict[str, Any] | None:
-    """The training state of the newest save that is whole."""
-    for save in reversed(_saves(folder)):
+    """Return the training state of the newest intact checkpoint."""
+    for save in reversed(_checkpoints(folder)):
         try:
             state = torch.load(save / STATE, map_location="cpu", weights_only=True, mmap=True)
         except (OSError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-            log.warning(f"Passing over {save}, which is damaged: {first_line(error)}")
+            log.warning(f"Skipping {save}, which is damaged: {first_line(error)}")
             continue
         check_version(state["format_version"], FORMAT_VERSION, save / STATE)
         return state
     return None
 
 
-def _saves(folder: Path) -> list[Path]:
+def _checkpoints(folder: Path) -> list[Path]:
     return sorted((folder / name).parent for name in Output(folder).written if name.endswith(f"/{STATE}"))
 
 
 class RunWriter:
-    """Held by the main process alone."""
+    """Only the main process has one."""
 
     def __init__(self, output: Output, keep: int) -> None:
         self._output, self._keep = output, keep
@@ -83,34 +83,34 @@ class RunWriter:
             (folder / METRICS).touch()
 
     def rewind(self, step: int) -> None:
-        """Drop the metrics and the damaged saves of the steps that will be taken again."""
+        """Drop the metrics and the damaged checkpoints of the steps that will be repeated."""
         with (self._output.path / METRICS).open("a+b") as file:
             file.seek(0)
             file.truncate(sum(len(file.readline()) for _ in range(step)))
-        self._drop([save for save in _saves(self._output.path) if save.name > _save_name(step)])
+        self._drop([save for save in _checkpoints(self._output.path) if save.name > _checkpoint_name(step)])
 
     def log(self, metrics: dict[str, Any]) -> None:
         with (self._output.path / METRICS).open("a") as file:
             file.write(json.dumps(metrics) + "\n")
 
     def save(self, write_model: Callable[[Path], None], state: dict[str, Any] | None) -> None:
-        """The training state goes beside what `write_model` writes. The last save has none, and is --out itself."""
+        """Save the model and the training state. The final checkpoint has no state, and is --out itself."""
         with self._output.staged() as folder:
-            save = folder / SAVES / _save_name(state["steps"]) if state else folder
+            save = folder / CHECKPOINTS / _checkpoint_name(state["steps"]) if state else folder
             save.mkdir(parents=True, exist_ok=True)
             write_model(save)
             if state:
                 with (save / STATE).open("wb") as file:
                     torch.save({"format_version": FORMAT_VERSION, **state}, file)
-        self._drop(_saves(self._output.path)[: -self._keep])
+        self._drop(_checkpoints(self._output.path)[: -self._keep])
 
-    def drop_saves(self) -> None:
-        self._drop(_saves(self._output.path))
+    def delete_checkpoints(self) -> None:
+        self._drop(_checkpoints(self._output.path))
 
     def _drop(self, saves: list[Path]) -> None:
         path = self._output.path
         self._output.remove(name for name in self._output.written if set((path / name).parents) & set(saves))
 
 
-def _save_name(step: int) -> str:
+def _checkpoint_name(step: int) -> str:
     return f"step-{step:08d}"

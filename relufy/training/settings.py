@@ -1,4 +1,4 @@
-"""The settings of a training run. config.py reads them from what the user wrote."""
+"""The settings of a training run. config.py loads them from the user's config and options."""
 
 import json
 import math
@@ -71,7 +71,7 @@ def _count_or_zero(value: Any) -> int:
 
 def _two_shares(value: Any) -> tuple[float, ...]:
     if not isinstance(value, list) or len(value) != 2:
-        raise ValueError("Give two numbers, like [0.9, 0.95].")
+        raise ValueError("Give two numbers, such as [0.9, 0.95].")
     return tuple(map(_share, value))
 
 
@@ -81,7 +81,7 @@ _share, _positive, _whole = _number(least=0, below=1), _number(above=0), _number
 @dataclass(frozen=True)
 class Settings:
     format_version: Annotated[int, _one_of(1)] = 1
-    stage: Annotated[int | None, _number(int, least=1, most=2)] = None  # of the model that these settings are for
+    stage: Annotated[int | None, _number(int, least=1, most=2)] = None  # The model stage that these settings are for.
     data: Annotated[list[str], _sources] = field(default_factory=lambda: ["refinedweb"])
     text_column: Annotated[str | None, _name] = None
     tokens: Annotated[int, _count] = 10**6
@@ -119,28 +119,28 @@ class Settings:
         return json.loads(json.dumps(asdict(self)))
 
     @property
-    def taught(self) -> bool:
+    def has_teacher(self) -> bool:
         return bool(self.distill or self.match)
 
     @property
     def sites(self) -> tuple[str, ...]:
-        """Those whose projections learn."""
+        """The sites whose projections are trained."""
         return ("up", "down") if self.train == "mlp" else ("qkv", "o", "up", "down")
 
     def identity(self) -> dict[str, Any]:
-        """The settings that decide the result. The rest may change when a run resumes."""
+        """Return the settings that determine the result. The rest may change when a run resumes."""
         free = {"format_version", "micro_batch_tokens", "gradient_checkpointing", "fsdp", "trackers", "save_every"}
         free |= {"keep", "measure_every", "stage"}
-        # The teacher and the data are known by what their files hold, so they may move.
+        # The teacher and the data are identified by their contents, so their files may move.
         return {key: value for key, value in self.to_json().items() if key not in free | {"teacher", "data"}}
 
     def step_tokens(self, seq_len: int) -> int:
-        """By default the batch grows with the root of the budget: 1,024 tokens for 64k, 700k for 30B."""
+        """By default the batch grows with the square root of the budget: 1,024 tokens for 64k, 700k for 30B."""
         windows = max(1, round(4 * math.sqrt(self.tokens) / seq_len))
         return min(self.batch_tokens or windows * seq_len, self.tokens)
 
-    def rate_factor(self, step: int, steps: int) -> float:
-        """The share of the peak rate at `step`, counted from 0."""
+    def lr_factor(self, step: int, steps: int) -> float:
+        """Return the fraction of the peak learning rate at `step`, counted from 0."""
         warmup = math.ceil(self.warmup * steps)
         if step < warmup:
             return (step + 1) / warmup

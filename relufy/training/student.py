@@ -1,4 +1,4 @@
-"""The model under training: which weights learn, in what precision, and how they become a checkpoint again."""
+"""The model under training: which weights are trainable, their precision, and how they are merged for saving."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,61 +8,59 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from relufy.models.block import Block, blocks_of
 from relufy.models.experts import ExpertsLinear
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
-from relufy.models.mixture import freeze_routers
-from relufy.models.plan import THRESHOLD, Plan
+from relufy.models.plan import Plan
 from relufy.models.surgery import apply_plan
 from relufy.training.settings import Settings
 from relufy.training.sharding import whole
 from relufy.training.threshold_steering import ThresholdSteering
 
-# Adam moves a weight by about the rate, whatever its size, and sizes differ tenfold between models.
+# Adam moves a weight by about the learning rate whatever its magnitude, and magnitudes differ tenfold between models.
 RATE_PER_WEIGHT_SIZE = 1e-3
 LORA_RATE = 1e-3
 LORA_SCALE = 2
 
 
 class Student:
-    """Takes a model that does not have its plan yet: the rules must act outside LoRA's wrappers."""
+    """Takes a model that does not have its plan yet, because the rules must apply outside LoRA's wrappers."""
 
     def __init__(self, model: Any, settings: Settings, compute_dtype: torch.dtype) -> None:
         self.model, self._stored_dtype, self._family = model, model.dtype, family_of(model.config)
         self.thresholds: ThresholdSteering | None = None
         self.default_rate = self._make_trainable(settings) * settings.lr_scale
-        # Only frozen weights may stay narrow: bf16 would round the updates away.
+        # Only frozen weights may stay in low precision, since bf16 would round the updates away.
         for parameter in model.parameters():
             if parameter.requires_grad or self._stored_dtype != compute_dtype:
                 parameter.data = parameter.data.float()
         # Dropout stays off: on a small budget it only adds noise, and without it a run needs no random state.
         model.eval()
         if settings.gradient_checkpointing:
-            for block in self._family.blocks_of(model):  # transformers' own switch works in training mode alone
+            for block in self._family.block_modules(model):  # transformers' own switch needs training mode.
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
     def _make_trainable(self, settings: Settings) -> float:
-        """Returns the rate that suits the weights that learn."""
-        model, blocks = self.model, self._family.blocks_of(self.model)
-        projections = [
-            each for block in blocks for site in settings.sites for each in self._family.readers(block, site)
-        ]
+        """Select the trainable weights, and return a suitable learning rate for them."""
+        model, blocks = self.model, blocks_of(self.model)
+        projections = [each for block in blocks for site in settings.sites for each in block.readers(site)]
         if settings.lora:
             _add_lora(model, projections, settings.lora_rank, self._family.transposed)
         elif settings.train != "all":
             model.requires_grad_(False)
-            for module in blocks if settings.train == "blocks" else projections:
+            for module in [block.module for block in blocks] if settings.train == "blocks" else projections:
                 module.requires_grad_(True)
-        freeze_routers(self._family, model)
+        _freeze_routers(blocks)
         hooks = apply_plan(model, plan := history_of(model.config).plan)
         for hook in hooks:
             hook.straight_through = settings.straight_through
-        if plan.kind == THRESHOLD and settings.move_thresholds:
-            self.thresholds = ThresholdSteering(self._family, hooks, settings.blocks_skipped)
+        if plan.has_thresholds and settings.move_thresholds:
+            self.thresholds = ThresholdSteering(self._family.config, plan, hooks, settings.blocks_skipped)
         return LORA_RATE if settings.lora else RATE_PER_WEIGHT_SIZE * _typical_size(projections)
 
     def begin_step(self, share_done: float) -> None:
-        """For a student that changes as the run goes on."""
+        """A hook for a student that changes during the run."""
 
     def plan(self) -> Plan:
         plan = history_of(self.model.config).plan
@@ -73,9 +71,9 @@ class Student:
 
     @torch.no_grad()
     def merged_weights(self, keep: Callable[[torch.Tensor], Any] = lambda weight: weight) -> dict[str, torch.Tensor]:
-        """The weights in the checkpoint's dtype. LoRA is merged in fp32, so that they are rounded once."""
+        """Return the weights in the checkpoint's dtype. LoRA is merged in fp32, so that they are rounded once."""
         weights = dict(self.model.named_parameters(remove_duplicate=False))
-        merged, rounded = {}, {}  # by parameter too, so that tied weights stay tied
+        merged, rounded = {}, {}  # `rounded` is keyed by parameter, so that tied weights stay tied.
         for name, weight in weights.items():
             if ".lora_" in name:
                 continue
@@ -89,6 +87,13 @@ class Student:
         return merged
 
 
+def _freeze_routers(blocks: list[Block]) -> None:
+    """Training has no load-balancing loss, so a trainable router could collapse onto a few experts."""
+    for block in blocks:
+        if block.mixture:
+            block.mixture.router.requires_grad_(False)
+
+
 def _typical_size(projections: list[Any]) -> float:
     return torch.stack([each.weight.data.float().square().mean().sqrt() for each in projections]).median().item()
 
@@ -97,7 +102,7 @@ def _add_lora(model: Any, projections: list[nn.Module], rank: int, transposed: b
     from peft import LoraConfig, inject_adapter_in_model
 
     named = {name: module for name, module in model.named_modules() if module in set(projections)}
-    # All experts share one adapter's first factor, since peft takes their stacked weights for one matrix.
+    # All experts share one adapter's first factor, since peft treats their stacked weights as one matrix.
     stacks = [f"{name}.weight" for name, module in named.items() if isinstance(module, ExpertsLinear)]
     targets = {
         "target_modules": [name for name in named if f"{name}.weight" not in stacks],

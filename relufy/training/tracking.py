@@ -14,12 +14,12 @@ GROUPS = "sparsity", "held_out"
 
 
 def check_trackers(names: list[str]) -> None:
-    """accelerate would pass over one that is not installed, without a word."""
+    """accelerate would silently skip a tracker that is not installed."""
     for name in names:
         if name not in LOGGER_TYPE_TO_CLASS:
             raise UserError(f"There is no tracker '{name}'. Known: {', '.join(LOGGER_TYPE_TO_CLASS)}.")
         if name not in map(str, get_available_trackers()):
-            raise UserError(f"The tracker '{name}' is not installed. Install it, or take it out of `trackers`.")
+            raise UserError(f"The tracker '{name}' is not installed. Install it, or remove it from `trackers`.")
 
 
 def start_trackers(accelerator: Accelerator, settings: Settings, out: Path) -> None:

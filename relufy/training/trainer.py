@@ -11,9 +11,9 @@ import torch
 from relufy.calibration.relufication.penalty import Steering
 from relufy.data.windows import batches
 from relufy.errors import JobStopped
-from relufy.evaluation.sparsity import ZeroCounter
-from relufy.models.cost import blocks_skipped
-from relufy.models.families.family import SITES
+from relufy.evaluation.sparsity import ZeroCounter, mean_by_site
+from relufy.models.block import blocks_of
+from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.training.head_loss import Head
@@ -23,20 +23,19 @@ from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.sharding import reshard, shard, sliced_like, whole
 from relufy.training.student import Student
-from relufy.training.threshold_steering import Zeros
 
 
 class Trainer:
     def __init__(self, student: Student, teacher: Any, settings: Settings, processes: Processes) -> None:
         self.student, self._settings, self._processes = student, settings, processes
+        self._blocks, self._plan = blocks_of(student.model), history_of(student.model.config).plan
+        self._config = family_of(student.model.config).config
         self._steering = Steering(settings.sparsity or 0.0)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
         if processes.sharded:
             models = [model for model in (student.model, teacher) if model is not None]
-            shard(
-                objective, (b for model in models for b in family_of(model.config).blocks_of(model)), processes.device
-            )
+            shard(objective, (block.module for model in models for block in blocks_of(model)), processes.device)
             self._objective = objective
         else:
             self._objective = accelerator.prepare(objective.to(processes.device))
@@ -47,8 +46,8 @@ class Trainer:
         ]
         self._optimizer = accelerator.prepare(torch.optim.AdamW(groups, betas=settings.betas, fused=True))
 
-    def step(self, windows: Sequence[torch.Tensor], rate: float, share_done: float) -> dict[str, Any]:
-        """Learn from a batch, of which `windows` are this process's part."""
+    def step(self, windows: Sequence[torch.Tensor], lr: float, share_done: float) -> dict[str, Any]:
+        """Train on a batch, of which `windows` are this process's part."""
         accelerator, strength = self._accelerator, self._steering.strength
         self.student.begin_step(share_done)
         own = batches(windows, self._settings.micro_batch_tokens)
@@ -57,20 +56,20 @@ class Trainer:
         # In fp16, gradients that overflow are routine: the scaler skips the step.
         if not math.isfinite(loss + kl) or not (math.isfinite(norm) or accelerator.scaler):
             raise JobStopped(
-                f"The loss or its gradient is not finite at a rate of {rate:.2g}. Lower --lr. Saves are kept."
+                f"The loss or its gradient is not finite at learning rate {lr:.2g}. Lower --lr. Checkpoints are kept."
             )
         for group in self._optimizer.param_groups:
-            group["lr"] = rate
+            group["lr"] = lr
         self._optimizer.step()
         self._optimizer.zero_grad()
         found = self._sparsity(zeros)
         self._steering.observe(found["sparsity"]["down"], share_done)
-        if self.student.thresholds and share_done < 1:  # The last step's stay, since the weights have met no others.
+        if self.student.thresholds and share_done < 1:  # The weights never train on a last update.
             self.student.thresholds.observe(zeros, share_done)
         return {
             "loss": loss,
-            "kl": kl if self._settings.taught else None,
-            "lr": rate,
+            "kl": kl if self._settings.has_teacher else None,
+            "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else None,
             **found,
             "penalty": strength,
@@ -78,30 +77,26 @@ class Trainer:
 
     @torch.no_grad()
     def measure(self, held_out: HeldOut, starting: bool = False) -> dict[str, Any]:
-        """Every process must call this. The zeros that a model is `starting` with are those that thresholds hold."""
+        """Every process must call this. If `starting`, the sparsity found is what thresholds will hold."""
         loss, kl, zeros = self._passes(held_out.ids, 0.0, held_out.heads)
         reshard(self._objective)
         if starting and self.student.thresholds:
             self.student.thresholds.observe(zeros, 0.0)
         return {"loss": loss, "kl": None if held_out.heads is None else kl, **self._sparsity(zeros)}
 
-    def _sparsity(self, zeros: Zeros) -> dict[str, Any]:
-        config = self.student.model.config
-        return {
-            "sparsity": {site: sum(layer[site] for layer in zeros) / len(zeros) for site in SITES},
-            "blocks_skipped": blocks_skipped(family_of(config), history_of(config).plan, zeros),
-        }
+    def _sparsity(self, zeros: Sparsity) -> dict[str, Any]:
+        return {"sparsity": mean_by_site(zeros), "blocks_skipped": blocks_skipped(self._config, self._plan, zeros)}
 
     def _passes(
         self, own: list[torch.Tensor], strength: float, originals: list[Head] | None = None
-    ) -> tuple[float, float, Zeros]:
-        """Run this process's micro-batches, and gather any gradient. Return the loss, KL and zeros of all processes."""
-        accelerator, processes, counter = self._accelerator, self._processes, ZeroCounter(self.student.model)
+    ) -> tuple[float, float, Sparsity]:
+        """Run this process's micro-batches, accumulating any gradients. Return the global loss, KL and sparsity."""
+        accelerator, processes, counter = self._accelerator, self._processes, ZeroCounter(self._plan)
         own_tokens, learning = sum(ids.numel() for ids in own), torch.is_grad_enabled()
         tokens, count, *passes = processes.total([own_tokens, sum(map(len, own)), *processes.placed(len(own))])
-        # Every process must join the exchange of gradients, and under FSDP every pass. One with no text fakes it.
+        # Every process must join the gradient all-reduce, and under FSDP every pass. An idle one runs a dummy batch.
         last = int(max(passes) if processes.sharded else max(1, len(own))) - 1
-        # DDP's wrapper exchanges buffers in a forward pass, so measuring goes around it.
+        # DDP's wrapper broadcasts buffers in a forward pass, so evaluation bypasses it.
         objective = self._objective if learning else accelerator.unwrap_model(self._objective)
         sums = torch.zeros(2, device=processes.device)
         for index in range(last + 1):
@@ -109,20 +104,18 @@ class Trainer:
             ids = (own[index] if real else torch.zeros(1, 2, dtype=torch.int64)).to(processes.device)
             original = originals[index].to(processes.device) if originals and real else None
             with nullcontext() if index == last or processes.sharded else accelerator.no_sync(self._objective):
-                with counter.watching(ids.shape[1]) if real else nullcontext(), accelerator.autocast():
+                with counter.watching(self._blocks, ids.shape[1]) if real else nullcontext(), accelerator.autocast():
                     loss, *parts = objective(ids, strength, original)
                 if learning:
                     accelerator.backward(loss * real * processes.count / (tokens - count))
             sums += torch.stack(parts) * real / (tokens - count)
-        layers = (
-            counter.layers() or [dict.fromkeys(counter.names, 0.0)] * family_of(self.student.model.config).config.layers
-        )
+        layers = counter.layers() or [dict.fromkeys(counter.names, 0.0)] * self._config.layers
         shares = (share * own_tokens / tokens for layer in layers for share in layer.values())
         totals = iter(processes.total([*sums.tolist(), *shares]))
         return next(totals), next(totals), [{name: next(totals) for name in layer} for layer in layers]
 
     def state(self) -> dict[str, Any]:
-        """Whole tensors, so that any number of processes can resume it. Every process must call this."""
+        """Return unsharded state, so that any number of processes can resume. Every process must call this."""
         scaler, optimizer, keep = self._accelerator.scaler, self._optimizer.state_dict(), self._processes.keep
         moments = {
             index: {name: keep(whole(tensor)) for name, tensor in tensors.items()}
@@ -141,7 +134,7 @@ class Trainer:
         for name, weight in self.student.trainable().items():
             weight.copy_(sliced_like(weight, state["weights"][name]))
         weights = [weight for group in self._optimizer.param_groups for weight in group["params"]]
-        moments = {  # They are copies, since the state is mapped, and its file will be deleted in time.
+        moments = {  # These are copies, since the state is memory-mapped and its file will be deleted later.
             index: {name: sliced_like(weights[index], tensor).clone() for name, tensor in tensors.items()}
             for index, tensors in state["optimizer"]["state"].items()
         }
@@ -150,5 +143,5 @@ class Trainer:
             self._accelerator.scaler.load_state_dict(state["scaler"])
         if self.student.thresholds:
             self.student.thresholds.restore(state["thresholds"])
-        if "steering" in state:  # version 1 had no penalty
+        if "steering" in state:  # Version 1 had no penalty.
             self._steering = Steering(**state["steering"])

@@ -5,33 +5,62 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from relufy.calibration.pipeline.allocation import Costs
+from relufy.calibration.pipeline.allocator import Allocator
 from relufy.calibration.pipeline.budget import spend
+from relufy.calibration.pipeline.choices import Choices, Option
 from relufy.calibration.pipeline.sensitivity import STEPS, Sensitivity
+from relufy.models.cost import matrix_weights
+from relufy.models.plan import RELU, THRESHOLD, Plan, Rule
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 from relufy.progress import Stages
 
+CONFIG = ModelConfig((LayerSpec(AttentionSpec(), MlpSpec(20)),), 10, 2, 2, 5, 50, 8, 1e-5)
 
-@given(st.integers(0, 1000), st.floats(1e-5, 1e-1))
-def test_no_other_bits_and_zeros_cost_less_at_the_price(seed, price):
-    generator = torch.Generator().manual_seed(seed)
-    damage, rounding = (torch.rand(size, generator=generator).double() for size in ((1, 4, STEPS), (1, 2)))
-    damage, sizes = damage.cumsum(2).square() / 1000, torch.tensor([[50.0, 70.0]]).double()
-    heads = torch.tensor([[0, 100], [0.1, 40], [0.5, 20]]).double()
-    choice = Costs(Sensitivity(damage, damage, rounding), ["gate", "up"], sizes, 2 * sizes, heads).at_price(price)
 
-    def cost(step, wide, head):
-        read = sum(size * (1 + int8) for size, int8 in zip((50, 70), wide, strict=True)) * (1 - step / STEPS)
-        return (
-            damage[0, 2, step]
-            + rounding[0] @ (1 - torch.tensor(wide).double())
-            + heads[head, 0]
-            + price * (read + heads[head, 1])
-        )
+def allocator_of(curves):
+    return Allocator(curves.double(), (1 - torch.arange(4.0) / 4).expand_as(curves).double())
 
-    step, wide = choice.steps[0, 2].item(), choice.int8[0].tolist()
-    others = [(each, wide, choice.head) for each in range(STEPS)]
-    others += itertools.product(range(0, STEPS, 11), itertools.product((0, 1), repeat=2), range(3))
-    assert cost(step, wide, choice.head) <= min(cost(*each) for each in others) + 1e-12
+
+def sensitivity_of(scales, zeros=(0, 0, 0, 0)):
+    """Step n has a threshold of n, and a KL of n squared times the site's scale."""
+    steps = torch.arange(STEPS).double().expand(1, 4, STEPS)
+    return Sensitivity(steps.square() * torch.tensor(scales)[:, None], steps, torch.tensor([zeros]), torch.empty(1, 0))
+
+
+def test_allocating_by_hand():
+    # The second item's first step is expensive, but with the next two it is the best buy. The third is fragile.
+    curves = torch.tensor([[0.0, 1, 4, 9], [0, 5, 5, 6], [0, 100, 100, 100]])
+    assert allocator_of(curves).for_saving(4 / 12).tolist() == [1, 3, 0]
+    assert allocator_of(curves).within_kl(7.5).tolist() == [1, 3, 0]
+
+
+@given(st.lists(st.lists(st.integers(0, 50), min_size=3, max_size=3), min_size=1, max_size=4), st.floats(0, 0.75))
+def test_no_other_options_save_as_much_for_less_kl(slopes, share):
+    curves = torch.tensor([[0, *sorted(each)] for each in slopes]).cumsum(1).double()
+    steps = allocator_of(curves).for_saving(share).tolist()
+    kls = {each: curves[range(len(curves)), each].sum() for each in itertools.product(range(4), repeat=len(curves))}
+    assert sum(steps) == int((share + 1e-9) * 4 * len(curves))
+    assert kls[tuple(steps)] == min(kl for each, kl in kls.items() if sum(each) >= sum(steps))
+
+
+def test_a_fragile_matrix_keeps_its_bits_and_a_cheap_head_is_taken():
+    sizes = matrix_weights(CONFIG, 0)
+    formats = [{name: [Option(9 if name == "up" else 1e-3, size), Option(0, 2 * size)] for name, size in sizes.items()}]
+    heads = Option(0, 500), Option(1e-3, 100), Option(9, 50)
+    choice = Choices(CONFIG, Plan(({},)), sensitivity_of([1e-4] * 4), formats, heads).within_kl(0.1)
+    assert choice.formats == [{"qkv": 0, "o": 0, "gate": 0, "up": 1, "down": 0}] and choice.head == 1
+    steps = torch.tensor([rule.threshold for rule in choice.plan.layers[0].values()])
+    assert (
+        0.09 < choice.predicted_kl == pytest.approx(5e-3 + 1e-4 * steps.square().sum().item()) and steps[2] > steps[1]
+    )
+
+
+def test_a_relu_stays_as_it_is_and_a_threshold_only_rises():
+    plan = Plan(({"qkv": Rule(THRESHOLD, 30.0, True), "o": Rule(THRESHOLD, 10.0, True), "down": RELU},))
+    choices = Choices(CONFIG, plan, sensitivity_of([1, 1e-9, 1e-9, 1e-9], (0.305, 0.105, 0, 0.605)))
+    (exact,), (cheap,) = choices.within_kl(0).plan.layers, choices.within_kl(1).plan.layers
+    assert exact == plan.layers[0] | {"up": Rule(THRESHOLD, 0.0, True)}
+    assert cheap == plan.layers[0] | dict.fromkeys(("o", "up"), Rule(THRESHOLD, 99.0, True))
 
 
 @given(st.floats(0.3, 4), st.floats(0.7, 1.4), st.floats(0.01, 1))

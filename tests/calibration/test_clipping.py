@@ -15,11 +15,11 @@ from relufy.calibration.relufication.clipping import (
     Clip,
     choose_clips,
     clip_norm,
-    clipping_damage,
+    clipping_kl,
     lost_variance,
 )
 from relufy.models.biases import add_biases
-from relufy.models.families.table import family_of
+from relufy.models.block import blocks_of
 from relufy.models.plan import BIASED_RELU
 from relufy.models.surgery import apply_rules
 
@@ -42,8 +42,8 @@ def test_a_relu_through_the_middle_of_a_gaussian_loses_27_percent():
 def test_zeros_go_to_the_cheap_channels_and_to_their_short_sides():
     tail = torch.randn(4000, generator=torch.Generator().manual_seed(0)).exp()
     norms = {"up": (torch.stack([tail, -tail, tail, -tail], 1), torch.tensor([1e-6, 1e-6, 1, 1]))}
-    damage = clipping_damage(norms, torch.arange(4000) == 0, torch.ones(4000, 4), torch.ones(4000, 4))
-    ((layer,), share) = choose_clips([damage], 0.5)
+    kl = clipping_kl(norms, torch.arange(4000) == 0, torch.ones(4000, 4), torch.ones(4000, 4))
+    ((layer,), share) = choose_clips([kl], 0.5)
     assert share == 0.5 and layer["up"].shares.tolist() == pytest.approx([0.95, 0.95, 0.05, 0.05])
     assert layer["up"].signs.tolist() == [1, -1, 1, -1]
 
@@ -51,8 +51,8 @@ def test_zeros_go_to_the_cheap_channels_and_to_their_short_sides():
 def test_an_mlp_that_makes_the_attention_sink_is_spared():
     values, first = torch.randn(900, 8, generator=torch.Generator().manual_seed(0)), torch.arange(900) % 300 == 0
     outputs = values, values * torch.where(first, 50, 1)[:, None]
-    damage = [clipping_damage({"up": (values, torch.ones(8))}, first, values, each) for each in outputs]
-    plain, sink = (layer["up"].shares.mean() for layer in choose_clips(damage, 0.3)[0])
+    kl = [clipping_kl({"up": (values, torch.ones(8))}, first, values, each) for each in outputs]
+    plain, sink = (layer["up"].shares.mean() for layer in choose_clips(kl, 0.3)[0])
     assert plain > 0.55 and sink < 0.05
 
 
@@ -65,25 +65,25 @@ def test_without_a_target_a_more_fragile_model_gets_fewer_zeros():
 @torch.no_grad()
 def test_a_clip_with_no_zeros_changes_nothing(checkpoint, variant):
     model, ids = relufy.load_model(checkpoint(variant)), tiny.token_ids()
-    family, expected = family_of(model.config), tiny.logits_of(model, ids)
-    block, signs = family.blocks_of(model)[1], torch.tensor([1.0, -1.0]).repeat(30)
-    add_biases(family, block)
-    for norm, site in {family.norm(block, site): site for site in ("qkv", "up")}.items():
+    expected = tiny.logits_of(model, ids)
+    block, signs = blocks_of(model)[1], torch.tensor([1.0, -1.0]).repeat(30)
+    add_biases(block)
+    for norm, site in {block.norm(site): site for site in ("qkv", "up")}.items():
         seen = []
         with norm.register_forward_hook(lambda _, __, out, seen=seen: seen.append(out.flatten(0, -2))):
             tiny.logits_of(model, ids)
-        clip_norm(family, block, site, Clip(torch.zeros(60), signs), seen[0])
-        apply_rules(family, block, {site: BIASED_RELU})
+        clip_norm(block, site, Clip(torch.zeros(60), signs), seen[0])
+        apply_rules(block, {site: BIASED_RELU})
     tiny.assert_near(tiny.logits_of(copy.deepcopy(model), ids), expected)
 
 
 @torch.no_grad()
 def test_a_channel_of_which_a_sliver_is_left_blows_up_no_other_token(checkpoint):
     model, values = relufy.load_model(checkpoint()), torch.randn(100, 60, generator=torch.Generator().manual_seed(0))
-    family, values[:, 0] = family_of(model.config), torch.tensor([-1.0] * 40 + [1.0] * 50 + [1.0001] * 10)
-    add_biases(family, block := family.blocks_of(model)[0])
-    slopes = clip_norm(family, block, "qkv", Clip(torch.full([60], 0.5), torch.ones(60)), values)
-    assert slopes[0] == 0 and (slopes[1:] > 0.7).all() and block.input_layernorm.weight.abs().max() < 5
+    values[:, 0] = torch.tensor([-1.0] * 40 + [1.0] * 50 + [1.0001] * 10)
+    add_biases(block := blocks_of(model)[0])
+    slopes = clip_norm(block, "qkv", Clip(torch.full([60], 0.5), torch.ones(60)), values)
+    assert slopes[0] == 0 and (slopes[1:] > 0.7).all() and block.module.input_layernorm.weight.abs().max() < 5
 
 
 @pytest.mark.parametrize("variant", ["llama", "gpt2", "falcon"])

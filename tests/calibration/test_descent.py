@@ -8,8 +8,8 @@ def test_each_pass_has_every_token_and_a_target_follows_its_mixed_input():
     generator = torch.Generator().manual_seed(0)
     inputs, beyond, numbers = torch.randn(700, 40, generator=generator), torch.rand(700, 40), torch.arange(700)
     examples = Examples(inputs, inputs.sin() + beyond, numbers[:, None])
-    batches = list(mixed_batches(examples, torch.sin, 2, torch.device("cpu"), generator))
-    mixed, targets, rows = (torch.cat(each) for each in zip(*(vars(batch).values() for batch in batches), strict=True))
+    batches = list(mixed_batches(examples, torch.sin, 2, torch.device("cpu"), generator, torch.empty(700, 40)))
+    mixed, targets, rows = (torch.cat(each) for each in zip(*batches, strict=True))
     rows = rows[:, 0]
     assert sorted(rows[:700].tolist()) == sorted(rows[700:].tolist()) == numbers.tolist()
     assert (mixed != inputs[rows]).float().mean().item() == pytest.approx(MIXED, abs=0.01)

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
-from relufy.calibration.quantization import gptq, hessians
+from jobs import pipeline_for
+from relufy.calibration.quantization import gptq
+from relufy.calibration.quantization.blocks import site_hessians
 from relufy.calibration.quantization.codebook import CODEBOOK
-from relufy.calibration.quantization.gptq import Gptq, to_int8
-from relufy.formats.packing import Packing
-from relufy.hardware import Compute
+from relufy.calibration.quantization.gptq import Gptq
+from relufy.formats.groups import to_int8
 
 sizes = st.integers(1, 150)
 
@@ -21,8 +22,8 @@ def rounded(weights, sums, in_out):
     """[in, out] weights after a trip through 4 bits, in either layout, and their scales."""
     matrix = weights if in_out else weights.T
     stored = Gptq(sums, 1000).to_int4(matrix, in_out)
-    found = Packing(matrix.shape[1], CODEBOOK).unpack(stored)
-    scales = stored.view(torch.float16).float().repeat_interleave(32, 1)[:, : matrix.shape[1]]
+    found = stored.dequantize()
+    scales = stored.weight.view(torch.float16).float().repeat_interleave(32, 1)[:, : matrix.shape[1]]
     return (found, scales) if in_out else (found.T, scales.T)
 
 
@@ -35,7 +36,7 @@ def correlated(inputs, tokens=2000):
 def test_int8_is_within_half_a_step(height, width, size):
     torch.manual_seed(height)
     weights = size * torch.randn(height, width)
-    error = Packing(width).unpack(to_int8(weights)) - weights
+    error = to_int8(weights).dequantize() - weights
     assert (error.abs() <= weights.abs().amax(1, keepdim=True) / 250 + 4e-6).all()
 
 
@@ -85,14 +86,15 @@ def test_moments_that_rounding_left_indefinite_still_serve():
     assert (rounded(weights, torch.tensor([[1, 1.1], [1.1, 1]]), True)[0] - weights).norm() < 0.2 * weights.norm()
 
 
-def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch):
-    monkeypatch.setattr("relufy.calibration.pipeline.gram.BAND", 50)
+def test_moments_are_of_the_inputs_with_their_zeros(checkpoint, monkeypatch, tmp_path):
+    monkeypatch.setattr("relufy.calibration.gram.BAND", 50)
     model, ids, seen = relufy.load_model(checkpoint("llama", 1, activation="threshold")), tiny.token_ids(), []
     with model.model.layers[1].mlp.down_proj.register_forward_hook(lambda _, inputs, __: seen.append(inputs[0][0])):
         tiny.logits_of(model, ids)
-    found = list(hessians.layer_hessians(model, [torch.tensor(ids)], Compute.choose("cpu")))
+    pipeline = pipeline_for(checkpoint("llama", 1, activation="threshold"), tmp_path)
+    found = pipeline.forward("any", [torch.tensor(ids)], lambda visit: {"down": site_hessians(visit)["down"].sums})
     assert (seen[0] == 0).float().mean() > 0.2
-    tiny.assert_near(found[1]["down"].sums[0], seen[0].T @ seen[0])
+    tiny.assert_near(found.result(1)["down"][0], seen[0].T @ seen[0])
 
 
 def test_rounding_keeps_to_the_threads_that_it_was_given():

@@ -1,8 +1,8 @@
 import numpy as np
 import torch
 
-from relufy.calibration.pipeline.gram import BAND
-from relufy.calibration.pipeline.ridge import PULL, Ridge
+from relufy.calibration.gram import BAND
+from relufy.calibration.ridge import PRIOR_TOKENS, Ridge
 
 
 def test_it_matches_numpy_on_the_stacked_system():
@@ -17,7 +17,7 @@ def test_it_matches_numpy_on_the_stacked_system():
     found = ridge.solve(old)
 
     energy = (inputs * weights).square().sum(0)
-    root = (PULL * size / 900 * energy[energy > 0].median()).sqrt()
+    root = (PRIOR_TOKENS * size / 900 * energy[energy > 0].median()).sqrt()
     system = torch.cat([inputs * weights, root * torch.eye(size)]), torch.cat([targets * weights, root * old.T])
     np.testing.assert_allclose(found, np.linalg.lstsq(*(side.double() for side in system))[0].T, atol=1e-4)
     torch.testing.assert_close(found[:, 3], old[:, 3])
@@ -40,7 +40,7 @@ def test_a_bias_is_free_and_a_large_mean_costs_no_precision():
     found = ridge.solve(old)
 
     centred = inputs - (inputs * weights**2).sum(0) / weights.square().sum()
-    root = (PULL * 6 / 900 * (centred * weights).square().sum(0).median()).sqrt()
+    root = (PRIOR_TOKENS * 6 / 900 * (centred * weights).square().sum(0).median()).sqrt()
     rows = torch.cat([torch.column_stack([inputs, torch.ones(900)]) * weights, root * torch.eye(6, 7)])
     expected = torch.as_tensor(np.linalg.lstsq(rows, torch.cat([targets * weights, root * old.T]))[0])
     torch.testing.assert_close(found, expected[:6].T, atol=1e-3, rtol=0)

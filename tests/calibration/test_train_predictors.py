@@ -8,10 +8,10 @@ from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
-from relufy.calibration.predictors import evidence, fitting
-from relufy.calibration.predictors.cutoffs import find_biases, judge
-from relufy.calibration.predictors.evidence import FIT, HELD_OUT, Evidence, Sample
+from relufy.calibration.predictors import fitting, statistics
+from relufy.calibration.predictors.cutoffs import evaluate, find_biases
 from relufy.calibration.predictors.fitting import factors
+from relufy.calibration.predictors.statistics import FIT, HELD_OUT, Sample, Statistics
 from relufy.data.corpus import Corpus
 from relufy.formats.storage import metadata_of, open_weights
 from relufy.hardware import Compute
@@ -46,7 +46,7 @@ def test_the_figures_are_those_of_transformers_on_held_out_tokens(checkpoint, tr
     block.register_forward_hook(lambda _, __, output: seen.setdefault("after", []).append(output[0]))
     for window in windows:
         tiny.logits_of(model, window.tolist())
-    roles = evidence._deal(windows)[1]
+    roles = statistics.assign_roles(windows)[1]
     hidden, inputs, after = (torch.cat(seen[name]) for name in ("hidden", "inputs", "after"))
 
     rates = (hidden[roles == FIT] != 0).float().mean(0)
@@ -54,7 +54,7 @@ def test_the_figures_are_those_of_transformers_on_held_out_tokens(checkpoint, tr
     torch.testing.assert_close(stored["1.firing"], rates, atol=1e-3, rtol=0)
     predictor = open_weights(str(tmp_path / "out"), CPU.device).layers[1].predictors["neurons"]
     for matrix in predictor.matrices():
-        inputs = inputs @ matrix.packing.unpack(matrix.weight).T
+        inputs = inputs @ matrix.dequantize().T
     chosen = (inputs + predictor.last.bias > 0)[roles == HELD_OUT]
     worth = (hidden * block.mlp.down_proj.weight.norm(dim=0) / after.norm(dim=1, keepdim=True)).square()
     worth = worth[roles == HELD_OUT][:, stored["1.firing"].argsort(descending=True, stable=True)]
@@ -105,20 +105,20 @@ def test_a_miss_is_weighed_by_its_size():
     sample = Sample.of(values, values, values.relu().square() * importance)
     estimates = values + 0.3 * torch.randn_like(values) + 5
     chosen = estimates + find_biases(estimates, sample, importance, 0.99) > 0
-    assert 0.99 <= judge(chosen, sample).recall < 0.991
+    assert 0.99 <= evaluate(chosen, sample).recall < 0.991
     assert chosen[:, 0].float().mean() > 0.35 > 0.15 > chosen[:, 1].float().mean()
 
 
 def test_the_figures_by_hand():
     values = torch.tensor([[1.0, -1.0, 3.0, 2.0]])
-    verdict = judge(torch.tensor([[False, True, True, False]]), Sample.of(values, values, values.relu().square()))
+    verdict = evaluate(torch.tensor([[False, True, True, False]]), Sample.of(values, values, values.relu().square()))
     assert tuple(vars(verdict).values()) == pytest.approx((9 / 14, 1 / 3, 2 / 4, 3 / 4))
 
 
 def test_the_factors_lose_less_on_the_text_than_those_of_the_matrix_alone():
     torch.manual_seed(0)
     matrix, inputs = torch.randn(50, 20), torch.randn(2000, 20) * torch.logspace(-1, 0.5, 20)
-    found = Evidence(matrix)
+    found = Statistics(matrix)
     found.add(
         Sample.of(inputs, values := inputs @ matrix.T, values.relu().square()), inputs, torch.full([2000], FIT), CPU
     )

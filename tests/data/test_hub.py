@@ -21,7 +21,7 @@ from jobs import free_port, metrics
 
 REPOSITORY, COMMIT = "tiiuae/falcon-refinedweb", "c0ffee" + "0" * 34
 CARD = b"---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: data/train-*\n---\n"
-SCALE = Path(__file__).parents[2] / "docs/scale.md"
+SCALE = Path(__file__).parents[2] / "docs/how-to/fine-tune.md"
 pytestmark = pytest.mark.slow
 
 

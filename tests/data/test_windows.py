@@ -148,7 +148,7 @@ def test_self_text_is_cached_and_differs_by_split_and_seed(checkpoint, monkeypat
     first = sampled(checkpoint())
     assert not torch.equal(first, sampled(checkpoint(), split="held-out"))
     assert not torch.equal(first, sampled(checkpoint(), seed=1))
-    monkeypatch.delattr("relufy.data.sampled.load_model")
+    monkeypatch.delattr("relufy.data.sampled.open_sampler")
     assert torch.equal(first, sampled(checkpoint("llama", 1)))
 
 
@@ -174,9 +174,9 @@ def test_self_text_is_sampled_again_for_another_dtype_or_a_damaged_file_but_not_
         now = classmethod(lambda cls: cls(2099, 9, 9))
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    model, loads, load = tiny.make_model(tmp_path / "model"), [], sampling.load_model
+    model, loads, load = tiny.make_model(tmp_path / "model"), [], sampling.open_sampler
     (model / "chat_template.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + tiny.CHAT_TEMPLATE)
-    monkeypatch.setattr(sampling, "load_model", lambda *args, **options: loads.append(1) or load(*args, **options))
+    monkeypatch.setattr(sampling, "open_sampler", lambda *args, **options: loads.append(1) or load(*args, **options))
     first = sampled(model)
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", Later)
     assert torch.equal(sampled(model), first) and len(loads) == 1

@@ -32,7 +32,7 @@ def test_greedy_generation_is_that_of_transformers(checkpoint, engine):
     assert engine.generate(prompt, max_new_tokens=30) == "".join(engine.stream(prompt, max_new_tokens=30)) == text
 
 
-def test_any_stop_id_ends_the_text(checkpoint, engine, tmp_path):
+def test_any_stop_id_ends_the_sequence(checkpoint, engine, tmp_path):
     free = engine.generate([5, 6], 8, temperature=2, seed=0)
     folder = shutil.copytree(checkpoint("llama", 1), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, free[3]]}))
@@ -146,7 +146,7 @@ def test_the_generation_config_applies_as_in_transformers(cli, tmp_path, setting
     assert relufy.Engine.load(model).generate(ids, 30) == expected.tolist() != plain
 
 
-def test_an_export_keeps_the_penalty_and_tells_of_what_it_cannot_apply(cli, checkpoint, tmp_path):
+def test_an_export_keeps_the_penalty_and_warns_about_what_it_cannot_apply(cli, checkpoint, tmp_path):
     model, out = shutil.copytree(checkpoint(), tmp_path / "model"), tmp_path / "out"
     (model / "generation_config.json").write_text('{"repetition_penalty": 3, "num_beams": 4}')
     cli("export", model, "--out", out)

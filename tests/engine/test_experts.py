@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -13,19 +14,16 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from engines import batch_at, decoded, engine_for
+from engines import batch_at, decoded, engine_for, float_matmuls
 from jobs import launch, metrics
 from relufy.calibration.predictors.cutoffs import find_biases
-from relufy.calibration.predictors.evidence import Sample
-from relufy.calibration.quantization.codebook import CODEBOOK
-from relufy.calibration.quantization.gptq import SiteGptq
-from relufy.calibration.quantization.hessians import Hessian
+from relufy.calibration.predictors.statistics import Sample
+from relufy.calibration.quantization.gptq import Hessian, SiteGptq
 from relufy.evaluation.bytes_read import bytes_per_token
-from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
 from relufy.kernels import make_backend
-from relufy.models.experts import mixture_of, route
-from relufy.models.families.table import family_of
+from relufy.models.block import blocks_of
+from relufy.models.experts import route
 
 IDS, CPU = tiny.token_ids(), torch.device("cpu")
 pytestmark = pytest.mark.slow
@@ -74,7 +72,7 @@ def test_the_cpu_reads_only_chosen_experts_and_gives_a_token_the_bits_that_it_ge
     weights, before = open_weights(str(int4), CPU), torch.get_num_threads()
     layer, x = weights.layers[0], torch.randn(tokens, 60, generator=torch.Generator().manual_seed(seed))
     reference = make_backend("reference", weights, torch.float32)
-    chosen = route(reference.linear(x, layer.router_norm, layer.router), weights.manifest.config).chosen
+    chosen = route(reference.linear(x, layer.router_norm, layer.router), weights.manifest.config.mlps[0]).chosen
     poisoned = {
         name: replace(each := getattr(layer, name), weight=each.weight.clone()) for name in ("gate", "up", "down")
     }
@@ -82,7 +80,8 @@ def test_the_cpu_reads_only_chosen_experts_and_gives_a_token_the_bits_that_it_ge
         matrix.weight.view(9, -1)[~torch.isin(torch.arange(9), chosen)] = 255  # Their scales become NaN.
     weights.layers[0] = replace(layer, **poisoned)
     torch.set_num_threads(threads)
-    cpu = make_backend("cpu", weights, torch.bfloat16 if rounds else torch.float32)
+    with nullcontext() if rounds else float_matmuls():
+        cpu = make_backend("cpu", weights, torch.float32)
     torch.set_num_threads(before)
 
     def output(backend, rows):
@@ -95,6 +94,7 @@ def test_the_cpu_reads_only_chosen_experts_and_gives_a_token_the_bits_that_it_ge
     assert torch.equal(found[-1:], output(cpu, x[-1:].clone()))
 
 
+@float_matmuls()
 def test_replayed_steps_follow_the_router(int4):
     found, expected = (relufy.Engine.load(int4, backend=name, dtype="float32") for name in ("cpu", "reference"))
     tiny.assert_near(decoded(found, IDS), expected.logits(IDS))
@@ -104,7 +104,7 @@ def test_an_expert_that_the_text_seldom_reaches_is_rounded_as_well_as_with_no_te
     torch.manual_seed(0)
     matrix, inputs = torch.randn(3 * 64, 96), [torch.randn(count, 64) * (torch.rand(64) < 0.3) for count in (0, 2, 900)]
     hessian = Hessian(torch.stack([x.T @ x for x in inputs]), [len(x) for x in inputs])
-    rounded = Packing(96, CODEBOOK).unpack(SiteGptq(hessian).to_int4(matrix, True))
+    rounded = SiteGptq(hessian).to_int4(matrix, True).dequantize()
     errors = [
         float(error.norm() / whole.norm())
         for error, whole in zip((rounded - matrix).chunk(3), matrix.chunk(3), strict=True)
@@ -181,11 +181,11 @@ def test_the_repair_of_stage_2_pays_and_leaves_the_router_its_weights_and_its_no
     models = [relufy.load_model(path) for path in paths]
     original, swapped, repaired = (tiny.logits_of(model, ids) for model in models)
     assert (repaired - original).norm() < 0.7 * (swapped - original).norm()
-    family, x, seen = family_of(models[0].config), torch.randn(9, 60), []
-    for block in (model.model.layers[1] for model in models):
-        mixture = mixture_of(family, block)
+    x, seen = torch.randn(9, 60), []
+    for block in (blocks_of(model)[1] for model in models):
+        mixture = block.mixture
         mixture.router.register_forward_hook(lambda _, __, logits: seen.append(logits))
-        mixture(block.post_attention_layernorm(x))
+        mixture(block.module.post_attention_layernorm(x))
     assert torch.equal(seen[0], seen[2])
     for backend in "reference", "cpu":
         tiny.assert_near(relufy.Engine.load(paths[2], backend=backend).logits(ids), repaired)
@@ -264,7 +264,7 @@ def test_powerinfer_has_no_experts(cli, checkpoint, tmp_path):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"mlp_only_layers": [0]}, "only some of its layers"),
+        ({"decoder_sparse_step": 0}, "decoder_sparse_step"),
         ({"shared_expert_intermediate_size": 50}, "whole number of times"),
         ({"num_experts_per_tok": 8}, "num_experts_per_tok"),
     ],

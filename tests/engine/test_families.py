@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import relufy
 import tiny
 from engines import decoded
-from relufy.calibration.pipeline.sweeps import enter
+from jobs import pipeline_for
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
@@ -104,12 +104,11 @@ def test_evaluate_gives_the_loss_of_transformers(cli, checkpoint, tmp_path, vari
     assert found == pytest.approx(loss.exp().item(), rel=1e-4)
 
 
-def test_walking_block_by_block_gives_each_layer_its_own_window_and_rotary_table(checkpoint):
-    model, ids = relufy.load_model(checkpoint("gemma3")).requires_grad_(False), torch.tensor(IDS)
-    hidden, by_layer = enter(model, [ids], torch.device("cpu"))
-    for block, (batch,) in zip(model.model.layers, by_layer, strict=True):
-        hidden = batch.through(block, hidden)
-    tiny.assert_near(model.lm_head(model.model.norm(hidden)), eager_logits(checkpoint("gemma3")))
+@pytest.mark.parametrize("variant", EVERY)
+def test_a_sweep_gives_each_block_the_arguments_that_transformers_gives_it(checkpoint, tmp_path, variant):
+    pipeline, windows = pipeline_for(checkpoint(variant), tmp_path), [torch.tensor(IDS[:9]), torch.tensor(IDS)]
+    scorer = pipeline.head().scorer(windows, pipeline.forward("any", windows).outputs())
+    tiny.assert_near(next(scorer(windows[1], 1)), eager_logits(checkpoint(variant))[:-1].log_softmax(1))
 
 
 def test_a_fused_gate_keeps_its_name_in_files_and_state_dicts(checkpoint, tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
+from engines import float_matmuls
 from relufy.engine.extras import lazy_prefill
 from relufy.engine.extras.lazy_schedule import Schedule
 
@@ -19,7 +20,7 @@ TRITON = pytest.param("triton", marks=pytest.mark.triton)
 
 @pytest.fixture(autouse=True)
 def tiny_sizes(monkeypatch):
-    for name, value in {"FEWEST": 8, "LATEST": 2, "NEIGHBOURS": 1, "RETURNING": 0.75}.items():
+    for name, value in {"FEWEST": 8, "LATEST": 2, "NEIGHBORS": 1, "RETURNING": 0.75}.items():
         monkeypatch.setattr(lazy_prefill, name, value)
 
 
@@ -29,7 +30,7 @@ def deep(tmp_path_factory):
 
 
 def watched(path, schedule, backend="cpu", ids=IDS):
-    """The logits from the prompt's end on; what each token could see in each layer; and how often it passed there."""
+    """Return the logits from the prompt's end on, each layer's attention mask, and how often each token ran there."""
     engine = relufy.Engine.load(path, dtype="float32", backend=backend, lazy=schedule)
     backend, passes = engine.runner._model.backend, Counter()
     engine.scheduler.step_tokens = backend.step_tokens = 24
@@ -57,7 +58,7 @@ def transformers_seeing(path, sees):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_tokens_return_pass_no_layer_twice_and_give_what_transformers_does_with_their_masks(deep, backend):
+def test_revived_tokens_run_each_layer_once_and_match_transformers_with_the_same_masks(deep, backend):
     logits, sees, passes = watched(deep, "2:0.4,4:0.2", backend)
     tiny.assert_near(logits, transformers_seeing(deep, sees))
     assert set(passes.values()) == {1}
@@ -79,7 +80,7 @@ def test_it_combines_with_a_plan(checkpoint, stage, activation, backend):
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", TRITON])
 def test_the_tokens_kept_are_those_that_the_last_attends_to_in_transformers(checkpoint, monkeypatch, backend):
-    monkeypatch.setattr(lazy_prefill, "NEIGHBOURS", 0)
+    monkeypatch.setattr(lazy_prefill, "NEIGHBORS", 0)
     model = relufy.load_model(path := checkpoint("llama", 2))
     model.set_attn_implementation("eager")
     paid = model(torch.tensor([IDS[:PROMPT]]), output_attentions=True).attentions[0][0, :, -1, :-1]
@@ -100,7 +101,8 @@ def test_it_combines_with_predictors_packed_weights_and_a_split(cli, predicted, 
     cli("export", predicted("llama", 1, "--heads"), "--out", tmp_path, "--weights", "int8")
 
     def logits(**options):
-        return relufy.Engine.load(tmp_path, "cpu", "float32", **options).logits(IDS, PROMPT - 1, prompt=True)
+        with float_matmuls():
+            return relufy.Engine.load(tmp_path, "cpu", "float32", **options).logits(IDS, PROMPT - 1, prompt=True)
 
     assert not torch.allclose(logits(), logits(predictors=False), atol=0.01)
     tiny.assert_near(logits(lazy="1:1"), logits())
@@ -110,7 +112,7 @@ def test_it_combines_with_predictors_packed_weights_and_a_split(cli, predicted, 
     tiny.assert_near(logits(lazy="1:0.3", gpu_budget=least - 1000), expected)
 
 
-def test_one_text_leaves_nothing_to_the_next(deep):
+def test_one_sequence_leaves_no_state_to_the_next(deep):
     engine, plain = relufy.Engine.load(deep, lazy=True), relufy.Engine.load(deep)
     first = engine.generate(IDS, 8, ignore_eos=True)
     assert engine.generate(IDS[:8], 8) == plain.generate(IDS[:8], 8)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import relufy
 import tiny
-from engines import decoded, engine_for
+from engines import decoded, engine_for, float_matmuls
 from relufy.counts import parse_size
 from relufy.engine.extras import placement
 from relufy.engine.extras.partitions import bytes_in, split
@@ -51,9 +51,12 @@ def model(request, cli, checkpoint, predicted, text_file, tmp_path_factory):
 
 def logits(weights, hot, backend, count):
     device = tiny.TRITON_DEVICE if backend == "triton" else CPU
-    neurons = weights.manifest.config.intermediate_size
-    first, cold = split(weights, [min(each, neurons) for each in hot], device)
-    return decoded(engine_for(first, backend, cold), IDS[: 10 + count], 10)
+    mlps = weights.manifest.config.mlps
+    first, cold = split(
+        weights, [min(each, mlp.intermediate_size) for each, mlp in zip(hot, mlps, strict=True)], device
+    )
+    with float_matmuls():
+        return decoded(engine_for(first, backend, cold), IDS[: 10 + count], 10)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -82,7 +85,7 @@ def test_a_placement_takes_what_it_says_and_no_more_than_the_budget(model, monke
         assert budget - found.gpu_bytes < (whole.gpu_bytes - least) / 8
 
 
-def test_the_busiest_go_first_and_a_share_pays_for_itself(predicted, monkeypatch):
+def test_the_most_active_neurons_go_first_and_a_partition_must_pay_off(predicted, monkeypatch):
     weights = open_weights(str(predicted()), CPU)
     weights.layers[0].firing.copy_(torch.arange(172) < 32)
     weights.layers[1].firing.fill_(0.25)
@@ -95,7 +98,7 @@ def test_the_busiest_go_first_and_a_share_pays_for_itself(predicted, monkeypatch
 
 
 @pytest.mark.slow
-def test_run_prints_the_placement_and_the_least_budget_will_do(cli, tmp_path, text_file):
+def test_run_prints_the_placement_and_the_minimum_budget_is_enough(cli, tmp_path, text_file):
     sizes = {"hidden_size": 192, "intermediate_size": 4096, "hidden_act": "relu"}
     cli(
         "train-predictors",
@@ -114,7 +117,7 @@ def test_run_prints_the_placement_and_the_least_budget_will_do(cli, tmp_path, te
     assert none["placement"]["neurons"] == [0, 0] and 0.4 < some["placement"]["firings_on_gpu"] < 1
     assert none["token_ids"] == some["token_ids"] == cli(*command)["token_ids"]
     shown = cli.raw(*command, "--gpu-budget", f"{least + 9}MB").stderr
-    assert "of 4096 in each layer" in shown and "of the firings" in shown and "the CPU stands in" in shown
+    assert "of up to 4096 per layer" in shown and "of the firings" in shown and "the CPU stands in" in shown
     engine = relufy.Engine.load(tmp_path / "out", "cpu", gpu_budget=f"{least + 9}MB")
     held = bytes_in([engine.model.weights, [list(layer) for layer in engine.cache.pools[0].layers.values()]])
     assert held < some["placement"]["gpu_bytes"] <= (least + 9) * 1e6

@@ -5,13 +5,15 @@ import torch
 
 import relufy
 import tiny
-from engines import batch_at, decoded, engine_for
-from relufy.engine.extras.predictor_runner import LONGEST_REST
+from engines import batch_at, decoded, engine_for, float_matmuls
+from relufy.engine.extras.predictor_runner import MAX_IDLE_TOKENS
 from relufy.evaluation.bytes_read import bytes_per_token
-from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
+from relufy.formats.weight_formats import Codebook, Int8
 from relufy.kernels import make_backend
-from relufy.models.families.table import family_of
+from relufy.models.block import blocks_of
+from relufy.models.checkpoint.loading import load_config
+from relufy.models.checkpoint.source import BlockSource
 from relufy.models.predictors import HEADS, NEURONS, load_predictors
 
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
@@ -32,29 +34,30 @@ def logits_with(weights, backend, ids):
 
 
 def masked_transformers(path):
-    """Hooks that do what the stored predictors say, in the checkpoint's order of neurons."""
+    """Return transformers' logits with hooks that apply the stored predictors, in the checkpoint's neuron order."""
     model = relufy.load_model(path)
-    family, width = family_of(model.config), model.config.hidden_size
+    width = model.config.hidden_size
 
     def choose(layer, kind, x, routing):
         for name in ["first"] * bool(layer.forms[kind].rank) + ["last"]:
-            packing = Packing(x.shape[-1], layer.tensors.get(f"{kind}.{name}.levels"))
+            levels = layer.tensors.get(f"{kind}.{name}.levels")
+            packing = Int8(x.shape[-1]) if levels is None else Codebook(x.shape[-1], levels)
             x = x @ packing.unpack(layer.tensors[f"{kind}.{name}"]).T
         chosen = (x + layer.tensors[f"{kind}.last.bias"] > 0).flatten(0, -2)
         if routing:
             chosen = chosen.unflatten(1, (routing.experts, -1)).take_along_dim(routing.chosen[..., None], 1).flatten(1)
         chosen[0] = True
-        for token in range(LONGEST_REST, len(chosen)) if kind == HEADS else ():
-            chosen[token] |= ~chosen[token - LONGEST_REST + 1 : token].any(0)
+        for token in range(MAX_IDLE_TOKENS, len(chosen)) if kind == HEADS else ():
+            chosen[token] |= ~chosen[token - MAX_IDLE_TOKENS + 1 : token].any(0)
         return chosen
 
     def attach(block, layer):
         seen = {}
-        norms = [block.post_attention_layernorm] if family.mixture else []
-        early = torch.nn.Sequential(*norms, family.norm(block, "up"))
-        block.register_forward_pre_hook(lambda _, args: seen.update(early=early(args[0])))
+        norms = [block.module.post_attention_layernorm] if block.mixture else []
+        early = torch.nn.Sequential(*norms, block.norm("up"))
+        block.module.register_forward_pre_hook(lambda _, args: seen.update(early=early(args[0])))
         for site in ("qkv", "up"):
-            family.readers(block, site)[0].register_forward_pre_hook(lambda _, x, site=site: seen.update({site: x[0]}))
+            block.readers(site)[0].register_forward_pre_hook(lambda _, x, site=site: seen.update({site: x[0]}))
 
         def mask(kind, source):
             def hook(_, inputs, options):
@@ -62,13 +65,13 @@ def masked_transformers(path):
                 skipped.append(1 - chosen.float().mean())
                 return (inputs[0] * chosen.repeat_interleave(inputs[0].shape[-1] // chosen.shape[1], 1),), options
 
-            family.readers(block, "o" if kind == HEADS else "down")[0].register_forward_pre_hook(hook, with_kwargs=True)
+            block.readers("o" if kind == HEADS else "down")[0].register_forward_pre_hook(hook, with_kwargs=True)
 
         for kind, form in layer.forms.items():
             mask(kind, "qkv" if kind == HEADS else "early" if form.ahead else "up")
 
     skipped = []
-    for block, layer in zip(family.blocks_of(model), load_predictors(str(path), model), strict=True):
+    for block, layer in zip(blocks_of(model), load_predictors(BlockSource(load_config(str(path)))), strict=True):
         attach(block, layer)
     logits = tiny.logits_of(model, IDS)
     assert max(skipped) > 0.2
@@ -79,6 +82,7 @@ CASES = [(variant, 1, ALL, "relu") for variant in tiny.VARIANTS]
 CASES += [("llama", 1, (), rule) for rule in ("relu", "drelu", "fatrelu", "shifted-relu")]
 CASES += [(variant, 2, ("--heads",), "relu") for variant in ("llama-biased", "gpt2")]
 CASES += [("mixtral", 1, (), "relu"), ("qwen2_moe", 1, ALL, "relu"), ("granitemoeshared", 2, ALL, "fatrelu")]
+CASES += [("qwen3_moe-dense-layer", 1, options, "relu") for options in ((), ALL)]
 IN_TRITON = [
     case for case in CASES if not INTERPRETED or case[0] in ("llama-biased", "gpt_neox", "qwen3", *tiny.MIXTURES)
 ]
@@ -93,7 +97,9 @@ def test_decoding_matches_transformers_with_the_same_units_zeroed(
     predicted, variant, stage, options, activation, backend
 ):
     path, ids = predicted(variant, stage, *options, activation=activation), ids_for(backend)
-    engine, expected = engine_for(weights_for(path, backend), backend), masked_transformers(path)[: len(ids)]
+    with float_matmuls():
+        engine = engine_for(weights_for(path, backend), backend)
+    expected = masked_transformers(path)[: len(ids)]
     tiny.assert_near(decoded(engine, ids), expected)
     tiny.assert_near(engine.logits(ids), expected)
 
@@ -157,13 +163,14 @@ def test_heads_that_are_never_predicted_are_chosen_once_in_sixteen_tokens(predic
 @pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
 @pytest.mark.slow
 def test_every_format_matches_the_reference(cli, predicted, text_file, tmp_path, monkeypatch, backend, weights):
-    from relufy.formats.packing import WEIGHT_BYTES
+    from relufy.formats.weight_formats import WEIGHT_BYTES
 
-    monkeypatch.setitem(WEIGHT_BYTES, weights, 2)  # or rows this short would make no predictor pay
+    monkeypatch.setitem(WEIGHT_BYTES, weights, 2)  # Otherwise no predictor would pay off on such short rows.
     source, ids = predicted("llama", 1, *ALL), ids_for(backend)
     result = cli("export", source, "--out", tmp_path, "--weights", weights, "--data", text_file, "--tokens", 2000)
     assert result["predictors"] >= 3
-    found, expected = (logits_with(weights_for(tmp_path, backend), name, ids) for name in (backend, "reference"))
+    with float_matmuls():
+        found, expected = (logits_with(weights_for(tmp_path, backend), name, ids) for name in (backend, "reference"))
     tiny.assert_near(found, expected)
 
 

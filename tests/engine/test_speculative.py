@@ -137,7 +137,7 @@ def test_lookup_continues_a_longest_match(ids, prompt):
 def costs_with(slope):
     costs = StepCosts()
     for drafted in 5 * [0] + 40 * [7]:
-        costs.note(drafted, 1.25 + slope * drafted if drafted else 1.0)
+        costs.record(drafted, 1.25 + slope * drafted if drafted else 1.0)
     return costs
 
 
@@ -153,7 +153,7 @@ def test_drafting_resumes_after_a_temporary_slowdown():
     costs = costs_with(5)
     assert costs.best_length(repeat(0.95), 31) == 0
     for _ in range(100):
-        costs.note(0, 1.0)
+        costs.record(0, 1.0)
     assert costs.best_length(repeat(0.95), 31) >= 5
 
 

@@ -7,7 +7,9 @@ import torch
 
 import relufy
 import tiny
-from relufy.evaluation.neurons import BINS, NeuronWatcher
+from relufy.evaluation.activations import observing
+from relufy.evaluation.neurons import BINS, NeuronStatistics
+from relufy.models.block import blocks_of
 
 
 class Page(HTMLParser):
@@ -24,7 +26,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize(("variant", "stage"), [("llama", 0), ("opt", 2), ("phi3", 1)])
+@pytest.mark.parametrize(("variant", "stage"), [("llama", 0), ("opt", 2), ("phi3", 1), ("qwen3_moe-dense-layer", 1)])
 def test_the_page_has_the_figures_fetches_nothing_and_keeps_names_as_text(
     cli, checkpoint, text_file, tmp_path, variant, stage
 ):
@@ -45,13 +47,13 @@ def test_histograms_and_the_hot_curve_are_those_of_the_models_values(checkpoint)
     model, gates = relufy.load_model(checkpoint("gpt2", 1)), []
     for block in model.transformer.h:
         block.mlp.c_fc.register_forward_hook(lambda _, __, output: gates.append(output[0].numpy()))
-    with (watcher := NeuronWatcher(model)).watching():
+    with observing(blocks_of(model), neurons := NeuronStatistics()):
         tiny.logits_of(model, tiny.token_ids())
-    for values, found in zip(gates, watcher.histograms, strict=True):
+    for values, found in zip(gates, neurons.histograms, strict=True):
         expected, _ = np.histogram(values.clip(found.low, found.high), BINS, (found.low, found.high))
         assert (found.counts - torch.tensor(expected)).abs().sum() <= 2  # a value on an edge may round either way
     fired = [sorted((values > 0).sum(0), reverse=True) for values in gates]
-    assert watcher.served()[30] == pytest.approx(sum(sum(each[:30]) for each in fired) / np.sum(fired))
+    assert neurons.hottest_share(25) == pytest.approx(sum(sum(each[:43]) for each in fired) / np.sum(fired))
 
 
 def test_it_replaces_its_own_page_and_no_other_file(cli, checkpoint, text_file, tmp_path):

@@ -11,7 +11,7 @@ import torch
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import load
 from relufy.engine.options import RuntimeOptions
-from relufy.formats.packing import Packing, count_groups
+from relufy.formats.weight_formats import Codebook, Int8, count_groups
 from relufy.formats.weights import Matrix
 from relufy.jit import share_threads_with_numba
 from relufy.kernels.cpu import isa
@@ -27,30 +27,30 @@ SIZES = (1, 1), (7, 33), (37, 95), (200, 545)
 
 def random_matrix(bits, height, width, in_out):
     codebook = torch.randint(-128, 128, (2**bits,), dtype=torch.int8) if bits < 8 else None
-    shape, packing = (height, count_groups(width)), Packing(width, codebook)
+    shape, packing = (height, count_groups(width)), Int8(width) if codebook is None else Codebook(width, codebook)
     codes = torch.randint(*((0, 2**bits) if bits < 8 else (-128, 128)), (*shape, 32), dtype=torch.int8)
-    return Matrix(packing.pack(codes, torch.randn(shape) / 64), None, in_out, packing=packing)
+    return Matrix(packing.pack(codes, torch.randn(shape) / 64), packing, in_out=in_out)
 
 
 def multiply(instructions, matrix, x, wanted):
     scratch, y = make_scratch(600, 600, share_threads_with_numba(), False), torch.zeros(len(x), matrix.outputs)
-    kernel = bind(matrix, instructions, True, scratch)
+    kernel = bind(matrix, instructions, scratch)
     kernel(NO_TAPE, NO_NORM, x.numpy(), np.empty(0, bool), wanted.float().numpy(), y.numpy(), SET)
     return y if matrix.in_out else y * wanted
 
 
-def check_products(instructions, bits, in_out):
-    """One token is decoding, and more are a prompt. The rows that none needs hold NaN."""
+def check_matmuls(instructions, bits, in_out):
+    """Check decode (one token) and prefill (several). Rows that no token needs hold NaN."""
     for (height, width), tokens in product(SIZES, (1, 2, 5, 19)):
         matrix, live = random_matrix(bits, height, width, in_out), torch.rand(tokens, height) < 0.6
-        weights = matrix.packing.unpack(matrix.weight).double()
+        weights = matrix.dequantize().double()
         x = torch.randn(tokens, height) * live if in_out else torch.randn(tokens, width)
         expected = x.double() @ weights if in_out else x.double() @ weights.T * live
         matrix.weight[~live.any(0)] = 255
         found = multiply(instructions, matrix, x, live)
         assert ((found - expected).abs() <= 5e-4 * x.norm(dim=1, keepdim=True) * weights.abs().max()).all()
         assert torch.equal(found[-1:], multiply(instructions, matrix, x[-1:], live[-1:]))
-    locator = (input_sparse if in_out else output_sparse)(Unpacker(instructions, matrix.format.name, True))
+    locator = (input_sparse if in_out else output_sparse)(Unpacker(instructions, matrix.format.encoding))
     if not (compiled := (worker := locator.py_func.__globals__["worker"]).signatures):
         return "from the cache"
     dots = len(re.findall(r"\bsdot\b", worker.inspect_asm(compiled[0])))
@@ -59,7 +59,7 @@ def check_products(instructions, bits, in_out):
 
 
 def check_model():
-    """A packed mixture of experts, which takes every other kernel too."""
+    """Check a quantized mixture of experts, which also uses every other kernel."""
     expected, options = json.loads((STORED / "expected.json").read_text()), RuntimeOptions(backend="cpu", dtype="fp16")
     engine, logits = (
         EngineCore(load(str(STORED / "experts"), options), options),
@@ -77,7 +77,7 @@ def main():
     assert (dots.name, plain.name) == ("neon-dot", "neon")
     for instructions, bits in (dots, 4), (dots, 8), (plain, 4):
         for in_out in True, False:
-            found = check_products(instructions, bits, in_out)
+            found = check_matmuls(instructions, bits, in_out)
             print(f"{instructions.name} int{bits} {'input' if in_out else 'output'}-sparse matches ({found})")
     check_model()
     print("A whole model gives the logits of transformers")

@@ -21,7 +21,7 @@ def ids_for(backend):
 
 
 def on_each_backend(cases, in_interpreter):
-    """Triton's interpreter takes about a second a token, so it gets only some of the cases."""
+    """Triton's interpreter takes about a second per token, so it runs only some of the cases."""
     for case in cases:
         yield from ((*case, backend) for backend in ("reference", "cpu"))
         if in_interpreter(*case) or not INTERPRETED:
@@ -39,7 +39,7 @@ def test_decode_and_prefill_match_transformers(checkpoint, variant, stage, backe
     tiny.assert_near(engine.logits(ids_for(backend)), expected[: len(ids_for(backend))])
     for length in (39,) if backend == "triton" and INTERPRETED else (39, 33, 3):
         tiny.assert_near(decoded(engine, IDS[: length + 1], length), expected[length - 1 : length + 1])
-        engine.scheduler.step_tokens = 16  # The next prompts go in chunks.
+        engine.scheduler.step_tokens = 16  # The next prompts use chunked prefill.
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_an_export_matches_transformers_on_rounded_weights(
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("dtype", "share"), [("bfloat16", 0.08), ("float16", 0.01)])
 @pytest.mark.slow
-def test_narrow_activations_stay_close(checkpoint, backend, dtype, share):
+def test_16_bit_activations_stay_close(checkpoint, backend, dtype, share):
     path, ids = checkpoint("llama", 1), ids_for(backend)
     engine, expected = (
         relufy.Engine.load(path, dtype=dtype, backend=backend),
@@ -108,7 +108,7 @@ def both_sublayers(weights, backend, tokens, dense=False):
 @pytest.mark.parametrize(
     ("stage", "poisoned"), [(1, "up"), (1, "down"), (2, "qkv"), (2, "gate"), (2, "up"), (2, "down")]
 )
-def test_the_weights_of_zeros_are_never_used(checkpoint, backend, tokens, stage, poisoned):
+def test_the_weights_of_zero_activations_are_never_read(checkpoint, backend, tokens, stage, poisoned):
     weights = weights_for(path := checkpoint("llama", stage), backend)
     layer, x, expected = weights.layers[0], residual(weights, tokens), both_sublayers(weights, "reference", tokens)
     block = relufy.load_model(path).model.layers[0]

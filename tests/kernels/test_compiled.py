@@ -1,4 +1,4 @@
-"""The kernels' cache, and CPUs other than this one."""
+"""The kernel cache, and compilation for other CPUs."""
 
 import os
 import platform
@@ -14,10 +14,10 @@ import relufy
 from relufy.kernels.cpu import isa
 
 KEYS = """
-from relufy.calibration.quantization.codebook import round_inputs
+from relufy.calibration.quantization.codebook import quantize_rows
 from relufy.kernels.cpu.linear import linear
 from relufy.kernels.cpu.vectors import activate
-print(*(each.py_func.__qualname__ for each in (activate, linear, round_inputs)))
+print(*(each.py_func.__qualname__ for each in (activate, linear, quantize_rows)))
 """
 pytestmark = pytest.mark.slow
 
@@ -35,12 +35,20 @@ def test_a_constant_from_another_module_is_part_of_the_caches_key(tmp_path):
     assert keys() == first
     reordered = keys("formats/manifest.py", '("relu", "silu", "gelu",', '("relu", "gelu", "silu",')
     assert reordered[0] != first[0]
-    regrouped = keys("formats/packing.py", "GROUP = 32", "GROUP = 64")
+    regrouped = keys("formats/weight_formats.py", "GROUP = 32", "GROUP = 64")
     assert not set(regrouped[1:]) & set(reordered)
     assert (
         keys("formats/weights.py", "    weight: Any\n    bias: Any", "    bias: Any\n    weight: Any")[1]
         != regrouped[1]
     )
+
+
+def test_only_one_module_uses_numbas_private_names():
+    package = Path(relufy.__file__).parent
+    private = re.compile(r"numba\.(core|np|cpython|parfors|_\w+[a-z]\b)|\b_nrt\b|\bcgutils\b")
+    assert [file.name for file in package.rglob("*.py") if private.search(file.read_text("utf-8"))] == [
+        "numba_internals.py"
+    ]
 
 
 EVERY_FP16 = """
@@ -52,7 +60,7 @@ from relufy.kernels.cpu import llvm
 @intrinsic
 def load(typing, place):
     def build(context, builder, signature, args):
-        return builder.extract_element(llvm.fetch_floats(builder, args[0], llvm.FORMATS[place.dtype], 1), llvm.INT(0))
+        return builder.extract_element(llvm.load_floats(builder, args[0], llvm.FORMATS[place.dtype], 1), llvm.INT(0))
     return types.float32(place), build
 
 @llvm.kernel()
@@ -88,7 +96,7 @@ def test_fp16_without_f16c(cli, checkpoint, tmp_path):
 # Numba compiles for the CPU that the environment names, and nothing that is compiled here is run.
 FOR_ANOTHER_CPU = """
 import numba, numpy as np, torch
-from relufy.formats.packing import Packing
+from relufy.formats.weight_formats import Codebook
 from relufy.formats.weights import Matrix
 from relufy.kernels.cpu import isa
 from relufy.kernels.cpu.arguments import SET, make_scratch, matrix_arguments
@@ -96,8 +104,9 @@ from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.unpacking import Unpacker
 
-packing, unpacker = Packing(128, torch.zeros(16, dtype=torch.int8)), Unpacker(isa.available()[0], "int4-group", True)
-matrix = Matrix(torch.zeros(1, packing.row_bytes, dtype=torch.uint8), None, True, packing=packing)
+packing = Codebook(128, torch.zeros(16, dtype=torch.int8))
+unpacker = Unpacker(isa.available()[0], packing.encoding)
+matrix = Matrix(torch.zeros(1, packing.row_bytes, dtype=torch.uint8), packing, in_out=True)
 arguments = 0, matrix_arguments(matrix, unpacker), make_scratch(128, 1, 1, False), np.empty((1, 1), np.float32), SET
 print(unpacker.isa.name)
 for kernel in input_sparse, output_sparse:
@@ -117,7 +126,7 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize(
     "target", [each for each in isa.INSTRUCTION_SETS if each.name in INSTRUCTIONS], ids=lambda each: each.name
 )
-def test_every_instruction_set_compiles_to_its_own_products(target):
+def test_every_instruction_set_compiles_to_its_own_multiply_instruction(target):
     features = ",".join([*target.features, "+avx2", "+fma", "+f16c"])
     environment = os.environ | {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     shown = subprocess.check_output([sys.executable, "-c", FOR_ANOTHER_CPU], env=environment, text=True)
@@ -130,6 +139,6 @@ def test_a_first_run_says_what_it_compiles_and_builds_nothing_else(cli, checkpoi
     command = [sys.executable, "-m", "relufy.cli", "run", tmp_path / "out", "--prompt", "a"]
     environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "kernels")}
     first, second = (subprocess.run(command, env=environment, capture_output=True, text=True, check=True) for _ in "ab")
-    products = re.findall("^Compiling the (.*) product", first.stderr, re.MULTILINE)
-    assert sorted(products) == ["input-sparse int8-group", "output-sparse int8-group"]
+    matmuls = re.findall("^Compiling the (.*) matmul", first.stderr, re.MULTILINE)
+    assert sorted(matmuls) == ["input-sparse int8-group", "output-sparse int8-group"]
     assert "Compiling attention" in first.stderr and "Compiling" not in second.stderr and first.stdout == second.stdout

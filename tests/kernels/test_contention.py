@@ -1,4 +1,4 @@
-"""The team's size on a machine whose load, clock and counters are made up."""
+"""The thread team's size on a machine with simulated load, clock and counters."""
 
 from itertools import cycle
 
@@ -57,7 +57,7 @@ def test_torch_follows_a_smaller_team_until_the_step_ends(monkeypatch):
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int8"])
-def test_a_result_is_the_same_to_the_bit_however_many_members_come(cli, checkpoint, tmp_path, monkeypatch, weights):
+def test_results_are_bitwise_identical_for_any_team_size(cli, checkpoint, tmp_path, monkeypatch, weights):
     def results():
         engine = relufy.Engine.load(tmp_path, threads=2)
         return engine.logits(tiny.token_ids()).tolist(), engine.generate([5], 20, ignore_eos=True)

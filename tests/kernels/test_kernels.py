@@ -1,6 +1,7 @@
-"""The cpu kernels, for every instruction set. Products are compared with torch's in fp64."""
+"""The CPU kernels, for every instruction set. Matmuls are compared with torch's in fp64."""
 
 import mmap
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
@@ -13,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tiny
-from engines import batch_at
-from relufy.formats.packing import FLOATS, Packing
+from engines import batch_at, float_matmuls
 from relufy.formats.storage import open_weights
+from relufy.formats.weight_formats import FLOATS, Codebook
 from relufy.formats.weights import Matrix
 from relufy.jit import share_threads_with_numba
 from relufy.kernels import make_backend
@@ -24,38 +25,46 @@ from relufy.kernels.cpu.arguments import NO_NORM, NO_TAPE, SET, make_scratch
 from relufy.kernels.cpu.backend import as_array, bind
 from relufy.kernels.cpu.llvm import at, store_float
 from relufy.kernels.cpu.pages import page_runs
+from relufy.models.spec import AttentionSpec
 
 
 class PortableDots(isa.Generic):
-    """The loops and the layout that ARM has, with primitives that any CPU runs. scripts/test_arm.sh tests its own."""
+    """ARM's loops and layout with portable primitives. scripts/test_arm.sh tests the real ARM primitives."""
 
     name, lanes, registers, integers, dots = "portable-dots", 4, 32, True, True
 
 
+def case(instructions, *values, slow=False):
+    """Return a test case that pytest reports as skipped if this CPU lacks the instruction set."""
+    missing = instructions in isa.INSTRUCTION_SETS and instructions not in isa.available()
+    marks = [pytest.mark.skipif(missing, reason=f"This CPU lacks {instructions.name}."), *[pytest.mark.slow] * slow]
+    return pytest.param(instructions, *values, marks=marks, id="-".join(map(str, (instructions.name, *values))))
+
+
 BEST, GUARD = isa.available()[0], 7.0
 # The quick tier has the usual format on every instruction set, and floats on the best. Each case compiles kernels.
-QUICK = [(each, "int4-group", True) for each in isa.available()] + [(BEST, "fp32", False), (BEST, "bf16", False)]
-OTHERS = [(each, form, True) for each in isa.available() for form in ("int8-group", "int3-row", "bf16", "fp16")]
+QUICK = [(each, "int4-group", False) for each in isa.INSTRUCTION_SETS] + [(BEST, "fp32", False), (BEST, "bf16", False)]
+OTHERS = [(each, form, False) for each in isa.INSTRUCTION_SETS for form in ("int8-group", "int3-row", "bf16", "fp16")]
 OTHERS += [
-    (BEST, form, rounds) for form in ("int4-group", "int4-row", "int2-row", "int8-row") for rounds in (False, True)
+    (BEST, form, in_fp32) for form in ("int4-group", "int4-row", "int2-row", "int8-row") for in_fp32 in (False, True)
 ]
-OTHERS += [(dots, form, True) for dots in [PortableDots()] for form in ("int4-group", "int8-group", "int3-row")]
-CASES = [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in OTHERS if case not in QUICK)]
+OTHERS += [(dots, form, False) for dots in [PortableDots()] for form in ("int4-group", "int8-group", "int3-row")]
+CASES = [case(*each) for each in QUICK] + [case(*each, slow=True) for each in OTHERS if each not in QUICK]
 
 
 def random_matrix(form, height, width, in_out):
-    """With its rows' weights."""
+    """Return a random matrix, and the fp32 weights of its rows."""
     if form in FLOATS:
         stored = torch.randn(height, width).to(FLOATS[form])
-        return Matrix(stored, None, in_out), stored.float().clone()
+        return replace(Matrix.of_floats(stored), in_out=in_out), stored.float().clone()
     stored, packing, weights = tiny.random_packed(height, width, int(form[3]), "group" in form)
     if "row" in form:
         packing = replace(packing, column_scales=torch.randn(width))
         weights = weights * packing.column_scales
-    return Matrix(stored, None, in_out, packing=packing), weights
+    return Matrix(stored, packing, in_out=in_out), weights
 
 
-def product(matrix, x, instructions, rounds, wanted=None):
+def matmul(matrix, x, instructions, in_fp32, wanted=None):
     scratch = make_scratch(
         max(matrix.inputs, matrix.format.columns), len(matrix.weight), share_threads_with_numba(), False
     )
@@ -63,14 +72,14 @@ def product(matrix, x, instructions, rounds, wanted=None):
         torch.full((len(x) + 2, matrix.outputs), GUARD),
         torch.empty(0, 0) if wanted is None else wanted.float(),
     )
-    bind(matrix, instructions, rounds, scratch)(
-        NO_TAPE, NO_NORM, x.numpy(), np.empty(0, bool), needs.numpy(), whole[1:-1].numpy(), SET
-    )
+    with float_matmuls() if in_fp32 else nullcontext():
+        kernel = bind(matrix, instructions, scratch)
+    kernel(NO_TAPE, NO_NORM, x.numpy(), np.empty(0, bool), needs.numpy(), whole[1:-1].numpy(), SET)
     assert (whole[[0, -1]] == GUARD).all()
     return whole[1:-1]
 
 
-@pytest.mark.parametrize(("instructions", "form", "rounds"), CASES, ids=lambda value: getattr(value, "name", None))
+@pytest.mark.parametrize(("instructions", "form", "in_fp32"), CASES)
 @pytest.mark.parametrize("in_out", [False, True])
 @settings(max_examples=40)
 @given(
@@ -79,50 +88,53 @@ def product(matrix, x, instructions, rounds, wanted=None):
     st.integers(1, 19),
     st.sampled_from([0, 0.05, 0.5, 1]),
 )
-def test_a_product_reads_only_live_rows_and_gives_each_token_the_bits_that_it_gets_alone(
-    instructions, form, rounds, in_out, height, width, tokens, share
+def test_a_matmul_reads_only_active_rows_and_is_batch_invariant(
+    instructions, form, in_fp32, in_out, height, width, tokens, share
 ):
     torch.manual_seed(height)
-    (matrix, weights), live = random_matrix(form, height, width, in_out), torch.rand(tokens, height) < share
-    x = torch.randn(tokens, height) * live if in_out else torch.randn(tokens, width)
-    weights, wanted, checked = (weights, None, True) if in_out else (weights.T, live, live)
-    matrix.weight.view(torch.uint8)[~live.any(0)] = 255  # Their weights or their scales become NaN.
-    found = product(matrix, x, instructions, rounds, wanted)
-    error, integers = found - x.double() @ weights.double(), rounds and matrix.packing and instructions.integers
-    # In integers, a rounding step is set by the largest of the inputs and of the weights.
+    (matrix, weights), active = random_matrix(form, height, width, in_out), torch.rand(tokens, height) < share
+    x = torch.randn(tokens, height) * active if in_out else torch.randn(tokens, width)
+    weights, wanted, checked = (weights, None, True) if in_out else (weights.T, active, active)
+    matrix.weight.view(torch.uint8)[~active.any(0)] = 255  # Their weights or their scales become NaN.
+    found = matmul(matrix, x, instructions, in_fp32, wanted)
+    error, integers = (
+        found - x.double() @ weights.double(),
+        matrix.format.integer and instructions.integers and not in_fp32,
+    )
+    # In integer mode, the largest input and the largest weight determine the quantization step.
     most = x.norm(dim=1, keepdim=True) * weights.abs().max() * (5e-4 if integers else 1e-5)
     assert ((error.abs() <= most) | ~torch.as_tensor(checked)).all()
-    alone = product(matrix, x[-1:], instructions, rounds, None if in_out else live[-1:])
-    assert torch.equal(*(each[-1] if in_out else each[-1, live[-1]] for each in (found, alone)))
-    assert in_out or (found[:, ~live.any(0)] == GUARD).all()
+    alone = matmul(matrix, x[-1:], instructions, in_fp32, None if in_out else active[-1:])
+    assert torch.equal(*(each[-1] if in_out else each[-1, active[-1]] for each in (found, alone)))
+    assert in_out or (found[:, ~active.any(0)] == GUARD).all()
 
 
-@pytest.mark.parametrize("instructions", isa.available(), ids=lambda each: each.name)
+@pytest.mark.parametrize("instructions", list(map(case, isa.INSTRUCTION_SETS)))
 @pytest.mark.parametrize("entry", [-128, 127])
 @pytest.mark.parametrize("value", [1e-6, -1e6, np.nan])
 def test_integer_sums_neither_overflow_nor_hide_a_nan(instructions, entry, value):
     for in_out, (height, width) in (True, (30_000, 128)), (False, (8, 30_016)):
         packing, codes = (
-            Packing(width, torch.full((16,), entry, dtype=torch.int8)),
+            Codebook(width, torch.full((16,), entry, dtype=torch.int8)),
             torch.zeros(height, width // 32, 32),
         )
-        matrix = Matrix(packing.pack(codes.to(torch.int8), codes[..., 0] + 1), None, in_out, packing=packing)
-        found = product(matrix, torch.full((1, matrix.inputs), value), instructions, True)[0].tolist()
+        matrix = Matrix(packing.pack(codes.to(torch.int8), codes[..., 0] + 1), packing, in_out=in_out)
+        found = matmul(matrix, torch.full((1, matrix.inputs), value), instructions, False)[0].tolist()
         assert found == pytest.approx([matrix.inputs * entry * value] * matrix.outputs, rel=2e-3, nan_ok=True)
 
 
-@pytest.mark.parametrize(("instructions", "form", "rounds"), CASES, ids=lambda value: getattr(value, "name", None))
-def test_massive_inputs_round_no_others_away(instructions, form, rounds):
+@pytest.mark.parametrize(("instructions", "form", "in_fp32"), CASES)
+def test_outliers_do_not_cost_other_inputs_their_precision(instructions, form, in_fp32):
     """As in real models, a massive input's row has one group of large weights. The other outputs must stay exact."""
     torch.manual_seed(0)
     (matrix, weights), x = random_matrix(form, 2048, 165, True), torch.randn(3, 2048)
     x[1, [7, 900, 2047]] = torch.tensor([1e6, -1e6, 2e4])
-    if matrix.packing and matrix.packing.grouped:
+    if matrix.format.encoding.grouped:
         matrix.weight.view(torch.float16)[[7, 900, 2047], 1:6] = 0
         weights[[7, 900, 2047], 32:] = 0
-    found, expected = product(matrix, x, instructions, rounds), x.double() @ weights.double()
+    found, expected = matmul(matrix, x, instructions, in_fp32), x.double() @ weights.double()
     assert ((found - expected).abs() < 1e-5 * expected.abs() + 0.01 * expected[0].std()).all()
-    assert torch.equal(found[1:2], product(matrix, x[1:2], instructions, rounds))
+    assert torch.equal(found[1:2], matmul(matrix, x[1:2], instructions, in_fp32))
 
 
 @settings(max_examples=40)
@@ -140,7 +152,7 @@ def test_paged_attention_matches_the_reference(checkpoint, counts, size, spans, 
         "heads": counts[0],
         "kv_heads": counts[1],
         "head_size": size,
-        "windows": (window, window),
+        "specs": tuple(replace(spec, mixer=AttentionSpec(window)) for spec in weights.manifest.config.specs),
         "score_cap": cap,
     }
     config = replace(weights.manifest.config, **sizes)

@@ -1,4 +1,4 @@
-"""The packed format."""
+"""The packed weight formats."""
 
 import struct
 from dataclasses import replace
@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from relufy.formats.packing import Packing, count_groups
+from relufy.formats.weight_formats import Codebook, Int8, count_groups
 
 
 @st.composite
@@ -23,10 +23,10 @@ def test_a_row_has_the_bytes_that_the_format_describes():
     codes[0, 0, :6], codes[0, 1, 31] = torch.tensor([1, 2, 3, 4, 5, 6]), 15
     scales, header = torch.tensor([[1.0, -0.5]]), struct.pack("<2e12x", 1, -0.5)
     words = struct.pack("<8I", 0x51, 0x62, 3, 4, 0, 0, 0, 0xF0000000)
-    assert Packing(64, torch.zeros(16)).pack(codes, scales).numpy().tobytes() == header + words
-    assert Packing(64).pack(codes, scales).numpy().tobytes() == header + codes.numpy().tobytes()
+    assert Codebook(64, torch.zeros(16)).pack(codes, scales).numpy().tobytes() == header + words
+    assert Int8(64).pack(codes, scales).numpy().tobytes() == header + codes.numpy().tobytes()
     three = struct.pack("<e2x", 1) + b"".join(word.to_bytes(3, "little") for word in (0o51, 0o62, 3, 4))
-    assert Packing(32, torch.zeros(8), grouped=False).pack(codes[:, :1], scales[:, :1]).numpy().tobytes() == three
+    assert Codebook(32, torch.zeros(8), grouped=False).pack(codes[:, :1], scales[:, :1]).numpy().tobytes() == three
 
 
 @given(matrices(), st.integers(0, 99))
@@ -39,3 +39,4 @@ def test_packing_round_trips(matrix, group):
     scales = torch.randn(packing.columns)
     part, rest = replace(packing, column_scales=scales).cut(stored, range(first, packing.columns))
     assert torch.equal(rest.unpack(part), (weights * scales)[:, first:])
+    assert rest.cut_bytes(len(part), rest.columns) == part.nbytes + rest.column_scales.nbytes

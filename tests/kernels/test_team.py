@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 
 @helper()
-def add_neighbour(item, before, after):
+def add_neighbor(item, before, after):
     after[item] += before[(item + 1) % len(before)]
 
 
@@ -22,7 +22,7 @@ def add_neighbour(item, before, after):
 def loops(_, team, rows):
     for row in range(1, len(rows)):
         arguments = rows[row - 1], rows[row]
-        parallel_for(address_of(add_neighbour, arguments), arguments, rows.shape[1], team)
+        parallel_for(address_of(add_neighbor, arguments), arguments, rows.shape[1], team)
 
 
 @kernel()

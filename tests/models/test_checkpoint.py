@@ -85,7 +85,7 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
         ({"model_type": "mamba"}, "unknown family 'mamba'. Known: bamboo, ernie4_5, exaone4, falcon, gemma, "),
         ({"model_type": "gpt_oss", "num_local_experts": 8}, "unknown family 'gpt_oss'"),
         ({"model_type": "llava", "vision_config": {"depth": 1}}, "unknown family 'llava'"),
-        ({"quantization_config": {"bits": 4}}, "already quantised"),
+        ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_act": "fancy"}, "unknown activation 'fancy'"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 100}, "do not fit its config"),

@@ -38,13 +38,13 @@ def test_smollms_vocabulary_parts_digits_before_it_parts_spaces(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_quantised_file_goes_through_the_commands_and_is_found_again_as_the_original(cli, text_file, tmp_path):
+def test_a_quantized_file_goes_through_the_commands_and_is_found_again_as_the_original(cli, text_file, tmp_path):
     source = shutil.copy(FILES / "llama-q8.gguf", tmp_path / "sha256-0123")
     data = ["--data", text_file, "--tokens", 1024]
     shown = cli.raw(
         "convert", source, "--out", tmp_path / "zeros", *data, "--activation", "threshold", "--sparsity", 0.2
     )
-    assert shown.exit_code == 0 and shown.stderr.count("is quantised (Q8_0)") == 1
+    assert shown.exit_code == 0 and shown.stderr.count("is quantized (Q8_0)") == 1
     tiny.assert_near(last_logits(source), torch.tensor(LOGITS["llama"]), 0.05)
     assert cli("finetune", tmp_path / "zeros", "--out", tmp_path / "tuned", *data, "--config", "quick")["held_out"]
     assert cli("optimize", source, "--out", tmp_path / "fast", *data, "--max-kl", 0.1)["kl"] <= 0.1

@@ -107,7 +107,7 @@ def test_a_full_disk_is_reported_and_leaves_nothing_behind(cli, file, cache, mon
     def full(*_):
         raise SafetensorError("Error while serializing: I/O error: No space left on device (os error 28)")
 
-    monkeypatch.setattr("relufy.models.checkpoint.gguf.weights.save_file", full)
+    monkeypatch.setattr("relufy.tensor_file.save_file", full)
     assert "No space left" in cli.error("run", edited(file.parent, {"general.name": "new"}), "--prompt", "a", code=1)
     assert not entries(cache)
 

@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GemmaT
 
 import relufy
 import tiny
-from relufy.models.checkpoint.loading import save_checkpoint
+from relufy.models.checkpoint.writer import file_tensors, save_checkpoint
 from relufy.models.history import history_of
 from relufy.models.tokenizer.loading import load_tokenizer
 
@@ -35,7 +35,7 @@ def stored(folder, name):
 
 def saved_again(source, folder, tokenizer=None):
     model = relufy.load_model(source)
-    save_checkpoint(folder, model, history_of(model.config), tokenizer)
+    save_checkpoint(folder, model, history_of(model.config), tokenizer, file_tensors(model, model.state_dict()))
     return folder
 
 

@@ -6,11 +6,11 @@ import torch
 
 import relufy
 import tiny
-from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.evaluation.bytes_read import bytes_per_token, decode_reads
 from relufy.evaluation.speed import Timing, time_batch
 from relufy.evaluation.survey import survey
 from relufy.hardware import Compute
-from relufy.models.cost import multiply_adds
+from relufy.models.cost import blocks_skipped, multiply_adds
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.progress import silent
@@ -46,16 +46,32 @@ def test_the_figures_follow_from_the_rounds_timings(cli, checkpoint, monkeypatch
 
 
 @pytest.mark.parametrize(("stage", "activation"), [(1, "relu"), (2, "relu"), (1, "drelu"), (1, "threshold")])
-def test_the_bytes_follow_the_zeros_that_transformers_finds(checkpoint, stage, activation):
+def test_the_bytes_follow_the_sparsity_that_transformers_finds(checkpoint, stage, activation):
     model, ids = relufy.load_model(path := checkpoint("llama", stage, activation=activation)), tiny.token_ids(90)
 
     def weights_read(count):
         zeros = survey(model, [torch.tensor(ids[:count])], Compute.choose("cpu"), silent).zeros.layers()
-        return count * multiply_adds(family_of(model.config), history_of(model.config).plan, zeros)
+        return count * multiply_adds(family_of(model.config).config, history_of(model.config).plan, zeros)
 
     engine = relufy.Engine.load(path)
     expected = 4 * (weights_read(90) - weights_read(60)) / 30 + 75.5 * SLOT_BYTES
     assert bytes_per_token(engine.model, engine.options, [ids], 30) == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_moe-dense-layer"])
+def test_decode_reads_is_the_mean_over_texts_of_what_transformers_finds(checkpoint, name):
+    model, texts = relufy.load_model(path := checkpoint(name, 2)), [tiny.token_ids(30), tiny.token_ids(20, 1)]
+    config, plan = family_of(model.config).config, history_of(model.config).plan
+
+    def skipped(ids):
+        layers = survey(model, [torch.tensor(ids)], Compute.choose("cpu"), silent).zeros.layers()
+        return blocks_skipped(config, plan, layers)
+
+    engine = relufy.Engine.load(path)
+    found, alone = decode_reads(engine, texts), [decode_reads(engine, [ids]) for ids in texts]
+    assert found == pytest.approx({key: (alone[0][key] + alone[1][key]) / 2 for key in found})
+    # transformers also counts each text's first token.
+    assert found["blocks_skipped"] == pytest.approx(sum(map(skipped, texts)) / 2, abs=0.01)
 
 
 def test_a_text_past_the_context_is_refused(cli, checkpoint):

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tiny
-from relufy.calibration.predictors.evidence import HELD_OUT, TUNE, _deal
+from relufy.calibration.predictors.statistics import HELD_OUT, TUNE, assign_roles
 from relufy.data.corpus import Corpus
 from relufy.data.windows import count_tokens
 from relufy.formats.storage import metadata_of
@@ -94,5 +94,5 @@ def test_2048_tokens_are_held_out_or_a_quarter(checkpoint, tmp_path_factory, siz
 
 @pytest.mark.parametrize("short", [1, 4])
 def test_predictors_are_not_judged_on_the_end_of_a_short_file(short):
-    _, roles = _deal([torch.zeros(7 if index == short else 96) for index in range(9)])
+    _, roles = assign_roles([torch.zeros(7 if index == short else 96) for index in range(9)])
     assert (roles == TUNE).sum() == (roles == HELD_OUT).sum() == 95

@@ -55,7 +55,7 @@ def tensor_files(folder):
 @pytest.mark.slow
 def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage, activation):
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
-    assert [matrix.packing.bits for matrix in open_weights(export, CPU).matrices()] == [8, *10 * [bits]]
+    assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *10 * [bits]]
     expected, engine = (
         tiny.logits_of(with_the_weights_of(export, source), IDS),
         relufy.Engine.load(export, dtype="float32", backend=backend),

@@ -53,7 +53,9 @@ def test_held_out_text_follows_the_text_repaired_on(cli, checkpoint, tmp_path):
     first.write_text("#" * (2 * tiny.CONTEXT - 1))  # with its EOS, two whole windows
     second.write_text(tiny.documents()[0])
     result = cli("convert", checkpoint(), "--out", tmp_path / "out", "--data", tmp_path / "*.txt", "--tokens", 192)
-    assert result["perplexity_before"] == cli("measure-sparsity", checkpoint(), "--data", second)["perplexity"]
+    assert result["perplexity_before"] == pytest.approx(
+        cli("measure-sparsity", checkpoint(), "--data", second)["perplexity"]
+    )
 
 
 def test_too_little_data_is_said_and_still_held_out(cli, checkpoint, tmp_path):

@@ -53,7 +53,7 @@ def test_the_floor_ramps_and_the_penalty_rests_above_it():
 @pytest.mark.slow
 def test_quick_brings_the_model_closer_to_the_original(cli, checkpoint, text_file, other_text, tmp_path, variant, rule):
     source = checkpoint(variant, 1, repair=False, activation=rule)
-    no_floor = ["--set", "sparsity=null"]  # random models have 50% zeros, and more would cost quality
+    no_floor = ["--set", "sparsity=null"]  # random models have 50% sparsity, and more would cost quality
     cli(
         "finetune",
         source,
@@ -73,22 +73,22 @@ def test_quick_brings_the_model_closer_to_the_original(cli, checkpoint, text_fil
     assert cli("evaluate", tmp_path, *options)["kl"] < 0.95 * cli("evaluate", source, *options)["kl"]
 
 
-def test_the_penalty_steers_the_zeros_to_its_target(cli, checkpoint, text_file, other_text, tmp_path):
+def test_the_penalty_steers_the_sparsity_to_its_target(cli, checkpoint, text_file, other_text, tmp_path):
     command = ["finetune", checkpoint("llama", 1), "--data", text_file, "--tokens", "12k", "--batch-tokens", 192]
     cli(*command, "--lr", 0.01, "--set", "distill=1", "--set", "sparsity=0.75", "--out", tmp_path)
     assert cli("measure-sparsity", tmp_path, "--data", other_text)["sparsity"]["down"] == pytest.approx(0.75, abs=0.04)
 
 
 @pytest.mark.parametrize(("train", "part"), [("mlp", ".mlp."), ("blocks", ".layers."), ("all", "")])
-def test_only_the_chosen_weights_learn(cli, checkpoint, text_file, tmp_path, train, part):
+def test_only_the_chosen_weights_are_trained(cli, checkpoint, text_file, tmp_path, train, part):
     source = checkpoint("llama", 1)
     command = ["finetune", source, "--out", tmp_path, "--data", text_file, "--tokens", 200, "--set", f"train={train}"]
-    foreseen = cli(*command, "--dry-run")["trainable_parameters"]
+    estimated = cli(*command, "--dry-run")["trainable_parameters"]
     cli(*command)
     before, after = (load_file(folder / "model.safetensors") for folder in (source, tmp_path))
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     assert changed == {name for name in before if part in name}
-    assert foreseen == sum(before[name].numel() for name in changed)
+    assert estimated == sum(before[name].numel() for name in changed)
 
 
 def test_a_teacher_that_is_gone_or_does_not_fit_is_named(cli, text_file, tmp_path):

@@ -124,5 +124,5 @@ def test_weights_too_large_for_the_format_are_refused(cli, tmp_path, weights, fa
     assert "--weights bf16" in cli.error("export", file.parent, "--out", tmp_path / "out", "--weights", weights)
 
 
-def test_only_run_takes_an_export(cli, export):
-    assert "is an export" in cli.error("measure-sparsity", export)
+def test_convert_does_not_take_an_export(cli, export):
+    assert "is an export" in cli.error("convert", export, "--out", export.parent / "never")

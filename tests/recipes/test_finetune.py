@@ -15,6 +15,7 @@ import relufy
 import tiny
 from jobs import before_step, launch, metrics
 from relufy.models.checkpoint.loading import load_without_plan
+from relufy.training.config import load_settings
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 
@@ -49,6 +50,21 @@ def test_the_first_loss_is_that_of_transformers(cli, checkpoint, tmp_path):
     result = cli("finetune", source, "--out", tmp_path / "out", *options)
     ids = torch.tensor([tiny.make_tokenizer().encode(text)[:32]])
     assert result["loss"] == pytest.approx(AutoModelForCausalLM.from_pretrained(source)(ids, labels=ids).loss.item())
+
+
+@pytest.mark.parametrize("setting", ["train=all", "train=blocks", "train=mlp", "lora=true"])
+def test_a_mixture_with_a_dense_layer_trains_all_but_its_router(cli, checkpoint, text_file, tmp_path, setting):
+    source = checkpoint("qwen3_moe-dense-layer", 1, activation="threshold")
+    command = ["finetune", source, "--out", tmp_path, "--data", text_file, "--tokens", 200, "--set", setting]
+    student = Student(load_without_plan(str(source)), load_settings(None, [setting], {}), torch.float32)
+    trainable = sum(weight.numel() for weight in student.trainable().values())
+    assert cli(*command, "--dry-run")["trainable_parameters"] == trainable
+    cli(*command)
+    before, after = weights(source), weights(tmp_path)
+    assert before.keys() == after.keys()
+    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    assert {"model.layers.0.mlp.up_proj.weight", "model.layers.1.mlp.experts.0.up_proj.weight"} <= changed
+    assert "model.layers.1.mlp.gate.weight" in before.keys() - changed
 
 
 @pytest.mark.parametrize(("variant", "rule"), [("llama", "drelu"), ("llama", "threshold"), ("gpt2", "relu")])
@@ -101,7 +117,7 @@ def test_a_run_stopped_twice_ends_as_one_left_alone(cli, twelve_steps, tmp_path,
     assert cli(*command)["already_done"]
 
 
-def test_a_nan_keeps_the_saves_and_a_damaged_one_is_passed_over(cli, twelve_steps, tmp_path, monkeypatch):
+def test_a_nan_keeps_the_checkpoints_and_a_damaged_one_is_skipped(cli, twelve_steps, tmp_path, monkeypatch):
     cli(*twelve_steps, "--out", tmp_path / "a")
     out = tmp_path / "b"
     command = [*twelve_steps, "--out", out, "--save-every", 2, "--keep", 2]
@@ -113,7 +129,7 @@ def test_a_nan_keeps_the_saves_and_a_damaged_one_is_passed_over(cli, twelve_step
     assert tiny.logits_of(relufy.load_model(newer), [5, 6]).isfinite().all()
     assert "--resume" in cli.error(*command)
     os.truncate(newer / "training_state.pt", 1000)
-    assert "Passing over" in cli.raw(*command, "--resume").stderr
+    assert "Skipping" in cli.raw(*command, "--resume").stderr
     torch.testing.assert_close(weights(out), weights(tmp_path / "a"), rtol=0, atol=0)
     assert metrics(out, "step") == list(range(1, 13))
 
@@ -141,13 +157,13 @@ def test_too_little_data_is_said(cli, checkpoint, tmp_path):
     assert shown.exit_code == 0 and "data ends after 40 tokens" in shown.stderr
 
 
-def test_progress_gives_the_loss_the_zeros_and_the_time_left(cli, twelve_steps, tmp_path):
+def test_progress_gives_the_loss_the_sparsity_and_an_eta(cli, twelve_steps, tmp_path):
     shown = cli.raw(*twelve_steps, "--out", tmp_path)
-    assert "loss" in shown.stderr and "zeros" in shown.stderr and "left" in shown.stderr
+    assert "loss" in shown.stderr and "sparsity" in shown.stderr and "ETA" in shown.stderr
 
 
 @pytest.mark.parametrize("mode", ["--no-lora", "--lora"])
-def test_dry_run_writes_nothing_and_foresees_the_disk(cli, twelve_steps, tmp_path, mode):
+def test_dry_run_writes_nothing_and_estimates_the_disk(cli, twelve_steps, tmp_path, mode):
     command = [*twelve_steps, mode, "--out", tmp_path / "out", "--save-every", 5]
     estimate = cli(*command, "--dry-run")
     assert not (tmp_path / "out").exists()
@@ -162,7 +178,7 @@ def test_dry_run_writes_nothing_and_foresees_the_disk(cli, twelve_steps, tmp_pat
     "options", [[], ["--set", "fsdp=true"], ["--set", "fsdp=true", "--lora", "--set", "gradient_checkpointing=true"]]
 )
 @pytest.mark.slow
-def test_two_processes_train_as_one_and_either_resumes_the_others_save(
+def test_two_processes_train_as_one_and_either_resumes_the_others_checkpoint(
     cli, twelve_steps, tmp_path, monkeypatch, options
 ):
     # The last step has one window, so one process has none.

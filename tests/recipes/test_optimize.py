@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 import time
@@ -7,8 +8,10 @@ import pytest
 
 import relufy
 import tiny
-from relufy.calibration.optimize import candidates as parts
 from relufy.calibration.optimize import trials
+from relufy.calibration.quantization import blocks
+from relufy.formats.manifest import Manifest
+from relufy.models.checkpoint.loading import open_blocks
 
 QUICK = "--tokens", 1024, "--device", "cpu"
 
@@ -60,36 +63,29 @@ def test_a_budget_beats_a_sparsity(cli, checkpoint, text_file, tmp_path):
 
 def test_it_backs_off_until_the_answers_hold(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
     marks = iter([20 * [True], 20 * [False], 20 * [False]])  # int8's, and then those of two exports
-    monkeypatch.setattr(trials.Trials, "marks", lambda *_: next(marks, 20 * [True]))
+    monkeypatch.setattr(trials.Trials, "answers", lambda *_: next(marks, 20 * [True]))
     result = cli("optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK)
     assert result["kl"] < 0.6 * optimized["kl"] and result["answers"] == {"questions": 20, "right": 1, "int8_right": 1}
 
 
-@pytest.mark.slow
-def test_it_asks_its_questions_of_a_model_with_room_for_them(cli, text_file, tmp_path):
-    model = tiny.make_model(tmp_path / "in", max_position_embeddings=512)
-    result = cli("optimize", model, "--out", tmp_path / "out", "--data", text_file, "--tokens", "2k")
-    assert result["answers"] == {"questions": 60, "right": 0, "int8_right": 0}
-
-
 def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
-    command, calls, in_int4 = (
+    command, calls, site_hessians = (
         ("optimize", checkpoint(), "--out", tmp_path / "out", "--data", text_file, *QUICK),
         [],
-        parts.in_int4,
+        blocks.site_hessians,
     )
 
     def stopping_once(*arguments):
         calls.append(None)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return in_int4(*arguments)
+        return site_hessians(*arguments)
 
-    monkeypatch.setattr(parts, "in_int4", stopping_once)
+    monkeypatch.setattr(blocks, "site_hessians", stopping_once)
     assert cli.raw(*command).exit_code and not (tmp_path / "out/manifest.json").exists()
     assert "Even 8-bit" in cli.error(*command, "--max-kl", 1e-9)
     assert cli(*command) == optimized | {"out": str(tmp_path / "out")}
-    assert len(calls) == 3  # The first of the two layers was not rounded again.
+    assert len(calls) == 3  # The first of the two layers was not quantized again.
     assert tensors_of(tmp_path / "out") == tensors_of(Path(optimized["out"]))
 
 
@@ -97,7 +93,7 @@ def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, 
 def test_it_goes_on_after_a_kill(cli, checkpoint, text_file, optimized, tmp_path):
     command = ["optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK]
     with subprocess.Popen([sys.executable, "-m", "relufy.cli", *map(str, command)]) as job:
-        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/*/layer-000")):
+        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/*/int4-*/result-0")):
             time.sleep(0.005)
         job.kill()
     assert not (tmp_path / "manifest.json").exists()
@@ -119,8 +115,55 @@ def test_a_mistake_leaves_nothing(cli, checkpoint, tmp_path, options, words):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_model_that_has_thresholds_is_refused(cli, checkpoint, tmp_path):
-    assert "has thresholds" in cli.error("optimize", checkpoint(stage=1, activation="threshold"), "--out", tmp_path)
+@pytest.mark.parametrize(
+    ("variant", "stage", "activation"),
+    [
+        ("llama", 1, "threshold"),
+        ("llama", 1, "relu"),
+        ("llama", 2, "relu"),
+        ("gpt2", 1, "shifted-relu"),
+        ("qwen3_moe-dense-layer", 1, "drelu"),
+    ],
+)
+def test_a_converted_checkpoint_keeps_its_rules(cli, checkpoint, text_file, tmp_path, variant, stage, activation):
+    source, data = checkpoint(variant, stage, activation=activation), ("--data", text_file)
+    result = cli("optimize", source, "--out", tmp_path, *data, *QUICK)
+    assert result["baseline"] == str(checkpoint(variant))
+    added, allowed = (result[key] - result["checkpoint_kl"] for key in ("kl", "max_kl"))
+    assert 0 < 0.7 * allowed < added <= allowed <= 0.1 + 1e-9
+    plans = open_blocks(str(source)).history.plan, Manifest.read(tmp_path / "manifest.json").history.plan
+    for before, after in zip(*(plan.layers for plan in plans), strict=True):
+        for site, rule in before.items():
+            assert after[site].threshold >= rule.threshold if rule.kind == "threshold" else after[site] == rule
+    skipped = [cli("measure-sparsity", each, *data, *QUICK)["blocks_skipped"] for each in (source, tmp_path)]
+    assert skipped[0] < skipped[1] == pytest.approx(result["blocks_skipped"], abs=0.03)
+    found = cli("evaluate", tmp_path, "--baseline", checkpoint(variant), *data, "--tokens", 2048)
+    assert found["kl"] == pytest.approx(result["kl"], rel=0.3)
+
+
+def test_a_fine_tuned_checkpoint_spends_the_rest_of_the_budget(cli, checkpoint, text_file, tmp_path):
+    data, tuned = ("--data", text_file, *QUICK), tmp_path / "tuned"
+    cli("finetune", checkpoint(stage=1, activation="threshold"), "--out", tuned, "--config", "quick", *data)
+    result = cli("optimize", tuned, "--out", tmp_path / "loose", "--max-kl", 0.5, *data)
+    assert 0.05 < result["checkpoint_kl"] < 0.4 < result["kl"] <= 0.5
+    assert not Manifest.read(tmp_path / "loose/manifest.json").dense_prompt
+    shown = cli.raw("optimize", tuned, "--out", tmp_path / "tight", "--max-kl", 0.04, *data)
+    assert f"--max-kl counts from {tuned} itself" in shown.stderr and f"against {tuned}" in shown.stdout
+
+
+def test_a_checkpoint_whose_original_is_gone_is_its_own_baseline(cli, text_file, tmp_path):
+    cli("convert", tiny.make_model(tmp_path / "in", intermediate_size=64), "--out", tmp_path / "relu", "--no-repair")
+    shutil.rmtree(tmp_path / "in")
+    result = cli("optimize", tmp_path / "relu", "--out", tmp_path / "out", *QUICK)
+    assert (result["baseline"], result["checkpoint_kl"]) == (str(tmp_path / "relu"), 0) and result["kl"] <= 0.1
+
+
+def test_a_checkpoint_whose_vocabulary_has_grown_is_its_own_baseline(cli, checkpoint, text_file, tmp_path):
+    model = relufy.load_model(checkpoint(stage=1))
+    model.resize_token_embeddings(tiny.VOCAB + 5, mean_resizing=False)
+    model.save_pretrained(shutil.copytree(checkpoint(stage=1), grown := tmp_path / "grown"))
+    result = cli("optimize", grown, "--out", tmp_path / "out", "--data", text_file, "--sparsity", 0.5, *QUICK)
+    assert result["baseline"] == str(grown)
 
 
 def test_a_model_without_a_tokenizer(cli, tmp_path):

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import tiny
-from relufy.calibration.optimize import candidates as parts
 from relufy.calibration.optimize import search
+from relufy.calibration.quantization import blocks
 
 QUICK = "--tokens", 512, "--device", "cpu", "--max-kl", 0.2
 DAMAGES = {
@@ -53,7 +53,7 @@ def files_in(folder):
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_damaged_work_is_made_again(cli, checkpoint, undisturbed, tmp_path, damage):
     interrupt(cli, checkpoint(), tmp_path / "out")
-    files = [each for each in files_in(tmp_path / "out/.relufy/work") if each.name != "checksums.json"]
+    files = [each for each in files_in(tmp_path / "out/.relufy/work") if each.parent.name != "checksums"]
     assert len(files) > 10
     for file in files:
         DAMAGES[damage](file)
@@ -81,7 +81,7 @@ def test_neither_text_nor_work_outlives_what_decided_it(cli, checkpoint, undistu
     else:
         file, setting = {
             "tokenizer": (model / "tokenizer.json", {"normalizer": {"type": "Lowercase"}}),
-            "generation config": (model / "generation_config.json", {"repetition_penalty": 3.0}),
+            "generation config": (model / "generation_config.json", {"eos_token_id": list(range(2, 200))}),
         }[changed]
         file.write_text(json.dumps(json.loads(file.read_bytes()) | setting))
     found = optimize(cli, model, tmp_path / "out")
@@ -95,7 +95,7 @@ def test_other_commands_that_fail_lose_no_work(cli, checkpoint, undisturbed, cac
     interrupt(cli, checkpoint(), out, "--seed", 2)
     cli.error("convert", checkpoint(), "--out", out, "--data", tmp_path / "missing.txt")
     shutil.rmtree(cache)
-    monkeypatch.delattr(parts, "in_int4")  # So nothing can be quantized again.
+    monkeypatch.delattr(blocks, "site_hessians")  # So nothing can be quantized again.
     assert optimize(cli, checkpoint(), out) == undisturbed
     assert not (out / ".relufy/work").exists()
 
@@ -105,7 +105,7 @@ def test_a_file_in_the_way_of_the_finished_export_loses_no_work(cli, checkpoint,
     (out / "outer.safetensors").write_text("the user's")
     assert "is in the way" in cli.error("optimize", checkpoint(), "--out", out, *QUICK, "--overwrite")
     (out / "outer.safetensors").unlink()
-    monkeypatch.delattr(parts, "in_int4")
+    monkeypatch.delattr(blocks, "site_hessians")
     assert cli("optimize", checkpoint(), "--out", out, *QUICK, "--overwrite")["kl"] == undisturbed[0]["kl"]
 
 

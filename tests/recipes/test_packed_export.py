@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 
 import relufy
 import tiny
-from engines import decoded
+from engines import decoded, float_matmuls
 from jobs import with_the_weights_of
 from relufy.formats.storage import open_weights
 from relufy.kernels import reference
@@ -41,7 +41,8 @@ def test_it_matches_transformers_on_the_unpacked_weights(
     monkeypatch.setattr(reference, "SLAB", 6000)
     source = checkpoint(variant, stage, activation=activation)
     expected = tiny.logits_of(with_the_weights_of(path := export(source, weights), source), IDS)
-    engine = relufy.Engine.load(path, dtype="float32", backend=backend)
+    with float_matmuls():
+        engine = relufy.Engine.load(path, dtype="float32", backend=backend)
     tiny.assert_near(decoded(engine, IDS, len(IDS) - 1), expected[-2:])
     if backend != "triton":
         tiny.assert_near(engine.logits(IDS), expected)
@@ -91,4 +92,4 @@ def test_a_matrix_with_a_massive_input_keeps_8_bits(export, tmp_path):
     tensors["model.layers.1.mlp.up_proj.weight"][7] *= 1000
     save_file(tensors, file)
     weights = open_weights(export(file.parent, "int4"), torch.device("cpu"))
-    assert [matrix.packing.bits for matrix in weights.matrices()] == [8, *9 * [4], 8]
+    assert [matrix.format.bits for matrix in weights.matrices()] == [8, *9 * [4], 8]

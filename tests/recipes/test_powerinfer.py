@@ -54,9 +54,9 @@ def test_the_predictors_work_on_the_stream_before_the_norm(
     converted, export, tmp_path, monkeypatch, variant, activation, architecture, names
 ):
     monkeypatch.setattr(
-        "relufy.calibration.predictors.powerinfer.VITAL_WORTH", 1e9
+        "relufy.calibration.predictors.powerinfer.SINK_CONTRIBUTION", 1e9
     )  # random weights make most neurons vital
-    monkeypatch.setattr("relufy.recipes.export_powerinfer.RECALL", 0.9)
+    monkeypatch.setattr("relufy.calibration.predictors.powerinfer.RECALL", 0.9)
     fields, tensors, result = export(source := converted(variant, "--activation", activation))
     assert fields["general.architecture"] == architecture and fields["powerinfer.sparse_threshold"] == 0
     assert {name.removeprefix("blk.1.") for name in tensors if name.startswith("blk.1.")} == names

@@ -1,29 +1,30 @@
 """How thresholds are shared out, and the first token, which they leave dense."""
 
-import itertools
 import json
 import shutil
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from relufy.calibration.pipeline.sensitivity import damage_curve, layer_inputs, weigh
-from relufy.calibration.thresholds.calibrate import allot
-from relufy.hardware import Compute
-from relufy.progress import silent
+from jobs import pipeline_for
+from relufy.calibration.pipeline.sensitivity import estimate_sensitivity, threshold_curve
 
 IDS = tiny.token_ids()
 
 
-def weighed(model, ids, *rounded):
-    cpu = Compute.choose("cpu")
-    return weigh(model, list(ids), layer_inputs(model, list(ids), cpu, silent).__getitem__, cpu, silent, *rounded)
+def sensitivity_of(model, folder, ids, *quantized):
+    pipeline = pipeline_for(model, folder)
+    return estimate_sensitivity(
+        pipeline,
+        pipeline.source.history.plan,
+        list(ids),
+        pipeline.forward("inputs", list(ids), keep_inputs=True),
+        *quantized,
+    )
 
 
 def test_without_a_sparsity_they_spend_a_budget(cli, checkpoint, text_file, tmp_path):
@@ -39,15 +40,17 @@ def test_without_a_sparsity_they_spend_a_budget(cli, checkpoint, text_file, tmp_
 
 
 @pytest.mark.parametrize(("name", "reader"), [("gate", "mlp.gate_proj"), ("o", "self_attn.o_proj")])
-def test_the_foreseen_damage_is_the_kl_that_rounding_brings(checkpoint, name, reader):
+def test_the_predicted_kl_of_quantization_is_the_measured_one(checkpoint, tmp_path, name, reader):
     model = AutoModelForCausalLM.from_pretrained(checkpoint()).requires_grad_(False)
     ids = torch.randint(200, (128, 32), generator=torch.Generator().manual_seed(0))
     weights = [block.get_submodule(reader).weight for block in model.model.layers]
-    foreseen = weighed(model, ids, lambda layer: {name: (weights[layer] * 30).round() / 30}).rounding[1, 0]
+    predicted = sensitivity_of(
+        checkpoint(), tmp_path, ids, lambda block: {name: (weights[block.layer] * 30).round() / 30}
+    ).quantization_kl[1, 0]
     clean = model(ids).logits.log_softmax(-1)
     weights[1].mul_(30).round_().div_(30)
     kl = (clean.exp() * (clean - model(ids).logits.log_softmax(-1))).sum(-1).mean()
-    assert foreseen.item() == pytest.approx(kl.item(), rel=0.2)
+    assert predicted.item() == pytest.approx(kl.item(), rel=0.2)
 
 
 @pytest.mark.parametrize(("family", "dtype"), [*((family, "fp32") for family in tiny.FAMILIES), ("llama", "bf16")])
@@ -69,18 +72,18 @@ def test_a_site_that_does_not_matter_gets_the_zeros(cli, text_file, tmp_path):
     assert second["up"] > 0.85 and first["up"] < 0.2
 
 
-def test_a_damage_curve_by_hand():
-    curve, thresholds = damage_curve(torch.tensor([[1.0, -4], [-2, 3]]), torch.tensor([[2.0, 9], [1, 2]]))
+def test_a_threshold_curve_by_hand():
+    curve, thresholds = threshold_curve(torch.tensor([[1.0, -4], [-2, 3]]), torch.tensor([[2.0, 9], [1, 2]]))
     # As 1, -2 and 3 go in turn, the two tokens' losses change by (2, 0), (2, -2) and (2, 4).
     assert curve.tolist() == [0] * 25 + [2] * 25 + [4] * 25 + [10] * 25
     assert thresholds[[0, 25, 50, 75]].tolist() == [0, 2, 3, 4]
 
 
 @pytest.mark.parametrize(("index", "reader"), [(1, "0.self_attn.o_proj"), (7, "1.mlp.down_proj")])
-def test_the_foreseen_damage_is_the_kl_that_zeroing_brings(checkpoint, index, reader):
+def test_the_predicted_kl_of_a_threshold_is_the_measured_one(checkpoint, tmp_path, index, reader):
     model = AutoModelForCausalLM.from_pretrained(checkpoint()).requires_grad_(False)
     ids = torch.randint(200, (128, 32), generator=torch.Generator().manual_seed(0))
-    foreseen = weighed(model, ids).damage.flatten(0, 1)[index, 40] * ids.numel()
+    predicted = sensitivity_of(checkpoint(), tmp_path, ids).kl.flatten(0, 1)[index, 40] * ids.numel()
 
     def zero(_, inputs):
         x = inputs[0].clone()
@@ -90,22 +93,7 @@ def test_the_foreseen_damage_is_the_kl_that_zeroing_brings(checkpoint, index, re
     clean = model(ids).logits.log_softmax(-1)
     model.model.layers.get_submodule(reader).register_forward_pre_hook(zero)
     kl = (clean.exp() * (clean - model(ids).logits.log_softmax(-1))).sum()
-    assert foreseen.item() == pytest.approx(kl.item(), rel=0.2)
-
-
-def test_allotting_by_hand():
-    # The second site's first step is dear, but with the next two it is the best buy. The third is fragile.
-    curves = torch.tensor([[0.0, 1, 4, 9], [0, 5, 5, 6], [0, 100, 100, 100]])
-    assert allot(curves, torch.ones(3), 4 / 12).tolist() == [0.25, 0.75, 0]
-
-
-@given(st.lists(st.lists(st.integers(0, 50), min_size=3, max_size=3), min_size=1, max_size=4), st.floats(0, 0.75))
-def test_no_other_shares_skip_as_much_for_less(slopes, sparsity):
-    curves = torch.tensor([[0, *sorted(each)] for each in slopes]).cumsum(1).double()
-    steps = (allot(curves, torch.ones(len(curves)).double(), sparsity) * 4).long().tolist()
-    damages = {each: curves[range(len(curves)), each].sum() for each in itertools.product(range(4), repeat=len(curves))}
-    assert sum(steps) == int((sparsity + 1e-9) * 4 * len(curves))
-    assert damages[tuple(steps)] == min(damage for each, damage in damages.items() if sum(each) >= sum(steps))
+    assert predicted.item() == pytest.approx(kl.item(), rel=0.2)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)

@@ -8,7 +8,12 @@ import torch
 import relufy
 import tiny
 from jobs import before_step, launch, metrics
+from relufy.models.checkpoint.loading import load_config
+from relufy.models.cost import blocks_skipped
+from relufy.models.families.table import family_of
+from relufy.models.plan import RELU, THRESHOLD, Plan, Rule, thresholds_of
 from relufy.models.surgery import Thresholds
+from relufy.training.threshold_steering import ThresholdSteering
 
 
 def plan_of(folder):
@@ -31,7 +36,7 @@ def test_only_a_straight_through_gradient_reaches_what_is_zeroed(straight_throug
 
 
 @pytest.mark.parametrize("mode", ["--no-lora", "--lora"])
-def test_the_zeros_rise_to_their_target_and_the_runtime_computes_what_was_trained(
+def test_the_sparsity_rises_to_its_target_and_the_runtime_computes_what_was_trained(
     cli, rising, text_file, tmp_path, monkeypatch, mode
 ):
     trainers = []
@@ -45,13 +50,25 @@ def test_the_zeros_rise_to_their_target_and_the_runtime_computes_what_was_traine
     tiny.assert_near(relufy.Engine.load(tmp_path, backend="cpu").logits(tiny.token_ids()), trained)
 
 
-def test_thresholds_keep_the_zeros_that_training_would_give_up(cli, rising, tmp_path):
+def test_thresholds_keep_the_sparsity_that_training_would_give_up(cli, rising, tmp_path):
     command, lost = [*rising, "--set", "blocks_skipped=null", "--lr", 0.02], {}
     for move in True, False:
         found = cli(*command, "--set", f"move_thresholds={move}", "--out", tmp_path / str(move))["held_out"]
         lost[move] = abs(found["before"]["blocks_skipped"] - found["after"]["blocks_skipped"])
     assert lost[True] < min(0.01, lost[False] / 2)
     assert plan_of(tmp_path / "False") == plan_of(rising[1]) != plan_of(tmp_path / "True")
+
+
+def test_a_few_thresholds_beside_a_relu_reach_the_target_in_layers_that_differ(checkpoint):
+    config, rule = family_of(load_config(str(checkpoint("qwen3_moe-dense-layer")))).config, Rule(THRESHOLD, 0.2)
+    plan = Plan(({"qkv": rule, "down": RELU}, {"up": rule, "down": RELU}))
+    hooks = [Thresholds(thresholds_of(rules)) for rules in plan.layers]
+    steering = ThresholdSteering(config, plan, hooks, 0.37)
+    for step in range(40):  # The magnitudes are uniform between 0 and 1, so a threshold equals its sparsity.
+        sparsity = [{"qkv": 0.0, "o": 0.0, "up": 0.0, "down": 0.5} | hook.values for hook in hooks]
+        steering.observe(sparsity, step / 40)
+    assert blocks_skipped(config, plan, sparsity) == pytest.approx(0.37, abs=0.002)
+    assert steering.moved(plan).layers[1] == {"up": Rule(THRESHOLD, hooks[1].values["up"]), "down": RELU}
 
 
 def test_a_stopped_run_ends_with_the_same_thresholds(cli, rising, tmp_path, monkeypatch):

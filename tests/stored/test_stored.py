@@ -160,3 +160,11 @@ def test_exports_with_the_flags_of_version_10_give_the_logits_that_transformers_
     expected = json.loads((folder / "expected.json").read_text())
     found = relufy.Engine.load(folder / family, dtype="float32", backend=backend).logits(expected["ids"])[-1, :16]
     tiny.assert_near(found, torch.tensor(expected["logits"][family]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_mixture_with_a_dense_layer_and_thresholds_beside_relu_gives_the_logits_that_transformers_gave(backend):
+    folder = Path(__file__).parent / "v11"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / "export", backend=backend).logits(expected["ids"])[-1, :16]
+    tiny.assert_near(found, torch.tensor(expected["logits"]))

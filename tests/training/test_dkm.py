@@ -58,8 +58,7 @@ def clustered(matrix, x, in_out=False, bits=3):
 
 
 def hardened(matrix):
-    rows, packing = matrix.packed(matrix.parameters())
-    return packing.unpack(rows)
+    return matrix.packed(matrix.parameters()).dequantize()
 
 
 @pytest.mark.parametrize(("bits", "least"), [(2, 0.1175), (3, 0.03454), (4, 0.009497)])

@@ -1,4 +1,4 @@
-"""What training holds on a device, against what --dry-run foresees."""
+"""What training holds on a device, against what --dry-run estimates."""
 
 import weakref
 from contextlib import contextmanager
@@ -31,21 +31,21 @@ def kept_for_backward():
         yield lambda: sum(storage.nbytes() for storage in storages)
 
 
-def foreseen(cli, model, *options):
+def estimated(cli, model, *options):
     return cli("finetune", model, "--out", model / "unused", "--dry-run", "--dtype", "bfloat16", *options)
 
 
 @pytest.mark.parametrize("options", [["--lora"], ["--set", "train=mlp"]], ids=str)
 @pytest.mark.slow
-def test_the_casts_of_an_fp16_model_are_foreseen(cli, text_file, tmp_path, monkeypatch, options):
+def test_the_casts_of_an_fp16_model_are_estimated(cli, text_file, tmp_path, monkeypatch, options):
     model, measured = tiny.make_model(tmp_path / "in", dtype=torch.float16, **WIDE), []
     options = [*options, "--tokens", 16, "--seq-len", 16, "--data", text_file]
     backward = torch.Tensor.backward
     with kept_for_backward() as kept:
         monkeypatch.setattr(torch.Tensor, "backward", lambda loss: [measured.append(kept()), backward(loss)])
         cli("finetune", model, "--out", tmp_path / "out", "--dtype", "bfloat16", "--device", "cpu", *options)
-    found = foreseen(cli, model, *options)
-    # Every weight is in fp32, and one that learns has a gradient and two moments too. An adapter is a further weight.
+    found = estimated(cli, model, *options)
+    # Every weight is in fp32, and a trainable one has a gradient and two moments too. An adapter is a further weight.
     weights = 4 * found["parameters"] + (16 if "--lora" in options else 12) * found["trainable_parameters"]
     assert found["memory_bytes"] - weights == pytest.approx(max(measured), rel=0.1)
 
@@ -53,18 +53,18 @@ def test_the_casts_of_an_fp16_model_are_foreseen(cli, text_file, tmp_path, monke
 def test_lora_on_llama_2_7b_in_fp16_needs_46_gb(cli, tmp_path):
     """That is 27 GB of weights in fp32, 13 of their casts, 5 of activations, and 1 for the adapters."""
     LlamaConfig(dtype="float16").save_pretrained(tmp_path)
-    assert foreseen(cli, tmp_path, "--lora")["memory_bytes"] == pytest.approx(46e9, rel=0.02)
-    assert foreseen(cli, tmp_path, "--lora", "--set", "gradient_checkpointing=true")["memory_bytes"] < 30e9
+    assert estimated(cli, tmp_path, "--lora")["memory_bytes"] == pytest.approx(46e9, rel=0.02)
+    assert estimated(cli, tmp_path, "--lora", "--set", "gradient_checkpointing=true")["memory_bytes"] < 30e9
 
 
 @pytest.mark.slow
-def test_fsdp_is_foreseen_to_hold_a_few_blocks_of_70b(cli, tmp_path, monkeypatch):
+def test_fsdp_is_estimated_to_hold_a_few_blocks_of_70b(cli, tmp_path, monkeypatch):
     LlamaConfig(**LLAMA_70B, num_key_value_heads=8, dtype="bfloat16").save_pretrained(tmp_path)
     options = ["--set", "gradient_checkpointing=true", "--tokens", "1B"]
     monkeypatch.setenv("WORLD_SIZE", "512")
     # Its slice is 2.2 GB, two blocks in bf16 3.4, one's gradients 5.1, embeddings and head 4.7, and activations 3.1.
-    assert foreseen(cli, tmp_path, *options, "--set", "fsdp=true")["memory_bytes"] == pytest.approx(18.5e9, rel=0.02)
-    assert foreseen(cli, tmp_path, *options)["memory_bytes"] > 16 * 69e9
+    assert estimated(cli, tmp_path, *options, "--set", "fsdp=true")["memory_bytes"] == pytest.approx(18.5e9, rel=0.02)
+    assert estimated(cli, tmp_path, *options)["memory_bytes"] > 16 * 69e9
     monkeypatch.setenv("WORLD_SIZE", "many")
     assert "WORLD_SIZE is 'many'" in cli.error("finetune", tmp_path, "--out", tmp_path / "unused", "--dry-run")
 

@@ -23,7 +23,7 @@ def test_what_is_no_count_is_refused(text):
 def test_the_papers_settings(name, tokens):
     settings = load_settings(name, [], {})
     assert (settings.tokens, settings.lr, settings.data) == (tokens, 1.5e-5, ["refinedweb"])
-    assert {settings.rate_factor(step, 100) for step in range(100)} == {1.0}
+    assert {settings.lr_factor(step, 100) for step in range(100)} == {1.0}
 
 
 def test_options_beat_set_which_beats_the_config(tmp_path):
@@ -58,8 +58,8 @@ def test_bad_settings_are_named(config, assignment, cause):
         load_settings(config, [assignment], {})
 
 
-def test_the_rate_warms_up_and_decays():
-    assert [Settings(warmup=0.3).rate_factor(step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
+def test_the_learning_rate_warms_up_and_decays():
+    assert [Settings(warmup=0.3).lr_factor(step, 6) for step in range(6)] == [0.5, 1, 1, 0.75, 0.5, 0.25]
 
 
 def test_the_batch_follows_the_budget():

@@ -1,123 +1,190 @@
-"""Sequential calibration: text goes through one block at a time, so that only one is on the device, in fp32."""
+"""The forward and the backward sweep. Every calibration method is an observer that a sweep calls for each block.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from copy import deepcopy
-from dataclasses import dataclass
+Only the current block is in memory. Hidden states are in file-backed tensors, and are cached with the observer's result
+after each block, so an interrupted sweep repeats at most one block.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import nn
 
-from relufy.data.windows import batches, count_tokens
+from relufy.calibration.pipeline.batches import Batch, autocast, capture_block_inputs
+from relufy.calibration.pipeline.head import Head
+from relufy.calibration.pipeline.step_cache import Result, StepCache
+from relufy.data.windows import count_tokens
+from relufy.errors import NotFinite
+from relufy.formats.groups import Tensors
 from relufy.hardware import Compute
-from relufy.models.families.table import family_of
-from relufy.models.offload import computing_on
-
-BATCH_TOKENS = 1024
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the module of interest."""
+from relufy.models.block import Block
+from relufy.models.checkpoint.fingerprint import digest
+from relufy.models.checkpoint.source import BlockSource
+from relufy.progress import Progress
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Some windows, as `rows` of the text's hidden states, with the rest of a block's arguments (positions, mask)."""
+class Visit:
+    """One block in a forward sweep. The observer may change `block`, and must leave its outputs in `hidden`."""
 
-    rows: slice
-    ids: torch.Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    device: torch.device
+    block: Block
+    batches: list[Batch]
+    states: Tensors  # What is carried from block to block. An observer may add entries of its own.
+    compute: Compute
 
-    def through(self, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-        """From and to [tokens, width]."""
-        output = block(hidden.to(self.device).unflatten(0, self.ids.shape), *self.args, **self.kwargs)
-        return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
+    @property
+    def hidden(self) -> torch.Tensor:
+        return self.states["hidden"]
 
-    def input_of(self, module: nn.Module, block: nn.Module, hidden: torch.Tensor) -> torch.Tensor:
-        with _stopping_at(module) as call:
-            self.through(block, hidden)
-        return call["args"][0].flatten(0, -2)
-
-
-def enter(model: Any, windows: Sequence[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, list[list[Batch]]]:
-    """The first block's input for every token, on the CPU, and for each layer the batches that it divides into."""
-    family = family_of(model.config)
-    hidden, start = torch.empty(count_tokens(windows), family.config.hidden_size), 0
-    # Layers with the same sliding window get the same mask and rotary table.
-    kinds = [family.config.window(layer) for layer in range(family.config.layers)]
-    found, arguments = {kind: list[Batch]() for kind in kinds}, dict[tuple[int, torch.Size], Any]()
-
-    def call_of(layer: int, ids: torch.Tensor) -> dict[str, Any]:
-        with _stopping_at(family.blocks_of(model)[layer]) as call:
-            model.base_model(input_ids=ids.to(device), use_cache=False)
-        return call
-
-    with computing_on(model, Compute(device, torch.float32)):
-        for ids in batches(windows, BATCH_TOKENS):
-            rows = slice(start, start := start + ids.numel())
-            hidden[rows] = call_of(0, ids)["args"][0].flatten(0, 1)
-            for kind in found:
-                if (kind, ids.shape) not in arguments:
-                    call = call_of(kinds.index(kind), ids)
-                    arguments[kind, ids.shape] = call["args"][1:], call["kwargs"]
-                args, kwargs = arguments[kind, ids.shape]
-                found[kind].append(Batch(rows, ids, args, kwargs, device))
-    return hidden, [found[kind] for kind in kinds]
+    def advance(self) -> None:
+        """Run the block on the whole text."""
+        with autocast(self.compute):
+            for batch in self.batches:
+                self.hidden[batch.rows] = batch.forward(self.block, self.hidden[batch.rows])
 
 
-def first_tokens(batches: list[Batch]) -> torch.Tensor:
-    """Return which of the text's tokens open a window. Those are attention sinks."""
-    return torch.cat([torch.arange(batch.ids.numel()) % batch.ids.shape[1] == 0 for batch in batches])
+@dataclass(frozen=True)
+class BackwardVisit:
+    """One block in a backward sweep. The observer must run `backpropagate` to its end."""
+
+    block: Block
+    batches: list[Batch]
+    inputs: torch.Tensor
+    outputs: torch.Tensor
+    gradient: torch.Tensor  # At the block's outputs, and afterwards at its inputs.
+    compute: Compute
+
+    def backpropagate(self, watched: dict[Any, torch.Tensor]) -> Iterator[tuple[Batch, dict[Hashable, torch.Tensor]]]:
+        """Yield each batch with the gradients of the activations that the observer's hooks put in `watched`."""
+        self.block.module.requires_grad_(False)
+        for batch in self.batches:
+            with autocast(self.compute):
+                with torch.enable_grad():
+                    output = batch.forward(self.block, inputs := self.inputs[batch.rows].clone().requires_grad_())
+                upstream = self.gradient[batch.rows].to(batch.device)
+                self.gradient[batch.rows], *found = torch.autograd.grad(output, [inputs, *watched.values()], upstream)
+                yield batch, dict(zip(watched, found, strict=True))
+            watched.clear()  # Hooks refer to it, so it could keep the block in a reference cycle.
+        if not self.gradient.isfinite().all():
+            raise NotFinite("A gradient on this text")
 
 
-def spread(batches: list[Batch], tokens: int) -> list[Batch]:
-    """Batches from all over the text, with at least `tokens` in all if it has as many."""
-    return batches[:: max(1, batches[-1].rows.stop // tokens)]
+@dataclass(frozen=True)
+class Sweep:
+    """A finished sweep. Its steps are the layers in the order that it visited them."""
+
+    cache: StepCache
+    steps: int
+
+    def result(self, step: int) -> Result:
+        return self.cache.read(f"result-{step}")
+
+    def results(self) -> list[Result]:
+        return list(map(self.result, range(self.steps)))
+
+    def inputs(self, layer: int) -> torch.Tensor:
+        """Return a block's inputs in a forward sweep that was run with `keep_inputs`."""
+        return self.cache.read(f"states-{layer}")["hidden"]
+
+    def outputs(self) -> torch.Tensor:
+        """Return the last block's outputs in a forward sweep."""
+        return self.inputs(self.steps)
 
 
-def product_dtype(compute: Compute) -> torch.dtype:
-    """bf16, if that is asked for. fp16 would need its gradients scaled, so it gets fp32."""
-    return torch.bfloat16 if compute.dtype == torch.bfloat16 else torch.float32
+@dataclass(frozen=True)
+class Pipeline:
+    """A sweep's `name` is its cache key, so it must cover every setting of the observer that `cache` does not."""
+
+    source: BlockSource
+    compute: Compute
+    cache: StepCache
+    progress: Progress
+
+    def reporting_to(self, progress: Progress) -> "Pipeline":
+        return replace(self, progress=progress)
+
+    def head(self) -> Head:
+        return Head(self.source, self.compute, self.cache)
+
+    def forward(
+        self,
+        name: str,
+        windows: Sequence[torch.Tensor],
+        observe: Callable[[Visit], Result | None] = Visit.advance,
+        task: str = "Measuring",
+        keep_inputs: bool = False,
+    ) -> Sweep:
+        source, device = self.source, self.compute.device
+
+        @cache
+        def start() -> tuple[Tensors, list[list[Batch]]]:
+            hidden = self.cache.scratch(count_tokens(windows), source.config.hidden_size)
+            return {"hidden": hidden}, capture_block_inputs(source, windows, device, hidden)
+
+        def visit(layer: int, states: Tensors) -> Result:
+            return observe(Visit(source.block(layer, device), start()[1][layer], states, self.compute)) or {}
+
+        return self._run(name, windows, task, lambda: start()[0], visit, keep_inputs)
+
+    def backward(
+        self,
+        name: str,
+        windows: Sequence[torch.Tensor],
+        forward: Sweep,
+        observe: Callable[[BackwardVisit], Result],
+        task: str = "Estimating sensitivity",
+    ) -> list[Result]:
+        """Backpropagate the Fisher gradient, and return the results by layer.
+
+        `forward` has kept its inputs, for a text that starts with `windows`.
+        """
+        source, device, tokens = self.source, self.compute.device, count_tokens(windows)
+        batches = cache(partial(capture_block_inputs, source, windows, device))
+
+        def start() -> Tensors:
+            return {"gradient": self.head().fisher_gradient(forward.outputs()[:tokens])}
+
+        def visit(step: int, states: Tensors) -> Result:
+            layer = forward.steps - 1 - step
+            hidden = forward.inputs(layer)[:tokens], forward.inputs(layer + 1)[:tokens]
+            found = batches()[layer]
+            return observe(BackwardVisit(source.block(layer, device), found, *hidden, states["gradient"], self.compute))
+
+        return self._run(name, windows, task, start, visit, False).results()[::-1]
+
+    @torch.no_grad()
+    def _run(
+        self,
+        name: str,
+        windows: Sequence[torch.Tensor],
+        task: str,
+        start: Callable[[], Tensors],
+        visit: Callable[[int, Tensors], Result],
+        keep_states: bool,
+    ) -> Sweep:
+        steps, stored = self.source.config.layers, self.cache.within(f"{name}-{text_key(windows)}")
+
+        def intact(step: int) -> bool:
+            return stored.has(f"result-{step}") and (not keep_states or stored.has(f"states-{step}"))
+
+        finished = len(list(takewhile(intact, range(steps))))
+        first = next((step for step in range(finished, 0, -1) if stored.has(f"states-{step}")), 0)
+        self.progress(task, first, steps)
+        states = Tensors() if first else start()
+        if keep_states and not first:
+            stored.put("states-0", states)
+        for key, saved in stored.read(f"states-{first}").items() if 0 < first < steps else ():
+            states[key] = self.cache.scratch(*saved.shape, dtype=saved.dtype).copy_(saved)
+        for step in range(first, steps):
+            stored.put(f"result-{step}", visit(step, states))
+            stored.put(f"states-{step + 1}", states)
+            if not keep_states:
+                stored.discard(f"states-{step}")
+            self.progress(task, step + 1, steps)
+        return Sweep(stored, steps)
 
 
-def multiplying_in(compute: Compute) -> torch.autocast:
-    narrow = product_dtype(compute) == torch.bfloat16
-    # A cache would go on serving weights that have since changed.
-    return torch.autocast(compute.device.type, torch.bfloat16, narrow, cache_enabled=False)
-
-
-def copy_of(block: nn.Module, device: torch.device) -> nn.Module:
-    """Return a copy in fp32, which may be changed. The model's own weights stay mapped, and so take no memory."""
-    return deepcopy(block).to(device, torch.float32)
-
-
-@torch.no_grad()
-def through_block(block: nn.Module, batches: list[Batch], hidden: torch.Tensor, compute: Compute) -> torch.Tensor:
-    """Return the block's outputs for the whole text, on the CPU."""
-    with multiplying_in(compute):
-        return torch.cat([batch.through(block, hidden[batch.rows]).float().cpu() for batch in batches])
-
-
-@contextmanager
-def visiting(block: nn.Module, device: torch.device) -> Iterator[None]:
-    """Inside, the block itself is on the device in fp32. What is done to its weights lasts."""
-    stored = next(block.parameters()).dtype
-    block.to(device, torch.float32)
-    yield
-    block.to("cpu", stored)
-
-
-@contextmanager
-def _stopping_at(module: nn.Module) -> Iterator[dict[str, Any]]:
-    """Abandon the forward pass inside as it calls `module`, and keep the arguments of that call."""
-    call: dict[str, Any] = {}
-
-    def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call.update(args=args, kwargs=kwargs)
-        raise _Reached
-
-    with module.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
-        yield call
+def text_key(windows: Sequence[torch.Tensor]) -> str:
+    return digest([window.tolist() for window in windows])

@@ -1,1 +1,1 @@
-"""Making predictors: small matrices that tell which neurons and heads a token needs."""
+"""Training predictors: small matrices that estimate which neurons and heads a token needs."""

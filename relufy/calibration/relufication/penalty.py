@@ -1,17 +1,17 @@
-"""A capped L1 penalty on the MLP's activations, with a strength that is steered to keep their zeros at a floor."""
+"""A capped L1 penalty on the MLP's activations, whose strength a PI controller adjusts to hold a minimum sparsity."""
 
 from dataclasses import dataclass
 
 import torch
 
-# Of the controller: strength for each unit of missing zeros, at once and summed over the steps.
+# The controller's gains, in strength for each unit of missing sparsity.
 PROPORTIONAL, INTEGRAL = 30.0, 1.5
-RAMP = 0.3
+RAMP = 0.3  # The share of the steps over which a target is approached.
 CAP = 0.3
 
 
 def density(activations: torch.Tensor) -> torch.Tensor:
-    """For each token, a smooth count of the live share: the L1 norm, with each value's part capped.
+    """Return a smooth estimate of each token's share of active neurons: the L1 norm, with each term capped.
 
     Without the cap, most of the penalty would fall on large values, which will never be zero. The cap follows the
     token's root mean square, or shrinking the gate and growing `down` would lower the penalty without a new zero.
@@ -23,7 +23,7 @@ def density(activations: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Steering:
-    """The floor ramps from the first step's zeros to the target. Above the floor, the strength falls to nothing."""
+    """The minimum ramps from the first step's sparsity to the target. Above the minimum, the strength decays to 0."""
 
     target: float
     strength: float = 0.0

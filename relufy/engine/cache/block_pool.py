@@ -1,33 +1,33 @@
-"""`BlockPool`: the memory of the layers that have one sliding window, and which of its blocks are in use."""
+"""`BlockPool`: the KV cache memory of all layers with the same sliding window, and its block allocator."""
 
 from collections import Counter
 
 import torch
 
 from relufy.kernels.batch import BLOCK_SIZE, LayerCache
-from relufy.models.families.family import ModelConfig
+from relufy.models.spec import ModelConfig
 
 FIRST_BLOCKS = 16
 
 
 class BlockPool:
-    """A block that nobody uses keeps its hash, and so can be found again, until its memory is needed.
+    """An unreferenced block keeps its hash, so the prefix cache can reuse it until it is evicted.
 
-    The memory doubles when every block is in use, so it follows the most tokens that were ever held at once.
+    The pool doubles when every block is in use, so its size follows the peak number of cached tokens.
     """
 
     def __init__(
         self, config: ModelConfig, window: int, capacity: int, dtype: torch.dtype, device: torch.device
     ) -> None:
         self._config, self._window, self._capacity, self._dtype, self._device = config, window, capacity, dtype, device
-        self.size = 0  # in blocks
-        self.kept = 0  # Up to this size, it grows where it could evict.
+        self.size = 0  # In blocks.
+        self.kept = 0  # Below this size, the pool grows instead of evicting.
         self.layers: dict[int, LayerCache] = {}
         self.by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
         self._users: Counter[int] = Counter()
         self._empty: list[int] = []
-        self._evictable: dict[int, None] = {}  # The least recently used comes first.
+        self._evictable: dict[int, None] = {}  # In LRU order.
 
     @property
     def used(self) -> int:
@@ -56,7 +56,7 @@ class BlockPool:
             self._empty.append(block)
 
     def register(self, block: int, key: bytes) -> None:
-        """Let others find a full block, which is never written again."""
+        """Add a full block to the prefix cache. It is never written again."""
         if key not in self.by_hash:
             self._hashes[block], self.by_hash[key] = key, block
 
@@ -69,10 +69,10 @@ class BlockPool:
         self._empty.append(block)
 
     def _grow(self) -> None:
-        """Move one layer at a time, so that the cache is never held twice."""
+        """Reallocate one layer at a time, so that the whole cache is never held twice."""
         config, size = self._config, min(max(FIRST_BLOCKS, 2 * self.size), self._capacity)
         for layer in (layer for layer in range(config.layers) if config.window(layer) == self._window):
-            # The cpu kernels load up to four vectors past a head's last value. The keys and a margin lie there.
+            # The CPU kernels load up to four vectors past a head's last value, so the keys and some padding follow.
             count = config.kv_heads * size * config.head_size * BLOCK_SIZE
             memory = torch.empty(2 * count + 4 * BLOCK_SIZE, dtype=self._dtype, device=self._device)
             values = memory[:count].view(config.kv_heads, size, BLOCK_SIZE, config.head_size)

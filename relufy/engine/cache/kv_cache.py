@@ -1,4 +1,4 @@
-"""`KVCache`: keys and values in blocks, with shared prefixes, after vLLM (Kwon et al., arXiv 2309.06180)."""
+"""`KVCache`: a paged KV cache with prefix caching, as in vLLM (Kwon et al., arXiv 2309.06180)."""
 
 import hashlib
 from array import array
@@ -9,9 +9,9 @@ import torch
 from relufy.engine.cache.block_pool import BlockPool
 from relufy.engine.sequence import Sequence
 from relufy.kernels.batch import BLOCK_SIZE, LayerCache
-from relufy.models.families.family import ModelConfig
+from relufy.models.spec import ModelConfig
 
-PASSED = -1  # A block table has this where the sliding window has left a block behind.
+RELEASED = -1  # The block table entry for a block that has fallen out of the sliding window.
 
 
 def count_blocks(tokens: int) -> int:
@@ -34,16 +34,16 @@ class KVCache:
         return sum(pool.used for pool in self.pools.values())
 
     def fits(self, sequences: Iterable[Sequence]) -> bool:
-        """Return whether there are blocks for all the ids that these sequences have so far."""
+        """Return whether there are enough blocks for all current tokens of these sequences."""
         lacking = sum(count_blocks(len(each.ids)) - self._table_length(each) for each in sequences)
         return all(pool.used + lacking <= self.capacity for pool in self.pools.values())
 
     def find_prefix(self, sequence: Sequence) -> int:
-        """Return how many of the sequence's first blocks need not be computed."""
+        """Return how many of the sequence's leading blocks are prefix cache hits."""
         hashes = self._hashes(sequence, self._reusable_blocks(sequence))
         usable = set(range(len(hashes) + 1))
         for window, pool in self.pools.items():
-            missing = -1  # the latest block that the pool lacks
+            missing = -1  # The last block that is not in the pool.
             for index, key in enumerate(hashes):
                 missing = missing if key in pool.by_hash else index
                 if missing >= _first_needed(window, (index + 1) * BLOCK_SIZE):
@@ -51,7 +51,7 @@ class KVCache:
         return max(usable)
 
     def will_share(self, running: Sequence, sequence: Sequence, block: int) -> bool:
-        """Return whether `running` has still to compute that block of `sequence`, and will then share it."""
+        """Return whether `running` is about to compute that block of `sequence` and add it to the prefix cache."""
         stop = (block + 1) * BLOCK_SIZE
         if block >= self._reusable_blocks(sequence) or not running.computed < stop <= min(
             len(running.ids), running.exact
@@ -65,7 +65,7 @@ class KVCache:
         for window, pool in self.pools.items():
             first = _first_needed(window, sequence.computed)
             shared = [pool.hold(pool.by_hash[key]) for key in sequence.block_hashes[first:prefix_blocks]]
-            sequence.block_tables[window] = first * [PASSED] + shared
+            sequence.block_tables[window] = first * [RELEASED] + shared
 
     def reserve(self, sequence: Sequence, tokens: int) -> None:
         for window, pool in self.pools.items():
@@ -74,7 +74,7 @@ class KVCache:
                 table.append(pool.allocate())
 
     def advance(self, sequence: Sequence, computed: int) -> None:
-        """Share the blocks that are now full, and free those that a sliding window has passed, or a draft had."""
+        """Register newly full blocks, and free those that left the sliding window or held rejected draft tokens."""
         full = range(sequence.computed // BLOCK_SIZE, min(computed, sequence.exact) // BLOCK_SIZE)
         for window, pool in self.pools.items():
             table = sequence.block_tables[window]
@@ -84,15 +84,15 @@ class KVCache:
                 pool.register(table[index], self._hashes(sequence, index + 1)[index])
             passed = range(_first_needed(window, sequence.computed), _first_needed(window, computed))
             for index in () if sequence.pruned else passed:
-                block, table[index] = table[index], PASSED
+                block, table[index] = table[index], RELEASED
                 pool.release(block)
         sequence.computed = computed
 
     def free(self, sequence: Sequence) -> None:
-        """The last blocks go first, so that a prefix, which more sequences can share, is evicted last."""
+        """Release blocks in reverse order, so that the prefix, which is more likely to be shared, is evicted last."""
         for window, table in sequence.block_tables.items():
             while table:
-                if (block := table.pop()) != PASSED:
+                if (block := table.pop()) != RELEASED:
                     self.pools[window].release(block)
         sequence.computed = 0
 

@@ -1,4 +1,4 @@
-"""How large the KV cache may grow, and the memory that running a model takes on a GPU."""
+"""Sizing the KV cache, and estimating the GPU memory that a model needs."""
 
 import logging
 from bisect import bisect
@@ -14,9 +14,9 @@ from relufy.kernels.reference import SCORES
 from relufy.models.cost import cache_bytes
 from relufy.models.metadata import Metadata
 
-CPU_CACHE_BYTES = 4 << 30  # The cache may grow this far on a CPU, or to one whole context if that is more.
-SHORT_CONTEXT = 4096  # A default context is cut no further than this to fit a GPU.
-USABLE = 0.8  # of a GPU's spare memory. The rest is for the blocks that torch's allocator cannot use again.
+CPU_CACHE_BYTES = 4 << 30  # The KV cache limit on a CPU, unless one full context needs more.
+SHORT_CONTEXT = 4096  # The default context length is never reduced below this to fit a GPU.
+USABLE_SHARE = 0.8  # Of a GPU's free memory. The rest allows for fragmentation in torch's allocator.
 log = logging.getLogger(__name__)
 
 
@@ -25,16 +25,16 @@ def cache_dtype(options: RuntimeOptions, dtype: torch.dtype) -> torch.dtype:
 
 
 def size_cache(model: Metadata, options: RuntimeOptions, dtype: torch.dtype, device: torch.device) -> tuple[int, int]:
-    """Return the context, and the most tokens that the cache may hold over all sequences."""
+    """Return the context length, and the KV cache's capacity in tokens over all sequences."""
     context, token = model.context(options.max_context), cache_bytes(model.config, cache_dtype(options, dtype), 1)
     shortest = context if options.max_context else min(context, SHORT_CONTEXT)
     if options.cache_tokens:
         return min(context, options.cache_tokens), options.cache_tokens
-    if options.gpu_budget is not None:  # Memory that is kept for the cache is lost to the neurons.
+    if options.gpu_budget is not None:  # Memory that is reserved for the cache cannot hold neurons.
         return shortest, shortest
     if device.type != "cuda":
         return context, max(context, min(options.max_sequences * context, CPU_CACHE_BYTES // token))
-    room = model.weight_bytes + USABLE * (free_memory(device) - model.weight_bytes)
+    room = model.weight_bytes + USABLE_SHARE * (free_memory(device) - model.weight_bytes)
     sizes = range(BLOCK_SIZE, options.max_sequences * context + BLOCK_SIZE, BLOCK_SIZE)
     blocks = bisect(sizes, room, key=lambda size: sum(needs(model, options, dtype, min(context, size), size).values()))
     tokens = max(shortest, blocks * BLOCK_SIZE)
@@ -46,21 +46,22 @@ def size_cache(model: Metadata, options: RuntimeOptions, dtype: torch.dtype, dev
 def needs(
     model: Metadata, options: RuntimeOptions, dtype: torch.dtype, context: int, cache_tokens: int
 ) -> dict[str, int]:
-    """Return the bytes that a GPU must have, by purpose."""
+    """Return the GPU memory that is needed, in bytes by purpose."""
     config, tokens = model.config, min(max(GPU_STEP_TOKENS, options.max_sequences), max(context, cache_tokens))
     qkv = (config.heads + 2 * config.kv_heads) * config.head_size
-    # A mixture repeats a token for each expert that it passes.
-    widest = max(qkv, config.intermediate_size, config.experts_passed * config.hidden_size)
-    # Four copies of the scores cover torch's plain attention, which runs wherever no fused kernel does.
+    # A mixture repeats a token for each of its active experts.
+    widest = max(max(qkv, mlp.intermediate_size, mlp.experts_per_token * config.hidden_size) for mlp in config.mlps)
+    # Four copies of the scores cover torch's math attention, the fallback when no fused kernel applies.
     scores = max(config.heads * context, min(SCORES, tokens * config.heads * context))
     attention = 4 * scores + 3 * tokens * qkv + 3 * context * config.kv_heads * config.head_size
-    product = 3 * tokens * max(widest, config.vocab) + min(GPU_SLAB, config.hidden_size * max(widest, config.vocab))
-    # This is about what is alive at once, in fp32: the residual stream, with attention or with a product.
-    step = 4 * tokens * config.hidden_size + max(attention, product)
-    step += sum(size for size in SIZES if size < 2 * options.max_sequences) * (3 * config.vocab + 8 * widest)  # graphs
-    if options.lazy:  # Every prompt token's hidden state is held.
+    matmul = 3 * tokens * max(widest, config.vocab) + min(GPU_SLAB, config.hidden_size * max(widest, config.vocab))
+    # The approximate peak of fp32 activations: the residual stream, plus either attention or a matmul.
+    step = 4 * tokens * config.hidden_size + max(attention, matmul)
+    # CUDA graphs
+    step += sum(size for size in SIZES if size < 2 * options.max_sequences) * (3 * config.vocab + 8 * widest)
+    if options.lazy:  # Lazy prefill keeps the hidden state of every prompt token.
         step += max(context, cache_tokens) * config.hidden_size
-    # While the cache grows, one of its layers is there twice.
+    # While the cache grows, one of its layers is held twice.
     cache = cache_bytes(config, cache_dtype(options, dtype), count_blocks(cache_tokens) * BLOCK_SIZE)
     cache += cache // config.layers
     return {"the weights": model.weight_bytes, f"a cache of {cache_tokens} tokens": cache, "a step": 4 * step}

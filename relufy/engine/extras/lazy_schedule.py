@@ -1,4 +1,4 @@
-"""For `--lazy`: from which layers on only a share of a prompt is computed."""
+"""The pruning schedule of `--lazy`: the share of the prompt that is kept from given layers on."""
 
 import re
 from dataclasses import dataclass
@@ -6,18 +6,18 @@ from itertools import pairwise
 
 from relufy.errors import UserError
 
-# The share of the depth at which a cut comes, and of the prompt that passes it. docs/long-prompts.md has their cost.
+# Each cut has a relative depth and the share of the prompt that it keeps. docs/benchmarks.md gives their cost.
 DEFAULT_CUTS = (3 / 8, 0.2), (2 / 3, 0.1)
 
 
 @dataclass(frozen=True)
 class Schedule:
-    stages: tuple[range, ...]  # the layers between two cuts
-    shares: tuple[float, ...]  # of the prompt, for each stage but the first
+    stages: tuple[range, ...]  # The layers between consecutive cuts.
+    shares: tuple[float, ...]  # The share of the prompt that is kept, for each stage after the first.
 
     @staticmethod
     def parse(text: str | None, layers: int) -> "Schedule":
-        """From cuts like `12:0.2,21:0.1`. Without any, the default for a model of this depth."""
+        """Parse cuts such as `12:0.2,21:0.1`. With None, return the default for a model of this depth."""
         if text is None:
             cuts = {round(depth * layers): share for depth, share in reversed(DEFAULT_CUTS)}
             return Schedule._of(sorted(cut for cut in cuts.items() if 0 < cut[0] < layers), layers)

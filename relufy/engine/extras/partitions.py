@@ -1,4 +1,4 @@
-"""Cutting a model's MLPs into a GPU's and a CPU's partitions, and moving one."""
+"""Splitting a model's MLPs into GPU and CPU partitions, and moving weights between devices."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import is_dataclass, replace
@@ -10,16 +10,16 @@ from relufy.formats.weights import Layer, Matrix, Norm, Weights
 
 
 def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weights, Weights | None]:
-    """Return the weights on `device` with each layer's first `hot` neurons, and the other neurons, if there are any."""
-    neurons = weights.manifest.config.intermediate_size
-    cold = partition_of(weights, [range(count, neurons) for count in hot]) if min(hot) < neurons else None
+    """Return the weights on `device` with each layer's first `hot` neurons, and a partition with any others."""
+    rest = [range(count, mlp.intermediate_size) for count, mlp in zip(hot, weights.manifest.config.mlps, strict=True)]
+    cold = partition_of(weights, rest) if any(rest) else None
     return moved(partition_of(weights, [range(count) for count in hot]), device), cold
 
 
 def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
-    """Cut each MLP to its range, which starts with a group. The bias of `down` goes with neuron 0.
+    """Slice each MLP to its range of neurons, which must start at a quantization group.
 
-    A mixture of experts is not cut: a partition has all of it, or none.
+    The bias of `down` stays with neuron 0. A mixture of experts is never split: a partition has all of it or none.
     """
 
     def cut(layer: Layer, span: range) -> Layer:
@@ -34,7 +34,7 @@ def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
 
 
 def moved(weights: Weights, device: torch.device) -> Weights:
-    """What is shared, like a tied head, stays so."""
+    """Move the weights to `device`. Shared tensors, such as a tied LM head, stay shared."""
     copies = {id(tensor): tensor.to(device) for tensor in _tensors(weights)}
     return _mapped(weights, lambda tensor: copies[id(tensor)])
 
@@ -52,10 +52,8 @@ def _outputs(matrix: Matrix, span: range) -> Matrix:
     matrix = replace(matrix, bias=None if matrix.bias is None else matrix.bias[part])
     if not matrix.in_out:
         return replace(matrix, weight=matrix.weight[part])
-    if not matrix.packing:
-        return replace(matrix, weight=matrix.weight[:, part].contiguous())
-    weight, packing = matrix.packing.cut(matrix.weight, span)
-    return replace(matrix, weight=weight, packing=packing)
+    weight, cut_format = matrix.format.cut(matrix.weight, span)
+    return replace(matrix, weight=weight, format=cut_format)
 
 
 def bytes_in(part: Any) -> int:

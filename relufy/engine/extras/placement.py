@@ -1,66 +1,67 @@
-"""How many of each layer's neurons live on the GPU, for it to serve the most firings within a budget."""
+"""Choosing how many of each layer's neurons go on the GPU, to cover the most activations within a memory budget."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from relufy.engine.extras.partitions import bytes_in, partition_of
 from relufy.errors import UserError
-from relufy.formats.packing import GROUP, count_groups
+from relufy.formats.weight_formats import pad_to_groups
 from relufy.formats.weights import Layer, Matrix, Weights
 
-MOST_STEPS = 64  # the sizes that a layer's share may have, which bounds the solver's time
-# Splitting a layer adds launches and a sum to it. In their time, taken as 20 us, a CPU reads about this much. So a
-# share that would spare the CPU less is not worth having. This has not been timed on a GPU.
+MAX_STEPS = 64  # The number of candidate sizes for a layer's GPU partition, which bounds the solver's time.
+# Splitting a layer adds kernel launches and a sum. In that time, assumed to be 20 us, a CPU reads about this many
+# bytes, so a GPU partition must save the CPU at least that much. This has not been timed on a GPU.
 SYNC_BYTES = 1e6
 
 
 @dataclass(frozen=True)
 class Placement:
-    neurons: list[int]  # on the GPU, by layer; they come first
-    layer_neurons: int
-    firings_on_gpu: float  # the share of all
+    neurons: list[int]  # For each layer, how many of its leading neurons are on the GPU.
+    layer_neurons: int  # The neurons of the widest layer. A mixture counts those of one token's experts.
+    firings_on_gpu: float  # The share of all neuron activations.
     gpu_bytes: int
 
 
 @dataclass(frozen=True)
 class Choices:
-    """For one layer, what each number of neurons would take and serve. The first is none."""
+    """The candidate sizes of one layer's GPU partition, with their bytes and activations. The first is empty."""
 
     neurons: np.ndarray
     size: np.ndarray
     firings: np.ndarray
 
 
-def place(weights: Weights, budget: int, besides: int) -> Placement:
-    """`besides` is what the GPU needs other than weights. All weights but the MLPs' go there first."""
-    fixed = besides + bytes_in(partition_of(weights, [range(0)] * len(weights.layers)))
+def place(weights: Weights, budget: int, reserved: int) -> Placement:
+    """`reserved` is the GPU memory for everything except weights. All weights outside the MLPs are placed first."""
+    fixed = reserved + bytes_in(partition_of(weights, [range(0)] * len(weights.layers)))
     if budget < fixed:
         raise UserError(
-            f"--gpu-budget is {budget / 1e6:,.1f} MB, too little for attention, the head, predictors and the cache. "
+            f"--gpu-budget is {budget / 1e6:,.1f} MB, too little for attention, the LM head, predictors and the cache. "
             f"The least that would do is {math.ceil(fixed / 1e6)}MB. A lower --max-context needs less."
         )
-    layers = [_choices(layer, weights.manifest.config.intermediate_size) for layer in weights.layers]
+    widths = [mlp.intermediate_size for mlp in weights.manifest.config.mlps]
+    layers = [_choices(layer, width) for layer, width in zip(weights.layers, widths, strict=True)]
     picks = list(zip(layers, solve(layers, budget - fixed), strict=True))
     served, every = sum(layer.firings[pick] for layer, pick in picks), sum(layer.firings[-1] for layer in layers)
     size = fixed + sum(int(layer.size[pick]) for layer, pick in picks)
     neurons = [int(layer.neurons[pick]) for layer, pick in picks]
-    return Placement(neurons, weights.manifest.config.intermediate_size, float(served / every), size)
+    return Placement(neurons, max(widths), float(served / every), size)
 
 
-def solve(layers: Sequence[Choices], room: int) -> list[int]:
-    """The best choice for each layer. It goes through them with every total that no smaller one matches."""
-    sizes, firings, trail = np.zeros(1, np.int64), np.zeros(1), []
+def solve(layers: Sequence[Choices], capacity: int) -> list[int]:
+    """Solve the multiple-choice knapsack by dynamic programming over the Pareto front, and return each layer's pick."""
+    sizes, firings, backpointers = np.zeros(1, np.int64), np.zeros(1), []
     for layer in layers:
         sizes, firings = np.add.outer(sizes, layer.size).ravel(), np.add.outer(firings, layer.firings).ravel()
-        order = np.lexsort((-firings, sizes))[: np.count_nonzero(sizes <= room)]
+        order = np.lexsort((-firings, sizes))[: np.count_nonzero(sizes <= capacity)]
         kept = order[np.diff(np.maximum.accumulate(firings[order]), prepend=-1) > 0]
         sizes, firings = sizes[kept], firings[kept]
-        trail.append(kept)
+        backpointers.append(kept)
     total, picks = len(sizes) - 1, []
-    for layer, kept in zip(reversed(layers), reversed(trail), strict=True):
+    for layer, kept in zip(reversed(layers), reversed(backpointers), strict=True):
         total, pick = divmod(int(kept[total]), len(layer.size))
         picks.append(pick)
     return picks[::-1]
@@ -72,15 +73,15 @@ def _choices(layer: Layer, count: int) -> Choices:
         fired = count if layer.firing is None else layer.firing.sum().item() + 1e-9
         return Choices(np.array([0, count]), np.array([0, whole]), np.array([0.0, fired]))
     matrices = [each for each in (layer.gate, layer.up, layer.down) if each]
-    step = count_groups(math.ceil(count / MOST_STEPS)) * GROUP
+    step = pad_to_groups(math.ceil(count / MAX_STEPS))
     neurons = np.array([*range(0, count, step), count])
-    # A neuron that the text never saw fire still counts for a little, so that spare room is used.
+    # A neuron that was never active in calibration still gets a small weight, so that spare memory is used.
     rates = np.ones(count) if layer.firing is None else layer.firing.double().numpy() + 1e-9
     firings = np.append(0, rates.cumsum())[neurons]
     size = np.sum([_matrix_sizes(matrix, neurons, matrix is not layer.down) for matrix in matrices], axis=0)
-    pays = firings * size[-1] / count >= SYNC_BYTES
-    pays[[0, -1]] = True
-    return Choices(neurons[pays], size[pays], firings[pays])
+    worthwhile = firings * size[-1] / count >= SYNC_BYTES
+    worthwhile[[0, -1]] = True
+    return Choices(neurons[worthwhile], size[worthwhile], firings[worthwhile])
 
 
 def _matrix_sizes(matrix: Matrix, neurons: np.ndarray, are_outputs: bool) -> np.ndarray:
@@ -89,8 +90,4 @@ def _matrix_sizes(matrix: Matrix, neurons: np.ndarray, are_outputs: bool) -> np.
     biases = neurons * (0 if matrix.bias is None else matrix.bias.itemsize)
     if not matrix.in_out:
         return biases + neurons * matrix.weight[0].nbytes
-    rows = [
-        replace(matrix.packing, columns=each).row_bytes if matrix.packing else each * matrix.weight.itemsize
-        for each in neurons
-    ]
-    return biases + len(matrix.weight) * np.array(rows) + neurons * (bytes_in(matrix.column_scales) // matrix.outputs)
+    return biases + np.array([matrix.format.cut_bytes(len(matrix.weight), int(each)) for each in neurons])

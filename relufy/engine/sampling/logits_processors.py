@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 Processor = Callable[[list[int], torch.Tensor], torch.Tensor]
 
 
-def warn_of_unapplied(settings: dict[str, Any], name: str) -> None:
+def warn_about_unsupported(settings: dict[str, Any], name: str) -> None:
     if ignored := [key for key in NOT_APPLIED if key in settings]:
         log.warning(f"The runtime does not implement {', '.join(ignored)}, which the generation config of {name} sets.")
 

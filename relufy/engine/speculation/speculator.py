@@ -30,7 +30,7 @@ class StepCosts:
         self._slope = MovingAverage(FIRST_SLOPE, prior_weight=4, decay=0.8)
         self.has_draft_timing = False
 
-    def note(self, drafted: int, seconds: float) -> None:
+    def record(self, drafted: int, seconds: float) -> None:
         """Record the duration of a step that verified `drafted` draft tokens."""
         if not drafted:
             self._plain_step_seconds.append(seconds)

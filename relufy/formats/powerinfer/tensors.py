@@ -6,11 +6,13 @@ import torch
 from torch.nn import functional
 
 from relufy.errors import UserError
-from relufy.formats.assembly import Tensors
-from relufy.models.families.family import SITES, Family, ModelConfig
+from relufy.formats.groups import Tensors
+from relufy.models.block import blocks_of
+from relufy.models.families.family import Family
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.plan import DRELU
+from relufy.models.spec import SITES, ModelConfig
 
 OPT_POSITIONS = 2050  # its reader takes no other number
 _NAMES = {
@@ -29,16 +31,18 @@ _NAMES = {
 
 
 def architecture_of(config: Any) -> str:
-    """Refuses, by name, whatever PowerInfer would compute wrongly."""
+    """Return PowerInfer's name for the model, and refuse whatever PowerInfer would compute wrongly."""
     family, plan = family_of(config), history_of(config).plan
     sizes, name = family.config, family.powerinfer
+    windowed = any(spec.mixer.window for spec in sizes.specs)
     faults = {
-        f"the {config.model_type} family": not name and not any(sizes.windows),
-        "sliding windows": any(sizes.windows),
+        f"the {config.model_type} family": not name and not windowed,
+        "sliding windows": windowed,
         "post-norm, or no final norm": not sizes.final_norm,
         "word_embed_proj_dim": bool(family.project_in),
         "a model without ReLU": not plan.stage,
         "stage 2": plan.stage == 2,
+        "thresholds": bool(plan.stage) and plan.has_thresholds,
         str(plan.kind): plan.kind not in (None, "relu", DRELU),
         **{f"rope_type={rope}": rope != "default" for rope in family.rope_types(config)},
         "heads that do not add up to the width": sizes.heads * sizes.head_size != sizes.hidden_size,
@@ -52,15 +56,14 @@ def architecture_of(config: Any) -> str:
 
 
 def check_biases(model: Any, architecture: str) -> None:
-    family = family_of(model.config)
-    block = family.blocks_of(model)[0]
-    biased = [site for site in SITES if family.readers(block, site)[0].bias is not None]
+    blocks = blocks_of(model)
+    biased = [site for site in SITES if any(block.readers(site)[0].bias is not None for block in blocks)]
     if (architecture == "opt") != bool(biased):
         _refuse(model.config.name_or_path, [f"biases at {', '.join(biased)}" if biased else "OPT without biases"])
 
 
 def outer_tensors(tensors: Tensors, family: Family) -> Tensors:
-    """From the runtime's."""
+    """Convert the runtime's outer group."""
     if family.positions:
         rows = family.position_offset, OPT_POSITIONS - family.position_offset - family.config.context
         tensors = tensors | {"positions": functional.pad(tensors["positions"], (0, 0, *rows))}
@@ -70,7 +73,7 @@ def outer_tensors(tensors: Tensors, family: Family) -> Tensors:
 
 
 def layer_tensors(tensors: Tensors, family: Family) -> Tensors:
-    """From the runtime's at stage 1, where only `down` is [in, out]."""
+    """Convert a layer's group at stage 1, where only `down` is [in, out]."""
     config, names, tensors = family.config, _NAMES | ({} if family.up else {"gate": "ffn_up"}), dict(tensors)
     if family.powerinfer == "falcon":  # its first norm feeds the MLP, and attention too unless there is a second
         return _renamed(tensors, names | {"mlp_norm": "attn_norm", "attention_norm": "attn_norm_2"})

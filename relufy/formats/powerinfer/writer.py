@@ -20,7 +20,7 @@ def describe_model(path: Path, architecture: str, config: Any, tokenizer: Any) -
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_context_length(sizes.context)
     writer.add_embedding_length(sizes.hidden_size)
-    writer.add_feed_forward_length(sizes.intermediate_size)
+    writer.add_feed_forward_length(sizes.mlps[0].intermediate_size)
     writer.add_block_count(sizes.layers)
     writer.add_head_count(sizes.heads)
     writer.add_head_count_kv(sizes.kv_heads)

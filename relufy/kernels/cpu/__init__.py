@@ -1,1 +1,1 @@
-"""The cpu backend: Numba kernels that read only the weights that a token needs."""
+"""The CPU backend: Numba kernels that read only the weights that a token needs."""

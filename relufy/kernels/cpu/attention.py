@@ -1,11 +1,10 @@
-"""Paged attention. Queries that share a KV head go in tiles, and each sums in the same order in a tile of any size."""
+"""Paged attention. Queries that share a KV head form tiles, and the summation order does not depend on tile size."""
 
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from relufy.formats.weights import Norm
@@ -16,23 +15,29 @@ from relufy.kernels.cpu.llvm import (
     FLOAT,
     FORMATS,
     at,
-    fetch,
+    broadcast,
     fetch_add,
-    fetch_floats,
     helper,
+    load,
+    load_floats,
     multiply_add,
-    past,
     prefetch_line,
-    put,
-    repeat,
+    ptr_add,
+    store,
     store_float,
 )
 from relufy.kernels.cpu.team import parallel_for
-from relufy.kernels.cpu.vectors import normalise, rotate, size_of, soft_cap, softmax
+from relufy.kernels.cpu.vectors import absmax_and_norm, normalize, rotate, soft_cap, softmax
 from relufy.kernels.cpu.workers import address_of
+from relufy.numba_internals import (
+    alloca_with_value,
+    for_range,
+    unpack_tuple,
+)
 
-QUERIES = 4  # in a tile
-# The blocks whose scores one query holds in registers, and how many a whole tile does. Values take as many registers.
+QUERIES = 4  # The queries in a tile.
+# The number of blocks whose scores stay in registers, for a single query and for a full tile. Values use as many
+# registers.
 BLOCKS = 4
 TILE_BLOCKS = BLOCKS if isa.available()[0].registers * isa.available()[0].lanes >= 512 else 1
 CHANNELS = BLOCKS * BLOCK_SIZE
@@ -43,15 +48,15 @@ class AttentionArguments(NamedTuple):
     key_norm: Norm
     window: int
     scale: np.float32
-    cap: np.float32  # It applies to the scores before they are scaled, and 0 is none.
-    scores: np.ndarray  # scratch memory, [threads, QUERIES, context + BLOCKS x BLOCK_SIZE]
-    sums: np.ndarray  # scratch memory, [threads, 2 x QUERIES, head size in whole CHANNELS]
-    claimed: np.ndarray  # [1], the tiles that threads have taken
+    cap: np.float32  # The soft cap on the unscaled scores, or 0 for none.
+    scores: np.ndarray  # Scratch memory, [threads, QUERIES, context + BLOCKS x BLOCK_SIZE].
+    sums: np.ndarray  # Scratch memory, [threads, 2 x QUERIES, head size padded to a multiple of CHANNELS].
+    claimed: np.ndarray  # [1], the number of tiles that threads have claimed.
     team: np.ndarray
 
 
 class Tokens(NamedTuple):
-    """A batch's arrays. The last two are empty if everything is allowed."""
+    """A batch's arrays. The last two are masks, which are empty if nothing is masked."""
 
     positions: np.ndarray
     sequences: np.ndarray
@@ -61,33 +66,37 @@ class Tokens(NamedTuple):
 
 
 def _accumulate(queries: int, vectors: int) -> Any:
-    """Return the inner loop of both products. At each step, it adds some vectors of the cache times each query's factor
-    to the query's sums. It also prefetches what the same step will read at other addresses.
+    """Return the inner loop of both attention matmuls.
+
+    Each step multiplies some vectors of the KV cache by each query's factor, and adds them to that query's
+    accumulators. It also prefetches the same offset at the `ahead` addresses.
     """
 
     def typed(typing: Any, sources: Any, ahead: Any, step: Any, steps: Any, factors: Any, sums: Any) -> Any:
         stored = sources.dtype.dtype
 
         def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            starts, following = (cgutils.unpack_tuple(builder, each)[:vectors] for each in args[:2])
-            (factors, factor_stride), (sums, stride) = (cgutils.unpack_tuple(builder, each) for each in args[4:])
+            starts, following = (unpack_tuple(builder, each)[:vectors] for each in args[:2])
+            (factors, factor_stride), (sums, stride) = (unpack_tuple(builder, each) for each in args[4:])
             tile = list(product(range(queries), range(vectors)))
-            places = [past(builder, past(builder, sums, stride, query), vector * BLOCK_SIZE) for query, vector in tile]
-            totals = [cgutils.alloca_once_value(builder, fetch(builder, place, FLOAT, BLOCK_SIZE)) for place in places]
-            with cgutils.for_range(builder, args[3]) as loop:
-                offset, own = builder.mul(loop.index, args[2]), past(builder, factors, loop.index)
+            places = [
+                ptr_add(builder, ptr_add(builder, sums, stride, query), vector * BLOCK_SIZE) for query, vector in tile
+            ]
+            totals = [alloca_with_value(builder, load(builder, place, FLOAT, BLOCK_SIZE)) for place in places]
+            with for_range(builder, args[3]) as loop:
+                offset, own = builder.mul(loop.index, args[2]), ptr_add(builder, factors, loop.index)
                 values = [
-                    fetch_floats(builder, past(builder, each, offset), FORMATS[stored], BLOCK_SIZE) for each in starts
+                    load_floats(builder, ptr_add(builder, each, offset), FORMATS[stored], BLOCK_SIZE) for each in starts
                 ]
                 for place in following if queries == 1 or vectors == BLOCKS else ():
-                    prefetch_line(builder, past(builder, place, offset))
+                    prefetch_line(builder, ptr_add(builder, place, offset))
                 for (query, vector), total in zip(tile, totals, strict=True):
-                    factor = repeat(
-                        builder, fetch(builder, past(builder, own, factor_stride, query), FLOAT), BLOCK_SIZE
+                    factor = broadcast(
+                        builder, load(builder, ptr_add(builder, own, factor_stride, query), FLOAT), BLOCK_SIZE
                     )
                     builder.store(multiply_add(builder, values[vector], factor, builder.load(total)), total)
             for place, total in zip(places, totals, strict=True):
-                put(builder, place, builder.load(total))
+                store(builder, place, builder.load(total))
 
         return types.void(sources, ahead, types.intp, types.intp, factors, sums), build
 
@@ -123,12 +132,12 @@ def _attention(
 def _store(
     row: int, layer: AttentionArguments, tokens: Tokens, rotary: Rotary, cache: LayerCache, qkv: np.ndarray
 ) -> None:
-    """Norm and rotate a token's queries and keys, and put its keys and values in the cache."""
+    """Apply QK-norm and RoPE to a token's queries and keys, and write its keys and values to the cache."""
     kv_heads, blocks, size, _ = cache.keys.shape
     queries, position = qkv.shape[1] - 2 * kv_heads, tokens.positions[row]
     for head in range(queries + kv_heads):
         if len(layer.key_norm.weight):
-            normalise(layer.query_norm if head < queries else layer.key_norm, qkv[row, head], qkv[row, head])
+            normalize(layer.query_norm if head < queries else layer.key_norm, qkv[row, head], qkv[row, head])
         rotate(qkv[row, head], rotary.cos[row], rotary.sin[row])
     block, slot = tokens.block_tables[tokens.sequences[row], position // BLOCK_SIZE], position % BLOCK_SIZE
     for head in range(kv_heads):
@@ -139,9 +148,9 @@ def _store(
         )
         for kind in range(2 if len(cache.scales) else 0):
             channels = value if kind else key
-            largest, length = size_of(channels)
+            largest, length = absmax_and_norm(channels)
             scale = largest / np.float32(127)
-            cache.scales[head, block, kind, slot] = scale if length == length else length  # A NaN must not vanish.
+            cache.scales[head, block, kind, slot] = scale if length == length else length  # Propagate NaN.
             for channel in range(size):
                 channels[channel] /= scale
         for channel in range(size):
@@ -154,7 +163,7 @@ def _store(
 def _attend(
     thread: int, layer: AttentionArguments, tokens: Tokens, cache: LayerCache, qkv: np.ndarray, mixed: np.ndarray
 ) -> None:
-    """A thread claims the next tile when it is free, so that all finish together."""
+    """Each thread claims the next tile when it is free, which balances the load."""
     kv_heads, turn, start, own = len(cache.keys), 0, 0, fetch_add(at(layer.claimed, 0), 1)
     group = mixed.shape[1] // kv_heads
     for stop in range(1, len(qkv) + 1):
@@ -182,13 +191,13 @@ def _attend_tile(
     count: int,
     thread: int,
 ) -> None:
-    """Attend with `count` queries of a KV head, from `first` on. They are numbered by token, then in the group."""
+    """Compute attention for `count` queries of a KV head from `first` on, numbered by token and then by query head."""
     size, group, mask = mixed.shape[2], mixed.shape[1] // len(cache.keys), tokens.attention_mask
     scores, queries, sums = layer.scores[thread], layer.sums[thread, :QUERIES], layer.sums[thread, QUERIES:]
     table, chosen = tokens.block_tables[tokens.sequences[first // group]], not len(tokens.heads)
     oldest = max(0, tokens.positions[first // group] + 1 - layer.window)
     stop = tokens.positions[(first + count - 1) // group] + 1
-    for query in range(QUERIES if count > 1 else 1):  # The last query stands in for any that are missing.
+    for query in range(QUERIES if count > 1 else 1):  # Pad the tile with its last query.
         row, member = divmod(first + min(query, count - 1), group)
         chosen = chosen or tokens.heads[row, head]
         for channel in range(size):
@@ -219,7 +228,7 @@ def _attend_tile(
 def _rescale(
     scales: np.ndarray, head: int, kind: int, table: np.ndarray, start: int, stop: int, scores: np.ndarray
 ) -> None:
-    """Multiply whole blocks of scores by an int8 cache's scales: those of the keys, or for `kind` 1, of the values."""
+    """Multiply whole blocks of scores by an int8 cache's scales. `kind` is 0 for the keys and 1 for the values."""
     for block in range(start // BLOCK_SIZE, (stop - 1) // BLOCK_SIZE + 1 if len(scales) else 0):
         factors, own = scales[head, table[block], kind], scores[block * BLOCK_SIZE :]
         for slot in range(BLOCK_SIZE):
@@ -242,7 +251,7 @@ def _blocks(keys: np.ndarray, table: np.ndarray, first: int, last: int) -> Any:
 def _score(
     keys: np.ndarray, table: np.ndarray, oldest: int, stop: int, queries: np.ndarray, count: int, scores: np.ndarray
 ) -> None:
-    """Add the queries' products with whole blocks of keys. What comes of the slots that are not in use is ignored."""
+    """Accumulate the queries' dot products with whole blocks of keys. The scores of unused slots are ignored."""
     last, factors = (stop - 1) // BLOCK_SIZE, (at(queries, 0), queries.shape[1])
     for block in range(oldest // BLOCK_SIZE, last + 1, BLOCKS if count == 1 else TILE_BLOCKS):
         sources, ahead = _blocks(keys, table, block, last), _blocks(keys, table, block + BLOCKS, last)
@@ -274,7 +283,7 @@ def _mix(
     count: int,
     sums: np.ndarray,
 ) -> None:
-    """Add the values of the slots in use. Loads may pass a head's last channel, so the keys follow them in memory."""
+    """Accumulate the weighted values of the used slots. Loads may overrun a head, so keys follow values in memory."""
     size, last = values.shape[2], (stop - 1) // BLOCK_SIZE
     while start < stop:
         block, slot = divmod(start, BLOCK_SIZE)

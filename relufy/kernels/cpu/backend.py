@@ -1,6 +1,6 @@
-"""The cpu backend, which hands the runtime's tensors to Numba's kernels as NumPy views of the same memory.
+"""The CPU backend, which passes the runtime's tensors to the Numba kernels as zero-copy NumPy views.
 
-Prompts and decoding take the same kernels, and a token's result is the same to the bit in a batch of any size.
+Prefill and decode use the same kernels, and a token's result is bitwise identical in a batch of any size.
 """
 
 from collections.abc import Callable
@@ -33,13 +33,14 @@ from relufy.kernels.cpu.contention import TeamSizer
 from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.launch import CALL_WORDS, replay
 from relufy.kernels.cpu.linear import linear
-from relufy.kernels.cpu.mixture import Experts, make_routes, mixture
+from relufy.kernels.cpu.mixture import Experts, Routes, make_routes, mixture
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.pages import prefer_huge_pages
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import activate
 from relufy.models.plan import DRELU
 from relufy.models.predictors import NEURONS
+from relufy.models.spec import MlpSpec
 
 _STAND_INS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 _NO_ROWS, _NO_MASK, _NO_HEADS = np.empty((0, 0), np.float32), np.empty(0, np.bool_), np.empty((0, 0), np.bool_)
@@ -47,9 +48,12 @@ _NO_SCALES = np.empty((0, 0, 0, 0), np.float32)
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """Return a view, which stays on the tensor. Making them anew would take a sixth of a small model's step."""
+    """Return a NumPy view, cached on the tensor.
+
+    Creating views every time would take a sixth of a small model's step.
+    """
     if (array := tensor.__dict__.get("array")) is None:
-        # It is a view of `data`, since one of the tensor would keep that alive for ever.
+        # View `data`, because a view of the tensor itself would form a cycle that is never freed.
         array = tensor.__dict__["array"] = tensor.data.view(_STAND_INS.get(tensor.dtype, tensor.dtype)).numpy()
     return array
 
@@ -60,10 +64,9 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
     return tensor
 
 
-def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scratch) -> partial[None]:
-    """Return `linear` for this matrix, with the kernel for its layout and format, which is compiled if it is new."""
-    integers = rounds and instructions.integers and bool(matrix.packing)
-    unpacker = Unpacker(instructions, matrix.format.name.removesuffix("-column"), integers)
+def bind(matrix: Matrix, instructions: isa.Generic, scratch: Scratch) -> partial[None]:
+    """Return `linear` bound to this matrix and to the kernel for its layout and format, compiling that if needed."""
+    unpacker = Unpacker(instructions, matrix.format.encoding)
     arguments, locate = matrix_arguments(matrix, unpacker), (input_sparse if matrix.in_out else output_sparse)(unpacker)
     return partial(linear, locate(arguments, scratch, _NO_ROWS, SET), arguments, scratch)
 
@@ -71,25 +74,31 @@ def bind(matrix: Matrix, instructions: isa.Generic, rounds: bool, scratch: Scrat
 class CpuBackend:
     step_tokens = TOKENS
 
-    def __init__(self, weights: Weights, dtype: torch.dtype, dense: bool) -> None:
+    def __init__(self, weights: Weights, dense: bool) -> None:
         self._weights, self._config = weights, weights.manifest.config
         self._activation, threads = ACTIVATIONS.index(weights.manifest.activation), share_threads_with_numba()
         config, matrices = self._config, [each for each in weights.matrices() if each.inputs and each.outputs]
-        prefer_huge_pages(matrix.weight for matrix in matrices if matrix.experts == 1)  # It would read all experts in.
+        # Experts are left out, because the advice would page all of them in.
+        prefer_huge_pages(matrix.weight for matrix in matrices if matrix.experts == 1)
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
         self._scratch = scratch = make_scratch(columns, max(matrix.height for matrix in matrices), threads, dense)
         self._sizer = TeamSizer(scratch.team)
-        self._bind = partial(bind, instructions=isa.available()[0], rounds=dtype != torch.float32, scratch=scratch)
+        self._bind = partial(bind, instructions=isa.available()[0], scratch=scratch)
         self._kernels = {each: self._bind(each) for each in matrices}
         self._tape, self._held = NO_TAPE, list[object]()
         self._norms: dict[int, tuple[Norm | None, Norm]] = {id(None): (None, NO_NORM)}
         self._up_mode = MULTIPLY_BY_RELU if weights.manifest.activation == DRELU else MULTIPLY
-        if config.experts:
-            size, apart = max(config.hidden_size, config.expert_size), config.experts_passed >= threads
-            self._scratches = [make_scratch(size, size, 1, dense) for _ in range(threads)] if apart else [scratch]
-            self._routes = make_routes(config, self._scratches)
-            self._experts = [self._experts_of(layer) if layer.down.inputs else None for layer in weights.layers]
-        self._hidden = torch.empty(TOKENS * config.intermediate_size).numpy()
+        self._scratches, self._routes = dict[MlpSpec, list[Scratch]](), dict[MlpSpec, Routes]()
+        for mlp in {mlp for mlp in config.mlps if mlp.experts}:
+            size, expert_parallel = max(config.hidden_size, mlp.expert_size), mlp.experts_per_token >= threads
+            scratches = [make_scratch(size, size, 1, dense) for _ in range(threads)] if expert_parallel else [scratch]
+            self._scratches[mlp], self._routes[mlp] = scratches, make_routes(mlp, config.hidden_size, scratches)
+        self._mixtures = {
+            index: (self._experts_of(layer, len(self._scratches[mlp])), self._routes[mlp])
+            for index, (layer, mlp) in enumerate(zip(weights.layers, config.mlps, strict=True))
+            if mlp.experts and layer.down.inputs  # The other device may hold all of a layer's experts.
+        }
+        self._hidden = torch.empty(TOKENS * max(mlp.intermediate_size for mlp in config.mlps)).numpy()
         scores = torch.empty(threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
         sums = torch.zeros(threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
         scale, cap = np.float32(config.score_scale), np.float32(config.score_cap / config.score_scale)
@@ -120,7 +129,7 @@ class CpuBackend:
         inputs, dense = as_array(x), _NO_MASK if batch is None else as_array(batch.dense)
         y = out if out is not None else _as_tensor(np.zeros((len(inputs), matrix.outputs), np.float32))
         needs, mode = _NO_ROWS if wanted is None else as_array(wanted).astype(np.float32), SET if out is None else ADD
-        kernel = self._kernels.get(matrix) or self._bind(matrix)  # Counting bytes takes one expert at a time.
+        kernel = self._kernels.get(matrix) or self._bind(matrix)  # The byte counter passes single experts.
         for tile in _tiles(inputs, dense, needs, as_array(y)):
             self._call(kernel, self._norm(norm), *tile, mode)
         return y
@@ -155,13 +164,13 @@ class CpuBackend:
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        """The gate comes first. It tells which neurons fire, and only their rows of `up` and `down` are read."""
+        """Compute the gate first, and then read only the active neurons' rows of `up` and `down`."""
         weights, kernels = self._weights.layers[layer], self._kernels
         if weights.router:
             logits = self.linear(x, weights.router_norm, weights.router)
             inputs = _NO_ROWS if predicted is None else as_array(predicted)
             for arrays in _tiles(*map(as_array, (logits, x, batch.dense)), inputs, as_array(out)):
-                self._call(mixture, self._scratch, self._experts[layer], self._routes, *arrays)
+                self._call(mixture, self._scratch, *self._mixtures[layer], *arrays)
             return
         norm, size = self._norm(weights.mlp_norm), weights.gate.outputs
         allowed = _NO_ROWS if predicted is None else as_array(predicted).astype(np.float32)
@@ -176,12 +185,13 @@ class CpuBackend:
             self._call(kernels[weights.down], NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
 
     def capture(self, step: Callable[[], object], calls: int) -> Callable[[], None]:
-        """Run `step`, and return a function that makes its calls of kernels again, on the same memory and with no
-        Python between them. Nothing else that `step` does is repeated.
+        """Run `step`, and return a function that replays its kernel calls on the same memory, without Python.
+
+        Nothing else that `step` does is repeated.
         """
         self._tape, self._held = tape, held = np.zeros(1 + calls * CALL_WORDS, np.intp), list[object]()
         try:
-            replay(tape, self._scratch.team)  # It is still empty, and this compiles `replay` along with the others.
+            replay(tape, self._scratch.team)  # The tape is empty, so this only compiles `replay`.
             step()
         finally:
             self._tape, self._held = NO_TAPE, []
@@ -191,7 +201,7 @@ class CpuBackend:
         self._sizer.adjust()
         replay(tape, self._scratch.team)
 
-    def _experts_of(self, layer: Layer) -> Experts:
+    def _experts_of(self, layer: Layer, threads: int) -> Experts:
         assert layer.up
         last = predictor.last if (predictor := layer.predictors.get(NEURONS)) else layer.gate
         bound = (self._kernels[each].args for each in (layer.gate, layer.up, layer.down, last))
@@ -202,7 +212,7 @@ class CpuBackend:
             down=down,
             predictor=predicting,
             workers=workers,
-            predictor_inputs=torch.empty(len(self._scratches), TOKENS if predictor else 0, last.inputs).numpy(),
+            predictor_inputs=torch.empty(threads, TOKENS if predictor else 0, last.inputs).numpy(),
             predictor_norm=self._norm(predictor.last_norm if predictor else None),
             norm=self._norm(layer.mlp_norm),
             no_norm=NO_NORM,
@@ -214,19 +224,19 @@ class CpuBackend:
     def _call(self, kernel: Callable[..., None], *arguments: object) -> None:
         if len(self._tape):
             if self._tape[0] + CALL_WORDS >= len(self._tape):
-                raise OverflowError("The step has more calls than its tape has room for.")
+                raise OverflowError("The step has more kernel calls than fit on its tape.")
             self._held.append(arguments)
         self._sizer.adjust()
         kernel(self._tape, *arguments)
 
     def _norm(self, norm: Norm | None) -> Norm:
-        if norm is not None and id(norm) not in self._norms:  # The entry holds on to the norm, so its id stays its own.
+        if norm is not None and id(norm) not in self._norms:  # The entry keeps the norm alive, so its id is not reused.
             self._norms[id(norm)] = norm, norm._replace(weight=vector(norm.weight), bias=vector(norm.bias))
         return self._norms[id(norm)][1]
 
 
 def _tiles(*arrays: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-    """Cut arrays that have a row for each token into as many tokens as the kernels take."""
+    """Split arrays with a row for each token into tiles of at most TOKENS rows."""
     if len(arrays[0]) <= TOKENS:
         return [arrays]
     return [tuple(each[first : first + TOKENS] for each in arrays) for first in range(0, len(arrays[0]), TOKENS)]

@@ -1,11 +1,11 @@
-"""Input-sparse GEMV and GEMM: tokens times the live rows of an [in, out] matrix, each of which is read once.
+"""Input-sparse GEMV and GEMM: multiply tokens by the active rows of an [in, out] matrix, reading each row once.
 
-A thread takes a panel of rows at a time, and goes along it strip by strip. With few tokens the weights go from memory
-straight to the products. With more, each strip is unpacked once into the L1 cache, and serves all of them.
+A thread processes a panel of rows at a time, one strip of columns after another. With few tokens, weights are
+multiplied directly from memory. With more, each strip is unpacked once into the L1 cache and reused for all tokens.
 
-In integers, an input times a group's scale is rounded to 16 bits, and two rows are multiplied in one instruction. The
-sums are exact. In fp32 a thread adds its rows in order, and a zero adds nothing. So either way a token's result is the
-same to the bit, whatever rows its neighbours need.
+In integer mode, an input times a group's scale is rounded to 16 bits, one instruction multiplies two rows, and the sums
+are exact. In fp32, a thread adds its rows in order, and a zero adds nothing. In both cases a token's result is bitwise
+independent of the rows that other tokens need.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
-from relufy.formats.packing import GROUP
+from relufy.formats.weight_formats import GROUP
 from relufy.kernels.cpu.arguments import DEPTH, MatrixArguments, Scratch
 from relufy.kernels.cpu.dot_products import strip_products
 from relufy.kernels.cpu.launch import locator
@@ -30,47 +29,52 @@ from relufy.kernels.cpu.llvm import (
     LINE_BYTES,
     SHORT,
     at,
+    broadcast,
     cast,
-    fetch,
+    load,
     multiply_add,
-    past,
     prefetch,
     prefetch_line,
-    put,
-    repeat,
+    ptr_add,
+    store,
 )
 from relufy.kernels.cpu.rows import claim_rows
 from relufy.kernels.cpu.unpacking import VECTORS, Unpacker
 from relufy.kernels.cpu.vectors import ROUNDER
+from relufy.numba_internals import (
+    alloca_with_value,
+    for_range,
+    unpack_tuple,
+)
 
 FROM_MEMORY, UNPACK, FROM_PANEL = range(3)
-SHALLOW = 8  # The rows in a panel that is not unpacked. Memory serves about that many streams well.
+SHALLOW = 8  # The rows in a panel that is not unpacked. The memory system handles about that many streams well.
 AHEAD_BYTES = 192
-BLOCK_SUMS = 1 << 16  # A block of columns has at most this many sums, so that they stay in the L2 cache.
-_GROUP_BITS = GROUP.bit_length() - 1  # Python's division rounds down, which takes more than a shift.
-_SCALES = DEPTH * 128  # In a thread's own memory, a panel's scales follow its unpacked strip.
+BLOCK_SUMS = 1 << 16  # A block of columns has at most this many accumulators, so that they stay in the L2 cache.
+_GROUP_BITS = GROUP.bit_length() - 1  # Python's floor division compiles to more than a shift.
+_SCALES = DEPTH * 128  # In the thread-local buffer, a panel's scales follow its unpacked strip.
 
 
 def _prefetch(builder: Any, unpacker: Unpacker, places: list[Any], following: list[Any]) -> None:
-    """Fetch the same strip of the next panel into L2, since a core cannot guess where a row starts.
+    """Prefetch the same strip of the next panel into L2, because the hardware cannot predict where a row starts.
 
-    What follows in the panel's own rows goes from there into L1.
+    Also prefetch the next bytes of the current panel's rows from L2 into L1.
     """
     lines = range(0, unpacker.strip * unpacker.bits // 8, LINE_BYTES)
     for place, line in product(following, lines):
-        prefetch_line(builder, past(builder, place, line + LINE_BYTES - 1), L2)
+        prefetch_line(builder, ptr_add(builder, place, line + LINE_BYTES - 1), L2)
     for place, line in product(places, lines):
-        prefetch_line(builder, past(builder, place, line + AHEAD_BYTES))
+        prefetch_line(builder, ptr_add(builder, place, line + AHEAD_BYTES))
 
 
 def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
-    """Return the inner loop, which adds a panel's strip to the sums of that many tokens, held in registers."""
+    """Return the inner loop, which accumulates one strip of a panel for that many tokens in registers."""
     isa, lanes, together = unpacker.isa, unpacker.isa.lanes, 1 + unpacker.integers
     element = INT if unpacker.integers else FLOAT
 
     def weights(builder: Any, codes: Any, starts: Any, ahead: Any, table: Any, scales: Any) -> list[Any]:
         places, following = (
-            [builder.gep(codes, [builder.load(past(builder, rows, each))]) for each in range(together)]
+            [builder.gep(codes, [builder.load(ptr_add(builder, rows, each))]) for each in range(together)]
             for rows in (starts, ahead)
         )
         _prefetch(builder, unpacker, places, following)
@@ -84,92 +88,94 @@ def _tile(unpacker: Unpacker, mode: int, tokens: int) -> Any:
         return multiply_add(builder, value, factor, total)
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        codes, starts, steps, codebook, panel, scales, stride, token_stride = cgutils.unpack_tuple(builder, args[0])
+        codes, starts, steps, codebook, panel, scales, stride, token_stride = unpack_tuple(builder, args[0])
         table = unpacker.table(builder, codebook)
-        places = [past(builder, args[2], each * lanes) for each in range(tokens * VECTORS)]
-        sums = [cgutils.alloca_once_value(builder, fetch(builder, place, element, lanes)) for place in places]
+        places = [ptr_add(builder, args[2], each * lanes) for each in range(tokens * VECTORS)]
+        sums = [alloca_with_value(builder, load(builder, place, element, lanes)) for place in places]
 
         def add_step(step: Any) -> None:
-            kept = past(builder, panel, step, unpacker.strip + lanes * unpacker.integers)
-            after = past(builder, kept, unpacker.strip)  # In integers, a step's spread scales follow its weights.
+            kept = ptr_add(builder, panel, step, unpacker.strip + lanes * unpacker.integers)
+            after = ptr_add(builder, kept, unpacker.strip)  # In integer mode, the scales follow a step's weights.
             if mode == FROM_PANEL and unpacker.integers:
-                own = fetch(builder, after, INT, lanes)
+                own = load(builder, after, INT, lanes)
             else:
-                own = cast(builder, isa.spread(builder, builder.gep(scales, [builder.mul(step, stride)])), element)
+                own = cast(builder, isa.load_spread(builder, builder.gep(scales, [builder.mul(step, stride)])), element)
             if mode == UNPACK and unpacker.integers:
-                put(builder, after, own)
-            inputs = (past(builder, past(builder, args[1], step), token_stride, token) for token in range(tokens))
-            factors = [repeat(builder, fetch(builder, each, element), lanes) for each in inputs]
+                store(builder, after, own)
+            inputs = (ptr_add(builder, ptr_add(builder, args[1], step), token_stride, token) for token in range(tokens))
+            factors = [broadcast(builder, load(builder, each, element), lanes) for each in inputs]
             if unpacker.integers:
                 scaled = partial(isa.multiply_high, builder, cast(builder, own, SHORT))
                 factors = [scaled(cast(builder, each, SHORT)) for each in factors]
             if mode != FROM_PANEL:
-                rows = past(builder, starts, step, together)
-                values = weights(builder, codes, rows, past(builder, rows, steps, together), table, own)
-            for index in range(VECTORS):  # One vector at a time, or the sums would not fit the registers.
-                place = past(builder, kept, index * lanes)
-                value = fetch(builder, place, element, lanes) if mode == FROM_PANEL else values[index]
+                rows = ptr_add(builder, starts, step, together)
+                values = weights(builder, codes, rows, ptr_add(builder, rows, steps, together), table, own)
+            for index in range(VECTORS):  # One vector at a time, or the accumulators would spill.
+                place = ptr_add(builder, kept, index * lanes)
+                value = load(builder, place, element, lanes) if mode == FROM_PANEL else values[index]
                 if mode == UNPACK:
-                    put(builder, place, value)
+                    store(builder, place, value)
                 for total, factor in zip(sums[index::VECTORS], factors, strict=True):
                     builder.store(add_product(builder, builder.load(total), value, factor), total)
 
         unrolled = SHALLOW // 2 if mode == FROM_PANEL and unpacker.integers else 1
-        with cgutils.for_range(builder, builder.udiv(steps, steps.type(unrolled))) as loop:
+        with for_range(builder, builder.udiv(steps, steps.type(unrolled))) as loop:
             for each in range(unrolled):
                 add_step(builder.add(builder.mul(loop.index, steps.type(unrolled)), steps.type(each)))
         for place, total in zip(places, sums, strict=True):
-            put(builder, place, builder.load(total))
+            store(builder, place, builder.load(total))
 
     return intrinsic(lambda typing, strip, factors, sums: (types.void(strip, factors, sums), build))
 
 
 def _integer_gemv(unpacker: Unpacker) -> Any:
-    """Return the loop over a whole panel for one token, whose inputs are in the scales already.
+    """Return the loop over a whole panel for one token, whose inputs are already folded into the scales.
 
-    Decoding spends most of its time here, and a core's arithmetic bounds it as much as memory does.
+    Decode spends most of its time here, and is limited by compute as much as by memory bandwidth.
     """
     isa, half = unpacker.isa, SHALLOW // 2
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        if not unpacker.integers:  # Numba compiles the call, though it is never made.
+        if not unpacker.integers:  # Numba compiles this call even though it never runs.
             return
         (codes, starts, codebook, scales, stride), (strips, count, sums) = (
-            cgutils.unpack_tuple(builder, args[0]),
+            unpack_tuple(builder, args[0]),
             args[1:],
         )
         table = unpacker.table(builder, codebook)
-        rows = [builder.load(past(builder, starts, row)) for row in range(SHALLOW)]
-        with cgutils.for_range(builder, count) as loop:
-            column = builder.load(past(builder, strips, loop.index))
-            strip = past(builder, codes, builder.lshr(column, column.type(3)), unpacker.bits)
-            own = past(builder, scales, builder.lshr(column, column.type(_GROUP_BITS)))
-            places, ahead = [builder.gep(strip, [row]) for row in rows], past(builder, starts, SHALLOW)
-            if unpacker.strip * unpacker.bits <= 4 * LINE_BYTES:  # A line lasts two strips, so the rows take turns.
-                turn = past(builder, ahead, builder.and_(loop.index, column.type(1)), half)
-                for row in (builder.load(past(builder, turn, each)) for each in range(half)):
-                    prefetch_line(builder, past(builder, builder.gep(strip, [row]), LINE_BYTES - 1))
+        rows = [builder.load(ptr_add(builder, starts, row)) for row in range(SHALLOW)]
+        with for_range(builder, count) as loop:
+            column = builder.load(ptr_add(builder, strips, loop.index))
+            strip = ptr_add(builder, codes, builder.lshr(column, column.type(3)), unpacker.bits)
+            own = ptr_add(builder, scales, builder.lshr(column, column.type(_GROUP_BITS)))
+            places, ahead = [builder.gep(strip, [row]) for row in rows], ptr_add(builder, starts, SHALLOW)
+            if unpacker.strip * unpacker.bits <= 4 * LINE_BYTES:  # A cache line covers two strips, so rows alternate.
+                turn = ptr_add(builder, ahead, builder.and_(loop.index, column.type(1)), half)
+                for row in (builder.load(ptr_add(builder, turn, each)) for each in range(half)):
+                    prefetch_line(builder, ptr_add(builder, builder.gep(strip, [row]), LINE_BYTES - 1))
             else:
-                following = [builder.gep(strip, [builder.load(past(builder, ahead, each))]) for each in range(SHALLOW)]
+                following = [
+                    builder.gep(strip, [builder.load(ptr_add(builder, ahead, each))]) for each in range(SHALLOW)
+                ]
                 _prefetch(builder, unpacker, places, following)
-            first = past(builder, sums, loop.index, unpacker.strip)
-            targets = [past(builder, first, each * isa.lanes) for each in range(VECTORS)]
-            totals = [fetch(builder, each, INT, isa.lanes) for each in targets]
+            first = ptr_add(builder, sums, loop.index, unpacker.strip)
+            targets = [ptr_add(builder, first, each * isa.lanes) for each in range(VECTORS)]
+            totals = [load(builder, each, INT, isa.lanes) for each in targets]
             for step in range(half):
-                factor = cast(builder, isa.spread(builder, past(builder, own, stride, step)), SHORT)
+                factor = cast(builder, isa.load_spread(builder, ptr_add(builder, own, stride, step)), SHORT)
                 values = unpacker.paired_shorts(builder, places[2 * step], places[2 * step + 1], table)
                 pairs = zip(totals, values, strict=True)
                 totals = [isa.opaque(builder, isa.add_pair_products(builder, *pair, factor), True) for pair in pairs]
             for target, total in zip(targets, totals, strict=True):
-                put(builder, target, total)
+                store(builder, target, total)
 
     return intrinsic(lambda typing, a, b, c, d: (types.void(a, b, types.intp, d), build))
 
 
 def _widen_scales(unpacker: Unpacker, of_one_token: bool) -> Any:
-    """Return the code that stores a register of a step's scales: in fp32, or times a factor for each row in int16.
+    """Return an intrinsic that stores one register of a step's scales, in fp32 or times a per-row factor in int16.
 
-    Those `of_one_token` are multiplied by its pair of inputs too.
+    With `of_one_token`, the scales are also multiplied by that token's pair of inputs.
     """
     isa, lanes = unpacker.isa, unpacker.isa.lanes
 
@@ -180,24 +186,24 @@ def _widen_scales(unpacker: Unpacker, of_one_token: bool) -> Any:
             words, rounder = ir.VectorType(INT, lanes), scales.type(float(ROUNDER))
             both = (scales, first_factor), (unpacker.scales(builder, second, group, lanes), second_factor)
             low, high = (
-                cast(builder, multiply_add(builder, a, repeat(builder, b, lanes), rounder), INT) for a, b in both
+                cast(builder, multiply_add(builder, a, broadcast(builder, b, lanes), rounder), INT) for a, b in both
             )
             scales = builder.or_(builder.and_(low, words(0xFFFF)), builder.shl(high, words(16)))
             if of_one_token:
                 scales = isa.multiply_high(
-                    builder, *(cast(builder, x, SHORT) for x in (scales, repeat(builder, inputs, lanes)))
+                    builder, *(cast(builder, x, SHORT) for x in (scales, broadcast(builder, inputs, lanes)))
                 )
-        put(builder, target, scales)
+        store(builder, target, scales)
 
     return intrinsic(lambda typing, a, b, c, d, e, f, g: (types.void(a, b, c, d, e, types.intp, g), build))
 
 
 @cache
 def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
-    """Return the locator of the worker that leaves a thread's sums, as [strips, tokens, strip], in its scratch."""
+    """Return the locator of the worker that writes a thread's partial sums to scratch, as [strips, tokens, strip]."""
     integers, packed, grouped, bits = unpacker.integers, unpacker.packed, unpacker.grouped, unpacker.bits
     lanes, width, together = unpacker.isa.lanes, unpacker.strip, 1 + integers
-    most = (unpacker.isa.registers - 8) // VECTORS  # the tokens whose sums the registers hold
+    most = (unpacker.isa.registers - 8) // VECTORS  # The tokens whose accumulators fit in registers.
     direct = min(2, most)
     one, two, unpack = (
         _tile(unpacker, FROM_MEMORY, 1),
@@ -211,12 +217,12 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
     def multiply(thread: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
         tokens, strips, codebook = len(y), matrix.strips, at(matrix.codebook, 0)
         own, sums, starts, factors = (
-            scratch.own[thread],
+            scratch.local[thread],
             scratch.sums[thread],
             scratch.starts[thread],
             scratch.factors[thread],
         )
-        # A deep panel loads and stores the sums less often, and a shallow one is read from memory faster.
+        # A deep panel loads and stores the accumulators less often, and a shallow one streams from memory faster.
         depth = SHALLOW if tokens <= direct else DEPTH // 2 if tokens <= 6 else DEPTH
         steps, spacing, inverses = depth // together, factors.shape[1], scratch.inverse_scales[thread]
         stride, block = (strips[-1] + width) // GROUP + lanes, max(1, BLOCK_SUMS // (tokens * width))
@@ -226,7 +232,7 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
             for index in range(np.uint64(low * tokens * width), np.uint64(high * tokens * width)):
                 sums[index] = 0
             while (first := first + depth) < count:
-                if unclaimed and first + depth >= count:  # The next panel must be known, to be prefetched.
+                if unclaimed and first + depth >= count:  # Claim the next panel early, to prefetch it.
                     count, unclaimed = claim_rows(matrix, scratch, thread, tokens, depth, count, unclaimed)
                 inputs = first // together
                 for step in range(steps if packed else 0):
@@ -277,4 +283,4 @@ def input_sparse(unpacker: Unpacker) -> Callable[..., int]:
                         else:
                             later_two(strip, theirs, totals)
 
-    return locator(multiply, f"input_sparse_{unpacker.name}", f"the input-sparse {unpacker.format} product")
+    return locator(multiply, f"input_sparse_{unpacker.name}", f"the input-sparse {unpacker.encoding.name} matmul")

@@ -1,4 +1,4 @@
-"""Launching kernels, replaying a tape of launches, and keeping compiled kernels for later processes."""
+"""Launching kernels, replaying a recorded tape of launches, and caching compiled kernels on disk."""
 
 from collections.abc import Callable
 from types import FunctionType
@@ -9,15 +9,16 @@ from numba import types
 from numba.extending import intrinsic
 
 from relufy.jit_cache import announce_compiles, with_disk_cache
-from relufy.kernels.cpu.llvm import at, fetch, helper, kernel, put
+from relufy.kernels.cpu.llvm import at, helper, kernel, load, store
 from relufy.kernels.cpu.team import lead
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
+from relufy.numba_internals import abi_size
 
-CALL_WORDS = 768  # No call takes more of a tape than this.
+CALL_WORDS = 768  # The maximum size of one call on a tape.
 
 
 def cached(label: str) -> Callable[[Any], Any]:
-    """Compile a function once for each machine. The `label` tells the user what is being compiled."""
+    """Compile a function once per machine. `label` names it in the notice that the user sees."""
 
     def decorate(function: Any) -> Any:
         announce_compiles()
@@ -29,34 +30,35 @@ def cached(label: str) -> Callable[[Any], Any]:
 
 @intrinsic
 def _store(typing: Any, arguments: Any, place: Any) -> Any:
-    """Copy the arguments to that place, and return how many words they take."""
+    """Copy the arguments to that address, and return their size in words."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        put(builder, args[1], args[0])
-        return WORD(context.get_abi_sizeof(args[0].type) // 8 + 1)
+        store(builder, args[1], args[0])
+        return WORD(abi_size(context, args[0].type) // 8 + 1)
 
     return types.intp(arguments, place), build
 
 
-@cached("the threads' own memory")
-def store(value: Any, words: np.ndarray) -> None:
-    """Leave a tuple for `load_like`, which lets a kernel take any number of them without being compiled anew."""
+@cached("the threads' scratch memory")
+def store_tuple(value: Any, words: np.ndarray) -> None:
+    """Store a tuple for `load_tuple`, so that a kernel can take any number of tuples without recompiling."""
     _store(value, at(words, 0))
 
 
 @intrinsic
-def load_like(typing: Any, example: Any, place: Any) -> Any:
+def load_tuple(typing: Any, example: Any, place: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return fetch(builder, args[1], args[0].type)
+        return load(builder, args[1], args[0].type)
 
     return example(example, place), build
 
 
 @helper(inline="always")
 def launch(worker: int, arguments: Any, tape: np.ndarray, team: np.ndarray) -> None:
-    """Call `worker(0, *arguments)` as the team's leader, and unless the tape is empty, add the call to it for `replay`.
+    """Call `worker(0, *arguments)` as the team's leader. Unless `tape` is empty, also record the call for `replay`.
 
-    A tape's first word counts those that follow. A call has its worker, its arguments' length, and those arguments.
+    A tape's first word is the number of words that follow. Each call is stored as the worker's address, the size of its
+    arguments, and the arguments.
     """
     if len(tape):
         end = tape[0] + 1
@@ -67,7 +69,7 @@ def launch(worker: int, arguments: Any, tape: np.ndarray, team: np.ndarray) -> N
 
 @cached("the replay of a step")
 def replay(tape: np.ndarray, team: np.ndarray) -> None:
-    """Make a tape's calls again. All the arrays that they were given must still be there."""
+    """Repeat the calls on a tape. All arrays that they reference must still be alive."""
     lead(team, address_of(_replay, (tape,)), on_stack((tape,)))
 
 
@@ -84,9 +86,9 @@ def _locate(*arguments: Any) -> int:
 
 
 def locator(worker: Any, name: str, label: str) -> Callable[..., int]:
-    """Return a function that gives the address of `worker`, compiled for arguments like its own.
+    """Return a function that compiles `worker` for the types of its own arguments, and returns the worker's address.
 
-    `name` must tell the worker from all others. Numba cannot cache a closure over compiled code, so it is a global.
+    `name` must be unique. Numba cannot cache a closure over compiled code, so the worker is passed as a global.
     """
     worker.__qualname__ = f"{name}_worker"
     function = FunctionType(_locate.__code__, globals() | {"worker": helper(worker)})

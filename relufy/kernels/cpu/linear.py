@@ -1,10 +1,10 @@
-"""A projection of a few tokens: prepare their inputs, list the rows that any of them needs, and share those out."""
+"""A linear layer for a few tokens: prepare the inputs, list the active rows, and distribute them over threads."""
 
 from typing import Any
 
 import numpy as np
 
-from relufy.formats.packing import GROUP
+from relufy.formats.weight_formats import GROUP
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
 from relufy.kernels.cpu.launch import cached, launch
@@ -12,7 +12,7 @@ from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, load_fp16, prefetch
 from relufy.kernels.cpu.outliers import add_outliers, take_outliers
 from relufy.kernels.cpu.rows import list_rows
 from relufy.kernels.cpu.team import parallel_for
-from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, combined, normalise, rounded, size_of
+from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, absmax_and_norm, apply_mode, normalize, round_to_int16
 from relufy.kernels.cpu.workers import address_of
 
 
@@ -35,10 +35,10 @@ def project(
     y: np.ndarray,
     mode: int,
 ) -> None:
-    """Combine the product with `y`, where `worker` is the address of the kernel for the matrix's format.
+    """Compute the matmul and update `y` according to `mode`. `worker` is the address of the format's kernel.
 
-    Tokens that are `dense` take no threshold. An [out, in] matrix may skip outputs that are zero throughout `wanted`.
-    Either may be empty.
+    The threshold does not apply to `dense` tokens. An [out, in] matrix may skip outputs for which `wanted` is zero in
+    every token. Either array may be empty.
     """
     if len(matrix.largest_scales) and not matrix.largest_scales[0]:
         _find_largest_scales(matrix)
@@ -55,12 +55,12 @@ def project(
 
 @helper()
 def _find_largest_scales(matrix: MatrixArguments) -> None:
-    """This waits for a matrix's first product, so that an expert which is never chosen is never read."""
+    """Find each row's largest scale. This runs at the first matmul, so that an unused expert is never read."""
     groups, halves = -(-len(matrix.order) // GROUP) if matrix.grouped else 1, matrix.largest_scales.view(np.int16)
     for row in range(len(matrix.rows)):
         scales, largest = matrix.rows[row, : matrix.header].view(np.int16), np.int16(0)
         for group in range(groups):
-            largest = max(largest, np.int16(scales[group] & 0x7FFF))  # Sizes compare as their bits do.
+            largest = max(largest, np.int16(scales[group] & 0x7FFF))  # Magnitudes order like their bit patterns.
         halves[2 * row] = largest
         matrix.largest_scales[row] = load_fp16(at(halves, 2 * row)) if largest else np.float32(1e-30)
 
@@ -69,14 +69,14 @@ def _find_largest_scales(matrix: MatrixArguments) -> None:
 def _prepare(
     token: int, matrix: MatrixArguments, scratch: Scratch, norm: Norm, x: np.ndarray, dense: np.ndarray
 ) -> None:
-    """Put a token's inputs in the form and order that the kernel takes. Integers are scaled for each token alone."""
+    """Convert a token's inputs to the kernel's representation and order. Integer inputs have a per-token scale."""
     count, values, inputs, unit = x.shape[1], scratch.floats[token], scratch.inputs[token], ONE
-    # The weights have pushed these out of the caches since the last step, and one by one the misses would add up.
+    # The weights have evicted these from the caches since the last step, and serial cache misses would add up.
     prefetch(at(matrix.codebook, 0))
     for vector in norm.weight, matrix.largest_scales:
         for index in range(0, len(vector), LINE_BYTES // 4):
             prefetch(at(vector, index))
-    normalise(norm, x[token], values)
+    normalize(norm, x[token], values)
     if matrix.in_out:
         threshold = ZERO if len(dense) and dense[token] else matrix.threshold
         for row in range(count):
@@ -85,11 +85,11 @@ def _prepare(
         for row in range(count):
             values[row] = values[row] * matrix.largest_scales[row] if values[row] != 0 else ZERO
         largest, length = take_outliers(values[:count], scratch.outliers[token], scratch.outlier_values[token])
-        # No sum can pass the inputs' length times that of a column of codes, so this keeps them within 32 bits.
+        # By Cauchy-Schwarz, no sum exceeds the inputs' L2 norm times a column's, so this prevents int32 overflow.
         unit = max(length * np.float32(np.sqrt(count) * 128 / (2**31 - 128 * count)), largest / LARGEST_SHORT)
         inverse = ONE / unit
         for row in range(count):
-            inputs[row] = rounded(values[row] * inverse)
+            inputs[row] = round_to_int16(values[row] * inverse)
         unit *= np.float32(32768 / LARGEST_SHORT)
     elif matrix.in_out:
         for row in range(count):
@@ -99,10 +99,10 @@ def _prepare(
             values[column] *= matrix.column_scales[column]
         values[count] = 0
         if matrix.integers:
-            unit, shorts = size_of(values[:count])[0] / LARGEST_SHORT, inputs.view(np.int16)
+            unit, shorts = absmax_and_norm(values[:count])[0] / LARGEST_SHORT, inputs.view(np.int16)
             inverse = ONE / unit
             for place in range(len(matrix.order)):
-                shorts[place] = rounded(values[matrix.order[place]] * inverse)
+                shorts[place] = round_to_int16(values[matrix.order[place]] * inverse)
         else:
             for place in range(len(matrix.order)):
                 inputs[place] = np.float32(values[matrix.order[place]]).view(np.int32)
@@ -111,7 +111,7 @@ def _prepare(
 
 @helper()
 def _reduce(token: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray, mode: int) -> None:
-    """Add up the threads' sums of a split-K product, and put them in the order of the columns."""
+    """Reduce the threads' partial sums of a split-K matmul, and restore the column order."""
     width, totals = matrix.strip, scratch.floats[token]
     for strip in range(len(matrix.strips)):
         start = (strip * len(y) + token) * width
@@ -139,4 +139,4 @@ def _reduce(token: int, matrix: MatrixArguments, scratch: Scratch, y: np.ndarray
     for column in range(len(matrix.bias)):
         values[column] += matrix.bias[column]
     for column in range(len(outputs)):
-        outputs[column] = combined(outputs[column], values[column], mode)
+        outputs[column] = apply_mode(outputs[column], values[column], mode)

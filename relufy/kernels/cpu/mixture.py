@@ -1,7 +1,7 @@
-"""A mixture of experts: choose each token's experts, take each expert's tokens through it, and add up the results.
+"""A mixture of experts: route the tokens, run each expert on its tokens, and sum the results.
 
-Where a token passes as many experts as there are threads, a thread takes whole experts and waits for no other: small
-experts are over too soon to share. Otherwise all threads share each product.
+If a token has at least as many active experts as there are threads, each thread runs whole experts without
+synchronizing, because a small expert finishes too quickly to parallelize. Otherwise all threads share each matmul.
 """
 
 import math
@@ -12,24 +12,24 @@ import torch
 
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import SET, TOKENS, MatrixArguments, Scratch, make_counter
-from relufy.kernels.cpu.launch import CALL_WORDS, cached, launch, load_like, store
+from relufy.kernels.cpu.launch import CALL_WORDS, cached, launch, load_tuple, store_tuple
 from relufy.kernels.cpu.linear import project
 from relufy.kernels.cpu.llvm import at, fetch_add, helper
 from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token
 from relufy.kernels.cpu.workers import address_of
-from relufy.models.families.family import ModelConfig
+from relufy.models.spec import MlpSpec
 
 
 class Experts(NamedTuple):
-    """One layer's. Each matrix holds all of them."""
+    """One layer's experts. Each matrix stacks all of them."""
 
     gate: MatrixArguments
     up: MatrixArguments
     down: MatrixArguments
-    predictor: MatrixArguments  # Its last matrix. If there is none, any other stands here and is not read.
-    workers: tuple[int, ...]  # the address of each one's kernel
-    predictor_inputs: np.ndarray  # scratch, [threads, tokens, their size]
+    predictor: MatrixArguments  # The predictor's last matrix. Without a predictor, an unread placeholder.
+    workers: tuple[int, ...]  # The address of each matrix's kernel.
+    predictor_inputs: np.ndarray  # Scratch memory, [threads, tokens, predictor inputs].
     predictor_norm: Norm
     norm: Norm
     no_norm: Norm
@@ -39,47 +39,47 @@ class Experts(NamedTuple):
 
 
 class Routes(NamedTuple):
-    """How the router chooses, and scratch memory. A choice is `token * experts passed + slot`."""
+    """The routing settings and scratch memory. A choice is `token * experts per token + slot`."""
 
     experts: int
     active: int
-    normalised: bool
-    weights: np.ndarray  # [tokens, experts passed]
-    counts: np.ndarray  # [all experts], of the choices that fell on each
+    normalized: bool
+    weights: np.ndarray  # [tokens, experts per token]
+    counts: np.ndarray  # [all experts], the number of choices for each.
     choices: np.ndarray  # [all experts, tokens]
-    latest: np.ndarray  # [all experts], the last token that chose each
-    touched: np.ndarray  # the experts that have any tokens, and then -1 for each thread
-    claimed: np.ndarray  # [1], how many of them the threads have taken
+    latest: np.ndarray  # [all experts], the last token that was routed to each.
+    touched: np.ndarray  # The experts that have tokens, followed by a -1 for each thread.
+    claimed: np.ndarray  # [1], how many of those the threads have claimed.
     added: np.ndarray  # [choices, hidden size]
-    # These have a row for each thread that takes experts of its own, or else one.
-    scratches: np.ndarray  # as `store` leaves a Scratch
-    inputs: np.ndarray  # [tokens, hidden size], and then the outputs
+    # These have a row for each thread if threads run whole experts, and otherwise one row.
+    scratches: np.ndarray  # Each row is a `Scratch`, written by `store_tuple`.
+    inputs: np.ndarray  # [tokens, hidden size], reused for the outputs.
     dense: np.ndarray  # [tokens]
     hidden: np.ndarray  # [tokens, expert size]
-    wanted: np.ndarray  # [tokens, expert size], zero for the neurons that the predictor passes over
+    wanted: np.ndarray  # [tokens, expert size], zero for the neurons that are predicted to be inactive.
 
 
-def make_routes(config: ModelConfig, scratches: list[Scratch]) -> Routes:
-    """The caller must keep the `scratches`, since the result holds only their addresses."""
+def make_routes(mlp: MlpSpec, hidden_size: int, scratches: list[Scratch]) -> Routes:
+    """The caller must keep `scratches` alive, because the result holds only their addresses."""
     count, stored = len(scratches), np.zeros((len(scratches), CALL_WORDS), np.intp)
     for scratch, words in zip(scratches, stored, strict=True):
-        store(scratch, words)
+        store_tuple(scratch, words)
     return Routes(
-        experts=config.experts,
-        active=config.active_experts,
-        normalised=bool(config.normalised_routing),
-        weights=np.empty((TOKENS, config.experts_passed), np.float32),
-        counts=np.empty(config.all_experts, np.intp),
-        choices=np.empty((config.all_experts, TOKENS), np.intp),
-        latest=np.empty(config.all_experts, np.intp),
-        touched=np.empty(config.all_experts + count, np.intp),
+        experts=mlp.experts,
+        active=mlp.active_experts,
+        normalized=bool(mlp.normalized_routing),
+        weights=np.empty((TOKENS, mlp.experts_per_token), np.float32),
+        counts=np.empty(mlp.all_experts, np.intp),
+        choices=np.empty((mlp.all_experts, TOKENS), np.intp),
+        latest=np.empty(mlp.all_experts, np.intp),
+        touched=np.empty(mlp.all_experts + count, np.intp),
         claimed=make_counter(),
-        added=torch.empty(TOKENS * config.experts_passed, config.hidden_size).numpy(),
+        added=torch.empty(TOKENS * mlp.experts_per_token, hidden_size).numpy(),
         scratches=stored,
-        inputs=torch.empty(count, TOKENS, config.hidden_size).numpy(),
+        inputs=torch.empty(count, TOKENS, hidden_size).numpy(),
         dense=np.empty((count, TOKENS), np.bool_),
-        hidden=torch.empty(count, TOKENS, config.expert_size).numpy(),
-        wanted=torch.empty(count, TOKENS, config.expert_size).numpy(),
+        hidden=torch.empty(count, TOKENS, mlp.expert_size).numpy(),
+        wanted=torch.empty(count, TOKENS, mlp.expert_size).numpy(),
     )
 
 
@@ -111,18 +111,18 @@ def _mixture(
         count += routes.counts[expert] > 0
     for thread in range(len(routes.scratches)):
         routes.touched[count + thread] = -1
-    arguments, passed = (scratch, experts, routes, x, dense, predicted), routes.weights.shape[1]
-    parallel_for(address_of(_take_experts, arguments), arguments, len(routes.scratches), scratch.team)
-    for choice in range(len(x) * passed):
-        total, part = out[choice // passed], routes.added[choice]
+    arguments, per_token = (scratch, experts, routes, x, dense, predicted), routes.weights.shape[1]
+    parallel_for(address_of(_run_experts, arguments), arguments, len(routes.scratches), scratch.team)
+    for choice in range(len(x) * per_token):
+        total, part = out[choice // per_token], routes.added[choice]
         for channel in range(len(total)):
             total[channel] += part[channel]
 
 
 @helper()
 def _route(routes: Routes, token: int, logits: np.ndarray) -> None:
-    """This is `route` of models/experts.py. Even among NaN it finds distinct experts."""
-    weights, largest, mass = routes.weights[token], ZERO, ZERO
+    """The kernel version of `route` in models/experts.py. It selects distinct experts even if logits are NaN."""
+    weights, largest, exp_sum = routes.weights[token], ZERO, ZERO
     for slot in range(len(weights)):
         if slot < routes.active:
             best = -1
@@ -137,14 +137,14 @@ def _route(routes: Routes, token: int, logits: np.ndarray) -> None:
         routes.choices[best, routes.counts[best]], routes.latest[best] = token * len(weights) + slot, token
         routes.counts[best] += 1
     for expert in range(routes.experts):
-        if routes.latest[expert] == token or not routes.normalised:
-            mass += math.exp(logits[expert] - largest)
+        if routes.latest[expert] == token or not routes.normalized:
+            exp_sum += math.exp(logits[expert] - largest)
     for slot in range(routes.active):
-        weights[slot] /= mass
+        weights[slot] /= exp_sum
 
 
 @helper()
-def _take_experts(
+def _run_experts(
     thread: int,
     like: Scratch,
     experts: Experts,
@@ -153,8 +153,8 @@ def _take_experts(
     dense: np.ndarray,
     predicted: np.ndarray,
 ) -> None:
-    scratch = load_like(like, at(routes.scratches[thread], 0))
-    passed, count = routes.weights.shape[1], len(routes.counts)
+    scratch = load_tuple(like, at(routes.scratches[thread], 0))
+    per_token, count = routes.weights.shape[1], len(routes.counts)
     while True:
         expert = routes.touched[fetch_add(at(routes.claimed, 0), 1)]
         if expert < 0:
@@ -163,8 +163,8 @@ def _take_experts(
         inputs, hidden = routes.inputs[thread][: len(choices)], routes.hidden[thread][: len(choices)]
         whole, anything = routes.dense[thread][: len(choices)], hidden[:0]
         for row, choice in enumerate(choices):
-            _copy(x[choice // passed], inputs[row])
-            whole[row] = dense[choice // passed]
+            _copy(x[choice // per_token], inputs[row])
+            whole[row] = dense[choice // per_token]
         gate, up = _cut(experts.gate, expert, count), _cut(experts.up, expert, count)
         wanted = routes.wanted[thread][: _predict(thread, scratch, experts, routes, expert, predicted)]
         project(thread, experts.workers[0], gate, scratch, experts.norm, inputs, whole, wanted, hidden, np.intp(SET))
@@ -175,7 +175,7 @@ def _take_experts(
                 hidden[row, neuron] = hidden[row, neuron] if wanted[row, neuron] else ZERO
         project(thread, experts.workers[1], up, scratch, experts.norm, inputs, whole, hidden, hidden, experts.up_mode)
         for row, choice in enumerate(choices):
-            neurons, weight = hidden[row], routes.weights[choice // passed, choice % passed]
+            neurons, weight = hidden[row], routes.weights[choice // per_token, choice % per_token]
             for neuron in range(len(neurons)):
                 neurons[neuron] *= weight
         down = _cut(experts.down, expert, count)
@@ -190,11 +190,11 @@ def _take_experts(
 def _predict(
     thread: int, scratch: Scratch, experts: Experts, routes: Routes, expert: int, predicted: np.ndarray
 ) -> int:
-    """Fill a row of `wanted` for each of the expert's tokens, or none if none is decoded. Return how many."""
-    choices, passed, decoded = routes.choices[expert, : routes.counts[expert]], routes.weights.shape[1], 0
+    """Fill a row of `wanted` for each of the expert's tokens, and return the count, or 0 if none is a decode token."""
+    choices, per_token, decoded = routes.choices[expert, : routes.counts[expert]], routes.weights.shape[1], 0
     inputs, wanted = experts.predictor_inputs[thread], routes.wanted[thread][: len(choices)]
-    while decoded < len(choices) and choices[decoded] // passed < len(predicted):  # Decoded tokens come first.
-        _copy(predicted[choices[decoded] // passed], inputs[decoded])
+    while decoded < len(choices) and choices[decoded] // per_token < len(predicted):  # Decode tokens come first.
+        _copy(predicted[choices[decoded] // per_token], inputs[decoded])
         decoded += 1
     if not decoded:
         return 0

@@ -1,24 +1,25 @@
-"""A token's few massive inputs, which are multiplied apart in fp32, as in LLM.int8() (Dettmers et al., 2208.07339).
+"""Activation outliers, which are multiplied separately in fp32, as in LLM.int8() (Dettmers et al., 2208.07339).
 
-At an attention sink, one input can be a million times the usual size. In 16 bits, it would round all others to zero.
+At an attention sink, one input can be a million times the typical magnitude. Quantizing to 16 bits with its scale would
+round all other inputs to zero.
 """
 
 import numpy as np
 
-from relufy.formats.packing import GROUP
+from relufy.formats.weight_formats import GROUP
 from relufy.kernels.cpu.arguments import MatrixArguments
 from relufy.kernels.cpu.llvm import at, helper, load_fp16
-from relufy.kernels.cpu.vectors import REORDER, ZERO, size_of
+from relufy.kernels.cpu.vectors import REORDER, ZERO, absmax_and_norm
 
-RATIO = np.float32(512)  # An outlier is this many times the mean size of the other inputs that are not zero.
+RATIO = np.float32(512)  # An outlier exceeds this multiple of the other nonzero inputs' mean magnitude.
 
 
 @helper(fastmath=REORDER)
 def take_outliers(values: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> tuple[np.float32, np.float32]:
-    """Move the outliers among `values` to `taken` and list their `rows`. Return `size_of` what is left."""
+    """Move the outliers in `values` to `taken`, list their `rows`, and return `absmax_and_norm` of the rest."""
     count = 0
     while True:
-        (largest, length), total, others = size_of(values), ZERO, np.int32(0)
+        (largest, length), total, others = absmax_and_norm(values), ZERO, np.int32(0)
         for row in range(len(values)):
             size = abs(values[row]) if abs(values[row]) < largest else ZERO
             total, others = total + size, np.int32(others + (size > 0))
@@ -34,7 +35,7 @@ def take_outliers(values: np.ndarray, rows: np.ndarray, taken: np.ndarray) -> tu
 
 @helper()
 def add_outliers(matrix: MatrixArguments, rows: np.ndarray, taken: np.ndarray, outputs: np.ndarray) -> None:
-    """Add the products of those rows of a packed [in, out] matrix, a weight at a time, since they are rare."""
+    """Accumulate those rows of a quantized [in, out] matrix. This is scalar code, because outliers are rare."""
     bits, index = matrix.bits, 0
     while rows[index] >= 0:
         row, x = matrix.rows[rows[index]], taken[index] / matrix.largest_scales[rows[index]]

@@ -1,4 +1,4 @@
-"""Huge pages for the weights. Scattered rows miss the TLB on small ones, and in a virtual machine a miss is dear."""
+"""Huge pages for the weights. Scattered rows cause TLB misses on small pages, which are costly in a virtual machine."""
 
 import ctypes
 import mmap
@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import torch
 
-# Linux's madvise: for the pages still to be read, and for those that are in memory already.
+# Linux's madvise flags, for pages that are not resident yet and for those that are.
 MADV_HUGEPAGE, MADV_COLLAPSE = 14, 25
 
 
 def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
-    """Only advice: where the kernel or the file system declines it, the pages stay small."""
+    """Request huge pages. If the OS kernel or the file system declines, the pages stay small."""
     if sys.platform != "linux":
         return
     madvise = ctypes.CDLL(None).madvise
@@ -23,7 +23,7 @@ def prefer_huge_pages(tensors: Iterable[torch.Tensor]) -> None:
 
 
 def page_runs(spans: Iterable[tuple[int, int]]) -> list[range]:
-    """The pages under each (address, bytes), with neighbours joined: one matrix may not fill a huge page."""
+    """Return the page ranges that cover each (address, bytes), merged because one matrix may not fill a huge page."""
     runs: list[range] = []
     for address, size in sorted(spans):
         start, stop = address // mmap.PAGESIZE, -(-(address + size) // mmap.PAGESIZE)

@@ -1,10 +1,11 @@
-"""A team of threads that stays together for a whole step, and shares out each of its loops.
+"""A team of threads that persists for a whole step, and runs each of its parallel loops.
 
-Numba takes the GIL at both ends of a `prange`, so a server's other threads would stall every product. And a small model
-has hundreds of loops a token. So one `prange` opens the team: its leader runs the step, and the others spin for work.
+Numba takes the GIL at both ends of a `prange`, so a server's other threads would stall every matmul, and a small model
+has hundreds of loops per token. A single `prange` therefore opens the team: the leader runs the step, and the other
+members spin until there is work.
 
-A loop is split by THREADS, whichever threads run its items. So `contention.py` may open the team with fewer MEMBERS,
-and no result changes.
+A loop is always partitioned for THREADS, whichever threads run its items. `contention.py` can therefore open the team
+with fewer MEMBERS without changing any result.
 """
 
 import time
@@ -14,26 +15,30 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba import prange, types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from relufy.kernels.cpu import isa
 from relufy.kernels.cpu.llvm import INT, at, call, fetch_add, helper
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
+from relufy.numba_internals import (
+    GET_NUM_THREADS,
+    SET_NUM_THREADS,
+    alloca,
+)
 
-# A team is an array of these words. The first three share a cache line, so that one miss brings a whole loop.
+# A team is an array of these words. The first three share a cache line, so one miss fetches a loop's description.
 UNCLAIMED, LOOP_WORKER, LOOP_ARGUMENTS, FINISHED, THREADS, JOINED = 0, 1, 2, 16, 32, 33
-MEMBERS = 34  # how many threads the team opens with
-LEAST_CPU = 35  # the least CPU time that a member had since the team opened. All times are in nanoseconds.
-ELAPSED, STALLED = 36, 37  # for how long the team has been open, and for how much of that a member was descheduled
-DISMISSED = -(1 << 40)  # in UNCLAIMED, which late claims take only a little under zero
-SHORTEST_STALL = 500_000  # Waking a thread takes less, and another process's time slice takes more.
-# Windows has neither, so no stall is seen there.
+MEMBERS = 34  # The number of threads that the team opens with.
+MIN_CPU_TIME = 35  # The smallest CPU time of any member since the team opened. All times are in nanoseconds.
+ELAPSED, STALLED = 36, 37  # How long the team has been open, and how long a member was descheduled.
+DISMISSED = -(1 << 40)  # A sentinel in UNCLAIMED, which late claims take only slightly below zero.
+MIN_STALL = 500_000  # This is longer than waking a thread, and shorter than another process's time slice.
+# Windows has neither clock, so stalls are not detected there.
 WALL_CLOCK, CPU_CLOCK = getattr(time, "CLOCK_MONOTONIC", -1), getattr(time, "CLOCK_THREAD_CPUTIME_ID", -1)
 
 
 def make_team(threads: int) -> np.ndarray:
-    team = torch.zeros(48, dtype=torch.int64).numpy()  # torch starts it on a cache line.
+    team = torch.zeros(48, dtype=torch.int64).numpy()  # torch aligns it to a cache line.
     team[THREADS] = team[MEMBERS] = threads
     return team
 
@@ -69,7 +74,7 @@ def _nanoseconds(typing: Any, clock: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         if CPU_CLOCK < 0:
             return WORD(0)
-        timespec = cgutils.alloca_once(builder, WORD, 2)
+        timespec = alloca(builder, WORD, 2)
         call(builder, "clock_gettime", INT, builder.trunc(args[0], INT), timespec)
         seconds, rest = (builder.load(builder.gep(timespec, [INT(field)]), typ=WORD) for field in range(2))
         return builder.add(builder.mul(seconds, WORD(10**9)), rest)
@@ -77,11 +82,10 @@ def _nanoseconds(typing: Any, clock: Any) -> Any:
     return types.intp(types.intp), build
 
 
-# These two are the C functions behind Numba's `get_num_threads` and `set_num_threads`, whose callers cannot be cached.
 @intrinsic
 def _pool_threads(typing: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.sext(call(builder, "get_num_threads", INT), WORD)
+        return builder.sext(call(builder, GET_NUM_THREADS, INT), WORD)
 
     return types.intp(), build
 
@@ -89,20 +93,20 @@ def _pool_threads(typing: Any) -> Any:
 @intrinsic
 def _set_pool_threads(typing: Any, threads: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        call(builder, "set_num_threads", ir.VoidType(), builder.trunc(args[0], INT))
+        call(builder, SET_NUM_THREADS, ir.VoidType(), builder.trunc(args[0], INT))
 
     return types.void(types.intp), build
 
 
 @helper(parallel=True)
 def _open(threads: int, member: int, arguments: int) -> None:
-    for thread in prange(threads):  # It takes no tuples, and compiles its body three times over.
+    for thread in prange(threads):  # `prange` cannot take tuples, and compiles its body three times.
         call_worker(member, thread, arguments)
 
 
 @helper()
 def _join(_: int, team: np.ndarray, worker: int, arguments: int) -> None:
-    """The first to come leads. It needs none of the others, so a pool may start them late, or one after another."""
+    """The first thread to join leads. It depends on no other, so the pool may start them late or serially."""
     joined = _nanoseconds(CPU_CLOCK)
     if not fetch_add(at(team, JOINED), 1):
         call_worker(worker, 0, arguments)
@@ -110,12 +114,12 @@ def _join(_: int, team: np.ndarray, worker: int, arguments: int) -> None:
     while _acquire(at(team, UNCLAIMED)) > DISMISSED // 2:
         if _work(team):
             fetch_add(at(team, FINISHED), 1)
-    _store_min(at(team, LEAST_CPU), _nanoseconds(CPU_CLOCK) - joined)
+    _store_min(at(team, MIN_CPU_TIME), _nanoseconds(CPU_CLOCK) - joined)
 
 
 @helper()
 def _work(team: np.ndarray) -> bool:
-    """Do an item of the present loop. Return whether there was one left to claim."""
+    """Run one item of the current loop. Return whether there was one to claim."""
     item = fetch_add(at(team, UNCLAIMED), -1) if _acquire(at(team, UNCLAIMED)) > 0 else 0
     if item > 0:
         call_worker(team[LOOP_WORKER], item, team[LOOP_ARGUMENTS])
@@ -132,14 +136,14 @@ def lead(team: np.ndarray, worker: int, arguments: int) -> None:
         call_worker(worker, 0, arguments)
         return
     joining, pool, opened = (team, worker, arguments), _pool_threads(), _nanoseconds(WALL_CLOCK)
-    members, team[LEAST_CPU] = min(pool, team[MEMBERS]), 1 << 62
-    _set_pool_threads(members)  # A `prange` waits for all the pool's threads, even those that it has no work for.
+    members, team[MIN_CPU_TIME] = min(pool, team[MEMBERS]), 1 << 62
+    _set_pool_threads(members)  # A `prange` waits for all threads of the pool, even idle ones.
     _open(members, address_of(_join, joining), on_stack(joining))
     _set_pool_threads(pool)
     elapsed = _nanoseconds(WALL_CLOCK) - opened
-    stalled = elapsed - team[LEAST_CPU]  # Members spin while they wait, so all the rest is CPU time.
+    stalled = elapsed - team[MIN_CPU_TIME]  # Members spin while they wait, so any other time is CPU time.
     team[ELAPSED] += elapsed
-    team[STALLED] += stalled * (stalled >= SHORTEST_STALL)
+    team[STALLED] += stalled * (stalled >= MIN_STALL)
 
 
 @helper()

@@ -1,4 +1,4 @@
-"""The steps between the products, in loops that the compiler can vectorise."""
+"""Norms, RoPE, softmax and activation functions, as loops that the compiler can vectorize."""
 
 import math
 from typing import Any
@@ -14,30 +14,30 @@ from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.workers import address_of
 
 SILU, GELU, GELU_TANH, FAT = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu"))
-REORDER = {"reassoc", "contract"}  # These let sums vectorise, while NaN and infinity keep their meaning.
+REORDER = {"reassoc", "contract"}  # These flags let reductions vectorize, and preserve NaN and infinity.
 ZERO, ONE = np.float32(0), np.float32(1)
-LARGEST_SHORT = np.float32(127 * 256 + 127)  # ARM multiplies an int16 as two digits of int8, which hold no more.
-ROUNDER = np.float32(1.5 * 2**23)  # A sum with it holds a whole number in its low bits.
-_EXPONENT = ROUNDER + np.float32(127)  # Likewise, with the bias of an exponent.
+LARGEST_SHORT = np.float32(127 * 256 + 127)  # ARM splits an int16 into two int8 digits, which hold no more.
+ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the rounded integer in the low mantissa bits.
+_EXPONENT = ROUNDER + np.float32(127)  # The same, plus the fp32 exponent bias.
 _SERIES = tuple(np.float32(math.log(2) ** power / math.factorial(power)) for power in reversed(range(7)))
 
 
 @helper(inline="always")
-def rounded(value: np.float32) -> np.int16:
+def round_to_int16(value: np.float32) -> np.int16:
     return np.int16(np.float32(value + ROUNDER).view(np.int32))
 
 
 @helper(inline="always")
-def combined(old: np.float32, new: np.float32, mode: int) -> np.float32:
+def apply_mode(old: np.float32, new: np.float32, mode: int) -> np.float32:
     if mode == SET:
         return new
     return old + new if mode == ADD else old * (new if mode == MULTIPLY or not new < 0 else ZERO)
 
 
 @helper(fastmath=REORDER)
-def size_of(values: np.ndarray) -> tuple[np.float32, np.float32]:
-    """Return the largest size, which is never quite zero, and the length. A NaN among the values is in both."""
-    # Sizes compare as their bits do, and the compiler vectorises only the integers' maximum.
+def absmax_and_norm(values: np.ndarray) -> tuple[np.float32, np.float32]:
+    """Return the largest magnitude, which is never exactly zero, and the L2 norm. A NaN propagates to both."""
+    # Magnitudes order like their bit patterns, and the compiler vectorizes only an integer maximum.
     words, most, squares = values.view(np.int32), np.float32(1e-30).view(np.int32), ZERO
     for index in range(len(values)):
         most = max(most, np.int32(words[index] & 0x7FFFFFFF))
@@ -50,7 +50,7 @@ def size_of(values: np.ndarray) -> tuple[np.float32, np.float32]:
 
 @helper(fastmath={"contract"}, forceinline=True)
 def exp(x: np.float32) -> np.float32:
-    """Return e**x within 2**-80 and 2**80, so that later products stay normal. The C library's is not vectorised."""
+    """Return e**x clamped to [2**-80, 2**80], so that later products stay normal. libm's exp is not vectorized."""
     x = x * np.float32(math.log2(math.e))
     x = np.float32(-80) if x < np.float32(-80) else x
     x = np.float32(80) if x > np.float32(80) else x
@@ -62,7 +62,7 @@ def exp(x: np.float32) -> np.float32:
 
 
 @helper(fastmath=REORDER)
-def normalise(norm: Norm, x: np.ndarray, y: np.ndarray) -> None:
+def normalize(norm: Norm, x: np.ndarray, y: np.ndarray) -> None:
     if not len(norm.weight):
         for index in range(len(x)):
             y[index] = x[index]
@@ -100,15 +100,15 @@ def soft_cap(scores: np.ndarray, cap: np.float32) -> None:
 
 @helper(fastmath=REORDER)
 def softmax(scores: np.ndarray, scale: np.float32) -> None:
-    # Floats compare as these integers do, and the compiler vectorises only the integers' maximum.
+    # Floats order like these integers, and the compiler vectorizes only an integer maximum.
     words, most = scores.view(np.int32), np.int32(-(2**31))
     for slot in range(len(scores)):
         most = max(most, np.int32(words[slot] ^ (words[slot] >> 31 & 0x7FFFFFFF)))
-    largest, mass = np.int32(most ^ (most >> 31 & 0x7FFFFFFF)).view(np.float32), ZERO
+    largest, exp_sum = np.int32(most ^ (most >> 31 & 0x7FFFFFFF)).view(np.float32), ZERO
     for slot in range(len(scores)):
         scores[slot] = exp((scores[slot] - largest) * scale)
-        mass += scores[slot]
-    inverse = ONE / mass
+        exp_sum += scores[slot]
+    inverse = ONE / exp_sum
     for slot in range(len(scores)):
         scores[slot] *= inverse
 
@@ -129,7 +129,7 @@ def activate_token(token: int, activation: int, threshold: np.float32, gate: np.
     elif activation == FAT:
         for neuron in range(len(x)):
             x[neuron] = ZERO if x[neuron] < threshold else x[neuron]
-    else:  # of the ReLUs, only the shifted one has a threshold
+    else:  # Among the remaining ReLU variants, only the shifted one has a threshold.
         for neuron in range(len(x)):
             x[neuron] = max(x[neuron] - threshold, ZERO)
 

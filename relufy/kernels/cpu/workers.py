@@ -1,29 +1,33 @@
-"""Calling compiled code by its address. So one team of threads runs every loop, and one caller serves every format."""
+"""Calling compiled code by address, so that one thread team and one caller serve all loops and formats."""
 
 from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from relufy.numba_internals import (
+    alloca_with_value,
+    call_compiled,
+    compile_for,
+    unpack_tuple,
+)
+
 WORD = ir.IntType(64)
-WORKER = ir.FunctionType(ir.VoidType(), [WORD, WORD])  # It takes an item, and the address of its other arguments.
+WORKER = ir.FunctionType(ir.VoidType(), [WORD, WORD])  # It takes an item and the address of its other arguments.
 
 
 @intrinsic
 def address_of(typing: Any, worker: Any, arguments: Any) -> Any:
     """Return the address by which `call_worker` calls `worker(item, *arguments)`, for arguments of those types."""
-    typed = worker.get_call_type(typing, (types.intp, *arguments), {})
+    compiled = compile_for(typing, worker, (types.intp, *arguments))
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        compiled = worker.dispatcher.overloads[typed.args]
-        context.add_linking_libs([compiled.library])
         entry = ir.Function(builder.module, WORKER, builder.module.get_unique_name("worker"))
         entry.linkage, inside = "internal", ir.IRBuilder(entry.append_basic_block())
         values = inside.load(inside.inttoptr(entry.args[1], args[1].type.as_pointer()), typ=args[1].type)
-        given = [entry.args[0], *cgutils.unpack_tuple(inside, values)]
-        context.call_internal_no_propagate(inside, compiled.fndesc, compiled.signature, given)
+        given = [entry.args[0], *unpack_tuple(inside, values)]
+        call_compiled(context, inside, compiled, given)
         inside.ret_void()
         return builder.ptrtoint(entry, WORD)
 
@@ -33,7 +37,7 @@ def address_of(typing: Any, worker: Any, arguments: Any) -> Any:
 @intrinsic
 def on_stack(typing: Any, arguments: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ptrtoint(cgutils.alloca_once_value(builder, args[0]), WORD)
+        return builder.ptrtoint(alloca_with_value(builder, args[0]), WORD)
 
     return types.intp(arguments), build
 

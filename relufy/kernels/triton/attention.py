@@ -1,4 +1,4 @@
-"""Paged attention: one launch stores a batch's keys and values, and another attends for each decoded token."""
+"""Paged attention: one launch caches a batch's keys and values, and another computes attention for decode tokens."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from relufy.kernels import batch
 from relufy.kernels.triton.split_k import arrives_last, load_parts
 
 BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
-NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a block with nothing to attend to gives no NaN.
+NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a fully masked block gives no NaN.
 
 
 @triton.jit(do_not_specialize=["tokens", "blocks", "table_width"])
@@ -34,7 +34,10 @@ def store_kv(
     EPS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Norm and rotate a head of TOKENS tokens. Queries go to `queries`, and keys to the cache, with their values."""
+    """Apply QK-norm and RoPE to one head of TOKENS tokens.
+
+    Write queries to `queries`, and keys and values to the cache.
+    """
     rows, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1)
     channels, present = tl.arange(0, triton.next_power_of_2(SIZE))[None, :], rows < tokens
     source, inside = qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * SIZE, present & (channels < SIZE)
@@ -82,7 +85,8 @@ def attend(
 ) -> None:
     """Up to SPLITS programs share the positions that a token's head attends to, ROWS at a time.
 
-    Positions and blocks are read on the device. So one graph serves every step, and the work ends at the last token.
+    Positions and block tables are read on the device, so one CUDA graph serves every step, and the work stops at the
+    last token.
     """
     head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position, table = tl.load(positions + token).to(tl.int32), tables + tl.load(sequences + token) * table_width
@@ -97,35 +101,35 @@ def attend(
         busy = tl.where(skipped, 0, busy)
     if split < busy:
         query = tl.load(queries + index * SIZE + channels, inside, 0.0) * SCALE
-        peak, mass, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros_like(query)
+        max_score, exp_sum, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros_like(query)
         first = (oldest // ROWS + split) * ROWS
         while first <= position:
             rows = first + tl.arange(0, ROWS)
-            seen = (rows >= oldest) & (rows <= position)
+            visible = (rows >= oldest) & (rows <= position)
             if allowed is not None:
-                seen &= tl.load(allowed + rows, seen, 0) != 0
-            places = kv_head.to(tl.int64) * blocks + tl.load(table + rows // BLOCK_SIZE, seen, 0)
+                visible &= tl.load(allowed + rows, visible, 0) != 0
+            places = kv_head.to(tl.int64) * blocks + tl.load(table + rows // BLOCK_SIZE, visible, 0)
             starts = places * (SIZE * BLOCK_SIZE)
-            slots, used = rows % BLOCK_SIZE, seen[:, None] & inside[None, :]
+            slots, used = rows % BLOCK_SIZE, visible[:, None] & inside[None, :]
             old_keys = tl.load(keys + (starts + slots)[:, None] + channels[None, :] * BLOCK_SIZE, used, 0)
             old_values = tl.load(values + (starts + slots * SIZE)[:, None] + channels[None, :], used, 0)
             scores = tl.sum(old_keys.to(tl.float32) * query[None, :], 1)
             if scales is not None:
-                scores *= tl.load(scales + 2 * places * BLOCK_SIZE + slots, seen, 0.0)
+                scores *= tl.load(scales + 2 * places * BLOCK_SIZE + slots, visible, 0.0)
             if CAP > 0:
                 scores = CAP * (2 * tl.sigmoid(2 / CAP * scores) - 1)  # tanh(u) is 2 sigmoid(2u) - 1
-            scores = tl.where(seen, scores, NO_SCORE)
-            higher = tl.maximum(peak, tl.max(scores))
-            shares, fade = tl.where(seen, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
-            peak, mass, first = higher, mass * fade + tl.sum(shares), first + busy * ROWS
+            scores = tl.where(visible, scores, NO_SCORE)
+            new_max = tl.maximum(max_score, tl.max(scores))
+            probs, rescale = tl.where(visible, tl.exp(scores - new_max), 0.0), tl.exp(max_score - new_max)
+            max_score, exp_sum, first = new_max, exp_sum * rescale + tl.sum(probs), first + busy * ROWS
             if scales is not None:
-                shares *= tl.load(scales + (2 * places + 1) * BLOCK_SIZE + slots, seen, 0.0)
-            mixed = mixed * fade + tl.sum(old_values.to(tl.float32) * shares[:, None], 0)
+                probs *= tl.load(scales + (2 * places + 1) * BLOCK_SIZE + slots, visible, 0.0)
+            mixed = mixed * rescale + tl.sum(old_values.to(tl.float32) * probs[:, None], 0)
 
         part = parts + (index * SPLITS + split) * (SIZE + 2)
         tl.store(part + channels, mixed, inside)
-        tl.store(part + SIZE, peak)
-        tl.store(part + SIZE + 1, mass)
+        tl.store(part + SIZE, max_score)
+        tl.store(part + SIZE + 1, exp_sum)
         if arrives_last(arrivals + index, busy):
             tl.store(
                 y + index * SIZE + channels, _merged(parts + index * SPLITS * (SIZE + 2), busy, SIZE, SPLITS), inside
@@ -134,7 +138,7 @@ def attend(
 
 @triton.jit
 def _quantized(heads: tl.tensor, scales: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """Store each row's scale, and return the rows in its whole multiples. The sum carries a NaN into the scale."""
+    """Store each row's scale, and return the rows quantized to integers. The sum propagates a NaN into the scale."""
     scale = tl.maximum(tl.max(tl.abs(heads), 1), 1e-30)[:, None] / 127
     tl.store(scales, scale + 0 * tl.sum(heads, 1)[:, None], present)
     return tl.floor(heads / scale + 0.5)
@@ -171,10 +175,10 @@ def _rotated(
 
 @triton.jit
 def _merged(parts: tl.tensor, busy: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    """A part is its mixed values, its highest score, and the mass of its softmax relative to that score."""
+    """Merge the partial results. Each has its weighted values, its maximum score, and its sum of exponentials."""
     splits, channels = tl.arange(0, SPLITS), tl.arange(0, triton.next_power_of_2(SIZE))
     starts, present = parts + splits * (SIZE + 2), splits < busy
     mixed = load_parts(starts[:, None] + channels[None, :], present[:, None] & (channels < SIZE)[None, :], 0.0)
-    peaks, masses = load_parts(starts + SIZE, present, NO_SCORE), load_parts(starts + SIZE + 1, present, 0.0)
-    fades = tl.exp(peaks - tl.max(peaks))
-    return tl.sum(mixed * fades[:, None], 0) / tl.sum(masses * fades)
+    max_scores, exp_sums = load_parts(starts + SIZE, present, NO_SCORE), load_parts(starts + SIZE + 1, present, 0.0)
+    rescales = tl.exp(max_scores - tl.max(max_scores))
+    return tl.sum(mixed * rescales[:, None], 0) / tl.sum(exp_sums * rescales)

@@ -1,4 +1,4 @@
-"""The triton backend: GEMV for one token, sparse GEMM for a few, and dense products for more."""
+"""The Triton backend: GEMV for one token, sparse GEMM for a few, and dense matmuls for more."""
 
 from itertools import takewhile
 
@@ -6,7 +6,7 @@ import torch
 
 from relufy.formats.weights import Matrix, Norm, Weights, normed
 from relufy.hardware import multiplies_natively
-from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary, fits_a_graph
+from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary, fits_cuda_graph
 from relufy.kernels.reference import attended, cached, thresholded, unfused_mlp
 from relufy.kernels.triton import prefill
 from relufy.kernels.triton.launch import Launcher
@@ -54,15 +54,15 @@ class TritonBackend:
         config, window, tokens = self._config, self._config.window(layer), len(qkv)
         queries = self._launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)
         mixed = queries.new_empty(tokens, config.kv_heads, config.heads // config.kv_heads, config.head_size)
-        # The kernel takes a small batch whole. Of a large one, it takes the leading sequences that have one token.
+        # The paged kernel handles all of a small batch. In a large one, it handles the leading one-token sequences.
         single = len(list(takewhile(lambda each: each[0] == each[1], enumerate(batch.starts[1:], 1))))
         paged = tokens if tokens <= FEW_TOKENS else single
         for rows in (slice(first, min(first + FEW_TOKENS, paged)) for first in range(0, paged, FEW_TOKENS)):
             self._launcher.attend(window, queries, batch, cache, heads, mixed, rows)
-        for sequence, rows, earlier, seen in attended(batch, config, window, single) if paged < tokens else ():
+        for sequence, rows, earlier, visible in attended(batch, config, window, single) if paged < tokens else ():
             grouped = queries[rows].to(self._dtype).unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)
             keys, values = cached(cache, batch.block_tables[window][sequence], earlier)
-            mixed[rows] = prefill.attend(config, grouped, keys, values, seen).permute(2, 0, 1, 3)
+            mixed[rows] = prefill.attend(config, grouped, keys, values, visible).permute(2, 0, 1, 3)
             if heads is not None:
                 mixed[rows].masked_fill_(~heads[rows, :, None, None], 0)
         return mixed.flatten(1)
@@ -70,11 +70,12 @@ class TritonBackend:
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        if len(x) > 1 or self._config.experts:
-            few = len(x) <= FEW_TOKENS and fits_a_graph(self._config, len(x))
+        mlp = self._config.specs[layer].mlp
+        if len(x) > 1 or mlp.experts:
+            few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
         weights = self._weights.layers[layer]
-        self.linear(self._launcher.fire(x, weights, batch.dense, predicted), None, weights.down, batch, out=out)
+        self.linear(self._launcher.gate_up(x, weights, batch.dense, predicted), None, weights.down, batch, out=out)
 
     def _gemvs(
         self,
@@ -85,7 +86,7 @@ class TritonBackend:
         batch: Batch,
         wanted: torch.Tensor | None,
     ) -> torch.Tensor:
-        """This is `by_expert` of reference.py as one launch."""
+        """Compute `by_expert` of reference.py in one launch."""
         y, experts = (x.new_empty if wanted is None else x.new_zeros)(len(x), matrix.outputs), routing.chosen.flatten()
         self._launcher.gemv(x, norm, matrix, y, False, batch.dense, None if self._dense else wanted, experts)
         return y

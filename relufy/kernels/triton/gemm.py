@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from relufy.kernels.triton.gemv import load_inputs, norm_statistics, put
+from relufy.kernels.triton.gemv import load_inputs, norm_statistics, store_outputs
 from relufy.kernels.triton.loads import load_weights
 from relufy.kernels.triton.split_k import arrives_last, load_parts
 
@@ -18,13 +18,13 @@ def prepare_inputs(
     dense: tl.tensor,
     INPUTS: tl.constexpr,
     EPS: tl.constexpr,
-    CENTRED: tl.constexpr,
+    CENTERED: tl.constexpr,
     RELU: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Apply the norm and the threshold to COLUMNS of a token's inputs."""
     token, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mean, scale = norm_statistics(x + token * INPUTS, norm_weight, INPUTS, EPS, CENTRED)
+    mean, scale = norm_statistics(x + token * INPUTS, norm_weight, INPUTS, EPS, CENTERED)
     inputs = load_inputs(x + token * INPUTS, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
     if dense is not None:
         threshold = tl.where(tl.load(dense + token) != 0, 0.0, threshold)
@@ -45,7 +45,7 @@ def sparse_gemm(
     tokens: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     IN_OUT: tl.constexpr,
     ADD: tl.constexpr,
     DENSE: tl.constexpr,
@@ -67,10 +67,14 @@ def sparse_gemm(
         indices = first + tl.arange(0, DEPTH)
         inputs = tl.load(x + rows * INPUTS + indices[None, :], (rows < tokens) & (indices < INPUTS)[None, :], 0.0)
         if IN_OUT:
-            live = indices < INPUTS if DENSE else tl.max((inputs != 0).to(tl.int32), 0) != 0
-            tile = load_weights(weight, codebook, column_scales, indices, live, strip * COLUMNS, COLUMNS, OUTPUTS, FORM)
+            active = indices < INPUTS if DENSE else tl.max((inputs != 0).to(tl.int32), 0) != 0
+            tile = load_weights(
+                weight, codebook, column_scales, indices, active, strip * COLUMNS, COLUMNS, OUTPUTS, FORMAT
+            )
         else:
-            tile = tl.trans(load_weights(weight, codebook, column_scales, outputs, wanted, first, DEPTH, INPUTS, FORM))
+            tile = tl.trans(
+                load_weights(weight, codebook, column_scales, outputs, wanted, first, DEPTH, INPUTS, FORMAT)
+            )
         total = tl.dot(inputs, tile.to(tl.float32), total, input_precision=PRECISION)
         first += SPLITS * DEPTH
     index = strip * tl.num_programs(0) + tl.program_id(0)
@@ -82,4 +86,4 @@ def sparse_gemm(
             total += load_parts(own + other * TOKENS * COLUMNS, inside, 0.0)
         if bias is not None:
             total += tl.load(bias + outputs, outputs < OUTPUTS, 0.0)[None, :]
-        put(y, rows * OUTPUTS + outputs[None, :], inside, total, ADD)
+        store_outputs(y, rows * OUTPUTS + outputs[None, :], inside, total, ADD)

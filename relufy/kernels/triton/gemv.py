@@ -1,11 +1,11 @@
-"""Sparse GEMV for one token. A masked load fetches nothing, so a dead row costs no bandwidth.
+"""Sparse GEMV for one token. A masked load fetches nothing, so an inactive row costs no bandwidth.
 
-Vectors and sums are fp32, whatever the weights are. A pointer that is None compiles its step away: with `norm_weight`,
-a kernel norms `x` as it reads it, and with ADD it adds to `y`, which is then the residual stream. Loops use `while`,
-because the interpreter of Triton 3.6 cannot take a `range` of run-time values under NumPy 2.4.
+Vectors and accumulators are fp32 for every weight format. A pointer that is None removes its step at compile time: with
+`norm_weight`, a kernel normalizes `x` as it loads it, and with ADD it adds to `y`, which is then the residual stream.
+Loops use `while`, because the interpreter of Triton 3.6 cannot take a `range` of runtime values under NumPy 2.4.
 
-With `experts`, `x` and `y` have a row for each of its entries, which the grid's last axis counts. A program reads its
-row's entry, and takes that expert's part of `weight`, which is EXPERT_SIZE elements long.
+With `experts`, `x` and `y` have a row for each of its entries, indexed by the grid's last axis. A program reads its
+row's entry and uses that expert's slice of `weight`, which is EXPERT_SIZE elements long.
 """
 
 import triton
@@ -30,9 +30,9 @@ def output_sparse_gemv(
     EXPERT_SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     EPS: tl.constexpr,
-    CENTRED: tl.constexpr,
+    CENTERED: tl.constexpr,
     RELU: tl.constexpr,
     ADD: tl.constexpr,
     ROWS: tl.constexpr,
@@ -47,19 +47,21 @@ def output_sparse_gemv(
             bias += expert * OUTPUTS
         if mask is not None:
             mask += row * OUTPUTS
-    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
+    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTERED, RELU)
     first = tl.program_id(0) * ROWS
     while first < OUTPUTS:
         rows = first + tl.arange(0, ROWS)
         wanted = rows < OUTPUTS
         if mask is not None:
             wanted &= tl.load(mask + rows, wanted, 0) != 0
-        put(y, rows, wanted, dot_rows(weight, codebook, column_scales, bias, rows, wanted, inputs, INPUTS, FORM), ADD)
+        store_outputs(
+            y, rows, wanted, dot_rows(weight, codebook, column_scales, bias, rows, wanted, inputs, INPUTS, FORMAT), ADD
+        )
         first += PROGRAMS * ROWS
 
 
 @triton.jit
-def fire_neurons(
+def fused_gate_up(
     x: tl.tensor,
     norm_weight: tl.tensor,
     norm_bias: tl.tensor,
@@ -78,21 +80,22 @@ def fire_neurons(
     y: tl.tensor,
     neurons: tl.tensor,
     INPUTS: tl.constexpr,
-    GATE_FORM: tl.constexpr,
-    UP_FORM: tl.constexpr,
+    GATE_FORMAT: tl.constexpr,
+    UP_FORMAT: tl.constexpr,
     EPS: tl.constexpr,
-    CENTRED: tl.constexpr,
+    CENTERED: tl.constexpr,
     RELU: tl.constexpr,
     ACTIVATION: tl.constexpr,
     DENSE: tl.constexpr,
     ROWS: tl.constexpr,
     PROGRAMS: tl.constexpr,
 ) -> None:
-    """The input of `down`, gate first: `up` is read for live neurons alone.
+    """Compute the input of `down`. The gate runs first, so that `up` is read only for active neurons.
 
-    `gate` and `up` are [out, in]. One that skips its inputs has run already, and left its outputs.
+    `gate` and `up` are [out, in], and have no input threshold. An [in, out] matrix has already run in
+    `input_sparse_gemv` with its threshold, and its result is passed as `gate_outputs` or `up_outputs`.
     """
-    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTRED, RELU)
+    inputs = whole_input(x, norm_weight, norm_bias, INPUTS, EPS, CENTERED, RELU)
     first = tl.program_id(0) * ROWS
     while first < neurons:
         rows = first + tl.arange(0, ROWS)
@@ -100,13 +103,13 @@ def fire_neurons(
         if mask is not None:
             wanted &= tl.load(mask + rows, wanted, 0) != 0
         if gate is not None:
-            hidden = dot_rows(gate, gate_codebook, gate_scales, gate_bias, rows, wanted, inputs, INPUTS, GATE_FORM)
+            hidden = dot_rows(gate, gate_codebook, gate_scales, gate_bias, rows, wanted, inputs, INPUTS, GATE_FORMAT)
         else:
             hidden = tl.load(gate_outputs + rows, wanted, 0.0)
         hidden = tl.where(wanted, _activate(hidden, threshold, ACTIVATION), 0.0)
         if up is not None:
             factors = dot_rows(
-                up, up_codebook, up_scales, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS, UP_FORM
+                up, up_codebook, up_scales, up_bias, rows, wanted if DENSE else hidden != 0, inputs, INPUTS, UP_FORMAT
             )
             hidden *= _activate(factors, 0.0, "relu") if ACTIVATION == "drelu" else factors
         if up_outputs is not None:
@@ -133,9 +136,9 @@ def input_sparse_gemv(
     EXPERT_SIZE: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     EPS: tl.constexpr,
-    CENTRED: tl.constexpr,
+    CENTERED: tl.constexpr,
     RELU: tl.constexpr,
     ADD: tl.constexpr,
     DENSE: tl.constexpr,
@@ -156,7 +159,7 @@ def input_sparse_gemv(
     strip, split = tl.program_id(0), tl.program_id(1)
     columns = strip * COLUMNS + tl.arange(0, COLUMNS)
     inside = columns < OUTPUTS
-    mean, scale = norm_statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    mean, scale = norm_statistics(x, norm_weight, INPUTS, EPS, CENTERED)
     if dense is not None:
         threshold = tl.where(tl.load(dense) != 0, 0.0, threshold)
     first = split * ROWS
@@ -167,9 +170,9 @@ def input_sparse_gemv(
         rows = first + tl.arange(0, ROWS)
         inputs = tl.where(tl.abs(inputs) < threshold, 0.0, inputs)
         # If the norm gives NaN, so do the inputs past the end, and their rows must not be read.
-        live = rows < INPUTS if DENSE else (inputs != 0) & (rows < INPUTS)
-        tile = load_weights(weight, codebook, column_scales, rows, live, strip * COLUMNS, COLUMNS, OUTPUTS, FORM)
-        # The next inputs decide the next loads, so they travel together with this tile.
+        active = rows < INPUTS if DENSE else (inputs != 0) & (rows < INPUTS)
+        tile = load_weights(weight, codebook, column_scales, rows, active, strip * COLUMNS, COLUMNS, OUTPUTS, FORMAT)
+        # The next inputs determine the next weight loads, so they are loaded together with this tile.
         first, rows = first + SPLITS * ROWS, rows + SPLITS * ROWS
         following = load_inputs(x, rows, rows < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
         total += tl.sum(tile.to(tl.float32) * inputs[:, None], 0)
@@ -180,7 +183,7 @@ def input_sparse_gemv(
         total = tl.sum(load_parts(parts + splits * OUTPUTS + columns, (splits < SPLITS) & inside[None, :], 0.0), 0)
         if bias is not None:
             total += tl.load(bias + columns, inside, 0.0)
-        put(y, columns, inside, total, ADD)
+        store_outputs(y, columns, inside, total, ADD)
 
 
 @triton.jit
@@ -190,24 +193,24 @@ def whole_input(
     norm_bias: tl.tensor,
     INPUTS: tl.constexpr,
     EPS: tl.constexpr,
-    CENTRED: tl.constexpr,
+    CENTERED: tl.constexpr,
     RELU: tl.constexpr,
 ) -> tl.tensor:
     columns = tl.arange(0, span(INPUTS))
-    mean, scale = norm_statistics(x, norm_weight, INPUTS, EPS, CENTRED)
+    mean, scale = norm_statistics(x, norm_weight, INPUTS, EPS, CENTERED)
     return load_inputs(x, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
 
 
 @triton.jit
 def norm_statistics(
-    x: tl.tensor, norm_weight: tl.tensor, INPUTS: tl.constexpr, EPS: tl.constexpr, CENTRED: tl.constexpr
+    x: tl.tensor, norm_weight: tl.tensor, INPUTS: tl.constexpr, EPS: tl.constexpr, CENTERED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The norm's mean and scale. Every program finds them for itself, which costs less than a launch."""
+    """Return the norm's mean and scale. Every program recomputes them, which is cheaper than another launch."""
     mean, scale = 0.0, 1.0
     if norm_weight is not None:
         columns = tl.arange(0, triton.next_power_of_2(INPUTS))
         values = tl.load(x + columns, columns < INPUTS, 0.0)
-        if CENTRED:
+        if CENTERED:
             mean = tl.sum(values) / INPUTS
             values = tl.where(columns < INPUTS, values - mean, 0.0)
         scale = tl.rsqrt(tl.sum(values * values) / INPUTS + EPS)
@@ -225,7 +228,7 @@ def load_inputs(
     scale: tl.tensor,
     RELU: tl.constexpr,
 ) -> tl.tensor:
-    """`x` after the norm and its rule, and zero where not `inside`."""
+    """Return `x` after the norm and any ReLU, with zeros where `inside` is false."""
     values = tl.load(x + indices, inside, 0.0)
     if norm_weight is not None:
         values = (values - mean) * scale * tl.load(norm_weight + indices, inside, 0.0)
@@ -243,22 +246,22 @@ def dot_rows(
     column_scales: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    active: tl.tensor,
     inputs: tl.tensor,
     INPUTS: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    tile = load_weights(weight, codebook, column_scales, rows, live, 0, span(INPUTS), INPUTS, FORM)
+    tile = load_weights(weight, codebook, column_scales, rows, active, 0, span(INPUTS), INPUTS, FORMAT)
     outputs = tl.sum(tile.to(tl.float32) * inputs[None, :], 1)
     if bias is not None:
-        outputs += tl.load(bias + rows, live, 0.0)
+        outputs += tl.load(bias + rows, active, 0.0)
     return outputs
 
 
 @triton.jit
 def _activate(x: tl.tensor, threshold: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu" or ACTIVATION == "drelu":
-        y = tl.where(x < 0, 0.0, x)  # tl.maximum would hide a NaN
+        y = tl.where(x < 0, 0.0, x)  # tl.maximum would not propagate NaN.
     elif ACTIVATION == "shifted-relu":
         y = tl.where(x < threshold, 0.0, x - threshold)
     elif ACTIVATION == "fatrelu":
@@ -274,7 +277,7 @@ def _activate(x: tl.tensor, threshold: tl.tensor, ACTIVATION: tl.constexpr) -> t
 
 
 @triton.jit
-def put(y: tl.tensor, indices: tl.tensor, inside: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
+def store_outputs(y: tl.tensor, indices: tl.tensor, inside: tl.tensor, values: tl.tensor, ADD: tl.constexpr) -> None:
     if ADD:
         values += tl.load(y + indices, inside, 0.0)
     tl.store(y + indices, values, inside)

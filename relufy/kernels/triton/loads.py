@@ -1,23 +1,23 @@
-"""Reading a tile of a matrix in any stored format. packing.py describes the packed one."""
+"""Loading a tile of a matrix in any weight format. formats/weight_formats.py defines the bit layouts."""
 
 import triton
 import triton.language as tl
 
-from relufy.formats import packing
+from relufy.formats import weight_formats
 
-GROUP, ALIGNMENT = tl.constexpr(packing.GROUP), tl.constexpr(packing.ALIGNMENT)
-LONE_HEADER = tl.constexpr(packing.LONE_HEADER)
+GROUP = tl.constexpr(weight_formats.GROUP)
 
 
-def form_of(packed: packing.Packing | None) -> int:
-    """The kernels' FORM: twice the bits, and one more if each group has a scale."""
-    return 2 * packed.bits + packed.grouped if packed else 0
+def format_code(stored: weight_formats.Format) -> int:
+    """Return the kernels' FORMAT: 0 for floating point, and otherwise `header_bytes << 5 | bits << 1 | grouped`."""
+    encoding = stored.encoding
+    return stored.header_bytes << 5 | encoding.bits << 1 | encoding.grouped if encoding.packed else 0
 
 
 @triton.constexpr_function
 def span(columns: int) -> int:
-    """The width of a tile that holds whole rows."""
-    return max(packing.GROUP, 1 << (int(columns) - 1).bit_length())
+    """Return the width of a tile that holds whole rows."""
+    return max(weight_formats.GROUP, 1 << (int(columns) - 1).bit_length())
 
 
 @triton.jit
@@ -26,29 +26,32 @@ def load_weights(
     codebook: tl.tensor,
     column_scales: tl.tensor,
     rows: tl.tensor,
-    live: tl.tensor,
+    active: tl.tensor,
     first: tl.tensor,
     COLUMNS: tl.constexpr,
     WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
 ) -> tl.tensor:
-    """COLUMNS of the `live` rows, from `first` on. Both are whole groups. Weights outside the matrix are finite."""
-    rows = rows[:, None].to(tl.int64)  # a head can pass 2**31 weights
-    if weight.dtype.element_ty != tl.uint8:
+    """Load COLUMNS columns of the `active` rows, starting at `first`. Both must be multiples of GROUP.
+
+    Weights outside the matrix are finite.
+    """
+    rows = rows[:, None].to(tl.int64)  # An LM head can exceed 2**31 weights.
+    if FORMAT == 0:
         columns = first + tl.arange(0, COLUMNS)[None, :]
-        tile = _load_once(weight + rows * WIDTH + columns, live[:, None] & (columns < WIDTH))
+        tile = _load_once(weight + rows * WIDTH + columns, active[:, None] & (columns < WIDTH))
     else:
         groups = first // GROUP + tl.arange(0, COLUMNS // GROUP)[None, :]
-        inside = live[:, None] & (groups * GROUP < WIDTH)
+        inside = active[:, None] & (groups * GROUP < WIDTH)
         GROUPS: tl.constexpr = (WIDTH + GROUP - 1) // GROUP
-        BITS: tl.constexpr = FORM // 2
-        GROUPED: tl.constexpr = FORM % 2
-        HEADER: tl.constexpr = (2 * GROUPS + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT if GROUPED else LONE_HEADER
+        BITS: tl.constexpr = FORMAT % 32 // 2
+        GROUPED: tl.constexpr = FORMAT % 2
+        HEADER: tl.constexpr = FORMAT // 32
         GROUP_BYTES: tl.constexpr = GROUP // 8 * BITS
         starts = weight + rows * (HEADER + GROUPS * GROUP_BYTES)
         scales = _load_once(starts.to(tl.pointer_type(tl.float16)) + groups * GROUPED, inside).to(tl.float32)
         codes = starts + HEADER + groups * GROUP_BYTES
-        if codebook is None:
+        if BITS == 8:
             bytes_ = codes.to(tl.pointer_type(tl.int8))[:, :, None] + tl.arange(0, GROUP)[None, None, :]
             tile = _load_once(bytes_, inside[:, :, None]).to(tl.float32) * scales[:, :, None]
         else:
@@ -72,20 +75,20 @@ def unpack(
     height: tl.tensor,
     count: tl.tensor,
     WIDTH: tl.constexpr,
-    FORM: tl.constexpr,
+    FORMAT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Fill `y`, [height, count], with the weights from column `first` on."""
     rows, start = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1) * COLUMNS
-    tile = load_weights(weight, codebook, column_scales, rows, rows < height, first + start, COLUMNS, WIDTH, FORM)
+    tile = load_weights(weight, codebook, column_scales, rows, rows < height, first + start, COLUMNS, WIDTH, FORMAT)
     columns = start + tl.arange(0, COLUMNS)[None, :]
     tl.store(y + rows[:, None] * count + columns, tile, (rows < height)[:, None] & (columns < count))
 
 
 @triton.jit
 def _load_words(codes: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """Each group's four, of BITS bytes."""
+    """Load each group's four words, of BITS bytes each."""
     four, inside = tl.arange(0, 4)[None, None, :], inside[:, :, None]
     if BITS == 4:
         words = _load_once(codes.to(tl.pointer_type(tl.int32))[:, :, None] + four, inside)
@@ -100,7 +103,7 @@ def _load_words(codes: tl.tensor, inside: tl.tensor, BITS: tl.constexpr) -> tl.t
 
 @triton.jit
 def _look_up(codebook: tl.tensor, indices: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """By the lowest BITS. The table is held in registers, since a gather would cost a load a weight."""
+    """Index the codebook by the lowest BITS bits. It stays in registers, because a gather costs a load per weight."""
     words, odd = codebook.to(tl.pointer_type(tl.int32)), (indices & 4) != 0
     word = tl.load(words)
     if BITS > 2:
@@ -112,5 +115,5 @@ def _look_up(codebook: tl.tensor, indices: tl.tensor, BITS: tl.constexpr) -> tl.
 
 @triton.jit
 def _load_once(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    # A weight is used once a token, so it should not push the vectors out of the caches.
+    # A weight is used once per token, so it should not evict the activations from the caches.
     return tl.load(pointers, mask, 0, eviction_policy="evict_first")

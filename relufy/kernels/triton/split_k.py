@@ -1,7 +1,7 @@
-"""Split-K reduction: how the programs that share a sum finish it within one launch.
+"""Split-K reduction within a single launch.
 
-Each stores its part and counts itself in. The last to arrive adds the parts, in a fixed order. Atomic adds would need
-a zeroed output, and would round differently on every run.
+Each program stores its partial sum and increments a counter. The last to arrive adds the partial sums in a fixed order.
+Atomic adds would need a zeroed output, and would round differently on every run.
 """
 
 import triton
@@ -10,8 +10,8 @@ import triton.language as tl
 
 @triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
-    """Call this after storing a part. The counter starts at zero, and is left there for the next launch."""
-    tl.debug_barrier()  # one thread does the counting, so all must have stored
+    """Call this after storing a partial sum. The counter starts at zero, and is reset for the next launch."""
+    tl.debug_barrier()  # One thread increments the counter, so all threads must have stored first.
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == programs - 1
     tl.store(counter, 0, last)
     return last
@@ -19,5 +19,5 @@ def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_parts(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
-    """Past the L1 cache, which does not see what other multiprocessors wrote."""
+    """Load partial sums, bypassing the L1 cache, which is not coherent with writes from other SMs."""
     return tl.load(pointers, mask, other, cache_modifier=".cg")

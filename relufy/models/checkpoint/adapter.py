@@ -6,20 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers.modeling_utils import load_state_dict
 
 from relufy.errors import UserError, first_line
-from relufy.models.checkpoint.location import CONFIG, adapter_path, weight_files
-
-
-def without_adapter(name: str) -> dict[str, Any]:
-    """Return where `from_pretrained` finds the model's own weights. Beside an adapter, it reports none missing."""
-    if not adapter_path(name):
-        return {"pretrained_model_name_or_path": name}
-    if not os.path.isdir(name):
-        raise UserError(f"The base model {name} is an adapter itself. Merge it into its own base first.")
-    weights = {key: each for file in weight_files(Path(name) / CONFIG) for key, each in load_state_dict(file).items()}
-    return {"pretrained_model_name_or_path": None, "state_dict": weights}
 
 
 def merge_adapter(model: Any, name: str) -> Any:
@@ -43,7 +31,7 @@ def merge_adapter(model: Any, name: str) -> Any:
         for layer in (module for module in model.modules() if isinstance(module, BaseTunerLayer)):
             base = layer.get_base_layer()
             if model.config.tie_word_embeddings and model.config.get_text_config().vocab_size in base.weight.shape:
-                base.weight = nn.Parameter(base.weight.data.clone())  # Its twin must not change with it.
+                base.weight = nn.Parameter(base.weight.data.clone())  # The matrix tied to it must not change.
             layer.float().merge(safe_merge=True)
             layer.to(dtype)
         with warnings.catch_warnings(action="ignore"):  # It warns of each layer that is merged already.
@@ -51,7 +39,4 @@ def merge_adapter(model: Any, name: str) -> Any:
     except Exception as error:  # peft passes on the errors of torch, safetensors and the hub's client.
         reason = " ".join(str(error).split())[:300] or first_line(error)
         raise UserError(f"Cannot merge the adapter of {name}: {reason}") from error
-    merged.config.tie_word_embeddings = merged.get_output_embeddings().weight is merged.get_input_embeddings().weight
-    for weight in merged.parameters():  # `to` would round the RoPE frequencies too.
-        weight.data = weight.data.to(dtype)
-    return merged.requires_grad_(True).eval()
+    return merged

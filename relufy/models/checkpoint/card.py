@@ -36,7 +36,7 @@ def model_card(history: History) -> str:
     return "\n".join([*lines, "```python", *loading, "```", ""])
 
 
-def held_out_told(found: dict[str, Any]) -> str:
+def describe_held_out(found: dict[str, Any]) -> str:
     """Return a sentence that summarizes the held-out metrics before and after a training run."""
     before = found["before"]
     after = found["after"]
@@ -56,7 +56,7 @@ def _describe_step(step: dict[str, Any]) -> str:
         how = (" with LoRA" if step.get("lora") else "") + (" against a teacher" if step.get("teacher") else "")
         description = f"Fine-tuned{how} on {tokens}. The last training loss was {step['loss']:.3f}."
         if found := step.get("held_out"):
-            description += f" {held_out_told(found)}"
+            description += f" {describe_held_out(found)}"
             if found["worse"]:
                 description += " **That is worse than before.**"
         return description

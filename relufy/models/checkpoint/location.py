@@ -69,7 +69,7 @@ def base_of(name: str) -> str:
 def config_path(name: str) -> Path:
     """The model's config.json, fetched from the hub unless `name` is a folder."""
     if is_export(name):
-        raise UserError(f"{name} is an export, which only `run`, `evaluate` and `bench` read. Give its checkpoint.")
+        raise UserError(f"{name} is an export, which only the runtime reads. Give its checkpoint.")
     if (base := base_of(name)) == name:
         return _own_config(name)
     try:
@@ -80,13 +80,47 @@ def config_path(name: str) -> Path:
 
 def weight_files(config: Path) -> list[Path]:
     """Return the files, beside a local `config`, that transformers reads the weights from."""
-    named = read_json_object(config).get("transformers_weights")
-    candidates = [config.parent / str(name) for name in ([named] if named else _WEIGHTS)]
+    candidates = [config.parent / name for name in _weight_names(config)]
     if not (file := next(filter(Path.is_file, candidates), None)) or file.suffix != ".json":
         return [file] if file else []
     if not isinstance(places := read_json_object(file).get("weight_map"), dict):
         raise UserError(f"{file} has no weight_map. Copy or download the model again.")
     return sorted({config.parent / str(shard) for shard in places.values()})
+
+
+def fetch_weight_files(name: str) -> list[Path]:
+    """Return the weight files of a folder, or download those of a hub model."""
+    config = _own_config(name)
+    if not os.path.exists(name):
+        failure = _download_first(name, _weight_names(config))
+        if not weight_files(config):
+            raise UserError(f"The hub did not give the weights of {name}. {failure}")
+        for file in weight_files(config):
+            _from_hub(name, file.relative_to(config.parent).as_posix())
+    if not (files := weight_files(config)):
+        raise UserError(f"{name} has no weights: no {' or '.join(_weight_names(config))}.")
+    return files
+
+
+def _weight_names(config: Path) -> list[str]:
+    named = read_json_object(config).get("transformers_weights")
+    return [str(named)] if named else list(_WEIGHTS)
+
+
+def _download_first(name: str, files: list[str]) -> UserError | None:
+    """Download the first of `files` that the hub has. If it has none, return the error for the first."""
+    from huggingface_hub.errors import EntryNotFoundError
+
+    failures = []
+    for file in files:
+        try:
+            _from_hub(name, file)
+            return None
+        except UserError as error:
+            if not isinstance(error.__cause__, EntryNotFoundError):
+                raise
+            failures.append(error)
+    return failures[0]
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -99,10 +133,10 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def open_tensors(path: Path) -> Any:
-    """Map a safetensors file. The library checks that the header covers the file exactly."""
+def open_tensors(path: Path, mapped: bool = True) -> Any:
+    """Open a safetensors file. The library checks that the header covers the file exactly."""
     try:
-        return safe_open(path, framework="pt")
+        return safe_open(path, framework="pt", backend="mmap" if mapped else "pread")
     except FileNotFoundError as error:
         raise UserError(f"{path} is missing. Copy or download the model again.") from error
     except SafetensorError as error:

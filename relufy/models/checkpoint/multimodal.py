@@ -2,11 +2,9 @@
 
 import logging
 from functools import cache
-from itertools import chain
 from typing import Any
 
-import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import AutoConfig
 
 from relufy.models.families.table import MULTIMODAL
 
@@ -24,17 +22,11 @@ def text_config(whole: Any, name: str) -> Any:
     return config
 
 
-def text_model(whole: Any, config: Any) -> Any:
-    """Return a plain language model that shares the weights of `whole`, and is saved under a text model's names."""
-    config.dtype, config.tie_word_embeddings = whole.dtype, whole.lm_head.weight is whole.get_input_embeddings().weight
-    with torch.device("meta"):
-        model = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config)
-    decoder = whole.model.language_model
-    for name, tensor in chain(decoder.named_parameters(), decoder.named_buffers()):
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.model.get_submodule(owner), attribute, tensor)
-    model.lm_head, model.generation_config = whole.lm_head, whole.generation_config
-    return model.eval()
+def text_name(name: str) -> str:
+    """Return a parameter's name in the text model, or "" if it belongs to the vision encoder."""
+    if name.startswith("model.language_model."):
+        return name.replace("language_model.", "", 1)
+    return name if name.startswith("lm_head.") else ""
 
 
 @cache

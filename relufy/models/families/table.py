@@ -5,12 +5,24 @@ from dataclasses import replace
 from typing import Any
 
 from relufy.errors import UserError, check_integer
-from relufy.models.families.family import Family, MixturePaths, ModelConfig
+from relufy.models.families.family import Family, MixturePaths
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 
-def _model_config(config: Any, **particular: Any) -> ModelConfig:
+def _model_config(
+    config: Any,
+    intermediate_size: int,
+    gated: bool = False,
+    windows: tuple[int, ...] = (),
+    nope_layers: tuple[int, ...] = (),
+    **particular: Any,
+) -> ModelConfig:
+    mixers = (
+        AttentionSpec(windows[layer] if windows else 0, rope=layer not in nope_layers)
+        for layer in range(config.num_hidden_layers)
+    )
     common = {
-        "layers": config.num_hidden_layers,
+        "specs": tuple(LayerSpec(mixer, MlpSpec(intermediate_size, gated)) for mixer in mixers),
         "hidden_size": config.hidden_size,
         "heads": config.num_attention_heads,
         "kv_heads": config.num_attention_heads,
@@ -40,7 +52,7 @@ def _llama_like(config: Any, **flags: Any) -> Family:
         "norm_eps": config.rms_norm_eps,
     }
     return Family(
-        config=_model_config(config, rms_norm=True, **(sizes | flags)),
+        config=_model_config(config, gated=True, rms_norm=True, **(sizes | flags)),
         activation_key="hidden_act",
         blocks="layers",
         final_norm="norm",
@@ -109,10 +121,10 @@ def _smollm3(config: Any) -> Family:
     return _qwen2(config, nope_layers=tuple(layer for layer, rope in enumerate(rotated) if not rope))
 
 
-def _granite(config: Any) -> Family:
-    """An RMSNorm gives the same for a stream of any scale, if its epsilon follows."""
+def _granite(config: Any, **flags: Any) -> Family:
+    """The residual multiplier can be divided out, since RMSNorm is scale-invariant if its epsilon is scaled too."""
     scale = config.residual_multiplier
-    flags = {"embedding_scale": config.embedding_multiplier / scale, "norm_eps": config.rms_norm_eps / scale**2}
+    flags |= {"embedding_scale": config.embedding_multiplier / scale, "norm_eps": config.rms_norm_eps / scale**2}
     granite = _llama_like(config, score_divisor=config.attention_multiplier**-2, **flags)
     return replace(granite, residual_scale=scale, logit_scale=1 / config.logits_scaling)
 
@@ -122,9 +134,8 @@ def _granite4(config: Any) -> Family:
         raise UserError(f"{config.name_or_path} is a hybrid with Mamba. relufy takes the Granite 4 models without -h.")
     if config.num_local_experts:
         return _granite_moe(config)
-    dense = _granite(config)
-    sizes = replace(dense.config, intermediate_size=config.shared_intermediate_size)
-    dense = replace(dense, config=sizes, down="shared_mlp.output_linear")
+    dense = _granite(config, intermediate_size=config.shared_intermediate_size)
+    dense = replace(dense, down="shared_mlp.output_linear")
     return _with_fused_gate(dense, "shared_mlp.input_linear", "shared_mlp.activation")
 
 
@@ -144,7 +155,7 @@ def _normed_after(config: Any, **flags: Any) -> Family:
 
 
 def _exaone4(config: Any) -> Family:
-    """Where some layers have a window, the others rotate nothing."""
+    """If some layers have a sliding window, the others have no RoPE."""
     windows = _windows(config) if config.sliding_window else ()
     unrotated = tuple(layer for layer, window in enumerate(windows) if not window)
     return _with_head_norms(_normed_after(config, windows=windows, nope_layers=unrotated))
@@ -163,21 +174,23 @@ def _with_experts(dense: Family, config: Any, paths: MixturePaths, size: int, sh
     experts = getattr(config, "num_experts", None) or config.num_local_experts
     check_integer("The number of experts", experts, 2)
     check_integer("num_experts_per_tok", config.num_experts_per_tok, 1, experts)
-    if getattr(config, "mlp_only_layers", None) or getattr(config, "decoder_sparse_step", 1) != 1:
-        raise UserError(f"{config.name_or_path} has experts in only some of its layers, and relufy needs them in all.")
     if shared_size % size:
         raise UserError(f"The shared expert of {config.name_or_path} is not a whole number of times as wide as others.")
-    sizes = replace(
-        dense.config,
+    mlp = MlpSpec(
         intermediate_size=config.num_experts_per_tok * size + shared_size,
         experts=experts,
         active_experts=config.num_experts_per_tok,
-        normalised_routing=config.norm_topk_prob if hasattr(type(config), "norm_topk_prob") else True,
+        normalized_routing=config.norm_topk_prob if hasattr(type(config), "norm_topk_prob") else True,
         shared_experts=shared_size // size,
         shared_gate=bool(paths.shared_gate),
     )
-    gate, up, down, act = (f"{paths.module}.{name}" for name in ("gate_proj", "up_proj", "down_proj", "act_fn"))
-    return replace(dense, config=sizes, mixture=paths, gate=gate, up=up, down=down, activation=act, powerinfer=None)
+    dense_layers, step = getattr(config, "mlp_only_layers", None) or (), getattr(config, "decoder_sparse_step", 1)
+    check_integer("decoder_sparse_step", step, 1)
+    specs = tuple(
+        spec if layer in dense_layers or (layer + 1) % step else replace(spec, mlp=mlp)
+        for layer, spec in enumerate(dense.config.specs)
+    )
+    return replace(dense, config=replace(dense.config, specs=specs), mixture=paths, powerinfer=None)
 
 
 _MIXTURE = MixturePaths("mlp", "mlp.gate")

@@ -1,4 +1,4 @@
-"""Soft clustering of one matrix, with gradients, that keeps nothing of the matrix's size for the backward pass.
+"""Soft clustering of one matrix, with gradients, that saves no matrix-sized tensor for the backward pass.
 
 In bf16, a matrix has a few thousand distinct values. k-means over those, weighted by their counts, is k-means over the
 matrix. A weight's bits are its index among them, so no index is stored, and there is nothing to offload or to shard.
@@ -15,7 +15,7 @@ VALUES = 1 << 16
 def soft_weights(
     weights: torch.Tensor, rows: torch.Tensor, columns: torch.Tensor, centroids: torch.Tensor, temperature: float
 ) -> torch.Tensor:
-    """Each weight as the mix of the centroids that it attends to, times its row's and its column's scales.
+    """Return each weight as an attention-weighted mix of the centroids, times its row and column scales.
 
     k-means starts from `centroids`.
     """
@@ -25,13 +25,13 @@ def soft_weights(
 def settled(
     weights: torch.Tensor, centroids: torch.Tensor, temperature: float, iterations: int = ITERATIONS
 ) -> torch.Tensor:
-    """Where the centroids come to."""
+    """Return the centroids after the k-means iterations."""
     _, values, counts = _distinct(_bits(weights))
     return _k_means(values, counts, centroids, temperature, iterations)
 
 
 def nearest(weights: torch.Tensor, centroids: torch.Tensor) -> torch.Tensor:
-    """Each weight's index among the centroids, which ascend."""
+    """Return the index of each weight's nearest centroid. The centroids must be in ascending order."""
     return torch.bucketize(weights, (centroids[1:] + centroids[:-1]) / 2, out_int32=True)
 
 
@@ -59,14 +59,14 @@ class _SoftWeights(torch.autograd.Function):
         with torch.enable_grad():
             own, shared = values.clone().requires_grad_(), values.clone().requires_grad_()
             soft = _mixed(own, _k_means(shared, counts, centroids, temperature), temperature)
-        to_soft = (incoming * rows[:, None]).mul_(columns).flatten()
-        totals = torch.bincount(bits, to_soft, VALUES)[present]
+        grad_soft = (incoming * rows[:, None]).mul_(columns).flatten()
+        totals = torch.bincount(bits, grad_soft, VALUES)[present]
         (slopes,) = torch.autograd.grad(soft, own, torch.ones_like(soft), retain_graph=True)
         (pulls,) = torch.autograd.grad(soft, shared, totals)
-        to_weights = _spread(pulls / counts, present, bits).addcmul_(to_soft, _spread(slopes, present, bits))
-        to_scales = _spread(soft.detach(), present, bits).view_as(weights).mul_(incoming)
-        to_rows, to_columns = (to_scales * columns).sum(1), to_scales.mul_(rows[:, None]).sum(0)
-        return to_weights.view_as(weights), to_rows, to_columns, None, None
+        grad_weights = _spread(pulls / counts, present, bits).addcmul_(grad_soft, _spread(slopes, present, bits))
+        grad_scales = _spread(soft.detach(), present, bits).view_as(weights).mul_(incoming)
+        grad_rows, grad_columns = (grad_scales * columns).sum(1), grad_scales.mul_(rows[:, None]).sum(0)
+        return grad_weights.view_as(weights), grad_rows, grad_columns, None, None
 
 
 def _bits(weights: torch.Tensor) -> torch.Tensor:
@@ -74,7 +74,7 @@ def _bits(weights: torch.Tensor) -> torch.Tensor:
 
 
 def _distinct(bits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """The patterns that occur, their values, and their counts."""
+    """Return the bit patterns that occur, their values, and their counts."""
     counts = torch.bincount(bits, minlength=VALUES)
     present = counts.nonzero()[:, 0]
     return present, (present.int() << 16).view(torch.float32), counts[present].float()
@@ -85,7 +85,7 @@ def _spread(by_value: torch.Tensor, present: torch.Tensor, bits: torch.Tensor) -
 
 
 def _attention(values: torch.Tensor, centroids: torch.Tensor, temperature: float) -> torch.Tensor:
-    """[centroids, values]. No matrix product follows it, since autocast would round one."""
+    """Return [centroids, values]. Callers must not use it in a matmul, which autocast would downcast."""
     return ((values - centroids[:, None]).square() / -temperature).softmax(0)
 
 
@@ -102,6 +102,6 @@ def _k_means(
 ) -> torch.Tensor:
     for _ in range(iterations):
         mass = _attention(values, centroids, temperature) * counts
-        # A trace of its own, so that a centroid without weights stays where it is.
+        # Each centroid has a tiny mass of its own, so that an empty cluster stays where it is.
         centroids = ((mass * values).sum(1) + 1e-6 * centroids) / (mass.sum(1) + 1e-6)
     return centroids

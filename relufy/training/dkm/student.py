@@ -2,45 +2,55 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 from torch import nn
 
+from relufy.calibration.pipeline.step_cache import StepCache
+from relufy.calibration.pipeline.sweeps import Pipeline, Visit
+from relufy.calibration.quantization.blocks import site_hessians
 from relufy.calibration.quantization.gptq import SiteGptq, has_massive_input
-from relufy.calibration.quantization.hessians import layer_hessians
-from relufy.formats.assembly import Tensors, layer_group
+from relufy.formats.groups import matrices_of
 from relufy.formats.manifest import IN_OUT
-from relufy.formats.translate import describe, group_tensors, projections_of, weights_of
+from relufy.formats.translate import block_group, describe, projection_weights
+from relufy.formats.weights import Matrix
 from relufy.hardware import Compute
-from relufy.models.families.table import family_of
+from relufy.models.block import Block, blocks_of
+from relufy.models.checkpoint.loading import open_blocks
+from relufy.models.spec import site_of
 from relufy.progress import Progress
 from relufy.training.dkm.matrix import ClusteredMatrix
 from relufy.training.settings import Settings
 from relufy.training.sharding import whole
 from relufy.training.student import Student
 
-RATE = 0.01  # of a typical weight
+LEARNING_RATE = 0.01  # Relative to a typical weight.
 
 
 def starting_clusters(
-    model: Any, bits: int, windows: Sequence[torch.Tensor], compute: Compute, progress: Progress
+    name: str, bits: int, windows: Sequence[torch.Tensor], compute: Compute, progress: Progress
 ) -> list[dict[str, ClusteredMatrix]]:
-    """For each layer, by the runtime's names. A matrix with one massive input is left out, and gets 8 bits."""
-    manifest, found = describe(model, None), list[dict[str, ClusteredMatrix]]()
-    for layouts, hessians in zip(manifest.layouts, layer_hessians(model, windows, compute), strict=True):
-        progress("Rounding", len(found), len(manifest.layouts))
-        tensors, layer = group_tensors(model, manifest, layer_group(len(found)), torch.float32), {}
-        for site, hessian in hessians.items():
+    """Return each layer's matrices after GPTQ. One that reads a massive activation is left out, and gets int8."""
+    source, layers = open_blocks(name), list[dict[str, ClusteredMatrix]]()
+    manifest = describe(source.model, None)
+
+    def observe(visit: Visit) -> None:
+        matrices, clusters = matrices_of(block_group(visit.block, manifest, torch.float32)), {}
+        for site, hessian in site_hessians(visit).items():
             if has_massive_input(hessian.sums):
                 continue
-            gptq = SiteGptq(hessian)
-            for name in (name for name in layouts if name in (("gate", "up") if site == "up" else (site,))):
-                matrix, in_out = tensors[name].to(hessian.sums.device), layouts[name] == IN_OUT
-                layer[name] = ClusteredMatrix(matrix, in_out, bits, hessian.sums[0].diagonal(), gptq)
-        found.append(layer)
-    progress("Rounding", len(found), len(found))
-    return found
+            gptq, energy = SiteGptq(hessian), hessian.sums[0].diagonal()
+            for matrix, layout in manifest.layouts[visit.block.layer].items():
+                if site_of(matrix) == site:
+                    clusters[matrix] = ClusteredMatrix(matrices[matrix].weight, layout == IN_OUT, bits, energy, gptq)
+        layers.append(clusters)
+
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        Pipeline(source, compute, StepCache(Path(folder)), progress).forward("clusters", windows, observe, "Quantizing")
+    return layers
 
 
 class ClusteredStudent(Student):
@@ -55,37 +65,34 @@ class ClusteredStudent(Student):
     def begin_step(self, share_done: float) -> None:
         self._share_done = share_done
 
-    def packed_layers(self, keep: bool) -> Iterator[Tensors]:
-        """Every process must run through this, and one that does not `keep` them gets nothing."""
+    def packed_layers(self, keep: bool) -> Iterator[dict[str, Matrix]]:
+        """Every process must iterate to the end. One that does not `keep` the matrices gets empty dicts."""
         for layer in self._clusters:
-            tensors: dict[str, Any] = {}
-            for name, matrix in layer.items():
-                parameters = [whole(each) for each in matrix.parameters()]
-                if keep:
-                    tensors[name], packing = matrix.packed(parameters)
-                    tensors |= {f"{name}.levels": packing.codebook, f"{name}.column_scales": packing.column_scales}
-            yield tensors
+            gathered = {name: [whole(each) for each in matrix.parameters()] for name, matrix in layer.items()}
+            yield {name: layer[name].packed(parameters) for name, parameters in gathered.items() if keep}
 
     def _make_trainable(self, settings: Settings) -> float:
-        family, layouts = family_of(self.model.config), describe(self.model.requires_grad_(False), None).layouts
-        for block, layer, layout in zip(family.blocks_of(self.model), self._clusters, layouts, strict=True):
-            block.clustered = nn.ModuleDict(layer)
-            block.forward = partial(self._run, block, layout, block.forward)
-            for projection in (each for name in layer for each in projections_of(block, family, name)):
-                projection.outputs = len(family.matrix(projection))
+        layouts = describe(self.model.requires_grad_(False), None).layouts
+        for block, layer, layout in zip(blocks_of(self.model), self._clusters, layouts, strict=True):
+            block.module.add_module("clustered", nn.ModuleDict(layer))
+            block.module.forward = partial(self._run, block, layout, block.module.forward)
+            for projection in (each for name in layer for each in block.projections(name)):
+                projection.outputs = len(block.weight(projection))
                 del projection.weight
-        return RATE
+        return LEARNING_RATE
 
-    def _run(self, block: Any, layouts: dict[str, str], forward: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    def _run(
+        self, block: Block, layouts: dict[str, str], forward: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
         projections = []
-        for name, matrix in block.clustered.items():
-            parts = projections_of(block, self._family, name)
-            weights = weights_of(matrix(self._share_done), self._family, name, layouts[name])
+        for name, matrix in block.module.get_submodule("clustered").named_children():
+            parts = block.projections(name)
+            weights = projection_weights(matrix(self._share_done), block, name, layouts[name])
             for projection, weight in zip(parts, weights.split([each.outputs for each in parts]), strict=True):
-                projection.weight = weight.T if self._family.transposed else weight
+                projection.weight = weight.T if block.family.transposed else weight
             projections += parts
         try:
-            return forward(*args, **options)
-        finally:  # gradient checkpointing ends a repeated pass by an exception
+            return forward(*args, **kwargs)
+        finally:  # Gradient checkpointing ends its recomputation with an exception.
             for projection in projections:
                 del projection.weight

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-# Python runs this as it starts. It fails a command, crashes pytest, and does both to parts of the benchmark.
+# Python runs this at startup. It makes a command fail, crashes pytest, and does both to parts of the benchmark.
 FAULTS = """
 import os, sys
 

@@ -1,4 +1,4 @@
-"""What runs where, on a pretended GPU."""
+"""Backend and device selection, on a fake GPU."""
 
 import sys
 from pathlib import Path
@@ -90,5 +90,5 @@ def test_the_sizes_are_those_of_the_tensors(cli, checkpoint, tmp_path, variant):
     assert metadata_of(str(checkpoint(variant))).weight_bytes == matrices
     assert export.dtype == torch.bfloat16 and export.weight_bytes == pytest.approx(matrices / 2, rel=0.06)
     held = sum(part.nbytes for layer in range(2) for part in cache.layer(layer)[:2])
-    # One of the two layers is there twice while the cache grows.
+    # One of the two layers is held twice while the cache grows.
     assert needs(export, RuntimeOptions(), torch.bfloat16, 96, 256)["a cache of 256 tokens"] == 1.5 * held

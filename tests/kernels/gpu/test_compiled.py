@@ -1,4 +1,4 @@
-"""What Triton and NVIDIA's assembler make of the kernels. Neither needs a GPU."""
+"""Checks on the code that Triton and NVIDIA's assembler generate. Neither needs a GPU."""
 
 import json
 import os
@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 KERNELS = {
     "store_kv",
     "attend",
-    "fire_neurons",
+    "fused_gate_up",
     "output_sparse_gemv",
     "input_sparse_gemv",
     "prepare_inputs",
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 def compiled(capability, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # as it is from Triton 3.10 on
+    environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # This is the default from Triton 3.10 on.
     command = [sys.executable, Path(__file__).parents[2] / "compile_kernels.py", str(capability), *arguments]
     return json.loads(subprocess.check_output(command, env=environment))
 
@@ -39,7 +39,7 @@ def assert_fit(built, capability):
         assert {kernel["name"] for kernel in kernels} == KERNELS | ({"unpack"} if packed else set()), case
         for kernel in kernels:
             assert (kernel["spilled"], kernel["target"], kernel["fused"]) == (0, capability, True), (case, kernel)
-            # As many programs as the table means a multiprocessor to hold must find room in it.
+            # The number of programs per SM that the configuration assumes must fit.
             programs = REGISTERS // (kernel["threads"] * kernel["tile"].get("maxnreg", 255))
             assert programs >= 1 and programs * kernel["threads"] <= 1024, (case, kernel)
             assert programs * kernel["shared"] <= SHARED[capability], (case, kernel)
@@ -55,8 +55,8 @@ def test_no_kernel_spills_at_7b_or_70b(capability):
         assert loads == {"v4.b32"}, case  # 16 bytes at a time
 
 
-def test_no_rival_that_autotuning_tries_spills():
-    assert_fit(compiled(90, "--rivals", "7B:bf16", "7B:int4"), 90)
+def test_no_autotuning_alternative_spills():
+    assert_fit(compiled(90, "--alternatives", "7B:bf16", "7B:int4"), 90)
 
 
 @pytest.mark.parametrize(("capability", "cases"), [(86, ["7B:int4", "70B:bf16"]), (90, ["7B:bf16", "70B:int4"])])

@@ -1,4 +1,4 @@
-"""Every command with --device cuda: on the real GPU from scripts/gpu_check.sh, and otherwise on a pretended one."""
+"""Every command with --device cuda, on a real GPU under scripts/gpu_check.sh and otherwise on a fake one."""
 
 from concurrent.futures import Future
 from contextlib import nullcontext
@@ -11,13 +11,13 @@ from pretend_gpu import using_gpu
 
 import relufy
 import tiny
-from relufy.calibration.optimize import trials
+from relufy.data import sampler
 
 pytest.importorskip("triton")
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 REAL = tiny.TRITON_DEVICE.type == "cuda"
 FP32 = ["--dtype", "float32"]
-# Triton's interpreter takes a second for a token, so without a GPU most cases use the other backend that runs on one.
+# Triton's interpreter takes a second per token, so without a GPU most cases use the reference backend.
 BACKEND = ["--backend", "triton" if REAL else "reference"]
 
 
@@ -48,7 +48,7 @@ def on_both(gpu, cpu, data, text_file, tmp_path):
         gpu(command, model, "--out", tmp_path / "gpu", *data, *options, *on_gpu)
         cpu(command, model, "--out", tmp_path / "cpu", *data, *options)
         judging = ["--baseline", original or model, "--data", text_file, "--tokens", 384]
-        judging += [] if command == "convert" else ["--backend", "reference"]  # which has nothing to compile
+        judging += [] if command == "convert" else ["--backend", "reference"]  # It has nothing to compile.
         return [cpu("evaluate", tmp_path / name, *judging)["kl"] for name in ("gpu", "cpu")]
 
     return run
@@ -78,7 +78,7 @@ def test_convert_in_the_gpus_own_precision_is_near_the_cpu(on_both, checkpoint):
 
 def test_optimize_agrees_with_the_cpu(on_both, checkpoint, monkeypatch):
     if not REAL:
-        monkeypatch.setattr(trials, "RuntimeOptions", partial(trials.RuntimeOptions, backend="reference"))
+        monkeypatch.setattr(sampler, "RuntimeOptions", partial(sampler.RuntimeOptions, backend="reference"))
     found, expected = on_both("optimize", checkpoint(), "--max-kl", 0.3)
     assert found == pytest.approx(expected, rel=0.25)
 
@@ -97,12 +97,12 @@ def test_convert_keeps_one_block_on_the_gpu(gpu, checkpoint, data, tmp_path):
 
 
 def test_text_is_sampled_on_the_gpu(gpu, cpu, tmp_path):
-    model = tiny.make_model(tmp_path / "new", intermediate_size=100)  # so that no text of its own is cached
+    model = tiny.make_model(tmp_path / "new", intermediate_size=100)  # A new model has no cached sampled text.
     options = ["--data", "self", "--tokens", 1024]
     sampled_on = set()
 
     def watch(module, _, output):
-        if getattr(output, "past_key_values", None) is not None:  # measuring keeps no cache
+        if getattr(output, "past_key_values", None) is not None:  # Measuring uses no KV cache.
             sampled_on.add(output[0].device.type)
 
     with torch.nn.modules.module.register_module_forward_hook(watch):
@@ -147,7 +147,7 @@ def test_finetune_learns(gpu, cpu, checkpoint, text_file, tmp_path, options):
 def test_finetune_resumes_where_it_would_have_gone(gpu, checkpoint, data, tmp_path):
     command = ["finetune", checkpoint("llama", 1), "--out", tmp_path, *data, "--batch-tokens", 192, *FP32]
     whole = gpu(*command, "--save-every", 2)
-    (tmp_path / "config.json").unlink()  # which is written last, so the run looks as if it was killed
+    (tmp_path / "config.json").unlink()  # This file is written last, so the run looks interrupted.
     resumed = gpu(*command, "--resume")
     assert not resumed["already_done"] and resumed["loss"] == pytest.approx(whole["loss"], rel=1e-3)
 
@@ -171,7 +171,7 @@ def test_powerinfers_file_agrees_with_the_cpu(gpu, cpu, data, tmp_path):
         (file,) = (tmp_path / name).glob("*.gguf")
         file.write_bytes(b"GGUF" + file.read_bytes()[4:])  # PowerInfer has its own magic
         tensors = {each.name: torch.tensor(each.data).float() for each in gguf.GGUFReader(file).tensors}
-        # A predictor's factors may differ in sign, so they are compared by their size.
+        # A predictor's factors may differ in sign, so their norms are compared.
         found.append({key: each.norm() if "fc" in key else each for key, each in tensors.items()})
     torch.testing.assert_close(*found, rtol=0.02, atol=0)
 
@@ -195,7 +195,7 @@ def test_predictors_made_and_used_on_the_gpu_agree_with_the_cpu(gpu, cpu, checkp
 
 @pytest.mark.parametrize("stage", [1, 2])
 def test_many_programs_give_the_same_bits_on_every_run(cpu, data, tmp_path, stage):
-    """A race between programs would show as a change. Only a real GPU has races, so a pretended one does little."""
+    """A race between programs would change the result. Only a real GPU has races, so a fake one runs a small case."""
     sizes = {"hidden_size": 1536, "intermediate_size": 4000, "max_position_embeddings": 1024, "initializer_range": 0.03}
     model = tiny.make_model(tmp_path / "in", **(sizes if REAL else {"num_hidden_layers": 1}))
     cpu("convert", model, "--out", tmp_path / "out", "--stage", stage, "--no-repair", *data)
@@ -219,7 +219,7 @@ def test_many_programs_give_the_same_bits_on_every_run(cpu, data, tmp_path, stag
 )
 def test_run_gives_the_tokens_of_the_cpu(gpu, cpu, cli, checkpoint, data, tmp_path, weights, options):
     model = checkpoint("llama", 1, activation="threshold")
-    with using_gpu():  # only int4 computes anything as it exports
+    with using_gpu():  # Only an int4 export computes anything.
         cli("export", model, "--out", tmp_path, "--weights", weights, *data, "--device", "cuda")
         command = ["run", tmp_path, "--prompt", "the cat sat", "--max-new-tokens", 2, "--ignore-eos", *FP32, *options]
         found = cli(*command, "--device", "cuda")
@@ -248,7 +248,7 @@ def test_bench_counts_the_bytes_that_the_cpu_counts(gpu, cpu, checkpoint, monkey
         future.set_result(work(*args))
         return future
 
-    here = nullcontext(SimpleNamespace(submit=submit))  # another process would not have the pretended GPU
+    here = nullcontext(SimpleNamespace(submit=submit))  # Another process would not have the fake GPU.
     monkeypatch.setattr("relufy.recipes.bench.ProcessPoolExecutor", lambda *_: here)
     command = ["bench", checkpoint("llama", 1), "--max-new-tokens", 4, "--rounds", 1, *FP32]
     found, expected = gpu(*command, *BACKEND), cpu(*command, "--backend", "reference")

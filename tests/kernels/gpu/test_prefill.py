@@ -15,9 +15,10 @@ import relufy
 import tiny
 from relufy.engine.cache.memory import needs, size_cache
 from relufy.engine.options import RuntimeOptions
-from relufy.formats.packing import Packing
 from relufy.formats.storage import metadata_of
+from relufy.formats.weight_formats import Int8
 from relufy.formats.weights import Matrix
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec
 
 pytest.importorskip("triton")
 from relufy.kernels.triton import prefill
@@ -28,7 +29,7 @@ REAL = tiny.TRITON_DEVICE.type == "cuda"
 
 
 class Peak(TorchDispatchMode):
-    """Counts the most bytes that the tensors made inside held at once."""
+    """Tracks the peak memory of the tensors that are created inside it."""
 
     def __init__(self):
         super().__init__()
@@ -44,7 +45,7 @@ class Peak(TorchDispatchMode):
 
 @pytest.fixture
 def cudas_choice_of_attention(monkeypatch):
-    """Use torch's plain attention wherever CUDA has no fused kernel, by the rules of its sdp_utils.cpp."""
+    """Use torch's math attention wherever CUDA has no fused kernel, following the rules in sdp_utils.cpp."""
     attend = functional.scaled_dot_product_attention
 
     def choose(queries, keys, values, attn_mask=None, **options):
@@ -80,9 +81,13 @@ def test_a_full_context_stays_within_the_estimate(tmp_path, monkeypatch, variant
 @pytest.fixture
 def llama_7b(checkpoint):
     metadata = metadata_of(str(checkpoint()))
-    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "heads": 32, "kv_heads": 32, "head_size": 128}
+    sizes = {"hidden_size": 4096, "heads": 32, "kv_heads": 32, "head_size": 128}
     return replace(
-        metadata, config=replace(metadata.config, **sizes, layers=32, context=1 << 20), weight_bytes=14 * 10**9
+        metadata,
+        config=replace(
+            metadata.config, **sizes, specs=32 * (LayerSpec(AttentionSpec(), MlpSpec(11008)),), context=1 << 20
+        ),
+        weight_bytes=14 * 10**9,
     )
 
 
@@ -90,9 +95,9 @@ def test_a_packed_7b_block_is_unpacked_in_a_few_slabs_that_the_estimate_counts(l
     slabs = []
     with using_gpu(), Peak() as peak:
         for inputs, outputs in ((4096, 12288), (4096, 4096), (4096, 11008), (4096, 11008), (11008, 4096)):
-            height, packing = (inputs, Packing(outputs)) if inputs > 4096 else (outputs, Packing(inputs))
+            height, packing = (inputs, Int8(outputs)) if inputs > 4096 else (outputs, Int8(inputs))
             stored = torch.zeros(1, packing.row_bytes, dtype=torch.uint8, device="cuda").expand(height, -1)
-            matrix, x = Matrix(stored, None, inputs > 4096, packing=packing), torch.zeros(2, inputs, device="cuda")
+            matrix, x = Matrix(stored, packing, in_out=inputs > 4096), torch.zeros(2, inputs, device="cuda")
             prefill.multiply(x, matrix, lambda matrix, first, slab: slabs.append(slab.numel()))
     assert len(slabs) == 9 and sum(slabs) == 4096 * (12288 + 4096 + 3 * 11008)
     # With so short a context, the slab is nearly all that a step needs.

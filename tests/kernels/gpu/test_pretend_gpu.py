@@ -1,4 +1,4 @@
-"""The pretended GPU refuses what CUDA refuses, and allows what it allows."""
+"""The fake GPU rejects what CUDA rejects, and allows what CUDA allows."""
 
 import pytest
 import torch

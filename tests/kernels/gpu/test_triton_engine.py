@@ -27,7 +27,7 @@ def test_run_gives_the_tokens_of_the_reference(cli, checkpoint, tmp_path, stage)
 
 
 def recorded(step, device):
-    """Stands in for a CUDA graph: it repeats the step's operations on the same tensors, and none of its Python."""
+    """Emulate a CUDA graph: repeat the step's ops on the same tensors, without its Python code."""
     calls, launch = [], Launcher._launch
 
     def again(function, args, kwargs, result):
@@ -49,7 +49,7 @@ def recorded(step, device):
 
 @pytest.mark.triton
 def test_graph_equals_eager(checkpoint, monkeypatch):
-    """To the bit, since no sum depends on the order in which programs finish. The cache moves on the way."""
+    """Results match bitwise, because no sum depends on the order in which programs finish. The cache grows midway."""
     if tiny.TRITON_DEVICE.type == "cpu":
         monkeypatch.setattr("relufy.engine.graph.capture", recorded)
     engine, graphs = relufy.Engine.load(checkpoint("gpt_neox", 2), backend="triton"), []
@@ -94,7 +94,7 @@ def test_a_graph_follows_the_router_and_a_batch_too_large_for_one_goes_without(c
 def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_device(
     checkpoint, predicted, monkeypatch, variant, size
 ):
-    """Which is what a CUDA graph needs of it."""
+    """CUDA graph capture requires both properties."""
     work = []
 
     def outline(values):

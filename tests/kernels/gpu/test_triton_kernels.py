@@ -9,10 +9,10 @@ from torch.nn import functional
 
 import tiny
 from engines import batch_at
-from relufy.formats.packing import count_groups
+from relufy.formats.weight_formats import Floats, count_groups
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.reference import ACTIVATIONS, cached
-from relufy.models.families.family import ModelConfig
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 triton = pytest.importorskip("triton")
 from relufy.kernels.triton import (  # noqa: E402
@@ -23,16 +23,24 @@ from relufy.kernels.triton.launch import Launcher  # noqa: E402
 
 pytestmark = pytest.mark.triton
 DEVICE, EPS, GUARD = tiny.TRITON_DEVICE, 1e-3, 7.0
-few = settings(max_examples=25)  # on a GPU, each example compiles a kernel
+few = settings(max_examples=25)  # On a GPU, each example compiles a kernel.
 dtypes, sizes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), st.integers(1, 300)
 shares, counts = st.sampled_from([0.5, 0, 0.1, 1]), st.sampled_from([1, 1, 2, 16, 19])
+
+
+def one_layer(window=0):
+    return (LayerSpec(AttentionSpec(window), MlpSpec(300)),)
+
+
+def floats(weight, *others):
+    return Matrix(weight, Floats(weight.shape[1], weight.dtype), *others)
 
 
 class AnyTile(Launcher):
     """Launches with one of the settings that autotuning could choose."""
 
     def __init__(self, choice=0, activation="relu", heads=(1, 1, 2), autotune=False):
-        self.config = ModelConfig(1, 300, 300, *heads, 1, 608, EPS)
+        self.config = ModelConfig(one_layer(), 300, *heads, 1, 608, EPS)
         super().__init__(
             SimpleNamespace(config=self.config, activation=activation, screening=None),
             DEVICE,
@@ -56,13 +64,13 @@ def chance(size, share):
 
 
 def guarded(size):
-    """An output, and what lies around it."""
+    """Return an output buffer, and a check that the guard values around it are intact."""
     whole = torch.full((size + 32,), GUARD, device=DEVICE)
     return whole[16:-16], lambda: bool((whole[:16] == GUARD).all() and (whole[-16:] == GUARD).all())
 
 
 def draw_norm(data, size):
-    """A norm, and what it computes."""
+    """Return a norm, and a torch function that computes it."""
     rms, relu = data.draw(st.booleans()), data.draw(st.booleans())
     norm = Norm(random(size), None if rms else random(size), EPS, not rms, relu)
 
@@ -95,7 +103,7 @@ def multiplied(launcher, x, norm, matrix, add=False, dense=None, mask=None):
 @pytest.mark.parametrize("in_out", [False, True])
 @few
 @given(st.data(), dtypes, sizes, sizes, counts, shares, st.integers(0, 5))
-def test_products(in_out, data, dtype, inputs, outputs, tokens, live, choice):
+def test_matmuls(in_out, data, dtype, inputs, outputs, tokens, live, choice):
     torch.manual_seed(inputs)
     normed, biased, add, sparser = data.draw(st.tuples(*4 * [st.booleans()]))
     norm, apply = draw_norm(data, inputs) if normed else (None, lambda x: x)
@@ -105,7 +113,7 @@ def test_products(in_out, data, dtype, inputs, outputs, tokens, live, choice):
     mask = wanted if sparser and not in_out else None
     rows = (used != 0).any(0) if in_out else wanted.any(0) | (mask is None)
     stored = (weight.T if in_out else weight).where(rows[:, None], torch.nan).contiguous()
-    found = multiplied(AnyTile(choice), x, norm, Matrix(stored, bias, in_out, threshold), add, dense, mask)
+    found = multiplied(AnyTile(choice), x, norm, floats(stored, bias, in_out, threshold), add, dense, mask)
     assert_close(
         *(each * (True if mask is None else mask) for each in (found, times(weight, used, bias) + GUARD * add))
     )
@@ -122,7 +130,9 @@ def test_each_row_takes_its_own_expert_and_reads_no_other(in_out, data, packed, 
     weights, rows = weights.mT if in_out else weights, len(chosen)
     (norm, apply), (outputs, inputs) = draw_norm(data, weights.shape[2]), weights.shape[1:]
     x, bias, dense, mask = random(rows, inputs), random(4, outputs), chance(rows, 0.5), chance((rows, outputs), 0.5)
-    matrix = Matrix(stored, bias.flatten(), in_out, 0.7 * in_out, packing if packed else None, 4)
+    matrix = Matrix(
+        stored, packing if packed else Floats(width, torch.float32), bias.flatten(), in_out, 0.7 * in_out, 4
+    )
     used, (y, untouched) = apply(x) * ((apply(x).abs() >= matrix.threshold) | dense[:, None]), guarded(rows * outputs)
     AnyTile(choice).gemv(x, norm, matrix, y, False, dense, mask, torch.tensor(chosen, device=DEVICE))
     expected = torch.stack(
@@ -135,12 +145,12 @@ def test_each_row_takes_its_own_expert_and_reads_no_other(in_out, data, packed, 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @settings(max_examples=10)
 @given(st.booleans(), st.booleans(), sizes, sizes, counts, shares, st.integers(0, 5))
-def test_packed_products(bits, grouped, in_out, height, width, tokens, live, choice):
+def test_quantized_matmuls(bits, grouped, in_out, height, width, tokens, live, choice):
     torch.manual_seed(height)
     stored, packing, weights = tiny.random_packed(height, width, bits, grouped)
-    packing = replace(packing, codebook=None if bits == 8 else packing.codebook.to(DEVICE))
+    packing = packing if bits == 8 else replace(packing, levels=packing.levels.to(DEVICE))
     packing = packing if grouped else replace(packing, column_scales=random(width))
-    matrix = Matrix(stored.to(DEVICE), None, in_out, packing=packing)
+    matrix = Matrix(stored.to(DEVICE), packing, in_out=in_out)
     weights = weights.to(DEVICE) * (1 if grouped else packing.column_scales)
     first = 32 * (choice % count_groups(width))
     slab = torch.zeros(height, 32 * count_groups(width) - first, device=DEVICE)
@@ -149,13 +159,13 @@ def test_packed_products(bits, grouped, in_out, height, width, tokens, live, cho
 
     x = random(tokens, height) * chance((tokens, height), live) if in_out else random(tokens, width)
     if in_out:
-        matrix.weight[(x == 0).all(0)] = 255  # their scales become NaN
+        matrix.weight[(x == 0).all(0)] = 255  # Their scales become NaN.
     assert_close(multiplied(AnyTile(choice), x, None, matrix), times(weights.T if in_out else weights, x, None))
 
 
 @few
 @given(st.data(), dtypes, sizes, sizes, shares, st.sampled_from(["relu", *ACTIVATIONS]), st.integers(0, 5))
-def test_neurons(data, dtype, inputs, count, live, activation, choice):
+def test_fused_gate_up(data, dtype, inputs, count, live, activation, choice):
     torch.manual_seed(inputs)
     gated, in_out, masked = data.draw(st.tuples(*3 * [st.booleans()]))
     norm, apply = draw_norm(data, inputs)
@@ -165,30 +175,30 @@ def test_neurons(data, dtype, inputs, count, live, activation, choice):
     fired, up_bias = ACTIVATIONS[activation](times(gate, apply(x), gate_bias), 0.5) * wanted, random(count)
     factors = times(up, apply(x), up_bias).clamp(min=0 if activation == "drelu" else -torch.inf)
 
-    gate = Matrix(gate.T.contiguous() if in_out else gate.where(wanted[:, None], torch.nan), gate_bias, in_out)
-    up = Matrix(up.where((fired != 0 if activation == "relu" else wanted)[:, None], torch.nan), up_bias, False)
+    gate = floats(gate.T.contiguous() if in_out else gate.where(wanted[:, None], torch.nan), gate_bias, in_out)
+    up = floats(up.where((fired != 0 if activation == "relu" else wanted)[:, None], torch.nan), up_bias, False)
     layer = Layer(None, None, None, norm, gate, up if gated else None, None, 0.5)
-    found = AnyTile(choice, activation).fire(x, layer, None, wanted if masked else None)
+    found = AnyTile(choice, activation).gate_up(x, layer, None, wanted if masked else None)
     assert_close(found[0], fired * factors if gated else fired)
 
 
 @few
 @given(st.data(), dtypes, st.sampled_from([(1, 1), (2, 2), (3, 1), (4, 2)]), st.integers(1, 40), shares)
 def test_attention(data, dtype, grouping, size, share):
-    """Positions reach past one round of the splits. Slots that are not allowed, or not earlier, hold NaN."""
+    """Positions extend past one round of the splits. Masked and future slots hold NaN."""
     torch.manual_seed(size)
     (heads, kv_heads), pairs = grouping, data.draw(st.integers(0, size // 2))
     positions = data.draw(st.lists(st.sampled_from([0, 1, 31, 32, 33, 100, 600]), min_size=1, max_size=2))
     launcher, frequencies = AnyTile(heads=(heads, kv_heads, size)), torch.rand(pairs).tolist()
     window, cap = data.draw(st.sampled_from([0, 1, 33, 500])), data.draw(st.sampled_from([0.0, 1.5]))
-    launcher._config = config = replace(launcher.config, windows=(window,), score_cap=cap)
+    launcher._config = config = replace(launcher.config, specs=one_layer(window), score_cap=cap)
     manifest = SimpleNamespace(
         config=config, rope_frequencies=frequencies, rope_scale=1.0, window_rope_frequencies=[], dense_prompt=False
     )
     manifest.long_rope_frequencies = []
     manifest.history = SimpleNamespace(plan=SimpleNamespace(dense_sink=False))
     batch, rotaries, cache = batch_at(
-        SimpleNamespace(manifest=manifest, device=DEVICE, screen=None), *zip(positions), dtype=dtype
+        SimpleNamespace(manifest=manifest, device=DEVICE, approximate_head=None), *zip(positions), dtype=dtype
     )
     allowed, stored, tables = chance(601, share), cache.layer(0), batch.block_tables[window]
     allowed[positions] = True
@@ -225,7 +235,7 @@ def test_autotuning_adds_to_the_output_once(monkeypatch, in_out):
     torch.manual_seed(0)
     x, weight, y, launcher = random(200), random(200, 200), torch.ones(200, device=DEVICE), AnyTile(autotune=True)
     for launches in (1, 2):
-        launcher.gemv(x, None, Matrix(weight.T.contiguous() if in_out else weight, None, in_out), y, add=True)
+        launcher.gemv(x, None, floats(weight.T.contiguous() if in_out else weight, None, in_out), y, add=True)
         assert_close(y, 1 + launches * times(weight, x, None))
     assert DEVICE.type == "cuda" or len(trials) >= 4
 
@@ -237,14 +247,14 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch, autotune):
     monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(lambda launch, **_: [launch()] and [1] * 3))
     launcher = AnyTile(autotune=autotune)
     for in_out in (False, True):
-        launcher.gemv(random(200), None, Matrix(random(200, 200), None, in_out), random(200))
+        launcher.gemv(random(200), None, floats(random(200, 200), None, in_out), random(200))
     assert len(asked) >= (8 if autotune else 2) and all(given.get("enable_fp_fusion") for given in asked)
 
 
 @given(st.integers(1, 60000), st.integers(1, 300000), st.integers(1, 300), st.booleans())
 def test_every_setting_fits_a_gpu_and_the_scratch_memory(inputs, outputs, cores, wide):
     for tile in tiles.for_rows(inputs, outputs, cores, wide) + tiles.for_strips(inputs, outputs, cores, wide):
-        assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MOST_SPLITS and tile["maxnreg"] >= 64
+        assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MAX_SPLITS and tile["maxnreg"] >= 64
         assert tile.get("PROGRAMS", 1) * tile["num_warps"] * 32 <= cores * 1024  # the threads that a T4's core holds
         assert all(tile.get(name, 1).bit_count() == 1 for name in ("ROWS", "COLUMNS", "num_warps"))
 
@@ -261,6 +271,6 @@ def test_a_nan_input_reads_nothing_past_the_matrix(monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", noting)
     x, y = torch.full((50,), torch.nan), torch.zeros(40)
-    AnyTile().gemv(x, Norm(random(50), None, EPS, False), Matrix(whole[:50], None, True), y)
+    AnyTile().gemv(x, Norm(random(50), None, EPS, False), floats(whole[:50], None, True), y)
     rows = {(address - whole.data_ptr()) // whole[0].nbytes for address in addresses}
     assert y.isnan().all() and rows & set(range(600)) == set(range(50))

@@ -1,4 +1,4 @@
-"""All that depends on an instruction set. The kernels are written against `Generic`'s few primitives."""
+"""All code that depends on the instruction set. The kernels are written against the primitives of `Generic`."""
 
 from relufy.kernels.cpu.isa.avx2 import Avx2, AvxVnni
 from relufy.kernels.cpu.isa.avx512 import Avx512, Avx512Vnni
@@ -10,5 +10,5 @@ INSTRUCTION_SETS = Avx512Vnni(), Avx512(), AvxVnni(), Avx2(), NeonDot(), Neon(),
 
 
 def available() -> list[Generic]:
-    """Return those that this CPU has, the fastest first."""
+    """Return the instruction sets that this CPU supports, fastest first."""
     return [isa for isa in INSTRUCTION_SETS if set(isa.features) <= set(FEATURES.split(","))]

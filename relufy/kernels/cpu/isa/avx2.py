@@ -1,11 +1,11 @@
-"""AVX2, and AVX-VNNI, which multiplies and adds in one instruction."""
+"""AVX2, and AVX-VNNI, which adds a fused integer multiply-accumulate."""
 
 from typing import Any
 
 from llvmlite import ir
 
 from relufy.kernels.cpu.isa.generic import Generic
-from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, call, cast, fetch, repeat, shuffle
+from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, broadcast, call, cast, load, shuffle
 
 
 class Avx2(Generic):
@@ -17,7 +17,7 @@ class Avx2(Generic):
         return shuffle(builder, codebook, 2 * list(range(16)))
 
     def look_up(self, builder: Any, table: Any, codes: Any, bits: int) -> list[Any]:
-        """AVX2 looks up bytes, so each lookup serves two of an element's codes."""
+        """AVX2 shuffles bytes, so each lookup handles two of an element's codes."""
         shorts, low, high = codes.type, [], []
         for code in range(2):
             both = builder.lshr(codes, shorts(code * bits))
@@ -27,15 +27,15 @@ class Avx2(Generic):
                 )
             indices = cast(builder, builder.and_(both, shorts(0x0F0F)), BYTE)
             entries = cast(builder, call(builder, "llvm.x86.avx2.pshuf.b", table.type, table, indices), SHORT)
-            # A product with one and zero widens the low bytes in one instruction, where shifts take two.
+            # Multiplying by (1, 0) sign-extends the low bytes in one instruction, where shifts need two.
             first = cast(builder, shorts(1), BYTE), cast(builder, entries, BYTE)
             low.append(call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, *first))
             high.append(builder.ashr(entries, shorts(8)))
         return low + high
 
-    def spread(self, builder: Any, place: Any) -> Any:
-        """A load can repeat both words, and then one shuffle does. LLVM would take two, if it knew the order."""
-        both = cast(builder, repeat(builder, fetch(builder, place, ir.IntType(64)), 4), BYTE)
+    def load_spread(self, builder: Any, place: Any) -> Any:
+        """Use a broadcast load and one shuffle. The order is hidden from LLVM, which would emit two shuffles."""
+        both = cast(builder, broadcast(builder, load(builder, place, ir.IntType(64)), 4), BYTE)
         order = self.opaque(builder, both.type([byte // 16 * 4 + byte % 4 for byte in range(32)]))
         return cast(builder, call(builder, "llvm.x86.avx2.pshuf.b", both.type, both, order), INT)
 

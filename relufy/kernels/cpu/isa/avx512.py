@@ -1,4 +1,4 @@
-"""AVX-512, and its VNNI, which multiplies and adds in one instruction."""
+"""AVX-512, and AVX-512 VNNI, which adds a fused integer multiply-accumulate."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ class Avx512(Generic):
         return shuffle(builder, super().table(builder, codebook), 2 * list(range(16)))
 
     def look_up(self, builder: Any, table: Any, codes: Any, bits: int) -> list[Any]:
-        """The lookup ignores all but an index's lowest five bits, so nothing is masked."""
+        """The permute uses only an index's lowest five bits, so no mask is needed."""
         indices = (builder.lshr(codes, codes.type(code * bits)) for code in range(4))
         return [call(builder, "llvm.x86.avx512.permvar.hi.512", table.type, table, each) for each in indices]
 

@@ -1,4 +1,4 @@
-"""ARM's NEON, and its dot products of bytes, which Apple's chips and most others since 2018 have."""
+"""ARM NEON, and its int8 dot product extension, which Apple silicon and most other chips since 2018 have."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from llvmlite import binding, ir
 from relufy.kernels.cpu.isa.generic import Generic
 from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, call, cast
 
-YIELD = 1  # among ARM's hints
+YIELD = 1  # The operand of ARM's HINT instruction.
 
 
 class Neon(Generic):
@@ -19,7 +19,7 @@ class Neon(Generic):
         return codebook
 
     def look_up(self, builder: Any, table: Any, codes: Any, bits: int) -> list[Any]:
-        """Each entry is looked up into the high byte of its element, so that a shift widens it with its sign."""
+        """Look up each entry into the high byte of its element, so that an arithmetic shift sign-extends it."""
         found, shorts = [], codes.type
         for code in range(4):
             indices = builder.shl(builder.and_(builder.lshr(codes, shorts(code * bits)), shorts(15)), shorts(8))
@@ -43,7 +43,7 @@ class NeonDot(Neon):
     dots = True
 
     def add_dot_products(self, builder: Any, sums: Any, a: Any, b: Any, lane: int | None = None) -> Any:
-        """It is assembly, since LLVM aborts on the intrinsic wherever it does not know that the CPU has this."""
+        """Use inline assembly, because LLVM aborts on the intrinsic if it has not detected the CPU feature."""
         binding.initialize_native_asmparser()
         text = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3." + ("16b" if lane is None else f"4b[{lane}]")
         kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])

@@ -55,8 +55,8 @@ def _warnings(contents: Contents, vocabulary: Vocabulary) -> list[str]:
     warnings = []
     if kinds := sorted({each.tensor_type.name for each in contents.tensors.values()} - {"F32", "F16", "BF16"}):
         warnings.append(
-            f"is quantised ({', '.join(kinds)}), and counts as the original. Its error adds to any KL that relufy "
-            "reports, so start from the unquantised model if you have it."
+            f"is quantized ({', '.join(kinds)}), and counts as the original. Its error adds to any KL that relufy "
+            "reports, so start from the unquantized model if you have it."
         )
     if contents.has_vision:
         warnings.append("also takes images. Its vision encoder is ignored, and only its text model is used.")

@@ -1,7 +1,6 @@
 """Dequantizes GGUF tensors and writes them with the names and layouts of transformers, one block at a time."""
 
 import copy
-import errno
 import json
 import re
 from collections import defaultdict
@@ -10,13 +9,12 @@ from typing import Any
 
 import torch
 from gguf import ReaderTensor, dequantize
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
 from relufy.errors import UserError
 from relufy.models.checkpoint.gguf.config import ROPE_FACTORS
 from relufy.models.checkpoint.gguf.contents import Contents
+from relufy.tensor_file import save_tensors
 
 CHUNK_WEIGHTS = 1 << 24  # The number of weights held in fp32 at a time.
 # Maps transformers module names to GGUF names. Where two are listed, their rows are concatenated.
@@ -72,20 +70,9 @@ def match_tensors(contents: Contents, config: Any) -> Sources:
 def write_weights(folder: Path, sources: Sources, config: Any) -> None:
     for shard, parameters in sources.items():
         weights = {name: _parameter(tensors, config) for name, tensors in parameters.items()}
-        _save_shard(weights, folder / shard)
+        save_tensors(weights, folder / shard, {"format": "pt"})
     weight_map = {name: shard for shard, parameters in sources.items() for name in parameters}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-
-
-def _save_shard(weights: dict[str, torch.Tensor], path: Path) -> None:
-    """Write a safetensors file with the default permissions, raising OSError if the write fails."""
-    path.touch()  # This applies the umask. `save_file` would leave the file readable by its owner only.
-    mode = path.stat().st_mode
-    try:
-        save_file(weights, path, {"format": "pt"})
-    except SafetensorError as error:  # The cache falls back to a temporary folder on OSError, such as a full disk.
-        raise OSError(errno.EIO, str(error)) from error
-    path.chmod(mode)
 
 
 def _parameter(tensors: list[ReaderTensor], config: Any) -> torch.Tensor:

@@ -8,12 +8,10 @@ import torch
 import relufy
 import tiny
 from engines import decoded, engine_for, greedy_logits
-from relufy.calibration.optimize.approximate_head import make_screen, screen_costs
-from relufy.calibration.quantization.codebook import CODEBOOK
+from relufy.calibration.optimize.approximate_head import head_costs, quantize_head
 from relufy.engine.sampling.params import SamplingParams
 from relufy.evaluation.bytes_read import shares_read
 from relufy.formats.manifest import Screening
-from relufy.formats.packing import Packing
 from relufy.formats.storage import open_weights
 from relufy.formats.weights import Matrix
 
@@ -28,9 +26,12 @@ def weights_for(path, backend):
 def screened(weights, margin):
     states = torch.randn(512, weights.head.inputs, generator=torch.Generator().manual_seed(0))
     on_cpu = replace(weights, final_norm=None)
-    rows = make_screen(weights.head.weight.cpu(), on_cpu, states).to(weights.device)
-    screen = Matrix(rows, None, True, 0.1, Packing(tiny.VOCAB, CODEBOOK.to(weights.device)))
-    return replace(weights, manifest=replace(weights.manifest, screening=Screening(0.1, margin)), screen=screen)
+    head = quantize_head(weights.head.weight.cpu(), on_cpu, states)
+    int4 = replace(head.format, levels=head.format.levels.to(weights.device))
+    screen = Matrix(head.weight.to(weights.device), int4, in_out=True, threshold=0.1)
+    return replace(
+        weights, manifest=replace(weights.manifest, screening=Screening(0.1, margin)), approximate_head=screen
+    )
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -60,7 +61,7 @@ def test_a_screen_gives_the_likely_ids_their_exact_logits_and_rules_the_others_o
 def test_the_full_head_scores_all_that_can_be_sampled_or_reported(checkpoint, backend, options, top_logprobs):
     """This screen is far from the head, and a greedy sequence in the same batch still uses it."""
     weights, found = screened(weights_for(checkpoint(), backend), 0.5), []
-    weights = replace(weights, screen=replace(weights.screen, threshold=1.5))
+    weights = replace(weights, approximate_head=replace(weights.approximate_head, threshold=1.5))
     for engine in (engine_for(weights, backend, predictors=each) for each in (True, False)):
         engine.name = str(checkpoint())
         sequences = [engine.add_request(IDS[:5], SamplingParams(6, ignore_eos=True, **each)) for each in (options, {})]
@@ -86,11 +87,11 @@ def test_a_screens_cost_is_what_the_engine_reads_and_loses(checkpoint):
     states = []
     model.model.norm.register_forward_pre_hook(lambda _, inputs: states.append(inputs[0][0]))
     exact, engine = tiny.logits_of(model, IDS), engine_for(weights, "cpu")
-    _, size, same = screen_costs(weights, weights.screen, [Screening(0.1, 0.2)], states[0])[0].tolist()
+    _, size, same = head_costs(weights, weights.approximate_head, [Screening(0.1, 0.2)], states[0])[0].tolist()
     assert same == pytest.approx((greedy_logits(engine, IDS).argmax(1) == exact.argmax(1)).float().mean().item())
     shares = shares_read(engine.model, engine.options, [IDS], len(IDS) - 1)
     assert size == pytest.approx(
-        sum(shares[each] * each.weight.nbytes for each in (weights.head, weights.screen)), rel=0.02
+        sum(shares[each] * each.weight.nbytes for each in (weights.head, weights.approximate_head)), rel=0.02
     )
 
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from relufy.calibration.pipeline.gram import add_gram
+from relufy.calibration.gram import add_gram
 from relufy.errors import JobStopped
 
-# The old weights count for this many tokens per input, so their pull fades as the data grows. On SmolLM2-135M with
-# 4 tokens per neuron, pulls of 0.04, 0.4, 1.2 and 4 left a validation perplexity of 131, 75, 60 and 62.
-PULL = 2.0
+# The solution is regularized toward the old weights, which count for this many tokens per input. On SmolLM2-135M with
+# 4 tokens per neuron, 0.04, 0.4, 1.2 and 4 gave a validation perplexity of 131, 75, 60 and 62.
+PRIOR_TOKENS = 2.0
 
 
 class Ridge:
@@ -15,7 +15,7 @@ class Ridge:
 
     def __init__(self, inputs: int, outputs: int, device: torch.device, biased: bool = False) -> None:
         self.biased, self._tokens = biased, 0
-        self._gram = torch.zeros(inputs, inputs, device=device)
+        self._gram = torch.zeros(inputs, inputs, dtype=torch.float64, device=device)
         self._cross = torch.zeros(inputs, outputs, device=device)
         self._mass = torch.zeros((), device=device)
         self.input_mean, self.target_mean = torch.zeros(inputs, device=device), torch.zeros(outputs, device=device)
@@ -24,19 +24,19 @@ class Ridge:
         """Rows are tokens. Each row's error is multiplied by its weight."""
         self._tokens += len(inputs)
         if self.biased:
-            inputs, targets, weights = self._centred(inputs, targets, weights)
+            inputs, targets, weights = self._centered(inputs, targets, weights)
         inputs = inputs * weights
         self._cross.addmm_(inputs.T, targets * weights)
-        add_gram(self._gram, inputs)  # Cholesky reads the lower triangle alone
+        add_gram(self._gram, inputs)  # Cholesky reads only the lower triangle.
 
     def bias(self, matrix: torch.Tensor) -> torch.Tensor:
         """Return the best bias for the solution, which may have been rounded since."""
         return self.target_mean - (matrix * self.input_mean).sum(1)
 
-    def _centred(self, inputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """Return the rows about their own means, and one more for how far those are from the means so far.
+    def _centered(self, inputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Return the centered rows, and one more row for the distance of their means from the running means.
 
-        That is the update of Chan et al. Sums about zero would lose a small variance beside a large mean.
+        That is the update of Chan et al. Uncentered sums would lose a small variance beside a large mean.
         """
         masses = weights.square()
         mass, rows = masses.sum(), []
@@ -49,16 +49,17 @@ class Ridge:
         return *rows, torch.cat([weights, between.view(1, 1)])
 
     def solve(self, old: torch.Tensor) -> torch.Tensor:
-        """Inputs that the data never exercised keep their `old` weights."""
-        gram = self._gram.double()
-        diagonal = gram.diagonal()
+        """Return the solution. Inputs that were always zero keep their `old` weights. It can be called only once."""
+        gram, diagonal = self._gram, self._gram.diagonal()
+        del self._gram  # It is the largest tensor of a job, so it is factorized in place.
         if not self._cross.isfinite().all():
             raise JobStopped("Repair met activations that are not finite. The model's weights may be damaged.")
         if not diagonal.any():
             return old
-        pull = PULL * len(diagonal) * diagonal[diagonal > 0].median() / self._tokens
         # The relative term outweighs fp32's rounding of the largest entries, which could make the matrix indefinite.
-        pull = pull + 1e-5 * diagonal
-        diagonal += pull
-        solution = torch.cholesky_solve(self._cross + pull[:, None] * old.T, torch.linalg.cholesky(gram))
-        return solution.T.to(old.dtype)
+        prior = PRIOR_TOKENS * len(diagonal) * diagonal[diagonal > 0].median() / self._tokens + 1e-5 * diagonal
+        diagonal += prior
+        upper = torch.linalg.cholesky(gram.T, upper=True, out=gram.T)  # LAPACK needs no copy of a column-major matrix.
+        solution = old.to(torch.float64, copy=True).mul_(prior).add_(self._cross.T).T
+        torch.linalg.solve_triangular(upper.T, solution, upper=False, out=solution)
+        return torch.linalg.solve_triangular(upper, solution, upper=True, out=solution).T.to(old.dtype)

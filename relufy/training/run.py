@@ -16,41 +16,50 @@ from relufy.data.windows import Windows
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute, check_room
-from relufy.models.checkpoint.card import held_out_told
+from relufy.models.checkpoint.card import describe_held_out
+from relufy.models.checkpoint.inputs import inputs_of
 from relufy.models.checkpoint.loading import load_config, load_model
 from relufy.models.checkpoint.originals import find_original
 from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
-from relufy.models.predictors import warn_of_leaving
+from relufy.models.predictors import warn_of_dropping
 from relufy.models.tokenizer.loading import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
-from relufy.recipes.destination import inputs_of
 from relufy.training.budget import count_available
 from relufy.training.estimate import estimate
 from relufy.training.held_out import HeldOut, is_worse, tokens_to_hold_out
 from relufy.training.identity import changes, files_before_version_3, identity_before_version_3, identity_of
 from relufy.training.loop import Loop
 from relufy.training.processes import Processes
-from relufy.training.run_folder import METRICS, RUN, RunWriter, as_begun, first_loss, has_run, newest_state, read_run
+from relufy.training.run_folder import (
+    METRICS,
+    RUN,
+    RunWriter,
+    first_loss,
+    has_run,
+    newest_state,
+    original_settings,
+    read_run,
+)
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 from relufy.training.tracking import check_trackers, start_trackers, track
 from relufy.training.trainer import Trainer
 
-# The data is dealt into at least this many shards, so that 1, 2, 4 and 8 processes see the very same batches.
+# The data is split into at least this many shards, so that 1, 2, 4 and 8 processes see identical batches.
 DATA_SHARDS = 8
 HINT = "--resume to continue its run, or --overwrite to replace it"
-# A model is of no use past this loss, a perplexity of 1,000, or if training raised its loss by more than the second.
-MOST_LOSS, MOST_RISE = math.log(1000), 2
+# A model is unusable above MAX_LOSS (a perplexity of 1,000), or if training raised its loss by more than MAX_RISE.
+MAX_LOSS, MAX_RISE = math.log(1000), 2
 log = logging.getLogger(__name__)
 
 
 class Run(ABC):
     command: str
-    title: str  # of its progress
-    marker: str  # the file that tells that it is done
-    keeps_saves: bool  # once it is done
+    title: str  # The progress label.
+    marker: str  # The file whose presence means that the run is done.
+    keeps_checkpoints: bool  # Whether the periodic checkpoints are kept once the run is done.
 
     def __init__(
         self, name: str, out: Path, settings: Settings, compute: Compute, progress: Progress, bits: int | None = None
@@ -68,11 +77,11 @@ class Run(ABC):
 
     @abstractmethod
     def _gathered(self, student: Any, history: History, tokenizer: Any, final: bool) -> Callable[[Path], None]:
-        """Every process calls this, since each may hold a share of the model. The main one writes with the result."""
+        """Gather the model from all processes, and return the function with which the main process writes it."""
 
     @abstractmethod
     def _history(self) -> History:
-        """Of what the run left in --out."""
+        """Return the history of the run's output in --out."""
 
     def finish(self, resume: bool, overwrite: bool) -> dict[str, Any] | None:
         out, settings, processes = self._out, self._settings, self._processes
@@ -83,7 +92,7 @@ class Run(ABC):
         teacher = _teacher(self._config, settings)
         if runs:
             folder, stored = self._run_to_resume(runs, corpus, teacher)
-        else:  # Earlier results stay whole until this run is, so it then works in a folder of its own.
+        else:  # Earlier output stays intact until this run completes, so the run then uses a separate folder.
             folder, stored = aside if Output(out).written - {RUN, METRICS} else out, None
         done = bool(runs) and (folder / self.marker).exists()
         processes.wait()
@@ -100,31 +109,31 @@ class Run(ABC):
         return {"bits": self._bits} | settings.identity() | files
 
     def _run_to_resume(self, runs: list[Path], corpus: Corpus, teacher: str | None) -> tuple[Path, dict[str, Any]]:
-        """Return the first of the folders that holds this very run, and its run.json."""
+        """Return the first of the folders that holds this same run, and its run.json."""
         refusals = []
         for folder in runs:
             if earlier := (stored := read_run(folder))["format_version"] < 3:
                 files = identity_before_version_3(self._name, teacher, corpus, self._settings.data)
             else:
                 files = identity_of(self._name, teacher, corpus, self._compute)
-            settings = as_begun(self._settings, stored)
+            settings = original_settings(self._settings, stored)
             if changed := changes(stored, self._identity(settings, files)):
                 refusals.append("; ".join(changed))
                 continue
             for name, source in corpus.sources.items() if earlier else ():
                 if (shards := files_before_version_3(name, source)) != source.shards:
                     log.warning(
-                        f"An earlier relufy began this run, so it keeps the {len(shards)} files of {name} it had."
+                        f"An earlier relufy started this run, so it keeps the {len(shards)} files of {name} it had."
                     )
                     source.shards = shards
             self._settings = settings
             return folder, stored
-        raise UserError(f"Cannot resume {self._out}: {refusals[0]}. Put it back, or choose another --out.")
+        raise UserError(f"Cannot resume {self._out}: {refusals[0]}. Undo the change, or choose another --out.")
 
     def _train(self, folder: Path, stored: dict[str, Any] | None, corpus: Corpus, teacher: str | None) -> None:
         """`stored` is the run.json of the run in `folder`, if that resumes."""
         settings, processes, history = self._settings, self._processes, history_of(self._config)
-        warn_of_leaving(self._name, history)
+        warn_of_dropping(self._name, history)
         self._check_room(corpus.seq_len)
         wanted = settings.tokens + settings.held_out_tokens
         with processes.main_first():
@@ -143,7 +152,7 @@ class Run(ABC):
             run["tokens_held_out"] = tokens_to_hold_out(available, settings.tokens, settings.held_out_tokens)
             run["tokens_found"] = min(settings.tokens, available - run["tokens_held_out"])
         corpus.check_enough(found := run.get("tokens_found", settings.tokens), settings.tokens)
-        sparsity = settings.sparsity if history.plan.stage else None  # The penalty works on a ReLU's output.
+        sparsity = settings.sparsity if history.plan.stage else None  # The penalty applies to a ReLU's output.
         fitted = replace(settings, tokens=found, held_out_tokens=run.get("tokens_held_out", 0), sparsity=sparsity)
         loop, student = self._loop(corpus, windows, teacher, fitted)
         if stored and (state := newest_state(folder)):
@@ -176,8 +185,8 @@ class Run(ABC):
             processes.wait()
 
         loop.run(self.title, record, save, self._progress)
-        if writer and not self.keeps_saves:
-            writer.drop_saves()
+        if writer and not self.keeps_checkpoints:
+            writer.delete_checkpoints()
 
     def _check_room(self, seq_len: int) -> None:
         if (processes := self._processes).device.type == "cuda":
@@ -192,7 +201,7 @@ class Run(ABC):
         student, processes = self._student(corpus), self._processes
         frozen = load_model(teacher, dtype=self._compute.dtype).requires_grad_(False) if teacher else None
         held_out = self._held_out(windows.take(settings.held_out_tokens), teacher) if settings.held_out_tokens else None
-        processes.wait()  # Some load much faster than others, and wrapping the model is a collective.
+        processes.wait()  # Some processes load much faster, and wrapping the model is a collective.
         return Loop(Trainer(student, frozen, settings, processes), windows, held_out, settings, processes), student
 
     def _held_out(self, windows: list[torch.Tensor], teacher: str | None) -> HeldOut:
@@ -206,12 +215,12 @@ class Run(ABC):
     def _result(self, already_done: bool) -> dict[str, Any]:
         step = self._history().steps[-1]
         first, last = first_loss(self._out) or step["loss"], step["loss"]
-        if not (usable := last <= min(MOST_LOSS, first + MOST_RISE)):
-            advice = "Lower --lr." if last > first else "It needs far more --tokens, or a better start."
+        if not (usable := last <= min(MAX_LOSS, first + MAX_RISE)):
+            advice = "Lower --lr." if last > first else "It needs far more --tokens, or a better starting checkpoint."
             log.warning(f"The loss went from {first:.2f} to {last:.2f}, so this model's text will be poor. {advice}")
         found = {key: step.get(key) for key in ("tokens", "steps", "loss", "lr", "data", "held_out")}
         if (held_out := step.get("held_out")) and held_out["worse"]:
-            log.warning(f"{self._out} is worse than the model that it began from. {held_out_told(held_out)}")
+            log.warning(f"{self._out} is worse than the model that it began from. {describe_held_out(held_out)}")
         return {"out": str(self._out), **found, "usable": usable, "already_done": already_done}
 
 
@@ -228,7 +237,7 @@ def warn_of_other_stage(config: Any, settings: Settings) -> None:
 
 
 def _teacher(config: Any, settings: Settings) -> str | None:
-    if not settings.taught:
+    if not settings.has_teacher:
         if settings.teacher:
             log.warning(f"The teacher {settings.teacher} is not used, since the settings `distill` and `match` are 0.")
         return None
@@ -244,5 +253,5 @@ def _teacher(config: Any, settings: Settings) -> str | None:
                 f"{getattr(ours, size)}. `distill` needs the same vocabulary, and `match` the same shape too."
             )
     if not same_tokens(config.name_or_path, name):
-        raise UserError(f"The teacher {name} has another tokenizer than the model, so its odds are of other tokens.")
+        raise UserError(f"The teacher {name} has another tokenizer than the model, so their logits do not align.")
     return name

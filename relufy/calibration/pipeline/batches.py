@@ -1,0 +1,135 @@
+"""Calibration text as batches of hidden states, with the other arguments that each block is called with."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from relufy.data.windows import batches
+from relufy.hardware import Compute
+from relufy.models.block import Block
+from relufy.models.checkpoint.source import BlockSource
+
+BATCH_TOKENS = 1024
+
+
+class _StopForward(Exception):
+    """Ends a forward pass early."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Windows of equal length, as `rows` of the text's hidden states, with one block's positions and mask."""
+
+    rows: slice
+    shape: torch.Size  # [windows, tokens]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    device: torch.device
+
+    def forward(self, block: Block, hidden: torch.Tensor) -> torch.Tensor:
+        """Run the block on this batch's rows. The input and the output are [tokens, hidden size]."""
+        output = block.module(hidden.to(self.device).unflatten(0, self.shape), *self.args, **self.kwargs)
+        return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
+
+    def site_input(self, block: Block, site: str, hidden: torch.Tensor) -> torch.Tensor:
+        """Run the block only as far as `site`, and return the activations there. `hidden` is the whole text's."""
+        seen = []
+
+        def stop(_: nn.Module, args: tuple[Any, ...]) -> None:
+            seen.append(args[0].flatten(0, -2))
+            raise _StopForward
+
+        with block.readers(site)[0].register_forward_pre_hook(stop), suppress(_StopForward):
+            self.forward(block, hidden[self.rows])
+        return seen[0]
+
+
+@torch.no_grad()
+def capture_block_inputs(
+    source: BlockSource, windows: Sequence[torch.Tensor], device: torch.device, hidden: torch.Tensor | None = None
+) -> list[list[Batch]]:
+    """Return each layer's batches, and fill `hidden` with the first block's inputs.
+
+    The model runs with a recorder in the place of each block, so every layer gets the arguments that transformers
+    would give it for that batch. Equal tensors, such as masks, are stored once.
+    """
+    model, calls = source.outer(), list[tuple[Any, ...]]()
+    blocks, latest = source.family.block_modules(model), dict[tuple[int, torch.Size], tuple[torch.Tensor, Any]]()
+    _compute_in_fp32(model)
+
+    def record(*args: Any, **kwargs: Any) -> torch.Tensor:
+        calls.append((args[0], args[1:], kwargs))
+        if len(calls) == len(blocks):
+            raise _StopForward
+        return calls[0][0]
+
+    def on_device(seen: dict[int, Any], tensor: torch.Tensor) -> torch.Tensor:
+        if id(tensor) not in seen:
+            key = len(seen), tensor.shape
+            if key not in latest or not latest[key][0].equal(tensor):
+                latest[key] = tensor, tensor.to(device)
+            seen[id(tensor)] = latest[key][1]
+        return seen[id(tensor)]
+
+    for block in blocks:
+        block.forward = record
+    by_layer, start = [list[Batch]() for _ in blocks], 0
+    for ids in batches(windows, BATCH_TOKENS):
+        calls.clear()
+        with suppress(_StopForward):
+            model.base_model(input_ids=ids, use_cache=False)
+        rows, shared = slice(start, start := start + ids.numel()), partial(on_device, {})
+        if hidden is not None:
+            hidden[rows] = calls[0][0].flatten(0, 1)
+        for found, (_, *arguments) in zip(by_layer, calls, strict=True):
+            args, kwargs = tree_map_only(torch.Tensor, shared, arguments)
+            found.append(Batch(rows, ids.shape, args, kwargs, device))
+    return by_layer
+
+
+def _compute_in_fp32(model: Any) -> None:
+    """Convert the outer weights to fp32. Of the embedding table, which is large, only the rows in use are converted."""
+    embedding = model.get_input_embeddings()
+    table, embedding.padding_idx = embedding.weight.data, None
+    for module in model.base_model.modules():
+        for parameter in module.parameters(recurse=False) if module is not embedding else ():
+            parameter.data = parameter.data.float()
+
+    def look_up(module: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
+        module.weight = nn.Parameter(table[args[0].flatten()].float())
+        return torch.arange(args[0].numel()).view_as(args[0])
+
+    embedding.register_forward_pre_hook(look_up)
+
+
+def first_tokens(batches: list[Batch]) -> torch.Tensor:
+    """Return which of the text's tokens start a window. Those are attention sinks."""
+    return torch.cat([torch.arange(batch.shape.numel()) % batch.shape[1] == 0 for batch in batches])
+
+
+def sample_batches(batches: list[Batch], tokens: int) -> list[Batch]:
+    """Return evenly spaced batches with at least `tokens` in all, if the text has that many."""
+    return batches[:: max(1, batches[-1].rows.stop // tokens)]
+
+
+def sample_windows(windows: Sequence[torch.Tensor], tokens: int) -> list[torch.Tensor]:
+    """Return evenly spaced windows with about `tokens` in all."""
+    count = max(1, tokens // len(windows[0]))
+    return list(windows[:: max(1, len(windows) // count)][:count])
+
+
+def matmul_dtype(compute: Compute) -> torch.dtype:
+    """Return bf16 if it was asked for. fp16 would need loss scaling, so it gets fp32."""
+    return torch.bfloat16 if compute.dtype == torch.bfloat16 else torch.float32
+
+
+def autocast(compute: Compute) -> torch.autocast:
+    enabled = matmul_dtype(compute) == torch.bfloat16
+    # Autocast's cache would go on serving weights that have since changed.
+    return torch.autocast(compute.device.type, torch.bfloat16, enabled, cache_enabled=False)

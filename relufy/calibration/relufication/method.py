@@ -1,0 +1,100 @@
+"""ReLU-fication (Mirzadeh et al., arXiv 2310.04564): ReLU in the MLP at stage 1, and after the norms too at stage 2."""
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from relufy.calibration.pipeline.method import Method, Outcome
+from relufy.calibration.pipeline.sweeps import Pipeline
+from relufy.calibration.relufication.clipping import Clip, choose_clips, estimate_clipping_kl
+from relufy.calibration.relufication.repair import Repair
+from relufy.data.corpus import Corpus, check_calibration
+from relufy.data.domains import ONE_DOMAIN, ByDomain
+from relufy.data.windows import count_tokens
+from relufy.errors import UserError
+from relufy.hardware import Compute
+from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, WITH_THRESHOLD, Plan, Rule
+from relufy.models.spec import NORMED_SITES
+from relufy.progress import Progress
+
+# With fewer, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x.
+MIN_TOKENS_PER_NEURON = 2
+DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
+log = logging.getLogger(__name__)
+
+
+class Relufication(Method):
+    @cached_property
+    def rules(self) -> dict[str, Rule]:
+        """The rules that every layer gains, without their thresholds. There are none if the model has them all."""
+        options, plan, rules = self.options, self.history.plan, dict[str, Rule]()
+        if options.stage == 2 and plan.stage < 2:
+            rules |= dict.fromkeys(NORMED_SITES, BIASED_RELU if options.repair else RELU)
+        if options.activation != plan.kind or (options.sparsity and options.activation in WITH_THRESHOLD):
+            rules["down"] = Rule(options.activation)
+        return rules
+
+    @property
+    def repairs(self) -> bool:
+        return self.options.repair and bool(self.rules)
+
+    @property
+    def calibrates(self) -> bool:
+        return self.repairs or ("down" in self.rules and self.options.activation in WITH_THRESHOLD)
+
+    def check(self) -> None:
+        options, name, kind, config = self.options, self.name, self.options.activation, self.family.config
+        if self.history.plan.has_thresholds or (self.history.plan.kind == DRELU and kind != DRELU):
+            raise self.incompatible_rules()
+        if kind == DRELU and not self.family.up:
+            raise UserError(
+                f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu."
+            )
+        if options.stage == 2 and not config.input_norms:
+            raise UserError(f"{name} has no norms before its sublayers for a ReLU to follow, so it has no stage 2.")
+        if config.post_norm and self.rules and (options.stage == 2 or self.repairs or kind in WITH_THRESHOLD):
+            raise UserError(
+                f"{name} is post-norm: its norms feed the residual stream, so it can have neither stage 2, a ReLU "
+                "with a threshold, nor repair. Use --activation threshold, or --stage 1 --no-repair."
+            )
+        if options.max_kl:
+            raise UserError("--max-kl is for --activation threshold, in place of --sparsity.")
+        if options.sparsity and kind not in WITH_THRESHOLD and not (self.repairs and options.passes):
+            raise UserError(
+                f"--sparsity would do nothing here: {kind} has no threshold, and no repair pass will run. "
+                "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
+            )
+        if options.norm_sparsity and not (self.repairs and "qkv" in self.rules):
+            raise UserError(
+                "--norm-sparsity is for --stage 2 with repair, on a model that has no ReLU after its norms yet."
+            )
+
+    def read_text(self, corpus: Corpus, compute: Compute, progress: Progress) -> tuple[list[torch.Tensor], ByDomain]:
+        wanted = self.options.tokens if self.calibrates else 0
+        calibration, held_out = corpus.read_with_held_out(wanted, self.options.seed, compute, progress)
+        tokens, widest = count_tokens(calibration), max(self.family.config.mlps, key=lambda mlp: mlp.all_neurons)
+        if self.calibrates:
+            check_calibration(tokens, "repair" if self.repairs else "finding thresholds")
+        if self.repairs and tokens * widest.experts_per_token < MIN_TOKENS_PER_NEURON * widest.all_neurons:
+            log.warning(
+                f"{tokens:,} tokens are too few to refit {widest.all_neurons:,} neurons a layer, so expect "
+                "a poor model. Give several tokens for each neuron, or use --activation threshold."
+            )
+        return calibration, {ONE_DOMAIN: held_out}
+
+    def run(self, pipeline: Pipeline, calibration: list[torch.Tensor], held_out: ByDomain) -> Outcome | None:
+        options, rules, layers = self.options, self.rules, self.history.plan.layers
+        if not self.calibrates:
+            return Outcome(Plan(tuple(old | rules for old in layers)), 0) if rules else None
+        sparsity = options.sparsity or (DEFAULT_SPARSITY.get(options.activation) if "down" in rules else None)
+        clips, norm_sparsity = list[dict[str, Clip]](), None
+        if BIASED_RELU in rules.values():
+            clips, norm_sparsity = choose_clips(estimate_clipping_kl(pipeline, calibration), options.norm_sparsity)
+        repair = Repair(pipeline, rules, clips, replace(options, sparsity=sparsity), count_tokens(calibration))
+        task = "Repairing" if self.repairs else "Finding thresholds"
+        blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
+        added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)
+        plan = Plan(tuple(old | new for old, new in zip(layers, added, strict=True)))
+        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs)

@@ -1,0 +1,92 @@
+"""`Block`: one transformers decoder layer, with its modules found by role and not by the family's names."""
+
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from relufy.models.experts import Routing
+from relufy.models.families.family import Family
+from relufy.models.families.table import family_of
+from relufy.models.spec import MlpSpec, ModelConfig
+
+_IN_MIXTURE = {
+    "gate": "gate_proj",
+    "up": "up_proj",
+    "activation": "act_fn",
+    "down": "down_proj",
+    "mlp_input": "input_gains",
+}
+
+
+@dataclass(frozen=True)
+class Block:
+    module: nn.Module
+    family: Family
+    layer: int
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.family.config
+
+    @property
+    def mlp(self) -> MlpSpec:
+        return self.config.specs[self.layer].mlp
+
+    @property
+    def mixture(self) -> Any:
+        """The `Mixture` module, or None in a dense layer."""
+        paths = self.family.mixture
+        return self.module.get_submodule(paths.module) if paths and self.mlp.experts else None
+
+    def path(self, role: str) -> str | None:
+        """Return the path of the module that has a role, which is a field of `Family` or `mlp_input`."""
+        if self.family.mixture and self.mlp.experts and role in _IN_MIXTURE:
+            return f"{self.family.mixture.module}.{_IN_MIXTURE[role]}"
+        return getattr(self.family, "mlp_norm" if role == "mlp_input" else role)
+
+    def get(self, role: str) -> Any:
+        """Return the module that has a role, or the identity if the block has none."""
+        return self.module.get_submodule(path) if (path := self.path(role)) else nn.Identity()
+
+    def projections(self, matrix: str) -> list[Any]:
+        """Return the projections that are stacked in the runtime's matrix of that name."""
+        paths = self.family.qkv if matrix == "qkv" else (self.path(matrix),)
+        return [self.module.get_submodule(path) for path in paths if path]
+
+    def readers(self, site: str) -> list[Any]:
+        """Return the projections whose input is `site`."""
+        return self.projections("gate") + self.projections("up") if site == "up" else self.projections(site)
+
+    def norm(self, site: str) -> Any:
+        """Return the module whose output is `site`, for `qkv` or `up`."""
+        return self.get({"qkv": "attention_norm", "up": "mlp_input"}[site])
+
+    def output_gains(self, site: str) -> torch.Tensor | None:
+        """Return the gains of the norm between `o` or `down` and the residual stream, if there is one."""
+        role = {"o": "after_attention_norm", "down": "after_mlp_norm"}[site]
+        return self.family.gains(self.get(role)) if self.config.output_norms else None
+
+    def weight(self, projection: Any) -> torch.Tensor:
+        """Return a view of a projection's weights as [out, in], or in a mixture as [experts x out, in]."""
+        return projection.weight.data.T if self.family.transposed else projection.weight.data
+
+    def stacked(self, projections: list[Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Return projections that share an input as one [out, in] matrix and its bias."""
+        weight = torch.cat([self.weight(projection) for projection in projections])
+        return weight, None if projections[0].bias is None else torch.cat([each.bias.data for each in projections])
+
+    def routed(self, x: torch.Tensor) -> tuple[torch.Tensor, dict[str, Routing]]:
+        """From the MLP's input, return the input of the gate and `up`, and the projections' keyword arguments."""
+        mixture = self.mixture
+        return (mixture.input_gains(x), {"routing": mixture.routing(x)}) if mixture else (x, {})
+
+    def copy(self) -> "Block":
+        return replace(self, module=deepcopy(self.module))
+
+
+def blocks_of(model: Any) -> list[Block]:
+    family = family_of(model.config)
+    return [Block(module, family, layer) for layer, module in enumerate(family.block_modules(model))]

@@ -1,0 +1,120 @@
+"""The architecture as the runtime sees it: sizes and flags for the model, and a spec for each layer.
+
+A site is the input of one or more projections: `qkv` and `o` are the mixer's input and output, `up` is the MLP's input,
+and `down` is the input of its last projection.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+SITES = ("qkv", "o", "up", "down")
+NORMED_SITES = ("qkv", "up")
+
+
+def site_of(matrix: str) -> str:
+    """Return the site that one of the runtime's matrices reads."""
+    return "up" if matrix == "gate" else matrix
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    """Attention as a layer's mixer. Layers with the same window share a pool of the KV cache."""
+
+    window: int = 0  # How many tokens a token attends to, itself included. 0 is full attention.
+    rope: bool = True  # False in the NoPE layers of a model that otherwise has RoPE.
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    """A dense MLP or a mixture of experts. The properties treat a dense MLP as a mixture of one expert."""
+
+    intermediate_size: int  # In a mixture, the neurons of all the experts that one token is routed to.
+    gated: bool = True
+    experts: int = 0  # Routed experts.
+    active_experts: int = 0  # The router's top k.
+    normalized_routing: bool = False  # The weights of the top k sum to one.
+    shared_experts: int = 0  # A shared expert that is wider than the routed ones counts as several.
+    shared_gate: bool = False  # The sigmoid of the router's last output scales the shared experts.
+
+    @property
+    def all_experts(self) -> int:
+        return self.experts + self.shared_experts or 1
+
+    @property
+    def experts_per_token(self) -> int:
+        return self.active_experts + self.shared_experts or 1
+
+    @property
+    def expert_size(self) -> int:
+        return self.intermediate_size // self.experts_per_token
+
+    @property
+    def all_neurons(self) -> int:
+        return self.all_experts * self.expert_size
+
+    def experts_in(self, matrix: str) -> int:
+        """Return how many experts are stacked in the runtime's matrix of that name."""
+        return self.all_experts if matrix in ("gate", "up", "down", "neurons.last") else 1
+
+    def active_share(self, matrix: str) -> float:
+        """Return the share of that matrix which a token reads without activation sparsity."""
+        return self.experts_per_token / self.all_experts if self.experts_in(matrix) > 1 else 1.0
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    mixer: AttentionSpec
+    mlp: MlpSpec
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    specs: tuple[LayerSpec, ...]
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocab: int
+    context: int
+    norm_eps: float
+    rms_norm: bool = False
+    parallel_residual: bool = False  # Attention and the MLP both read the block's input.
+    post_norm: bool = False  # The residual stream is normalized after each sublayer, not before it.
+    input_norms: bool = True  # Without them, sublayers read the residual stream itself.
+    output_norms: bool = False  # A sublayer's output is normalized before it is added to the residual stream.
+    final_norm: bool = True
+    head_norms: bool = False  # QK-norm for each head, before RoPE.
+    projection_norms: bool = False  # QK-norm over all of a token's heads as one vector.
+    score_divisor: float = 0.0  # Attention scores are divided by its square root. 0 means the head size.
+    score_cap: float = 0.0
+    logit_cap: float = 0.0
+    embedding_scale: float = 1.0
+    short_context: int = 0  # With LongRoPE, a longer sequence uses the long table at all its positions.
+    # Queries are multiplied by 1 + beta * log(1 + position // span).
+    query_beta: float = 0.0
+    query_span: int = 0
+
+    @property
+    def layers(self) -> int:
+        return len(self.specs)
+
+    @property
+    def mlps(self) -> list[MlpSpec]:
+        return [spec.mlp for spec in self.specs]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(mlp.experts for mlp in self.mlps)
+
+    @property
+    def score_scale(self) -> float:
+        return (self.score_divisor or self.head_size) ** -0.5
+
+    def window(self, layer: int) -> int:
+        return self.specs[layer].mixer.window
+
+
+def soft_cap(values: torch.Tensor, cap: float) -> torch.Tensor:
+    """Apply tanh soft-capping. A cap of 0 means none."""
+    return (values / cap).tanh() * cap if cap else values
