@@ -117,12 +117,12 @@ def test_other_options_or_text_do_not_resume_from_old_work(cli, models, text_fil
 @pytest.mark.parametrize("job", JOBS)
 def test_blocks_are_freed_without_the_garbage_collector(cli, models, text_file, tmp_path, monkeypatch, job):
     """A block in a reference cycle would stay for an unknown time, and memory would grow with depth."""
-    weights, outers, outer = [], [], BlockSource.outer
+    modules, outers, outer = [], [], BlockSource.outer
 
     def on_read(block):
-        alive = {layer for layer, weight in weights if weight() is not None}
+        alive = {layer for layer, module in modules if module() is not None}
         assert len(alive - {block.layer}) <= (job == "predictors")  # Its checksum holds one until the next is read.
-        weights.append((block.layer, weakref.ref(block.get("down").weight)))
+        modules.append((block.layer, weakref.ref(block.get("down"))))
 
     def watched_outer(self):
         assert all(each() is None for each in outers)
@@ -136,7 +136,7 @@ def test_blocks_are_freed_without_the_garbage_collector(cli, models, text_file, 
         cli(*command(job, models, text_file, tmp_path))
     finally:
         gc.enable()
-    assert len(weights) >= LAYERS
+    assert len(modules) >= LAYERS
 
 
 class HalveDown(Method):

@@ -20,7 +20,7 @@ from relufy.models.spec import SITES, site_of
 
 def site_hessians(visit: Visit) -> dict[str, Hessian]:
     """Advance the visit, and return the Hessian of each site's inputs, with the plan's sparsity applied."""
-    found = dict[str, Hessian]()
+    found, dtype = dict[str, Hessian](), matmul_dtype(visit.compute)
 
     def accumulate(site: str, _: nn.Module, inputs: tuple[torch.Tensor], options: dict[str, Any]) -> None:
         x = inputs[0].flatten(0, -2)
@@ -29,7 +29,7 @@ def site_hessians(visit: Visit) -> dict[str, Hessian]:
             size = parts[0].shape[1]
             found[site] = Hessian(torch.zeros(len(parts), size, size, device=x.device), [0] * len(parts))
         for expert, part in enumerate(parts):
-            add_gram(found[site].sums[expert], part.to(matmul_dtype(visit.compute)))
+            add_gram(found[site].sums[expert], part.to(dtype))
             found[site].tokens[expert] += len(part)
 
     for site in SITES:  # These hooks run after the plan's.
