@@ -1,6 +1,7 @@
 """Which device, number format and threads a job computes with."""
 
 import ctypes
+import gc
 import os
 import platform
 from dataclasses import dataclass
@@ -74,8 +75,11 @@ def check_room(device: torch.device, needs: dict[str, int], advice: str) -> None
         )
 
 
-def trim_heap() -> None:
-    """Return freed memory to the OS. glibc keeps whatever lies below a live allocation, so a long job would grow."""
+def release_memory() -> None:
+    """Return what one step of a long job has freed to the OS, so that the job does not grow."""
+    # Hooks and Numba's first call leave reference cycles that hold tensors. The young generations are quick to collect.
+    gc.collect(1)
+    # glibc keeps freed memory that lies below a live allocation.
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -115,8 +115,8 @@ def test_other_options_or_text_do_not_resume_from_old_work(cli, models, text_fil
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_blocks_are_freed_without_the_garbage_collector(cli, models, text_file, tmp_path, monkeypatch, job):
-    """A block in a reference cycle would stay for an unknown time, and memory would grow with depth."""
+def test_each_block_is_freed_before_the_next_is_read(cli, models, text_file, tmp_path, monkeypatch, job):
+    """Automatic garbage collection is off, because it would come at an unknown time."""
     modules, outers, outer = [], [], BlockSource.outer
 
     def on_read(block):

@@ -16,7 +16,7 @@ import torch
 from relufy.cache import checksum, read_entry, write_entry
 from relufy.formats.groups import read_group, write_group
 from relufy.formats.weights import Matrix
-from relufy.hardware import trim_heap
+from relufy.hardware import release_memory
 from relufy.models.checkpoint.fingerprint import digest
 from relufy.output import release_mapped_files, sync
 
@@ -92,7 +92,7 @@ class StepCache:
         write_entry(*self._entry(path), _checksum(draft))
         draft.replace(path)
         self._verified.add(path)
-        trim_heap()  # A step has just ended.
+        release_memory()  # A step has just ended.
 
     def _entry(self, path: Path) -> tuple[Path, str]:
         """Checksums have a folder of their own, so that a folder of cached files can become a job's output."""
