@@ -28,7 +28,10 @@ def optimize(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Make the fastest export within a KL budget, from an original or converted model. Rerun it to resume."""
+    """Make the fastest export within a KL budget.
+
+    MODEL may be converted or fine-tuned. After an interruption, rerun the same command to resume.
+    """
     options.check_targets(sparsity, max_kl)
     text = options.text_options(data, text_column, tokens, None, seed)
     from relufy.recipes.optimize import optimize

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from relufy.counts import parse_count
-from relufy.data.options import SELF, TextOptions
 from relufy.engine.options import RuntimeOptions
 from relufy.errors import UserError
+from relufy.text_options import SELF, TextOptions
 
 if TYPE_CHECKING:
     from relufy.hardware import Compute

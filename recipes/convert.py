@@ -14,7 +14,6 @@ from relufy.calibration.pipeline.method import Method, Options, Outcome
 from relufy.calibration.pipeline.sweeps import Pipeline, text_key
 from relufy.calibration.pipeline.writer import write_checkpoint
 from relufy.data.domains import all_windows
-from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
 from relufy.evaluation.sparsity import mean_by_site
 from relufy.hardware import Compute
@@ -25,6 +24,7 @@ from relufy.models.history import history_of
 from relufy.models.predictors import warn_of_dropping
 from relufy.progress import Progress, silent
 from relufy.recipes.job import open_job
+from relufy.text_options import TextOptions
 
 MAX_PERPLEXITY_RATIO = 3  # Above this, the result is reported as not usable.
 log = logging.getLogger(__name__)
@@ -65,13 +65,14 @@ def convert(
             all_windows(by_domain),
         )
         before = after = _measure(pipeline, "before", held_out)
-        changed = method.run(pipeline, calibration, by_domain)
-        outcome = changed or Outcome(history.plan, 0)
+        outcome = method.run(pipeline, calibration, by_domain)
+        changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
         step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "tokens")}
         converted = history.then(step, outcome.plan) if changed else history
         with job.output.staged(replace=True) as folder:
             write_checkpoint(pipeline, folder, converted, job.corpus.tokenizer, outcome.blocks)
+            outcome = replace(outcome, blocks=())  # Windows deletes no cached file that is still mapped.
             if changed:
                 after = _measure(replace(pipeline, source=open_blocks(str(folder))), "after", held_out)
             figures = {"perplexity_before": before.perplexity, "perplexity_after": after.perplexity}
@@ -87,7 +88,7 @@ def convert(
         "usable": ratio < MAX_PERPLEXITY_RATIO,
         "out": str(out),
         **{key: step[key] for key in ("stage", "activation", "norm_sparsity", "repaired", "tokens")},
-        "changed": bool(changed),
+        "changed": changed,
         "needs_relufy": converted.needs_relufy,
         "held_out_tokens": count_tokens(held_out),
         **dict.fromkeys(("kl", "worst_domain", "mean_kl", "kl_by_domain", "max_kl")),

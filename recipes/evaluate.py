@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
-from relufy.data.options import TextOptions
 from relufy.data.questions import TEST
 from relufy.data.windows import count_tokens
 from relufy.engine.cache.memory import SHORT_CONTEXT
@@ -23,6 +22,7 @@ from relufy.models.checkpoint.loading import load_model
 from relufy.models.checkpoint.location import is_export
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
+from relufy.text_options import TextOptions
 
 LAZY_PROMPT = 7 / 8  # --lazy affects only prompts, so this fraction of each window is prefilled and the rest is scored.
 MAX_QUESTIONS_PER_KIND = 10_000

@@ -7,7 +7,6 @@ from typing import Any
 
 from relufy.calibration.pipeline.sweeps import text_key
 from relufy.calibration.pipeline.writer import cached_export
-from relufy.data.options import TextOptions
 from relufy.formats.groups import Group, rest_in_int8
 from relufy.formats.translate import check_runnable, describe, float_group
 from relufy.formats.weight_formats import FLOATS, WEIGHT_BYTES
@@ -18,6 +17,7 @@ from relufy.models.predictors import LayerPredictors, load_predictors, predictor
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.job import open_job
+from relufy.text_options import TextOptions
 
 log = logging.getLogger(__name__)
 

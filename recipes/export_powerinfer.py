@@ -8,7 +8,6 @@ import torch
 
 from relufy.calibration.predictors.powerinfer import fit_predictor
 from relufy.calibration.predictors.statistics import fit_blocks, tokens_to_read
-from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.formats.groups import flatten
@@ -20,6 +19,7 @@ from relufy.models.checkpoint.loading import load_config
 from relufy.models.tokenizer.loading import load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.job import open_job
+from relufy.text_options import TextOptions
 
 FILE = "model.powerinfer.gguf"
 
@@ -56,7 +56,9 @@ def export_powerinfer(
             fitted = fit_blocks(job.pipeline, windows, fit_predictor)
             write_tensors(writer, tensors())
             (folder / "activation").mkdir()
-            for layer, result in enumerate(fitted):
-                torch.save(result["counts"].clone(), folder / f"activation/activation_{layer}.pt")
-    found = {"tokens": count_tokens(windows), "file": str(out / FILE), "layers": [each["metrics"] for each in fitted]}
+            for layer in range(len(fitted)):
+                torch.save(fitted[layer]["counts"].clone(), folder / f"activation/activation_{layer}.pt")
+        layers = [each["metrics"] for each in fitted]
+        fitted.clear()  # Windows deletes no cached file that is still mapped.
+    found = {"tokens": count_tokens(windows), "file": str(out / FILE), "layers": layers}
     return {"out": str(out), "weights": "fp16", "bytes": job.bytes_written(), "data": corpus.report()} | found

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from relufy import __version__
 from relufy.calibration.pipeline.step_cache import StepCache
 from relufy.calibration.pipeline.sweeps import Pipeline
-from relufy.data.options import TextOptions
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import digest, fingerprint
@@ -18,6 +17,7 @@ from relufy.models.checkpoint.inputs import inputs_of
 from relufy.models.checkpoint.loading import open_blocks
 from relufy.output import Output, open_output
 from relufy.progress import Progress
+from relufy.text_options import TextOptions
 
 if TYPE_CHECKING:
     from relufy.data.corpus import Corpus

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from relufy.data.corpus import Corpus
-from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
 from relufy.engine.options import RuntimeOptions
 from relufy.evaluation.neurons import NeuronStatistics
@@ -17,6 +16,7 @@ from relufy.models.checkpoint.loading import load_model
 from relufy.models.checkpoint.location import is_export
 from relufy.models.cost import blocks_skipped, dense_multiply_adds, multiply_adds
 from relufy.progress import Progress, silent
+from relufy.text_options import TextOptions
 
 SPANS = (1, 2, 4, 8, 16, 32, 64, 128)
 

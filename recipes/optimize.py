@@ -19,7 +19,6 @@ from relufy.calibration.pipeline.writer import cached_export
 from relufy.data.corpus import Corpus, check_bounded, check_calibration
 from relufy.data.domain_text import WINDOW, tokens_of_text, with_questions
 from relufy.data.domains import ONE_DOMAIN, ByDomain, all_windows
-from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.formats.manifest import Manifest
@@ -36,6 +35,7 @@ from relufy.models.plan import THRESHOLD
 from relufy.models.predictors import warn_of_dropping
 from relufy.progress import Progress, Stages, silent
 from relufy.recipes.job import open_job
+from relufy.text_options import TextOptions
 
 SAMPLING, EXPORTING, MEASURING = "sampling text", "quantizing to int8", "measuring the baseline"
 QUANTIZING, ESTIMATING, TRYING = "quantizing to int4", "estimating sensitivity", "trying exports"

@@ -8,7 +8,6 @@ from relufy.calibration.pipeline.writer import write_checkpoint
 from relufy.calibration.predictors.cutoffs import Metrics
 from relufy.calibration.predictors.fitting import Target, fit_layer, read_layer
 from relufy.calibration.predictors.statistics import fit_blocks, tokens_to_read
-from relufy.data.options import TextOptions
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.formats.translate import check_runnable
@@ -17,8 +16,10 @@ from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_config
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
+from relufy.models.spec import MlpSpec
 from relufy.progress import Progress, silent
 from relufy.recipes.job import open_job
+from relufy.text_options import TextOptions
 
 
 def train_predictors(
@@ -50,14 +51,16 @@ def train_predictors(
         with job.output.staged(replace=True) as folder:
             write_checkpoint(job.pipeline, folder, history.then(step), job.corpus.tokenizer)
             save_predictors(folder, job.pipeline.source, [layer for layer, _ in fitted])
-    layers = []
-    for (layer, metrics), mlp in zip(fitted, job.pipeline.source.config.mlps, strict=True):
-        active = layer.tensors[FIRING].sum().item() / mlp.intermediate_size
-        layers.append(_figures(layer, NEURONS, metrics) | {"active": active})
-        if heads:
-            layers[-1][HEADS] = _figures(layer, HEADS, metrics)
-    size = sum(layer.size(kind) for layer, _ in fitted for kind in layer.forms)
+        mlps = job.pipeline.source.config.mlps
+        layers = [_layer_figures(*each, mlp, heads) for each, mlp in zip(fitted, mlps, strict=True)]
+        size = sum(layer.size(kind) for layer, _ in fitted for kind in layer.forms)
+        del fitted  # Windows deletes no cached file that is still mapped.
     return {"out": str(out), "tokens": step["tokens"], "size": size, "layers": layers, "data": job.corpus.report()}
+
+
+def _layer_figures(layer: LayerPredictors, metrics: dict[str, Metrics], mlp: MlpSpec, heads: bool) -> dict[str, Any]:
+    found = _figures(layer, NEURONS, metrics) | {"active": layer.tensors[FIRING].sum().item() / mlp.intermediate_size}
+    return found | ({HEADS: _figures(layer, HEADS, metrics)} if heads else {})
 
 
 def _figures(layer: LayerPredictors, kind: str, metrics: dict[str, Metrics]) -> dict[str, Any]:

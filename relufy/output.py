@@ -15,6 +15,7 @@ from relufy.errors import UserError, check_version
 
 BOOKKEEPING = ".relufy"
 RECORD_VERSION = 1
+LOCKS_MAPPED_FILES = os.name == "nt"
 # Inside the bookkeeping folder: files that are being written, a training run that will replace the output, and what
 # a job has done so far.
 STAGING, REPLACEMENT, WORK = "partial", "replacement", "work"
@@ -223,8 +224,8 @@ def open_output(path: Path, inputs: Inputs, *, overwrite: bool, hint: str = "--o
 
 
 def release_mapped_files() -> None:
-    """Windows neither moves nor deletes a memory-mapped file, and garbage in reference cycles may still map some."""
-    if os.name == "nt":
+    """Call this before moving or deleting files that garbage in reference cycles may still map."""
+    if LOCKS_MAPPED_FILES:
         gc.collect()
 
 

@@ -159,9 +159,7 @@ def print_gain(row: Row, peer: Row) -> None:
         f"{row.name} decodes {gain:.2f}x as fast as {peer.runtime} {peer.name}, at KL {row.kl:.3f} and {peer.kl:.3f}."
     )
     if row.marks and peer.marks:
-        print(
-            f"The sign test's p-value for the answers is {chance_of_losing(row.marks, peer.marks):.2f}."
-        )
+        print(f"The sign test's p-value for the answers is {chance_of_losing(row.marks, peer.marks):.2f}.")
 
 
 def print_whole_requests(ours: list[Row], peers: list[Row], prompt_tokens: int, new_tokens: int) -> None:

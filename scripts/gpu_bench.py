@@ -28,6 +28,7 @@ from relufy.engine.extras.partitions import bytes_in, moved
 from relufy.engine.loading import CPU
 from relufy.errors import first_line
 from relufy.evaluation.bytes_read import bytes_per_token
+from relufy.evaluation.sparsity import mean_by_site
 from relufy.evaluation.speed import time_batch
 from relufy.evaluation.survey import survey
 from relufy.formats.assembly import assemble_groups
@@ -149,7 +150,11 @@ class Bench:
         }
         speeds = self._time_interleaved(ours | self.peers)
         strongest = max((median(speeds[name]) for name in self.peers), default=None)
-        found: dict[str, Any] = {"zeros": measured.sites(), "peak_gb": peak, "dense_tokens_per_s": strongest}
+        found: dict[str, Any] = {
+            "zeros": mean_by_site(measured.layers()),
+            "peak_gb": peak,
+            "dense_tokens_per_s": strongest,
+        }
         for name, engine in engines.items():
             kernels, chosen = matmul_times(weights, autotune=name == "autotuned")
             off = self._error(f"{name} at {sparsity}", self._decoded(engine))

@@ -179,6 +179,7 @@ def like_windows(monkeypatch):
     for name, count in {"unlink": 1, "remove": 1, "rename": 2, "replace": 2}.items():
         monkeypatch.setattr(os, name, guarded(getattr(os, name), count))
     monkeypatch.setattr(os, "symlink", lambda *paths, **_: attempts.append(paths))
+    monkeypatch.setattr("relufy.output.LOCKS_MAPPED_FILES", True)
     gc.disable()  # A well-timed garbage collection would hide a bug.
     yield attempts
     gc.enable()

@@ -31,6 +31,7 @@ ORDER += [
     "numba_internals",
     "jit_cache",
     "tensor_file",
+    "text_options",
     "models",
     "formats",
     "kernels",

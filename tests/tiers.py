@@ -1,7 +1,7 @@
 """Which tests each tier runs. Each tier contains the one before it.
 
 - Quick (`scripts/test.sh`): the tests of the CI tier that are not marked `slow`.
-- CI (`scripts/test.sh --all`, or plain pytest): every test function, but only a sample of each sweep.
+- CI (`scripts/test.sh --all`, or plain pytest): all but the slowest test functions, and a sample of each sweep.
 - Full (`scripts/test.sh --full`, or `pytest --full`): every case, and all of Hypothesis's examples.
 
 A sweep is a test function with a parameter in SWEPT. Its sample has every value of each parameter at least once, but
@@ -34,6 +34,10 @@ EVERY_FAMILY = (
 )
 # The most cases to run of each expensive function, whether or not it is a sweep. 0 leaves it to the full tier.
 MAX_CASES = {
+    "engine/test_approximate_head.py": 2,
+    "engine/test_experts.py::test_two_processes": 0,
+    "engine/test_families.py::test_longrope": 2,
+    "engine/test_lazy.py": 2,
     "engine/test_experts.py::test_a_seed_gives_the_same_weights_twice": 2,
     "engine/test_experts.py::test_compress_clusters": 1,
     "engine/test_experts.py::test_the_biases_of_stage_2": 1,
@@ -43,11 +47,16 @@ MAX_CASES = {
     "engine/test_families.py::test_triton_decodes": 1,
     "engine/test_placement.py::test_triton_and_the_cpu": 1,
     "engine/test_scheduler.py::test_batched_output": 3,
-    "kernels/gpu/test_compiled.py": 1,
+    "kernels/gpu/test_check.py::test_it_goes_on": 0,
+    "kernels/gpu/test_check.py::test_it_runs_through": 0,
+    "kernels/gpu/test_compiled.py": 0,
+    "kernels/gpu/test_compiled.py::test_no_kernel_spills": 1,
     "kernels/gpu/test_on_gpu.py": 1,
     "kernels/gpu/test_triton_engine.py": 1,
     "kernels/gpu/test_triton_kernels.py::test_quantized_matmuls": 2,
     "kernels/test_compiled.py": 1,
+    "kernels/test_compiled.py::test_a_first_run": 0,
+    "kernels/test_compiled.py::test_fp16_without": 0,
     "models/test_gguf_tokenizer.py::test_the_ids_survive": 2,
     "recipes/test_budget.py::test_the_budget_holds": 1,
     "recipes/test_compress.py::test_the_export_is_the_model": 1,
@@ -60,7 +69,10 @@ MAX_CASES = {
     "recipes/test_held_out.py::test_the_figures_are_those": 1,
     "recipes/test_optimize.py::test_a_converted_checkpoint": 2,
     "recipes/test_optimize.py::test_a_sparsity_is_reached": 1,
-    "recipes/test_optimize_resume.py": 1,
+    "recipes/test_optimize_resume.py": 0,
+    "recipes/test_optimize_resume.py::test_a_file_in_the_way": 1,
+    "recipes/test_optimize_resume.py::test_damaged_work": 1,
+    "recipes/test_optimize_resume.py::test_neither_text_nor_work": 1,
     "recipes/test_runs.py::test_a_run_inside_its_data_folder": 1,
     "recipes/test_streaming.py::test_a_job_that_is_interrupted": 3,
     # These start new Python processes.
@@ -70,6 +82,7 @@ MAX_CASES = {
     "recipes/test_finetune.py::test_two_processes": 1,
     "recipes/test_tuned_thresholds.py::test_two_processes": 1,
     "test_project.py::test_the_demo": 1,
+    "test_project.py::test_the_papers_table": 0,
     "training/test_memory.py::test_fsdp_in_bf16": 1,
 }
 

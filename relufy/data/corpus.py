@@ -13,7 +13,6 @@ import torch
 
 from relufy.data.domain_text import WINDOW, sample_by_domain
 from relufy.data.domains import ByDomain, all_windows
-from relufy.data.options import SELF, TextOptions
 from relufy.data.readers import read_pieces
 from relufy.data.sampled import SampledText
 from relufy.data.shards import Shard, Source, find_source
@@ -24,6 +23,7 @@ from relufy.hardware import Compute
 from relufy.models.metadata import Metadata
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress
+from relufy.text_options import SELF, TextOptions
 
 DEFAULT_SEQ_LEN = 512
 HELD_OUT_TOKENS = 2048

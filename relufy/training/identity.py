@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from relufy.data.corpus import Corpus
-from relufy.data.options import SELF
 from relufy.data.shards import ABOUT, Shard, Source
 from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import digest, fingerprint
 from relufy.models.checkpoint.location import config_path
 from relufy.models.tokenizer.loading import count_ids, leading_token, vocabulary_hash
+from relufy.text_options import SELF
 
 # Data is hashed whole up to this size. Above it, evenly spaced blocks of each file are hashed.
 HASHED_BYTES, BLOCKS = 1 << 28, 256

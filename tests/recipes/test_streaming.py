@@ -16,11 +16,11 @@ import relufy
 import tiny
 from relufy.calibration.methods import METHODS
 from relufy.calibration.pipeline.method import Method, Outcome
-from relufy.data.options import TextOptions
 from relufy.hardware import Compute
 from relufy.models.checkpoint import writer
 from relufy.models.checkpoint.source import BlockSource
 from relufy.recipes.convert import convert
+from relufy.text_options import TextOptions
 
 LAYERS, IDS = 3, tiny.token_ids()
 JOBS = {

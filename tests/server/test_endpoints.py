@@ -201,7 +201,10 @@ def test_the_next_turn_uses_the_prefix_cache_and_matches_a_cold_server(cli, mode
     read = Manifest.read
     monkeypatch.setattr(Manifest, "read", lambda path: replace(read(path), dense_prompt=True))
     with serving(tmp_path / "out") as server:
-        first = chat(server, max_tokens=70, logit_bias=WORDS)
+        # A reply made of whole words is tokenized the same way when it is sent back.
+        pieces = {token: tiny.make_tokenizer().decode(int(token)) for token in WORDS}
+        whole = {token: 50 for token, piece in pieces.items() if piece[0] == " " and piece[1:] in tiny.WORDS}
+        first = chat(server, max_tokens=70, logit_bias=whole)
         for index in range(3):  # Interleave other conversations, with more tokens than the KV cache initially holds.
             chat(server, [{"role": "user", "content": str(index) * 200}])
         messages = [*HELLO, first.choices[0].message, {"role": "user", "content": "and then"}]

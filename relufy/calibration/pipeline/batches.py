@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from relufy.data.windows import batches
 from relufy.hardware import Compute
@@ -69,13 +68,15 @@ def capture_block_inputs(
             raise _StopForward
         return calls[0][0]
 
-    def on_device(seen: dict[int, Any], tensor: torch.Tensor) -> torch.Tensor:
-        if id(tensor) not in seen:
-            key = len(seen), tensor.shape
-            if key not in latest or not latest[key][0].equal(tensor):
-                latest[key] = tensor, tensor.to(device)
-            seen[id(tensor)] = latest[key][1]
-        return seen[id(tensor)]
+    def on_device(seen: dict[int, Any], value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(on_device(seen, each) for each in value)
+        if isinstance(value, torch.Tensor) and id(value) not in seen:
+            key = len(seen), value.shape
+            if key not in latest or not latest[key][0].equal(value):
+                latest[key] = value, value.to(device)
+            seen[id(value)] = latest[key][1]
+        return seen.get(id(value), value)
 
     for block in blocks:
         block.forward = record
@@ -87,9 +88,8 @@ def capture_block_inputs(
         rows, shared = slice(start, start := start + ids.numel()), partial(on_device, {})
         if hidden is not None:
             hidden[rows] = calls[0][0].flatten(0, 1)
-        for found, (_, *arguments) in zip(by_layer, calls, strict=True):
-            args, kwargs = tree_map_only(torch.Tensor, shared, arguments)
-            found.append(Batch(rows, ids.shape, args, kwargs, device))
+        for found, (_, args, kwargs) in zip(by_layer, calls, strict=True):
+            found.append(Batch(rows, ids.shape, shared(args), {key: shared(kwargs[key]) for key in kwargs}, device))
     return by_layer
 
 

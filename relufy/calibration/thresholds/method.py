@@ -14,7 +14,6 @@ from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS, estimate
 from relufy.calibration.pipeline.sweeps import Pipeline
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain
-from relufy.data.options import SELF
 from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.formats.translate import check_runnable
@@ -25,6 +24,7 @@ from relufy.models.cost import blocks_skipped
 from relufy.models.plan import Plan
 from relufy.models.surgery import apply_rules
 from relufy.progress import Progress
+from relufy.text_options import SELF
 
 MAX_TOKENS = 8192  # More do not improve the thresholds.
 CORRECTIONS, TOLERANCE = 4, 0.005  # For reaching a share of the weights skipped.

@@ -1,5 +1,6 @@
 """Every command with --device cuda, on a real GPU under scripts/gpu_check.sh and otherwise on a fake one."""
 
+import weakref
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -84,12 +85,12 @@ def test_optimize_agrees_with_the_cpu(on_both, checkpoint, monkeypatch):
 
 
 def test_convert_keeps_one_block_on_the_gpu(gpu, checkpoint, data, tmp_path):
-    model, blocks, together = checkpoint(), {}, set()
+    model, blocks, together = checkpoint(), weakref.WeakSet(), set()
 
     def watch(module, _):
         if hasattr(module, "self_attn"):
-            blocks.setdefault(module.self_attn.layer_idx, module)
-        together.add(tuple(index for index, block in blocks.items() if all(p.is_cuda for p in block.parameters())))
+            blocks.add(module)
+        together.add(tuple({block.self_attn.layer_idx for block in blocks if next(block.parameters()).is_cuda}))
 
     with torch.nn.modules.module.register_module_forward_pre_hook(watch):
         gpu("convert", model, "--out", tmp_path, *data)
