@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import relufy
 import tiny
-from engines import decoded
+from engines import decoded, float_matmuls
 from jobs import pipeline_for
 
 IDS = tiny.token_ids(40)
@@ -91,7 +91,8 @@ def test_every_command_takes_it(cli, checkpoint, text_file, tmp_path, variant):
     cli("compress", source, "--out", small, *data, "--bits", 4)
     assert cli("evaluate", small, "--baseline", source, *data[:2], "--tokens", 192)["kl"] < 0.6
     cli("train-predictors", checkpoint(variant, 1), "--out", predicted, *data, "--recall", 0.9, "--heads")
-    found, expected = (relufy.Engine.load(predicted, backend=name).logits(IDS) for name in ("cpu", "reference"))
+    with float_matmuls():
+        found, expected = (relufy.Engine.load(predicted, backend=name).logits(IDS) for name in ("cpu", "reference"))
     tiny.assert_near(found, expected)
 
 

@@ -6,7 +6,7 @@ import torch
 
 import relufy
 import tiny
-from relufy.models.families.table import family_of
+from relufy.models.block import blocks_of
 
 NORMS = {"attn_norm.weight", "attn_norm.bias"}
 COMMON = {"attn_output.weight", "ffn_up.weight", "ffn_down_t.weight", "fc1.weight", "fc2.weight"}
@@ -63,9 +63,9 @@ def test_the_predictors_work_on_the_stream_before_the_norm(
     assert ("output.weight" in tensors) == (architecture != "opt")
 
     model, seen = relufy.load_model(source), {}
-    block = (family := family_of(model.config)).blocks_of(model)[1]
-    family.norm(block, "up").register_forward_pre_hook(lambda _, x: seen.update(stream=x[0].flatten(0, -2)[1:]))
-    (down,) = family.readers(block, "down")
+    block = blocks_of(model)[1]
+    block.norm("up").register_forward_pre_hook(lambda _, x: seen.update(stream=x[0].flatten(0, -2)[1:]))
+    (down,) = block.readers("down")
     down.register_forward_pre_hook(lambda _, x: seen.update(hidden=x[0].flatten(0, -2)[1:]))
     tiny.logits_of(model, tiny.make_tokenizer()(" ".join(tiny.documents(5, seed=9))).input_ids[:90])
     chosen = (seen["stream"] @ tensors["blk.1.fc1.weight"].T).relu() @ tensors["blk.1.fc2.weight"].T >= 0
