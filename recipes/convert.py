@@ -60,10 +60,8 @@ def convert(
     warn_of_dropping(name, history)
     with open_job(name, out, text, overwrite, compute, progress, "convert", astuple(options)) as job:
         calibration, by_domain = method.read_text(job.corpus, compute, progress)
-        pipeline, held_out = (
-            replace(job.pipeline, cache=job.cache.within(text_key(calibration))),
-            all_windows(by_domain),
-        )
+        pipeline = replace(job.pipeline, cache=job.cache.within(text_key(calibration)))
+        held_out = all_windows(by_domain)
         before = after = _measure(pipeline, "before", held_out)
         outcome = method.run(pipeline, calibration, by_domain)
         changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)

@@ -40,7 +40,7 @@ class Job:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        """A hub model's weights are downloaded at the first use, so check the data before."""
+        """The first use downloads a hub model's weights, so use `corpus` first, which checks the data."""
         return Pipeline(open_blocks(self.name), self.compute, self.cache, self.progress)
 
     def bytes_written(self) -> int:

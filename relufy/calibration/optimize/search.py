@@ -86,9 +86,8 @@ class Search:
         own, screening = self.answers(choice), self.candidates.screening(choice)
         answers = own and {"questions": len(own), "right": float(mean(own)), "int8_right": float(mean(int8_answers))}
         head = screening and self.candidates.head_effect(screening, states[:: math.ceil(len(states) / HELD_OUT_TOKENS)])
-        return (
-            self.quality(choice) | self.trials.reads(self.folder(choice)) | {"answers": answers or None, "screen": head}
-        )
+        figures = self.quality(choice) | self.trials.reads(self.folder(choice))
+        return figures | {"answers": answers or None, "screen": head}
 
     def folder(self, choice: Choice) -> Path:
         """Return the choice's export. Only one is on disk at a time."""

@@ -26,7 +26,7 @@ from relufy.models.experts import Routing
 from relufy.models.predictors import HEADS, NEURONS
 from relufy.models.spec import SITES
 
-# A window's first token is kept apart: it is unlike any other, and the runtime computes it whole.
+# A window's first token has its own role: it is an attention sink, and the runtime does not predict for it.
 FIRST, FIT, TUNE, HELD_OUT = range(4)
 SAMPLE_TOKENS = 2048  # For TUNE, and for HELD_OUT.
 MIN_WINDOWS = 8
@@ -129,9 +129,8 @@ class Statistics:
 
     def importance(self) -> torch.Tensor:
         """Return each unit's contribution per squared value. One that was hardly active is assumed to be average."""
-        return (self._contribution + self._contribution.mean() / 100 + 1e-30) / (
-            self._energy + self._energy.mean() / 100 + 1e-30
-        )
+        contribution, energy = (each + each.mean() / 100 + 1e-30 for each in (self._contribution, self._energy))
+        return contribution / energy
 
 
 @dataclass(frozen=True)
