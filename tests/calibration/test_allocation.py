@@ -71,6 +71,15 @@ def test_a_budget_is_nearly_spent_and_never_passed(factor, power, budget):
     assert 0.85 * budget <= measure(spend(budget, measure, 0.001)) <= budget
 
 
+def test_the_search_goes_on_while_much_of_the_budget_is_left():
+    steps = {0.1: 0.025, 0.15: 0.045, 0.17: 0.085, 0.2: 0.113, 9: 0.122}  # Discrete choices make the KL jump.
+
+    def measure(aim):
+        return next(kl for most, kl in steps.items() if aim < most)
+
+    assert measure(spend(0.089, measure)) == 0.085
+
+
 def test_a_budget_that_nothing_keeps_is_not_spent():
     assert spend(0.1, lambda aim: 0.2) == 0
 

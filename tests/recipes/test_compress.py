@@ -9,7 +9,7 @@ import torch
 
 import relufy
 import tiny
-from engines import decoded, engine_for
+from engines import decoded, engine_for, float_matmuls
 from jobs import before_step, launch, metrics, with_the_weights_of
 from relufy.engine.extras.partitions import split
 from relufy.engine.loading import CPU
@@ -56,20 +56,19 @@ def tensor_files(folder):
 def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage, activation):
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
     assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *10 * [bits]]
-    expected, engine = (
-        tiny.logits_of(with_the_weights_of(export, source), IDS),
-        relufy.Engine.load(export, dtype="float32", backend=backend),
-    )
+    expected = tiny.logits_of(with_the_weights_of(export, source), IDS)
+    with float_matmuls():
+        engine = relufy.Engine.load(export, dtype="float32", backend=backend)
     tiny.assert_near(decoded(engine, IDS, len(IDS) - 1), expected[-2:])
 
 
 @pytest.mark.slow
 def test_the_default_dtype_and_a_split_read_it_too(checkpoint, compressed):
     export = compressed(checkpoint("llama", 2), 4)
-    expected = relufy.Engine.load(export, "cpu", "float32").logits(IDS)
+    expected = relufy.Engine.load(export, "cpu", "float32", "reference").logits(IDS)
     tiny.assert_near(relufy.Engine.load(export, "cpu").logits(IDS), expected, 0.1)
     hot, cold = split(open_weights(export, CPU), [64, 0], CPU)
-    tiny.assert_near(decoded(engine_for(hot, "cpu", cold), IDS, len(IDS) - 1), expected[-2:])
+    tiny.assert_near(decoded(engine_for(hot, "cpu", cold), IDS, len(IDS) - 1), expected[-2:], 2e-3)
 
 
 @pytest.mark.parametrize("variant", ["llama-biased", "falcon-40b", "opt", "gpt_neox", "gpt2"])

@@ -11,8 +11,8 @@ from relufy.models.spec import SITES
 
 MAX_DEFAULT_KL = 0.1
 MIN_HELD_OUT_TOKENS = 512  # On fewer, the KL is too noisy to set a budget on.
-TRIES = 4
 CLOSE_ENOUGH = 0.93  # Of the budget. The rest would buy less than one point of sparsity.
+TRIES, ACCEPTABLE = 4, 0.75  # After that many tries, this share will do. At twice as many, any share does.
 
 
 def default_budget(pipeline: Pipeline, baseline: Baseline) -> float:
@@ -37,12 +37,13 @@ def spend(budget: float, measure: Callable[[float], float], floor: float = 0.0) 
     """
     room = budget - floor
     fits, fails, target, previous = 0.0, math.inf, 0.85 * room, tuple[float, ...]()
+    spent = 0.0
     for tried in range(1, 2 * TRIES + 1):
         if (kl := measure(target)) <= budget:
-            fits = target
+            fits, spent = target, (kl - floor) / room
         else:
             fails = target
-        if CLOSE_ENOUGH * room <= kl - floor <= room or (fits and tried >= TRIES):
+        if spent >= (CLOSE_ENOUGH if tried < TRIES else ACCEPTABLE):
             break
         # Fit a power law through the last two tries.
         point = math.log(target), math.log(max(kl - floor, 1e-12))
