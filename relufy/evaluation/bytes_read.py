@@ -84,7 +84,7 @@ class _Reads:
         self.rows, self.step, self.steps = dict[tuple[int, int], torch.Tensor](), 0, 0
 
     def add(self, experts: torch.Tensor, needed: torch.Tensor) -> None:
-        """Record a sequence's next tokens. `experts` is [tokens, experts per token], and `needed` has a row for each."""
+        """Record the next tokens. `experts` is [tokens, experts per token], and `needed` has a row for each."""
         for place, (expert, rows) in enumerate(zip(experts.flatten().tolist(), needed.cpu(), strict=True)):
             key = self.step + place // experts.shape[1], expert
             self.rows[key] = rows | self.rows.get(key, False)
