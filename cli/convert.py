@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from relufy.calibration.methods import METHODS
 from relufy.cli import options
 from relufy.cli.console import (
     as_flags,
@@ -17,6 +16,7 @@ from relufy.cli.console import (
     print_table,
     showing_progress,
 )
+from relufy.convert_methods import METHODS
 
 if TYPE_CHECKING:
     Activation = str

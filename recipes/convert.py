@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from relufy.calibration.methods import METHODS
 from relufy.calibration.pipeline.measuring import perplexity_of, run_changed
 from relufy.calibration.pipeline.method import Method, Options, Outcome
 from relufy.calibration.pipeline.sweeps import Pipeline, text_key
 from relufy.calibration.pipeline.writer import write_checkpoint
+from relufy.convert_methods import METHODS
 from relufy.data.domains import all_windows
 from relufy.data.windows import count_tokens
 from relufy.evaluation.sparsity import mean_by_site

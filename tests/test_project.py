@@ -32,6 +32,7 @@ ORDER += [
     "jit_cache",
     "tensor_file",
     "text_options",
+    "convert_methods",
     "models",
     "formats",
     "kernels",

@@ -14,8 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
-from relufy.calibration.methods import METHODS
 from relufy.calibration.pipeline.method import Method, Outcome
+from relufy.convert_methods import METHODS
 from relufy.hardware import Compute
 from relufy.models.checkpoint import writer
 from relufy.models.checkpoint.source import BlockSource
@@ -150,8 +150,8 @@ class HalveDown(Method):
 
 
 def test_a_new_method_is_one_class_and_one_registration(checkpoint, text_file, tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "halve", "relufy.calibration.methods:HalveDown")
-    monkeypatch.setattr("relufy.calibration.methods.HalveDown", HalveDown, raising=False)
+    monkeypatch.setitem(METHODS, "halve", "relufy.convert_methods:HalveDown")
+    monkeypatch.setattr("relufy.convert_methods.HalveDown", HalveDown, raising=False)
     options = {"stage": 1, "sparsity": None, "repair": True, "passes": 0}
     options |= {
         "text": TextOptions([str(text_file)], None, 256, None, 0),

@@ -1,6 +1,6 @@
 """`Method`: the interface between `convert` and a calibration method.
 
-A new method subclasses it in one file, runs its observers through the pipeline, and is registered in methods.py.
+A new method is one file with a subclass that runs observers through the pipeline, and an entry in convert_methods.py.
 """
 
 from abc import ABC, abstractmethod
