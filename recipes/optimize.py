@@ -1,6 +1,7 @@
 """optimize: from a checkpoint to the export that reads the fewest bytes within a KL budget."""
 
 import logging
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -70,7 +71,7 @@ def optimize(
             arguments = tokens_of_text(tokens), seed, compute, stages.of(SAMPLING)
             windows, held_out = corpus.sample_by_domain(original or name, *arguments)
         else:
-            windows, held_out = _read_text(corpus, tokens, seed, compute, budgeted=bool(max_kl or not sparsity))
+            windows, held_out = _read_text(corpus, history, tokens, seed, compute, bool(max_kl or not sparsity))
         windows, tokenizer = with_questions(windows, corpus.tokenizer, corpus.seq_len, seed), corpus.tokenizer
         source = job.pipeline.source
         manifest = _manifest(source, tokenizer)
@@ -139,10 +140,13 @@ def _baseline(
 
 
 def _read_text(
-    corpus: Corpus, tokens: int, seed: int, compute: Compute, budgeted: bool
+    corpus: Corpus, history: History, tokens: int, seed: int, compute: Compute, budgeted: bool
 ) -> tuple[list[torch.Tensor], ByDomain]:
     wanted, fewest = tokens_of_text(tokens), MIN_HELD_OUT_TOKENS if budgeted else 2
-    text, held_out = corpus.read_with_held_out(wanted, seed, compute, silent, fewest=fewest)
+    # Repair fits the start of its data closely. If this is the same data, the held-out text must come after that part.
+    repaired = max((step["tokens"] for step in history.steps if step.get("repaired")), default=0)
+    text, held_out = corpus.read_with_held_out(max(wanted, repaired), seed, compute, silent, fewest=fewest)
+    text = text[: math.ceil(wanted / corpus.seq_len)] if repaired > wanted else text
     if count_tokens(text) < wanted - 1:
         check_calibration(count_tokens(text), "optimize")
     return text, {ONE_DOMAIN: held_out}

@@ -141,6 +141,15 @@ def test_a_converted_checkpoint_keeps_its_rules(cli, checkpoint, text_file, tmp_
     assert found["kl"] == pytest.approx(result["kl"], rel=0.3)
 
 
+def test_a_repaired_checkpoint_is_not_measured_on_the_text_that_it_was_repaired_on(
+    cli, checkpoint, text_file, tmp_path
+):
+    data = "--data", text_file, "--device", "cpu"
+    unseen = cli("convert", checkpoint(), "--out", tmp_path / "relu", *data, "--tokens", 3072)["perplexity_before"]
+    result = cli("optimize", tmp_path / "relu", "--out", tmp_path / "out", *data, "--tokens", 512, "--sparsity", 0.5)
+    assert result["baseline_perplexity"] == pytest.approx(unseen, rel=1e-4) and result["tokens"] < 700
+
+
 def test_a_fine_tuned_checkpoint_spends_the_rest_of_the_budget(cli, checkpoint, text_file, tmp_path):
     data, tuned = ("--data", text_file, *QUICK), tmp_path / "tuned"
     cli("finetune", checkpoint(stage=1, activation="threshold"), "--out", tuned, "--config", "quick", *data)
