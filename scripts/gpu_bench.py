@@ -6,9 +6,10 @@ The weights are random and the activation sparsity is forced, so this says nothi
 import argparse
 import gc
 import json
+import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -20,90 +21,39 @@ import torch
 import triton
 from dense_baseline import DenseDecoder, fuse_layers
 from gpu_predicted import SPARSITY, engine_for, force_firing, hybrid, offloaded
-from kernel_times import attention_times, copy_gb_per_s, cublas_times, matmul_times
+from gpu_report import table
+from gpu_training import time_finetuning
+from gpu_weights import calibrate_thresholds, force_sparsity, to_int4, to_runtime_weights
+from kernel_times import attention_times, copy_gb_per_s, cublas_times, matmul_error, matmul_times
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from relufy import Engine
 from relufy.engine.extras.partitions import bytes_in, moved
 from relufy.engine.loading import CPU
+from relufy.engine.sampling.params import OFF
 from relufy.errors import first_line
-from relufy.evaluation.bytes_read import bytes_per_token
-from relufy.evaluation.sparsity import mean_by_site
+from relufy.evaluation.bytes_read import bytes_per_token, decode_reads
 from relufy.evaluation.speed import time_batch
-from relufy.evaluation.survey import survey
-from relufy.formats.assembly import assemble_groups
-from relufy.formats.groups import OUTER, Group, group_name, matrices_of, to_int8
-from relufy.formats.translate import block_group, describe, outer_group
-from relufy.formats.weight_formats import Codebook, Floats, in_groups
-from relufy.formats.weights import Matrix, Weights
-from relufy.hardware import Compute
-from relufy.models.block import blocks_of
-from relufy.models.cost import dense_multiply_adds, multiply_adds
+from relufy.formats.weights import Weights
+from relufy.models.cost import dense_multiply_adds
 from relufy.models.families.table import family_of
-from relufy.models.history import History, history_of
-from relufy.models.plan import Plan
-from relufy.models.predictors import LayerPredictors
-from relufy.models.surgery import apply_plan
-from relufy.progress import silent
+from relufy.models.history import history_of
 from relufy.recipes.run import TimedTokens
 
 LLAMA_2_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_attention_heads": 32, "vocab_size": 32000}
-TOY = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 2, "vocab_size": 100}
-LEVELS = {
-    "0%": {},
-    "50%": {"down": 0.5},
-    "62% (stage 1)": {"down": 0.62},
-    "90%": {"down": 0.9},
-    "51/67/65% (stage 2)": {"qkv": 0.51, "up": 0.67, "down": 0.65},
+TOY = {"hidden_size": 64, "intermediate_size": 160, "num_attention_heads": 2, "vocab_size": 96}
+STAGE_1, STAGE_2 = {"down": 0.62}, {"qkv": 0.51, "up": 0.67, "down": 0.65}  # The paper's figures for Llama 7B.
+# The dense baselines: whether each is compiled, and whether it has 4-bit weights.
+PEERS = {
+    "bf16, graphed": (False, False),
+    "int4, graphed": (False, True),
+    "bf16, compiled": (True, False),
+    "int4, compiled": (True, True),
 }
-PEERS = ("cublas_graph", "torch_compile")
-BATCHES = 2, 4, 8, 16
-PACKED_LEVEL = "62% (stage 1)"
+BATCHES, PROMPTS = (1, 2, 8, 32), (512, 8192, 32768)
+SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.5}
+MAX_MATMUL_ERROR = 0.01
 MAX_ERROR = 0.2  # transformers rounds every activation to bf16. A faulty kernel gives an error of about 1.
-
-
-def force_sparsity(model: Any, sparsity: dict[str, float]) -> Plan:
-    """Force that activation sparsity. ReLU gives 50% on random weights, and disabling random channels adds the rest."""
-    plan = Plan.for_stage(min(len(sparsity), 2), model.config.num_hidden_layers)
-    apply_plan(model, plan)
-    History(plan, "random", "relu" if plan.stage else model.config.hidden_act).write_to(model.config)
-    for block in model.model.layers:
-        gate, norms = block.mlp.gate_proj, {"qkv": block.input_layernorm, "up": block.post_attention_layernorm}
-        for site, share in sparsity.items():
-            size = gate.out_features if site == "down" else gate.in_features
-            silenced = torch.randperm(size, device=model.device) < (2 * share - 1) * size
-            if site == "down":
-                gate.bias = torch.nn.Parameter(-1e3 * silenced.to(model.dtype))
-            else:
-                norms[site].weight.data[silenced] = 0
-    return plan
-
-
-def to_runtime_weights(model: Any, bits: int | None = None, predictors: Sequence[LayerPredictors] = ()) -> Weights:
-    """Return a full copy, so that its memory is counted. With `bits`, quantize the blocks, and the rest to int8."""
-    manifest = describe(model, None, predictors)
-
-    def copied(group: Group, bits: int | None) -> Group:
-        copies = {name: each.clone() for name, each in group.items() if isinstance(each, torch.Tensor)}
-        matrices = matrices_of(group)
-        for name, matrix in matrices.items():
-            weight = matrix.weight.to(model.device, copy=True)
-            quantize = {4: to_int4, 8: to_int8}[bits] if bits and isinstance(matrix.format, Floats) else None
-            matrices[name] = quantize(weight) if quantize else replace(matrix, weight=weight)
-        return {**copies, **matrices}
-
-    groups = {OUTER: copied(outer_group(model, manifest, model.dtype), bits and 8)}
-    for block in blocks_of(model):
-        group = block_group(block, manifest, model.dtype, predictors[block.layer] if predictors else None)
-        groups[group_name(block.layer)] = copied(group, bits)
-    return assemble_groups(manifest, groups, model.device)
-
-
-def to_int4(weights: torch.Tensor) -> Matrix:
-    """Quantize by rounding to the nearest of evenly spaced levels. The kernels do the same work for any codebook."""
-    groups, int4 = in_groups(weights.float()), Codebook(weights.shape[1], torch.arange(-8, 8, dtype=torch.int8))
-    scales = groups.abs().amax(2, keepdim=True) / 7
-    return Matrix(int4.pack((groups / scales).round().to(torch.int8) + 8, scales[..., 0]), int4)
 
 
 class Bench:
@@ -112,68 +62,79 @@ class Bench:
         self.prompt = torch.randint(model.config.vocab_size, (prompt_tokens,)).tolist()
         self.dense_bytes = dense_multiply_adds(family_of(model.config).config) * model.dtype.itemsize
         self.peers: dict[str, Callable[[], Iterator[int]]] = {}
-        self.failures, self.autotune, self.layers = failures, self.on_gpu, fuse_layers(model)
+        self.failures, self.layers = failures, fuse_layers(model)
 
     def transformers(self) -> dict[str, Any]:
-        """Time `generate`. Its peak memory, like a baseline's, includes the model's weights, which they share."""
-        others = self._start_counting() - self.model.get_memory_footprint()
-        speeds = [self._generate_speed() for _ in range(self.rounds + 1)][1:]
-        return self._figures(speeds) | {"peak_gb": self._peak_gb(others)}
+        self._generate_speed(2)
+        return self._figures([self._generate_speed(self.new_tokens // 4 + 2) for _ in range(self.rounds)])
 
     def peer(self, name: str) -> dict[str, Any]:
         """Build a dense baseline for the later comparisons, and measure it alone."""
-        peer = DenseDecoder(self.model, self.layers, len(self.prompt) + self.new_tokens, name == "torch_compile")
-        others = self._start_counting() - self.model.get_memory_footprint()
+        compiled, int4 = PEERS[name]
+        peer = DenseDecoder(self.model, self.layers, len(self.prompt) + self.new_tokens, compiled, int4)
         next(peer.stream(self.prompt, 1))
-        found = {"peak_gb": self._peak_gb(others), "error": self._error(name, peer.logits)}
-        start = partial(peer.stream, self.prompt, self.new_tokens + 1)
-        found |= self._figures(self._time_interleaved({name: start})[name])
-        self.peers[name] = start
+        # Quantizing random weights changes the logits entirely, so that baseline checks its matmuls instead.
+        found = {} if int4 else {"error": self._error(name, peer.logits)}
+        self.peers[name] = start = partial(peer.stream, self.prompt, self.new_tokens + 1)
+        return found | self._figures(self._time_interleaved({name: start})[name], peer.weight_bytes)
+
+    def thresholds(self, sparsity: float, bits: int | None = None, autotune: bool = False) -> dict[str, Any]:
+        """Time a model with thresholds at every site, which is what `optimize` writes.
+
+        Rounding moves inputs across thresholds, and a random model amplifies that, so the error is that of the matmuls.
+        """
+        weights = self._thresholded(sparsity, bits)
+        engine = engine_for(weights, autotune=autotune and self.on_gpu)
+        found = self._decoding(engine, bits) | {"error": (error := matmul_error(weights))}
+        if not error < MAX_MATMUL_ERROR:
+            self.failures.append(f"The matmuls at {sparsity:.0%} with {bits or 16} bits are off by {error:.2g}.")
         return found
 
-    def level(self, sparsity: dict[str, float]) -> dict[str, Any]:
-        plan, before = force_sparsity(self.model, sparsity), self._start_counting()
-        weights = to_runtime_weights(self.model)
-        engines = {"relufy": engine_for(weights, autotune=False)}
-        ids = self.prompt + engines["relufy"].generate(self.prompt, self.new_tokens, ignore_eos=True)
-        peak = self._peak_gb(before)
-        if self.autotune:
-            try:
-                engines["autotuned"] = engine_for(weights, autotune=True)
-            except Exception as error:  # The default configurations can still be timed, here and in later parts.
-                self.autotune = False
-                self.note_failure("Autotuning", error)
-        measured = survey(self.model, [torch.tensor(ids)], Compute(self.model.device, self.model.dtype), silent).zeros
-        size = multiply_adds(family_of(self.model.config).config, plan, measured.layers()) * self.model.dtype.itemsize
-        ours = {
-            name: partial(engines[name].stream, self.prompt, self.new_tokens + 1, ignore_eos=True) for name in engines
-        }
-        speeds = self._time_interleaved(ours | self.peers)
-        strongest = max((median(speeds[name]) for name in self.peers), default=None)
-        found: dict[str, Any] = {
-            "zeros": mean_by_site(measured.layers()),
-            "peak_gb": peak,
-            "dense_tokens_per_s": strongest,
-        }
-        for name, engine in engines.items():
-            kernels, chosen = matmul_times(weights, autotune=name == "autotuned")
-            off = self._error(f"{name} at {sparsity}", self._decoded(engine))
-            found[name] = self._figures(speeds[name], size)
-            found[name]["over_dense"] = strongest and median(speeds[name]) / strongest
-            found[name] |= {"error": off, "kernel_us": kernels, "settings": chosen}
-        return found if sparsity else found | {"attention_us": attention_times(weights)}
+    def relu(self, sparsity: dict[str, float], bits: int | None = None) -> dict[str, Any]:
+        """Time a ReLU model, or the original. Quantized weights are checked against the reference backend."""
+        force_sparsity(self.model, sparsity)
+        engine = engine_for(weights := to_runtime_weights(self.model, bits))
+        expected = self._decoded(engine_for(weights, "reference")) if bits else None
+        error = self._error(f"{bits or 16} bits at {sparsity}", self._decoded(engine), expected)
+        return self._decoding(engine, bits) | {"error": error}
 
-    def packed(self, bits: int) -> dict[str, Any]:
-        """Time quantized weights. The error is relative to the reference backend on the same weights."""
-        force_sparsity(self.model, LEVELS[PACKED_LEVEL])
-        engine = engine_for(weights := to_runtime_weights(self.model, bits), autotune=self.autotune)
-        found = self._against(f"int{bits}", engine, self.peers, *self._expected(weights))
-        kernels, chosen = matmul_times(weights, self.autotune)
-        return found | {"kernel_us": kernels, "settings": chosen}
+    def attention(self) -> dict[int, float]:
+        return attention_times(to_runtime_weights(self.model, 4))
+
+    def batches(self, sparsity: float, bits: int | None = None) -> dict[str, dict[int, float]]:
+        """Return the total tokens/s of greedy and of sampled batches, by batch size."""
+        engine, found = engine_for(self._thresholded(sparsity, bits)), dict[str, dict[int, float]]()
+        for size in BATCHES if self.on_gpu else BATCHES[1:2]:
+            prompts = torch.randint(self.model.config.vocab_size, (size, len(self.prompt))).tolist()
+            for name, sampling in ("greedy", {}), ("sampled", SAMPLING):
+                run = partial(time_batch, engine, prompts, self.new_tokens // 2 + 2, **sampling)
+                speeds = [run().tokens_per_s for _ in range(self.rounds + self.on_gpu)]
+                found.setdefault(name, {})[size] = median(speeds[-self.rounds :])
+        return found
+
+    def prefill(self, bits: int | None, engine_name: str = "relufy") -> dict[int, float]:
+        """Return the seconds to the first token, by the prompt's length."""
+        lengths, found = PROMPTS if self.on_gpu else (40,), {}
+        if engine_name == "relufy":
+            engine = engine_for(to_runtime_weights(self.model, bits), context=lengths[-1] + 1)
+
+        @torch.no_grad()
+        def seconds(ids: torch.Tensor) -> float:
+            if engine_name == "relufy":
+                return time_batch(engine, ids.tolist(), 1).ttft_s
+            started = perf_counter()
+            int(self.model(ids.to(self.model.device), logits_to_keep=1).logits.argmax())
+            return perf_counter() - started
+
+        for length in lengths:
+            # Each round has another length, as a server's prompts do.
+            prompts = [torch.randint(self.model.config.vocab_size, (1, length - at)) for at in range(self.rounds + 1)]
+            found[length] = median([seconds(ids) for ids in prompts][1:])
+        return found
 
     def predicted(self, name: str) -> dict[str, Any]:
         weights, expected, size = self._with_predictors(ahead=name == "look-ahead")
-        return self._against(name, engine_for(weights, autotune=self.autotune), self.peers, expected, size)
+        return self._against(name, engine_for(weights), self._peers_for(None), expected, size)
 
     def split(self) -> dict[str, Any]:
         """Time the model with predictors when half of it is on the CPU."""
@@ -213,26 +174,36 @@ class Bench:
         """Return the logits after the prompt, whose last token is decoded by itself."""
         return engine.logits(self.prompt, len(self.prompt) - 2, prompt=True)[-1]
 
-    def batched(self) -> dict[str, float]:
-        """Return the total tokens/s of a batch, by batch size."""
-        engine, vocab, found = engine_for(to_runtime_weights(self.model)), self.model.config.vocab_size, {}
-        for size in BATCHES if self.on_gpu else BATCHES[:1]:
-            prompts = torch.randint(vocab, (size, len(self.prompt))).tolist()
-            timings = [time_batch(engine, prompts, self.new_tokens + 1) for _ in range(self.rounds + self.on_gpu)]
-            found[str(size)] = median(each.tokens_per_s for each in timings[-self.rounds :])
-        last = [engine.add_scoring(each, len(each) - 2, prompt=True) for each in (self.prompt, *prompts[1:])]
-        engine.wait(last)
-        self._error("a batch", last[0].logits[-1])
-        return found
+    def _thresholded(self, sparsity: float, bits: int | None) -> Weights:
+        """Calibrate on the model's own continuation, because attention's output depends on how much a text repeats."""
+        ids = self.prompt + torch.randint(self.model.config.vocab_size, (self.new_tokens,)).tolist()
+        history = calibrate_thresholds(self.model, ids, len(self.prompt), sparsity)
+        draft = engine_for(to_runtime_weights(self.model, bits, history=history))
+        ids = self.prompt + list(self._stream(draft))
+        del draft
+        gc.collect()
+        history = calibrate_thresholds(self.model, ids, len(self.prompt), sparsity)
+        return to_runtime_weights(self.model, bits, history=history)
+
+    def _stream(self, engine: Engine) -> Iterator[int]:
+        return engine.stream(self.prompt, self.new_tokens + 1, ignore_eos=True, speculate=OFF)
+
+    def _peers_for(self, bits: int | None) -> dict[str, Callable[[], Iterator[int]]]:
+        return {name: start for name, start in self.peers.items() if PEERS[name][1] == (bits == 4)}
+
+    def _decoding(self, engine: Engine, bits: int | None) -> dict[str, Any]:
+        """Time decoding beside the baselines of that precision, and count what it read for the text that it wrote."""
+        reads = decode_reads(engine, [self.prompt + list(self._stream(engine))])
+        found = self._speeds(engine, self._peers_for(bits), reads["bytes_per_token"])
+        return found | {"skipped": reads["blocks_skipped"], "kernel_us": matmul_times(engine)}
 
     def _against(self, name: str, engine: Engine, peers: Any, expected: torch.Tensor, size: float) -> dict[str, Any]:
-        speeds = self._time_interleaved(
-            {"relufy": partial(engine.stream, self.prompt, self.new_tokens + 1, ignore_eos=True)} | peers
-        )
-        strongest = max((median(speeds[peer]) for peer in peers), default=None)
-        found = {"over_dense": strongest and median(speeds["relufy"]) / strongest, "dense_tokens_per_s": strongest}
-        found["error"] = self._error(name, self._decoded(engine), expected)
-        return self._figures(speeds["relufy"], size) | found
+        return self._speeds(engine, peers, size) | {"error": self._error(name, self._decoded(engine), expected)}
+
+    def _speeds(self, engine: Engine, peers: dict[str, Callable[[], Iterator[int]]], size: float) -> dict[str, Any]:
+        speeds = self._time_interleaved({"relufy": partial(self._stream, engine)} | peers)
+        ratios = {name: median(speeds["relufy"]) / median(speeds[name]) for name in peers}
+        return self._figures(speeds["relufy"], size) | {"speedups": ratios}
 
     def _time_interleaved(self, streams: dict[str, Callable[[], Iterator[int]]]) -> dict[str, list[float]]:
         """Return the tokens/s of each stream in interleaved rounds, after a warm-up round."""
@@ -244,14 +215,14 @@ class Bench:
                 speeds[name].append(tokens.decode_tokens_per_s)
         return {name: found[-self.rounds :] for name, found in speeds.items()}
 
-    def _generate_speed(self) -> float:
+    def _generate_speed(self, count: int) -> float:
         times: list[float] = []
 
         def note_time(*_: Any, **__: Any) -> bool:
             times.append(perf_counter())  # `generate` synchronizes with the device once per token.
             return False
 
-        ids, count = torch.tensor([self.prompt], device=self.model.device), self.new_tokens + 1
+        ids = torch.tensor([self.prompt], device=self.model.device)
         self.model.generate(ids, max_new_tokens=count, do_sample=False, stopping_criteria=[note_time])
         return (len(times) - 1) / (times[-1] - times[0])
 
@@ -272,71 +243,42 @@ class Bench:
             self.failures.append(f"The logits of {name} are off by {error:.2f}.")
         return error if error < torch.inf else None
 
-    def _start_counting(self) -> int:
-        gc.collect()
-        if self.on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        return torch.cuda.memory_allocated() if self.on_gpu else 0
 
-    def _peak_gb(self, others: int) -> float | None:
-        return (torch.cuda.max_memory_allocated() - others) / 1e9 if self.on_gpu else None
+def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], Any]]]:
+    """Yield each part's result section, name and function. The main figures come first.
 
-
-def table(result: dict[str, Any]) -> str:
-    def row(*cells: object) -> str:
-        return " | ".join(["", *(f"{cell:.4g}" if isinstance(cell, float) else str(cell or "") for cell in cells), ""])[
-            1:-1
-        ]
-
-    def decoding(name: str, found: dict[str, Any], peak: float | None) -> str:
-        share = f"{found['gb_per_s'] / result['copy_gb_per_s']:.0%}"
-        return row(
-            name, found["tokens_per_s"], found.get("over_dense"), found["gb_per_s"], share, peak, found.get("error")
-        )
-
-    ours = [
-        (f"{name}, {label}", level[name], level["peak_gb"] if name == "relufy" else None)
-        for label, level in result["levels"].items()
-        for name in ("relufy", "autotuned")
-        if name in level
-    ]
-    ours += [(f"{name}, {PACKED_LEVEL}", found, None) for name, found in result["packed"].items()]
-    lines = [f"{result['device']}: {result['model']}. A copy moves {result['copy_gb_per_s']:.0f} GB/s.", ""]
-    lines += [row("", "tokens/s", "over dense", "GB/s", "of the copy", "peak GB", "error"), row(*7 * ["---"])]
-    lines += [decoding(name, found, found["peak_gb"]) for name, found in result["dense"].items()]
-    lines += [decoding(*each) for each in ours]
-    lines += [decoding(f"{name}, {SPARSITY:.0%}", found, None) for name, found in result["predicted"].items()]
-    lines += ["", "The hybrid's ratio is to whole layers offloaded to the CPU, within the same memory."]
-    lines += ["", row("Microseconds", "qkv", "o", "gate_up", "down"), row(*5 * ["---"])]
-    lines += [row(name, *times.values()) for name, times in result["kernel_us"].items()]
-    lines += [row(name, *found["kernel_us"].values()) for name, found, _ in ours]
-    if attention := result["levels"].get("0%", {}).get("attention_us"):
-        lines += ["", "Attention: " + ", ".join(f"{us:.1f} us at {tokens} tokens" for tokens, us in attention.items())]
-    if batches := result["batched"].get("batches"):
-        speeds = ", ".join(f"{speed:.4g} for {size}" for size, speed in batches.items())
-        lines += ["", f"Batches at {PACKED_LEVEL}, in tokens/s: {speeds}"]
-    return "\n".join([*lines, *(f"FAILED: {failure}" for failure in result["failures"])])
-
-
-def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], dict[str, Any]]]]:
-    """Yield each part's result section, name and function. Stages cannot be undone, so they are in ascending order."""
-    yield "dense", "transformers", bench.transformers
+    ReLU-fication cannot be undone, so its stages come last and in ascending order.
+    """
     for name in PEERS:
         yield "dense", name, partial(bench.peer, name)
-    yield "kernel_us", "cublas", partial(cublas_times, bench.layers)
-    for label, sparsity in LEVELS.items():
-        yield "levels", label, partial(bench.level, sparsity)
-        for bits in (8, 4) if label == PACKED_LEVEL else ():
-            yield "packed", f"int{bits}", partial(bench.packed, bits)
-        if label == PACKED_LEVEL:
-            yield "batched", "batches", bench.batched
+    yield "decoding", "bf16, thresholds at 50%", partial(bench.thresholds, 0.5)
+    yield "decoding", "int4, thresholds at 25%", partial(bench.thresholds, 0.25, 4)
+    yield "decoding", "int4, thresholds at 50%", partial(bench.thresholds, 0.5, 4)
+    yield "decoding", "int8, thresholds at 25%", partial(bench.thresholds, 0.25, 8)
+    yield "decoding", "bf16, dense", partial(bench.relu, {})
+    yield "decoding", "int4, dense", partial(bench.relu, {}, 4)
+    yield "batches", "bf16, thresholds at 50%", partial(bench.batches, 0.5)
+    yield "batches", "int4, thresholds at 25%", partial(bench.batches, 0.25, 4)
+    yield "prefill_s", "bf16", partial(bench.prefill, None)
+    yield "prefill_s", "int4", partial(bench.prefill, 4)
+    yield "prefill_s", "transformers, bf16", partial(bench.prefill, None, "transformers")
+    yield "training", "finetune", partial(time_finetuning, bench.model.device, not bench.on_gpu)
+    yield "dense", "transformers", bench.transformers
+    yield "kernel_us", "cuBLAS", partial(cublas_times, bench.layers)
+    yield "attention_us", "bf16", bench.attention
+    yield "decoding", "int4, thresholds at 25%, autotuned", partial(bench.thresholds, 0.25, 4, True)
+    yield "decoding", "bf16, stage 1", partial(bench.relu, STAGE_1)
+    yield "decoding", "int4, stage 1", partial(bench.relu, STAGE_1, 4)
+    yield "decoding", "bf16, stage 2", partial(bench.relu, STAGE_2)
     for name in ("look-ahead", "predictors"):
-        yield "predicted", name, partial(bench.predicted, name)
-    yield "predicted", "hybrid", bench.split
+        yield "decoding", f"bf16, {name} at {SPARSITY:.0%}", partial(bench.predicted, name)
+    yield "decoding", f"bf16, hybrid at {SPARSITY:.0%}", bench.split
 
 
-def measure(bench: Bench, result: dict[str, Any], out: Path) -> None:
-    """Run each part that has not been tried. Results are written after each part, so they survive a crash."""
+def measure(bench: Bench, result: dict[str, Any], out: Path, chosen: str) -> None:
+    """Run each chosen part that has not been tried. Results are written after each part, so they survive a crash."""
+
+    started = perf_counter()
 
     def save(running: str | None) -> None:
         result["running"] = running
@@ -344,17 +286,19 @@ def measure(bench: Bench, result: dict[str, Any], out: Path) -> None:
         (out / "gpu.md").write_text(table(result) + "\n")
 
     for section, name, work in parts(bench):
-        if name not in result["tried"]:
-            result["tried"].append(name)
+        if not re.search(chosen, label := f"{section}: {name}"):
+            continue
+        if label not in result["tried"]:
+            result["tried"].append(label)
         elif name not in PEERS or name not in result[section]:  # A new process must rebuild its baselines.
             continue
-        print(f"Timing {name}", file=sys.stderr)
-        save(running=name)
+        print(f"At {perf_counter() - started:.0f} s, timing {label}", file=sys.stderr)
+        save(running=label)
         gc.collect()  # The GPU should hold one copy of the weights at a time.
         try:
-            result[section][name] = work()
+            result.setdefault(section, {})[name] = work()
         except Exception as error:
-            bench.note_failure(name, error)
+            bench.note_failure(label, error)
         save(running=None)
         # This raises if a kernel has corrupted the CUDA context.
         torch.get_device_module(bench.model.device).synchronize()
@@ -365,14 +309,15 @@ def measure(bench: Bench, result: dict[str, Any], out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--layers", type=int, default=32, help="32 need about 36 GB on the GPU; 16 fit in 24 GB")
+    parser.add_argument("--layers", type=int, default=32, help="32 need about 70 GB on the GPU; 8 fit in 24 GB")
     parser.add_argument("--toy", action="store_true", help="tiny sizes in Triton's interpreter, to check this script")
+    parser.add_argument("--parts", default="", help="a regular expression for the parts to run, such as 'dense:|int4'")
     parser.add_argument("--resume", action="store_true", help="go on with the parts that --out has not tried")
     args = parser.parse_args()
 
     torch.manual_seed(0)
     device, layers = (torch.device("cpu"), 1) if args.toy else (torch.device("cuda", 0), args.layers)
-    sizes = TOY | {"max_position_embeddings": 64} if args.toy else LLAMA_2_7B | {"max_position_embeddings": 4096}
+    sizes = TOY | {"max_position_embeddings": 64} if args.toy else LLAMA_2_7B | {"max_position_embeddings": 65536}
     config = LlamaConfig(**sizes, num_hidden_layers=layers, eos_token_id=None)
     with device:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -382,7 +327,7 @@ def main() -> None:
         "model": f"random bf16 weights with forced zeros, at {shapes}",
         "versions": {"torch": torch.__version__, "triton": triton.__version__},
         "copy_gb_per_s": copy_gb_per_s(1 << (20 if args.toy else 30), device),
-        **{section: {} for section in ("dense", "kernel_us", "levels", "packed", "batched", "predicted")},
+        "dense": {},
         "tried": [],
         "failures": [],
         "finished": False,
@@ -391,8 +336,8 @@ def main() -> None:
         result = json.loads((args.out / "gpu.json").read_text())
         if result["running"]:
             result["failures"].append(f"{result['running']} ended its process.")
-            result["dense"].pop(result["running"], None)
-    measure(Bench(model, *((2, 1, 1) if args.toy else (32, 128, 5)), result["failures"]), result, args.out)
+            result["dense"].pop(result["running"].removeprefix("dense: "), None)
+    measure(Bench(model, *((2, 1, 1) if args.toy else (32, 128, 5)), result["failures"]), result, args.out, args.parts)
     print(table(result))
     sys.exit(bool(result["failures"]))
 

@@ -1,4 +1,4 @@
-"""Run the commands, the tests and the benchmark on a GPU, and list all failures. Run it through gpu_check.sh.
+"""Run the benchmark, the commands and the tests on a GPU, and list all failures. Run it through gpu_check.sh.
 
 Each step is a separate process, because one faulty kernel leaves CUDA unusable for the rest of its process.
 """
@@ -20,7 +20,7 @@ from time import monotonic
 from typing import Any
 
 LOGS = {"commands": "commands.txt", "tests": "tests.txt", "bench": "bench.txt"}
-CHECKS_SHARE = 0.45  # The share of the time for the commands and tests, if the benchmark follows them.
+BENCH_SHARE = 0.65  # The most of the time that the benchmark may take, if the commands or tests follow it.
 GRACE_S = 8  # The time for an interrupted pytest to print its failures.
 # Creates the test suite's tiny Llama, and text in its small vocabulary.
 MAKE_MODEL = """
@@ -130,7 +130,8 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=LOGS, default=list(LOGS), help="these parts get all the time")
     parser.add_argument("--minutes", type=float, help="what is unfinished by then fails. Default: 9, or 60 with --toy")
-    parser.add_argument("--layers", type=int, default=32, help="32 need about 36 GB on the GPU; 16 fit in 24 GB")
+    parser.add_argument("--layers", type=int, default=32, help="32 need about 70 GB on the GPU; 8 fit in 24 GB")
+    parser.add_argument("--parts", default="", help="a regular expression for the parts of the benchmark to run")
     parser.add_argument("--toy", action="store_true", help="tiny sizes on a CPU, to check these scripts")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
@@ -138,17 +139,17 @@ def main() -> None:
         (args.out / name).unlink(missing_ok=True)
 
     check, started, seconds = Check(args.out, args.toy), monotonic(), 60 * (args.minutes or (60 if args.toy else 9))
-    check.deadline = started + seconds * (CHECKS_SHARE if "bench" in args.only else 1)
+    if "bench" in args.only:  # It runs first and alone, so that nothing disturbs its timings.
+        check.deadline = started + seconds * (BENCH_SHARE if len(set(args.only)) > 1 else 1)
+        check.bench(["--layers", args.layers, "--parts", args.parts, *(["--toy"] if args.toy else [])])
+    check.deadline = started + seconds
     with TemporaryDirectory() as folder, ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 16)) as pool:
         jobs = [pool.submit(check.commands, Path(folder))] if "commands" in args.only else []
         jobs += [pool.submit(check.test, file) for file in files_with_gpu_tests(args.toy) if "tests" in args.only]
         for job in jobs:
             job.result()
-    if "bench" in args.only:  # It runs alone, so that nothing disturbs its timings.
-        check.deadline = started + seconds
-        check.bench(["--layers", args.layers, *(["--toy"] if args.toy else [])])
-        if (args.out / "gpu.md").exists():
-            print("\n" + (args.out / "gpu.md").read_text())
+    if "bench" in args.only and (args.out / "gpu.md").exists():
+        print("\n" + (args.out / "gpu.md").read_text())
     (args.out / "summary.txt").write_text(check.summary() + "\n")
     print(check.summary())
     sys.exit(any(check.faults.values()))

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Try relufy on this machine's GPU: the commands, the tests, then timings. Installs and fetches nothing.
+# Try relufy on this machine's GPU: timings, then the commands and the tests. Installs and fetches nothing.
 # Results go to $OUT (default: out/gpu_check). With --toy, it needs no GPU. --help lists the other options.
 set -euo pipefail
 cd "$(dirname "$0")/.."

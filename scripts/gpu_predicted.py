@@ -27,6 +27,7 @@ SPARSITY = 0.9
 # then has about three quarters of the activations, close to what PowerInfer's paper reports for a ReLU Llama.
 SKEW = 1.0
 CONTEXT = 512  # Only the timed sequences must fit.
+CACHE_TOKENS = 16 * CONTEXT
 
 
 def force_firing(model: Any, to_int4: Callable[[torch.Tensor], Matrix], ahead: bool) -> list[LayerPredictors]:
@@ -54,12 +55,13 @@ def engine_for(
     backend: str = "triton",
     cold: Weights | None = None,
     placement: Placement | None = None,
+    context: int = CONTEXT,
     **options: Any,
 ) -> Engine:
-    context = min(CONTEXT, weights.manifest.config.context)
+    context = min(context, weights.manifest.config.context)
     return Engine(
         "random",
-        LoadedModel(weights, backend, torch.bfloat16, context, 16 * context, cold, placement),
+        LoadedModel(weights, backend, torch.bfloat16, context, max(context, CACHE_TOKENS), cold, placement),
         RuntimeOptions(**options),
     )
 
@@ -76,7 +78,7 @@ def offloaded(weights: Weights, device: torch.device, budget: int) -> Engine:
     count = (budget - bytes_in(replace(weights, layers=[]))) // bytes_in(weights.layers[0])
     on_gpu = moved(replace(weights, layers=weights.layers[:count]), device)
     config = replace(weights.manifest.config, specs=weights.manifest.config.specs[:count])
-    context = min(CONTEXT, weights.manifest.config.context)
+    context = min(context, weights.manifest.config.context)
     engine = Engine("random", LoadedModel(weights, "cpu", torch.bfloat16, context, context), RuntimeOptions(dense=True))
     engine.runner = _WholeLayers(replace(on_gpu, manifest=replace(weights.manifest, config=config)), engine)
     return engine

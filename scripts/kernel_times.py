@@ -1,22 +1,28 @@
 """Kernel microbenchmarks for gpu_bench.py. Each runs on every layer in one CUDA graph, so no weights are cached."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call
 from statistics import median
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from dense_baseline import DenseLayer
 from torch.nn import functional
 
+from relufy import Engine
 from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.graph import capture
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
 from relufy.engine.sequence import Sequence as TokenSequence
-from relufy.formats.weights import Weights
+from relufy.formats.weights import Matrix, Weights
+from relufy.kernels.batch import Batch
+from relufy.kernels.reference import ReferenceBackend
 from relufy.kernels.triton.backend import TritonBackend
-from relufy.kernels.triton.launch import Launcher
 
 
 def microseconds(work: Callable[[Any], object], items: Sequence[Any], device: torch.device) -> float:
@@ -48,39 +54,60 @@ def cublas_times(layers: list[DenseLayer]) -> dict[str, float]:
         x = torch.randn_like(matrices[0][:1])
         return microseconds(lambda matrix: functional.linear(x, matrix), matrices, x.device)
 
-    return {name: time(name) for name in ("qkv", "o", "gate_up", "down")}
+    return {"qkv": time("qkv"), "o": time("o"), "mlp": time("gate_up") + time("down")}
 
 
-def matmul_times(weights: Weights, autotune: bool) -> tuple[dict[str, float], dict[str, str]]:
-    """Return the microseconds of the same four matmuls with their fused ops, and the autotuned configurations."""
-    config, device = weights.manifest.config, weights.device
-    launcher = Launcher(weights.manifest, device, torch.bfloat16, False, autotune)
-    x, out, qkv = (torch.randn(1, size * config.hidden_size, device=device) for size in (1, 1, 3))
-    hidden = {id(layer): launcher.gate_up(x, layer, None, None) for layer in weights.layers}
-    kernels = {
-        "qkv": lambda layer: launcher.gemv(x, layer.attention_norm, layer.qkv, qkv),
-        "o": lambda layer: launcher.gemv(x, None, layer.o, out, add=True),
-        "gate_up": lambda layer: launcher.gate_up(x, layer, None, None),
-        "down": lambda layer: launcher.gemv(hidden[id(layer)], None, layer.down, out, add=True),
-    }
-    times = {name: microseconds(kernel, weights.layers, device) for name, kernel in kernels.items()}
-    chosen = {
-        f"{tuner.base_fn.__name__}{key[:2]}": str(config)
-        for tuner in launcher.tuners.values()
-        for key, config in tuner.cache.items()
-    }
-    return times, chosen
+def matmul_times(engine: Engine) -> dict[str, float]:
+    """Return the microseconds of `qkv`, `o` and the MLP with their fused steps, on the inputs of a real decode step."""
+    weights, calls = engine.model.weights, defaultdict[str, list[Callable[[], object]]](list)
+    backend = TritonBackend(weights, engine.model.dtype, False, engine.options.autotune)
+    scratch = torch.zeros(1, weights.manifest.config.hidden_size, device=weights.device)
+
+    def linear(x: torch.Tensor, norm: Any, matrix: Matrix, *rest: Any, out: Any = None) -> torch.Tensor:
+        if matrix is not weights.head:
+            again = partial(backend.linear, x.clone(), norm, matrix, *rest, out=None if out is None else scratch)
+            calls["qkv" if out is None else "o"].append(again)
+        return backend.linear(x, norm, matrix, *rest, out=out)
+
+    def mlp(layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
+        calls["mlp"].append(partial(backend.mlp, layer, x.clone(), batch, scratch))
+        backend.mlp(layer, x, batch, out)
+
+    recorder: Any = SimpleNamespace(linear=linear, mlp=mlp, attention=backend.attention)
+    cache, sequence = _filled_cache(weights, length := min(128, weights.manifest.config.context))
+    ModelRunner(weights, recorder).run([Chunk(sequence, [length - 1])], cache)
+    return {name: microseconds(call, each, weights.device) for name, each in calls.items()}
+
+
+def matmul_error(weights: Weights) -> float:
+    """Return the largest relative error of the first layer's matmuls for one token, against the reference backend."""
+    layer, backends = (
+        weights.layers[0],
+        (TritonBackend(weights, torch.bfloat16, False, False), ReferenceBackend(weights)),
+    )
+    errors = []
+    for matrix in layer.matrices().values():
+        x = torch.randn(1, matrix.inputs, device=weights.device) * (1.5 * matrix.threshold or 1)
+        found, expected = (backend.linear(x, None, matrix) for backend in backends)
+        errors.append((found - expected).norm() / expected.norm())
+    return torch.stack(errors).max().item()
+
+
+def _filled_cache(weights: Weights, length: int) -> tuple[KVCache, TokenSequence]:
+    config = weights.manifest.config
+    cache, sequence = KVCache(config, length, torch.bfloat16, weights.device), TokenSequence(length * [0], 1)
+    cache.start(sequence, 0)
+    cache.reserve(sequence, length)
+    for part in (part for layer in range(config.layers) for part in cache.layer(layer)[:2]):
+        part.normal_()
+    return cache, sequence
 
 
 def attention_times(weights: Weights) -> dict[int, float]:
     """Return the microseconds of attention, by the number of cached tokens."""
-    config, device, dtype = weights.manifest.config, weights.device, weights.embedding.weight.dtype
-    runner = ModelRunner(weights, TritonBackend(weights, dtype, False, False))
-    cache, sequence = KVCache(config, config.context, dtype, device), TokenSequence(config.context * [0], 1)
-    cache.start(sequence, 0)
-    cache.reserve(sequence, config.context)
-    for part in (part for layer in range(config.layers) for part in cache.layer(layer)[:2]):
-        part.normal_()
+    config, device, longest = weights.manifest.config, weights.device, min(4096, weights.manifest.config.context)
+    runner = ModelRunner(weights, TritonBackend(weights, torch.bfloat16, False, False))
+    cache, sequence = _filled_cache(weights, longest)
     qkv = torch.randn(1, 3 * config.hidden_size, device=device)
 
     def time(tokens: int) -> float:
@@ -88,4 +115,4 @@ def attention_times(weights: Weights) -> dict[int, float]:
         rotary, attention = runner.rotaries(batch.positions)[0], runner.backend.attention
         return microseconds(lambda at: attention(at, qkv, batch, rotary, cache.layer(at)), range(config.layers), device)
 
-    return {tokens: time(tokens) for tokens in (config.context // 32, config.context // 4, config.context)}
+    return {tokens: time(tokens) for tokens in (longest // 32, longest // 4, longest)}

@@ -1,8 +1,10 @@
-"""Compile, without a GPU, the kernels that the Triton backend would launch, and print their resource usage.
+"""Compile, without a GPU, the kernels that the Triton backend would launch, and print what their machine code costs.
 
-    python tests/compile_kernels.py 86 7B:int4 70B:bf16
+    python tests/compile_kernels.py 90 7B:int4 70B:bf16
 
-Triton fixes its mode on import, so the tests, which use the interpreter, run this in a separate process.
+For a matmul, the figures are from the loops that read weights. The times are lower bounds for reading every weight, from
+the instruction counts and from the memory bandwidth. Triton fixes its mode on import, so the tests, which use the
+interpreter, run this in a separate process.
 """
 
 import argparse
@@ -12,6 +14,8 @@ import subprocess
 from dataclasses import replace
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
+from typing import NamedTuple
+from unittest.mock import patch
 
 import torch
 import triton
@@ -21,6 +25,8 @@ from relufy.formats.weight_formats import Codebook, Int8
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.batch import LayerCache, Rotary
 from relufy.kernels.triton.launch import Launcher
+from relufy.kernels.triton.operands import Inputs
+from relufy.kernels.triton.tiles import CORE_REGISTERS
 from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 
@@ -32,12 +38,31 @@ SHAPES = {
     "7B": ModelConfig(one_layer(11008), 4096, 32, 32, 128, 32000, 4096, 1e-5, rms_norm=True),
     "70B": ModelConfig(one_layer(28672), 8192, 64, 8, 128, 32000, 4096, 1e-5, rms_norm=True),
     "1B": ModelConfig(one_layer(8192), 2048, 32, 8, 64, 128256, 4096, 1e-5, rms_norm=True),
+    "9B": ModelConfig(one_layer(14336, window=4096), 3584, 16, 8, 256, 256000, 8192, 1e-5, score_cap=50.0),
     "odd": ModelConfig(one_layer(171, window=20), 60, 6, 2, 18, 331, 96, 1e-5, score_cap=3.0),
 }
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 BITS = {"int8": 8, "int4": 4, "4-bit": 4, "3-bit": 3, "2-bit": 2}
-# By compute capability: the multiprocessors of a T4, an A100, an RTX 3090, an RTX 4090 and an H100.
-CORES = {75: 40, 80: 108, 86: 82, 89: 128, 90: 132}
+INTEGER_OPERATIONS = {"LOP3", "PRMT", "SHF", "IADD3", "VIADD", "LEA", "ISETP", "SEL", "IMAD", "IDP", "SGXT", "VIMNMX"}
+
+
+class Card(NamedTuple):
+    cores: int
+    shared_kb: int  # Of an SM. A program can have all but 1 kB.
+    threads: int
+    ghz: float
+    gb_per_s: int
+    fma_lanes: int = 128  # Every card has 64 for integers.
+
+
+# By compute capability: a T4, an A100, an RTX 3090, an RTX 4090 and an H100, with their data sheets' boost clocks.
+CARDS = {
+    75: Card(40, 64, 1024, 1.59, 320, 64),
+    80: Card(108, 164, 2048, 1.41, 2039, 64),
+    86: Card(82, 100, 1536, 1.70, 936),
+    89: Card(128, 100, 1536, 2.52, 1008),
+    90: Card(132, 228, 2048, 1.98, 3350),
+}
 
 
 class Compiler(Launcher):
@@ -45,21 +70,18 @@ class Compiler(Launcher):
 
     def __init__(self, capability, config, form, activation="relu", alternatives=False):
         self.form, self.biased, self.built, self.alternatives = form, not config.rms_norm, {}, alternatives
-        self.dtype = DTYPES.get(form, torch.bfloat16)
-        super().__init__(
-            SimpleNamespace(config=config, activation=activation, screening=None),
-            torch.device("cpu"),
-            self.dtype,
-            False,
-            False,
-        )
-        self._cores, self._tf32 = CORES[capability], capability >= 80 and self.dtype != torch.float32
+        self.stored, card = DTYPES.get(form, torch.bfloat16), CARDS[capability]
+        properties = SimpleNamespace(multi_processor_count=card.cores, major=capability // 10)
+        properties.shared_memory_per_block_optin = card.shared_kb - (capability > 75) << 10
+        with patch("torch.cuda.get_device_properties", lambda _: properties):
+            manifest = SimpleNamespace(config=config, activation=activation)
+            super().__init__(manifest, torch.device("cpu"), self.stored, False, False)
 
     def matrix(self, inputs, outputs, in_out):
         height, width = (inputs, outputs) if in_out else (outputs, inputs)
         bias = torch.empty(outputs) if self.biased else None
         if not (bits := BITS.get(self.form)):
-            return replace(Matrix.of_floats(torch.empty(height, width, dtype=self.dtype)), bias=bias, in_out=in_out)
+            return replace(Matrix.of_floats(torch.empty(height, width, dtype=self.stored)), bias=bias, in_out=in_out)
         packing = Codebook(width, torch.empty(2**bits, dtype=torch.int8)) if bits < 8 else Int8(width)
         if self.form.endswith("-bit"):  # `compress` writes these, with per-row and per-column scales.
             packing = replace(packing, grouped=False, column_scales=torch.empty(width))
@@ -68,73 +90,88 @@ class Compiler(Launcher):
     def build(self, every_use):
         """Launch each kernel once as at stage 1, or in every variant that a plan or a predictor can need."""
         config, hidden, neurons = self._config, self._config.hidden_size, self._config.mlps[0].intermediate_size
-        x, y, few = torch.empty(1, hidden), torch.empty(1, neurons), torch.empty(8, neurons)
+        x, y = torch.empty(1, hidden), torch.empty(1, neurons)
         plain, chosen = Norm(x, x if self.biased else None, 1e-5, self.biased), y > 0
         rectified, of_heads = plain._replace(relu=True), plain if self.biased else None
         qkv_size, down = (config.heads + 2 * config.kv_heads) * config.head_size, self.matrix(neurons, hidden, True)
         qkv, sparse_qkv = (self.matrix(hidden, qkv_size, in_out) for in_out in (False, True))
         wide, sparse_wide = (self.matrix(hidden, neurons, in_out) for in_out in (False, True))
 
-        def gate_up(norm, gate, up, mask=None):
-            self.gate_up(x, Layer(None, None, None, norm, gate, up, None), chosen, mask)
+        def multiply(tokens, norm, matrix, add=False, mask=None, **options):
+            inputs = Inputs(torch.empty(tokens, matrix.inputs), norm, dense=chosen)
+            if tokens == 1 or "experts" in options:
+                self.gemv(inputs, matrix, y, add, mask, **options)
+            else:
+                self.gemm(
+                    self.prepare(inputs, matrix.threshold), matrix, y, add, None if mask is None else Inputs(mask)
+                )
+
+        def gate_up(norm, gate, mask=None):
+            self.gate_up(Inputs(x, norm, dense=chosen), Layer(None, None, None, norm, gate, wide, None), mask)
 
         def attention(norm, mask, int8=False):
             rows, window = torch.zeros(1, dtype=torch.int64), config.window(0)
             batch = SimpleNamespace(
                 positions=rows, sequences=rows, block_tables={window: rows[None].int()}, attention_mask=mask
             )
-            cache = LayerCache(*2 * [torch.empty(1, 4, dtype=self.dtype)])
+            cache = LayerCache(*2 * [torch.empty(1, 4, dtype=self.stored)])
             if int8:
                 cache = LayerCache(cache.keys.char(), cache.values.char(), torch.empty(1, 4))
             rotary = Rotary(*2 * [torch.empty(1, config.head_size // (6 if self.biased else 2))])
-            self.store_kv(SimpleNamespace(query_norm=norm, key_norm=norm), window, y, batch, rotary, cache)
-            self.attend(window, y, batch, cache, mask, x, slice(0, 1))
+            layer = SimpleNamespace(query_norm=norm, key_norm=norm)
+            for tokens in 1, 64:
+                queries = self.store_kv(layer, window, torch.empty(tokens, 1), batch, rotary, cache)
+                self.attend(window, queries, batch, cache, mask, 1)
 
-        self.gemv(x, plain, qkv, y)
+        multiply(1, plain, qkv)
         attention(of_heads, None)
-        gate_up(plain, wide, wide)
-        self.gemv(y, None, down, x, add=True)
-        self.gemm(few, plain, wide, few, mask=chosen)
-        self.gemm(few, None, down, few, add=True)
+        gate_up(plain, wide)
+        multiply(1, None, down, add=True)
+        multiply(8, plain, wide, mask=chosen)
+        multiply(8, None, down, add=True)
         if qkv.format.encoding.packed:
             self.unpack(qkv, 0, torch.empty(qkv_size, 512, dtype=self.dtype))
         if not every_use:
             return self.built.values()
-        self.gemv(x, None, self.matrix(hidden, hidden, False), x, add=True)
-        self.gemm(few, None, self.matrix(hidden, hidden, False), few, add=True)
-        if qkv.format.encoding.packed:  # The LM head is int8 for any block format.
-            packing = Int8(hidden, grouped=qkv.format.grouped)
-            head = Matrix(torch.empty(config.vocab, packing.row_bytes, dtype=torch.uint8), packing)
-            self.gemv(x, plain, head, y)
-            self.gemm(few, plain, head, few)
-            self.gemv(x, plain, head, y, mask=chosen)
-            # The approximate LM head.
-            self.gemv(x, plain, replace(self.matrix(hidden, config.vocab, True), threshold=0.1), y)
+        for tokens in 1, 32:
+            multiply(tokens, None, self.matrix(hidden, hidden, False), add=True)
+            multiply(tokens, plain, replace(sparse_wide, threshold=0.1))
+            if qkv.format.encoding.packed:  # The LM head is int8 for any block format.
+                packing = Int8(hidden, grouped=qkv.format.grouped)
+                head = Matrix(torch.empty(config.vocab, packing.row_bytes, dtype=torch.uint8), packing)
+                multiply(tokens, plain, head)
+                multiply(tokens, plain, head, mask=chosen)
+                # The approximate LM head.
+                multiply(tokens, plain, replace(self.matrix(hidden, config.vocab, True), threshold=0.1))
         # Stage 2, and then thresholds.
-        self.gemv(x, rectified, sparse_qkv, y)
-        gate_up(rectified, sparse_wide, wide)
-        gate_up(plain, replace(sparse_wide, threshold=0.1), wide)
-        gate_up(plain, *2 * [replace(sparse_wide, threshold=0.1)])
-        self.gemm(few, plain, replace(sparse_wide, threshold=0.1), few, dense=chosen)
+        multiply(1, rectified, sparse_qkv)
+        gate_up(rectified, sparse_wide)
+        multiply(1, plain, replace(sparse_wide, threshold=0.1), second=sparse_wide)
+        self.gemv(Inputs(y, None, self._activation, up=y, dense=chosen), replace(down, threshold=0.1), x, True)
         # Predictors, and a pruned prompt.
-        gate_up(plain, wide, wide, chosen)
-        self.gemv(x, plain, qkv, y, mask=chosen)
+        gate_up(plain, wide, chosen)
+        multiply(1, plain, qkv, mask=chosen)
         attention(plain, chosen)
         # Experts.
         experts = torch.zeros(8, dtype=torch.int64)
-        self.gemv(few, plain, replace(wide, bias=y), few, mask=chosen, experts=experts)
-        self.gemv(few, plain, replace(sparse_wide, threshold=0.1), few, dense=chosen, experts=experts)
-        self.gemv(few, None, down, few, experts=experts)
+        multiply(8, plain, replace(wide, bias=y), mask=chosen, experts=experts)
+        multiply(8, plain, replace(sparse_wide, threshold=0.1), experts=experts)
+        multiply(8, None, down, experts=experts)
         attention(of_heads, None, int8=True)
         return self.built.values()
 
-    def _launch(self, kernel, grid, choices, arguments):
+    def _choose(self, launch, choices, matrix, y):
+        for tile in choices if self.alternatives else choices[:1]:
+            launch(tile)
+
+    def _launch(self, kernel, grid, tile, arguments):
         class Warmup:
+            arg_names = kernel.arg_names
+
             def __getitem__(_, grid):
                 return lambda **given: self._keep(kernel.run(grid=grid, warmup=True, **given), given)
 
-        for tile in choices if self.alternatives else choices[:1]:
-            super()._launch(Warmup(), grid, [tile], arguments)
+        super()._launch(Warmup(), grid, tile, arguments)
 
     def _keep(self, kernel, arguments):
         self.built[kernel.hash] = kernel, arguments
@@ -147,35 +184,93 @@ def set_target(capability):
     triton.runtime.driver.set_active(driver)
 
 
-def describe(kernel, arguments):
+def disassemble(kernel):
     with NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    ptx = kernel.asm["ptx"]
+        tools = triton.knobs.nvidia
+        usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
+        return usage, subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+
+
+def weight_loops(sass):
+    """Return the opcodes of each loop that loads weights, which are the loads that are marked evict-first."""
+    labels, opcodes, loops = {}, [], []
+    for label, opcode, operands in re.findall(r"^(\.L\w+):|/\*[0-9a-f]+\*/\s+(?:@\S+ )?([A-Z][\w.]*)(.*);", sass, re.M):
+        if label:
+            labels[label] = len(opcodes)
+            continue
+        opcodes.append(opcode)
+        if opcode.startswith("BRA") and (target := re.search(r"\.L\w+", operands)[0]) in labels:
+            loops.append(opcodes[labels[target] :])
+    return [loop for loop in loops if any(re.match(r"LDG.*\.EF", opcode) for opcode in loop)]
+
+
+def loop_costs(sass, arguments, card):
+    """Return a GEMV's costs. The conversions of floats to fp32 are shifts, so they count as integer operations."""
+    matrix = arguments.get("matrix") or arguments["up"]
+    width, height, chunk = matrix.WIDTH.value, matrix.HEIGHT.value, matrix.CHUNK.value
+    chunks = max(1, triton.next_power_of_2(triton.cdiv(width, chunk)) // arguments["THREADS"])
+    weights, loops = arguments["UNROLL"] * chunk * (chunks if "ROWS" in arguments else 1), weight_loops(sass)
+
+    def per_weight(counts):
+        return max(sum(map(counts, loop)) for loop in loops) / weights
+
+    integer = per_weight(lambda opcode: opcode.split(".")[0] in INTEGER_OPERATIONS and ".MOV" not in opcode)
+    on_multiplier, total = per_weight(lambda opcode: opcode.startswith(("IDP", "IMAD", "FFMA"))), per_weight(bool)
+    on_alu = per_weight(lambda opcode: opcode.split(".")[0] in INTEGER_OPERATIONS - {"IDP", "IMAD"})
+    cycles = max(total / 128, on_alu / 64, on_multiplier / card.fma_lanes)
+    return {
+        "instructions": total,
+        "integer": integer,
+        "barriers": sum(opcode.startswith("BAR") for loop in loops for opcode in loop),
+        "compute_us": width * height * cycles / card.cores / card.ghz / 1e3,
+        "memory_us": matrix.weight.nbytes / card.gb_per_s / 1e3,
+    }
+
+
+def describe(kernel, arguments, card):
+    (usage, sass), ptx, threads = disassemble(kernel), kernel.asm["ptx"], 32 * kernel.metadata.num_warps
+    registers, shared = int(re.search(r"REG:(\d+)", usage)[1]), kernel.metadata.shared
+    limits = CORE_REGISTERS // (threads * triton.cdiv(registers, 8) * 8), card.threads // threads
+    programs = min(*limits, (card.shared_kb << 10) // max(shared, 1))
     return {
         "name": kernel.name,
         "tile": {name: arguments[name] for name in ("ROWS", "COLUMNS", "SPLITS", "maxnreg") if name in arguments},
         "target": int(re.search(r"\.target sm_(\d+)", ptx)[1]),
-        "threads": 32 * kernel.metadata.num_warps,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "threads": threads,
+        "registers": registers,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "shared": kernel.metadata.shared,
+        "shared": shared,
+        "occupancy": programs * threads / card.threads,
+        "tensor_cores": "MMA" in sass,
         "fused": kernel.metadata.enable_fp_fusion,
         "weight_loads": sorted(set(re.findall(r"(@%p)?\d* ?ld\.global\.L1::evict_first\S*?\.((?:v\d\.)?b\d+)", ptx))),
+        **(loop_costs(sass, arguments, card) if "UNROLL" in arguments else {}),
     }
+
+
+def table(built):
+    columns = "instructions", "integer", "barriers", "registers", "spilled", "occupancy", "compute_us", "memory_us"
+    lines = [f"{'':32}" + "".join(f"{column:>13}" for column in columns)]
+    for case, kernels in built.items():
+        for kernel in kernels:
+            cells = (f"{kernel[column]:13.3g}" if column in kernel else 13 * " " for column in columns)
+            lines.append(f"{case:12}{kernel['name']:20}" + "".join(cells))
+    return "\n".join([*lines, "Instructions and integer operations are for each live weight, and spills are in bytes."])
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("capability", type=int, choices=CORES)
+    parser.add_argument("capability", type=int, choices=CARDS)
     parser.add_argument("cases", nargs="+", metavar="SHAPE:FORM[:ACTIVATION]")
     parser.add_argument("--alternatives", action="store_true", help="also the settings that autotuning tries")
     parser.add_argument("--every-use", action="store_true", help="also as stage 2, thresholds and predictors use them")
+    parser.add_argument("--json", action="store_true")
     args, built = parser.parse_args(), {}
     set_target(args.capability)
     for case in args.cases:
         size, *rest = case.split(":")
         kernels = Compiler(args.capability, SHAPES[size], *rest, alternatives=args.alternatives).build(args.every_use)
-        built[case] = [describe(*each) for each in kernels]
-    print(json.dumps(built))
+        built[case] = [describe(*each, CARDS[args.capability]) for each in kernels]
+    print(json.dumps(built) if args.json else table(built))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from relufy.engine.engine import Engine
 from relufy.engine.sampling.params import OFF, SamplingParams
@@ -15,11 +15,11 @@ class Timing(NamedTuple):
     texts: list[list[int]]  # Each prompt with its completion.
 
 
-def time_batch(engine: Engine, prompts: Iterable[Iterable[int]], new_tokens: int) -> Timing:
-    """Decode the prompts greedily, without speculative decoding or cached prefixes."""
+def time_batch(engine: Engine, prompts: Iterable[Iterable[int]], new_tokens: int, **sampling: Any) -> Timing:
+    """Decode the prompts greedily by default, without speculative decoding or cached prefixes."""
     engine.reset_prefix_cache()
     started = perf_counter()
-    params = SamplingParams(new_tokens, ignore_eos=True, speculate=OFF)
+    params = SamplingParams(new_tokens, ignore_eos=True, speculate=OFF, **sampling)
     sequences = [engine.add_request(prompt, params) for prompt in prompts]
     engine.run_until(lambda: all(each.finish_reason or len(each.ids) > each.prompt_length for each in sequences))
     filled, before = perf_counter(), sum(len(each.ids) for each in sequences)

@@ -36,7 +36,7 @@ def to_int8(weights: torch.Tensor, grouped: bool = True) -> Matrix:
     """Quantize by rounding to nearest, which loses almost nothing at 8 bits."""
     int8 = Int8(weights.shape[1], grouped=grouped)
     rows = weights.new_empty(len(weights), int8.row_bytes, dtype=torch.uint8)
-    for slab in int8.slabs(len(weights)):
+    for slab in int8.slabs(weights):
         groups = in_groups(weights[slab].float())
         scales = (groups.abs().amax(2 if grouped else (1, 2), keepdim=True) / 127).half()
         codes = (groups / scales).nan_to_num(0).round().clamp(-127, 127)

@@ -18,7 +18,7 @@ from relufy.errors import UserError
 GROUP = 32  # Columns in a quantization group.
 ALIGNMENT = 16  # Of the codes, in a row with a scale for each group.
 ROW_SCALE_BYTES = 4  # Before the codes, in a row with one scale.
-SLAB_WEIGHTS = 1 << 18
+SLAB_WEIGHTS, GPU_SLAB_WEIGHTS = 1 << 18, 1 << 24
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / GROUP}  # By value of --weights.
 _PACKED_NAME = re.compile(r"int(?P<bits>[2348])-(?P<scales>group|row)(?P<column>-column)?")
@@ -99,10 +99,10 @@ class Format(ABC):
     def cut(self, rows: torch.Tensor, columns: range) -> tuple[torch.Tensor, Self]:
         """Return rows with only those columns, and their format. The columns must start at a group."""
 
-    def slabs(self, rows: int) -> list[slice]:
-        """Split that many rows into slabs whose temporaries stay in the CPU's cache."""
-        step = max(1, SLAB_WEIGHTS // max(1, self.columns))
-        return [slice(start, start + step) for start in range(0, rows, step)]
+    def slabs(self, rows: torch.Tensor) -> list[slice]:
+        """Split the rows into slabs whose temporaries stay in a CPU's cache, or that are worth a GPU's launches."""
+        step = max(1, (GPU_SLAB_WEIGHTS if rows.is_cuda else SLAB_WEIGHTS) // max(1, self.columns))
+        return [slice(start, start + step) for start in range(0, len(rows), step)]
 
     def extras(self) -> dict[str, torch.Tensor]:
         """Return the tensors that are stored beside the rows, by the suffix of their names."""
@@ -185,7 +185,7 @@ class Packed(Format):
                 "The scale of a quantized matrix is not finite in fp16. If it overflows, use --weights bf16."
             )
         rows = codes.new_empty(len(codes), self.row_bytes, dtype=torch.uint8)
-        for slab in self.slabs(len(codes)):
+        for slab in self.slabs(codes):
             rows[slab] = self._join(scales[slab].half().contiguous().view(torch.uint8), self._encode(codes[slab]))
         return rows
 

@@ -1,184 +1,206 @@
-"""Paged attention: one launch caches a batch's keys and values, and another computes attention for decode tokens."""
+"""Flash attention over the paged KV cache, for decoding and prefill.
+
+A program takes the query heads that share a KV head, so it reads each key and value once for all of them.
+Positions and block tables are read on the device, so one CUDA graph serves every step.
+"""
 
 import triton
 import triton.language as tl
 
-from relufy.kernels import batch
+from relufy.kernels.triton.kv_cache import BLOCK_SIZE
+from relufy.kernels.triton.operands import AttentionOperand
+from relufy.kernels.triton.primitives import await_previous_kernel, trip_count
 from relufy.kernels.triton.split_k import arrives_last, load_parts
 
-BLOCK_SIZE = tl.constexpr(batch.BLOCK_SIZE)
-NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a fully masked block gives no NaN.
-
-
-@triton.jit(do_not_specialize=["tokens", "blocks", "table_width"])
-def store_kv(
-    qkv: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    queries: tl.tensor,
-    tokens: tl.tensor,
-    positions: tl.tensor,
-    sequences: tl.tensor,
-    tables: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
-    blocks: tl.tensor,
-    table_width: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    EPS: tl.constexpr,
-    TOKENS: tl.constexpr,
-) -> None:
-    """Apply QK-norm and RoPE to one head of TOKENS tokens.
-
-    Write queries to `queries`, and keys and values to the cache.
-    """
-    rows, head = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], tl.program_id(1)
-    channels, present = tl.arange(0, triton.next_power_of_2(SIZE))[None, :], rows < tokens
-    source, inside = qkv + (rows * (HEADS + 2 * KV_HEADS) + head) * SIZE, present & (channels < SIZE)
-    if head < HEADS:
-        query = _rotated(source, query_norm, cos, sin, rows, present, SIZE, PAIRS, EPS)
-        tl.store(queries + (rows * HEADS + head) * SIZE + channels, query, inside)
-    else:
-        position, table = tl.load(positions + rows, present, 0), tl.load(sequences + rows, present, 0) * table_width
-        block = tl.load(tables + table + position // BLOCK_SIZE, present, 0)
-        place, slot = (head - HEADS).to(tl.int64) * blocks + block, position % BLOCK_SIZE
-        start = place * (SIZE * BLOCK_SIZE)
-        key = _rotated(source, key_norm, cos, sin, rows, present, SIZE, PAIRS, EPS)
-        value = tl.load(source + KV_HEADS * SIZE + channels, inside, 0.0)
-        if scales is not None:
-            key = _quantized(key, scales + 2 * place * BLOCK_SIZE + slot, present)
-            value = _quantized(value, scales + (2 * place + 1) * BLOCK_SIZE + slot, present)
-        tl.store(keys + start + channels * BLOCK_SIZE + slot, key.to(keys.dtype.element_ty), inside)
-        tl.store(values + start + slot * SIZE + channels, value.to(values.dtype.element_ty), inside)
+NO_SCORE = tl.constexpr(-1e30)  # It is finite, so that a fully masked tile gives no NaN.
+LOG2_E = tl.constexpr(1.4426950408889634)
+PART_EXTRA = tl.constexpr(4)  # A partial result has its weighted values, its maximum, its sum, and padding to 16 bytes.
 
 
 @triton.jit(do_not_specialize=["blocks", "table_width"])
-def attend(
-    queries: tl.tensor,
-    chosen: tl.tensor,
-    allowed: tl.tensor,
-    y: tl.tensor,
-    parts: tl.tensor,
-    arrivals: tl.tensor,
-    positions: tl.tensor,
-    sequences: tl.tensor,
-    tables: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    scales: tl.tensor,
+def decode_attention(
+    attention: AttentionOperand,
     blocks: tl.tensor,
     table_width: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    parts: tl.tensor,
+    arrivals: tl.tensor,
     ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
+    MIN_STEPS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """Up to SPLITS programs share the positions that a token's head attends to, ROWS at a time.
-
-    Positions and block tables are read on the device, so one CUDA graph serves every step, and the work stops at the
-    last token.
-    """
-    head, split, token = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    position, table = tl.load(positions + token).to(tl.int32), tables + tl.load(sequences + token) * table_width
-    oldest = tl.maximum(position + 1 - WINDOW, 0) if WINDOW > 0 else 0
-    busy = tl.minimum(position // ROWS - oldest // ROWS + 1, tl.num_programs(1))
-    kv_head, channels = head // (HEADS // KV_HEADS), tl.arange(0, triton.next_power_of_2(SIZE))
-    index, inside = token * HEADS + head, channels < SIZE
-    if chosen is not None:
-        skipped = tl.load(chosen + token * KV_HEADS + kv_head) == 0
-        if skipped:
-            tl.store(y + index * SIZE + channels, 0.0, inside)
-        busy = tl.where(skipped, 0, busy)
+    """Up to SPLITS programs share a token's positions. Each takes at least MIN_STEPS steps of KEYS positions."""
+    token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    # The previous kernel is `store_kv`, which writes neither of these.
+    position = tl.load(attention.positions + token).to(tl.int32)
+    table = attention.tables + tl.load(attention.sequences + token) * table_width
+    await_previous_kernel(OVERLAP)
+    rows, group, oldest = tl.arange(0, ROWS), token * attention.KV_HEADS + kv_head, _oldest(position, attention)
+    heads, present = group * attention.GROUP + rows, rows < attention.GROUP
+    steps = tl.cdiv(position + 1, KEYS) - oldest // KEYS
+    if attention.chosen is not None:
+        steps = tl.where(tl.load(attention.chosen + group) != 0, steps, 0)
+    share = tl.maximum(tl.cdiv(steps, tl.num_programs(2)), MIN_STEPS)
+    busy = tl.maximum(tl.cdiv(steps, share), 1)
     if split < busy:
-        query = tl.load(queries + index * SIZE + channels, inside, 0.0) * SCALE
-        max_score, exp_sum, mixed = tl.full([], NO_SCORE, tl.float32), tl.zeros([], tl.float32), tl.zeros_like(query)
-        first = (oldest // ROWS + split) * ROWS
-        while first <= position:
-            rows = first + tl.arange(0, ROWS)
-            visible = (rows >= oldest) & (rows <= position)
-            if allowed is not None:
-                visible &= tl.load(allowed + rows, visible, 0) != 0
-            places = kv_head.to(tl.int64) * blocks + tl.load(table + rows // BLOCK_SIZE, visible, 0)
-            starts = places * (SIZE * BLOCK_SIZE)
-            slots, used = rows % BLOCK_SIZE, visible[:, None] & inside[None, :]
-            old_keys = tl.load(keys + (starts + slots)[:, None] + channels[None, :] * BLOCK_SIZE, used, 0)
-            old_values = tl.load(values + (starts + slots * SIZE)[:, None] + channels[None, :], used, 0)
-            scores = tl.sum(old_keys.to(tl.float32) * query[None, :], 1)
-            if scales is not None:
-                scores *= tl.load(scales + 2 * places * BLOCK_SIZE + slots, visible, 0.0)
-            if CAP > 0:
-                scores = CAP * (2 * tl.sigmoid(2 / CAP * scores) - 1)  # tanh(u) is 2 sigmoid(2u) - 1
-            scores = tl.where(visible, scores, NO_SCORE)
-            new_max = tl.maximum(max_score, tl.max(scores))
-            probs, rescale = tl.where(visible, tl.exp(scores - new_max), 0.0), tl.exp(max_score - new_max)
-            max_score, exp_sum, first = new_max, exp_sum * rescale + tl.sum(probs), first + busy * ROWS
-            if scales is not None:
-                probs *= tl.load(scales + (2 * places + 1) * BLOCK_SIZE + slots, visible, 0.0)
-            mixed = mixed * rescale + tl.sum(old_values.to(tl.float32) * probs[:, None], 0)
-
-        part = parts + (index * SPLITS + split) * (SIZE + 2)
-        tl.store(part + channels, mixed, inside)
-        tl.store(part + SIZE, max_score)
-        tl.store(part + SIZE + 1, exp_sum)
-        if arrives_last(arrivals + index, busy):
-            tl.store(
-                y + index * SIZE + channels, _merged(parts + index * SPLITS * (SIZE + 2), busy, SIZE, SPLITS), inside
-            )
+        query, first = _load_queries(attention, heads, present), oldest // KEYS + split * share
+        span = first, tl.minimum(share, steps - split * share), oldest, position
+        state = _scan(_start(query), query, None, attention, table, kv_head.to(tl.int64) * blocks, *span, KEYS)
+        if busy == 1:
+            _store_outputs(attention, heads, present, state, steps > 0)
+        else:
+            CHANNELS: tl.constexpr = attention.CHANNELS
+            part = parts + (heads * SPLITS + split) * (CHANNELS + PART_EXTRA)
+            tl.store(part[:, None] + tl.arange(0, CHANNELS)[None, :], state[2], present[:, None])
+            tl.store(part + CHANNELS, state[0], present)
+            tl.store(part + CHANNELS + 1, state[1], present)
+            if arrives_last(arrivals + group, busy):
+                _merge(attention, parts, group, busy, SPLITS)
 
 
-@triton.jit
-def _quantized(heads: tl.tensor, scales: tl.tensor, present: tl.tensor) -> tl.tensor:
-    """Store each row's scale, and return the rows quantized to integers. The sum propagates a NaN into the scale."""
-    scale = tl.maximum(tl.max(tl.abs(heads), 1), 1e-30)[:, None] / 127
-    tl.store(scales, scale + 0 * tl.sum(heads, 1)[:, None], present)
-    return tl.floor(heads / scale + 0.5)
-
-
-@triton.jit
-def _rotated(
-    head: tl.tensor,
-    norm: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    rows: tl.tensor,
-    present: tl.tensor,
-    SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    EPS: tl.constexpr,
-) -> tl.tensor:
-    channels = tl.arange(0, triton.next_power_of_2(SIZE))[None, :]
-    values = tl.load(head + channels, present & (channels < SIZE), 0.0)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / SIZE + EPS)
-        values *= scale * tl.load(norm + channels, channels < SIZE, 0.0)
-    if PAIRS > 0:
-        turns, leading = present & (channels < 2 * PAIRS), channels < PAIRS
-        others = channels + tl.where(leading, PAIRS, -PAIRS)
-        partners = tl.load(head + others, turns, 0.0)
-        if norm is not None:
-            partners *= scale * tl.load(norm + others, channels < 2 * PAIRS, 0.0)
-        angles = rows * PAIRS + channels % PAIRS
-        values *= tl.load(cos + angles, turns, 1.0)
-        values += tl.where(leading, -partners, partners) * tl.load(sin + angles, turns, 0.0)
-    return values
+@triton.jit(do_not_specialize=["blocks", "table_width", "start", "stop"])
+def prefill_attention(
+    attention: AttentionOperand,
+    blocks: tl.tensor,
+    table_width: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Attend for the batch's tokens from `start` to `stop`. A tile has ROWS queries, which may span sequences."""
+    TOKENS: tl.constexpr = ROWS // attention.GROUP
+    first, kv_head, rows = start + tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, ROWS)
+    tokens, last = first + rows // attention.GROUP, tl.minimum(first + TOKENS, stop) - 1
+    groups, present, first_block = tokens * attention.KV_HEADS + kv_head, tokens <= last, kv_head.to(tl.int64) * blocks
+    heads, chosen = groups * attention.GROUP + rows % attention.GROUP, present
+    if attention.chosen is not None:
+        chosen = tl.load(attention.chosen + groups, present, 0) != 0
+    query, positions = _load_queries(attention, heads, present), tl.load(attention.positions + tokens, present, 0)
+    positions, owners = positions.to(tl.int32), tl.load(attention.sequences + tokens, present, -1)
+    sequence, final = tl.load(attention.sequences + first), tl.load(attention.sequences + last)
+    while sequence <= final:
+        own, table, state = owners == sequence, attention.tables + sequence * table_width, _start(query)
+        earliest, newest = tl.min(tl.where(own, positions, 2**30)), tl.max(tl.where(own, positions, 0))
+        oldest = _oldest(earliest, attention)
+        step = oldest // KEYS
+        if attention.WINDOW == 0 and attention.allowed is None:  # The steps before the earliest token need no mask.
+            step = earliest // KEYS
+            state = _scan(state, query, None, attention, table, first_block, 0, step, None, None, KEYS)
+        span = step, tl.cdiv(newest + 1, KEYS) - step, oldest, newest
+        state = _scan(state, query, positions, attention, table, first_block, *span, KEYS)
+        _store_outputs(attention, heads, own, state, chosen[:, None])
+        sequence += 1
 
 
 @triton.jit
-def _merged(parts: tl.tensor, busy: tl.tensor, SIZE: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    """Merge the partial results. Each has its weighted values, its maximum score, and its sum of exponentials."""
-    splits, channels = tl.arange(0, SPLITS), tl.arange(0, triton.next_power_of_2(SIZE))
-    starts, present = parts + splits * (SIZE + 2), splits < busy
-    mixed = load_parts(starts[:, None] + channels[None, :], present[:, None] & (channels < SIZE)[None, :], 0.0)
-    max_scores, exp_sums = load_parts(starts + SIZE, present, NO_SCORE), load_parts(starts + SIZE + 1, present, 0.0)
-    rescales = tl.exp(max_scores - tl.max(max_scores))
-    return tl.sum(mixed * rescales[:, None], 0) / tl.sum(exp_sums * rescales)
+def _oldest(position: tl.tensor, attention: AttentionOperand) -> tl.tensor:
+    """Return the first position that a token attends to."""
+    return tl.maximum(position + 1 - attention.WINDOW, 0) if attention.WINDOW > 0 else 0 * position
+
+
+@triton.jit
+def _load_queries(attention: AttentionOperand, heads: tl.tensor, present: tl.tensor) -> tl.tensor:
+    channels = tl.arange(0, attention.CHANNELS)[None, :]
+    inside = present[:, None] & (channels < attention.SIZE)
+    return tl.load(attention.queries + heads[:, None] * attention.SIZE + channels, inside, 0.0)
+
+
+@triton.jit
+def _store_outputs(
+    attention: AttentionOperand, heads: tl.tensor, present: tl.tensor, state: tl.tuple, chosen: tl.tensor
+) -> None:
+    channels = tl.arange(0, attention.CHANNELS)[None, :]
+    outputs = tl.where(chosen, state[2] / tl.maximum(state[1], 1e-30)[:, None], 0.0)
+    inside = present[:, None] & (channels < attention.SIZE)
+    tl.store(attention.y + heads[:, None] * attention.SIZE + channels, outputs, inside)
+
+
+@triton.jit
+def _start(query: tl.tensor) -> tl.tuple:
+    """Return the state of an online softmax in base 2: its maximum, its sum of exponentials and its weighted values."""
+    ROWS: tl.constexpr = query.shape[0]
+    return tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros(query.shape, tl.float32)
+
+
+@triton.jit
+def _scan(
+    state: tl.tuple,
+    query: tl.tensor,
+    positions: tl.tensor,
+    attention: AttentionOperand,
+    table: tl.tensor,
+    first_block: tl.tensor,
+    first_step: tl.tensor,
+    steps: tl.tensor,
+    oldest: tl.tensor,
+    newest: tl.tensor,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Attend to `steps` tiles of KEYS positions.
+
+    If `oldest` and `newest` are given, they bound the positions. If the queries' `positions` are, it is causal.
+    """
+    SIZE: tl.constexpr = attention.SIZE
+    max_score, exp_sum, mixed = state
+    offsets, channels = tl.arange(0, KEYS), tl.arange(0, attention.CHANNELS)
+    slots, inside = offsets % BLOCK_SIZE, channels < SIZE
+    for step in tl.range(trip_count(steps)):
+        at = (first_step + step) * KEYS + offsets
+        entries = (first_step + step) * (KEYS // BLOCK_SIZE) + offsets // BLOCK_SIZE
+        held = offsets < KEYS
+        visible = held
+        if newest is not None:
+            # Keys load by whole blocks, which allows wide loads, and their scores are masked afterwards.
+            held = (entries >= oldest // BLOCK_SIZE) & (entries <= newest // BLOCK_SIZE)
+            visible = (at >= oldest) & (at <= newest)
+        if attention.allowed is not None:
+            visible &= tl.load(attention.allowed + at, visible, 0) != 0
+        places = first_block + tl.load(table + entries, held, 0)
+        starts = places * (SIZE * BLOCK_SIZE)
+        keys = attention.key_cache + (starts + slots)[None, :] + channels[:, None] * BLOCK_SIZE
+        keys = tl.load(keys, held[None, :] & inside[:, None], 0).to(query.dtype)
+        values = attention.value_cache + (starts + slots * SIZE)[:, None] + channels[None, :]
+        values = tl.load(values, visible[:, None] & inside[None, :], 0)
+        scores = tl.dot(query, keys, input_precision="ieee")
+        if attention.scales is not None:
+            scales = attention.scales + 2 * places * BLOCK_SIZE + slots
+            scores *= tl.load(scales, visible, 0.0)[None, :]
+            values *= tl.load(scales + BLOCK_SIZE, visible, 0.0)[:, None]
+        if attention.CAP > 0:  # tanh(u) is 2 sigmoid(2u) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * attention.SCALE / attention.CAP)) - 1) * (attention.CAP * LOG2_E)
+        else:
+            scores *= attention.SCALE * LOG2_E
+        if newest is not None:
+            seen = visible[None, :]
+            if positions is not None:
+                seen &= (at[None, :] <= positions[:, None]) & (at[None, :] >= _oldest(positions, attention)[:, None])
+            scores = tl.where(seen, scores, -float("inf"))
+        new_max = tl.maximum(max_score, tl.max(scores, 1))
+        probs, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(max_score - new_max)
+        max_score, exp_sum = new_max, exp_sum * rescale + tl.sum(probs, 1)
+        mixed = tl.dot(probs.to(query.dtype), values.to(query.dtype), mixed * rescale[:, None], input_precision="ieee")
+    return max_score, exp_sum, mixed
+
+
+@triton.jit
+def _merge(
+    attention: AttentionOperand, parts: tl.tensor, group: tl.tensor, busy: tl.tensor, SPLITS: tl.constexpr
+) -> None:
+    """Merge the partial results of a group's heads, a few heads at a time."""
+    CHANNELS: tl.constexpr = attention.CHANNELS
+    HEADS: tl.constexpr = min(4, triton.next_power_of_2(attention.GROUP))
+    splits, channels = tl.arange(0, SPLITS)[None, :], tl.arange(0, CHANNELS)[None, None, :]
+    for first in tl.range(0, attention.GROUP, HEADS):
+        within = first + tl.arange(0, HEADS)
+        heads, present = group * attention.GROUP + within, within < attention.GROUP
+        starts = parts + (heads[:, None] * SPLITS + splits) * (CHANNELS + PART_EXTRA)
+        stored = present[:, None] & (splits < busy)
+        mixed = load_parts(starts[:, :, None] + channels, stored[:, :, None], 0.0)
+        max_scores = load_parts(starts + CHANNELS, stored, NO_SCORE)
+        exp_sums = load_parts(starts + CHANNELS + 1, stored, 0.0)
+        max_score = tl.max(max_scores, 1)
+        rescales = tl.exp2(max_scores - max_score[:, None])
+        state = max_score, tl.sum(exp_sums * rescales, 1), tl.sum(mixed * rescales[:, :, None], 1)
+        _store_outputs(attention, heads, present, state, True)

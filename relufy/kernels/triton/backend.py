@@ -4,13 +4,13 @@ from itertools import takewhile
 
 import torch
 
-from relufy.formats.weights import Matrix, Norm, Weights, normed
-from relufy.hardware import multiplies_natively
+from relufy.formats.weights import Layer, Matrix, Norm, Weights
 from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary, fits_cuda_graph
-from relufy.kernels.reference import attended, cached, thresholded, unfused_mlp
+from relufy.kernels.reference import unfused_mlp
 from relufy.kernels.triton import prefill
 from relufy.kernels.triton.launch import Launcher
-from relufy.kernels.triton.tiles import FEW_TOKENS
+from relufy.kernels.triton.operands import Inputs
+from relufy.kernels.triton.tiles import FEW_TOKENS, by_gemv
 from relufy.models.experts import Routing
 
 
@@ -19,8 +19,7 @@ class TritonBackend:
 
     def __init__(self, weights: Weights, dtype: torch.dtype, dense: bool, autotune: bool) -> None:
         self._weights, self._config, self._dense = weights, weights.manifest.config, dense
-        self._launcher = Launcher(weights.manifest, weights.device, dtype, dense, autotune)
-        self._dtype = dtype if multiplies_natively(weights.device, dtype) else torch.float32
+        self.launcher = Launcher(weights.manifest, weights.device, dtype, dense, autotune)
 
     def linear(
         self,
@@ -31,16 +30,8 @@ class TritonBackend:
         wanted: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if len(x) > FEW_TOKENS:
-            y = prefill.multiply(
-                thresholded(normed(x, norm), matrix, batch).to(self._dtype), matrix, self._launcher.unpack
-            )
-            y = y if matrix.bias is None else y.add_(matrix.bias)
-            return y if out is None else out.add_(y)
-        y = out if out is not None else (x.new_empty if wanted is None else x.new_zeros)(len(x), matrix.outputs)
-        launch = self._launcher.gemv if len(x) == 1 else self._launcher.gemm
-        launch(x, norm, matrix, y, out is not None, batch.dense if batch else None, None if self._dense else wanted)
-        return y
+        mask = None if wanted is None else Inputs(wanted)
+        return self._project(Inputs(x, norm, dense=batch and batch.dense), matrix, mask, out).float()
 
     def attention(
         self,
@@ -51,31 +42,66 @@ class TritonBackend:
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        config, window, tokens = self._config, self._config.window(layer), len(qkv)
-        queries = self._launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)
-        mixed = queries.new_empty(tokens, config.kv_heads, config.heads // config.kv_heads, config.head_size)
-        # The paged kernel handles all of a small batch. In a large one, it handles the leading one-token sequences.
+        window = self._config.window(layer)
+        queries = self.launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)
+        # The decode kernel handles all of a small batch. In a large one, it handles the leading one-token sequences.
         single = len(list(takewhile(lambda each: each[0] == each[1], enumerate(batch.starts[1:], 1))))
-        paged = tokens if tokens <= FEW_TOKENS else single
-        for rows in (slice(first, min(first + FEW_TOKENS, paged)) for first in range(0, paged, FEW_TOKENS)):
-            self._launcher.attend(window, queries, batch, cache, heads, mixed, rows)
-        for sequence, rows, earlier, visible in attended(batch, config, window, single) if paged < tokens else ():
-            grouped = queries[rows].to(self._dtype).unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)
-            keys, values = cached(cache, batch.block_tables[window][sequence], earlier)
-            mixed[rows] = prefill.attend(config, grouped, keys, values, visible).permute(2, 0, 1, 3)
-            if heads is not None:
-                mixed[rows].masked_fill_(~heads[rows, :, None, None], 0)
-        return mixed.flatten(1)
+        return self.launcher.attend(
+            window, queries, batch, cache, heads, len(qkv) if len(qkv) <= FEW_TOKENS else single
+        )
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
-        mlp = self._config.specs[layer].mlp
-        if len(x) > 1 or mlp.experts:
+        mlp, weights = self._config.specs[layer].mlp, self._weights.layers[layer]
+        fusable = by_gemv(len(x), weights.gate) and not (weights.up or weights.gate).in_out
+        if mlp.experts or (predicted is not None and not fusable):
             few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
-        weights = self._weights.layers[layer]
-        self.linear(self._launcher.gate_up(x, weights, batch.dense, predicted), None, weights.down, batch, out=out)
+        inputs = Inputs(x, weights.mlp_norm, dense=batch.dense)
+        hidden = (
+            Inputs(self.launcher.gate_up(inputs, weights, predicted)) if fusable else self._gate_up(inputs, weights)
+        )
+        self._project(hidden._replace(dense=batch.dense), weights.down, out=out)
+
+    def _gate_up(self, inputs: Inputs, layer: Layer) -> Inputs:
+        """Return the outputs of the gate and `up`. The kernel that reads them applies the activation function."""
+        gate, up = layer.gate, layer.up
+        hidden = Inputs(inputs.x, None, self._weights.manifest.activation, layer.threshold)
+        alike = up is not None and up.threshold == gate.threshold
+        tokens = len(inputs.x)
+        if by_gemv(tokens, gate) and up and alike and gate.in_out:
+            both = inputs.x.new_empty(tokens, 2, gate.outputs)
+            self.launcher.gemv(inputs, gate, both, second=up)
+            return hidden._replace(x=both[:, 0], up=both[:, 1])
+        prepared = self.launcher.prepare(inputs, gate.threshold) if alike and tokens > 1 else None
+        hidden = hidden._replace(x=self._project(inputs, gate, prepared=prepared))
+        return hidden._replace(up=up and self._project(inputs, up, hidden, prepared=prepared))
+
+    def _project(
+        self,
+        inputs: Inputs,
+        matrix: Matrix,
+        mask: Inputs | None = None,
+        out: torch.Tensor | None = None,
+        prepared: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        """Return the matmul, or add it to `out`. Outputs whose `mask` is zero may be skipped.
+
+        That of a prefill may be in 16 bits. `prepared` saves preparing the same inputs twice.
+        """
+        tokens, mask = len(inputs.x), None if self._dense else mask
+        if prepared is None and not by_gemv(tokens, matrix):
+            prepared = self.launcher.prepare(inputs, matrix.threshold)
+        if prepared is not None and tokens > FEW_TOKENS:
+            y = prefill.multiply(prepared, matrix, self.launcher.unpack)
+            return y if out is None else out.add_(y)
+        y = inputs.x.new_empty(tokens, matrix.outputs) if out is None else out
+        if prepared is None:
+            self.launcher.gemv(inputs, matrix, y, out is not None, mask.x if mask and not mask.activation else None)
+        else:
+            self.launcher.gemm(prepared, matrix, y, out is not None, mask)
+        return y
 
     def _gemvs(
         self,
@@ -87,6 +113,6 @@ class TritonBackend:
         wanted: torch.Tensor | None,
     ) -> torch.Tensor:
         """Compute `by_expert` of reference.py in one launch."""
-        y, experts = (x.new_empty if wanted is None else x.new_zeros)(len(x), matrix.outputs), routing.chosen.flatten()
-        self._launcher.gemv(x, norm, matrix, y, False, batch.dense, None if self._dense else wanted, experts)
+        y, mask = x.new_empty(len(x), matrix.outputs), None if self._dense else wanted
+        self.launcher.gemv(Inputs(x, norm, dense=batch.dense), matrix, y, False, mask, routing.chosen.flatten())
         return y

@@ -1,89 +1,144 @@
-"""Sparse GEMM for a few tokens, in either layout. A row of weights is read once if any token of a tile needs it."""
+"""Sparse GEMM on tensor cores for a few tokens, in either layout. A row of weights is read once if any token needs it."""
 
 import triton
 import triton.language as tl
 
-from relufy.kernels.triton.gemv import load_inputs, norm_statistics, store_outputs
-from relufy.kernels.triton.loads import load_weights
-from relufy.kernels.triton.split_k import arrives_last, load_parts
-
-
-@triton.jit
-def prepare_inputs(
-    x: tl.tensor,
-    norm_weight: tl.tensor,
-    norm_bias: tl.tensor,
-    y: tl.tensor,
-    threshold: tl.tensor,
-    dense: tl.tensor,
-    INPUTS: tl.constexpr,
-    EPS: tl.constexpr,
-    CENTERED: tl.constexpr,
-    RELU: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Apply the norm and the threshold to COLUMNS of a token's inputs."""
-    token, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    mean, scale = norm_statistics(x + token * INPUTS, norm_weight, INPUTS, EPS, CENTERED)
-    inputs = load_inputs(x + token * INPUTS, columns, columns < INPUTS, norm_weight, norm_bias, mean, scale, RELU)
-    if dense is not None:
-        threshold = tl.where(tl.load(dense + token) != 0, 0.0, threshold)
-    tl.store(y + token * INPUTS + columns, tl.where(tl.abs(inputs) < threshold, 0.0, inputs), columns < INPUTS)
+from relufy.kernels.triton.inputs import load_inputs
+from relufy.kernels.triton.loads import column_scaled, decode_tile, load_codebook, load_tile, tile_rows
+from relufy.kernels.triton.operands import InputOperand, MatrixOperand
+from relufy.kernels.triton.primitives import await_previous_kernel
+from relufy.kernels.triton.split_k import arrives_last, compact, load_parts, split_inputs
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def sparse_gemm(
     x: tl.tensor,
-    weight: tl.tensor,
-    codebook: tl.tensor,
-    column_scales: tl.tensor,
-    bias: tl.tensor,
-    mask: tl.tensor,
+    matrix: MatrixOperand,
+    mask: InputOperand,
     y: tl.tensor,
+    lists: tl.tensor,
     parts: tl.tensor,
     arrivals: tl.tensor,
     tokens: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    FORMAT: tl.constexpr,
     IN_OUT: tl.constexpr,
+    MASKED: tl.constexpr,
     ADD: tl.constexpr,
     DENSE: tl.constexpr,
-    PRECISION: tl.constexpr,
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
+    SHARE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
-    """SPLITS programs share the inputs, DEPTH at a time, for each tile of TOKENS tokens and COLUMNS outputs."""
-    strip, split = tl.program_id(1), tl.program_id(2)
-    rows, outputs = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None], strip * COLUMNS + tl.arange(0, COLUMNS)
-    wanted = outputs < OUTPUTS
-    inside = (rows < tokens) & wanted[None, :]
-    if mask is not None:
-        wanted = tl.max(tl.load(mask + rows * OUTPUTS + outputs[None, :], inside, 0).to(tl.int32), 0) != 0
-    total, first = tl.zeros([TOKENS, COLUMNS], tl.float32), split * DEPTH
-    while first < INPUTS:
-        indices = first + tl.arange(0, DEPTH)
-        inputs = tl.load(x + rows * INPUTS + indices[None, :], (rows < tokens) & (indices < INPUTS)[None, :], 0.0)
-        if IN_OUT:
-            active = indices < INPUTS if DENSE else tl.max((inputs != 0).to(tl.int32), 0) != 0
-            tile = load_weights(
-                weight, codebook, column_scales, indices, active, strip * COLUMNS, COLUMNS, OUTPUTS, FORMAT
-            )
-        else:
-            tile = tl.trans(
-                load_weights(weight, codebook, column_scales, outputs, wanted, first, DEPTH, INPUTS, FORMAT)
-            )
-        total = tl.dot(inputs, tile.to(tl.float32), total, input_precision=PRECISION)
-        first += SPLITS * DEPTH
-    index = strip * tl.num_programs(0) + tl.program_id(0)
-    own = parts + (index * SPLITS * TOKENS + tl.arange(0, TOKENS)[:, None]) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    tl.store(own + split * TOKENS * COLUMNS, total, inside)
-    if arrives_last(arrivals + index, SPLITS):
-        total = load_parts(own, inside, 0.0)
-        for other in tl.static_range(1, SPLITS):
-            total += load_parts(own + other * TOKENS * COLUMNS, inside, 0.0)
-        if bias is not None:
-            total += tl.load(bias + outputs, outputs < OUTPUTS, 0.0)[None, :]
-        store_outputs(y, rows * OUTPUTS + outputs[None, :], inside, total, ADD)
+    """SPLITS programs share the inputs, DEPTH at a time, for each strip of COLUMNS outputs.
+
+    `x` is [inputs, TOKENS], from `prepare_inputs`. Its padding is arbitrary, and reaches only sums that are not stored.
+    Outputs whose `mask` is zero for every token get only their bias.
+    """
+    strip, split = tl.program_id(0), tl.program_id(1)
+    OUTPUTS: tl.constexpr = matrix.WIDTH if IN_OUT else matrix.HEIGHT
+    outputs, token = strip * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, TOKENS)[:, None]
+    inside, places = (outputs < OUTPUTS) & (token < tokens), token * OUTPUTS + outputs
+    await_previous_kernel(OVERLAP)
+    if IN_OUT:
+        own = lists + (strip * SPLITS + split) * SHARE
+        total = _by_inputs(x, tokens, matrix, own, DENSE, TOKENS, DEPTH, COLUMNS, SPLITS, SHARE)
+        total = column_scaled(total, matrix, outputs)
+    else:
+        rows = tile_rows(matrix, COLUMNS, DEPTH)
+        wanted = strip * COLUMNS + rows < OUTPUTS
+        if MASKED:  # The flags pass through memory, which hands each to the threads that load its row.
+            own = lists + (strip * SPLITS + split) * COLUMNS
+            by_token = load_inputs(mask, tl.minimum(token, tokens - 1), outputs) != 0
+            tl.store(own + tl.arange(0, COLUMNS), tl.max(by_token.to(tl.int32), 0))
+            tl.debug_barrier()
+            wanted = tl.load(own + rows) != 0
+        total = _by_outputs(x, matrix, tl.where(wanted, strip * COLUMNS + rows, -1), TOKENS, DEPTH, COLUMNS, SPLITS)
+    last = True
+    if SPLITS > 1:
+        parts += (strip * SPLITS * TOKENS + token) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+        tl.store(parts + split * TOKENS * COLUMNS, total, inside)
+        last = arrives_last(arrivals + strip, SPLITS)
+    if last:
+        if SPLITS > 1:
+            total = load_parts(parts, inside, 0.0)
+            for other in tl.static_range(1, SPLITS):
+                total += load_parts(parts + other * TOKENS * COLUMNS, inside, 0.0)
+        if matrix.bias is not None:
+            total += tl.load(matrix.bias + outputs, outputs < OUTPUTS, 0.0)
+        if ADD:
+            total += tl.load(y + places, inside, 0.0)
+        tl.store(y + places, total, inside)
+
+
+@triton.jit
+def _by_inputs(
+    x: tl.tensor,
+    tokens: tl.tensor,
+    matrix: MatrixOperand,
+    listed: tl.tensor,
+    DENSE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SHARE: tl.constexpr,
+) -> tl.tensor:
+    """List the program's inputs that are nonzero for any token, and return their sums, [TOKENS, COLUMNS]."""
+    indices, token = split_inputs(tl.program_id(1), SPLITS, SHARE, 128), tl.arange(0, TOKENS)[None, None, :]
+    live = indices < matrix.HEIGHT
+    if not DENSE:
+        nonzero = (tl.load(x + indices[:, :, None] * TOKENS + token, live[:, :, None], 0.0) != 0) & (token < tokens)
+        live = tl.max(nonzero.to(tl.int32), 2) != 0
+    count, codebook = compact(listed, indices, live), load_codebook(matrix)
+    total, first, done = tl.zeros([TOKENS, COLUMNS], tl.float32), tl.program_id(0) * COLUMNS, 0
+    slots, by_chunk = tl.arange(0, DEPTH), tile_rows(matrix, DEPTH, COLUMNS)
+    # A step's rows load two steps ahead of its arithmetic, and its operands one.
+    inputs = _load_rows(x, _listed(listed, slots, count), TOKENS)
+    loaded = load_tile(matrix, _listed(listed, by_chunk, count), first, COLUMNS)
+    rows, chunk_rows = _listed(listed, slots + DEPTH, count), _listed(listed, by_chunk + DEPTH, count)
+    while done < count:
+        left, current = tl.trans(inputs), loaded
+        inputs, loaded, done = _load_rows(x, rows, TOKENS), load_tile(matrix, chunk_rows, first, COLUMNS), done + DEPTH
+        rows, chunk_rows = _listed(listed, slots + done + DEPTH, count), _listed(listed, by_chunk + done + DEPTH, count)
+        right = decode_tile(matrix, codebook, current, COLUMNS).to(left.dtype)
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _by_outputs(
+    x: tl.tensor,
+    matrix: MatrixOperand,
+    rows: tl.tensor,
+    TOKENS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tl.tensor:
+    """Return the sums of those rows over the program's inputs, [TOKENS, COLUMNS]."""
+    SHARE: tl.constexpr = triton.cdiv(matrix.WIDTH, DEPTH * SPLITS) * DEPTH
+    total, codebook = tl.zeros([TOKENS, COLUMNS], tl.float32), load_codebook(matrix)
+    first, slots = tl.program_id(1) * SHARE, tl.arange(0, DEPTH)
+    stop = tl.minimum(first + SHARE, matrix.WIDTH)
+    inputs = _load_rows(x, tl.where(first + slots < stop, first + slots, -1), TOKENS)
+    loaded = load_tile(matrix, rows, first, DEPTH)
+    while first < stop:
+        left, current, columns, first = tl.trans(inputs), loaded, first + slots[None, :], first + DEPTH
+        inputs = _load_rows(x, tl.where(first + slots < stop, first + slots, -1), TOKENS)
+        loaded = load_tile(matrix, tl.where(first < stop, rows, -1), first, DEPTH)
+        tile = column_scaled(decode_tile(matrix, codebook, current, DEPTH), matrix, columns)
+        total = tl.dot(left, tl.trans(tile.to(left.dtype)), total, input_precision="ieee")
+    return total
+
+
+@triton.jit
+def _listed(listed: tl.tensor, slots: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.load(listed + slots, slots < count, -1)
+
+
+@triton.jit
+def _load_rows(x: tl.tensor, rows: tl.tensor, TOKENS: tl.constexpr) -> tl.tensor:
+    """Return every token's inputs at those indices, and zeros for -1."""
+    return tl.load(x + rows[:, None] * TOKENS + tl.arange(0, TOKENS)[None, :], rows[:, None] >= 0, 0.0)

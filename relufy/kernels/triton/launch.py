@@ -5,144 +5,137 @@ from typing import Any
 
 import torch
 import triton
+import triton.language as tl
 
 from relufy.formats.manifest import Manifest
 from relufy.formats.weight_formats import count_groups
-from relufy.formats.weights import Layer, Matrix, Norm
+from relufy.formats.weights import Layer, Matrix
 from relufy.kernels.batch import Batch, LayerCache, Rotary
-from relufy.kernels.triton import attention, gemm, gemv, loads, tiles
-from relufy.kernels.triton.tiles import Tile
+from relufy.kernels.triton import attention, gemm, input_sparse, kv_cache, loads, output_sparse, tiles
+from relufy.kernels.triton.autotune import Tuner
+from relufy.kernels.triton.inputs import prepare_inputs
+from relufy.kernels.triton.operands import AttentionOperand, Inputs, input_operand, matrix_operand
+from relufy.kernels.triton.tiles import Gpu, Tile
 
-AUTOTUNE_KEYS = ("INPUTS", "OUTPUTS", "FORMAT", "GATE_FORMAT", "UP_FORMAT", "ACTIVATION", "DENSE")
+Grid = tuple[int, ...]
+INTERPRETER = Gpu(cores=1, shared_memory=0, overlaps=False, interpreted=True)
 
 
 class Launcher:
-    """`input_sparse_gemv` and `attend` share scratch memory, so they must run on one stream. Other kernels need not."""
+    """`dtype` is that of the operands of a GEMM and of attention. Accumulators, and all of a GEMV, are in fp32."""
 
     def __init__(
         self, manifest: Manifest, device: torch.device, dtype: torch.dtype, dense: bool, autotune: bool
     ) -> None:
-        self._config = config = manifest.config
-        self._activation, self._dense, self._autotune = manifest.activation, dense, autotune
-        self.tuners: dict[Any, Any] = {}
-        on_gpu = device.type == "cuda"
-        self._cores = torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else 4
-        # TF32 has as many mantissa bits as fp16. Triton uses tensor cores from compute capability 8.0 on.
-        self._tf32 = on_gpu and dtype != torch.float32 and torch.cuda.get_device_capability(device) >= (8, 0)
-        widest = max(
-            config.hidden_size, config.heads * 3 * config.head_size, *(mlp.intermediate_size for mlp in config.mlps)
-        )
-        widest = max(widest, config.vocab if manifest.screening else 0)
-        self._parts = torch.empty(tiles.MAX_SPLITS * widest, device=device)
-        # No strip is narrower than a quantization group.
-        strips = max((mlp.experts_per_token for mlp in config.mlps), default=1) * count_groups(widest)
-        self._arrivals = torch.zeros(tiles.FEW_TOKENS * max(strips, config.heads), dtype=torch.int32, device=device)
+        self._config, self._activation = manifest.config, manifest.activation
+        self._device, self._dense = device, dense
+        self._gpu, self.dtype = _describe(device, dtype)
+        self.tuner = Tuner(manifest.activation) if autotune else None
+        self._counters: dict[object, torch.Tensor] = {}
 
     def gemv(
         self,
-        x: torch.Tensor,
-        norm: Norm | None,
+        inputs: Inputs,
         matrix: Matrix,
         y: torch.Tensor,
         add: bool = False,
-        dense: torch.Tensor | None = None,
         mask: torch.Tensor | None = None,
         experts: torch.Tensor | None = None,
+        second: Matrix | None = None,
     ) -> None:
-        """Store one token's matmul in `y`, or `add` it. An [out, in] matrix leaves outputs outside `mask` unchanged.
+        """Store each token's matmul in `y`, or `add` it. An [out, in] matrix gives zeros outside `mask`.
 
-        With `experts`, each row of `x` is multiplied by its own expert's matrix.
+        With `experts`, each row of the inputs is multiplied by its own expert's matrix. The outputs of a `second`
+        [in, out] matrix, of the same shape and threshold, follow the first's.
         """
-        arguments = _normed(x, norm) | _stored(matrix) | {"bias": matrix.bias, "y": y, "ADD": add, "experts": experts}
-        inputs, outputs, rows = matrix.inputs, matrix.outputs, 1 if experts is None else len(experts)
-        arguments |= {"INPUTS": inputs, "OUTPUTS": outputs, "EXPERT_SIZE": matrix.height * matrix.weight.shape[1]}
-        # The rows share the SMs. Their count is rounded up, because each distinct share compiles another kernel.
-        cores = max(1, self._cores // triton.next_power_of_2(rows))
-        if not matrix.in_out:
-            choices, arguments["mask"] = tiles.for_rows(inputs, outputs, cores, _wide(matrix)), mask
-            return self._launch(gemv.output_sparse_gemv, lambda tile: (tile["PROGRAMS"], rows), choices, arguments)
-        choices = tiles.for_strips(inputs, outputs, cores, _wide(matrix))
-        parts = self._parts if rows == 1 else x.new_empty(rows, max(tile["SPLITS"] for tile in choices), outputs)
-        self._launch(
-            gemv.input_sparse_gemv,
-            lambda tile: (triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"], rows),
-            choices,
-            arguments
-            | _thresholded(matrix, dense)
-            | {"parts": parts, "arrivals": self._arrivals, "DENSE": self._dense},
-        )
+        tokens, copies = len(inputs.x), 1 if second is None else 2
+        arguments = {"inputs": input_operand(inputs, matrix.threshold), "matrix": matrix_operand(matrix)}
+        arguments |= {"y": y, "ADD": add, "experts": experts}
 
-    def gemm(
-        self,
-        x: torch.Tensor,
-        norm: Norm | None,
-        matrix: Matrix,
-        y: torch.Tensor,
-        add: bool = False,
-        dense: torch.Tensor | None = None,
-        mask: torch.Tensor | None = None,
-    ) -> None:
-        """Like `gemv`, for a few tokens. Outputs that are in no token's `mask` get only their bias."""
-        tokens, inputs, outputs = len(x), matrix.inputs, matrix.outputs
-        if norm or matrix.threshold:
-            arguments = _normed(x, norm) | _thresholded(matrix, dense) | {"y": (x := torch.empty_like(x))}
-            strips = triton.cdiv(inputs, tiles.PREPARE_INPUTS["COLUMNS"])
+        def by_rows(tile: Tile) -> None:
+            grid = triton.cdiv(matrix.outputs, tile["ROWS"]), tokens
+            self._launch(output_sparse.output_sparse_gemv, grid, tile, arguments | {"mask": mask})
+
+        def by_strips(tile: Tile) -> None:
+            grid = copies * triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"], tokens
+            scratch = {"lists": y.new_empty(*grid, tile["SHARE"], dtype=torch.int64)}
+            scratch |= {"parts": y.new_empty(*grid, tile["COLUMNS"]), "arrivals": self._arrivals()}
+            rest = {"second": second and matrix_operand(second), "PAIRED": second is not None, "DENSE": self._dense}
+            self._launch(input_sparse.input_sparse_gemv, grid, tile, arguments | scratch | rest)
+
+        if matrix.in_out:
+            self._choose(by_strips, tiles.for_strips(matrix, copies, self._gpu.share(tokens)), matrix, y)
+        else:
+            self._choose(by_rows, tiles.for_rows(matrix, self._gpu.share(tokens)), matrix, y)
+
+    def gate_up(self, inputs: Inputs, layer: Layer, mask: torch.Tensor | None) -> torch.Tensor:
+        """Return the input of `down` by GEMVs, if `up` is [out, in]. Only the neurons in `mask` may be active."""
+        gate, up, tokens, neurons = layer.gate, layer.up, len(inputs.x), layer.gate.outputs
+        y = inputs.x.new_empty(tokens, neurons)
+        gate_outputs = torch.empty_like(y) if gate.in_out else None
+        if gate_outputs is not None:
+            self.gemv(inputs, gate, gate_outputs)
+        arguments = {"inputs": input_operand(inputs), "gate": None if gate.in_out else matrix_operand(gate)}
+        arguments |= {"gate_outputs": gate_outputs, "up": up and matrix_operand(up), "mask": mask, "y": y}
+        arguments |= {"threshold": float(layer.threshold), "NEURONS": neurons, "ACTIVATION": self._activation}
+
+        def launch(tile: Tile) -> None:
+            grid = triton.cdiv(neurons, tile["ROWS"]), tokens
             self._launch(
-                gemm.prepare_inputs, lambda _: (tokens, strips), [tiles.PREPARE_INPUTS], arguments | {"INPUTS": inputs}
+                output_sparse.fused_gate_up, grid, tile, arguments | {"GATED": up is not None, "DENSE": self._dense}
             )
-        tile = tiles.for_gemm(inputs, outputs, self._cores, self._tf32)
-        grid = triton.cdiv(tokens, tile["TOKENS"]), triton.cdiv(outputs, tile["COLUMNS"]), tile["SPLITS"]
-        arguments = _stored(matrix) | {"x": x, "bias": matrix.bias, "y": y, "tokens": tokens}
-        arguments |= {
-            "mask": None if matrix.in_out else mask,
-            "parts": x.new_empty(*grid, tile["TOKENS"], tile["COLUMNS"]),
-        }
-        arguments |= {"arrivals": x.new_zeros(grid[:2], dtype=torch.int32), "INPUTS": inputs, "OUTPUTS": outputs}
-        arguments |= {"IN_OUT": matrix.in_out, "ADD": add, "DENSE": self._dense}
-        self._launch(
-            gemm.sparse_gemm, lambda _: grid, [tile], arguments | {"PRECISION": "tf32" if self._tf32 else "ieee"}
-        )
 
-    def gate_up(
-        self, x: torch.Tensor, layer: Layer, dense: torch.Tensor | None, mask: torch.Tensor | None
-    ) -> torch.Tensor:
-        """Return the input of `down` for one token. Only the neurons in `mask` may be active."""
-        arguments, neurons = _normed(x, layer.mlp_norm), layer.gate.outputs
-        for name, matrix in ("gate", layer.gate), ("up", layer.up):
-            arguments |= dict.fromkeys(
-                (name, *(f"{name}_{part}" for part in ("codebook", "scales", "bias", "outputs")))
-            )
-            arguments[f"{name.upper()}_FORMAT"] = loads.format_code(matrix.format) if matrix else 0
-            if matrix and matrix.in_out:
-                arguments[f"{name}_outputs"] = outputs = x.new_empty(neurons)
-                self.gemv(x, layer.mlp_norm, matrix, outputs, dense=dense)
-            elif matrix:
-                arguments |= {name: matrix.weight, f"{name}_bias": matrix.bias}
-                stored = _stored(matrix)
-                arguments |= {f"{name}_codebook": stored["codebook"], f"{name}_scales": stored["column_scales"]}
-        arguments |= {
-            "threshold": float(layer.threshold),
-            "mask": mask,
-            "y": x.new_empty(1, neurons),
-            "neurons": neurons,
-        }
-        arguments |= {"INPUTS": layer.gate.inputs, "ACTIVATION": self._activation, "DENSE": self._dense}
-        choices = tiles.for_rows(layer.gate.inputs, neurons, self._cores, _wide(layer.gate))
-        self._launch(gemv.fused_gate_up, lambda tile: (tile["PROGRAMS"],), choices, arguments)
-        return arguments["y"]
+        widest = max((each for each in (gate, up) if each), key=lambda each: (not each.in_out, each.format.bits))
+        self._choose(launch, tiles.for_rows(widest, self._gpu.share(tokens)), widest, y)
+        return y
+
+    def prepare(self, inputs: Inputs, threshold: float) -> torch.Tensor:
+        """Return a GEMM's inputs in `dtype`, [tokens, inputs]. A few tokens are stored transposed and padded."""
+        tokens, size = inputs.x.shape
+        if tokens <= tiles.FEW_TOKENS:
+            y = inputs.x.new_empty(size, max(16, triton.next_power_of_2(tokens)), dtype=self.dtype).T
+        else:
+            y = inputs.x.new_empty(tokens, size, dtype=self.dtype)
+        arguments = {"inputs": input_operand(inputs, threshold), "y": y}
+        arguments |= {"TOKEN_STRIDE": y.stride(0), "INPUT_STRIDE": y.stride(1)}
+        tile = tiles.for_inputs(size, tokens)
+        self._launch(prepare_inputs, (tokens, triton.cdiv(size, tile["COLUMNS"])), tile, arguments)
+        return y[:tokens]
+
+    def gemm(self, x: torch.Tensor, matrix: Matrix, y: torch.Tensor, add: bool, mask: Inputs | None) -> None:
+        """Like `gemv`, for a few tokens from `prepare`. Outputs that are in no token's `mask` get only their bias."""
+        padded = x.stride(1)
+        arguments = {"x": x, "matrix": matrix_operand(matrix), "y": y, "tokens": len(x), "TOKENS": padded}
+        arguments |= {"mask": mask and input_operand(mask), "MASKED": mask is not None}
+        arguments |= {"IN_OUT": matrix.in_out, "ADD": add, "DENSE": self._dense, "arrivals": self._arrivals()}
+
+        def launch(tile: Tile) -> None:
+            grid = triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"]
+            scratch = {"parts": y.new_empty(*grid, padded, tile["COLUMNS"]) if tile["SPLITS"] > 1 else None}
+            scratch["lists"] = y.new_empty(*grid, tile["SHARE" if matrix.in_out else "COLUMNS"], dtype=torch.int32)
+            self._launch(gemm.sparse_gemm, grid, tile, arguments | scratch)
+
+        self._choose(launch, tiles.for_gemm(matrix, self._gpu, self.dtype != torch.float32), matrix, y)
+
+    def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
+        arguments = {"matrix": matrix_operand(matrix), "y": slab, "first": first, "count": slab.shape[1]}
+        grid = triton.cdiv(len(slab), tiles.UNPACK["ROWS"]), triton.cdiv(slab.shape[1], tiles.UNPACK["COLUMNS"])
+        self._launch(loads.unpack, grid, tiles.UNPACK, arguments)
 
     def store_kv(
         self, layer: Layer, window: int, qkv: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
     ) -> torch.Tensor:
         """Cache the keys and values, and return the queries, [tokens, heads, head size], after QK-norm and RoPE."""
-        config, pairs = self._config, rotary.cos.shape[1]
-        queries = qkv.new_empty(len(qkv), config.heads, config.head_size)
-        arguments = self._paged(batch, window, cache, slice(None)) | {"qkv": qkv, "queries": queries}
+        config, pairs, tables = self._config, rotary.cos.shape[1], batch.block_tables[window]
+        queries = qkv.new_empty(len(qkv), config.heads, config.head_size, dtype=self.dtype)
+        arguments = {"qkv": qkv, "queries": queries, "tokens": len(qkv), **cache._asdict(), **_extents(tables, cache)}
+        arguments |= {"positions": batch.positions, "sequences": batch.sequences, "tables": tables}
         arguments |= {name: (norm := getattr(layer, name)) and norm.weight for name in ("query_norm", "key_norm")}
         arguments |= {"cos": rotary.cos if pairs else None, "sin": rotary.sin if pairs else None, "PAIRS": pairs}
-        arguments["tokens"] = len(qkv)
-        grid = triton.cdiv(len(qkv), tiles.STORE_KV["TOKENS"]), config.heads + config.kv_heads
-        self._launch(attention.store_kv, lambda _: grid, [tiles.STORE_KV], arguments | {"EPS": float(config.norm_eps)})
+        arguments |= {"HEADS": config.heads, "KV_HEADS": config.kv_heads, "SIZE": config.head_size}
+        tile = tiles.for_store_kv(len(qkv))
+        grid = triton.cdiv(len(qkv), tile["TOKENS"]), config.heads + config.kv_heads
+        self._launch(kv_cache.store_kv, grid, tile, arguments | {"EPS": float(config.norm_eps)})
         return queries
 
     def attend(
@@ -152,72 +145,65 @@ class Launcher:
         batch: Batch,
         cache: LayerCache,
         heads: torch.Tensor | None,
-        y: torch.Tensor,
-        rows: slice,
-    ) -> None:
-        """Compute attention for those rows of `y`, at most FEW_TOKENS of them."""
-        config, tokens = self._config, rows.stop - rows.start
-        grid = config.heads, tiles.attention_splits(tokens * config.heads, self._cores), tokens
-        parts = y.new_empty(tokens, config.heads, tiles.ATTENTION["SPLITS"], config.head_size + 2)
-        arguments = self._paged(batch, window, cache, rows) | {"queries": queries[rows], "y": y[rows]}
-        arguments |= {"chosen": None if heads is None else heads[rows], "allowed": batch.attention_mask}
-        arguments |= {"parts": parts, "arrivals": self._arrivals}
-        arguments |= {"WINDOW": window, "SCALE": config.score_scale, "CAP": float(config.score_cap)}
-        # It is never autotuned, because tuning would run at the first positions, where attention has no work.
-        self._launch(attention.attend, lambda _: grid, [tiles.ATTENTION], arguments)
+        decoding: int,
+    ) -> torch.Tensor:
+        """Return the attention output. Call it right after `store_kv`. The first `decoding` rows run one by one.
 
-    def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
-        arguments = _stored(matrix) | {"y": slab, "WIDTH": matrix.format.columns}
-        arguments |= {"first": first, "height": len(slab), "count": slab.shape[1]}
-        grid = triton.cdiv(len(slab), tiles.UNPACK["ROWS"]), triton.cdiv(slab.shape[1], tiles.UNPACK["COLUMNS"])
-        self._launch(loads.unpack, lambda _: grid, [tiles.UNPACK], arguments)
+        It is never autotuned, because tuning would run at the first positions, where attention has no work.
+        """
+        config, tokens, tables = self._config, len(queries), batch.block_tables[window]
+        y = queries.new_empty(tokens, config.heads * config.head_size, dtype=torch.float32)
+        group, channels = config.heads // config.kv_heads, max(16, triton.next_power_of_2(config.head_size))
+        sizes = config.kv_heads, group, config.head_size, channels, window, config.score_scale, float(config.score_cap)
+        rows = batch.positions, batch.sequences, batch.attention_mask, heads
+        operand = AttentionOperand(queries, y, *cache, tables, *rows, *map(tl.constexpr, sizes))
+        arguments = {"attention": operand, **_extents(tables, cache)}
+        shape = group, channels, self._gpu, self.dtype != torch.float32
+        if decoding:
+            tile = tiles.for_decode_attention(*shape)
+            grid = decoding, config.kv_heads, tiles.attention_splits(decoding * config.kv_heads, self._gpu, tile)
+            part_rows = decoding if grid[2] > 1 else 1
+            parts = y.new_empty(part_rows, config.heads, tile["SPLITS"], channels + attention.PART_EXTRA.value)
+            scratch = {"parts": parts, "arrivals": self._arrivals()}
+            self._launch(attention.decode_attention, grid, tile, arguments | scratch)
+        if decoding < tokens:
+            tile = tiles.for_prefill_attention(*shape)
+            strips = triton.cdiv(tokens - decoding, tile["ROWS"] // group), config.kv_heads
+            self._launch(attention.prefill_attention, strips, tile, arguments | {"start": decoding, "stop": tokens})
+        return y
 
-    def _paged(self, batch: Batch, window: int, cache: LayerCache, rows: slice) -> dict[str, Any]:
-        config, tables = self._config, batch.block_tables[window]
-        arguments = {"positions": batch.positions[rows], "sequences": batch.sequences[rows], "tables": tables}
-        sizes = {"blocks": cache.keys.shape[1], "table_width": tables.shape[1], "SIZE": config.head_size}
-        return {**arguments, **cache._asdict(), **sizes, "HEADS": config.heads, "KV_HEADS": config.kv_heads}
+    def _arrivals(self) -> torch.Tensor:
+        """Return zeroed counters for split-K. Kernels on different streams run at once, so each stream has its own."""
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        if stream not in self._counters:
+            config = self._config
+            qkv = (config.heads + 2 * config.kv_heads) * config.head_size
+            widest = max(config.vocab, config.hidden_size, qkv, *(2 * mlp.intermediate_size for mlp in config.mlps))
+            # No strip is narrower than a quantization group.
+            rows = tiles.FEW_TOKENS * max(1, *(mlp.experts_per_token for mlp in config.mlps))
+            self._counters[stream] = torch.zeros(rows * count_groups(widest), dtype=torch.int32, device=self._device)
+        return self._counters[stream]
 
-    def _launch(
-        self, kernel: Any, grid: Callable[[Tile], tuple[int, ...]], choices: list[Tile], arguments: dict[str, Any]
-    ) -> None:
+    def _choose(self, launch: Callable[[Tile], None], choices: list[Tile], matrix: Matrix, y: torch.Tensor) -> None:
+        launch(self.tuner.fastest(launch, choices, matrix, y) if self.tuner else choices[0])
+
+    def _launch(self, kernel: Any, grid: Grid, tile: Tile, arguments: dict[str, Any]) -> None:
         # From version 3.10 on, Triton emits fused multiply-adds only on request.
-        arguments = arguments | {"enable_fp_fusion": True}
-        with torch.cuda.device_of(self._parts):  # Triton launches on the current device, not the tensors' device.
-            if self._autotune and len(choices) > 1:
-                self._tuner(kernel, choices)[grid](**arguments)
-            else:
-                kernel[grid(choices[0])](**arguments, **choices[0])
-
-    def _tuner(self, kernel: Any, choices: list[Tile]) -> Any:
-        key = kernel, repr(choices)
-        if key not in self.tuners:
-            configs = [
-                triton.Config(
-                    {name: tile[name] for name in tile if name.isupper()}, tile["num_warps"], maxnreg=tile["maxnreg"]
-                )
-                for tile in choices
-            ]
-            cases = [name for name in AUTOTUNE_KEYS if name in kernel.arg_names]
-            # A tuning run adds to `y` like any launch, so `y` is restored after each.
-            self.tuners[key] = triton.autotune(configs, cases, restore_value=["y"], cache_results=True)(kernel)
-        return self.tuners[key]
+        options = {"enable_fp_fusion": True}
+        if "OVERLAP" in kernel.arg_names:
+            options |= {"OVERLAP": self._gpu.overlaps, "launch_pdl": self._gpu.overlaps}
+        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+            kernel[grid](**arguments, **tile, **options)
 
 
-def _normed(x: torch.Tensor, norm: Norm | None) -> dict[str, Any]:
-    weight, bias, eps, centred, relu = norm or Norm(None, None, 0.0, False)
-    return {"x": x, "norm_weight": weight, "norm_bias": bias, "EPS": eps, "CENTERED": centred, "RELU": relu}
+def _describe(device: torch.device, dtype: torch.dtype) -> tuple[Gpu, torch.dtype]:
+    """Return the GPU's resources, and the dtype of `tl.dot`."""
+    if triton.knobs.runtime.interpret:  # It multiplies bf16 as if it were integers.
+        return INTERPRETER, torch.float32 if dtype == torch.bfloat16 else dtype
+    properties = torch.cuda.get_device_properties(device)
+    gpu = Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
+    return gpu, dtype if properties.major >= 8 or dtype == torch.float16 else torch.float32
 
 
-def _thresholded(matrix: Matrix, dense: torch.Tensor | None) -> dict[str, Any]:
-    return {"threshold": float(matrix.threshold), "dense": dense if matrix.threshold else None}
-
-
-def _stored(matrix: Matrix) -> dict[str, Any]:
-    extras = matrix.format.extras()
-    tensors = {"weight": matrix.weight, "codebook": extras.get("levels"), "column_scales": extras.get("column_scales")}
-    return tensors | {"FORMAT": loads.format_code(matrix.format)}
-
-
-def _wide(matrix: Matrix) -> bool:
-    return matrix.format.bits != 16
+def _extents(tables: torch.Tensor, cache: LayerCache) -> dict[str, int]:
+    return {"blocks": cache.keys.shape[1], "table_width": tables.shape[1]}

@@ -1,4 +1,4 @@
-"""Split-K reduction within a single launch.
+"""Split-K within a single launch: several programs share a matmul's inputs.
 
 Each program stores its partial sum and increments a counter. The last to arrive adds the partial sums in a fixed order.
 Atomic adds would need a zeroed output, and would round differently on every run.
@@ -6,6 +6,30 @@ Atomic adds would need a zeroed output, and would round differently on every run
 
 import triton
 import triton.language as tl
+
+RUN = tl.constexpr(8)  # Inputs are dealt out in runs of this many, which is one sector of the cache in fp32.
+
+
+@triton.jit
+def split_inputs(split: tl.tensor, SPLITS: tl.constexpr, SHARE: tl.constexpr, THREADS: tl.constexpr) -> tl.tensor:
+    """Return a program's SHARE of the input indices, with a column for each thread.
+
+    The programs' shares interleave, because neurons may be sorted by activity.
+    """
+    WIDE: tl.constexpr = min(SHARE, THREADS)
+    slots = tl.arange(0, WIDE)[None, :] * (SHARE // WIDE) + tl.arange(0, SHARE // WIDE)[:, None]
+    return (slots // RUN * SPLITS + split) * RUN + slots % RUN
+
+
+@triton.jit
+def compact(target: tl.tensor, entries: tl.tensor, live: tl.tensor) -> tl.tensor:
+    """Store the `live` entries in order for the program's own threads to read, and return their number."""
+    by_thread = tl.sum(live.to(tl.int32), 0)
+    before = tl.cumsum(by_thread, 0) - by_thread
+    tl.store(target + before[None, :] + tl.cumsum(live.to(tl.int32), 0) - 1, entries, live)
+    count = tl.sum(by_thread)
+    tl.debug_barrier()
+    return count
 
 
 @triton.jit

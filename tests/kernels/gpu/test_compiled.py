@@ -12,7 +12,8 @@ pytest.importorskip("triton")
 
 KERNELS = {
     "store_kv",
-    "attend",
+    "decode_attention",
+    "prefill_attention",
     "fused_gate_up",
     "output_sparse_gemv",
     "input_sparse_gemv",
@@ -29,7 +30,7 @@ pytestmark = pytest.mark.slow
 def compiled(capability, *arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # This is the default from Triton 3.10 on.
-    command = [sys.executable, Path(__file__).parents[2] / "compile_kernels.py", str(capability), *arguments]
+    command = [sys.executable, Path(__file__).parents[2] / "compile_kernels.py", str(capability), "--json", *arguments]
     return json.loads(subprocess.check_output(command, env=environment))
 
 

@@ -1,14 +1,11 @@
 """What prefill costs on a GPU, in memory and in launches."""
 
 import weakref
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
 from pretend_gpu import tensors_in, using_gpu
-from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import relufy
@@ -43,21 +40,6 @@ class Peak(TorchDispatchMode):
         return result
 
 
-@pytest.fixture
-def cudas_choice_of_attention(monkeypatch):
-    """Use torch's math attention wherever CUDA has no fused kernel, following the rules in sdp_utils.cpp."""
-    attend = functional.scaled_dot_product_attention
-
-    def choose(queries, keys, values, attn_mask=None, **options):
-        plain = queries.shape[3] % 8 or (attn_mask is not None and queries.shape[1] != keys.shape[1])
-        with sdpa_kernel(SDPBackend.MATH) if plain else nullcontext():
-            return attend(queries, keys, values, attn_mask, **options)
-
-    if not REAL:
-        monkeypatch.setattr(functional, "scaled_dot_product_attention", choose)
-
-
-@pytest.mark.usefixtures("cudas_choice_of_attention")
 @pytest.mark.parametrize(
     ("variant", "head_size", "dtype"),
     [("llama", 16, "float32"), ("llama", 16, "bfloat16"), ("llama", 18, "float32"), ("gemma2", 16, "float32")],

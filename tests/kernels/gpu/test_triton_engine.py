@@ -105,14 +105,14 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
             work.append((function.overloadpacket.__name__, outline(args)))
             return function(*args, **kwargs or {})
 
-    def launch(self, kernel, grid, choices, arguments):
-        work.append(("kernel", kernel, grid(choices[0]), outline(arguments.values())))
+    def launch(self, kernel, grid, tile, arguments):
+        work.append(("kernel", kernel, grid, outline(arguments.values())))
 
     monkeypatch.setattr(Launcher, "_launch", launch)
     base = {"predicted": "llama", "predicted experts": "granitemoeshared"}.get(variant)
     path = predicted(base, 1, "--heads", "--look-ahead") if base else checkpoint(variant, 2)
     engine, steps = relufy.Engine.load(path, backend="triton"), []
-    for position in (1, 70):
+    for position in (0, 1, 70):  # The first is a warm-up, as before a capture.
         batch, _, cache = batch_at(engine.model.weights, *size * [[position]])
         tables = {window: torch.zeros_like(each[:, :1]).repeat(1, 6) for window, each in batch.block_tables.items()}
         for pool in cache.pools.values():
@@ -121,8 +121,8 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
         with Recorder():
             engine.runner.eager.forward(replace(batch, block_tables=tables), cache)
         steps.append(work.copy())
-    names = [name for name, *_ in steps[0]]
-    assert steps[0] == steps[1] and not {
+    names = [name for name, *_ in steps[1]]
+    assert steps[1] == steps[2] and not {
         "_local_scalar_dense",
         "nonzero",
         "index",

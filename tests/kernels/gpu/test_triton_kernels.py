@@ -3,29 +3,28 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 
 import tiny
 from engines import batch_at
-from relufy.formats.weight_formats import Floats, count_groups
+from relufy.formats.weight_formats import Floats, Int8, count_groups
 from relufy.formats.weights import Layer, Matrix, Norm
 from relufy.kernels.reference import ACTIVATIONS, cached
 from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 triton = pytest.importorskip("triton")
-from relufy.kernels.triton import (  # noqa: E402
-    gemv,
-    tiles,
-)
+from relufy.kernels.triton import autotune, output_sparse, tiles  # noqa: E402
 from relufy.kernels.triton.launch import Launcher  # noqa: E402
+from relufy.kernels.triton.operands import Inputs  # noqa: E402
 
 pytestmark = pytest.mark.triton
 DEVICE, EPS, GUARD = tiny.TRITON_DEVICE, 1e-3, 7.0
 few = settings(max_examples=25)  # On a GPU, each example compiles a kernel.
 dtypes, sizes = st.sampled_from([torch.float32, torch.bfloat16, torch.float16]), st.integers(1, 300)
 shares, counts = st.sampled_from([0.5, 0, 0.1, 1]), st.sampled_from([1, 1, 2, 16, 19])
+choices = st.integers(-2, 5)
 
 
 def one_layer(window=0):
@@ -37,22 +36,20 @@ def floats(weight, *others):
 
 
 class AnyTile(Launcher):
-    """Launches with one of the settings that autotuning could choose."""
+    """Launches with one of the settings that autotuning could choose. The interpreter's own are the negative ones."""
 
-    def __init__(self, choice=0, activation="relu", heads=(1, 1, 2), autotune=False):
-        self.config = ModelConfig(one_layer(), 300, *heads, 1, 608, EPS)
-        super().__init__(
-            SimpleNamespace(config=self.config, activation=activation, screening=None),
-            DEVICE,
-            torch.float32,
-            False,
-            autotune,
-        )
-        self.choice = choice
+    def __init__(self, choice=-1, activation="relu", heads=(1, 1, 2), autotune=False, dtype=torch.float32):
+        self.config, self.choice = ModelConfig(one_layer(), 300, *heads, 1, 608, EPS), choice
+        super().__init__(SimpleNamespace(config=self.config, activation=activation), DEVICE, dtype, False, autotune)
+        if self._gpu.interpreted and choice >= 0:
+            self._gpu = tiles.Gpu(cores=1, shared_memory=227 << 10, overlaps=False)
 
-    def _launch(self, kernel, grid, choices, arguments):
-        super()._launch(kernel, grid, choices if self._autotune else [choices[self.choice % len(choices)]], arguments)
-        assert not self._arrivals.any()
+    def _choose(self, launch, choices, matrix, y):
+        super()._choose(launch, choices if self.tuner else [choices[self.choice % len(choices)]], matrix, y)
+
+    def _launch(self, *args):
+        super()._launch(*args)
+        assert self.tuner or not self._arrivals().any()
 
 
 def random(*size, dtype=torch.float32):
@@ -89,20 +86,36 @@ def times(weight, x, bias):
     return (x.double() @ weight.double().T).float() + (0 if bias is None else bias)
 
 
-def assert_close(found, expected):
-    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4 * max(1, expected.abs().max().item()))
+def assert_close(found, expected, share=1e-4):
+    torch.testing.assert_close(found, expected, rtol=share, atol=share * max(1, expected.abs().max().item()))
 
 
 def multiplied(launcher, x, norm, matrix, add=False, dense=None, mask=None):
     y, untouched = guarded(len(x) * matrix.outputs)
-    (launcher.gemv if len(x) == 1 else launcher.gemm)(x, norm, matrix, y := y.view(len(x), -1), add, dense, mask)
+    y, inputs = y.view(len(x), -1), Inputs(x, norm, dense=dense)
+    if len(x) == 1:
+        launcher.gemv(inputs, matrix, y, add, mask)
+    else:
+        launcher.gemm(
+            launcher.prepare(inputs, matrix.threshold), matrix, y, add, None if mask is None else Inputs(mask)
+        )
     assert untouched()
     return y
 
 
+def packed_matrix(height, width, bits, grouped, in_out):
+    """Return a random matrix, and the weights that it stands for."""
+    stored, packing, weights = tiny.random_packed(height, width, bits, grouped)
+    packing = packing if bits == 8 else replace(packing, levels=packing.levels.to(DEVICE))
+    packing = packing if grouped else replace(packing, column_scales=random(width))
+    return Matrix(stored.to(DEVICE), packing, in_out=in_out), weights.to(DEVICE) * (
+        1 if grouped else packing.column_scales
+    )
+
+
 @pytest.mark.parametrize("in_out", [False, True])
 @few
-@given(st.data(), dtypes, sizes, sizes, counts, shares, st.integers(0, 5))
+@given(st.data(), dtypes, sizes, sizes, counts, shares, choices)
 def test_matmuls(in_out, data, dtype, inputs, outputs, tokens, live, choice):
     torch.manual_seed(inputs)
     normed, biased, add, sparser = data.draw(st.tuples(*4 * [st.booleans()]))
@@ -121,7 +134,7 @@ def test_matmuls(in_out, data, dtype, inputs, outputs, tokens, live, choice):
 
 @pytest.mark.parametrize("in_out", [False, True])
 @settings(max_examples=12)
-@given(st.data(), st.booleans(), sizes, sizes, st.lists(st.integers(0, 3), min_size=1, max_size=5), st.integers(0, 5))
+@given(st.data(), st.booleans(), sizes, sizes, st.lists(st.integers(0, 3), min_size=1, max_size=5), choices)
 def test_each_row_takes_its_own_expert_and_reads_no_other(in_out, data, packed, height, width, chosen, choice):
     torch.manual_seed(height)
     stored, packing, weights = tiny.random_packed(4 * height, width, 8)
@@ -134,24 +147,21 @@ def test_each_row_takes_its_own_expert_and_reads_no_other(in_out, data, packed, 
         stored, packing if packed else Floats(width, torch.float32), bias.flatten(), in_out, 0.7 * in_out, 4
     )
     used, (y, untouched) = apply(x) * ((apply(x).abs() >= matrix.threshold) | dense[:, None]), guarded(rows * outputs)
-    AnyTile(choice).gemv(x, norm, matrix, y, False, dense, mask, torch.tensor(chosen, device=DEVICE))
+    AnyTile(choice).gemv(Inputs(x, norm, dense=dense), matrix, y, False, mask, torch.tensor(chosen, device=DEVICE))
     expected = torch.stack(
         [times(weights[expert], row, bias[expert]) for expert, row in zip(chosen, used, strict=True)]
     )
-    assert_close(y.view(rows, -1), expected if in_out else expected.where(mask, GUARD))
+    assert_close(y.view(rows, -1), expected if in_out else expected * mask)
     assert untouched()
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
 @settings(max_examples=10)
-@given(st.booleans(), st.booleans(), sizes, sizes, counts, shares, st.integers(0, 5))
+@given(st.booleans(), st.booleans(), sizes, sizes, counts, shares, choices)
+@example(True, False, 1, 129, 1, 0.5, 0)  # Inputs of an odd length load one by one, and move between threads.
 def test_quantized_matmuls(bits, grouped, in_out, height, width, tokens, live, choice):
     torch.manual_seed(height)
-    stored, packing, weights = tiny.random_packed(height, width, bits, grouped)
-    packing = packing if bits == 8 else replace(packing, levels=packing.levels.to(DEVICE))
-    packing = packing if grouped else replace(packing, column_scales=random(width))
-    matrix = Matrix(stored.to(DEVICE), packing, in_out=in_out)
-    weights = weights.to(DEVICE) * (1 if grouped else packing.column_scales)
+    matrix, weights = packed_matrix(height, width, bits, grouped, in_out)
     first = 32 * (choice % count_groups(width))
     slab = torch.zeros(height, 32 * count_groups(width) - first, device=DEVICE)
     AnyTile().unpack(matrix, first, slab)
@@ -163,8 +173,45 @@ def test_quantized_matmuls(bits, grouped, in_out, height, width, tokens, live, c
     assert_close(multiplied(AnyTile(choice), x, None, matrix), times(weights.T if in_out else weights, x, None))
 
 
+@pytest.mark.parametrize("in_out", [False, True])
+@pytest.mark.parametrize("magnitude", [1e-12, 1e12])
+def test_subnormal_levels_lose_nothing_for_tiny_or_huge_inputs(in_out, magnitude):
+    torch.manual_seed(0)
+    (matrix, weights), x = packed_matrix(64, 64, 4, True, in_out), random(1, 64)
+    found = multiplied(AnyTile(), x * magnitude, None, matrix) / magnitude
+    assert_close(found, times(weights.T if in_out else weights, x, None), 1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@settings(max_examples=8)
+@given(st.sampled_from([4, 8]), st.booleans(), sizes, sizes, st.sampled_from([2, 16, 32]), choices)
+def test_tensor_cores_differ_only_by_rounding(dtype, bits, in_out, height, width, tokens, choice):
+    torch.manual_seed(height)
+    matrix, weights = packed_matrix(height, width, bits, True, in_out)
+    launcher, x = AnyTile(choice, dtype=dtype), random(tokens, matrix.inputs)
+    expected = times((weights.T if in_out else weights).to(launcher.dtype), x.to(launcher.dtype), None)
+    assert_close(multiplied(launcher, x, None, matrix), expected)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([(4, 8), (8, 4), (4, 4)]), sizes, sizes, st.sampled_from(list(ACTIVATIONS)), choices)
+def test_a_thresholded_mlp_takes_two_launches(bits, size, neurons, activation, choice):
+    torch.manual_seed(size)
+    (gate, gate_weights), (up, up_weights) = (packed_matrix(size, neurons, each, True, True) for each in bits)
+    x, both, launcher = random(1, size), random(2, neurons), AnyTile(choice)
+    used = x * (x.abs() >= 0.5)
+    gate.weight[used[0] == 0] = up.weight[used[0] == 0] = 255
+    launcher.gemv(Inputs(x), replace(gate, threshold=0.5), both, second=up)
+    assert_close(both, torch.cat([times(each.T, used, None) for each in (gate_weights, up_weights)]))
+
+    hidden = ACTIVATIONS[activation](both[:1], 0.3) * both[1:].clamp(min=0 if activation == "drelu" else -torch.inf)
+    down, y = random(neurons, size), random(1, size)
+    launcher.gemv(Inputs(both[:1], None, activation, 0.3, both[1:]), floats(down, None, True), y)
+    assert_close(y, times(down.T, hidden, None))
+
+
 @few
-@given(st.data(), dtypes, sizes, sizes, shares, st.sampled_from(["relu", *ACTIVATIONS]), st.integers(0, 5))
+@given(st.data(), dtypes, sizes, sizes, shares, st.sampled_from(["relu", *ACTIVATIONS]), choices)
 def test_fused_gate_up(data, dtype, inputs, count, live, activation, choice):
     torch.manual_seed(inputs)
     gated, in_out, masked = data.draw(st.tuples(*3 * [st.booleans()]))
@@ -178,7 +225,7 @@ def test_fused_gate_up(data, dtype, inputs, count, live, activation, choice):
     gate = floats(gate.T.contiguous() if in_out else gate.where(wanted[:, None], torch.nan), gate_bias, in_out)
     up = floats(up.where((fired != 0 if activation == "relu" else wanted)[:, None], torch.nan), up_bias, False)
     layer = Layer(None, None, None, norm, gate, up if gated else None, None, 0.5)
-    found = AnyTile(choice, activation).gate_up(x, layer, None, wanted if masked else None)
+    found = AnyTile(choice, activation).gate_up(Inputs(x[None], norm), layer, wanted if masked else None)
     assert_close(found[0], fired * factors if gated else fired)
 
 
@@ -189,7 +236,8 @@ def test_attention(data, dtype, grouping, size, share):
     torch.manual_seed(size)
     (heads, kv_heads), pairs = grouping, data.draw(st.integers(0, size // 2))
     positions = data.draw(st.lists(st.sampled_from([0, 1, 31, 32, 33, 100, 600]), min_size=1, max_size=2))
-    launcher, frequencies = AnyTile(heads=(heads, kv_heads, size)), torch.rand(pairs).tolist()
+    launcher, frequencies = AnyTile(0, heads=(heads, kv_heads, size), dtype=dtype), torch.rand(pairs).tolist()
+    launcher._gpu = launcher._gpu._replace(cores=max(8, launcher._gpu.cores))
     window, cap = data.draw(st.sampled_from([0, 1, 33, 500])), data.draw(st.sampled_from([0.0, 1.5]))
     launcher._config = config = replace(launcher.config, specs=one_layer(window), score_cap=cap)
     manifest = SimpleNamespace(
@@ -206,11 +254,10 @@ def test_attention(data, dtype, grouping, size, share):
         earlier = allowed[:position].nonzero()[:, 0]
         for part in stored.keys.mT, stored.values:
             part[:, table[earlier // 16], earlier % 16] = random(kv_heads, len(earlier), size, dtype=dtype)
-    qkv, (y, untouched) = random(len(positions), heads + 2 * kv_heads, size), guarded(len(positions) * heads * size)
-    batch, y = replace(batch, attention_mask=None if share == 1 else allowed), y.view(len(positions), -1)
+    qkv = random(len(positions), heads + 2 * kv_heads, size)
+    batch = replace(batch, attention_mask=None if share == 1 else allowed)
     queries = launcher.store_kv(Layer(*7 * [None]), window, qkv, batch, rotaries[0], stored)
-    launcher.attend(window, queries, batch, stored, None, y, slice(0, len(positions)))
-    assert untouched()
+    y = launcher.attend(window, queries, batch, stored, None, data.draw(st.sampled_from([len(positions), 0])))
 
     for own, found, table, position in zip(qkv, y, tables, positions, strict=True):
         turned, angles = own[:-kv_heads].clone(), position * torch.tensor(frequencies, device=DEVICE)
@@ -223,40 +270,42 @@ def test_attention(data, dtype, grouping, size, share):
         keys, values = (each.double().repeat_interleave(heads // kv_heads, 0) for each in (keys, values))
         scores = turned[:heads, None].double() @ keys.mT / size**0.5
         weights = (cap * (scores / cap).tanh() if cap else scores).softmax(-1)
-        assert_close(found, (weights @ values).flatten().float())
+        assert_close(found, (weights @ values).flatten().float(), max(1e-4, 4 * torch.finfo(launcher.dtype).eps))
 
 
 @pytest.mark.parametrize("in_out", [False, True])
-def test_autotuning_adds_to_the_output_once(monkeypatch, in_out):
-    trials = []
-    if DEVICE.type == "cpu":  # Triton's timer needs a GPU
-        timer = staticmethod(lambda launch, quantiles: [launch(), trials.append(1)] and [-len(trials)] * 3)
-        monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", timer)
+def test_autotuning_adds_to_the_output_once_and_remembers_its_choice(monkeypatch, tmp_path, in_out):
+    trials, timer = [], autotune.time_launch if DEVICE.type == "cuda" else lambda launch, _: launch()
+    monkeypatch.setattr(autotune, "time_launch", lambda *args: [timer(*args), trials.append(1)] and 1 / len(trials))
+    monkeypatch.setattr(autotune, "device_name", lambda _: str(tmp_path))  # Nothing has been tuned for this name.
     torch.manual_seed(0)
-    x, weight, y, launcher = random(200), random(200, 200), torch.ones(200, device=DEVICE), AnyTile(autotune=True)
+    x, weight, y, counts = random(1, 200), random(40, 200), torch.ones(1, 40, device=DEVICE), []
     for launches in (1, 2):
-        launcher.gemv(x, None, floats(weight.T.contiguous() if in_out else weight, None, in_out), y, add=True)
+        launcher, matrix = AnyTile(0, autotune=True), floats(weight.T.contiguous() if in_out else weight, None, in_out)
+        launcher.gemv(Inputs(x), matrix, y, add=True)
         assert_close(y, 1 + launches * times(weight, x, None))
-    assert DEVICE.type == "cuda" or len(trials) >= 4
+        counts.append(len(trials))
+    offered = tiles.for_strips(matrix, 1, launcher._gpu) if in_out else tiles.for_rows(matrix, launcher._gpu)
+    assert counts == 2 * [len(offered)] and list(launcher.tuner.chosen.values()) == offered[-1:]
 
 
-@pytest.mark.parametrize("autotune", [False, True])
-def test_every_launch_asks_for_fused_multiply_adds(monkeypatch, autotune):
+def test_every_launch_asks_for_fused_multiply_adds(monkeypatch):
     asked = []
-    monkeypatch.setattr(type(gemv.output_sparse_gemv), "run", lambda *_, **given: asked.append(given))
-    monkeypatch.setattr(triton.runtime.Autotuner, "do_bench", staticmethod(lambda launch, **_: [launch()] and [1] * 3))
-    launcher = AnyTile(autotune=autotune)
+    monkeypatch.setattr(type(output_sparse.output_sparse_gemv), "run", lambda *_, **given: asked.append(given))
     for in_out in (False, True):
-        launcher.gemv(random(200), None, floats(random(200, 200), None, in_out), random(200))
-    assert len(asked) >= (8 if autotune else 2) and all(given.get("enable_fp_fusion") for given in asked)
+        AnyTile().gemv(Inputs(random(1, 200)), floats(random(200, 200), None, in_out), random(200))
+    assert len(asked) == 2 and all(given.get("enable_fp_fusion") for given in asked)
 
 
-@given(st.integers(1, 60000), st.integers(1, 300000), st.integers(1, 300), st.booleans())
-def test_every_setting_fits_a_gpu_and_the_scratch_memory(inputs, outputs, cores, wide):
-    for tile in tiles.for_rows(inputs, outputs, cores, wide) + tiles.for_strips(inputs, outputs, cores, wide):
+@given(st.integers(1, 60000), st.integers(1, 300000), st.integers(1, 300), st.sampled_from([0, 8]), st.booleans())
+def test_every_setting_fits_a_gpu_and_covers_the_inputs(inputs, outputs, cores, bits, in_out):
+    (height, width), gpu = (inputs, outputs) if in_out else (outputs, inputs), tiles.Gpu(cores, 99 << 10, False)
+    matrix = Matrix(torch.empty(height, 0), Int8(width) if bits else Floats(width, torch.bfloat16), in_out=in_out)
+    gemvs = tiles.for_strips(matrix, 1, gpu) if in_out else tiles.for_rows(matrix, gpu)
+    for tile in gemvs + tiles.for_gemm(matrix, gpu, True) + tiles.for_gemm(matrix, gpu, False):
         assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MAX_SPLITS and tile["maxnreg"] >= 64
-        assert tile.get("PROGRAMS", 1) * tile["num_warps"] * 32 <= cores * 1024  # the threads that a T4's core holds
-        assert all(tile.get(name, 1).bit_count() == 1 for name in ("ROWS", "COLUMNS", "num_warps"))
+        assert tile.get("SPLITS", 1) * tile.get("SHARE", inputs) >= inputs
+        assert all(tile.get(name, 1).bit_count() == 1 for name in ("UNROLL", "COLUMNS", "SHARE", "num_warps"))
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only the interpreter shows the addresses")
@@ -270,7 +319,7 @@ def test_a_nan_input_reads_nothing_past_the_matrix(monkeypatch):
         return load(self, pointers, mask, *args)
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_load", noting)
-    x, y = torch.full((50,), torch.nan), torch.zeros(40)
-    AnyTile().gemv(x, Norm(random(50), None, EPS, False), floats(whole[:50], None, True), y)
+    x, y = torch.full((1, 50), torch.nan), torch.zeros(40)
+    AnyTile().gemv(Inputs(x, Norm(random(50), None, EPS, False)), floats(whole[:50], None, True), y)
     rows = {(address - whole.data_ptr()) // whole[0].nbytes for address in addresses}
     assert y.isnan().all() and rows & set(range(600)) == set(range(50))

@@ -1,0 +1,108 @@
+"""The structures that kernels take as arguments. Fields in capitals are compile-time constants.
+
+A tensor that is None removes its step at compile time. Triton 3.6 cannot compare a whole structure with None, so an
+optional one comes with a flag.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton.language as tl
+
+from relufy.formats.weight_formats import GROUP
+from relufy.formats.weights import Matrix, Norm
+
+LOAD_BITS = 128  # The widest load of one thread.
+
+
+class MatrixOperand(NamedTuple):
+    """A *chunk* is the part of a row that one thread loads: 16 bytes, or a whole group if that is less."""
+
+    weight: Any
+    codebook: Any
+    column_scales: Any
+    bias: Any
+    HEIGHT: Any  # The rows of one expert.
+    WIDTH: Any
+    STRIDE: Any  # The elements of `weight` in a row.
+    CHUNK: Any  # The weights in a chunk.
+    BITS: Any  # 0 for floating point.
+    GROUPED: Any
+    HEADER: Any
+
+
+class InputOperand(NamedTuple):
+    """A matmul's inputs, with the steps that the kernel applies as it loads them, in this order."""
+
+    x: Any
+    activation_threshold: Any
+    up: Any  # The factors of a gated MLP.
+    norm_weight: Any
+    norm_bias: Any
+    threshold: Any
+    dense: Any  # The tokens that are not thresholded.
+    SIZE: Any
+    STRIDE: Any  # Between the tokens of `x` and of `up`.
+    ACTIVATION: Any
+    EPS: Any
+    CENTERED: Any
+    RELU: Any
+
+
+class AttentionOperand(NamedTuple):
+    queries: Any
+    y: Any
+    key_cache: Any
+    value_cache: Any
+    scales: Any
+    tables: Any
+    positions: Any
+    sequences: Any
+    allowed: Any  # The positions that may be attended to.
+    chosen: Any  # Each token's groups of heads to compute. The others give zeros.
+    KV_HEADS: Any
+    GROUP: Any  # The query heads for each KV head.
+    SIZE: Any
+    CHANNELS: Any  # SIZE, padded for a tile.
+    WINDOW: Any
+    SCALE: Any
+    CAP: Any
+
+
+class Inputs(NamedTuple):
+    """A matmul's inputs before their norm, or a gate's outputs before their activation function."""
+
+    x: torch.Tensor
+    norm: Norm | None = None
+    activation: str = ""
+    activation_threshold: float = 0.0
+    up: torch.Tensor | None = None
+    dense: torch.Tensor | None = None
+
+
+def chunk_size(matrix: Matrix) -> int:
+    return min(GROUP, LOAD_BITS // matrix.format.bits)
+
+
+def matrix_operand(matrix: Matrix) -> MatrixOperand:
+    stored = matrix.format
+    extras, encoding = stored.extras(), stored.encoding
+    sizes = matrix.height, stored.columns, matrix.weight.shape[1], chunk_size(matrix)
+    packing = encoding.bits * encoding.packed, encoding.grouped, stored.header_bytes
+    tensors = matrix.weight, extras.get("levels"), extras.get("column_scales"), matrix.bias
+    return MatrixOperand(*tensors, *map(tl.constexpr, (*sizes, *packing)))
+
+
+def input_operand(inputs: Inputs, threshold: float = 0.0) -> InputOperand:
+    x, norm = inputs.x, inputs.norm or Norm(None, None, 0.0, False)
+    thresholding = (float(threshold), inputs.dense) if threshold else (None, None)
+    constants = x.shape[1], x.stride(0), inputs.activation, float(norm.eps), norm.centred, norm.relu
+    return InputOperand(
+        x,
+        float(inputs.activation_threshold),
+        inputs.up,
+        norm.weight,
+        norm.bias,
+        *thresholding,
+        *map(tl.constexpr, constants),
+    )
