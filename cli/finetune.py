@@ -71,6 +71,7 @@ def finetune(
 
 def _describe_estimate(result: dict[str, Any]) -> None:
     print(f"{result['steps']:,} steps of {result['batch_tokens']:,} tokens.")
+    print(f"Micro-batch: up to {result['micro_batch_tokens']:,} tokens.")
     print(f"Training {result['trainable_parameters']:,} of {result['parameters']:,} parameters.")
     print(f"Estimated memory: {size_text(result['memory_bytes'])} per process, plus library overhead.")
     print(f"Estimated disk space: {size_text(result['disk_bytes'])}.")
@@ -81,6 +82,10 @@ def _describe(flags: list[str], result: dict[str, Any]) -> None:
     out = result["out"]
     opening = f"{out} is already done" if result["already_done"] else f"Wrote {out}"
     print(f"{opening}: {result['tokens']:,} tokens in {result['steps']:,} steps, final loss {result['loss']:.3f}.")
+    if result["tokens_per_s"]:
+        from relufy.training.loop import describe_speed
+
+        print(f"Median speed: {describe_speed(result)}.")
     if result["held_out"]:
         from relufy.models.checkpoint.card import describe_held_out
 

@@ -15,7 +15,7 @@ from relufy.models.families.table import family_of
 from relufy.models.fused import fused_again
 from relufy.models.history import History, history_of
 from relufy.progress import Progress, silent
-from relufy.training.estimate import estimate
+from relufy.training.estimate import Footprint
 from relufy.training.run import Run, warn_of_other_stage
 from relufy.training.settings import Settings
 from relufy.training.student import Student
@@ -31,8 +31,21 @@ def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[
     warn_of_other_stage(config, settings)
     fsdp = settings.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     seq_len = window_length(family_of(config).config.context, settings.seq_len)
-    needs = estimate(config, settings, seq_len, compute.dtype, int(processes) if fsdp else 1)
-    return {"out": str(out), "tokens": settings.tokens, "loss": None, **needs, "settings": settings.to_json()}
+    footprint = Footprint(config, settings, seq_len, compute, int(processes), fsdp)
+    micro_batch_tokens = footprint.choose_micro_batch()
+    return {
+        "out": str(out),
+        "tokens": settings.tokens,
+        "loss": None,
+        "parameters": footprint.parameters,
+        "trainable_parameters": footprint.trainable,
+        "steps": footprint.steps,
+        "batch_tokens": footprint.batch_tokens,
+        "micro_batch_tokens": micro_batch_tokens,
+        "memory_bytes": footprint.memory_bytes(micro_batch_tokens),
+        "disk_bytes": footprint.disk_bytes(),
+        "settings": settings.to_json(),
+    }
 
 
 def finetune(

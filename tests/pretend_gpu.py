@@ -122,6 +122,7 @@ def pretending():
 
     answers = {"is_available": True, "device_count": 1, "current_device": 0, "get_device_capability": (9, 0)}
     answers |= {"is_bf16_supported": True, "is_current_stream_capturing": False, "mem_get_info": (80 * 10**9,) * 2}
+    answers |= {"get_device_name": "NVIDIA H100 80GB HBM3"}
     answers |= dict.fromkeys(["memory_reserved", "memory_allocated", "max_memory_allocated"], 0)
     answers |= dict.fromkeys(["device", "device_of", "stream"], nullcontext())
     answers |= dict.fromkeys(["set_device", "synchronize", "empty_cache"])

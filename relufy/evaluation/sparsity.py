@@ -53,5 +53,7 @@ class ZeroCounter:
         self._counts[layer][key] = nonzero + mask.count_nonzero(), total + mask.numel()
 
     def _sparsity(self, key: str | int) -> list[float]:
-        counts = (by_key[key] for _, by_key in sorted(self._counts.items()) if key in by_key)
-        return [(total - int(nonzero)) / total for nonzero, total in counts]
+        counts = [by_key[key] for _, by_key in sorted(self._counts.items()) if key in by_key]
+        # One transfer from the device serves all layers.
+        nonzeros = torch.stack([nonzero for nonzero, _ in counts]).tolist() if counts else []
+        return [(total - nonzero) / total for nonzero, (_, total) in zip(nonzeros, counts, strict=True)]

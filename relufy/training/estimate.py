@@ -1,4 +1,4 @@
-"""The memory and disk that a fine-tuning run will need, from the model's config alone."""
+"""The memory and disk that a fine-tuning run will need, from the config alone, and the micro-batch that fits."""
 
 import copy
 import math
@@ -7,74 +7,136 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM
 
-from relufy.evaluation.loss import CHUNK_TOKENS
+from relufy.hardware import Compute, free_memory
 from relufy.models.block import Block, blocks_of
 from relufy.models.families.table import family_of
 from relufy.models.fused import split_fused
+from relufy.models.history import history_of
+from relufy.models.spec import MlpSpec
+from relufy.training.head_loss import chunk_tokens
 from relufy.training.settings import Settings
 
+CPU_MICRO_BATCH = 1024
+MAX_GPU_MICRO_BATCH = (
+    32_768  # By this size the costs that a pass has once, such as casting the weights, are negligible.
+)
+# Activations may take this share of the memory that the weights leave. The rest is for fragmentation, workspaces, and
+# families that save more than the estimate, such as those with four norms in a block.
+ACTIVATION_SHARE = 0.5
 
-def estimate(
-    config: Any, settings: Settings, seq_len: int, compute_dtype: torch.dtype, shards: int = 1, clustered: bool = False
-) -> dict[str, int]:
-    """Memory is per process and excludes library overhead. `shards` is the number of processes under FSDP."""
-    family, stored_dtype = family_of(config), config.dtype or torch.float32
-    sizes, blank = family.config, copy.deepcopy(config)
-    setattr(blank, family.activation_key, "relu")
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(blank)
-    for block in (blocks := blocks_of(model)):
-        split_fused(block)
-    parameters, in_blocks = model.num_parameters(), [_count_parameters(block.module) for block in blocks]
-    outside = parameters - sum(in_blocks)  # The embeddings and the LM head.
-    trainable_in_blocks = [_count_trainable(block, settings) for block in blocks]
-    trainable_outside = outside if settings.train == "all" and not settings.lora else 0
-    trainable = sum(trainable_in_blocks) + trainable_outside
-    frozen = parameters if settings.lora else parameters - trainable
-    frozen_size = stored_dtype.itemsize if stored_dtype == compute_dtype else 4
-    weights = frozen * frozen_size
-    weights += 16 * trainable  # The weight, its gradient and Adam's two moments, all in fp32.
-    if settings.has_teacher:
-        weights += parameters * compute_dtype.itemsize
-    weights //= shards
-    if shards > 1:
+
+class Footprint:
+    """Memory is per process, and excludes library overhead."""
+
+    def __init__(
+        self,
+        config: Any,
+        settings: Settings,
+        seq_len: int,
+        compute: Compute,
+        processes: int = 1,
+        fsdp: bool = False,
+        clustered: bool = False,
+    ) -> None:
+        self._settings, self._seq_len, self._compute, self._processes = settings, seq_len, compute, processes
+        self._shards, self._clustered = processes if fsdp else 1, clustered
+        family, blank = family_of(config), copy.deepcopy(config)
+        self._sizes, self._plan = family.config, history_of(config).plan
+        self._stored_dtype = config.dtype or torch.float32
+        self._frozen_size = self._stored_dtype.itemsize if self._stored_dtype == compute.dtype else 4
+        setattr(blank, family.activation_key, "relu")
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(blank)
+        for block in (blocks := blocks_of(model)):
+            split_fused(block)
+        self.parameters: int = model.num_parameters()
+        self._in_blocks = [_count_parameters(block.module) for block in blocks]
+        self._trainable_in_blocks = [_count_trainable(block, settings) for block in blocks]
+        self._outside = self.parameters - sum(self._in_blocks)  # The embeddings and the LM head.
+        self._trains_outside = settings.train == "all" and not settings.lora
+        self.trainable = sum(self._trainable_in_blocks) + self._outside * self._trains_outside
+        self.batch_tokens = settings.step_tokens(seq_len)
+        self.steps = math.ceil(settings.tokens / self.batch_tokens)
+
+    def choose_micro_batch(self) -> int:
+        """Return the tokens of a forward pass. Call this before the model is loaded.
+
+        The choice changes a step's gradient only by rounding, so a run may resume with another one.
+        """
+        if self._settings.micro_batch_tokens:
+            return self._settings.micro_batch_tokens
+        if self._compute.device.type != "cuda":
+            return CPU_MICRO_BATCH
+        room = ACTIVATION_SHARE * (free_memory(self._compute.device) - self.memory_bytes(0))
+        most = max(1, int(min(room / self.activation_bytes(), MAX_GPU_MICRO_BATCH) / self._seq_len))
+        windows = math.ceil(self.batch_tokens / self._seq_len / self._processes)
+        # Passes are of equal size, since a short last one would leave the GPU underused.
+        return math.ceil(windows / math.ceil(windows / most)) * self._seq_len
+
+    def memory_bytes(self, micro_batch_tokens: int) -> int:
+        """A pass has at least one sequence."""
+        tokens = min(self.batch_tokens, max(self._seq_len, micro_batch_tokens))
+        logits = 3 * 4 * min(tokens, chunk_tokens(self._compute.device)) * self._sizes.vocab
+        # A pass builds the head's gradient in a tensor of its own, before autograd adds it to the earlier passes'.
+        head = 4 * self._sizes.vocab * self._sizes.hidden_size * self._trains_outside
+        return self._weight_bytes() + self._cast_bytes() + tokens * self.activation_bytes() + logits + head
+
+    def disk_bytes(self) -> int:
+        checkpoint = self.parameters * self._stored_dtype.itemsize
+        # The oldest checkpoint is deleted only after the newest is written.
+        kept = min((self.steps - 1) // self._settings.save_every, self._settings.keep + 1)
+        return checkpoint + kept * (checkpoint + 12 * self.trainable)
+
+    def activation_bytes(self) -> int:
+        """Return the bytes that autograd keeps for one token."""
+        stream = self._sizes.layers * self._sizes.hidden_size
+        saved = [self._saved_in_block(mlp) for mlp in self._sizes.mlps]
+        kept = max(saved) + 4 * stream if self._settings.gradient_checkpointing else sum(saved)
+        return kept + (12 * stream if self._settings.match else 0)
+
+    def _saved_in_block(self, mlp: MlpSpec) -> int:
+        """The terms are those of a Llama block."""
+        sizes, settings = self._sizes, self._settings
+        attention = 2 * (sizes.heads + sizes.kv_heads) * sizes.head_size  # Queries, keys, values and the output.
+        # ReLU saves only its output, which the next operation saves anyway. The sparsity penalty saves one more tensor.
+        neurons = (3 if mlp.gated else 1) + (not self._plan.stage or bool(settings.sparsity))
+        # Each trained projection saves its own copy of a norm's output, made by autocast or by a threshold.
+        copied = self._compute.dtype != torch.float32 or self._plan.has_thresholds
+        inputs = (2 if settings.train == "mlp" else 5) if copied else (1 if settings.train == "mlp" else 2)
+        # Both norms save their input in fp32, and the normalized input too if their gains are trained.
+        norms = 2 * 4 * (1 if settings.lora or settings.train == "mlp" else 2)
+        width = attention + neurons * mlp.intermediate_size + inputs * sizes.hidden_size
+        return width * self._compute.dtype.itemsize + norms * sizes.hidden_size
+
+    def _weight_bytes(self) -> int:
+        settings, size = self._settings, self._compute.dtype.itemsize
+        total = self._frozen_size * (self.parameters if settings.lora else self.parameters - self.trainable)
+        total += 16 * self.trainable  # The weight, its gradient and Adam's two moments, all in fp32.
+        total += self.parameters * size if settings.has_teacher else 0
+        if self._shards == 1:
+            return total + (4 * self.trainable if self._processes > 1 else 0)  # DDP's buckets copy the gradients.
         # FSDP gathers the current and next blocks and the parameters outside the blocks, with unsharded gradients.
-        weights += 2 * max(in_blocks) * compute_dtype.itemsize + max(trainable_in_blocks) * (4 + compute_dtype.itemsize)
-        weights += 8 * outside if trainable_outside else frozen_size * outside
-        weights += outside * compute_dtype.itemsize if settings.has_teacher else 0
-    if compute_dtype != torch.float32:
-        # Autocast copies each fp32 weight of a matmul. It caches the copies of trainable weights, and
-        # autograd keeps the others' until their block's backward pass. FSDP gathers copies instead.
-        casts = sizes.vocab * sizes.hidden_size if trainable_outside or frozen_size == 4 else 0
-        if shards == 1 or clustered:
-            pairs = zip(in_blocks, trainable_in_blocks, strict=True)
-            frozen_in_blocks = in_blocks if settings.lora else [total - trained for total, trained in pairs]
-            held = max(frozen_in_blocks) if settings.gradient_checkpointing else sum(frozen_in_blocks)
-            casts += sum(trainable_in_blocks) + (held if frozen_size == 4 else 0)
-        weights += casts * compute_dtype.itemsize
+        gathered = 2 * max(self._in_blocks) * size + max(self._trainable_in_blocks) * (4 + size)
+        gathered += self._outside * (8 if self._trains_outside else self._frozen_size)
+        gathered += self._outside * size if settings.has_teacher else 0
+        return total // self._shards + gathered
 
-    batch = settings.step_tokens(seq_len)
-    steps = math.ceil(settings.tokens / batch)
-    tokens = min(batch, max(seq_len, settings.micro_batch_tokens))
-    # Roughly the bytes of activations that autograd saves for one token, in each block.
-    saved = [
-        (10 * sizes.hidden_size + (3 if mlp.gated else 1) * mlp.intermediate_size) * compute_dtype.itemsize
-        for mlp in sizes.mlps
-    ]
-    kept = max(saved) + 4 * sizes.layers * sizes.hidden_size if settings.gradient_checkpointing else sum(saved)
-    kept += 12 * sizes.layers * sizes.hidden_size if settings.match else 0
-    logits = 3 * 4 * min(tokens, CHUNK_TOKENS) * sizes.vocab
+    def _cast_bytes(self) -> int:
+        """Autocast copies each fp32 weight of a matmul.
 
-    checkpoint = parameters * stored_dtype.itemsize
-    kept_checkpoints = min((steps - 1) // settings.save_every, settings.keep + 1)  # The oldest is deleted last.
-    return {
-        "parameters": parameters,
-        "trainable_parameters": trainable,
-        "steps": steps,
-        "batch_tokens": batch,
-        "memory_bytes": weights + tokens * kept + logits,
-        "disk_bytes": checkpoint + kept_checkpoints * (checkpoint + 12 * trainable),
-    }
+        It caches the copies of trainable weights, and autograd keeps the others' until their block's backward pass.
+        FSDP gathers copies instead.
+        """
+        if self._compute.dtype == torch.float32:
+            return 0
+        frozen_in_fp32 = self._frozen_size == 4
+        casts = self._sizes.vocab * self._sizes.hidden_size if self._trains_outside or frozen_in_fp32 else 0
+        if self._shards == 1 or self._clustered:
+            pairs = zip(self._in_blocks, self._trainable_in_blocks, strict=True)
+            frozen = self._in_blocks if self._settings.lora else [total - trained for total, trained in pairs]
+            held = max(frozen) if self._settings.gradient_checkpointing else sum(frozen)
+            casts += sum(self._trainable_in_blocks) + (held if frozen_in_fp32 else 0)
+        return casts * self._compute.dtype.itemsize
 
 
 def _count_trainable(block: Block, settings: Settings) -> int:

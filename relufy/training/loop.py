@@ -11,6 +11,7 @@ from typing import Any
 from relufy.data.windows import Windows
 from relufy.errors import JobStopped, UserError
 from relufy.progress import Progress
+from relufy.training.flops import peak_flops
 from relufy.training.held_out import HeldOut, steps_between
 from relufy.training.processes import Processes
 from relufy.training.settings import Settings
@@ -56,13 +57,14 @@ class Loop:
                 lr = self._peak_lr * settings.lr_factor(self.step, steps)
                 metrics = self._trainer.step(windows, lr, (self.step + 1) / steps)
                 self.step, self.tokens, self._loss = self.step + 1, self.tokens + tokens, metrics["loss"]
-                speed = tokens / (perf_counter() - started)
+                speed = self._speed(tokens / (perf_counter() - started))
                 if self._held_out and (self.step % every == 0 or self.step == steps):
                     metrics["held_out"] = self._latest = self._trainer.measure(self._held_out)
-                log({"step": self.step, "tokens": self.tokens, **metrics, "tokens_per_s": speed})
+                log({"step": self.step, "tokens": self.tokens, **metrics, **speed})
                 note = f"loss {self._loss:.3f}, sparsity {metrics['sparsity']['down']:.0%}"
                 if self._latest and self._latest["kl"] is not None:
                     note += f", held-out KL {self._latest['kl']:.3f}"
+                note += f", {describe_speed(speed)}"
                 progress(title, self.tokens, settings.tokens, note)
                 (stop,) = self._processes.total([len(signals)])
                 if self.step < steps and (stop or self.step % settings.save_every == 0):
@@ -73,6 +75,16 @@ class Loop:
             if self._held_out and self.step < steps:  # The data has ended early.
                 self._latest = self._trainer.measure(self._held_out)
             save(True)
+
+    def _speed(self, tokens_per_s: float) -> dict[str, Any]:
+        flops = tokens_per_s * self._trainer.flops_per_token(self._windows.length) / self._processes.count
+        peak = peak_flops(self._processes.compute)
+        return {
+            "tokens_per_s": tokens_per_s,
+            "tflops": flops / 1e12,
+            "mfu": peak and flops / peak,
+            "micro_batch_tokens": self._trainer.micro_batch_tokens,
+        }
 
     def held_out(self) -> dict[str, Any] | None:
         """Return the held-out metrics from before training and from the latest evaluation."""
@@ -89,6 +101,11 @@ class Loop:
         self.step, self.tokens, self._loss = state["steps"], state["tokens"], state["loss"]
         self._trainer.restore(state["trainer"])
         self._windows.restore(state["data"])
+
+
+def describe_speed(speed: dict[str, Any]) -> str:
+    share = f" ({speed['mfu']:.0%} of peak FLOPS)" if speed["mfu"] else ""
+    return f"{speed['tokens_per_s']:,.0f} tokens/s{share}"
 
 
 @contextmanager

@@ -31,6 +31,7 @@ class Processes:
             raise UserError(f"Training does not support {kind.value}. Use one process, DDP or FSDP.")
         self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
         self.device, self.main = self.accelerator.device, self.accelerator.is_main_process
+        self.compute = Compute(self.device, compute.dtype)
         self.sharded = fsdp and self.count > 1
         self._long_wait_group = torch.distributed.new_group(timeout=LONG_WAIT) if self.count > 1 else None
 
@@ -52,6 +53,8 @@ class Processes:
 
     def total(self, values: Sequence[float]) -> list[float]:
         """Sum each value over the processes. Every process must call this."""
+        if self.count == 1:  # A round trip to the GPU would wait for all the work that is queued there.
+            return list(values)
         return self.accelerator.reduce(torch.tensor(values, dtype=torch.float64, device=self.device), "sum").tolist()
 
     def placed(self, value: float) -> list[float]:

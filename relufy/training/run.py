@@ -27,7 +27,7 @@ from relufy.models.tokenizer.loading import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
 from relufy.training.budget import count_available
-from relufy.training.estimate import estimate
+from relufy.training.estimate import Footprint
 from relufy.training.held_out import HeldOut, is_worse, tokens_to_hold_out
 from relufy.training.identity import changes, files_before_version_3, identity_before_version_3, identity_of
 from relufy.training.loop import Loop
@@ -38,6 +38,7 @@ from relufy.training.run_folder import (
     RunWriter,
     first_loss,
     has_run,
+    median_speed,
     newest_state,
     original_settings,
     read_run,
@@ -134,7 +135,7 @@ class Run(ABC):
         """`stored` is the run.json of the run in `folder`, if that resumes."""
         settings, processes, history = self._settings, self._processes, history_of(self._config)
         warn_of_dropping(self._name, history)
-        self._check_room(corpus.seq_len)
+        micro_batch_tokens = self._fit_in_memory(corpus.seq_len)
         wanted = settings.tokens + settings.held_out_tokens
         with processes.main_first():
             sources = corpus.shards("train", wanted, settings.seed, self._compute, self._progress, shuffle=True)
@@ -154,7 +155,7 @@ class Run(ABC):
         corpus.check_enough(found := run.get("tokens_found", settings.tokens), settings.tokens)
         sparsity = settings.sparsity if history.plan.stage else None  # The penalty applies to a ReLU's output.
         fitted = replace(settings, tokens=found, held_out_tokens=run.get("tokens_held_out", 0), sparsity=sparsity)
-        loop, student = self._loop(corpus, windows, teacher, fitted)
+        loop, student = self._loop(corpus, windows, teacher, fitted, micro_batch_tokens)
         if stored and (state := newest_state(folder)):
             loop.restore(state)
             del state
@@ -188,24 +189,38 @@ class Run(ABC):
         if writer and not self.keeps_checkpoints:
             writer.delete_checkpoints()
 
-    def _check_room(self, seq_len: int) -> None:
-        if (processes := self._processes).device.type == "cuda":
-            shares = processes.count if processes.sharded else 1
-            found = estimate(self._config, self._settings, seq_len, self._compute.dtype, shares, bool(self._bits))
-            needs = found["memory_bytes"]
-            advice = "--set gradient_checkpointing=true, or several GPUs with --set fsdp=true."
-            check_room(processes.device, {"training": needs}, f"Use {'' if self._bits else '--lora, '}{advice}")
+    def _fit_in_memory(self, seq_len: int) -> int:
+        """Return the tokens of a micro-batch. On a GPU that cannot hold the run, stop before anything is loaded."""
+        processes = self._processes
+        footprint = Footprint(
+            self._config,
+            self._settings,
+            seq_len,
+            processes.compute,
+            processes.count,
+            processes.sharded,
+            bool(self._bits),
+        )
+        micro_batch_tokens = footprint.choose_micro_batch()
+        advice = "--set gradient_checkpointing=true, or several GPUs with --set fsdp=true."
+        needs = {"training": footprint.memory_bytes(micro_batch_tokens)}
+        check_room(processes.device, needs, f"Use {'' if self._bits else '--lora, '}{advice}")
+        return micro_batch_tokens
 
-    def _loop(self, corpus: Corpus, windows: Windows, teacher: str | None, settings: Settings) -> tuple[Loop, Student]:
+    def _loop(
+        self, corpus: Corpus, windows: Windows, teacher: str | None, settings: Settings, micro_batch_tokens: int
+    ) -> tuple[Loop, Student]:
         torch.manual_seed(settings.seed)
         student, processes = self._student(corpus), self._processes
         frozen = load_model(teacher, dtype=self._compute.dtype).requires_grad_(False) if teacher else None
-        held_out = self._held_out(windows.take(settings.held_out_tokens), teacher) if settings.held_out_tokens else None
+        held = windows.take(settings.held_out_tokens)
+        held_out = self._held_out(held, teacher, micro_batch_tokens) if settings.held_out_tokens else None
         processes.wait()  # Some processes load much faster, and wrapping the model is a collective.
-        return Loop(Trainer(student, frozen, settings, processes), windows, held_out, settings, processes), student
+        trainer = Trainer(student, frozen, settings, processes, micro_batch_tokens)
+        return Loop(trainer, windows, held_out, settings, processes), student
 
-    def _held_out(self, windows: list[torch.Tensor], teacher: str | None) -> HeldOut:
-        batch, compute = self._settings.micro_batch_tokens, replace(self._compute, device=self._processes.device)
+    def _held_out(self, windows: list[torch.Tensor], teacher: str | None, batch: int) -> HeldOut:
+        compute = self._processes.compute
         try:
             return HeldOut.of(windows, batch, teacher or find_original(history_of(self._config), self._name), compute)
         except UserError as error:  # A run with no teacher can do without the original.
@@ -221,7 +236,13 @@ class Run(ABC):
         found = {key: step.get(key) for key in ("tokens", "steps", "loss", "lr", "data", "held_out")}
         if (held_out := step.get("held_out")) and held_out["worse"]:
             log.warning(f"{self._out} is worse than the model that it began from. {describe_held_out(held_out)}")
-        return {"out": str(self._out), **found, "usable": usable, "already_done": already_done}
+        return {
+            "out": str(self._out),
+            **found,
+            **median_speed(self._out),
+            "usable": usable,
+            "already_done": already_done,
+        }
 
 
 def warn_of_other_stage(config: Any, settings: Settings) -> None:

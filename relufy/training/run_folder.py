@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
 import torch
@@ -52,6 +53,16 @@ def first_loss(folder: Path) -> float | None:
     with suppress(OSError, ValueError), (folder / METRICS).open() as file:
         return json.loads(file.readline())["loss"]
     return None
+
+
+def median_speed(folder: Path) -> dict[str, float | None]:
+    """Return the median over the steps of each measure of speed, or None if it was not logged."""
+    logged: dict[str, list[float]] = {key: [] for key in ("tokens_per_s", "tflops", "mfu", "micro_batch_tokens")}
+    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
+        for metrics in map(json.loads, file):
+            for key, values in logged.items():
+                values += [metrics[key]] if metrics.get(key) else []
+    return {key: median_high(values) if values else None for key, values in logged.items()}
 
 
 def newest_state(folder: Path) -> dict[str, Any] | None:

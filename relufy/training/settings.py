@@ -107,7 +107,7 @@ class Settings:
     lora: Annotated[bool, _flag] = False
     lora_rank: Annotated[int, _whole] = 16
     seed: Annotated[int, _number(int, least=0, below=2**32)] = 0
-    micro_batch_tokens: Annotated[int, _count] = 1024
+    micro_batch_tokens: Annotated[int | None, _count] = None
     gradient_checkpointing: Annotated[bool, _flag] = False
     fsdp: Annotated[bool, _flag] = False
     trackers: Annotated[list[str], _names] = field(default_factory=list)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from relufy.models.block import blocks_of
 from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
+from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut
 from relufy.training.objective import Objective
@@ -25,11 +26,23 @@ from relufy.training.sharding import reshard, shard, sliced_like, whole
 from relufy.training.student import Student
 
 
+class _Tally(NamedTuple):
+    """One process's results, which are still on its device."""
+
+    sums: torch.Tensor  # Its contributions to the loss and the KL.
+    counter: ZeroCounter
+    share: float  # Of the batch's tokens.
+
+
 class Trainer:
-    def __init__(self, student: Student, teacher: Any, settings: Settings, processes: Processes) -> None:
+    def __init__(
+        self, student: Student, teacher: Any, settings: Settings, processes: Processes, micro_batch_tokens: int
+    ) -> None:
         self.student, self._settings, self._processes = student, settings, processes
+        self.micro_batch_tokens = micro_batch_tokens
         self._blocks, self._plan = blocks_of(student.model), history_of(student.model.config).plan
         self._config = family_of(student.model.config).config
+        self._teacher_config = None if teacher is None else family_of(teacher.config).config
         self._steering = Steering(settings.sparsity or 0.0)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
@@ -47,21 +60,25 @@ class Trainer:
         self._optimizer = accelerator.prepare(torch.optim.AdamW(groups, betas=settings.betas, fused=True))
 
     def step(self, windows: Sequence[torch.Tensor], lr: float, share_done: float) -> dict[str, Any]:
-        """Train on a batch, of which `windows` are this process's part."""
+        """Train on a batch, of which `windows` are this process's part.
+
+        The whole step is queued on the device before any result is read. A step that raises has therefore updated the
+        weights already, and they must not be saved.
+        """
         accelerator, strength = self._accelerator, self._steering.strength
         self.student.begin_step(share_done)
-        own = batches(windows, self._settings.micro_batch_tokens)
-        loss, kl, zeros = self._passes(own, strength)
-        norm = whole(accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)).item()
+        tally = self._passes(batches(windows, self.micro_batch_tokens), strength)
+        unclipped = accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        (loss, kl, zeros), norm = self._totals(tally), whole(unclipped).item()
         # In fp16, gradients that overflow are routine: the scaler skips the step.
         if not math.isfinite(loss + kl) or not (math.isfinite(norm) or accelerator.scaler):
             raise JobStopped(
                 f"The loss or its gradient is not finite at learning rate {lr:.2g}. Lower --lr. Checkpoints are kept."
             )
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
         found = self._sparsity(zeros)
         self._steering.observe(found["sparsity"]["down"], share_done)
         if self.student.thresholds and share_done < 1:  # The weights never train on a last update.
@@ -78,19 +95,20 @@ class Trainer:
     @torch.no_grad()
     def measure(self, held_out: HeldOut, starting: bool = False) -> dict[str, Any]:
         """Every process must call this. If `starting`, the sparsity found is what thresholds will hold."""
-        loss, kl, zeros = self._passes(held_out.ids, 0.0, held_out.heads)
+        loss, kl, zeros = self._totals(self._passes(held_out.ids, 0.0, held_out.heads))
         reshard(self._objective)
         if starting and self.student.thresholds:
             self.student.thresholds.observe(zeros, 0.0)
         return {"loss": loss, "kl": None if held_out.heads is None else kl, **self._sparsity(zeros)}
 
+    def flops_per_token(self, seq_len: int) -> int:
+        return flops_per_token(self._config, self._teacher_config, self._settings, seq_len)
+
     def _sparsity(self, zeros: Sparsity) -> dict[str, Any]:
         return {"sparsity": mean_by_site(zeros), "blocks_skipped": blocks_skipped(self._config, self._plan, zeros)}
 
-    def _passes(
-        self, own: list[torch.Tensor], strength: float, originals: list[Head] | None = None
-    ) -> tuple[float, float, Sparsity]:
-        """Run this process's micro-batches, accumulating any gradients. Return the global loss, KL and sparsity."""
+    def _passes(self, own: list[torch.Tensor], strength: float, originals: list[Head] | None = None) -> _Tally:
+        """Run this process's micro-batches, accumulating any gradients."""
         accelerator, processes, counter = self._accelerator, self._processes, ZeroCounter(self._plan)
         own_tokens, learning = sum(ids.numel() for ids in own), torch.is_grad_enabled()
         tokens, count, *passes = processes.total([own_tokens, sum(map(len, own)), *processes.placed(len(own))])
@@ -99,9 +117,10 @@ class Trainer:
         # DDP's wrapper broadcasts buffers in a forward pass, so evaluation bypasses it.
         objective = self._objective if learning else accelerator.unwrap_model(self._objective)
         sums = torch.zeros(2, device=processes.device)
-        for index in range(last + 1):
+        dummies = [torch.zeros(1, 2, dtype=torch.int64)] * (last + 1 - len(own))
+        # All are uploaded first, since a copy between two passes would wait for the earlier one.
+        for index, ids in enumerate([each.to(processes.device, non_blocking=True) for each in (*own, *dummies)]):
             real = index < len(own)
-            ids = (own[index] if real else torch.zeros(1, 2, dtype=torch.int64)).to(processes.device)
             original = originals[index].to(processes.device) if originals and real else None
             with nullcontext() if index == last or processes.sharded else accelerator.no_sync(self._objective):
                 with counter.watching(self._blocks, ids.shape[1]) if real else nullcontext(), accelerator.autocast():
@@ -109,9 +128,13 @@ class Trainer:
                 if learning:
                     accelerator.backward(loss * real * processes.count / (tokens - count))
             sums += torch.stack(parts) * real / (tokens - count)
-        layers = counter.layers() or [dict.fromkeys(counter.names, 0.0)] * self._config.layers
-        shares = (share * own_tokens / tokens for layer in layers for share in layer.values())
-        totals = iter(processes.total([*sums.tolist(), *shares]))
+        return _Tally(sums, counter, own_tokens / tokens)
+
+    def _totals(self, tally: _Tally) -> tuple[float, float, Sparsity]:
+        """Wait for the device, and return the loss, KL and sparsity over all processes."""
+        layers = tally.counter.layers() or [dict.fromkeys(tally.counter.names, 0.0)] * self._config.layers
+        shares = (share * tally.share for layer in layers for share in layer.values())
+        totals = iter(self._processes.total([*tally.sums.tolist(), *shares]))
         return next(totals), next(totals), [{name: next(totals) for name in layer} for layer in layers]
 
     def state(self) -> dict[str, Any]:

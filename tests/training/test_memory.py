@@ -12,7 +12,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 import tiny
 from jobs import launch
+from relufy.hardware import Compute
+from relufy.training.estimate import Footprint
+from relufy.training.objective import Objective
+from relufy.training.settings import Settings
 from relufy.training.sharding import shard
+from relufy.training.student import Student
 
 WIDE = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 16}  # so that weights outweigh activations
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "num_attention_heads": 64}
@@ -50,10 +55,26 @@ def test_the_casts_of_an_fp16_model_are_estimated(cli, text_file, tmp_path, monk
     assert found["memory_bytes"] - weights == pytest.approx(max(measured), rel=0.1)
 
 
-def test_lora_on_llama_2_7b_in_fp16_needs_46_gb(cli, tmp_path):
-    """That is 27 GB of weights in fp32, 13 of their casts, 5 of activations, and 1 for the adapters."""
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("settings", [{}, {"train": "blocks", "sparsity": 0.6}, {"lora": True}], ids=str)
+def test_a_tokens_activations_are_estimated(dtype, settings):
+    sizes = {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = LlamaConfig(**sizes, num_hidden_layers=6, vocab_size=50, hidden_act="relu", dtype=torch.bfloat16)
+    settings, model, measured = Settings(**settings), AutoModelForCausalLM.from_config(config), []
+    objective = Objective(Student(model, settings, dtype).model, None, settings)
+    for sequences in (1, 2):
+        with kept_for_backward() as kept, torch.autocast("cpu", enabled=dtype != torch.float32):
+            losses = objective(torch.zeros(sequences, 8, dtype=torch.int64), 1.0)
+            measured.append(kept())
+        del losses
+    estimate = Footprint(config, settings, 8, Compute(torch.device("cpu"), dtype)).activation_bytes()
+    assert estimate == pytest.approx((measured[1] - measured[0]) / 8, rel=0.12)
+
+
+def test_lora_on_llama_2_7b_in_fp16_needs_47_gb(cli, tmp_path):
+    """That is 27 GB of weights in fp32, 13 of their casts, 6.5 of activations, and 1 for the adapters."""
     LlamaConfig(dtype="float16").save_pretrained(tmp_path)
-    assert estimated(cli, tmp_path, "--lora")["memory_bytes"] == pytest.approx(46e9, rel=0.02)
+    assert estimated(cli, tmp_path, "--lora")["memory_bytes"] == pytest.approx(47.4e9, rel=0.02)
     assert estimated(cli, tmp_path, "--lora", "--set", "gradient_checkpointing=true")["memory_bytes"] < 30e9
 
 
@@ -62,8 +83,8 @@ def test_fsdp_is_estimated_to_hold_a_few_blocks_of_70b(cli, tmp_path, monkeypatc
     LlamaConfig(**LLAMA_70B, num_key_value_heads=8, dtype="bfloat16").save_pretrained(tmp_path)
     options = ["--set", "gradient_checkpointing=true", "--tokens", "1B"]
     monkeypatch.setenv("WORLD_SIZE", "512")
-    # Its slice is 2.2 GB, two blocks in bf16 3.4, one's gradients 5.1, embeddings and head 4.7, and activations 3.1.
-    assert estimated(cli, tmp_path, *options, "--set", "fsdp=true")["memory_bytes"] == pytest.approx(18.5e9, rel=0.02)
+    # Its slice is 2.2 GB, two blocks in bf16 3.4, one's gradients 5.1, embeddings and head 5.8, and activations 3.2.
+    assert estimated(cli, tmp_path, *options, "--set", "fsdp=true")["memory_bytes"] == pytest.approx(19.7e9, rel=0.02)
     assert estimated(cli, tmp_path, *options)["memory_bytes"] > 16 * 69e9
     monkeypatch.setenv("WORLD_SIZE", "many")
     assert "WORLD_SIZE is 'many'" in cli.error("finetune", tmp_path, "--out", tmp_path / "unused", "--dry-run")
