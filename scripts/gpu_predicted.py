@@ -78,7 +78,7 @@ def offloaded(weights: Weights, device: torch.device, budget: int) -> Engine:
     count = (budget - bytes_in(replace(weights, layers=[]))) // bytes_in(weights.layers[0])
     on_gpu = moved(replace(weights, layers=weights.layers[:count]), device)
     config = replace(weights.manifest.config, specs=weights.manifest.config.specs[:count])
-    context = min(context, weights.manifest.config.context)
+    context = min(CONTEXT, weights.manifest.config.context)
     engine = Engine("random", LoadedModel(weights, "cpu", torch.bfloat16, context, context), RuntimeOptions(dense=True))
     engine.runner = _WholeLayers(replace(on_gpu, manifest=replace(weights.manifest, config=config)), engine)
     return engine

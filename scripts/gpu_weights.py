@@ -21,7 +21,7 @@ from relufy.models.surgery import apply_plan
 
 @torch.no_grad()
 def calibrate_thresholds(model: Any, ids: list[int], start: int, sparsity: float) -> History:
-    """Return thresholds that zero that share of every site's inputs, from position `start` on. The model stays dense."""
+    """Return thresholds that zero that share of every site's inputs, from position `start` on."""
     layers: list[dict[str, Rule]] = [{} for _ in model.model.layers]
 
     def threshold(rules: dict[str, Rule], site: str, _: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:

@@ -2,9 +2,9 @@
 
     python tests/compile_kernels.py 90 7B:int4 70B:bf16
 
-For a matmul, the figures are from the loops that read weights. The times are lower bounds for reading every weight, from
-the instruction counts and from the memory bandwidth. Triton fixes its mode on import, so the tests, which use the
-interpreter, run this in a separate process.
+A GEMV's counts are from the loops that read weights. Its times are lower bounds for reading a whole matrix, from those
+counts and from the memory bandwidth. Triton fixes its mode on import, so the tests, which use the interpreter, run this
+in a separate process.
 """
 
 import argparse
@@ -48,7 +48,7 @@ INTEGER_OPERATIONS = {"LOP3", "PRMT", "SHF", "IADD3", "VIADD", "LEA", "ISETP", "
 
 class Card(NamedTuple):
     cores: int
-    shared_kb: int  # Of an SM. A program can have all but 1 kB.
+    shared_kb: int  # Of an SM.
     threads: int
     ghz: float
     gb_per_s: int
@@ -72,7 +72,6 @@ class Compiler(Launcher):
         self.form, self.biased, self.built, self.alternatives = form, not config.rms_norm, {}, alternatives
         self.stored, card = DTYPES.get(form, torch.bfloat16), CARDS[capability]
         properties = SimpleNamespace(multi_processor_count=card.cores, major=capability // 10)
-        properties.shared_memory_per_block_optin = card.shared_kb - (capability > 75) << 10
         with patch("torch.cuda.get_device_properties", lambda _: properties):
             manifest = SimpleNamespace(config=config, activation=activation)
             super().__init__(manifest, torch.device("cpu"), self.stored, False, False)
@@ -190,7 +189,8 @@ def disassemble(kernel):
         file.flush()
         tools = triton.knobs.nvidia
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        return usage, subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+        sass = subprocess.run([tools.nvdisasm.path, "-c", file.name], text=True, capture_output=True, check=True)
+    return usage, sass.stdout
 
 
 def weight_loops(sass):
@@ -200,7 +200,7 @@ def weight_loops(sass):
         if label:
             labels[label] = len(opcodes)
             continue
-        opcodes.append(opcode)
+        opcodes.append("MOV" if opcode.startswith("IMAD") and "RZ, RZ," in operands else opcode)
         if opcode.startswith("BRA") and (target := re.search(r"\.L\w+", operands)[0]) in labels:
             loops.append(opcodes[labels[target] :])
     return [loop for loop in loops if any(re.match(r"LDG.*\.EF", opcode) for opcode in loop)]
@@ -216,7 +216,7 @@ def loop_costs(sass, arguments, card):
     def per_weight(counts):
         return max(sum(map(counts, loop)) for loop in loops) / weights
 
-    integer = per_weight(lambda opcode: opcode.split(".")[0] in INTEGER_OPERATIONS and ".MOV" not in opcode)
+    integer = per_weight(lambda opcode: opcode.split(".")[0] in INTEGER_OPERATIONS)
     on_multiplier, total = per_weight(lambda opcode: opcode.startswith(("IDP", "IMAD", "FFMA"))), per_weight(bool)
     on_alu = per_weight(lambda opcode: opcode.split(".")[0] in INTEGER_OPERATIONS - {"IDP", "IMAD"})
     cycles = max(total / 128, on_alu / 64, on_multiplier / card.fma_lanes)

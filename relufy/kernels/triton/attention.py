@@ -27,10 +27,9 @@ def decode_attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     SPLITS: tl.constexpr,
-    MIN_STEPS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Up to SPLITS programs share a token's positions. Each takes at least MIN_STEPS steps of KEYS positions."""
+    """Up to SPLITS programs share a token's positions, KEYS at a time."""
     token, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     # The previous kernel is `store_kv`, which writes neither of these.
     position = tl.load(attention.positions + token).to(tl.int32)
@@ -41,7 +40,7 @@ def decode_attention(
     steps = tl.cdiv(position + 1, KEYS) - oldest // KEYS
     if attention.chosen is not None:
         steps = tl.where(tl.load(attention.chosen + group) != 0, steps, 0)
-    share = tl.maximum(tl.cdiv(steps, tl.num_programs(2)), MIN_STEPS)
+    share = tl.maximum(tl.cdiv(steps, tl.num_programs(2)), 1)
     busy = tl.maximum(tl.cdiv(steps, share), 1)
     if split < busy:
         query, first = _load_queries(attention, heads, present), oldest // KEYS + split * share

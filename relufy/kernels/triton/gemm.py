@@ -1,4 +1,4 @@
-"""Sparse GEMM on tensor cores for a few tokens, in either layout. A row of weights is read once if any token needs it."""
+"""Sparse GEMM on tensor cores for a few tokens, in either layout. A row is read once if any token needs it."""
 
 import triton
 import triton.language as tl
@@ -8,6 +8,8 @@ from relufy.kernels.triton.loads import column_scaled, decode_tile, load_codeboo
 from relufy.kernels.triton.operands import InputOperand, MatrixOperand
 from relufy.kernels.triton.primitives import await_previous_kernel
 from relufy.kernels.triton.split_k import arrives_last, compact, load_parts, split_inputs
+
+LISTED_AT_ONCE, LISTING_THREADS = tl.constexpr(512), tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -86,12 +88,15 @@ def _by_inputs(
     SHARE: tl.constexpr,
 ) -> tl.tensor:
     """List the program's inputs that are nonzero for any token, and return their sums, [TOKENS, COLUMNS]."""
-    indices, token = split_inputs(tl.program_id(1), SPLITS, SHARE, 128), tl.arange(0, TOKENS)[None, None, :]
-    live = indices < matrix.HEIGHT
-    if not DENSE:
-        nonzero = (tl.load(x + indices[:, :, None] * TOKENS + token, live[:, :, None], 0.0) != 0) & (token < tokens)
-        live = tl.max(nonzero.to(tl.int32), 2) != 0
-    count, codebook = compact(listed, indices, live), load_codebook(matrix)
+    BLOCK: tl.constexpr = min(SHARE, LISTED_AT_ONCE)
+    indices, token = split_inputs(tl.program_id(1), SPLITS, BLOCK, LISTING_THREADS), tl.arange(0, TOKENS)[None, None, :]
+    count, codebook = 0, load_codebook(matrix)
+    for start in tl.range(0, matrix.HEIGHT, SPLITS * BLOCK):
+        live = start + indices < matrix.HEIGHT
+        if not DENSE:
+            values = tl.load(x + (start + indices)[:, :, None] * TOKENS + token, live[:, :, None], 0.0)
+            live = tl.max(((values != 0) & (token < tokens)).to(tl.int32), 2) != 0
+        count += compact(listed + count, start + indices, live)
     total, first, done = tl.zeros([TOKENS, COLUMNS], tl.float32), tl.program_id(0) * COLUMNS, 0
     slots, by_chunk = tl.arange(0, DEPTH), tile_rows(matrix, DEPTH, COLUMNS)
     # A step's rows load two steps ahead of its arithmetic, and its operands one.
@@ -99,10 +104,9 @@ def _by_inputs(
     loaded = load_tile(matrix, _listed(listed, by_chunk, count), first, COLUMNS)
     rows, chunk_rows = _listed(listed, slots + DEPTH, count), _listed(listed, by_chunk + DEPTH, count)
     while done < count:
-        left, current = tl.trans(inputs), loaded
+        left, right = tl.trans(inputs), decode_tile(matrix, codebook, loaded, COLUMNS).to(inputs.dtype)
         inputs, loaded, done = _load_rows(x, rows, TOKENS), load_tile(matrix, chunk_rows, first, COLUMNS), done + DEPTH
         rows, chunk_rows = _listed(listed, slots + done + DEPTH, count), _listed(listed, by_chunk + done + DEPTH, count)
-        right = decode_tile(matrix, codebook, current, COLUMNS).to(left.dtype)
         total = tl.dot(left, right, total, input_precision="ieee")
     return total
 
@@ -125,11 +129,11 @@ def _by_outputs(
     inputs = _load_rows(x, tl.where(first + slots < stop, first + slots, -1), TOKENS)
     loaded = load_tile(matrix, rows, first, DEPTH)
     while first < stop:
-        left, current, columns, first = tl.trans(inputs), loaded, first + slots[None, :], first + DEPTH
+        tile = column_scaled(decode_tile(matrix, codebook, loaded, DEPTH), matrix, first + slots[None, :])
+        left, right, first = tl.trans(inputs), tl.trans(tile.to(inputs.dtype)), first + DEPTH
         inputs = _load_rows(x, tl.where(first + slots < stop, first + slots, -1), TOKENS)
         loaded = load_tile(matrix, tl.where(first < stop, rows, -1), first, DEPTH)
-        tile = column_scaled(decode_tile(matrix, codebook, current, DEPTH), matrix, columns)
-        total = tl.dot(left, tl.trans(tile.to(left.dtype)), total, input_precision="ieee")
+        total = tl.dot(left, right, total, input_precision="ieee")
     return total
 
 

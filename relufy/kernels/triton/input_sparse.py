@@ -55,8 +55,8 @@ def input_sparse_gemv(
         second_codebook = load_codebook(second)
     values = load_inputs(inputs, token, rows, OVERLAP)
     expert = 0 if experts is None else tl.load(experts + token).to(tl.int32)
-    # An entry has its row in the upper half, and its input's bits in the lower.
-    entries = (expert * matrix.HEIGHT + rows).to(tl.int64) << 32 | values.to(tl.uint32, bitcast=True).to(tl.int64)
+    # An entry has its input's bits in the upper half, and its row in the lower.
+    entries = values.to(tl.int32, bitcast=True).to(tl.int64) << 32 | (expert * matrix.HEIGHT + rows).to(tl.int64)
     count = compact(lists, entries, rows < matrix.HEIGHT if DENSE else values != 0)
     shared = lists, count, parts + tile * SPLITS * COLUMNS, arrivals + tile, expert
     y += token * matrix.WIDTH * (2 if PAIRED else 1)
@@ -162,7 +162,7 @@ def _load_entries(
     """Past the end of the list, the row is -1 and the input is zero."""
     listed = ()
     for index in tl.static_range(UNROLL):
-        listed += (tl.load(entries + slots + index * ROWS, slots + index * ROWS < count, -(1 << 32)),)
+        listed += (tl.load(entries + slots + index * ROWS, slots + index * ROWS < count, 0xFFFFFFFF),)
     return listed
 
 
@@ -170,6 +170,6 @@ def _load_entries(
 def _load_step(matrix: MatrixOperand, listed: tl.tuple, chunks: tl.tensor) -> tl.tuple:
     step = ()
     for index in tl.static_range(len(listed)):
-        rows, x = (listed[index] >> 32).to(tl.int32), listed[index].to(tl.int32).to(tl.float32, bitcast=True)
+        rows, x = listed[index].to(tl.int32), (listed[index] >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         step += ((x, load_chunks(matrix, 0, rows, chunks)),)
     return step

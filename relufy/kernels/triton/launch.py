@@ -18,7 +18,6 @@ from relufy.kernels.triton.operands import AttentionOperand, Inputs, input_opera
 from relufy.kernels.triton.tiles import Gpu, Tile
 
 Grid = tuple[int, ...]
-INTERPRETER = Gpu(cores=1, shared_memory=0, overlaps=False, interpreted=True)
 
 
 class Launcher:
@@ -30,6 +29,8 @@ class Launcher:
         self._config, self._activation = manifest.config, manifest.activation
         self._device, self._dense = device, dense
         self._gpu, self.dtype = _describe(device, dtype)
+        # Triton uses tensor cores from compute capability 8.0 on.
+        self._tensor_cores = self.dtype != torch.float32 and self._gpu.capability != 7
         self.tuner = Tuner(manifest.activation) if autotune else None
         self._counters: dict[object, torch.Tensor] = {}
 
@@ -115,7 +116,7 @@ class Launcher:
             scratch["lists"] = y.new_empty(*grid, tile["SHARE" if matrix.in_out else "COLUMNS"], dtype=torch.int32)
             self._launch(gemm.sparse_gemm, grid, tile, arguments | scratch)
 
-        self._choose(launch, tiles.for_gemm(matrix, self._gpu, self.dtype != torch.float32), matrix, y)
+        self._choose(launch, tiles.for_gemm(matrix, self._gpu, self._tensor_cores), matrix, y)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
         arguments = {"matrix": matrix_operand(matrix), "y": slab, "first": first, "count": slab.shape[1]}
@@ -158,7 +159,7 @@ class Launcher:
         rows = batch.positions, batch.sequences, batch.attention_mask, heads
         operand = AttentionOperand(queries, y, *cache, tables, *rows, *map(tl.constexpr, sizes))
         arguments = {"attention": operand, **_extents(tables, cache)}
-        shape = group, channels, self._gpu, self.dtype != torch.float32
+        shape = group, channels, self._tensor_cores
         if decoding:
             tile = tiles.for_decode_attention(*shape)
             grid = decoding, config.kv_heads, tiles.attention_splits(decoding * config.kv_heads, self._gpu, tile)
@@ -167,7 +168,7 @@ class Launcher:
             scratch = {"parts": parts, "arrivals": self._arrivals()}
             self._launch(attention.decode_attention, grid, tile, arguments | scratch)
         if decoding < tokens:
-            tile = tiles.for_prefill_attention(*shape)
+            tile = tiles.for_prefill_attention(*shape, self._gpu, cache.scales is None and batch.attention_mask is None)
             strips = triton.cdiv(tokens - decoding, tile["ROWS"] // group), config.kv_heads
             self._launch(attention.prefill_attention, strips, tile, arguments | {"start": decoding, "stop": tokens})
         return y
@@ -191,7 +192,7 @@ class Launcher:
         # From version 3.10 on, Triton emits fused multiply-adds only on request.
         options = {"enable_fp_fusion": True}
         if "OVERLAP" in kernel.arg_names:
-            options |= {"OVERLAP": self._gpu.overlaps, "launch_pdl": self._gpu.overlaps}
+            options |= {"OVERLAP": self._gpu.overlaps_kernels, "launch_pdl": self._gpu.overlaps_kernels}
         with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
             kernel[grid](**arguments, **tile, **options)
 
@@ -199,10 +200,10 @@ class Launcher:
 def _describe(device: torch.device, dtype: torch.dtype) -> tuple[Gpu, torch.dtype]:
     """Return the GPU's resources, and the dtype of `tl.dot`."""
     if triton.knobs.runtime.interpret:  # It multiplies bf16 as if it were integers.
-        return INTERPRETER, torch.float32 if dtype == torch.bfloat16 else dtype
+        return Gpu(1, 0), torch.float32 if dtype == torch.bfloat16 else dtype
     properties = torch.cuda.get_device_properties(device)
-    gpu = Gpu(properties.multi_processor_count, properties.shared_memory_per_block_optin, properties.major >= 9)
-    return gpu, dtype if properties.major >= 8 or dtype == torch.float16 else torch.float32
+    gpu = Gpu(properties.multi_processor_count, properties.major)
+    return gpu, dtype if gpu.capability >= 8 or dtype == torch.float16 else torch.float32
 
 
 def _extents(tables: torch.Tensor, cache: LayerCache) -> dict[str, int]:

@@ -12,15 +12,12 @@ import triton.language as tl
 
 from relufy.formats import weight_formats
 from relufy.kernels.triton.operands import MatrixOperand
-from relufy.kernels.triton.primitives import byte_at, permute_bytes
+from relufy.kernels.triton.primitives import byte_at, per_thread, permute_bytes
 
 GROUP = tl.constexpr(weight_formats.GROUP)
 LEVEL_BIAS = tl.constexpr(128.0)
 INPUT_GAIN = tl.constexpr(2.0**80)  # An input times a scale may then be between 2**-57 and 2**47.
 OUTPUT_GAIN = tl.constexpr(2.0**69)
-import os
-
-DOTS = tl.constexpr(int(os.environ.get("DOTS", 4)))
 
 
 @triton.jit
@@ -60,7 +57,7 @@ def load_codebook(matrix: MatrixOperand) -> tl.tuple:
     words = ()
     if matrix.codebook is not None:
         for index in tl.static_range(2**matrix.BITS // 4):
-            words += (_biased(tl.load(matrix.codebook.to(tl.pointer_type(tl.uint32)) + index)),)
+            words += (per_thread(_biased(tl.load(matrix.codebook.to(tl.pointer_type(tl.uint32)) + index))),)
     return words
 
 
@@ -126,7 +123,7 @@ def unpack(
 def _locate(matrix: MatrixOperand, top: tl.tensor, rows: tl.tensor, chunks: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Return the start of each chunk's row, and whether the chunk exists."""
     # An LM head can exceed 2**31 weights.
-    starts = matrix.weight + tl.cast(top, tl.int64) * matrix.STRIDE + rows.to(tl.int64) * matrix.STRIDE
+    starts = matrix.weight + tl.cast(top, tl.int64) * matrix.STRIDE + rows.to(tl.uint32).to(tl.int64) * matrix.STRIDE
     return starts, (rows >= 0) & (chunks * matrix.CHUNK < matrix.WIDTH)
 
 
@@ -192,12 +189,7 @@ def _selectors(nibbles: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bytes(words: tl.tensor) -> tl.tensor:
-    return _side_by_side(
-        byte_at(words, 0, DOTS > 3),
-        byte_at(words, 1, DOTS > 0),
-        byte_at(words, 2, DOTS > 1),
-        byte_at(words, 3, DOTS > 2),
-    )
+    return _side_by_side(byte_at(words, 0), byte_at(words, 1), byte_at(words, 2), byte_at(words, 3))
 
 
 @triton.jit

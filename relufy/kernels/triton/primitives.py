@@ -25,9 +25,9 @@ def permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.t
 
 
 @triton.jit
-def byte_at(words: tl.tensor, INDEX: tl.constexpr, DOT: tl.constexpr) -> tl.tensor:
+def byte_at(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
     """`dp4a` with a unit vector. Unlike a shift and a mask, it runs beside `prmt`, on the multiplier's pipeline."""
-    if INTERPRETED or not DOT:
+    if INTERPRETED:
         result = words >> 8 * INDEX & 255
     else:
         unit = tl.full([], 1 << 8 * INDEX, tl.uint32)
@@ -35,6 +35,18 @@ def byte_at(words: tl.tensor, INDEX: tl.constexpr, DOT: tl.constexpr) -> tl.tens
             "dp4a.u32.u32 $0, $1, $2, 0;", "=r,r,r", [words, unit], tl.uint32, is_pure=True, pack=1
         )
     return result
+
+
+@triton.jit
+def per_thread(word: tl.tensor) -> tl.tensor:
+    """Return `word`, times the number of bits in the thread's lane mask, which is 1.
+
+    ptxas keeps a value that all threads share in a uniform register, and copies it out again for every `prmt`.
+    """
+    if not INTERPRETED:
+        PTX: tl.constexpr = "{ .reg .b32 one; mov.u32 one, %lanemask_eq; popc.b32 one, one; mul.lo.u32 $0, $1, one; }"
+        word = tl.inline_asm_elementwise(PTX, "=r,r", [word], tl.uint32, is_pure=True, pack=1)
+    return word
 
 
 @triton.jit

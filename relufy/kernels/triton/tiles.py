@@ -1,29 +1,38 @@
-"""Launch configurations. Each function returns the default for a shape, and then the alternatives for autotuning."""
+"""Launch configurations. A function that returns a list gives the default, and then the alternatives for autotuning.
+
+The defaults were timed on an H100, at the shapes of Llama-2-7B and SmolLM2-1.7B. The programs fill the GPU's streaming
+multiprocessors (SMs, or `cores`) in one wave, so that none starts late. The interpreter's time goes by the number of
+operations and not by their size, so it gets large tiles.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from triton import cdiv, next_power_of_2
 
+from relufy.formats.weight_formats import GROUP
 from relufy.formats.weights import Matrix
 from relufy.kernels.triton.operands import chunk_size
+from relufy.kernels.triton.split_k import RUN
 
 Tile = dict[str, int]
 
-# Every SM from compute capability 7.5 on has this many registers.
-CORE_REGISTERS = 65536
+CORE_REGISTERS = 65536  # Every SM from compute capability 7.5 on has this many.
+WARP = 32
 MAX_SPLITS = 32  # A single program reduces all the partial sums.
+MAX_SHARE = 4096  # A program holds its share of the inputs in registers while it lists them.
 FEW_TOKENS = 32  # Larger batches are compute-bound, and use cuBLAS.
-RUN = 8
-INTERPRETED_TILE = 1 << 15
 UNPACK: Tile = {"ROWS": 32, "COLUMNS": 256, "num_warps": 4}
 
 
 class Gpu(NamedTuple):
-    cores: int  # Streaming multiprocessors (SMs).
-    shared_memory: int  # The most bytes that a program can have.
-    overlaps: bool  # Whether it has programmatic dependent launch.
-    interpreted: bool = False
+    cores: int
+    capability: int  # The major version, or 0 for the interpreter.
+
+    @property
+    def overlaps_kernels(self) -> bool:
+        """Whether it has programmatic dependent launch."""
+        return self.capability >= 9
 
     def share(self, tokens: int) -> "Gpu":
         """Return one token's part. The count is rounded up, because each distinct share compiles another kernel."""
@@ -35,61 +44,63 @@ def by_gemv(tokens: int, matrix: Matrix) -> bool:
     return tokens <= (2 if matrix.format.encoding.packed else 1)
 
 
-def rows_tile(matrix: Matrix, cores: int, chunks: int, unroll: int, threads: int) -> Tile:
-    """`chunks` is for each thread, and `threads` for each SM."""
-    warps = min(16, cdiv(next_power_of_2(cdiv(matrix.inputs, chunk_size(matrix))), 32 * chunks))
-    per_core = max(1, threads // (32 * warps))
-    waves = cdiv(matrix.outputs, 32 * cores * per_core)
-    rows = cdiv(matrix.outputs, waves * cores * per_core)
-    return {"ROWS": rows, "UNROLL": unroll, "THREADS": 32 * warps, **_resources(warps, per_core)}
-
-
 def for_rows(matrix: Matrix, gpu: Gpu) -> list[Tile]:
-    cores = gpu.cores
-    if gpu.interpreted:
-        rows = min(next_power_of_2(matrix.outputs), max(1, INTERPRETED_TILE // next_power_of_2(matrix.inputs)), 256)
+    """For the GEMV of an [out, in] matrix."""
+    if not gpu.capability:
+        rows = min(next_power_of_2(matrix.outputs), max(1, (1 << 15) // next_power_of_2(matrix.inputs)), 256)
         return [{"ROWS": rows, "UNROLL": rows, "THREADS": 1}]
-    settings = (
-        [(1, 2, 512)] if chunk_size(matrix) == 32 else [(2, 2, 512)] if chunk_size(matrix) == 16 else [(2, 4, 512)]
-    )
-    return _distinct(rows_tile(matrix, cores, *each) for each in settings)
+    chunk = chunk_size(matrix)
+    chunks, unroll = 1 if chunk == GROUP else 2, 2 if matrix.format.encoding.packed else 4
+    settings = [
+        (chunks, unroll, 512),
+        (chunks, unroll, 256),
+        (chunks, unroll // 2, 512),
+        (2 * chunks, unroll // 2, 256),
+    ]
+    return _distinct(rows_tile(matrix, gpu.cores, *each) for each in settings)
 
 
-def strips_tile(matrix: Matrix, copies: int, cores: int, columns: int, warps: int, unroll: int, per_core: int) -> Tile:
-    columns = min(columns, 32 * warps * chunk_size(matrix), max(32, next_power_of_2(matrix.outputs)))
-    rows = 32 * warps * chunk_size(matrix) // columns
-    splits = cores * per_core // (copies * cdiv(matrix.outputs, columns))
-    splits = max(1, min(splits, cdiv(matrix.inputs, rows * unroll), MAX_SPLITS))
-    sizes = {"COLUMNS": columns, "SPLITS": splits, "SHARE": _share(matrix.inputs, splits)}
-    return sizes | {
-        "UNROLL": min(unroll, cdiv(matrix.inputs, rows)),
-        "THREADS": 32 * warps,
-        **_resources(warps, per_core),
-    }
+def rows_tile(matrix: Matrix, cores: int, chunks: int, unroll: int, threads: int) -> Tile:
+    """Each thread takes `chunks` of each of `unroll` rows at a time, and each SM has `threads`."""
+    row_chunks = next_power_of_2(cdiv(matrix.inputs, chunk_size(matrix)))
+    warps = min(16, cdiv(row_chunks, WARP * chunks))
+    unroll = cdiv(unroll, cdiv(row_chunks, WARP * warps * chunks))  # Longer rows take more registers.
+    per_core = max(1, threads // (WARP * warps))
+    waves = cdiv(matrix.outputs, WARP * cores * per_core)  # A program has a lane for each of its rows.
+    rows = cdiv(matrix.outputs, waves * cores * per_core)
+    return {"ROWS": rows, "UNROLL": unroll, "THREADS": WARP * warps, **_resources(warps, per_core)}
 
 
 def for_strips(matrix: Matrix, copies: int, gpu: Gpu) -> list[Tile]:
-    cores = gpu.cores
-    if gpu.interpreted:
+    """For the GEMV of `copies` [in, out] matrices of one shape."""
+    if not gpu.capability:
         return [strips_tile(matrix, copies, 1, 256, 64, 1, 1)]
-    settings = [(256, 8, 2, 2)] if chunk_size(matrix) == 32 else [(256, 8, 4, 2)]
-    return _distinct(strips_tile(matrix, copies, cores, *each) for each in settings)
+    columns, unroll = 512 if copies * matrix.outputs > 8192 else 256, 2 if chunk_size(matrix) == GROUP else 4
+    settings = [(columns, 8, unroll, 2), (columns // 2, 8, unroll, 2), (256, 4, unroll, 4), (columns, 8, 2 * unroll, 1)]
+    return _distinct(strips_tile(matrix, copies, gpu.cores, *each) for each in settings)
 
 
-def gemm_tile(matrix: Matrix, cores: int, columns: int, depth: int, warps: int, per_core: int) -> Tile:
-    splits = max(1, min(cores * per_core // cdiv(matrix.outputs, columns), cdiv(matrix.inputs, depth), MAX_SPLITS // 2))
-    splits = max(splits, cdiv(matrix.inputs, 4096)) if matrix.in_out else splits
-    sizes = {"DEPTH": depth, "COLUMNS": columns, "SPLITS": splits, "SHARE": _share(matrix.inputs, splits)}
-    return sizes | _resources(warps, per_core)
+def strips_tile(matrix: Matrix, copies: int, cores: int, columns: int, warps: int, unroll: int, per_core: int) -> Tile:
+    weights = WARP * warps * chunk_size(matrix)  # In one load by all threads.
+    columns = min(columns, weights, max(GROUP, next_power_of_2(matrix.outputs)))
+    unroll = min(unroll, next_power_of_2(cdiv(matrix.inputs, weights // columns)))
+    split = _split(
+        matrix.inputs, cores * per_core // (copies * cdiv(matrix.outputs, columns)), weights // columns * unroll
+    )
+    return {"COLUMNS": columns, "UNROLL": unroll, "THREADS": WARP * warps, **split, **_resources(warps, per_core)}
 
 
 def for_gemm(matrix: Matrix, gpu: Gpu, tensor_cores: bool) -> list[Tile]:
     """Without tensor cores, a thread holds whole slices of both operands, so the tiles are smaller."""
-    cores = gpu.cores
-    if gpu.interpreted:
+    if not gpu.capability:
         return [gemm_tile(matrix, 1, 128, 128, 4, 1)]
-    settings = [(128, 64, 4, 3)] if tensor_cores else [(32, 32, 4, 2)]
-    return _distinct(gemm_tile(matrix, cores, *each) for each in settings)
+    settings = [(128, 64, 4, 3), (64, 64, 4, 3), (128, 32, 4, 3)] if tensor_cores else [(32, 32, 8, 1)]
+    return _distinct(gemm_tile(matrix, gpu.cores, *each) for each in settings)
+
+
+def gemm_tile(matrix: Matrix, cores: int, columns: int, depth: int, warps: int, per_core: int) -> Tile:
+    split = _split(matrix.inputs, min(cores * per_core // cdiv(matrix.outputs, columns), MAX_SPLITS // 2), depth)
+    return {"DEPTH": depth, "COLUMNS": columns, **split, **_resources(warps, per_core)}
 
 
 def for_inputs(size: int, tokens: int) -> Tile:
@@ -100,9 +111,10 @@ def for_store_kv(tokens: int) -> Tile:
     return {"TOKENS": 1, "num_warps": 1} if tokens == 1 else {"TOKENS": 16, "num_warps": 4, "maxnreg": 248}
 
 
-def for_decode_attention(group: int, channels: int, gpu: Gpu, tensor_cores: bool) -> Tile:
-    tile = {"ROWS": max(16, next_power_of_2(group)), "SPLITS": 16, "MIN_STEPS": 1, "num_warps": 4}
-    return tile | ({"KEYS": 64, "num_stages": 2} if tensor_cores else {"KEYS": 32, "num_stages": 1})
+def for_decode_attention(group: int, channels: int, tensor_cores: bool) -> Tile:
+    keys, stages = (min(64, 8192 // channels), 2) if tensor_cores else (16, 1)
+    sizes = {"ROWS": max(16, next_power_of_2(group)), "KEYS": max(16, keys), "SPLITS": 16}
+    return sizes | {"num_stages": stages, **_resources(4 if tensor_cores else 8, 1)}
 
 
 def attention_splits(groups: int, gpu: Gpu, tile: Tile) -> int:
@@ -110,14 +122,18 @@ def attention_splits(groups: int, gpu: Gpu, tile: Tile) -> int:
     return max(1, min(4 * gpu.cores // groups, tile["SPLITS"]))
 
 
-def for_prefill_attention(group: int, channels: int, gpu: Gpu, tensor_cores: bool) -> Tile:
-    if not tensor_cores:
-        return {"ROWS": max(32, next_power_of_2(group)), "KEYS": 32, "num_warps": 8, "num_stages": 1}
-    return {"ROWS": max(64, next_power_of_2(group)), "KEYS": 64, "num_warps": 4, "num_stages": 3}
+def for_prefill_attention(group: int, channels: int, tensor_cores: bool, gpu: Gpu, plain: bool) -> Tile:
+    """Large steps fit the registers only if the cache is `plain`, with no scales or mask, and `wgmma` reads it."""
+    step = 8192 if plain and gpu.capability == 9 else 4096
+    rows, keys, stages = (64, min(128, step // channels), 3) if tensor_cores else (16, 16, 1)
+    sizes = {"ROWS": max(rows, next_power_of_2(group)), "KEYS": max(16, keys)}
+    return sizes | {"num_stages": stages, **_resources(4 if tensor_cores and channels <= 128 else 8, 1)}
 
 
-def _share(inputs: int, splits: int) -> int:
-    return next_power_of_2(cdiv(inputs, RUN * splits) * RUN)
+def _split(inputs: int, programs: int, step: int) -> Tile:
+    """Split the inputs among about that many programs, each with at least one `step` of them."""
+    splits = max(cdiv(inputs, MAX_SHARE), min(programs, cdiv(inputs, step), MAX_SPLITS))
+    return {"SPLITS": splits, "SHARE": next_power_of_2(cdiv(inputs, RUN.value * splits) * RUN.value)}
 
 
 def _distinct(tiles: Iterable[Tile]) -> list[Tile]:
@@ -126,4 +142,4 @@ def _distinct(tiles: Iterable[Tile]) -> list[Tile]:
 
 def _resources(warps: int, per_core: int) -> Tile:
     """Return a program's warps and register limit. By default, ptxas saves registers by keeping few loads in flight."""
-    return {"num_warps": warps, "maxnreg": min(CORE_REGISTERS // (per_core * warps * 32), 255) // 8 * 8}
+    return {"num_warps": warps, "maxnreg": min(CORE_REGISTERS // (per_core * warps * WARP), 255) // 8 * 8}

@@ -41,8 +41,8 @@ class AnyTile(Launcher):
     def __init__(self, choice=-1, activation="relu", heads=(1, 1, 2), autotune=False, dtype=torch.float32):
         self.config, self.choice = ModelConfig(one_layer(), 300, *heads, 1, 608, EPS), choice
         super().__init__(SimpleNamespace(config=self.config, activation=activation), DEVICE, dtype, False, autotune)
-        if self._gpu.interpreted and choice >= 0:
-            self._gpu = tiles.Gpu(cores=1, shared_memory=227 << 10, overlaps=False)
+        if not self._gpu.capability and choice >= 0:
+            self._gpu = tiles.Gpu(cores=1, capability=8)
 
     def _choose(self, launch, choices, matrix, y):
         super()._choose(launch, choices if self.tuner else [choices[self.choice % len(choices)]], matrix, y)
@@ -299,7 +299,7 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch):
 
 @given(st.integers(1, 60000), st.integers(1, 300000), st.integers(1, 300), st.sampled_from([0, 8]), st.booleans())
 def test_every_setting_fits_a_gpu_and_covers_the_inputs(inputs, outputs, cores, bits, in_out):
-    (height, width), gpu = (inputs, outputs) if in_out else (outputs, inputs), tiles.Gpu(cores, 99 << 10, False)
+    (height, width), gpu = (inputs, outputs) if in_out else (outputs, inputs), tiles.Gpu(cores, 8)
     matrix = Matrix(torch.empty(height, 0), Int8(width) if bits else Floats(width, torch.bfloat16), in_out=in_out)
     gemvs = tiles.for_strips(matrix, 1, gpu) if in_out else tiles.for_rows(matrix, gpu)
     for tile in gemvs + tiles.for_gemm(matrix, gpu, True) + tiles.for_gemm(matrix, gpu, False):
