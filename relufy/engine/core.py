@@ -17,7 +17,7 @@ from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.loading import LoadedModel, make_runner
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling.sampler import argmax_ids
+from relufy.engine.sampling.batched import Pick, Row, pick_tokens
 from relufy.engine.scheduler import Scheduler
 from relufy.engine.sequence import ABORT, ERROR, Chunk, Scoring, Sequence
 from relufy.engine.speculation.speculator import StepCosts, is_single_decode, with_draft
@@ -170,9 +170,23 @@ class EngineCore:
         if single_decode:
             self.step_costs.record(len(chunks[0].draft), perf_counter() - started)
 
+    def _pick_tokens(self, chunks: list[Chunk], logits: torch.Tensor) -> list[Pick]:
+        """Pick a token from each row of `logits`. A GPU is still computing them while the host prepares this.
+
+        A CPU takes only the argmax here. It samples each row when its sequence reaches it, so that the row stays in the
+        cache, and the rows after a rejected draft token cost nothing.
+        """
+        rows: dict[int, Row] = {}
+        start = 0
+        for chunk in chunks if logits.is_cuda else ():
+            if count := chunk.logit_count:
+                rows.update(enumerate(chunk.sequence.sampling_rows(chunk.draft), start))
+            start += count
+        return pick_tokens(logits, self.manifest.usable_ids, rows)
+
     def _distribute_logits(self, chunks: list[Chunk], logits: torch.Tensor) -> None:
         """Give each sequence its rows of `logits` and record its computed tokens in the KV cache."""
-        greedy_ids = argmax_ids(logits[:, : self.manifest.usable_ids])
+        picks = self._pick_tokens(chunks, logits)
         stop = 0
         for chunk in chunks:
             sequence = chunk.sequence
@@ -180,7 +194,7 @@ class EngineCore:
             stop = stop + chunk.logit_count
             try:
                 if start < stop and not sequence.finish_reason:
-                    sequence.take(logits[start:stop], greedy_ids[start:stop], chunk.draft)
+                    sequence.take(logits[start:stop], picks[start:stop], chunk.draft)
             except UserError as error:  # The error affects only this sequence.
                 sequence.error = error
                 sequence.finish(ERROR)

@@ -19,7 +19,7 @@ from relufy.engine.grammar.constraint import Constraint, Grammars
 from relufy.engine.grammar.matcher import Matcher, Vocabulary
 from relufy.engine.loading import LoadedModel, load
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling.logits_processors import make_logits_processor
+from relufy.engine.sampling.logits_processors import make_generation_rules
 from relufy.engine.sampling.params import LOOKUP, OFF, SamplingParams
 from relufy.engine.sampling.sampler import Sampler
 from relufy.engine.sequence import LENGTH, Drafter, Generation
@@ -82,7 +82,7 @@ class Engine(EngineCore):
         (sequence,) = self.new_sequences(prompt, params)
         known = 0
         if follows:
-            sequence.sampler.generator = follows.sampler.generator
+            sequence.sampler.random = follows.sampler.random
             known = 0 if follows.pruned else common_prefix(follows.ids[:-1], sequence.ids)
         return self.add(sequence, known)
 
@@ -110,11 +110,11 @@ class Engine(EngineCore):
         replies = self.template.reply_spans(ids, model_stop_ids) if params.chat and manifest.dense_prompt else []
         sequences: list[Generation] = []
         for choice in range(count):
-            processor = make_logits_processor(
+            rules = make_generation_rules(
                 settings, len(ids), max_new_tokens, manifest.stop_ids, params.repetition_window
             )
             constraint = Constraint(grammars, form, model_stop_ids) if grammars else None
-            sampler = Sampler(params, manifest.usable_ids, processor, constraint, stop_ids, choice)
+            sampler = Sampler(params, manifest.usable_ids, len(ids), rules, constraint, stop_ids, choice)
             sequence = Generation(
                 list(ids), params, sampler, stop_ids, min(len(ids) + max_new_tokens, self.max_context + 1)
             )
@@ -289,7 +289,8 @@ class Engine(EngineCore):
     def _drafter(self, prompt: list[int], params: SamplingParams) -> Drafter | None:
         """Return the drafter for speculative decoding, or None if it is off.
 
-        It is off by default on a GPU, where a step with a draft would bypass the CUDA graphs.
+        It is off by default on a GPU, where rounding depends on the batch, so the text would depend on the timings
+        that set the draft lengths.
         """
         name = os.fspath(params.speculate or (LOOKUP if self.backend == "cpu" else OFF))
         if name in (LOOKUP, OFF):

@@ -7,11 +7,12 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from relufy.engine.sampling.batched import Logprobs, Pick, Row
 from relufy.engine.sampling.params import SamplingParams
-from relufy.engine.sampling.sampler import Backtrack, Logprobs, Sampler
+from relufy.engine.sampling.sampler import Backtrack, Sampler
 from relufy.engine.text.reply_parser import ReplyFormat
 from relufy.engine.text.reply_reader import ReplyReader
-from relufy.errors import NotFinite, finite
+from relufy.errors import finite
 
 STOP, LENGTH, ABORT, ERROR = "stop", "length", "abort", "error"
 _QUEUE_POSITIONS = count()
@@ -64,8 +65,12 @@ class Sequence:
     def finish(self, reason: str) -> None:
         self.finish_reason = self.finish_reason or reason
 
-    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
-        """Consume the logits from position `next_logit` on, and the argmax of each row.
+    def sampling_rows(self, draft: tuple[int, ...]) -> list[Row]:
+        """Return how to pick a token from each of its next rows of logits, or nothing if the argmax will do."""
+        return []
+
+    def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
+        """Consume the logits from position `next_logit` on, and the token that was picked from each row.
 
         The last rows belong to the tokens of `draft`.
         """
@@ -93,7 +98,6 @@ class Generation(Sequence):
         self.format = ReplyFormat()
         self.stop_checker: ReplyReader | None = None  # Detects the stop strings, if there are any.
         self.settled = len(prompt)  # The constraint may still roll back tokens beyond this count.
-        self.top_logprobs: int | None = None  # If set, each output token gets an entry in `logprobs`.
         self.logprobs: list[Logprobs] = []
         self.drafter: Drafter | None = None
         self.drafted = self.accepted = 0
@@ -105,30 +109,42 @@ class Generation(Sequence):
         return self.ids[self.prompt_length : self.settled]
 
     @property
+    def top_logprobs(self) -> int | None:
+        """If set, each output token gets an entry in `logprobs`, with this many alternatives."""
+        return self.sampler.top_logprobs
+
+    @top_logprobs.setter
+    def top_logprobs(self, count: int | None) -> None:
+        self.sampler.top_logprobs = count
+
+    @property
     def use_approximate_head(self) -> bool:
-        return self.sampler.is_plain_greedy and self.top_logprobs is None
+        return self.sampler.needs_only_argmax
 
     def release(self) -> None:
         self.sampler.release()
         self.stop_checker = self.drafter = None
 
-    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
+    def sampling_rows(self, draft: tuple[int, ...]) -> list[Row]:
+        if self.sampler.needs_only_argmax:
+            return []
+        return [self.sampler.row(self.ids, draft[:accepted]) for accepted in range(len(draft) + 1)]
+
+    def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
         """Sample tokens from the logits for as long as they match the draft.
 
         Each token is sampled exactly as it would be without a draft, which only decides whether the next row is usable.
         Speculative decoding therefore preserves the output distribution and, given a seed, the exact tokens.
         """
         self.drafted += len(draft)
-        for row, (greedy_id, draft_token) in enumerate(zip_longest(greedy_ids, draft)):
+        for row, (pick, draft_token) in enumerate(zip_longest(picks, draft)):
             last = len(self.ids) + 1 == self.max_length
             try:
-                token = greedy_id if self.sampler.is_plain_greedy else self.sampler.choose(self.ids, logits[row], last)
+                token, logprobs, _ = self.sampler.choose(self.ids, logits[row : row + 1], last, pick)
             except Backtrack as backtrack:
                 return self._roll_back(backtrack.tokens)
-            if token < 0:
-                raise NotFinite("A logit")
-            if self.top_logprobs is not None:
-                self.logprobs.append(Logprobs.of(logits[row, : self.sampler.usable_ids], token, self.top_logprobs))
+            if logprobs:
+                self.logprobs.append(logprobs)
             self.accepted += token == draft_token
             self._append(token)
             if token != draft_token or self.finish_reason:
@@ -173,7 +189,7 @@ class Scoring(Sequence):
     def use_approximate_head(self) -> bool:
         return False
 
-    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
+    def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
         if not (done := self.next_logit - self._start):
             self.logits = torch.empty(len(self.ids) - self._start, logits.shape[1])
         self.logits[done : done + len(logits)] = finite(logits).cpu()

@@ -11,6 +11,7 @@ from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import LoadedModel
 from relufy.engine.options import RuntimeOptions
+from relufy.engine.sampling.batched import Pick
 from relufy.engine.sequence import Scoring
 from relufy.evaluation.tracing import Matmul, traced_engine
 from relufy.formats.weights import Matrix, Weights
@@ -73,8 +74,8 @@ class _GreedyReplay(Scoring):
     def use_approximate_head(self) -> bool:
         return True
 
-    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
-        super().take(logits[:, :0], greedy_ids, draft)
+    def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
+        super().take(logits[:, :0], picks, draft)
 
 
 class _Reads:

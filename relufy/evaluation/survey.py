@@ -12,6 +12,7 @@ from torch.nn import functional
 from relufy.data.windows import batches, count_tokens
 from relufy.engine.loading import load
 from relufy.engine.options import RuntimeOptions
+from relufy.engine.sampling.batched import Pick
 from relufy.engine.sequence import Scoring
 from relufy.evaluation.activations import Observer, observing
 from relufy.evaluation.loss import perplexity, summed_loss
@@ -95,11 +96,11 @@ class _LossScoring(Scoring):
         super().__init__(ids, 1, 0)
         self.loss = 0.0
 
-    def take(self, logits: torch.Tensor, greedy_ids: list[int], draft: tuple[int, ...]) -> None:
+    def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
         first = self.next_logit + 1
         targets = torch.tensor(self.ids[first : first + len(logits)], dtype=torch.int64, device=logits.device)
         self.loss += functional.cross_entropy(logits[: len(targets)], targets, reduction="sum").item()
-        super().take(logits[:, :0], greedy_ids, draft)
+        super().take(logits[:, :0], picks, draft)
 
 
 def _perplexity(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from relufy.engine.sampling.sampler import Logprobs
+from relufy.engine.sampling.batched import Logprobs
 from relufy.engine.sequence import LENGTH, STOP, Generation
 from relufy.engine.text.reply_parser import Call, CallCollector, Part, Segment
 from relufy.engine.text.reply_reader import ReplyReader

@@ -9,6 +9,7 @@ from transformers.generation import logits_process
 import relufy
 import tiny
 from relufy.engine.grammar.constraint import Constraint
+from relufy.engine.sampling.logits_processors import NO_RULES
 from relufy.engine.sampling.params import SamplingParams
 from relufy.engine.sampling.sampler import Sampler
 
@@ -40,8 +41,8 @@ def engine(checkpoint):
 )
 def test_sampling_frequencies(options, expected):
     sampler = Sampler(SamplingParams(**{"temperature": 1, "seed": 0} | options), 4)
-    logits = torch.tensor([0.1, 0.4, 0.2, 0.3]).log()
-    found = torch.tensor([sampler.choose([], logits) for _ in range(3000)]).bincount(minlength=4) / 3000
+    logits = torch.tensor([[0.1, 0.4, 0.2, 0.3]]).log()
+    found = torch.tensor([sampler.choose([], logits).token for _ in range(3000)]).bincount(minlength=4) / 3000
     assert found.tolist() == pytest.approx(expected, abs=0.025)
     assert [share == 0 for share in found] == [share == 0 for share in expected]
 
@@ -53,7 +54,7 @@ def test_combined_sampling_filters_match_transformers(top_k, top_p, min_p):
     chain = logits_process.LogitsProcessorList(getattr(logits_process, f"{name}LogitsWarper")(x) for name, x in rules)
     sampler = Sampler(SamplingParams(None, 0.9, top_p, top_k, min_p=min_p, seed=0), 50)
     kept = chain(None, logits[None])[0].isfinite().nonzero()[:, 0].tolist()
-    assert {sampler.choose([], logits) for _ in range(1000)} == set(kept)
+    assert {sampler.choose([], logits[None]).token for _ in range(1000)} == set(kept)
 
 
 @pytest.mark.parametrize(
@@ -61,8 +62,10 @@ def test_combined_sampling_filters_match_transformers(top_k, top_p, min_p):
     [({"presence_penalty": 0.8}, [0, 1, 0, 0, 0]), ({"frequency_penalty": 0.4}, [0, 0, 1, 0, 1])],
 )
 def test_penalties_count_the_new_tokens(options, expected):
-    sampler = Sampler(SamplingParams(**options), 3)
-    assert [sampler.choose([0, 0, 0], torch.tensor([1.0, 0.5, -0.1])) for _ in range(5)] == expected
+    sampler, ids = Sampler(SamplingParams(**options), 3, prompt_length=3), [0, 0, 0]
+    for _ in range(5):
+        ids.append(sampler.choose(ids, torch.tensor([[1.0, 0.5, -0.1]])).token)
+    assert ids[3:] == expected
 
 
 def test_a_bias_for_an_id_outside_the_tokenizer_is_refused(engine):
@@ -142,3 +145,4 @@ def test_finished_sequences_of_a_batch_release_vocabulary_sized_state(engine):
     engine.wait(sequences)
     held = [value for each in sequences for value in vars(each.sampler).values()]
     assert not any(torch.is_tensor(each) or callable(each) or isinstance(each, Constraint) for each in held)
+    assert all(each.sampler._rules == NO_RULES and not each.sampler._history for each in sequences)

@@ -7,6 +7,7 @@ from tokenizers import AddedToken
 
 import relufy
 import tiny
+from relufy.engine.sampling.batched import Pick
 from relufy.models.tokenizer.chat_template import ChatTemplate
 
 TEMPLATE = (
@@ -64,7 +65,7 @@ def test_a_non_special_end_of_turn_token_stops_a_reply_and_is_not_printed(cli, t
     model, tokenizer = tiny.make_model(tmp_path, tokenizer=False), chat_tokenizer()
     tokenizer.save_pretrained(model)
     script = iter(tokenizer.encode("ok<|end|>more"))
-    monkeypatch.setattr("relufy.engine.sampling.sampler.Sampler.choose", lambda *_: next(script))
+    monkeypatch.setattr("relufy.engine.sampling.sampler.Sampler.choose", lambda *_: Pick(next(script)))
     result = cli("run", model, "--chat", "--prompt", "a", "--temperature", 1)
     assert (result["text"], result["finish_reason"]) == ("ok", "stop")
 

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 import relufy
+from relufy.engine.sampling.batched import Pick
 from relufy.engine.sampling.params import SamplingParams
 from relufy.engine.text.chat import Conversation
 from serving import HELLO, TEMPLATE, calls_of, chat_model, prompts_of, script, serving, whole_and_streamed, with_schema
@@ -180,7 +181,7 @@ def test_run_prints_thinking_separately_and_can_disable_it(cli, tmp_path, monkey
         relufy.Engine.load(model).encode("<think>big</think>cat</s>"),
     )
     wanted = iter(3 * tokens)
-    monkeypatch.setattr("relufy.engine.sampling.sampler.Sampler.choose", lambda *_: next(wanted))
+    monkeypatch.setattr("relufy.engine.sampling.sampler.Sampler.choose", lambda *_: Pick(next(wanted)))
     on, off, shown = cli(*command, "--thinking"), cli(*command, "--no-thinking"), cli.raw(*command, "--chat")
     assert (on["reasoning_content"], on["text"], shown.stdout) == ("big", "cat", "cat\n") and "big" in shown.stderr
     assert off["prompt_tokens"] - on["prompt_tokens"] == 6

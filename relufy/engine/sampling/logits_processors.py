@@ -1,8 +1,9 @@
-"""Applies a model's generation config to its logits, using the logits processors of transformers."""
+"""Turns a model's generation config into rules for its logits."""
 
 import logging
+import math
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,8 +12,22 @@ from relufy.formats.generation_config import APPLIED, NEUTRAL, NOT_APPLIED
 
 log = logging.getLogger(__name__)
 
-# Maps the token ids so far and the next token's logits, [vocab], to the scores to sample from.
+# Maps the token ids so far and the next token's logits, [vocab] on the CPU, to the scores to sample from.
 Processor = Callable[[list[int], torch.Tensor], torch.Tensor]
+
+
+class GenerationRules(NamedTuple):
+    """The sampler applies the common settings on the device.
+
+    A config with any other setting has only a `processor`, which applies all of them through transformers, on the host.
+    """
+
+    repetition_penalty: float = 1.0
+    suppressed: tuple[int, ...] = ()
+    processor: Processor | None = None
+
+
+NO_RULES = GenerationRules()
 
 
 def warn_about_unsupported(settings: dict[str, Any], name: str) -> None:
@@ -20,19 +35,20 @@ def warn_about_unsupported(settings: dict[str, Any], name: str) -> None:
         log.warning(f"The runtime does not implement {', '.join(ignored)}, which the generation config of {name} sets.")
 
 
-def make_logits_processor(
+def make_generation_rules(
     settings: dict[str, Any],
     prompt_length: int,
     max_new_tokens: int,
     stop_ids: Collection[int],
     window: int | None = None,
-) -> Processor | None:
-    """Return the logits processor for a request, or None if the settings would not change the logits.
+) -> GenerationRules:
+    """Return the rules for one sequence of a request.
 
     The repetition penalty applies to the last `window` tokens, or to all tokens by default.
     """
-    if not (keys := [key for key in APPLIED if settings.get(key) not in (None, NEUTRAL.get(key))]):
-        return None
+    keys = [key for key in APPLIED if settings.get(key) not in (None, NEUTRAL.get(key))]
+    if common := _common_rules({key: settings[key] for key in keys}):
+        return common
 
     from transformers.generation import logits_process as rules
 
@@ -61,7 +77,21 @@ def make_logits_processor(
             chain.append(factories[key](settings[key]))
         except (ValueError, TypeError, IndexError) as error:
             raise UserError(f"The generation config's {key} cannot be {settings[key]}: {first_line(error)}") from error
-    return lambda ids, logits: chain(torch.tensor([ids]), logits[None].cpu())[0]
+    return GenerationRules(processor=lambda ids, logits: chain(torch.tensor([ids]), logits[None])[0])
+
+
+def _common_rules(settings: dict[str, Any]) -> GenerationRules | None:
+    """Return None if there are other settings, or values for transformers to interpret or refuse."""
+    penalty, suppressed = settings.get("repetition_penalty", 1.0), settings.get("suppress_tokens", [])
+    if (
+        settings.keys() <= {"repetition_penalty", "suppress_tokens"}
+        and isinstance(penalty, int | float)
+        and 0 < penalty < math.inf
+        and isinstance(suppressed, list)
+        and all(isinstance(token, int) for token in suppressed)
+    ):
+        return GenerationRules(float(penalty), tuple(suppressed))
+    return None
 
 
 def _with_window(window: int | None, processor: Any) -> Any:

@@ -1,41 +1,21 @@
-"""Samples the next token from the logits."""
+"""`Sampler`: the sampling state of one sequence. `batched.py` does the arithmetic."""
 
-from collections import Counter
+from array import array
+from collections import deque
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from functools import partial
 
 import numpy as np
 import torch
 
 from relufy.engine.grammar.constraint import Constraint
-from relufy.engine.sampling.logits_processors import Processor
+from relufy.engine.sampling.batched import NO_TOKEN, NOT_FINITE, Edit, Pick, Row, pick_tokens
+from relufy.engine.sampling.logits_processors import NO_RULES, GenerationRules
 from relufy.engine.sampling.params import SamplingParams
-from relufy.errors import UserError, finite
+from relufy.errors import NotFinite, UserError
 
 # The seed offset between a request's choices. It is large so that they do not repeat the choices of the next seed.
 SEED_STEP = 0x9E3779B97F4A7C15
-
-
-def argmax_ids(logits: torch.Tensor) -> list[int]:
-    """Return the argmax of each row, or -1 where that logit is not finite. NaN counts as the maximum."""
-    if logits.is_cuda:
-        highest, ids = logits.max(1)
-        return ids.where(highest.isfinite(), -1).tolist()
-    rows = logits.numpy()  # NumPy's argmax is ten times as fast as torch's.
-    return [best if np.isfinite(row[best]) else -1 for row in rows for best in [int(row.argmax())]]
-
-
-class Logprobs(NamedTuple):
-    """The model's raw log-probabilities, before any logit bias, penalty, constraint or temperature."""
-
-    chosen: float
-    top: list[tuple[int, float]]  # The most likely token ids with their log-probabilities, highest first.
-
-    @staticmethod
-    def of(logits: torch.Tensor, token: int, top: int) -> "Logprobs":
-        logprobs = finite(logits).log_softmax(0)
-        values, ids = logprobs.topk(min(top, len(logprobs)))
-        return Logprobs(logprobs[token].item(), list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
 class Backtrack(Exception):
@@ -46,10 +26,27 @@ class Backtrack(Exception):
         self.tokens = tokens
 
 
+class RandomStream:
+    """Uniform random numbers that can be read ahead, so that a rejected draft uses up none of them."""
+
+    def __init__(self, seed: int | None) -> None:
+        self._generator = torch.Generator()
+        self._generator.manual_seed(self._generator.seed() if seed is None else seed % 2**64)
+        self._upcoming = deque[float]()
+
+    def peek(self, ahead: int = 0) -> float:
+        while len(self._upcoming) <= ahead:
+            self._upcoming.append(torch.rand((), generator=self._generator, dtype=torch.float64).item())
+        return self._upcoming[ahead]
+
+    def advance(self) -> None:
+        self._upcoming.popleft()
+
+
 class Sampler:
     """Samples the tokens of one sequence.
 
-    Each sampler has its own random generator, so its output does not depend on the other sequences in the batch.
+    Each sampler has its own random numbers, so its output does not depend on the other sequences in the batch.
     `choice` is the sequence's index within its request. `stop_ids` are banned until `min_tokens` is reached.
     """
 
@@ -57,86 +54,96 @@ class Sampler:
         self,
         params: SamplingParams,
         usable_ids: int,
-        processor: Processor | None = None,
+        prompt_length: int = 0,
+        rules: GenerationRules = NO_RULES,
         constraint: Constraint | None = None,
         stop_ids: Collection[int] = (),
         choice: int = 0,
     ) -> None:
         self._params = params
-        self.usable_ids = usable_ids
-        self._processor = processor
+        self._usable_ids = usable_ids
+        self._prompt_length = prompt_length
+        self._rules = rules
         self.constraint = constraint
         self._stop_ids = [token for token in stop_ids if token < usable_ids]
-        self._counts = Counter[int]()  # How often each token occurs in the output.
+        self._suppressed = [token for token in rules.suppressed if 0 <= token < usable_ids]
+        self._history = array("q")  # The sequence's ids. Converting their list at every step would be slow.
         self._has_penalties = bool(params.presence_penalty or params.frequency_penalty)
-        modifies_logits = processor or constraint or self._has_penalties or params.logit_bias or params.min_tokens
-        self.is_plain_greedy = params.temperature == 0 and not modifies_logits
-        self.generator = torch.Generator()
-        seed = self.generator.seed() if params.seed is None else (int(params.seed) + choice * SEED_STEP) % 2**64
-        self.generator.manual_seed(seed)
+        modifies_logits = constraint or self._has_penalties or params.logit_bias or params.min_tokens
+        self._is_greedy = params.temperature == 0 and rules == NO_RULES and not modifies_logits
+        self.top_logprobs: int | None = None
+        self.random = RandomStream(None if params.seed is None else int(params.seed) + choice * SEED_STEP)
 
-    def choose(self, token_ids: list[int], logits: torch.Tensor, last: bool = False) -> int:
-        """Return the next token. Call this once per token, in order. `last` says that the output ends after it."""
-        scores = self._scores(token_ids, finite(logits))
-        constraint = self.constraint
-        token = self._pick(scores)
+    @property
+    def needs_only_argmax(self) -> bool:
+        return self._is_greedy and self.top_logprobs is None
+
+    def row(self, token_ids: list[int], draft: tuple[int, ...] = ()) -> Row:
+        """Return how to pick the token that follows `token_ids` and `draft`. This uses up no random number."""
+        params, rules = self._params, self._rules
+        edits: dict[Edit, tuple[np.ndarray, np.ndarray | float]] = {}
+        generated = len(token_ids) + len(draft) - self._prompt_length
+        if rules.repetition_penalty != 1:
+            seen = self._last_ids(token_ids, draft, params.repetition_window)
+            edits[Edit.REPETITION] = seen[seen < self._usable_ids], rules.repetition_penalty
+        if params.logit_bias:
+            edits[Edit.BIAS] = np.asarray(params.bias_arrays[0]), np.asarray(params.bias_arrays[1])
+        if self._has_penalties and generated:
+            ids, counts = np.unique(self._last_ids(token_ids, draft, generated), return_counts=True)
+            edits[Edit.PENALTY] = ids, -(params.presence_penalty + params.frequency_penalty * counts)
+        if banned := self._suppressed + (self._stop_ids if generated < params.min_tokens else []):
+            edits[Edit.BAN] = np.array(banned, np.int64), -np.inf
+        processor = partial(rules.processor, [*token_ids, *draft]) if rules.processor else None
+        uniform = self.random.peek(len(draft)) if params.temperature else 0.0
+        return Row(params, uniform, edits, processor, None, self.top_logprobs)
+
+    def choose(self, token_ids: list[int], logits: torch.Tensor, last: bool = False, pick: Pick | None = None) -> Pick:
+        """Return the next token, given its logits, [1, vocab]. Call this once per token, in order.
+
+        `last` says that the output ends after it. `pick` is what the step's batch has picked for this token, if any.
+        """
+        if pick and self.needs_only_argmax:
+            return _checked(pick)
+        # A batch cannot foresee that the grammar takes an extra random number for an earlier token of the draft.
+        if not pick or pick.uniform != (self.random.peek() if self._params.temperature else 0.0):
+            (pick,) = pick_tokens(logits, self._usable_ids, {0: self.row(token_ids)})
+        token, constraint = self._use(pick), self.constraint
         if constraint and not constraint.accept(token, last or token in self._stop_ids):
             if rolled_back := constraint.withdraw():
-                self._counts -= Counter(token_ids[-rolled_back:])
+                del self._history[len(token_ids) - rolled_back :]
                 raise Backtrack(rolled_back)
             # Resampling from the valid tokens alone follows the model's distribution, renormalized over them.
-            banned = torch.from_numpy(~constraint.mask()[: len(scores)]).to(scores.device)
-            if not constraint.accept(token := self._pick(scores.masked_fill(banned, -torch.inf))):
+            masked = self.row(token_ids)._replace(allowed=constraint.mask())
+            (pick,) = pick_tokens(logits, self._usable_ids, {0: masked})
+            if not constraint.accept(self._use(pick)):
                 raise _no_token_error()
-        self._counts[token] += 1
-        return token
+        return pick
 
     def release(self) -> None:
         """Free the state that only a running sequence needs. A batch keeps its finished sequences until all finish."""
-        self._processor = None
+        self._rules = NO_RULES
         self.constraint = None
-        self._counts = Counter()
+        self._history = array("q")
 
-    def _scores(self, token_ids: list[int], logits: torch.Tensor) -> torch.Tensor:
-        params, counts = self._params, self._counts
-        scores = (self._processor(token_ids, logits) if self._processor else logits)[: self.usable_ids]
-        if params.logit_bias:
-            scores = _add_to_scores(scores, *params.bias_arrays)
-        if self._has_penalties and counts:
-            penalties = params.presence_penalty + params.frequency_penalty * np.fromiter(counts.values(), np.float64)
-            scores = _add_to_scores(scores, np.fromiter(counts, np.int64), -penalties)
-        if params.min_tokens and counts.total() < params.min_tokens:
-            scores = _add_to_scores(scores, self._stop_ids, [-np.inf] * len(self._stop_ids))
-        return scores
+    def _use(self, pick: Pick) -> int:
+        """Return the pick's token, and move past the random number that chose it."""
+        if self._params.temperature:
+            self.random.advance()
+        return _checked(pick).token
 
-    def _pick(self, scores: torch.Tensor) -> int:
-        return int(scores.argmax()) if self._params.temperature == 0 else self._sample(scores)
-
-    def _sample(self, logits: torch.Tensor) -> int:
-        """Sample a token, applying temperature, top-k, top-p and min-p in that order, as transformers does."""
-        params = self._params
-        ids = torch.arange(len(logits), device=logits.device)
-        if params.top_k:
-            logits, ids = logits.topk(min(params.top_k, len(logits)))
-        weights = ((logits.double() - logits.max()) / params.temperature).exp_()  # The most likely token has weight 1.
-        total = weights.sum().item()
-        # The tokens below this floor sum to less than the mass outside the nucleus, so they need not be sorted.
-        if floor := max(params.min_p, (1 - params.top_p) * total / len(weights)):
-            kept = (weights >= floor).nonzero()[:, 0]
-            weights, order = weights[kept].sort(descending=True, stable=True)
-            ids = ids[kept[order]]
-        cumulative = weights.cumsum(0)
-        if not len(cumulative) or not cumulative[-1] > 0:
-            raise _no_token_error()
-        # The nucleus ends with the token that brings the cumulative probability to top_p.
-        last = min(int(torch.searchsorted(cumulative, params.top_p * total)), len(cumulative) - 1)
-        draw = torch.rand((), generator=self.generator, dtype=torch.float64).item() * cumulative[last]
-        return int(ids[min(int(torch.searchsorted(cumulative, draw, right=True)), last)])
+    def _last_ids(self, token_ids: list[int], draft: tuple[int, ...], count: int | None) -> np.ndarray:
+        """Return the last `count` ids of the sequence followed by the draft, or all of them by default."""
+        self._history.extend(token_ids[len(self._history) :])
+        ids = self._history + array("q", draft)
+        return np.asarray(ids)[0 if count is None else max(0, len(ids) - count) :]
 
 
-def _add_to_scores(scores: torch.Tensor, ids: Any, amounts: Any) -> torch.Tensor:
-    index = torch.as_tensor(np.asarray(ids, np.int64), device=scores.device)
-    return scores.index_add(0, index, torch.as_tensor(np.asarray(amounts), dtype=scores.dtype, device=scores.device))
+def _checked(pick: Pick) -> Pick:
+    if pick.token == NOT_FINITE:
+        raise NotFinite("A logit")
+    if pick.token == NO_TOKEN:
+        raise _no_token_error()
+    return pick
 
 
 def _no_token_error() -> UserError:

@@ -10,7 +10,7 @@ from relufy.counts import common_prefix
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import load
 from relufy.engine.options import RuntimeOptions
-from relufy.engine.sampling.sampler import argmax_ids
+from relufy.engine.sampling.batched import pick_tokens
 from relufy.engine.sequence import Chunk, Sequence
 from relufy.engine.speculation.speculator import MovingAverage, StepCosts
 from relufy.errors import UserError
@@ -109,7 +109,7 @@ class DraftModel:
             positions = range(sequence.computed, stop)
             engine.cache.reserve(sequence, stop)
             logits = engine.runner.run([Chunk(sequence, positions)], engine.cache)
-            sequence.ids += [max(0, token) for token in argmax_ids(logits[:, : self._usable_ids])]
+            sequence.ids += [max(0, pick.token) for pick in pick_tokens(logits, self._usable_ids, {})]
             sequence.computed = stop
             if len(positions) == 1:
                 self._seconds.append(perf_counter() - started)
