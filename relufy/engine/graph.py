@@ -1,17 +1,20 @@
 """CUDA graphs of a decode step, for a few batch sizes. They remove the overhead of launching kernels from Python."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from typing import Any
 
+import numpy as np
 import torch
-from torch.nn import functional
 
 from relufy.engine.cache.kv_cache import KVCache, count_blocks
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
+from relufy.engine.transfer import InputBuffer
 from relufy.kernels.batch import Batch, fits_cuda_graph
 
 SIZES = 1, 2, 4, 8, 16, 32
+# The fields of a `Batch` that change between replays, besides its block tables.
+INPUTS = "ids", "positions", "sequences", "dense", "state_indices", "long_rope", "use_approximate_head"
 
 
 def capture(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
@@ -29,7 +32,11 @@ def capture(step: Callable[[], object], device: torch.device) -> Callable[[], ob
 
 
 class GraphRunner:
-    """Captures a graph when its batch size is first needed. Steps that are not pure decode run eagerly."""
+    """Captures a graph when its batch size is first needed. Steps that are not pure decode run eagerly.
+
+    A graph reads each row's sequence and position on the device, so it serves both a batch of sequences and one
+    sequence with draft tokens.
+    """
 
     def __init__(self, runner: ModelRunner) -> None:
         self.eager, self.prepare = runner, runner.prepare
@@ -40,35 +47,58 @@ class GraphRunner:
     def run(self, chunks: list[Chunk], cache: KVCache) -> torch.Tensor:
         if (cache_size := [pool.size for pool in cache.pools.values()]) != self._cache_size:
             self._graphs, self._cache_size = {}, cache_size  # Growing the cache changes its addresses.
-        decoding = all(each.decoded and len(each.positions) == each.logit_count == 1 for each in chunks)
-        if not decoding or len(chunks) > self._sizes[-1]:
+        rows = sum(len(each.positions) for each in chunks)
+        if rows > self._sizes[-1] or not all(map(_is_decode_step, chunks)):
             return self.eager.run(chunks, cache)
-        size = next(size for size in self._sizes if size >= len(chunks))
-        # Pad with copies of the last token, which read no extra weights and write the same values.
-        batch = self.eager.batch_of(chunks + (size - len(chunks)) * chunks[-1:])
+        size = next(size for size in self._sizes if size >= rows)
+        batch = self.eager.batch_of(chunks)
         if (key := (size, batch.use_approximate_head is not None)) not in self._graphs:
-            self._graphs[key] = _Graph(self.eager, batch, cache)
-        return self._graphs[key].replay(batch)[: len(chunks)]
+            self._graphs[key] = _Graph(self.eager, batch, size, cache)
+        return self._graphs[key].replay(batch)[:rows]
+
+
+def _is_decode_step(chunk: Chunk) -> bool:
+    return chunk.decoded and len(chunk.positions) == chunk.logit_count == 1 + len(chunk.draft)
 
 
 class _Graph:
-    """A captured step. Its inputs and logits stay at fixed addresses on the device."""
+    """A captured step of `size` rows. Its inputs and logits stay at fixed addresses on the device."""
 
-    def __init__(self, runner: ModelRunner, batch: Batch, cache: KVCache) -> None:
+    def __init__(self, runner: ModelRunner, batch: Batch, size: int, cache: KVCache) -> None:
+        names = [name for name in INPUTS if getattr(batch, name) is not None]
         width = min(cache.capacity, count_blocks(runner.config.context))
-        tables = {key: functional.pad(each, (0, width - each.shape[1])) for key, each in batch.block_tables.items()}
-        self._batch = replace(batch, block_tables=tables).to(runner.device)
+        columns = [np.zeros(size, getattr(batch, name).numpy().dtype) for name in names]
+        tables = [np.zeros((size, width), np.int32) for _ in batch.block_tables]
+        self._inputs = InputBuffer(columns + tables, runner.device)
+        arrays, tensors = self._inputs.arrays, self._inputs.tensors
+        self._columns = dict(zip(names, arrays, strict=False))
+        self._tables = dict(zip(batch.block_tables, arrays[len(names) :], strict=True))
+        on_device: dict[str, Any] = dict(zip(names, tensors, strict=False))
+        self._batch = Batch(
+            **on_device,
+            starts=list(range(size + 1)),
+            decoding=size,
+            logit_rows=torch.arange(size, device=runner.device),
+            block_tables=dict(zip(batch.block_tables, tensors[len(names) :], strict=True)),
+        )
 
         def step() -> None:
             self._logits = runner.forward(self._batch, cache)
 
+        self._upload(batch)
         self._replay = capture(step, runner.device)
 
     def replay(self, batch: Batch) -> torch.Tensor:
-        for name in ("ids", "positions", "state_indices", "long_rope", "use_approximate_head"):
-            if (values := getattr(batch, name)) is not None:
-                getattr(self._batch, name).copy_(values)
-        for window, tables in batch.block_tables.items():
-            self._batch.block_tables[window][:, : tables.shape[1]].copy_(tables)
+        self._upload(batch)
         self._replay()
         return self._logits
+
+    def _upload(self, batch: Batch) -> None:
+        for name, column in self._columns.items():
+            values = getattr(batch, name).numpy()
+            column[: len(values)] = values
+            # Pad with copies of the last token, which read no extra weights and write the same values.
+            column[len(values) :] = values[-1]
+        for window, tables in batch.block_tables.items():
+            self._tables[window][: tables.shape[0], : tables.shape[1]] = tables.numpy()
+        self._inputs.upload()
