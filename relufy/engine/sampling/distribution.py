@@ -38,15 +38,22 @@ def draw(
         np.array(uniforms, np.float64),
     ]
     temperature, last_rank, top_p, log_min_p, uniform = upload([each[:, None] for each in columns], scores.device)
-    candidates = _Candidates((scores - highest[:, None]).div_(temperature))
+
+    def scaled(values: torch.Tensor) -> torch.Tensor:
+        return (values - highest[:, None]).div_(temperature)
+
+    candidates = _Candidates(scores)
     if max_top_k:
-        ranked = candidates.scores.topk(max_top_k).values
-        candidates.keep_from(_score_at(ranked, last_rank))
+        top = candidates.top(max_top_k)
+        candidates.keep_from(_score_at(top, last_rank))
+    candidates.scores = scaled(candidates.scores)
     if any(each.top_p < 1 for each in params):
         total = _weights(candidates.scores).sum(1, keepdim=True)
         if any(each.top_p < 1 and not top_k for each, top_k in zip(params, top_ks, strict=True)):
             # The tokens below this floor sum to less than the mass outside the nucleus.
             ranked = candidates.ranked(floor=((1 - top_p) * total / (TOP_WEIGHT * vocab)).log().float())
+        else:
+            ranked = scaled(top)
         # The nucleus ends with the token that takes the cumulative probability past top_p.
         candidates.keep_from(_score_at(ranked, _search(_weights(ranked), (top_p * total).long())))
     if any(each.min_p for each in params):
@@ -56,7 +63,7 @@ def draw(
 
 
 class _Candidates:
-    """The scores of the tokens that may still be drawn, [rows, tokens], with a maximum of 0 in each row.
+    """The scores of the tokens that may still be drawn, [rows, tokens].
 
     A single row on a CPU shrinks as tokens are dropped, which saves most of the work. Otherwise dropped tokens are
     masked, because a GPU would have to synchronize to learn the new size.
@@ -69,12 +76,20 @@ class _Candidates:
 
     def keep_from(self, cutoff: torch.Tensor) -> None:
         if not self._shrinks:
-            self.scores.masked_fill_(self.scores < cutoff, -math.inf)
+            self.scores = self.scores.masked_fill(self.scores < cutoff, -math.inf)
             return
         row = self.scores.numpy()[0]  # torch is several times slower than NumPy on masks.
         kept = np.flatnonzero(~(row < cutoff.item()))  # This keeps NaN, so that the row is never empty.
         self.scores = torch.from_numpy(row[kept][None])
         self._ids = kept if self._ids is None else self._ids[kept]
+
+    def top(self, count: int) -> torch.Tensor:
+        """Return the `count` highest scores in descending order. Lower ones may be dropped first."""
+        if self._shrinks:
+            # The maxima of that many parts are that many scores, so the lowest of them is a floor for the result.
+            row = self.scores.numpy()[0]
+            self.keep_from(torch.tensor(row[: len(row) // count * count].reshape(count, -1).max(1).min()))
+        return self.scores.topk(count).values
 
     def ranked(self, floor: torch.Tensor) -> torch.Tensor:
         """Return the scores in descending order. Those below `floor` may be dropped first."""
