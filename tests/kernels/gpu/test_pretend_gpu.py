@@ -57,3 +57,25 @@ def test_a_command_that_stays_on_the_cpu_fails(cli, checkpoint, text_file):
     model = checkpoint()
     with pytest.raises(AssertionError, match="Nothing ran on the GPU"), using_gpu():
         cli("measure-sparsity", model, "--data", text_file, "--tokens", 200, "--device", "cpu")
+
+
+WAITING = {
+    "value": lambda gpu, cpu: bool(gpu[0]),
+    "download": lambda gpu, cpu: gpu.cpu(),
+    "shape from values": lambda gpu, cpu: gpu[gpu > 0],
+    "list of indices": lambda gpu, cpu: gpu[[0, 2]],
+    "new tensor": lambda gpu, cpu: torch.tensor([1], device="cuda"),
+    "pageable upload": lambda gpu, cpu: cpu.to("cuda", non_blocking=True),
+    "blocking upload": lambda gpu, cpu: gpu.copy_(cpu.pin_memory()),
+    "stream": lambda gpu, cpu: torch.cuda.current_stream().synchronize(),
+}
+
+
+@pytest.mark.parametrize("case", WAITING)
+def test_it_counts_a_sync(case):
+    with pretending() as fake:
+        gpu, cpu = torch.ones(3, device="cuda"), torch.ones(3)
+        gpu[gpu.long()].copy_(cpu.pin_memory(), non_blocking=True)
+        assert not fake.syncs
+        WAITING[case](gpu, cpu)
+    assert len(fake.syncs) == 1
