@@ -1,6 +1,7 @@
 """evaluate: a model's perplexity and task scores, optionally compared with a baseline's."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
@@ -14,12 +15,15 @@ from relufy.engine.options import RuntimeOptions
 from relufy.errors import UserError
 from relufy.evaluation.answers import OF_A_KIND, AnswerTest, scores, through_engine
 from relufy.evaluation.compare import compare
+from relufy.evaluation.loss import activation_bytes
 from relufy.evaluation.scorers import Scorer, through_runtime, through_transformers
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
+from relufy.models.attention import without_cudnn_attention
 from relufy.models.checkpoint.gguf.padding import unpadded_vocabulary
 from relufy.models.checkpoint.loading import load_model
 from relufy.models.checkpoint.location import is_export
+from relufy.models.offload import resident_if_fits
 from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.text_options import TextOptions
@@ -63,8 +67,14 @@ def evaluate(
     if baseline:
         models["baseline_"] = load_engine(baseline) if is_export(baseline) else load_model(baseline)
     ours, *theirs = (_scorer(model, compute) for model in models.values())
+    activations = max(activation_bytes(metadata_of(each).config, corpus.seq_len) for each in (name, baseline) if each)
+    with ExitStack() as resident:
+        for model in models.values():
+            if not isinstance(model, Engine):
+                resident.enter_context(resident_if_fits(model, compute, activations))
+        metrics = compare(ours, theirs[0] if theirs else None, windows, progress, LAZY_PROMPT if options.lazy else 0)
     result: dict[str, Any] = {
-        **compare(ours, theirs[0] if theirs else None, windows, progress, LAZY_PROMPT if options.lazy else 0),
+        **metrics,
         "data": corpus.report(),
         "tokens": count_tokens(windows),
         "backend": models[""].backend if in_runtime else "transformers",
@@ -118,6 +128,7 @@ def _task_scores(suite: Any, model: Any, name: str, compute: Compute) -> dict[st
         return suite.scores(model, load_tokenizer(name))
     for weight in model.parameters():  # `model.to` would also downcast the RoPE frequencies.
         weight.data = weight.data.to(compute.dtype)
-    scores = suite.scores(model.to(compute.device), load_tokenizer(name))
+    with without_cudnn_attention():
+        scores = suite.scores(model.to(compute.device), load_tokenizer(name))
     model.cpu()
     return scores

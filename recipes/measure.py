@@ -6,15 +6,17 @@ from typing import Any
 from relufy.data.corpus import Corpus
 from relufy.data.windows import count_tokens
 from relufy.engine.options import RuntimeOptions
+from relufy.evaluation.loss import activation_bytes
 from relufy.evaluation.neurons import NeuronStatistics
 from relufy.evaluation.report import check_report_path, write_report
 from relufy.evaluation.sparsity import mean_by_site
-from relufy.evaluation.survey import survey, survey_export
+from relufy.evaluation.survey import BATCH_TOKENS, survey, survey_export
 from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_model
 from relufy.models.checkpoint.location import is_export
 from relufy.models.cost import blocks_skipped, dense_multiply_adds, multiply_adds
+from relufy.models.offload import resident_if_fits
 from relufy.progress import Progress, silent
 from relufy.text_options import TextOptions
 
@@ -41,7 +43,9 @@ def measure_sparsity(
     if is_export(name):
         found = survey_export(name, windows, options, progress, SPANS, observers)
     else:
-        found = survey(load_model(name), windows, compute, progress, spans=SPANS, observers=observers)
+        activations = activation_bytes(metadata.config, max(corpus.seq_len, BATCH_TOKENS))
+        with resident_if_fits(model := load_model(name), compute, activations):
+            found = survey(model, windows, compute, progress, spans=SPANS, observers=observers)
     config, plan, layers = metadata.config, metadata.history.plan, found.zeros.layers()
     sparse, dense = multiply_adds(config, plan, layers), dense_multiply_adds(config)
     aggregated = {str(span): shares for span, shares in found.zeros.aggregated().items()}

@@ -19,6 +19,7 @@ from relufy.errors import NotFinite
 from relufy.formats.storage import metadata_of, write_export
 from relufy.formats.translate import describe, int8_group, unsupported_settings
 from relufy.hardware import Compute, check_room
+from relufy.models.attention import without_cudnn_attention
 from relufy.models.checkpoint.loading import load_config, load_model, open_blocks
 from relufy.models.cost import cache_bytes, count_weights, matrix_weights
 from relufy.progress import Progress
@@ -99,6 +100,7 @@ def sample_with_engine(engine: Engine, requests: Sequence[Request], report: Call
 
 
 @torch.inference_mode()
+@without_cudnn_attention()  # The keys grow by one at every position.
 def sample_with_transformers(model: Any, requests: Sequence[Request], report: Callable[[int], None]) -> list[list[int]]:
     """All rows advance together, and a row that is still within its prompt ignores what was drawn for it."""
     device, rows, past = model.device, [list(each.prompt) for each in requests], dict[str, Any]()

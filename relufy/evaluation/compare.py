@@ -44,8 +44,11 @@ def _window_sums(
         chunks = zip(ids[first:, None].split(CHUNK_TOKENS), model(ids, first), compared, strict=False)
         sums["predictions"] += len(ids) - first
         for targets, ours, theirs in chunks:
+            device = theirs.device if theirs is not None and theirs.is_cuda else ours.device
+            targets, ours = targets.to(device), ours.to(device)
             sums["loss"] -= ours.gather(1, targets).sum().item()
             if theirs is not None:
+                theirs = theirs.to(device)
                 sums["baseline"] -= theirs.gather(1, targets).sum().item()
                 sums["kl"] += (theirs.exp() * (theirs - ours)).sum().item()
                 sums["same"] += (ours.argmax(-1) == theirs.argmax(-1)).sum().item()

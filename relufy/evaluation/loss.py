@@ -9,9 +9,21 @@ from torch.nn import functional
 
 from relufy.errors import NotFinite
 from relufy.models.families.table import family_of
-from relufy.models.spec import soft_cap
+from relufy.models.spec import ModelConfig, soft_cap
 
 CHUNK_TOKENS = 256
+
+
+def logits_bytes(config: ModelConfig) -> int:
+    """Return the memory that scoring a chunk takes: two models' log-probabilities, and the temporaries of their KL."""
+    return 6 * CHUNK_TOKENS * config.vocab * torch.float32.itemsize
+
+
+def activation_bytes(config: ModelConfig, tokens: int) -> int:
+    """Return a generous estimate of the memory, beyond the weights, that scoring a batch of that many tokens takes."""
+    widest = max(max(mlp.intermediate_size, mlp.experts_per_token * config.hidden_size) for mlp in config.mlps)
+    # Three copies of the scores cover torch's math attention, the fallback when no fused kernel applies.
+    return logits_bytes(config) + tokens * (8 * widest + 3 * config.heads * tokens) * torch.float32.itemsize
 
 
 def logits_in_chunks(model: Any, ids: torch.Tensor, first: int = 1) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

@@ -14,7 +14,10 @@ from relufy.models.offload import computing_on
 
 class Scorer(Protocol):
     def __call__(self, ids: torch.Tensor, first: int) -> Iterator[torch.Tensor]:
-        """Yield the log-probabilities for the positions from `first` on, [tokens, vocab], in chunks of CHUNK_TOKENS."""
+        """Yield the log-probabilities for the positions from `first` on, [tokens, vocab], in chunks of CHUNK_TOKENS.
+
+        They may be on any device.
+        """
 
 
 def through_transformers(model: Any, compute: Compute) -> Scorer:
@@ -23,7 +26,7 @@ def through_transformers(model: Any, compute: Compute) -> Scorer:
         for _ in range(first, len(ids), CHUNK_TOKENS):
             with computing_on(model, compute):  # This disables gradients, so it must not span a yield.
                 logits, _ = next(chunks)
-            yield finite(logits).log_softmax(-1).cpu()
+            yield finite(logits).log_softmax(-1)
 
     return log_probs
 

@@ -9,14 +9,15 @@ from torch.nn import functional
 from relufy.calibration.pipeline.batches import matmul_dtype
 from relufy.calibration.pipeline.step_cache import StepCache
 from relufy.errors import finite
-from relufy.evaluation.loss import CHUNK_TOKENS
+from relufy.evaluation.loss import CHUNK_TOKENS, logits_bytes
 from relufy.evaluation.scorers import Scorer
 from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import digest
 from relufy.models.checkpoint.source import BlockSource
+from relufy.models.offload import fits_on_gpu
 from relufy.models.spec import soft_cap
 
-SLAB_ROWS = 2048  # Rows of the LM head that are converted at a time.
+SLAB_ROWS = 2048  # Rows of the LM head that are converted at a time, and uploaded if it does not fit on the GPU.
 
 
 class Head:
@@ -27,7 +28,10 @@ class Head:
         self._norm = nn.Sequential(*map(model.base_model.get_submodule, paths)).to(self._device, torch.float32)
         # The cache's copy is memory-mapped, which the checkpoint's file may be too large for.
         mapped = cache.get(f"head-{digest(source.name)}", lambda: {"weight": model.get_output_embeddings().weight.data})
-        self._slabs = mapped["weight"].to(self._device).split(SLAB_ROWS)
+        weight = mapped["weight"]
+        if fits_on_gpu(self._device, weight.nbytes + logits_bytes(self._family.config)):
+            weight = weight.to(self._device)
+        self._slabs = weight.split(SLAB_ROWS)
 
     def scorer(self, windows: Sequence[torch.Tensor], states: torch.Tensor) -> Scorer:
         """Return a scorer of those windows, given the last block's outputs for them."""
@@ -55,7 +59,7 @@ class Head:
             parts = torch.autograd.grad(loss, raw)[0].to(self._dtype).split(SLAB_ROWS, 1)
             at_inputs = torch.zeros_like(inputs)
             for part, slab in zip(parts, self._slabs, strict=True):
-                at_inputs += part @ slab.to(self._dtype)
+                at_inputs += part @ slab.to(self._device, self._dtype)
             gradients.append(torch.autograd.grad(inputs, hidden, at_inputs)[0])
         return torch.cat(gradients)
 
@@ -65,5 +69,5 @@ class Head:
     def _logits(self, inputs: torch.Tensor) -> torch.Tensor:
         logits = inputs.new_empty(len(inputs), sum(map(len, self._slabs)))
         for part, slab in zip(logits.split(SLAB_ROWS, 1), self._slabs, strict=True):
-            part.copy_(inputs.to(self._dtype) @ slab.to(self._dtype).T)
+            part.copy_(inputs.to(self._dtype) @ slab.to(self._device, self._dtype).T)
         return logits

@@ -13,10 +13,10 @@ from relufy.kernels.batch import BLOCK_SIZE, GPU_SLAB, GPU_STEP_TOKENS
 from relufy.kernels.reference import SCORES
 from relufy.models.cost import cache_bytes
 from relufy.models.metadata import Metadata
+from relufy.models.offload import USABLE_SHARE
 
 CPU_CACHE_BYTES = 4 << 30  # The KV cache limit on a CPU, unless one full context needs more.
 SHORT_CONTEXT = 4096  # The default context length is never reduced below this to fit a GPU.
-USABLE_SHARE = 0.8  # Of a GPU's free memory. The rest allows for fragmentation in torch's allocator.
 log = logging.getLogger(__name__)
 
 
