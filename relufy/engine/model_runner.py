@@ -1,6 +1,5 @@
 """`ModelRunner`: the forward pass from a batch's token ids to its logits. Nothing else runs the model."""
 
-from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -52,25 +51,28 @@ class ModelRunner:
 
     def batch_of(self, chunks: list[Chunk], table_step: int = 1) -> Batch:
         """Return the chunks as tensors on the CPU. Block tables are padded to a multiple of `table_step`."""
-        rows = [
-            (token, at, index, at < self._dense_sink or each.sequence.dense[at : at + 1] == b"\1")
-            for index, each in enumerate(chunks)
-            for token, at in zip(each.ids, each.positions, strict=True)
-        ]
-        ids, positions, sequences, dense = np.array(rows, np.int64).T.copy()
-        starts = [0, *accumulate(len(each.positions) for each in chunks)]
-        wanted = [
-            row for each, stop in zip(chunks, starts[1:], strict=True) for row in range(stop - each.logit_count, stop)
-        ]
+        rows: list[int] = []
+        wanted: list[int] = []
+        use_approximate_head: list[bool] = []
+        starts, decoding = [0], 0
+        for index, chunk in enumerate(chunks):
+            sequence, logit_count = chunk.sequence, chunk.logit_count
+            for token, at in zip(chunk.ids, chunk.positions, strict=True):
+                rows += token, at, index, at < self._dense_sink or sequence.dense[at : at + 1] == b"\1"
+            starts.append(stop := starts[-1] + len(chunk.positions))
+            decoding += len(chunk.positions) if chunk.decoded else 0
+            wanted += range(stop - logit_count, stop)
+            if self.weights.approximate_head:
+                use_approximate_head += logit_count * [sequence.use_approximate_head]
+        ids, positions, sequences, dense = np.array(rows, np.int64).reshape(-1, 4).T.copy()
         long_rope = [each.sequence.long_rope for each in chunks] if self.config.short_context else None
-        use_approximate_head = [each.sequence.use_approximate_head for each in chunks for _ in range(each.logit_count)]
         return Batch(
             ids=torch.from_numpy(ids),
             positions=torch.from_numpy(positions),
             sequences=torch.from_numpy(sequences),
             dense=torch.from_numpy(dense.astype(bool)),
             starts=starts,
-            decoding=sum(len(each.positions) for each in chunks if each.decoded),
+            decoding=decoding,
             logit_rows=torch.from_numpy(np.array(wanted, np.int64)),
             state_indices=torch.from_numpy(np.array([each.sequence.state_index for each in chunks], np.int64)),
             block_tables={
@@ -78,7 +80,7 @@ class ModelRunner:
             },
             long_rope=torch.from_numpy(np.array(long_rope)[sequences]) if long_rope else None,
             use_approximate_head=torch.from_numpy(np.array(use_approximate_head))
-            if self.weights.approximate_head and any(use_approximate_head)
+            if any(use_approximate_head)
             else None,
         )
 

@@ -105,9 +105,12 @@ class Scheduler:
 
     def _allocate_tokens(self) -> dict[Sequence, int]:
         """Split the token budget among requests, then within each, so that a long prefill stalls no other request."""
+        needs = {sequence: _pending_tokens(sequence) for sequence in self.running}
+        if sum(needs.values()) <= self.step_tokens:
+            return needs
         requests: dict[Request, dict[Sequence, int]] = {}
-        for sequence in self.running:
-            requests.setdefault(sequence.request, {})[sequence] = _pending_tokens(sequence)
+        for sequence, tokens in needs.items():
+            requests.setdefault(sequence.request, {})[sequence] = tokens
         budgets = _fair_shares(self.step_tokens, {request: sum(each.values()) for request, each in requests.items()})
         return {
             key: tokens

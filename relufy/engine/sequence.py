@@ -1,6 +1,7 @@
 """`Sequence`: the tokens of a request and the engine's progress on them."""
 
 import sys
+from array import array
 from collections.abc import Collection
 from itertools import count, zip_longest
 from typing import NamedTuple, Protocol
@@ -41,7 +42,8 @@ class Sequence:
         self.computed = 0  # The number of tokens whose keys and values are in the KV cache.
         self.cached: int | None = None  # The number of tokens found in the prefix cache at first admission.
         self.replies: list[range] = []  # The spans of the prompt that were decoded in earlier turns of a conversation.
-        self.block_tables: dict[int, list[int]] = {}  # Keyed by sliding window size.
+        # Keyed by sliding window size. Every step copies them, which is far quicker from an array than from a list.
+        self.block_tables: dict[int, array[int]] = {}
         self.block_hashes: list[bytes] = []  # Each hash covers all token ids up to the end of its block.
         self.state_index = 0  # Unique among running sequences, so a runner can key per-sequence state by it.
         self.rolled_back = False  # Some of its tokens were rolled back, so it must be recomputed.
@@ -207,7 +209,7 @@ class Chunk(NamedTuple):
 
     @property
     def ids(self) -> list[int]:
-        sequence_positions = self.positions[: len(self.positions) - len(self.draft)]
+        sequence_positions = self.positions[: -len(self.draft)] if self.draft else self.positions
         return [*map(self.sequence.ids.__getitem__, sequence_positions), *self.draft]
 
     @property

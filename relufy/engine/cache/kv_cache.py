@@ -65,7 +65,7 @@ class KVCache:
         for window, pool in self.pools.items():
             first = _first_needed(window, sequence.computed)
             shared = [pool.hold(pool.by_hash[key]) for key in sequence.block_hashes[first:prefix_blocks]]
-            sequence.block_tables[window] = first * [RELEASED] + shared
+            sequence.block_tables[window] = array("i", first * [RELEASED] + shared)
 
     def reserve(self, sequence: Sequence, tokens: int) -> None:
         for window, pool in self.pools.items():

@@ -53,21 +53,19 @@ class Pick(NamedTuple):
 
 def pick_tokens(logits: torch.Tensor, usable_ids: int, rows: Mapping[int, Row]) -> list[Pick]:
     """Return a pick for each row of `logits`: as its entry in `rows` says, or else the plain argmax."""
-    if not len(logits):
+    if not (count := logits.shape[0]):
         return []
     indices = sorted(rows)
     groups = [indices[start : start + MAX_ROWS] for start in range(0, len(indices), MAX_ROWS)]
-    tensors = list(_argmax(logits[:, :usable_ids])) if len(rows) < len(logits) else []
+    tensors = list(_argmax(logits[:, :usable_ids])) if len(rows) < count else []
     for group in groups:
         tensors += _sample(_select(logits, group), usable_ids, [rows[index] for index in group])
-    results = (each.tolist() for each in download(tensors))
-    picks = {}
-    if len(rows) < len(logits):
-        for index, (highest, token) in enumerate(zip(next(results), next(results), strict=True)):
-            picks[index] = Pick(token if math.isfinite(highest) else NOT_FINITE)
+    results = iter([each.tolist() for each in download(tensors)])
+    picks = _read_argmax(results) if len(rows) < count else count * [Pick(NO_TOKEN)]
     for group in groups:
-        picks.update(zip(group, _read_picks(results, [rows[index] for index in group]), strict=True))
-    return [picks[index] for index in range(len(logits))]
+        for index, pick in zip(group, _read_picks(results, [rows[index] for index in group]), strict=True):
+            picks[index] = pick
+    return picks
 
 
 def _select(logits: torch.Tensor, indices: list[int]) -> torch.Tensor:
@@ -81,8 +79,16 @@ def _argmax(scores: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if scores.is_cuda:
         return scores.max(1)
     rows = scores.numpy()  # NumPy's argmax is ten times as fast as torch's, but copies rows that are not contiguous.
-    ids = np.array([row.argmax() for row in rows])
-    return torch.from_numpy(rows[np.arange(len(rows)), ids]), torch.from_numpy(ids)
+    highest, ids = np.empty(len(rows), rows.dtype), np.empty(len(rows), np.int64)
+    for index in range(len(rows)):
+        ids[index] = best = rows[index].argmax()
+        highest[index] = rows[index, best]
+    return torch.from_numpy(highest), torch.from_numpy(ids)
+
+
+def _read_argmax(results: Iterator[list]) -> list[Pick]:
+    pairs = zip(next(results), next(results), strict=True)
+    return [Pick(token if math.isfinite(highest) else NOT_FINITE) for highest, token in pairs]
 
 
 def _sample(logits: torch.Tensor, usable_ids: int, rows: list[Row]) -> list[torch.Tensor]:
