@@ -57,6 +57,12 @@ def test_combined_sampling_filters_match_transformers(top_k, top_p, min_p):
     assert {sampler.choose([], logits[None]).token for _ in range(1000)} == set(kept)
 
 
+@pytest.mark.parametrize("options", [{"top_k": 2}, {"top_p": 0.5}], ids=str)
+def test_tokens_that_tie_at_a_cutoff_are_all_kept(options):
+    sampler, logits = Sampler(SamplingParams(temperature=1, seed=0, **options), 4), torch.tensor([[2, 1, 4, 2]]).log()
+    assert {sampler.choose([], logits).token for _ in range(60)} == {0, 2, 3}
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [({"presence_penalty": 0.8}, [0, 1, 0, 0, 0]), ({"frequency_penalty": 0.4}, [0, 0, 1, 0, 1])],

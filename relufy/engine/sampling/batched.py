@@ -96,6 +96,7 @@ def _sample(logits: torch.Tensor, usable_ids: int, rows: list[Row]) -> list[torc
     scores = _scores(logits, usable_ids, rows)
     highest, tokens = _argmax(scores)
     if any(sampled := [row.params.temperature > 0 for row in rows]):
+        # A greedy row's draw is discarded, so its filters should cause no work.
         params = [row.params if row.params.temperature else GREEDY for row in rows]
         drawn = draw(scores, highest, params, [row.uniform for row in rows])
         tokens = drawn if all(sampled) else drawn.where(upload([np.array(sampled)], logits.device)[0], tokens)

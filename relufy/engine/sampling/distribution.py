@@ -30,7 +30,7 @@ def draw(
     vocab = scores.shape[1]
     top_ks = [each.top_k if each.top_k < vocab else 0 for each in params]
     max_top_k = max(top_ks)
-    columns = [
+    columns: list[np.ndarray] = [
         np.array([min(max(each.temperature, MIN_TEMPERATURE), MAX_TEMPERATURE) for each in params], np.float32),
         np.array([top_k - 1 if top_k else max_top_k for top_k in top_ks], np.int64),
         np.array([each.top_p for each in params], np.float64),
@@ -75,20 +75,17 @@ class _Candidates:
         self._ids: np.ndarray | None = None
 
     def keep_from(self, cutoff: torch.Tensor) -> None:
-        if not self._shrinks:
+        if self._shrinks:
+            self._shrink(self.scores.numpy()[0], cutoff.item())
+        else:
             self.scores = self.scores.masked_fill(self.scores < cutoff, -math.inf)
-            return
-        row = self.scores.numpy()[0]  # torch is several times slower than NumPy on masks.
-        kept = np.flatnonzero(~(row < cutoff.item()))  # This keeps NaN, so that the row is never empty.
-        self.scores = torch.from_numpy(row[kept][None])
-        self._ids = kept if self._ids is None else self._ids[kept]
 
     def top(self, count: int) -> torch.Tensor:
         """Return the `count` highest scores in descending order. Lower ones may be dropped first."""
         if self._shrinks:
-            # The maxima of that many parts are that many scores, so the lowest of them is a floor for the result.
+            # Each of `count` parts has a maximum, so at least `count` scores reach the lowest of those maxima.
             row = self.scores.numpy()[0]
-            self.keep_from(torch.tensor(row[: len(row) // count * count].reshape(count, -1).max(1).min()))
+            self._shrink(row, row[: len(row) // count * count].reshape(count, -1).max(1).min())
         return self.scores.topk(count).values
 
     def ranked(self, floor: torch.Tensor) -> torch.Tensor:
@@ -99,8 +96,16 @@ class _Candidates:
         return torch.from_numpy(-np.sort(-self.scores.numpy()))  # Unlike torch, NumPy sorts without the indices.
 
     def ids_at(self, columns: torch.Tensor) -> torch.Tensor:
-        columns = columns[:, 0].clamp(max=self.scores.shape[1] - 1)
-        return columns if self._ids is None else torch.from_numpy(self._ids[columns.numpy()])
+        if self._ids is None:
+            return columns[:, 0].clamp(max=self.scores.shape[1] - 1)
+        return torch.from_numpy(self._ids.take(columns.numpy()[0], mode="clip"))
+
+    def _shrink(self, row: np.ndarray, cutoff: float) -> None:
+        # torch is several times slower than NumPy on masks. This comparison keeps NaN, so the row is never empty.
+        (kept,) = (~(row < cutoff)).nonzero()
+        if len(kept) < len(row):
+            self.scores = torch.from_numpy(row[kept][None])
+            self._ids = kept if self._ids is None else self._ids[kept]
 
 
 def _weights(scores: torch.Tensor) -> torch.Tensor:
@@ -109,12 +114,11 @@ def _weights(scores: torch.Tensor) -> torch.Tensor:
 
 def _score_at(ranked: torch.Tensor, rank: torch.Tensor) -> torch.Tensor:
     """Return each row's score at that rank. Past the last rank it is -inf, a cutoff that drops nothing."""
-    last = ranked.shape[1] - 1
-    return ranked.gather(1, rank.clamp(max=last)).masked_fill_(rank > last, -math.inf)
+    return functional.pad(ranked, (0, 1), value=-math.inf).gather(1, rank.clamp(max=ranked.shape[1]))
 
 
 def _search(weights: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
-    """Return each row's first column whose cumulative weight exceeds `target`, or one past the last if none does.
+    """Return each row's first column whose cumulative weight exceeds `target`, or one beyond the last if none does.
 
     A cumulative sum along a whole vocabulary is largely serial, so this finds the right block first.
     """

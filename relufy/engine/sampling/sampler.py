@@ -104,7 +104,8 @@ class Sampler:
         """
         if pick and self.needs_only_argmax:
             return _checked(pick)
-        # A batch cannot foresee that the grammar takes an extra random number for an earlier token of the draft.
+        # On a CPU the batch has only the argmax. On a GPU its pick has the wrong random number if the grammar took an
+        # extra one for an earlier token of the draft.
         if not pick or pick.uniform != (self.random.peek() if self._params.temperature else 0.0):
             (pick,) = pick_tokens(logits, self._usable_ids, {0: self.row(token_ids)})
         token, constraint = self._use(pick), self.constraint

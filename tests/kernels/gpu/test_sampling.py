@@ -4,6 +4,7 @@ import warnings
 from contextlib import contextmanager, nullcontext
 from itertools import cycle, islice
 
+import numpy as np
 import pytest
 import torch
 from pretend_gpu import pretending, using_gpu
@@ -12,7 +13,7 @@ from transformers.generation import logits_process
 import relufy
 import tiny
 from relufy.engine.sampling.batched import NO_TOKEN, NOT_FINITE, pick_tokens
-from relufy.engine.sampling.logits_processors import GenerationRules
+from relufy.engine.sampling.logits_processors import GenerationRules, make_generation_rules
 from relufy.engine.sampling.params import SamplingParams
 from relufy.engine.sampling.sampler import Sampler
 from relufy.engine.speculation.speculator import StepCosts
@@ -87,6 +88,17 @@ def test_a_step_with_a_draft_replays_a_graph_and_syncs_once(triton_engine, monke
     assert sequence.drafted == 4 and (4, False) in engine.runner._graphs
 
 
+@pytest.mark.parametrize(("favorite", "syncs"), [("1", 1), ("a", 2)])
+def test_a_grammar_adds_a_sync_only_if_it_rejects_a_token(triton_engine, favorite, syncs):
+    pytest.importorskip("llguidance")
+    engine, fake = triton_engine
+    (digit,), (token,) = (tiny.make_tokenizer().encode(each) for each in ("1", favorite))
+    params = SamplingParams(9, 1.0, logit_bias={digit: 50} | {token: 100}, json_schema={"type": "integer"}, seed=0)
+    sequence = engine.add_request([5, 6], params)
+    engine.step(), engine.step()
+    assert len(syncs_in_a_step(engine, fake)) == syncs and sequence.output_ids == 3 * [digit]
+
+
 @pytest.mark.triton
 def test_a_graph_with_drafts_equals_eager(checkpoint, monkeypatch):
     engine, drafted = relufy.Engine.load(checkpoint("llama", 1), backend="triton", dtype="float32"), []
@@ -113,31 +125,44 @@ def test_a_graph_with_drafts_equals_eager(checkpoint, monkeypatch):
     )
 
 
-def test_seeded_text_is_that_of_the_cpu_alone_in_a_batch_and_with_drafts(checkpoint, monkeypatch):
-    monkeypatch.setattr(StepCosts, "best_length", lambda self, chances, most, *_: min(most, 3))
-    path, repeating = checkpoint(), {"logit_bias": dict.fromkeys([5, 6, 7], 30)}
-    # The bias makes the grammar reject most tokens, and then resample a digit that a draft may hold.
-    digits = {
-        "logit_bias": {5: 31} | dict.fromkeys(tiny.make_tokenizer().encode("12"), 30),
-        "json_schema": {"type": "integer"},
-    }
-    settings = [*SETTINGS, {}, PENALTIES, SETTINGS[4] | repeating, {"temperature": 1, **digits}]
+def generated(path, device, settings, together=False, speculate="off"):
+    engine, sequences = relufy.Engine.load(path, device, "float32", "reference"), []
+    for options in settings:
+        sequences.append(engine.add_request([5, 6, 7, 5], SamplingParams(10, seed=1, speculate=speculate, **options)))
+        engine.wait([] if together else sequences)
+    engine.wait(sequences)
+    assert speculate == "off" or all(each.accepted for each in sequences)
+    return [each.output_ids for each in sequences]
 
-    def generated(device, together, speculate="off", settings=settings):
-        engine, sequences = relufy.Engine.load(path, device, "float32", "reference"), []
-        for options in settings:
-            sequences.append(
-                engine.add_request([5, 6, 7, 5], SamplingParams(10, seed=1, speculate=speculate, **options))
-            )
-            engine.wait([] if together else sequences)
-        engine.wait(sequences)
-        assert speculate == "off" or all(each.accepted for each in sequences)
-        return [each.output_ids for each in sequences]
 
-    expected = generated("cpu", together=False)
+def test_seeded_text_in_a_batch_is_that_of_the_cpu_alone(checkpoint):
+    path, settings = checkpoint(), [*SETTINGS, {}, PENALTIES, PENALTIES | {"repetition_window": 0}]
+    expected = generated(path, "cpu", settings)
     with using_gpu():
-        assert generated("cuda", together=True) == expected
-        assert generated("cuda", together=False, speculate="lookup", settings=settings[-2:]) == expected[-2:]
+        assert generated(path, "cuda", settings, together=True) == expected
+
+
+@pytest.mark.parametrize("grammar", [False, True])
+def test_seeded_text_with_drafts_is_that_of_the_cpu_without(checkpoint, monkeypatch, grammar):
+    """The grammar rejects token 5, and resamples a digit that a draft may hold."""
+    monkeypatch.setattr(StepCosts, "best_length", lambda self, chances, most, *_: min(most, 3))
+    bias = {5: 31} | dict.fromkeys(tiny.make_tokenizer().encode("12"), 30)
+    path, options = checkpoint(), {"temperature": 2, "logit_bias": bias, "frequency_penalty": 0.5}
+    if grammar:
+        pytest.importorskip("llguidance")
+        options["json_schema"] = {"type": "integer"}
+    expected = generated(path, "cpu", [options])
+    with using_gpu():
+        assert generated(path, "cuda", [options], speculate="lookup") == expected
+
+
+def test_a_rare_generation_setting_and_a_mask_apply_to_their_own_rows():
+    logits, allowed = torch.arange(6.0).repeat(4, 1), np.arange(6) < 2
+    rules = make_generation_rules({"no_repeat_ngram_size": 2}, 2, 9, [])
+    plain, processed = (Sampler(SamplingParams(), 6, 2, each).row([1, 5], (1,)) for each in (GenerationRules(), rules))
+    with using_gpu():
+        picks = pick_tokens(logits.cuda(), 6, {0: processed, 2: plain._replace(allowed=allowed), 3: processed})
+    assert [each.token for each in picks] == [4, 5, 1, 4]
 
 
 @pytest.mark.parametrize("vocab", [300, 151_665 if REAL else 1500])
