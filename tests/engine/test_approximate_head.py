@@ -60,6 +60,8 @@ def test_a_screen_gives_the_likely_ids_their_exact_logits_and_rules_the_others_o
 )
 def test_the_full_head_scores_all_that_can_be_sampled_or_reported(checkpoint, backend, options, top_logprobs):
     """This screen is far from the head, and a greedy sequence in the same batch still uses it."""
+    if "json_schema" in options:
+        pytest.importorskip("llguidance")
     weights, found = screened(weights_for(checkpoint(), backend), 0.5), []
     weights = replace(weights, approximate_head=replace(weights.approximate_head, threshold=1.5))
     for engine in (engine_for(weights, backend, predictors=each) for each in (True, False)):
