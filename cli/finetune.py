@@ -13,10 +13,12 @@ from relufy.counts import size_text
 def finetune(
     model: options.Model,
     out: options.Out,
+    revision: Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.")] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: Annotated[
-        str | None, Option(help="The number of training tokens, such as 500k or 30B. Default: 1M.")
+        str | None,
+        Option(help="The number of training tokens, such as 500k or 30B. Default: 1M, unless epochs is set."),
     ] = None,
     config: Annotated[str | None, Option(help="A YAML file, or quick, paper-stage1 or paper-stage2.")] = None,
     assignments: options.Assignments = None,
@@ -53,14 +55,17 @@ def finetune(
         "seed": seed,
     }
     settings = load_settings(config, assignments or [], given)
+    from relufy.models.checkpoint.revision import fetch_revision
     from relufy.recipes import finetune as recipe
 
     compute = options.compute_for(device, dtype, threads)
     result: dict[str, Any] | None
-    if dry_run:
-        result = recipe.dry_run(model, out, settings, compute)
-    else:
-        with showing_progress() as progress:
+    if revision is not None:
+        model = fetch_revision(model, revision, weights=not dry_run)
+    with showing_progress() as progress:
+        if dry_run:
+            result = recipe.dry_run(model, out, settings, compute, progress)
+        else:
             result = recipe.finetune(
                 model, out, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
             )

@@ -3,11 +3,14 @@
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from relufy.data.corpus import Corpus, window_length
+from relufy.data.windows import Windows
 from relufy.errors import UserError
+from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_config, load_without_plan
 from relufy.models.checkpoint.writer import file_tensors, save_checkpoint
@@ -15,6 +18,8 @@ from relufy.models.families.table import family_of
 from relufy.models.fused import fused_again
 from relufy.models.history import History, history_of
 from relufy.progress import Progress, silent
+from relufy.text_options import SELF
+from relufy.training.budget import check_countable, split_budget
 from relufy.training.estimate import Footprint
 from relufy.training.run import Run, warn_of_other_stage
 from relufy.training.settings import Settings
@@ -23,19 +28,23 @@ from relufy.training.student import Student
 log = logging.getLogger(__name__)
 
 
-def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[str, Any]:
-    """Estimate a run without reading weights or data, or writing. torchrun's WORLD_SIZE gives the process count."""
+def dry_run(name: str, out: Path, settings: Settings, compute: Compute, progress: Progress = silent) -> dict[str, Any]:
+    """Estimate a run without reading weights, or writing. torchrun's WORLD_SIZE gives the process count.
+
+    The data is read only with `epochs`, to count its tokens.
+    """
     config, processes = load_config(name), os.environ.get("WORLD_SIZE", "1")
     if not processes.isdecimal() or not int(processes):
         raise UserError(f"WORLD_SIZE is '{processes}'. Set it to the number of processes.")
     warn_of_other_stage(config, settings)
     fsdp = settings.fsdp or os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
     seq_len = window_length(family_of(config).config.context, settings.seq_len)
-    footprint = Footprint(config, settings, seq_len, compute, int(processes), fsdp)
+    fitted = replace(settings, tokens=_tokens_in_epochs(name, settings, progress)) if settings.epochs else settings
+    footprint = Footprint(config, fitted, seq_len, compute, int(processes), fsdp)
     micro_batch_tokens = footprint.choose_micro_batch()
     return {
         "out": str(out),
-        "tokens": settings.tokens,
+        "tokens": fitted.tokens,
         "loss": None,
         "parameters": footprint.parameters,
         "trainable_parameters": footprint.trainable,
@@ -46,6 +55,17 @@ def dry_run(name: str, out: Path, settings: Settings, compute: Compute) -> dict[
         "disk_bytes": footprint.disk_bytes(),
         "settings": settings.to_json(),
     }
+
+
+def _tokens_in_epochs(name: str, settings: Settings, progress: Progress) -> int:
+    corpus = Corpus(metadata_of(name), settings.data, settings.text_column, settings.seq_len)
+    check_countable(corpus, settings)
+    if SELF in corpus.names:  # As much is sampled as the run needs.
+        return settings.tokens
+    streams = corpus.streams([corpus.sources[each].shards for each in corpus.names])
+    tokens, _ = split_budget(Windows(streams, corpus.seq_len), settings, progress)
+    corpus.check_enough(tokens, tokens)
+    return tokens
 
 
 def finetune(

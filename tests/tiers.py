@@ -59,6 +59,7 @@ MAX_CASES = {
     "kernels/test_compiled.py::test_fp16_without": 0,
     "models/test_gguf_tokenizer.py::test_the_ids_survive": 2,
     "recipes/test_budget.py::test_the_budget_holds": 1,
+    "recipes/test_chat_tuning.py::test_two_processes": 0,
     "recipes/test_compress.py::test_the_export_is_the_model": 1,
     "recipes/test_distill.py::test_quick_brings": 1,
     "recipes/test_finetune.py::test_a_mixture_with_a_dense_layer": 2,

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from relufy.data.documents import Chat
 from relufy.data.domain_text import WINDOW, sample_by_domain
 from relufy.data.domains import ByDomain, all_windows
 from relufy.data.readers import read_pieces
@@ -67,6 +68,7 @@ class Corpus:
         self.seq_len = window_length(model.config.context, seq_len)
         self.names, self._noted = list(names), defaultdict[str, set[str]](set)
         self.sources = {name: find_source(name) for name in names if name != SELF}
+        self.has_replies = False  # Whether the start of any file has a chat with an assistant's turn.
         for source in self.sources.values():
             self._check(source)
         self.left_out = {address: why for source in self.sources.values() for address, why in source.left_out.items()}
@@ -107,12 +109,14 @@ class Corpus:
                     random.Random(seed).shuffle(sources[-1])
         return sources
 
-    def streams(self, sources: list[list[Shard]], count: int = 1, seed: int | None = None) -> list[TokenStream]:
+    def streams(
+        self, sources: list[list[Shard]], count: int = 1, seed: int | None = None, mark_replies: bool = False
+    ) -> list[TokenStream]:
         """Split each source into `count` data shards. Each has files of its own, or if they are few, a part of one.
 
-        With a `seed`, the rows of each file are shuffled.
+        With a `seed`, the rows of each file are shuffled. With `mark_replies`, chats carry a loss mask.
         """
-        streams, encoder = [], Encoder(self.tokenizer, self._model.config.vocab)
+        streams, encoder = [], Encoder(self.tokenizer, self._model.config.vocab, mark_replies)
         for index in range(count):
             for files in sources:
                 sharers = range(index % len(files), count, len(files))
@@ -174,6 +178,7 @@ class Corpus:
         positions = [Position(*at) for each in opened for at in each.state()["positions"]]
         pairs = zip((stream for each in opened for stream in each.streams), positions, strict=True)
         files = {shard for stream, at in pairs if at.token for shard in stream.shards[: at.shard + 1]}
+        files |= {shard for each in opened if each.epoch for stream in each.streams for shard in stream.shards}
         found = {shard for source in self.sources.values() for shard in source.shards}
         counts = {key: sum(getattr(at, key) for at in positions) for key in ("documents", "blank_rows")}
         counts["documents"] += self._sampled_windows
@@ -188,6 +193,8 @@ class Corpus:
             left, has_text = 0 if remote else CHECKED_CHARS // len(source.shards), False
             for piece in read_pieces(shard, self._column, partial(self._note, shard.address)):
                 has_text |= piece.content is not None
+                if isinstance(piece.content, Chat):
+                    self.has_replies |= any(turn["role"] == "assistant" for turn in piece.content.messages)
                 if (left := left - 1 - piece.chars) < 0 and has_text:
                     break
             if not has_text:

@@ -6,18 +6,28 @@ The order depends only on the file and the seed, so resuming needs no buffer.
 import random
 from collections.abc import Iterator
 from itertools import chain
-
-from relufy.data.readers import Piece
+from typing import Protocol, TypeVar
 
 # Saved positions depend on both constants, so changing either requires a new version of the run format.
 BLOCK_CHARS = 1 << 23
 PIECE_OVERHEAD = 128  # The size charged per piece on top of its text, so that a block of tiny rows is bounded too.
 
 
-def shuffled(pieces: Iterator[Piece], seed: int) -> Iterator[Piece]:
+class _Sized(Protocol):
+    @property
+    def ends_document(self) -> bool: ...
+
+    @property
+    def chars(self) -> int: ...
+
+
+_Piece = TypeVar("_Piece", bound=_Sized)
+
+
+def shuffled(pieces: Iterator[_Piece], seed: int) -> Iterator[_Piece]:
     """Yield the documents of each block in random order. A document that crosses a block boundary stays contiguous."""
     generator = random.Random(seed)
-    documents = [list[Piece]()]
+    documents = [list[_Piece]()]
     chars = 0
     for piece in pieces:
         documents[-1].append(piece)

@@ -38,7 +38,13 @@ class Windows:
         self.streams = streams
         self.length = length
         self._readers = readers or _SingleProcess()
-        self._turn = 0
+        self._turn, self.epoch, self._epochs = 0, 0, 1
+
+    def repeat(self, epochs: int) -> None:
+        """Read everything from the current position on `epochs` times."""
+        self._epochs = epochs
+        for stream in self.streams:
+            stream.origin = replace(stream.position)
 
     def take(self, tokens: int) -> list[torch.Tensor]:
         return self.take_share(tokens)[0]
@@ -48,19 +54,24 @@ class Windows:
 
         If any process fails to read, all of them raise and the position is rolled back, so that it can still be saved.
         """
-        turn = self._turn
+        turn, epoch = self._turn, self.epoch
         positions = [replace(stream.position) for stream in self.streams]
         try:
             return self._read(tokens)
         except (UserError, JobStopped):
-            self.restore({"turn": turn, "positions": map(astuple, positions)})
+            self.restore({"turn": turn, "epoch": epoch, "positions": map(astuple, positions)})
             raise
 
     def _read(self, tokens: int) -> tuple[list[torch.Tensor], int]:
         windows = []
         exhausted = set[int]()
         remaining = tokens
-        while remaining >= 2 and len(exhausted) < len(self.streams):  # A one-token window has no prediction target.
+        while remaining >= 2:  # A one-token window has no prediction target.
+            if len(exhausted) == len(self.streams):
+                if self.epoch + 1 == self._epochs:
+                    break
+                self._begin_next_epoch()
+                exhausted.clear()
             reads = self._plan_reads(remaining, exhausted)
             try:
                 read = [self.streams[stream].window(length) if self._owns(stream) else [] for stream, length in reads]
@@ -76,6 +87,11 @@ class Windows:
                 if found < length:
                     exhausted.add(stream)
         return windows, tokens - remaining
+
+    def _begin_next_epoch(self) -> None:
+        self.epoch += 1
+        for stream in self.streams:
+            stream.seek(replace(stream.position, shard=0, piece=0, token=0), self.epoch)
 
     def _plan_reads(self, tokens: int, exhausted: set[int]) -> list[tuple[int, int]]:
         """Return the (stream, length) reads of one round. A stream appears at most once, because it may run out."""
@@ -96,12 +112,12 @@ class Windows:
         """Return the positions of all streams, including those that other processes read."""
         own = [part * self._owns(index) for index, each in enumerate(self.streams) for part in astuple(each.position)]
         positions = np.reshape(self._readers.total(own), (len(self.streams), -1))
-        return {"turn": self._turn, "positions": positions.astype(int).tolist()}
+        return {"turn": self._turn, "epoch": self.epoch, "positions": positions.astype(int).tolist()}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._turn = state["turn"]
+        self._turn, self.epoch = state["turn"], state.get("epoch", 0)  # Runs before version 5 had one epoch.
         for stream, position in zip(self.streams, state["positions"], strict=True):
-            stream.seek(Position(*position))
+            stream.seek(Position(*position), self.epoch)
 
 
 def count_tokens(windows: Sequence[torch.Tensor]) -> int:

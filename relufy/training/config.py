@@ -12,7 +12,7 @@ import yaml
 from relufy.counts import size_text
 from relufy.encoding import decode
 from relufy.errors import UserError
-from relufy.training.settings import Settings
+from relufy.training.settings import ALL_TOKENS, Settings
 
 MAX_CONFIG_BYTES = 4_000_000
 
@@ -20,13 +20,14 @@ MAX_CONFIG_BYTES = 4_000_000
 def load_settings(
     config: str | None, assignments: Sequence[str], options: dict[str, Any], defaults: dict[str, Any] | None = None
 ) -> Settings:
-    values = (defaults or {}) | (_read_config(config) if config else {})
+    values = _read_config(config) if config else {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise UserError(f"--set {assignment} has no value. Write it as KEY=VALUE.")
         values[key.strip().replace("-", "_")] = _parse_yaml(value, f"--set {assignment[:80]}")
     values |= {key: value for key, value in options.items() if value is not None}
+    values = (defaults or {}) | ({} if values.get("epochs") is None else {"tokens": ALL_TOKENS}) | values
     known = {each.name: each for each in fields(Settings)}
     for key, value in values.items():
         if key not in known:

@@ -18,7 +18,7 @@ class Head(NamedTuple):
     def to(self, device: torch.device) -> "Head":
         return Head(self.states.to(device), self.weight.to(device, self.states.dtype), self.cap)
 
-    def rows(self, rows: slice | torch.Tensor) -> "Head":
+    def rows(self, rows: slice) -> "Head":
         return self._replace(states=self.states[rows])
 
     def cast(self) -> "Head":

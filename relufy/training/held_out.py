@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from relufy.data.replies import token_ids
 from relufy.data.windows import batches
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_model
@@ -33,7 +34,7 @@ class HeldOut:
         if not original:
             return HeldOut(ids, None)
         with computing_on(model := load_model(original), compute):
-            heads = [head_of(model, each.to(compute.device)) for each in ids]
+            heads = [head_of(model, token_ids(each).to(compute.device)) for each in ids]
         return HeldOut(ids, [Head(each.states.cpu(), each.weight.detach(), each.cap) for each in heads])
 
 

@@ -46,7 +46,7 @@ class Loop:
                 try:
                     windows, tokens = self._windows.take_share(min(batch, settings.tokens - self.tokens))
                 except (UserError, JobStopped) as error:
-                    if not self.step:
+                    if not self._trained:
                         raise
                     if self.step > saved:
                         save(False)
@@ -56,25 +56,36 @@ class Loop:
                     break
                 lr = self._peak_lr * settings.lr_factor(self.step, steps)
                 metrics = self._trainer.step(windows, lr, (self.step + 1) / steps)
-                self.step, self.tokens, self._loss = self.step + 1, self.tokens + tokens, metrics["loss"]
+                self.step, self.tokens = self.step + 1, self.tokens + tokens
+                self._loss = self._loss if metrics["loss"] is None else metrics["loss"]
                 speed = self._speed(tokens / (perf_counter() - started))
                 if self._held_out and (self.step % every == 0 or self.step == steps):
                     metrics["held_out"] = self._latest = self._trainer.measure(self._held_out)
                 log({"step": self.step, "tokens": self.tokens, **metrics, **speed})
-                note = f"loss {self._loss:.3f}, sparsity {metrics['sparsity']['down']:.0%}"
+                note = f"loss {self._loss:.3f}, " * self._trained + f"sparsity {metrics['sparsity']['down']:.0%}"
                 if self._latest and self._latest["kl"] is not None:
                     note += f", held-out KL {self._latest['kl']:.3f}"
                 note += f", {describe_speed(speed)}"
                 progress(title, self.tokens, settings.tokens, note)
                 (stop,) = self._processes.total([len(signals)])
-                if self.step < steps and (stop or self.step % settings.save_every == 0):
+                if self._trained and self.step < steps and (stop or self.step % settings.save_every == 0):
                     save(False)
                     saved = self.step
                     if stop:
                         raise JobStopped(f"Interrupted, and saved at step {self.step}. {_RESUME_HINT}")
+            if not self._trained:
+                raise UserError(
+                    f"None of the {self.tokens:,} tokens was in an assistant's turn, so nothing was trained. "
+                    "Give more --tokens, or leave out loss_on=assistant."
+                )
             if self._held_out and self.step < steps:  # The data has ended early.
                 self._latest = self._trainer.measure(self._held_out)
             save(True)
+
+    @property
+    def _trained(self) -> bool:
+        """Whether any step has had a target, and so whether there is anything to save."""
+        return not math.isnan(self._loss)
 
     def _speed(self, tokens_per_s: float) -> dict[str, Any]:
         flops = tokens_per_s * self._trainer.flops_per_token(self._windows.length) / self._processes.count

@@ -1,15 +1,32 @@
 """The fine-tuning loss: cross-entropy, distillation from a teacher, and the sparsity penalty."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from relufy.calibration.relufication.penalty import density
+from relufy.data.replies import is_target, token_ids
 from relufy.models.block import blocks_of
 from relufy.models.families.table import family_of
 from relufy.training.head_loss import Head, head_loss
 from relufy.training.settings import Settings
+
+
+class MicroBatch(NamedTuple):
+    ids: torch.Tensor  # [sequences, tokens]
+    scored: torch.Tensor | None = None  # The predictions that the loss covers, as flat indices, unless it covers all.
+
+    @staticmethod
+    def of(marked: torch.Tensor, device: torch.device) -> "MicroBatch":
+        """The indices are found on the host, since on a GPU their number would have to be waited for."""
+        mask = is_target(marked).flatten()
+        scored = None if mask.all() else mask.nonzero()[:, 0].to(device, non_blocking=True)
+        return MicroBatch(token_ids(marked).to(device, non_blocking=True), scored)
+
+    def select(self, values: torch.Tensor) -> torch.Tensor:
+        """Return the scored rows of `values`, which has one for each prediction."""
+        return values if self.scored is None else values.index_select(0, self.scored)
 
 
 def head_of(model: Any, ids: torch.Tensor) -> Head:
@@ -17,6 +34,13 @@ def head_of(model: Any, ids: torch.Tensor) -> Head:
     family = family_of(model.config)
     states = family.head_inputs(model, ids)[:, :-1].flatten(0, 1)
     return Head(states, model.get_output_embeddings().weight, family.config.logit_cap)
+
+
+def _scored_loss(batch: MicroBatch, student: Head, teacher: Head | None, distill: float) -> tuple[torch.Tensor, ...]:
+    """No logits are computed for the other predictions."""
+    student = student._replace(states=batch.select(student.states))
+    teacher = teacher and teacher._replace(states=batch.select(teacher.states))
+    return head_loss(student, teacher, batch.select(batch.ids[:, 1:].flatten()), distill)
 
 
 class Objective(nn.Module):
@@ -28,14 +52,16 @@ class Objective(nn.Module):
             for block in blocks_of(student):
                 block.get("activation").register_forward_hook(self._record_density)
 
-    def forward(self, ids: torch.Tensor, strength: float, original: Head | None = None) -> tuple[torch.Tensor, ...]:
-        """Return the total loss, the cross-entropy and the KL, each summed over the predicted tokens.
+    def forward(self, batch: MicroBatch, strength: float, original: Head | None = None) -> tuple[torch.Tensor, ...]:
+        """Return the total loss, the cross-entropy and the KL, each summed over the scored predictions.
 
+        The sparsity penalty is summed over all predictions, since sparsity is measured on all tokens.
         Without gradients this only evaluates, and the KL is then from `original`.
         """
+        ids = batch.ids
         if not torch.is_grad_enabled():
             head = head_of(self.student, ids)
-            return head_loss(head._replace(weight=head.weight.detach()), original, ids[:, 1:].flatten(), 0.0)
+            return _scored_loss(batch, head._replace(weight=head.weight.detach()), original, 0.0)
         settings, teacher_head, wanted = self._settings, None, list[torch.Tensor]()
         if self.teacher is not None:
             with torch.no_grad():
@@ -43,10 +69,10 @@ class Objective(nn.Module):
         self._densities = densities = list[torch.Tensor]()
         head, found = self._run(self.student, ids)
         self._densities = None
-        loss, entropy, kl = head_loss(head, teacher_head, ids[:, 1:].flatten(), settings.distill)
+        loss, entropy, kl = _scored_loss(batch, head, teacher_head, settings.distill)
         for ours, theirs in zip(found, wanted, strict=True):
             errors = (ours.float() - theirs).square().sum(-1) / theirs.float().square().sum(-1).clamp(min=1e-12)
-            loss = loss + settings.match / len(found) * errors[:, :-1].sum()
+            loss = loss + settings.match / len(found) * batch.select(errors[:, :-1].flatten()).sum()
         for each in densities if strength else ():
             loss = loss + strength / len(densities) * each.view_as(ids)[:, :-1].sum()
         return loss, entropy, kl

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from relufy.data.corpus import Corpus
+from relufy.data.replies import is_target
 from relufy.data.windows import Windows
 from relufy.errors import UserError
 from relufy.formats.storage import metadata_of
@@ -26,9 +27,9 @@ from relufy.models.predictors import warn_of_dropping
 from relufy.models.tokenizer.loading import same_tokens
 from relufy.output import Output, check_output, open_output
 from relufy.progress import Progress, silent
-from relufy.training.budget import count_available
+from relufy.training.budget import check_countable, split_budget
 from relufy.training.estimate import Footprint
-from relufy.training.held_out import HeldOut, is_worse, tokens_to_hold_out
+from relufy.training.held_out import HeldOut, is_worse
 from relufy.training.identity import changes, files_before_version_3, identity_before_version_3, identity_of
 from relufy.training.loop import Loop
 from relufy.training.processes import Processes
@@ -90,6 +91,7 @@ class Run(ABC):
         runs = [folder for folder in (out, aside) if resume and has_run(folder)][::-1]
         check_output(out, inputs, overwrite=overwrite or bool(runs), hint=HINT)
         corpus = Corpus(metadata_of(self._name), settings.data, settings.text_column, settings.seq_len)
+        check_replies(corpus, settings)
         teacher = _teacher(self._config, settings)
         if runs:
             folder, stored = self._run_to_resume(runs, corpus, teacher)
@@ -136,23 +138,23 @@ class Run(ABC):
         settings, processes, history = self._settings, self._processes, history_of(self._config)
         warn_of_dropping(self._name, history)
         micro_batch_tokens = self._fit_in_memory(corpus.seq_len)
-        wanted = settings.tokens + settings.held_out_tokens
+        check_countable(corpus, settings)
+        wanted = math.ceil(settings.tokens / (settings.epochs or 1)) + settings.held_out_tokens
         with processes.main_first():
             sources = corpus.shards("train", wanted, settings.seed, self._compute, self._progress, shuffle=True)
         run: dict[str, Any] = stored or self._identity(
             settings, identity_of(self._name, teacher, corpus, self._compute)
         )
         data_shards = run.setdefault("lanes", processes.count * math.ceil(DATA_SHARDS / processes.count))
-        windows, counted = (
-            Windows(corpus.streams(sources, data_shards, seed), corpus.seq_len, processes)
-            for seed in (settings.seed if settings.shuffle else None, None)
-        )
+        seed = settings.seed if settings.shuffle else None
+        streams = corpus.streams(sources, data_shards, seed, mark_replies=settings.loss_on == "assistant")
+        windows = Windows(streams, corpus.seq_len, processes)
         processes.wait()
         if not stored:
-            available = count_available(counted, wanted, self._progress)
-            run["tokens_held_out"] = tokens_to_hold_out(available, settings.tokens, settings.held_out_tokens)
-            run["tokens_found"] = min(settings.tokens, available - run["tokens_held_out"])
-        corpus.check_enough(found := run.get("tokens_found", settings.tokens), settings.tokens)
+            counted = Windows(corpus.streams(sources, data_shards), corpus.seq_len, processes)
+            run["tokens_found"], run["tokens_held_out"] = split_budget(counted, settings, self._progress)
+        found = run.get("tokens_found", settings.tokens)
+        corpus.check_enough(found, found if settings.epochs else settings.tokens)
         sparsity = settings.sparsity if history.plan.stage else None  # The penalty applies to a ReLU's output.
         fitted = replace(settings, tokens=found, held_out_tokens=run.get("tokens_held_out", 0), sparsity=sparsity)
         loop, student = self._loop(corpus, windows, teacher, fitted, micro_batch_tokens)
@@ -214,7 +216,13 @@ class Run(ABC):
         student, processes = self._student(corpus), self._processes
         frozen = load_model(teacher, dtype=self._compute.dtype).requires_grad_(False) if teacher else None
         held = windows.take(settings.held_out_tokens)
-        held_out = self._held_out(held, teacher, micro_batch_tokens) if settings.held_out_tokens else None
+        windows.repeat(settings.epochs or 1)
+        (scored,) = processes.total([sum(int(is_target(window).sum()) for window in held)])
+        if settings.held_out_tokens and not scored:
+            log.warning(
+                "The held-out text has no assistant's turn, so the run is not validated. Raise held_out_tokens."
+            )
+        held_out = self._held_out(held, teacher, micro_batch_tokens) if scored else None
         processes.wait()  # Some processes load much faster, and wrapping the model is a collective.
         trainer = Trainer(student, frozen, settings, processes, micro_batch_tokens)
         return Loop(trainer, windows, held_out, settings, processes), student
@@ -243,6 +251,14 @@ class Run(ABC):
             "usable": usable,
             "already_done": already_done,
         }
+
+
+def check_replies(corpus: Corpus, settings: Settings) -> None:
+    if settings.loss_on == "assistant" and not corpus.has_replies:
+        raise UserError(
+            f"loss_on=assistant needs chats, but no file of {', '.join(corpus.names)} starts with one that has an "
+            "assistant's turn. Give rows with a `messages` column, or leave the setting out."
+        )
 
 
 def warn_of_other_stage(config: Any, settings: Settings) -> None:

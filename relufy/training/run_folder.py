@@ -3,7 +3,7 @@
 import json
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from relufy.models.checkpoint.location import read_json_object
 from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # The settings that version 4 added: the value that earlier runs implied, and the current default.
 NEW_IN_4: dict[str, tuple[Any, Any]] = {
     "shuffle": (False, True),
@@ -50,19 +50,21 @@ def original_settings(settings: Settings, run: dict[str, Any]) -> Settings:
 
 
 def first_loss(folder: Path) -> float | None:
-    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
-        return json.loads(file.readline())["loss"]
-    return None
+    return next((metrics["loss"] for metrics in _logged_metrics(folder) if metrics["loss"] is not None), None)
 
 
 def median_speed(folder: Path) -> dict[str, float | None]:
     """Return the median over the steps of each measure of speed, or None if it was not logged."""
     logged: dict[str, list[float]] = {key: [] for key in ("tokens_per_s", "tflops", "mfu", "micro_batch_tokens")}
-    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
-        for metrics in map(json.loads, file):
-            for key, values in logged.items():
-                values += [metrics[key]] if metrics.get(key) else []
+    for metrics in _logged_metrics(folder):
+        for key, values in logged.items():
+            values += [metrics[key]] if metrics.get(key) else []
     return {key: median_high(values) if values else None for key, values in logged.items()}
+
+
+def _logged_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
+        yield from map(json.loads, file)
 
 
 def newest_state(folder: Path) -> dict[str, Any] | None:

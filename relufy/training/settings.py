@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 from relufy.counts import parse_count
 
+ALL_TOKENS = 10**18  # The value of `tokens` when `epochs` alone limits a run.
 # Each setting is annotated with a parser, which returns its value or raises a ValueError that says what it takes.
 Parser = Callable[[Any], Any]
 _RELATIONS = {"above": operator.gt, "least": operator.ge, "below": operator.lt, "most": operator.le}
@@ -85,6 +86,7 @@ class Settings:
     data: Annotated[list[str], _sources] = field(default_factory=lambda: ["refinedweb"])
     text_column: Annotated[str | None, _name] = None
     tokens: Annotated[int, _count] = 10**6
+    epochs: Annotated[int | None, _whole] = None
     shuffle: Annotated[bool, _flag] = True
     held_out_tokens: Annotated[int, _count_or_zero] = 4096
     seq_len: Annotated[int | None, _count] = None
@@ -96,6 +98,7 @@ class Settings:
     betas: Annotated[tuple[float, float], _two_shares] = (0.9, 0.95)
     weight_decay: Annotated[float, _number(least=0)] = 0.0
     clip_norm: Annotated[float, _positive] = 1.0
+    loss_on: Annotated[str, _one_of("all", "assistant")] = "all"
     distill: Annotated[float, _number(least=0, most=1)] = 0.0
     match: Annotated[float, _number(least=0)] = 0.0
     teacher: Annotated[str | None, _name] = None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from relufy.calibration.relufication.penalty import Steering
+from relufy.data.replies import is_target
 from relufy.data.windows import batches
 from relufy.errors import JobStopped
 from relufy.evaluation.sparsity import ZeroCounter, mean_by_site
@@ -19,7 +20,7 @@ from relufy.models.history import history_of
 from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut
-from relufy.training.objective import Objective
+from relufy.training.objective import MicroBatch, Objective
 from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.sharding import reshard, shard, sliced_like, whole
@@ -32,6 +33,7 @@ class _Tally(NamedTuple):
     sums: torch.Tensor  # Its contributions to the loss and the KL.
     counter: ZeroCounter
     share: float  # Of the batch's tokens.
+    scored: bool  # Whether the loss covers any token, in any process.
 
 
 class Trainer:
@@ -68,12 +70,10 @@ class Trainer:
         accelerator, strength = self._accelerator, self._steering.strength
         self.student.begin_step(share_done)
         tally = self._passes(batches(windows, self.micro_batch_tokens), strength)
-        unclipped = accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
+        # A batch may hold nothing but prompts. Adam's momentum would still move the weights, so it makes no update.
+        norm = self._update(lr) if tally.scored else 0.0
         self._optimizer.zero_grad()
-        (loss, kl, zeros), norm = self._totals(tally), whole(unclipped).item()
+        loss, kl, zeros = self._totals(tally)
         # In fp16, gradients that overflow are routine: the scaler skips the step.
         if not math.isfinite(loss + kl) or not (math.isfinite(norm) or accelerator.scaler):
             raise JobStopped(
@@ -84,8 +84,8 @@ class Trainer:
         if self.student.thresholds and share_done < 1:  # The weights never train on a last update.
             self.student.thresholds.observe(zeros, share_done)
         return {
-            "loss": loss,
-            "kl": kl if self._settings.has_teacher else None,
+            "loss": loss if tally.scored else None,
+            "kl": kl if tally.scored and self._settings.has_teacher else None,
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else None,
             **found,
@@ -104,6 +104,14 @@ class Trainer:
     def flops_per_token(self, seq_len: int) -> int:
         return flops_per_token(self._config, self._teacher_config, self._settings, seq_len)
 
+    def _update(self, lr: float) -> float:
+        """Return the gradient's norm before clipping."""
+        norm = self._accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        return whole(norm).item()
+
     def _sparsity(self, zeros: Sparsity) -> dict[str, Any]:
         return {"sparsity": mean_by_site(zeros), "blocks_skipped": blocks_skipped(self._config, self._plan, zeros)}
 
@@ -111,7 +119,10 @@ class Trainer:
         """Run this process's micro-batches, accumulating any gradients."""
         accelerator, processes, counter = self._accelerator, self._processes, ZeroCounter(self._plan)
         own_tokens, learning = sum(ids.numel() for ids in own), torch.is_grad_enabled()
-        tokens, count, *passes = processes.total([own_tokens, sum(map(len, own)), *processes.placed(len(own))])
+        counts = [own_tokens, sum(map(len, own)), sum(int(is_target(ids).sum()) for ids in own)]
+        tokens, sequences, targets, *passes = processes.total([*counts, *processes.placed(len(own))])
+        # The loss is a mean over the whole batch's targets, and the penalty in it a mean over all predictions.
+        strength, divisor = strength * (targets / (tokens - sequences)), max(1, targets)
         # Every process must join the gradient all-reduce, and under FSDP every pass. An idle one runs a dummy batch.
         last = int(max(passes) if processes.sharded else max(1, len(own))) - 1
         # DDP's wrapper broadcasts buffers in a forward pass, so evaluation bypasses it.
@@ -119,16 +130,16 @@ class Trainer:
         sums = torch.zeros(2, device=processes.device)
         dummies = [torch.zeros(1, 2, dtype=torch.int64)] * (last + 1 - len(own))
         # All are uploaded first, since a copy between two passes would wait for the earlier one.
-        for index, ids in enumerate([each.to(processes.device, non_blocking=True) for each in (*own, *dummies)]):
-            real = index < len(own)
+        for index, batch in enumerate([MicroBatch.of(ids, processes.device) for ids in (*own, *dummies)]):
+            real, length = index < len(own), batch.ids.shape[1]
             original = originals[index].to(processes.device) if originals and real else None
             with nullcontext() if index == last or processes.sharded else accelerator.no_sync(self._objective):
-                with counter.watching(self._blocks, ids.shape[1]) if real else nullcontext(), accelerator.autocast():
-                    loss, *parts = objective(ids, strength, original)
+                with counter.watching(self._blocks, length) if real else nullcontext(), accelerator.autocast():
+                    loss, *parts = objective(batch, strength, original)
                 if learning:
-                    accelerator.backward(loss * real * processes.count / (tokens - count))
-            sums += torch.stack(parts) * real / (tokens - count)
-        return _Tally(sums, counter, own_tokens / tokens)
+                    accelerator.backward(loss * real * processes.count / divisor)
+            sums += torch.stack(parts) * real / divisor
+        return _Tally(sums, counter, own_tokens / tokens, targets > 0)
 
     def _totals(self, tally: _Tally) -> tuple[float, float, Sparsity]:
         """Wait for the device, and return the loss, KL and sparsity over all processes."""

@@ -14,7 +14,7 @@ import tiny
 from jobs import launch
 from relufy.hardware import Compute
 from relufy.training.estimate import Footprint
-from relufy.training.objective import Objective
+from relufy.training.objective import MicroBatch, Objective
 from relufy.training.settings import Settings
 from relufy.training.sharding import shard
 from relufy.training.student import Student
@@ -64,7 +64,7 @@ def test_a_tokens_activations_are_estimated(dtype, settings):
     objective = Objective(Student(model, settings, dtype).model, None, settings)
     for sequences in (1, 2):
         with kept_for_backward() as kept, torch.autocast("cpu", enabled=dtype != torch.float32):
-            losses = objective(torch.zeros(sequences, 8, dtype=torch.int64), 1.0)
+            losses = objective(MicroBatch(torch.zeros(sequences, 8, dtype=torch.int64)), 1.0)
             measured.append(kept())
         del losses
     estimate = Footprint(config, settings, 8, Compute(torch.device("cpu"), dtype)).activation_bytes()
