@@ -23,7 +23,7 @@ from relufy.cli import (
 )
 from relufy.cli.console import reporting_errors
 
-HUGE_PAGE_COMMANDS = "convert", "optimize", "export", "train-predictors"
+HUGE_PAGE_COMMANDS = "convert", "finetune", "optimize", "export", "train-predictors"
 
 app = typer.Typer(
     help="Add activation sparsity to a language model, and run it on kernels that exploit it.",

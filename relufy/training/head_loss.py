@@ -6,6 +6,7 @@ import torch
 
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.spec import soft_cap
+from relufy.training.onednn import matmul
 
 GPU_CHUNK_TOKENS = 1024  # Each chunk reads the head and updates its gradient, which on a GPU outweighs a short matmul.
 
@@ -30,7 +31,7 @@ class Head(NamedTuple):
         return Head(self.states.to(dtype), self.weight.to(dtype), self.cap)
 
     def logits(self) -> torch.Tensor:
-        return soft_cap((self.states @ self.weight.T).float(), self.cap)
+        return soft_cap(matmul(self.states, self.weight).float(), self.cap)
 
 
 def chunk_tokens(device: torch.device) -> int:
@@ -71,9 +72,9 @@ class _HeadLoss(torch.autograd.Function):
             entropy += chunk_entropy
             kl += chunk_kl
             if grad_states is not None:
-                grad_states[rows] = grad_logits @ student.weight
+                grad_states[rows] = matmul(grad_logits, student.weight.T)
             if grad_weight is not None:
-                grad_weight += grad_logits.T @ student.states[rows]
+                grad_weight += matmul(grad_logits.T, student.states[rows].T)
             del grad_logits
         context.save_for_backward(grad_states, grad_weight)
         context.mark_non_differentiable(entropy, kl)

@@ -48,6 +48,7 @@ class Objective(nn.Module):
         super().__init__()
         self.student, self.teacher, self._settings = student, teacher, settings
         self._densities: list[torch.Tensor] | None = None
+        self._penalized = False
         if settings.sparsity:
             for block in blocks_of(student):
                 block.get("activation").register_forward_hook(self._record_density)
@@ -58,7 +59,7 @@ class Objective(nn.Module):
         The sparsity penalty is summed over all predictions, since sparsity is measured on all tokens.
         Without gradients this only evaluates, and the KL is then from `original`.
         """
-        ids = batch.ids
+        ids, self._penalized = batch.ids, strength > 0
         if not torch.is_grad_enabled():
             head = head_of(self.student, ids)
             return _scored_loss(batch, head._replace(weight=head.weight.detach()), original, 0.0)
@@ -73,7 +74,7 @@ class Objective(nn.Module):
         for ours, theirs in zip(found, wanted, strict=True):
             errors = (ours.float() - theirs).square().sum(-1) / theirs.float().square().sum(-1).clamp(min=1e-12)
             loss = loss + settings.match / len(found) * batch.select(errors[:, :-1].flatten()).sum()
-        for each in densities if strength else ():
+        for each in densities:
             loss = loss + strength / len(densities) * each.view_as(ids)[:, :-1].sum()
         return loss, entropy, kl
 
@@ -90,6 +91,8 @@ class Objective(nn.Module):
         return head, outputs
 
     def _record_density(self, activation: nn.Module, inputs: object, output: torch.Tensor) -> None:
-        found = density(output)  # Always computed, since gradient checkpointing must replay the same operations.
+        if not self._penalized:
+            return
+        found = density(output)  # Gradient checkpointing must replay the same operations, even if they go unused.
         if self._densities is not None:
             self._densities.append(found)

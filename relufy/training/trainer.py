@@ -13,10 +13,12 @@ from relufy.data.replies import is_target
 from relufy.data.windows import batches
 from relufy.errors import JobStopped
 from relufy.evaluation.sparsity import ZeroCounter, mean_by_site
+from relufy.hardware import Compute
 from relufy.models.block import blocks_of
 from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
+from relufy.training import onednn
 from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut
@@ -48,6 +50,8 @@ class Trainer:
         self._steering = Steering(settings.sparsity or 0.0)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
+        if processes.compute == Compute(torch.device("cpu"), torch.float32):
+            onednn.use_in_linears(objective)
         if processes.sharded:
             models = [model for model in (student.model, teacher) if model is not None]
             shard(objective, (block.module for model in models for block in blocks_of(model)), processes.device)

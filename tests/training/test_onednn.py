@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from relufy.training import onednn
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@pytest.mark.parametrize("trained", [True, False])
+def test_a_linear_gives_torchs_output_and_gradients(monkeypatch, trained):
+    monkeypatch.setattr(onednn, "_is_amd_with_avx512", lambda: True)
+    linear, x = torch.nn.Linear(300, 259), torch.randn(2, 7, 300, requires_grad=True)
+    linear.weight.requires_grad_(trained)
+    inputs, direction = [x, linear.bias, *[linear.weight] * trained], torch.randn(2, 7, 259)
+    expected = linear(x)
+    onednn.use_in_linears(linear)
+    assert "forward" in vars(linear)
+    found = linear(x)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (found, expected)))
