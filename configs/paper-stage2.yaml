@@ -10,4 +10,5 @@ tokens: 50B
 lr: 1.5e-5
 schedule: constant
 warmup: 0
+center_inputs: false
 gradient_checkpointing: true

@@ -6,6 +6,8 @@ format_version: 1
 distill: 1
 train: blocks
 lr_scale: 0.3
+# With centered inputs, a stage-2 model tolerates a far higher rate, and needs it.
+centered_lr_scale: 10
 batch_tokens: 1024
 # Without a floor, training would trade a ReLU's sparsity for quality.
 sparsity: 0.605

@@ -1,10 +1,12 @@
 """Model FLOPs utilization (MFU): the FLOPs that training needs, as a share of the GPU's peak."""
 
+from typing import NamedTuple
+
 import torch
 
 from relufy.hardware import Compute
-from relufy.models.cost import block_weights, dense_multiply_adds, site_weights
-from relufy.models.spec import ModelConfig
+from relufy.models.cost import site_weights
+from relufy.models.spec import SITES, ModelConfig
 from relufy.training.settings import Settings
 
 # Dense 16-bit tensor-core peaks with fp32 accumulation. The first name that fits a GPU applies.
@@ -36,23 +38,39 @@ def peak_flops(compute: Compute) -> float | None:
     return next((1e12 * peak for name, peak in PEAK_TFLOPS.items() if words >= set(name.split())), None)
 
 
-def flops_per_token(student: ModelConfig, teacher: ModelConfig | None, settings: Settings, seq_len: int) -> int:
-    """Count matmuls as PaLM does: attention in full despite its causal mask, and nothing that is recomputed.
+class Flops(NamedTuple):
+    """For one token."""
 
-    A frozen weight has no gradient to compute, and LoRA's adapters are too small to count.
+    projections: int  # With the LM head.
+    attention: int
+
+
+def flops_per_token(
+    student: ModelConfig, teacher: ModelConfig | None, settings: Settings, seq_len: int, recomputed: bool = False
+) -> Flops:
+    """Count matmuls as PaLM does, with attention in full despite its causal mask.
+
+    A frozen weight has no gradient to compute, and LoRA's adapters are too small to count. The second forward pass of
+    gradient checkpointing counts only if `recomputed`, since MFU leaves it out.
     """
-    if settings.lora:
-        trained = 0
-    elif settings.train == "mlp":
-        trained = sum(site_weights(student, layer)[site] for layer in range(student.layers) for site in settings.sites)
-    else:
-        trained = dense_multiply_adds(student) if settings.train == "all" else block_weights(student)
-    backward = dense_multiply_adds(student) + trained + 2 * _attention_multiply_adds(student, seq_len)
-    return 2 * backward + sum(forward_flops(model, seq_len) for model in (student, teacher) if model)
+    in_blocks, attention = _weights_at(student, SITES), _attention_multiply_adds(student, seq_len)
+    trained = _weights_at(student, settings.sites) + _head_weights(student) * (settings.train == "all")
+    # The forward pass, the gradients of the inputs, and those of the weights.
+    projections = 2 * (in_blocks + _head_weights(student)) + (0 if settings.lora else trained)
+    recomputed &= settings.gradient_checkpointing
+    projections, attention = projections + in_blocks * recomputed, attention * (3 + recomputed)
+    if teacher:
+        projections += _weights_at(teacher, SITES) + _head_weights(teacher)
+        attention += _attention_multiply_adds(teacher, seq_len)
+    return Flops(2 * projections, 2 * attention)
 
 
-def forward_flops(config: ModelConfig, seq_len: int) -> int:
-    return 2 * (dense_multiply_adds(config) + _attention_multiply_adds(config, seq_len))
+def _weights_at(config: ModelConfig, sites: tuple[str, ...]) -> int:
+    return sum(site_weights(config, layer)[site] for layer in range(config.layers) for site in sites)
+
+
+def _head_weights(config: ModelConfig) -> int:
+    return config.vocab * config.hidden_size
 
 
 def _attention_multiply_adds(config: ModelConfig, seq_len: int) -> int:

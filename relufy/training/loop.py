@@ -27,7 +27,7 @@ class Loop:
         self, trainer: Trainer, windows: Windows, held_out: HeldOut | None, settings: Settings, processes: Processes
     ) -> None:
         self._trainer, self._windows, self._settings, self._processes = trainer, windows, settings, processes
-        self._peak_lr = settings.lr or trainer.student.default_rate
+        self._peak_lr = settings.lr or trainer.default_rate
         self.step, self.tokens, self._loss = 0, 0, math.nan
         self._held_out = held_out
         self._before = self._latest = trainer.measure(held_out, starting=True) if held_out else None

@@ -18,13 +18,14 @@ from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
 FORMAT_VERSION = 5
-# The settings that version 4 added: the value that earlier runs implied, and the current default.
+# The settings that versions 4 and 5 added: the value that earlier runs implied, and today's by default or in `quick`.
 NEW_IN_4: dict[str, tuple[Any, Any]] = {
     "shuffle": (False, True),
     "held_out_tokens": (0, 4096),
     "move_thresholds": (False, True),
     "straight_through": (False, True),
 }
+NEW_IN_5: dict[str, tuple[Any, Any]] = {"center_inputs": (False, True), "centered_lr_scale": (1, 10)}
 # The values of `quick` before version 4, and since.
 QUICK_CHANGED_IN_4: dict[str, tuple[Any, Any]] = {"match": (10, 0), "train": ("mlp", "blocks"), "lr_scale": (0.4, 0.3)}
 RUN, METRICS, CHECKPOINTS, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
@@ -40,12 +41,13 @@ def read_run(folder: Path) -> dict[str, Any]:
     """Return the run's identity. A setting that is newer than the run gets the value that preserves its behavior."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
-    return Settings().identity() | {key: old for key, (old, _) in NEW_IN_4.items()} | {"lanes": 1} | stored
+    return Settings().identity() | {key: old for key, (old, _) in (NEW_IN_4 | NEW_IN_5).items()} | {"lanes": 1} | stored
 
 
 def original_settings(settings: Settings, run: dict[str, Any]) -> Settings:
     """Return the settings that the same command gave when an earlier relufy started the run."""
     changed = NEW_IN_4 | QUICK_CHANGED_IN_4 if run["format_version"] < 4 else {}
+    changed |= NEW_IN_5 if run["format_version"] < 5 else {}
     return replace(settings, **{key: run[key] for key in changed if (run[key], getattr(settings, key)) == changed[key]})
 
 

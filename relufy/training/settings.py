@@ -93,6 +93,7 @@ class Settings:
     batch_tokens: Annotated[int | None, _count] = None
     lr: Annotated[float | None, _positive] = None
     lr_scale: Annotated[float, _positive] = 1.0
+    centered_lr_scale: Annotated[float, _positive] = 1.0
     schedule: Annotated[str, _one_of("linear", "constant")] = "linear"
     warmup: Annotated[float, _share] = 0.1
     betas: Annotated[tuple[float, float], _two_shares] = (0.9, 0.95)
@@ -106,6 +107,7 @@ class Settings:
     blocks_skipped: Annotated[float | None, _number(above=0, below=1)] = None
     move_thresholds: Annotated[bool, _flag] = True
     straight_through: Annotated[bool, _flag] = True
+    center_inputs: Annotated[bool, _flag] = True
     train: Annotated[str, _one_of("all", "blocks", "mlp")] = "all"
     lora: Annotated[bool, _flag] = False
     lora_rank: Annotated[int, _whole] = 16

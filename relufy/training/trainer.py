@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.training import onednn
+from relufy.training.centering import InputCentering
 from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut
@@ -48,6 +49,9 @@ class Trainer:
         self._config = family_of(student.model.config).config
         self._teacher_config = None if teacher is None else family_of(teacher.config).config
         self._steering = Steering(settings.sparsity or 0.0)
+        centers = settings.center_inputs and self._plan.stage == 2
+        self._centering = InputCentering(self._blocks, processes) if centers else None
+        self.default_rate = student.default_rate * (settings.centered_lr_scale if self._centering else 1)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
         if processes.compute == Compute(torch.device("cpu"), torch.float32):
@@ -106,14 +110,15 @@ class Trainer:
         return {"loss": loss, "kl": None if held_out.heads is None else kl, **self._sparsity(zeros)}
 
     def flops_per_token(self, seq_len: int) -> int:
-        return flops_per_token(self._config, self._teacher_config, self._settings, seq_len)
+        return sum(flops_per_token(self._config, self._teacher_config, self._settings, seq_len))
 
     def _update(self, lr: float) -> float:
         """Return the gradient's norm before clipping."""
-        norm = self._accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._optimizer.step()
+        with self._centering.updating() if self._centering else nullcontext():
+            norm = self._accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
+            self._optimizer.step()
         return whole(norm).item()
 
     def _sparsity(self, zeros: Sparsity) -> dict[str, Any]:
@@ -135,10 +140,14 @@ class Trainer:
         dummies = [torch.zeros(1, 2, dtype=torch.int64)] * (last + 1 - len(own))
         # All are uploaded first, since a copy between two passes would wait for the earlier one.
         for index, batch in enumerate([MicroBatch.of(ids, processes.device) for ids in (*own, *dummies)]):
-            real, length = index < len(own), batch.ids.shape[1]
+            real = index < len(own)
             original = originals[index].to(processes.device) if originals and real else None
             with nullcontext() if index == last or processes.sharded else accelerator.no_sync(self._objective):
-                with counter.watching(self._blocks, length) if real else nullcontext(), accelerator.autocast():
+                with ExitStack() as observers, accelerator.autocast():
+                    if real:
+                        observers.enter_context(counter.watching(self._blocks, batch.ids.shape[1]))
+                    if real and learning and targets and self._centering:
+                        observers.enter_context(self._centering.watching(batch.ids.numel() / tokens))
                     loss, *parts = objective(batch, strength, original)
                 if learning:
                     accelerator.backward(loss * real * processes.count / divisor)

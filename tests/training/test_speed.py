@@ -48,7 +48,7 @@ def test_the_flops_are_those_that_torch_counts(train):
         with torch.no_grad():
             model(ids)
     sizes = family_of(config).config
-    assert 32 * flops_per_token(sizes, sizes, settings, 32) == pytest.approx(counter.get_total_flops(), rel=1e-3)
+    assert 32 * sum(flops_per_token(sizes, sizes, settings, 32)) == pytest.approx(counter.get_total_flops(), rel=1e-3)
 
 
 def test_the_peak_is_found_by_the_gpus_name(monkeypatch):
