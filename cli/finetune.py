@@ -31,7 +31,7 @@ def finetune(
     save_every: options.SaveEvery = None,
     keep: options.Keep = None,
     resume: options.Resume = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the memory and disk space needed.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the time, memory and disk space needed.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
@@ -78,9 +78,17 @@ def _describe_estimate(result: dict[str, Any]) -> None:
     print(f"{result['steps']:,} steps of {result['batch_tokens']:,} tokens.")
     print(f"Micro-batch: up to {result['micro_batch_tokens']:,} tokens.")
     print(f"Training {result['trainable_parameters']:,} of {result['parameters']:,} parameters.")
+    print(f"Estimated time: roughly {_duration_text(result['seconds'])}, plus loading, validation and saving.")
     print(f"Estimated memory: {size_text(result['memory_bytes'])} per process, plus library overhead.")
     print(f"Estimated disk space: {size_text(result['disk_bytes'])}.")
     print("To reduce memory: --lora, --set gradient_checkpointing=true, --set micro_batch_tokens=512.")
+
+
+def _duration_text(seconds: float) -> str:
+    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.1f} seconds"
 
 
 def _describe(flags: list[str], result: dict[str, Any]) -> None:

@@ -20,6 +20,7 @@ from relufy.models.history import History, history_of
 from relufy.progress import Progress, silent
 from relufy.text_options import SELF
 from relufy.training.budget import check_countable, split_budget
+from relufy.training.duration import step_seconds
 from relufy.training.estimate import Footprint
 from relufy.training.run import Run, warn_of_other_stage
 from relufy.training.settings import Settings
@@ -53,6 +54,7 @@ def dry_run(name: str, out: Path, settings: Settings, compute: Compute, progress
         "micro_batch_tokens": micro_batch_tokens,
         "memory_bytes": footprint.memory_bytes(micro_batch_tokens),
         "disk_bytes": footprint.disk_bytes(),
+        "seconds": footprint.steps * step_seconds(footprint, micro_batch_tokens),
         "settings": settings.to_json(),
     }
 

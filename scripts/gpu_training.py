@@ -24,6 +24,7 @@ from relufy.errors import first_line
 from relufy.hardware import Compute
 from relufy.progress import silent
 from relufy.training.config import load_settings
+from relufy.training.duration import step_seconds
 from relufy.training.estimate import Footprint
 from relufy.training.loop import Loop
 from relufy.training.processes import Processes
@@ -66,6 +67,7 @@ def _time_variant(
     settings = load_settings("quick", assignments, {"tokens": tokens, "batch_tokens": batch_tokens})
     processes, footprint = Processes(compute, fsdp=False), Footprint(config, settings, seq_len, compute)
     micro_batch_tokens = footprint.choose_micro_batch()
+    estimated_speed = batch_tokens / step_seconds(footprint, micro_batch_tokens)
     if on_gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(compute.device)
@@ -89,6 +91,7 @@ def _time_variant(
         "parameters": footprint.parameters,
         "tokens_per_s": median(speeds),
         "range": [min(speeds), max(speeds)],
+        "estimated_tokens_per_s": estimated_speed,
         "tflops": median(step["tflops"] for step in timed),
         "mfu": timed[0]["mfu"] and median(step["mfu"] for step in timed),
         "micro_batch_tokens": micro_batch_tokens,

@@ -38,10 +38,10 @@ class Footprint:
         fsdp: bool = False,
         clustered: bool = False,
     ) -> None:
-        self._settings, self._seq_len, self._compute, self._processes = settings, seq_len, compute, processes
+        self.settings, self.seq_len, self.compute, self.processes = settings, seq_len, compute, processes
         self._shards, self._clustered = processes if fsdp else 1, clustered
         family, blank = family_of(config), copy.deepcopy(config)
-        self._sizes, self._plan = family.config, history_of(config).plan
+        self.sizes, self._plan = family.config, history_of(config).plan
         self._stored_dtype = config.dtype or torch.float32
         self._frozen_size = self._stored_dtype.itemsize if self._stored_dtype == compute.dtype else 4
         setattr(blank, family.activation_key, "relu")
@@ -63,58 +63,62 @@ class Footprint:
 
         The choice changes a step's gradient only by rounding, so a run may resume with another one.
         """
-        if self._settings.micro_batch_tokens:
-            return self._settings.micro_batch_tokens
-        if self._compute.device.type != "cuda":
+        if self.settings.micro_batch_tokens:
+            return self.settings.micro_batch_tokens
+        if self.compute.device.type != "cuda":
             return CPU_MICRO_BATCH
-        room = ACTIVATION_SHARE * (free_memory(self._compute.device) - self.memory_bytes(0))
-        most = max(1, int(min(room / self.activation_bytes(), MAX_GPU_MICRO_BATCH) / self._seq_len))
-        windows = math.ceil(self.batch_tokens / self._seq_len / self._processes)
+        room = ACTIVATION_SHARE * (free_memory(self.compute.device) - self.memory_bytes(0))
+        most = max(1, int(min(room / self.activation_bytes(), MAX_GPU_MICRO_BATCH) / self.seq_len))
+        windows = math.ceil(self.batch_tokens / self.seq_len / self.processes)
         # Passes are of equal size, since a short last one would leave the GPU underused.
-        return math.ceil(windows / math.ceil(windows / most)) * self._seq_len
+        return math.ceil(windows / math.ceil(windows / most)) * self.seq_len
 
     def memory_bytes(self, micro_batch_tokens: int) -> int:
         """A pass has at least one sequence."""
-        tokens = min(self.batch_tokens, max(self._seq_len, micro_batch_tokens))
-        logits = 3 * 4 * min(tokens, chunk_tokens(self._compute.device)) * self._sizes.vocab
+        tokens = min(self.batch_tokens, max(self.seq_len, micro_batch_tokens))
+        logits = 3 * 4 * min(tokens, chunk_tokens(self.compute.device)) * self.sizes.vocab
         # A pass builds the head's gradient in a tensor of its own, before autograd adds it to the earlier passes'.
-        head = 4 * self._sizes.vocab * self._sizes.hidden_size * self._trains_outside
+        head = 4 * self.sizes.vocab * self.sizes.hidden_size * self._trains_outside
         return self._weight_bytes() + self._cast_bytes() + tokens * self.activation_bytes() + logits + head
 
     def disk_bytes(self) -> int:
         checkpoint = self.parameters * self._stored_dtype.itemsize
         # The oldest checkpoint is deleted only after the newest is written.
-        kept = min((self.steps - 1) // self._settings.save_every, self._settings.keep + 1)
+        kept = min((self.steps - 1) // self.settings.save_every, self.settings.keep + 1)
         return checkpoint + kept * (checkpoint + 12 * self.trainable)
 
     def activation_bytes(self) -> int:
         """Return the bytes that autograd keeps for one token."""
-        stream = self._sizes.layers * self._sizes.hidden_size
-        saved = [self._saved_in_block(mlp) for mlp in self._sizes.mlps]
-        kept = max(saved) + 4 * stream if self._settings.gradient_checkpointing else sum(saved)
-        return kept + (12 * stream if self._settings.match else 0)
+        stream = self.sizes.layers * self.sizes.hidden_size
+        saved = self.saved_by_block()
+        kept = max(saved) + 4 * stream if self.settings.gradient_checkpointing else sum(saved)
+        return kept + (12 * stream if self.settings.match else 0)
+
+    def saved_by_block(self) -> list[int]:
+        """Return the bytes that each block saves for one token, without gradient checkpointing."""
+        return [self._saved_in_block(mlp) for mlp in self.sizes.mlps]
 
     def _saved_in_block(self, mlp: MlpSpec) -> int:
         """The terms are those of a Llama block."""
-        sizes, settings = self._sizes, self._settings
+        sizes, settings = self.sizes, self.settings
         attention = 2 * (sizes.heads + sizes.kv_heads) * sizes.head_size  # Queries, keys, values and the output.
         # ReLU saves only its output, which the next operation saves anyway. The sparsity penalty saves one more tensor.
         neurons = (3 if mlp.gated else 1) + (not self._plan.stage or bool(settings.sparsity))
         # Each trained projection saves its own copy of a norm's output, made by autocast or by a threshold.
-        copied = self._compute.dtype != torch.float32 or self._plan.has_thresholds
+        copied = self.compute.dtype != torch.float32 or self._plan.has_thresholds
         inputs = (2 if settings.train == "mlp" else 5) if copied else (1 if settings.train == "mlp" else 2)
         # Both norms save their input in fp32, and the normalized input too if their gains are trained.
         norms = 2 * 4 * (1 if settings.lora or settings.train == "mlp" else 2)
         width = attention + neurons * mlp.intermediate_size + inputs * sizes.hidden_size
-        return width * self._compute.dtype.itemsize + norms * sizes.hidden_size
+        return width * self.compute.dtype.itemsize + norms * sizes.hidden_size
 
     def _weight_bytes(self) -> int:
-        settings, size = self._settings, self._compute.dtype.itemsize
+        settings, size = self.settings, self.compute.dtype.itemsize
         total = self._frozen_size * (self.parameters if settings.lora else self.parameters - self.trainable)
         total += 16 * self.trainable  # The weight, its gradient and Adam's two moments, all in fp32.
         total += self.parameters * size if settings.has_teacher else 0
         if self._shards == 1:
-            return total + (4 * self.trainable if self._processes > 1 else 0)  # DDP's buckets copy the gradients.
+            return total + (4 * self.trainable if self.processes > 1 else 0)  # DDP's buckets copy the gradients.
         # FSDP gathers the current and next blocks and the parameters outside the blocks, with unsharded gradients.
         gathered = 2 * max(self._in_blocks) * size + max(self._trainable_in_blocks) * (4 + size)
         gathered += self._outside * (8 if self._trains_outside else self._frozen_size)
@@ -127,16 +131,16 @@ class Footprint:
         It caches the copies of trainable weights, and autograd keeps the others' until their block's backward pass.
         FSDP gathers copies instead.
         """
-        if self._compute.dtype == torch.float32:
+        if self.compute.dtype == torch.float32:
             return 0
         frozen_in_fp32 = self._frozen_size == 4
-        casts = self._sizes.vocab * self._sizes.hidden_size if self._trains_outside or frozen_in_fp32 else 0
+        casts = self.sizes.vocab * self.sizes.hidden_size if self._trains_outside or frozen_in_fp32 else 0
         if self._shards == 1 or self._clustered:
             pairs = zip(self._in_blocks, self._trainable_in_blocks, strict=True)
-            frozen = self._in_blocks if self._settings.lora else [total - trained for total, trained in pairs]
-            held = max(frozen) if self._settings.gradient_checkpointing else sum(frozen)
+            frozen = self._in_blocks if self.settings.lora else [total - trained for total, trained in pairs]
+            held = max(frozen) if self.settings.gradient_checkpointing else sum(frozen)
             casts += sum(self._trainable_in_blocks) + (held if frozen_in_fp32 else 0)
-        return casts * self._compute.dtype.itemsize
+        return casts * self.compute.dtype.itemsize
 
 
 def _count_trainable(block: Block, settings: Settings) -> int:

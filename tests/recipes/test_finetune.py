@@ -168,7 +168,7 @@ def test_progress_gives_the_loss_the_sparsity_and_an_eta(cli, twelve_steps, tmp_
 def test_dry_run_writes_nothing_and_estimates_the_disk(cli, twelve_steps, tmp_path, mode):
     command = [*twelve_steps, mode, "--out", tmp_path / "out", "--save-every", 5]
     estimate = cli(*command, "--dry-run")
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out").exists() and estimate["seconds"] > 0
     assert cli(*command)["steps"] == estimate["steps"]
     used = sum(file.stat().st_size for file in (tmp_path / "out").rglob("*") if file.suffix in (".pt", ".safetensors"))
     assert estimate["disk_bytes"] == pytest.approx(used, rel=0.05)

@@ -131,6 +131,15 @@ def test_a_run_of_version_4_goes_on_raising_its_thresholds(cli, tmp_path, monkey
     assert result["loss"] == pytest.approx(json.loads(Path("expected.json").read_text())["rising_loss"], rel=1e-4)
 
 
+def test_a_run_of_version_5_resumes_in_its_second_epoch_of_replies(cli, tmp_path, monkeypatch):
+    """It is of version 9's checkpoint."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v9-run5", tmp_path / "copy"))
+    earlier, model = Path("run/metrics.jsonl").read_text(), Path(__file__).parent / "v9/checkpoint"
+    result = cli("finetune", model, "--out", "run", "--config", "config.yaml", "--resume")
+    assert result["loss"] == pytest.approx(json.loads(Path("expected.json").read_text())["last_loss"], rel=1e-4)
+    assert Path("run/metrics.jsonl").read_text().startswith(earlier)
+
+
 def test_a_run_that_began_under_the_earlier_quick_keeps_to_that(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v6", tmp_path / "copy"))
     earlier = {"distill": 1, "match": 10, "train": "mlp", "lr_scale": 0.4, "batch_tokens": 64, "sparsity": 0.605}

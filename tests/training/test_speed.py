@@ -1,5 +1,6 @@
 """What keeps a GPU busy: the micro-batch, the absence of host syncs, and the FLOPs that are reported."""
 
+import math
 import os
 import runpy
 import signal
@@ -116,3 +117,14 @@ def test_the_timing_script_trains_every_variant():
     script = runpy.run_path(str(Path(__file__).parents[2] / "scripts/gpu_training.py"))
     variants = script["time_finetuning"]("cpu", toy=True)["variants"]
     assert len(variants) == 3 and all(each["tokens_per_s"] > 0 and len(each["kl"]) == 4 for each in variants.values())
+
+
+def test_the_estimated_time_is_6_flops_per_weight_and_token_if_only_matmuls_count(cli, tmp_path, monkeypatch):
+    LlamaConfig().save_pretrained(tmp_path)  # Llama-2-7B has 6.61B weights outside its embeddings.
+    rates = {"matmul_flops": 1e12, "attention_flops": math.inf, "bandwidth": math.inf, "dispatch_seconds": 0}
+    for name, rate in rates.items():
+        monkeypatch.setattr(f"relufy.training.duration._Probe.{name}", lambda _, rate=rate: rate)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    command = ["finetune", tmp_path, "--out", tmp_path / "out", "--tokens", "1M", "--batch-tokens", "10k", "--dry-run"]
+    assert cli(*command, "--device", "cpu")["seconds"] == pytest.approx(6 * 6.61e9 * 1e6 / 2e12, rel=1e-3)
+    assert "roughly 5.5 hours" in cli.raw(*command, "--device", "cpu").stdout

@@ -1,0 +1,9 @@
+format_version: 1
+data: chats.jsonl
+epochs: 2
+loss_on: assistant
+held_out_tokens: 40
+seq_len: 40
+batch_tokens: 256
+centered_lr_scale: 10
+train: mlp
