@@ -84,6 +84,8 @@ MAX_CASES = {
     "recipes/test_tuned_thresholds.py::test_two_processes": 1,
     "test_project.py::test_the_demo": 1,
     "test_project.py::test_the_papers_table": 0,
+    "training/test_centering.py": 0,
+    "training/test_centering.py::test_an_update": 1,
     "training/test_memory.py::test_fsdp_in_bf16": 1,
 }
 

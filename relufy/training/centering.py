@@ -29,8 +29,9 @@ class InputCentering:
         self._transposed, self._processes = blocks[0].family.transposed, processes
         self._means = torch.zeros(len(self._readers), blocks[0].config.hidden_size, device=processes.device)
 
-    def __len__(self) -> int:
-        return len(self._readers)
+    def __bool__(self) -> bool:
+        """Whether any projection can be centered."""
+        return bool(self._readers)
 
     @contextmanager
     def watching(self, share: float) -> Iterator[None]:

@@ -59,11 +59,8 @@ class _HeadLoss(torch.autograd.Function):
         grad_states = torch.empty_like(states) if context.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
         entropy, kl = (states.new_zeros((), dtype=torch.float32) for _ in range(2))
-        student, teacher, chunk = (
-            Head(states, weight, cap).cast(),
-            teacher and teacher.cast(),
-            chunk_tokens(states.device),
-        )
+        student, teacher = Head(states, weight, cap).cast(), teacher and teacher.cast()
+        chunk = chunk_tokens(states.device)
         for start in range(0, len(states), chunk):
             rows = slice(start, start + chunk)
             chunk_entropy, chunk_kl, grad_logits = _chunk_loss(

@@ -13,7 +13,6 @@ from relufy.data.replies import is_target
 from relufy.data.windows import batches
 from relufy.errors import JobStopped
 from relufy.evaluation.sparsity import ZeroCounter, mean_by_site
-from relufy.hardware import Compute
 from relufy.models.block import blocks_of
 from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
@@ -54,7 +53,7 @@ class Trainer:
         self.default_rate = student.default_rate * (settings.centered_lr_scale if self._centering else 1)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
-        if processes.compute == Compute(torch.device("cpu"), torch.float32):
+        if processes.device.type == "cpu" and processes.compute.dtype == torch.float32:
             onednn.use_in_linears(objective)
         if processes.sharded:
             models = [model for model in (student.model, teacher) if model is not None]

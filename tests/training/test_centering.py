@@ -3,6 +3,7 @@ import torch
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 
+from jobs import launch, metrics
 from relufy.hardware import Compute
 from relufy.models.block import blocks_of
 from relufy.models.checkpoint.loading import load_model
@@ -37,6 +38,17 @@ def test_saving_memory_changes_no_update(cli, checkpoint, text_file, tmp_path):
     cli(*command, "--out", tmp_path / "b", "--set", "micro_batch_tokens=64", "--set", "gradient_checkpointing=true")
     whole, split = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
     assert all((whole[name] - split[name]).abs().mean() < 1e-6 for name in whole)
+
+
+@pytest.mark.slow
+def test_fsdp_centers_transposed_weights_as_one_process_does(cli, checkpoint, text_file, tmp_path):
+    """GPT-2's weights are sharded by input, and its biases by output."""
+    command = ["finetune", checkpoint("gpt2", 2), "--data", text_file, "--tokens", 384, "--batch-tokens", 128]
+    command += ["--seq-len", 32, "--lr", 1e-3, "--set", "held_out_tokens=0"]
+    cli(*command, "--out", tmp_path / "one")
+    launch(*command, "--set", "fsdp=true", out=tmp_path / "two")
+    for key in ("loss", "grad_norm"):
+        assert metrics(tmp_path / "two", key) == pytest.approx(metrics(tmp_path / "one", key), rel=1e-3)
 
 
 def test_quick_raises_its_rate_only_where_inputs_are_centered(cli, checkpoint, text_file, tmp_path):

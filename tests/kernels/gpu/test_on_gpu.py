@@ -146,7 +146,7 @@ def test_finetune_learns(gpu, cpu, checkpoint, text_file, tmp_path, options):
 
 
 def test_finetune_resumes_where_it_would_have_gone(gpu, checkpoint, data, tmp_path):
-    command = ["finetune", checkpoint("llama", 1), "--out", tmp_path, *data, "--batch-tokens", 192, *FP32]
+    command = ["finetune", checkpoint("llama", 2), "--out", tmp_path, *data, "--batch-tokens", 192, *FP32]
     whole = gpu(*command, "--save-every", 2)
     (tmp_path / "config.json").unlink()  # This file is written last, so the run looks interrupted.
     resumed = gpu(*command, "--resume")
