@@ -40,7 +40,7 @@ def test_the_loss_and_gradient_are_those_of_transformers_with_masked_labels(cli,
         [("the cat sat on a mat", "big dog"), ("and then", "a cat ran under the tree")],
         tiny.make_tokenizer(),
     )
-    model, losses, targets = AutoModelForCausalLM.from_pretrained(source := checkpoint("llama", 1)), [], 0
+    model, losses, targets = AutoModelForCausalLM.from_pretrained(source := checkpoint()), [], 0
     for asked, reply in pairs:
         prompt, answer = tokenizer.encode(f"<s>user: {asked}\nassistant:"), tokenizer.encode(f" {reply}\n</s>")
         ids, labels = torch.tensor([prompt + answer]), torch.tensor([[-100] * len(prompt) + answer])
