@@ -13,10 +13,12 @@ from relufy.counts import size_text
 def finetune(
     model: options.Model,
     out: options.Out,
+    revision: Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.")] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: Annotated[
-        str | None, Option(help="The number of training tokens, such as 500k or 30B. Default: 1M.")
+        str | None,
+        Option(help="The number of training tokens, such as 500k or 30B. Default: 1M, unless epochs is set."),
     ] = None,
     config: Annotated[str | None, Option(help="A YAML file, or quick, paper-stage1 or paper-stage2.")] = None,
     assignments: options.Assignments = None,
@@ -29,7 +31,7 @@ def finetune(
     save_every: options.SaveEvery = None,
     keep: options.Keep = None,
     resume: options.Resume = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the memory and disk space needed.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate the time, memory and disk space needed.")] = False,
     device: options.Device = None,
     dtype: options.Dtype = None,
     seed: options.Seed = None,
@@ -53,14 +55,17 @@ def finetune(
         "seed": seed,
     }
     settings = load_settings(config, assignments or [], given)
+    from relufy.models.checkpoint.revision import fetch_revision
     from relufy.recipes import finetune as recipe
 
     compute = options.compute_for(device, dtype, threads)
     result: dict[str, Any] | None
-    if dry_run:
-        result = recipe.dry_run(model, out, settings, compute)
-    else:
-        with showing_progress() as progress:
+    if revision is not None:
+        model = fetch_revision(model, revision, weights=not dry_run)
+    with showing_progress() as progress:
+        if dry_run:
+            result = recipe.dry_run(model, out, settings, compute, progress)
+        else:
             result = recipe.finetune(
                 model, out, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
             )
@@ -73,9 +78,17 @@ def _describe_estimate(result: dict[str, Any]) -> None:
     print(f"{result['steps']:,} steps of {result['batch_tokens']:,} tokens.")
     print(f"Micro-batch: up to {result['micro_batch_tokens']:,} tokens.")
     print(f"Training {result['trainable_parameters']:,} of {result['parameters']:,} parameters.")
+    print(f"Estimated time: roughly {_duration_text(result['seconds'])}, plus loading, validation and saving.")
     print(f"Estimated memory: {size_text(result['memory_bytes'])} per process, plus library overhead.")
     print(f"Estimated disk space: {size_text(result['disk_bytes'])}.")
     print("To reduce memory: --lora, --set gradient_checkpointing=true, --set micro_batch_tokens=512.")
+
+
+def _duration_text(seconds: float) -> str:
+    for unit, length in ("days", 86_400), ("hours", 3600), ("minutes", 60):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds:.1f} seconds"
 
 
 def _describe(flags: list[str], result: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.spec import soft_cap
+from relufy.training.onednn import matmul
 
 GPU_CHUNK_TOKENS = 1024  # Each chunk reads the head and updates its gradient, which on a GPU outweighs a short matmul.
 
@@ -18,7 +19,7 @@ class Head(NamedTuple):
     def to(self, device: torch.device) -> "Head":
         return Head(self.states.to(device), self.weight.to(device, self.states.dtype), self.cap)
 
-    def rows(self, rows: slice | torch.Tensor) -> "Head":
+    def rows(self, rows: slice) -> "Head":
         return self._replace(states=self.states[rows])
 
     def cast(self) -> "Head":
@@ -30,7 +31,7 @@ class Head(NamedTuple):
         return Head(self.states.to(dtype), self.weight.to(dtype), self.cap)
 
     def logits(self) -> torch.Tensor:
-        return soft_cap((self.states @ self.weight.T).float(), self.cap)
+        return soft_cap(matmul(self.states, self.weight).float(), self.cap)
 
 
 def chunk_tokens(device: torch.device) -> int:
@@ -58,11 +59,8 @@ class _HeadLoss(torch.autograd.Function):
         grad_states = torch.empty_like(states) if context.needs_input_grad[0] else None
         grad_weight = torch.zeros_like(weight) if context.needs_input_grad[1] else None
         entropy, kl = (states.new_zeros((), dtype=torch.float32) for _ in range(2))
-        student, teacher, chunk = (
-            Head(states, weight, cap).cast(),
-            teacher and teacher.cast(),
-            chunk_tokens(states.device),
-        )
+        student, teacher = Head(states, weight, cap).cast(), teacher and teacher.cast()
+        chunk = chunk_tokens(states.device)
         for start in range(0, len(states), chunk):
             rows = slice(start, start + chunk)
             chunk_entropy, chunk_kl, grad_logits = _chunk_loss(
@@ -71,9 +69,9 @@ class _HeadLoss(torch.autograd.Function):
             entropy += chunk_entropy
             kl += chunk_kl
             if grad_states is not None:
-                grad_states[rows] = grad_logits @ student.weight
+                grad_states[rows] = matmul(grad_logits, student.weight.T)
             if grad_weight is not None:
-                grad_weight += grad_logits.T @ student.states[rows]
+                grad_weight += matmul(grad_logits.T, student.states[rows].T)
             del grad_logits
         context.save_for_backward(grad_states, grad_weight)
         context.mark_non_differentiable(entropy, kl)

@@ -3,7 +3,7 @@
 import json
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -17,14 +17,15 @@ from relufy.models.checkpoint.location import read_json_object
 from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
-FORMAT_VERSION = 4
-# The settings that version 4 added: the value that earlier runs implied, and the current default.
+FORMAT_VERSION = 5
+# The settings that versions 4 and 5 added: the value that earlier runs implied, and today's by default or in `quick`.
 NEW_IN_4: dict[str, tuple[Any, Any]] = {
     "shuffle": (False, True),
     "held_out_tokens": (0, 4096),
     "move_thresholds": (False, True),
     "straight_through": (False, True),
 }
+NEW_IN_5: dict[str, tuple[Any, Any]] = {"center_inputs": (False, True), "centered_lr_scale": (1, 10)}
 # The values of `quick` before version 4, and since.
 QUICK_CHANGED_IN_4: dict[str, tuple[Any, Any]] = {"match": (10, 0), "train": ("mlp", "blocks"), "lr_scale": (0.4, 0.3)}
 RUN, METRICS, CHECKPOINTS, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
@@ -40,29 +41,32 @@ def read_run(folder: Path) -> dict[str, Any]:
     """Return the run's identity. A setting that is newer than the run gets the value that preserves its behavior."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
-    return Settings().identity() | {key: old for key, (old, _) in NEW_IN_4.items()} | {"lanes": 1} | stored
+    return Settings().identity() | {key: old for key, (old, _) in (NEW_IN_4 | NEW_IN_5).items()} | {"lanes": 1} | stored
 
 
 def original_settings(settings: Settings, run: dict[str, Any]) -> Settings:
     """Return the settings that the same command gave when an earlier relufy started the run."""
     changed = NEW_IN_4 | QUICK_CHANGED_IN_4 if run["format_version"] < 4 else {}
+    changed |= NEW_IN_5 if run["format_version"] < 5 else {}
     return replace(settings, **{key: run[key] for key in changed if (run[key], getattr(settings, key)) == changed[key]})
 
 
 def first_loss(folder: Path) -> float | None:
-    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
-        return json.loads(file.readline())["loss"]
-    return None
+    return next((metrics["loss"] for metrics in _logged_metrics(folder) if metrics["loss"] is not None), None)
 
 
 def median_speed(folder: Path) -> dict[str, float | None]:
     """Return the median over the steps of each measure of speed, or None if it was not logged."""
     logged: dict[str, list[float]] = {key: [] for key in ("tokens_per_s", "tflops", "mfu", "micro_batch_tokens")}
-    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
-        for metrics in map(json.loads, file):
-            for key, values in logged.items():
-                values += [metrics[key]] if metrics.get(key) else []
+    for metrics in _logged_metrics(folder):
+        for key, values in logged.items():
+            values += [metrics[key]] if metrics.get(key) else []
     return {key: median_high(values) if values else None for key, values in logged.items()}
+
+
+def _logged_metrics(folder: Path) -> Iterator[dict[str, Any]]:
+    with suppress(OSError, ValueError), (folder / METRICS).open() as file:
+        yield from map(json.loads, file)
 
 
 def newest_state(folder: Path) -> dict[str, Any] | None:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import torch
 
 from relufy.calibration.relufication.penalty import Steering
+from relufy.data.replies import is_target
 from relufy.data.windows import batches
 from relufy.errors import JobStopped
 from relufy.evaluation.sparsity import ZeroCounter, mean_by_site
@@ -16,10 +17,12 @@ from relufy.models.block import blocks_of
 from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
+from relufy.training import onednn
+from relufy.training.centering import InputCentering
 from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut
-from relufy.training.objective import Objective
+from relufy.training.objective import MicroBatch, Objective
 from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.sharding import reshard, shard, sliced_like, whole
@@ -32,6 +35,7 @@ class _Tally(NamedTuple):
     sums: torch.Tensor  # Its contributions to the loss and the KL.
     counter: ZeroCounter
     share: float  # Of the batch's tokens.
+    scored: bool  # Whether the loss covers any token, in any process.
 
 
 class Trainer:
@@ -44,8 +48,13 @@ class Trainer:
         self._config = family_of(student.model.config).config
         self._teacher_config = None if teacher is None else family_of(teacher.config).config
         self._steering = Steering(settings.sparsity or 0.0)
+        centers = settings.center_inputs and self._plan.stage == 2
+        self._centering = InputCentering(self._blocks, processes) if centers else None
+        self.default_rate = student.default_rate * (settings.centered_lr_scale if self._centering else 1)
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
+        if processes.device.type == "cpu" and processes.compute.dtype == torch.float32:
+            onednn.use_in_linears(objective)
         if processes.sharded:
             models = [model for model in (student.model, teacher) if model is not None]
             shard(objective, (block.module for model in models for block in blocks_of(model)), processes.device)
@@ -68,12 +77,10 @@ class Trainer:
         accelerator, strength = self._accelerator, self._steering.strength
         self.student.begin_step(share_done)
         tally = self._passes(batches(windows, self.micro_batch_tokens), strength)
-        unclipped = accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
+        # A batch may hold nothing but prompts. Adam's momentum would still move the weights, so it makes no update.
+        norm = self._update(lr) if tally.scored else 0.0
         self._optimizer.zero_grad()
-        (loss, kl, zeros), norm = self._totals(tally), whole(unclipped).item()
+        loss, kl, zeros = self._totals(tally)
         # In fp16, gradients that overflow are routine: the scaler skips the step.
         if not math.isfinite(loss + kl) or not (math.isfinite(norm) or accelerator.scaler):
             raise JobStopped(
@@ -84,8 +91,8 @@ class Trainer:
         if self.student.thresholds and share_done < 1:  # The weights never train on a last update.
             self.student.thresholds.observe(zeros, share_done)
         return {
-            "loss": loss,
-            "kl": kl if self._settings.has_teacher else None,
+            "loss": loss if tally.scored else None,
+            "kl": kl if tally.scored and self._settings.has_teacher else None,
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else None,
             **found,
@@ -102,7 +109,16 @@ class Trainer:
         return {"loss": loss, "kl": None if held_out.heads is None else kl, **self._sparsity(zeros)}
 
     def flops_per_token(self, seq_len: int) -> int:
-        return flops_per_token(self._config, self._teacher_config, self._settings, seq_len)
+        return sum(flops_per_token(self._config, self._teacher_config, self._settings, seq_len))
+
+    def _update(self, lr: float) -> float:
+        """Return the gradient's norm before clipping."""
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        with self._centering.updating() if self._centering else nullcontext():
+            norm = self._accelerator.clip_grad_norm_(self.student.trainable().values(), self._settings.clip_norm)
+            self._optimizer.step()
+        return whole(norm).item()
 
     def _sparsity(self, zeros: Sparsity) -> dict[str, Any]:
         return {"sparsity": mean_by_site(zeros), "blocks_skipped": blocks_skipped(self._config, self._plan, zeros)}
@@ -111,7 +127,10 @@ class Trainer:
         """Run this process's micro-batches, accumulating any gradients."""
         accelerator, processes, counter = self._accelerator, self._processes, ZeroCounter(self._plan)
         own_tokens, learning = sum(ids.numel() for ids in own), torch.is_grad_enabled()
-        tokens, count, *passes = processes.total([own_tokens, sum(map(len, own)), *processes.placed(len(own))])
+        counts = [own_tokens, sum(map(len, own)), sum(int(is_target(ids).sum()) for ids in own)]
+        tokens, sequences, targets, *passes = processes.total([*counts, *processes.placed(len(own))])
+        # The loss is a mean over the whole batch's targets, and the penalty in it a mean over all predictions.
+        strength, divisor = strength * (targets / (tokens - sequences)), max(1, targets)
         # Every process must join the gradient all-reduce, and under FSDP every pass. An idle one runs a dummy batch.
         last = int(max(passes) if processes.sharded else max(1, len(own))) - 1
         # DDP's wrapper broadcasts buffers in a forward pass, so evaluation bypasses it.
@@ -119,16 +138,20 @@ class Trainer:
         sums = torch.zeros(2, device=processes.device)
         dummies = [torch.zeros(1, 2, dtype=torch.int64)] * (last + 1 - len(own))
         # All are uploaded first, since a copy between two passes would wait for the earlier one.
-        for index, ids in enumerate([each.to(processes.device, non_blocking=True) for each in (*own, *dummies)]):
+        for index, batch in enumerate([MicroBatch.of(ids, processes.device) for ids in (*own, *dummies)]):
             real = index < len(own)
             original = originals[index].to(processes.device) if originals and real else None
             with nullcontext() if index == last or processes.sharded else accelerator.no_sync(self._objective):
-                with counter.watching(self._blocks, ids.shape[1]) if real else nullcontext(), accelerator.autocast():
-                    loss, *parts = objective(ids, strength, original)
+                with ExitStack() as observers, accelerator.autocast():
+                    if real:
+                        observers.enter_context(counter.watching(self._blocks, batch.ids.shape[1]))
+                    if real and learning and targets and self._centering:
+                        observers.enter_context(self._centering.watching(batch.ids.numel() / tokens))
+                    loss, *parts = objective(batch, strength, original)
                 if learning:
-                    accelerator.backward(loss * real * processes.count / (tokens - count))
-            sums += torch.stack(parts) * real / (tokens - count)
-        return _Tally(sums, counter, own_tokens / tokens)
+                    accelerator.backward(loss * real * processes.count / divisor)
+            sums += torch.stack(parts) * real / divisor
+        return _Tally(sums, counter, own_tokens / tokens, targets > 0)
 
     def _totals(self, tally: _Tally) -> tuple[float, float, Sparsity]:
         """Wait for the device, and return the loss, KL and sparsity over all processes."""

@@ -96,8 +96,10 @@ def test_mixed_precision_trains_in_fp32_and_saves_in_bf16(cli, text_file, tmp_pa
 @pytest.mark.parametrize("setting", ["micro_batch_tokens=64", "gradient_checkpointing=true"])
 @pytest.mark.slow
 def test_saving_memory_changes_no_gradient(cli, twelve_steps, tmp_path, mode, setting):
-    cli(*twelve_steps, mode, "--tokens", 900, "--out", tmp_path / "a")
-    cli(*twelve_steps, mode, "--tokens", 900, "--out", tmp_path / "b", "--set", setting)
+    # With centering, rounding flips a ReLU in the second step. test_centering.py compares its first update instead.
+    command = [*twelve_steps, mode, "--tokens", 900, "--set", "center_inputs=false"]
+    cli(*command, "--out", tmp_path / "a")
+    cli(*command, "--out", tmp_path / "b", "--set", setting)
     for key in ("loss", "kl", "penalty", "grad_norm"):
         assert metrics(tmp_path / "b", key) == pytest.approx(metrics(tmp_path / "a", key), rel=1e-4)
 
@@ -166,7 +168,7 @@ def test_progress_gives_the_loss_the_sparsity_and_an_eta(cli, twelve_steps, tmp_
 def test_dry_run_writes_nothing_and_estimates_the_disk(cli, twelve_steps, tmp_path, mode):
     command = [*twelve_steps, mode, "--out", tmp_path / "out", "--save-every", 5]
     estimate = cli(*command, "--dry-run")
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out").exists() and estimate["seconds"] > 0
     assert cli(*command)["steps"] == estimate["steps"]
     used = sum(file.stat().st_size for file in (tmp_path / "out").rglob("*") if file.suffix in (".pt", ".safetensors"))
     assert estimate["disk_bytes"] == pytest.approx(used, rel=0.05)
