@@ -47,6 +47,9 @@ def convert(
     ] = None,
     max_kl: options.MaxKl = None,
     repair: Annotated[bool, Option(help="Refit each changed block to the original's outputs.")] = True,
+    bypass: Annotated[
+        bool, Option(help="In repair, shift each neuron and add a linear bypass. Without it, no shape changes.")
+    ] = True,
     passes: Annotated[
         int, Option(min=0, help="Training epochs for each block's MLP. With 0, only least squares is used.")
     ] = 4,
@@ -81,6 +84,7 @@ def convert(
             max_kl=max_kl,
             repair=repair,
             passes=passes,
+            bypass=bypass,
             text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,

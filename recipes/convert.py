@@ -47,6 +47,7 @@ def convert(
     max_kl: float | None = None,
     repair: bool,
     passes: int,
+    bypass: bool = True,
     text: TextOptions,
     compute: Compute,
     overwrite: bool,
@@ -54,7 +55,9 @@ def convert(
 ) -> dict[str, Any]:
     history = history_of(config := load_config(name))
     activation = activation or history.plan.kind or "relu"
-    options = Options(activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed)
+    options = Options(
+        activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass
+    )
     method: Method = resolve_name(METHODS[activation])(config, options)
     method.check()
     warn_of_dropping(name, history)
@@ -66,7 +69,8 @@ def convert(
         outcome = method.run(pipeline, calibration, by_domain)
         changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
-        step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "tokens")}
+        step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "tokens")}
+        history = replace(history, bypass=history.bypass or outcome.bypass)
         converted = history.then(step, outcome.plan) if changed else history
         with job.output.staged(replace=True) as folder:
             write_checkpoint(pipeline, folder, converted, job.corpus.tokenizer, outcome.blocks)
@@ -87,6 +91,7 @@ def convert(
         "out": str(out),
         **{key: step[key] for key in ("stage", "activation", "norm_sparsity", "repaired", "tokens")},
         "changed": changed,
+        "bypass": converted.bypass,
         "needs_relufy": converted.needs_relufy,
         "held_out_tokens": count_tokens(held_out),
         **dict.fromkeys(("kl", "worst_domain", "mean_kl", "kl_by_domain", "max_kl")),

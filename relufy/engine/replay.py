@@ -20,7 +20,7 @@ from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 MAX_TOKENS = 32  # With more tokens, Python's overhead is negligible.
 MAX_STEPS = 8  # Each captured step holds its activations, so the least recently used is evicted.
-CALLS_PER_LAYER = 7
+CALLS_PER_LAYER = 9
 TABLE_STEP = 64  # A longer block table needs a new capture, so tables grow by this many blocks.
 # A replay repeats kernel calls and nothing else. These fields may have any value, because they act only inside kernels,
 # or before or after the layers. Every other field must have its default.
@@ -34,11 +34,11 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
     AttentionSpec: {"window", "rope"},
     MlpSpec: {
         *("intermediate_size", "gated", "experts", "active_experts", "normalized_routing"),
-        *("shared_experts", "shared_gate"),
+        *("shared_experts", "shared_gate", "bypass"),
     },
     Layer: {
         *("attention_norm", "qkv", "o", "mlp_norm", "gate", "up", "down", "threshold", "predictors", "firing"),
-        *("query_norm", "key_norm", "router", "router_norm"),
+        *("query_norm", "key_norm", "router", "router_norm", "bypass", "carrier"),
     },
     Predictor: {"norm", "first", "last", "ahead"},
 }

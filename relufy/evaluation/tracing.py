@@ -95,6 +95,7 @@ class ActivationRecorder:
             getattr(layer, name): (index, name)
             for index, layer in enumerate(weights.layers)
             for name in weights.manifest.layouts[index]
+            if name != "bypass"  # It reads what the gate reads.
         }
         self._pending = defaultdict[tuple[int, str], list[Activations]](list)
 

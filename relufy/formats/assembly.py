@@ -15,6 +15,7 @@ from relufy.models.predictors import FIRING, NEURONS, Form
 from relufy.models.spec import ModelConfig, site_of
 
 ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
+CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bias.
 
 
 def layer_norms(config: ModelConfig) -> dict[str, int]:
@@ -84,6 +85,7 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
         router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
         router_norm = router_norm._replace(relu=False)
+    down = matrix("down", mlp.expert_size, config.hidden_size)
     return Layer(
         attention_norm=attention_norm,
         qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
@@ -91,7 +93,9 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         mlp_norm=mlp_norm,
         gate=matrix("gate", config.hidden_size, mlp.expert_size),
         up=matrix("up", config.hidden_size, mlp.expert_size) if mlp.gated else None,
-        down=matrix("down", mlp.expert_size, config.hidden_size),
+        down=down,
+        bypass=matrix("bypass", config.hidden_size, config.hidden_size) if mlp.bypass else None,
+        carrier=group.vector(CARRIER, config.hidden_size) if mlp.bypass and down.bias is None else None,
         router=router,
         router_norm=router_norm,
         threshold=rules["down"].threshold if plan.stage else 0.0,

@@ -14,7 +14,7 @@ from relufy.models.predictors import HEADS, NEURONS, Form
 from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig, site_of
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -29,11 +29,11 @@ _MLP_KEYS = {
 }
 
 
-def layouts_for(rules: dict[str, Rule], gated: bool, predicted: Collection[str] = ()) -> dict[str, str]:
+def layouts_for(rules: dict[str, Rule], mlp: MlpSpec, predicted: Collection[str] = ()) -> dict[str, str]:
     """Return the layout of each of a layer's matrices, so that whatever a token skips is whole rows."""
-    names = ("qkv", "o", "gate", "up", "down") if gated else ("qkv", "o", "gate", "down")
+    names = ("qkv", "o", *mlp.matrices)
     layouts = {name: IN_OUT if site_of(name) in rules or name == "down" else OUT_IN for name in names}
-    if gated and has_relu(rules):  # The gate tells which neurons are active, so `up` keeps a row for each neuron.
+    if mlp.gated and has_relu(rules):  # The gate tells which neurons are active, so `up` keeps a row for each neuron.
         layouts["up"] = OUT_IN
     if NEURONS in predicted:
         layouts["gate"] = OUT_IN
@@ -126,7 +126,7 @@ class Manifest:
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
-            and self.layouts == [layouts_for(rules, mlp.gated, self.forms(index)) for index, (rules, mlp) in layers]
+            and self.layouts == [layouts_for(rules, mlp, self.forms(index)) for index, (rules, mlp) in layers]
         )
 
     def _mlp_fits(self, mlp: MlpSpec) -> bool:
@@ -141,6 +141,7 @@ class Manifest:
             and mlp.intermediate_size > 0
             and mlp.intermediate_size % mlp.experts_per_token == 0
             and mlp.gated
+            and not mlp.bypass
             and self.config.input_norms
             and not self.config.post_norm
         )
@@ -168,5 +169,6 @@ def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelCo
     specs = []
     for layer, window in enumerate(windows):
         mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
-        specs.append(LayerSpec(AttentionSpec(window, layer not in nope), MlpSpec(**mlp, gated="up" in layouts[layer])))
+        mlp_spec = MlpSpec(**mlp, gated="up" in layouts[layer], bypass="bypass" in layouts[layer])
+        specs.append(LayerSpec(AttentionSpec(window, layer not in nope), mlp_spec))
     return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from relufy.errors import UserError
-from relufy.formats.assembly import ROUTER_NORM, layer_norms
+from relufy.formats.assembly import CARRIER, ROUTER_NORM, layer_norms
 from relufy.formats.generation_config import settings_of
 from relufy.formats.groups import ROUTER, Group, rest_in_int8
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
@@ -77,7 +77,7 @@ def describe(
         config=family.config,
         history=history,
         activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
-        layouts=[layouts_for(rules, mlp.gated, predicted) for rules, mlp, predicted in layers],
+        layouts=[layouts_for(rules, mlp, predicted) for rules, mlp, predicted in layers],
         rope_frequencies=_long_rope(model, short) if (short := family.config.short_context) else frequencies,
         long_rope_frequencies=_long_rope(model, short + 1) if short else [],
         rope_scale=scale,
@@ -129,7 +129,8 @@ def block_group(
     block: Block, manifest: Manifest, dtype: torch.dtype, predictors: LayerPredictors | None = None
 ) -> Group:
     """Return a layer's group. Its router and predictors keep their own formats."""
-    tensors, neurons = dict[str, Any](), predictors.order(block.mlp) if predictors else None
+    tensors: dict[str, Any] = {CARRIER: block.carrier}
+    neurons = predictors.order(block.mlp) if predictors else None
     for name in layer_norms(block.config):
         tensors |= _norm_tensors(block.family, name, block.get(name))
     if block.mixture and (gains := block.norm("up")).weight is not None:
@@ -137,7 +138,7 @@ def block_group(
         tensors |= {ROUTER_NORM: norm, "mlp_norm": norm * block.family.gains(gains), "mlp_norm.bias": gains.bias}
     for name, layout in manifest.layouts[block.layer].items():
         weight, bias = block.stacked(block.projections(name))
-        order = {"qkv": _qkv_order(block.family), "o": None}.get(name, neurons)
+        order = {"qkv": _qkv_order(block.family), "o": None, "bypass": None}.get(name, neurons)
         if order is not None and name == "down":
             weight = weight[:, order]
         elif order is not None:

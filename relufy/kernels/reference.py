@@ -12,6 +12,7 @@ from torch.nn import functional
 from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
+from relufy.models.bypass import bypass_scale
 from relufy.models.experts import Routing, route
 from relufy.models.plan import DRELU, FAT, SHIFTED
 from relufy.models.predictors import NEURONS
@@ -111,6 +112,11 @@ def unfused_mlp(
     weights, manifest, mlp = model.layers[layer], model.manifest, model.manifest.config.specs[layer].mlp
     if not weights.router:
         hidden = _hidden(backend.linear, weights, manifest.activation, x, batch, predicted)
+        if weights.bypass:  # It comes before `down`, since `out` may be `x`.
+            added = backend.linear(x, weights.mlp_norm, weights.bypass, batch)
+            if weights.carrier is not None:
+                added *= bypass_scale(weights.carrier, normed(x, weights.mlp_norm))
+            out += added
         backend.linear(hidden, None, weights.down, batch, out=out)
         return
     routing = route(backend.linear(x, weights.router_norm, weights.router), mlp)

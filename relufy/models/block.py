@@ -41,8 +41,19 @@ class Block:
         paths = self.family.mixture
         return self.module.get_submodule(paths.module) if paths and self.mlp.experts else None
 
+    @property
+    def carrier(self) -> Any:
+        """The vector that scales the bypass, or None. See bypass.py."""
+        return getattr(self._gated_mlp, "carrier", None)
+
+    @property
+    def _gated_mlp(self) -> nn.Module | None:
+        return None if self.family.mixture or not self.family.up else self.module.get_submodule(self.family.mlp)
+
     def path(self, role: str) -> str | None:
-        """Return the path of the module that has a role, which is a field of `Family` or `mlp_input`."""
+        """Return the path of the module that has a role, which is a field of `Family`, `mlp_input` or `bypass`."""
+        if role == "bypass":  # Repair adds one, which the block's spec does not know of.
+            return f"{self.family.mlp}.bypass" if hasattr(self._gated_mlp, "bypass") else None
         if self.family.mixture and self.mlp.experts and role in _IN_MIXTURE:
             return f"{self.family.mixture.module}.{_IN_MIXTURE[role]}"
         return getattr(self.family, "mlp_norm" if role == "mlp_input" else role)
@@ -58,7 +69,8 @@ class Block:
 
     def readers(self, site: str) -> list[Any]:
         """Return the projections whose input is `site`."""
-        return self.projections("gate") + self.projections("up") if site == "up" else self.projections(site)
+        matrices = ("gate", "up", "bypass") if site == "up" else (site,)
+        return [projection for matrix in matrices for projection in self.projections(matrix)]
 
     def norm(self, site: str) -> Any:
         """Return the module whose output is `site`, for `qkv` or `up`."""

@@ -16,7 +16,7 @@ def matrix_weights(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the number of weights in each of a layer's matrices. In a mixture, only a token's active experts count."""
     mlp = config.specs[layer].mlp
     widths = {"qkv": (config.heads + 2 * config.kv_heads) * config.head_size, "o": config.heads * config.head_size}
-    widths |= dict.fromkeys(("gate", "up", "down") if mlp.gated else ("gate", "down"), mlp.intermediate_size)
+    widths |= {name: config.hidden_size if name == "bypass" else mlp.intermediate_size for name in mlp.matrices}
     return {name: config.hidden_size * width for name, width in widths.items()}
 
 
@@ -44,12 +44,16 @@ def weights_read(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
 
 
 def block_weights(config: ModelConfig) -> int:
-    """Return how many of the blocks' weights a token reads without activation sparsity."""
-    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers))
+    """Return how many of the blocks' weights a token of the original model reads, which has no bypass."""
+    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers)) - bypass_weights(config)
+
+
+def bypass_weights(config: ModelConfig) -> int:
+    return sum(mlp.bypass for mlp in config.mlps) * config.hidden_size**2
 
 
 def blocks_skipped(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
-    """Return the share of the blocks' weights that a token does not read."""
+    """Return the share of the blocks' weights that a token does not read, net of any bypass."""
     return 1 - weights_read(config, plan, sparsity) / block_weights(config)
 
 
@@ -75,4 +79,4 @@ def count_weights(config: Any) -> int:
     sizes, tied = family.config, config.tie_word_embeddings and not family.project_in
     lookups = (0 if tied else sizes.vocab) + (sizes.context if family.positions else 0)
     inactive_neurons = sum(mlp.all_neurons - mlp.intermediate_size for mlp in sizes.mlps)
-    return dense_multiply_adds(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size
+    return dense_multiply_adds(sizes) + bypass_weights(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size

@@ -1,12 +1,15 @@
-"""Projections that transformers fuses (gate and `up`, or all experts) are split in memory and fused in files."""
+"""Projections that files fuse (gate and `up`, all experts, or the bypass) are split in memory."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from relufy.models.block import Block, blocks_of
+from relufy.models.bypass import add_bypass, from_neurons, to_neurons
 from relufy.models.experts import linear_of
+from relufy.models.families.family import Family
 from relufy.models.mixture import on_saving, replace_mixture
 
 
@@ -27,17 +30,56 @@ def split_fused(block: Block) -> None:
         replace_mixture(block, family.mixture)
     elif path := family.fused_gate_up:
         block.module.set_submodule(path, GateAndUp(block.module.get_submodule(path)))
+    if block.mlp.bypass:
+        _keep_neurons(block, block.mlp.intermediate_size)
+        add_stored_bypass(block)
+
+
+def add_stored_bypass(block: Block) -> None:
+    """Give the block a bypass that its state dict holds as neurons."""
+    add_bypass(block)
+    block.module.register_state_dict_post_hook(partial(_on_saving_bypass, block.family))
+    block.module.register_load_state_dict_pre_hook(partial(_on_loading_bypass, block.family))
+
+
+def _keep_neurons(block: Block, count: int) -> None:
+    gate, up, down = map(block.get, ("gate", "up", "down"))
+    for projection in gate, up:
+        projection.weight, projection.out_features = nn.Parameter(projection.weight.data[:count]), count
+        if projection.bias is not None:
+            projection.bias = nn.Parameter(projection.bias.data[:count])
+    down.weight, down.in_features = nn.Parameter(down.weight.data[:, :count].contiguous()), count
 
 
 def fused_again(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Convert weights that are keyed by `model`'s parameter names to its state dict."""
-    weights, mixtures = dict(weights), {block.module: block for block in blocks_of(model) if block.mixture}
+    weights, blocks = dict(weights), {block.module: block for block in blocks_of(model)}
     for name, module in model.named_modules():
         if isinstance(module, GateAndUp):
             _on_saving(module, weights, f"{name}.")
-        elif (block := mixtures.get(module)) and block.family.mixture:
+        elif (block := blocks.get(module)) and block.mixture and block.family.mixture:
             on_saving(block.mlp, block.family.mixture, module, weights, f"{name}.")
+        elif block and block.mlp.bypass:
+            to_neurons(block.family, weights, f"{name}.")
     return weights
+
+
+def _on_saving_bypass(
+    family: Family, module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any
+) -> None:
+    fused = (
+        f"{prefix}{family.fused_gate_up}."  # The hook of a `GateAndUp` has already run. Without one, no key matches.
+    )
+    _on_loading(module, weights, fused)
+    to_neurons(family, weights, prefix)
+    _on_saving(module, weights, fused)
+
+
+def _on_loading_bypass(
+    family: Family, module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any
+) -> None:
+    _on_loading(module, weights, f"{prefix}{family.fused_gate_up}.")
+    from_neurons(family, weights, prefix)
 
 
 def _on_saving(module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from relufy.errors import UserError, check_version
 from relufy.models.checkpoint.location import address_of
-from relufy.models.families.table import family_of
+from relufy.models.families.table import family_of, has_bypass
 from relufy.models.plan import THRESHOLD, Plan
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # transformers would ignore any plan but plain stage 1. This unknown activation stops it on every route.
 NEEDS_RELUFY = "relu_needs_relufy_load_model"
 PREDICTORS_STEP = "train-predictors"
@@ -21,6 +21,7 @@ class History:
     activation: str | None  # transformers' name for the MLP's activation function. Version 1 did not store it.
     steps: tuple[dict[str, Any], ...] = ()
     original_fingerprint: str | None = None
+    bypass: bool = False  # In an MLP that is not gated, the bypass is only the bias of `down`.
 
     @property
     def needs_relufy(self) -> bool:
@@ -52,6 +53,7 @@ class History:
             "original": self.original,
             "original_fingerprint": self.original_fingerprint,
             "activation": self.activation,
+            "bypass": self.bypass,
             "steps": list(self.steps),
         }
 
@@ -66,13 +68,21 @@ class History:
                 raise TypeError("a name is not text")
             if not all(isinstance(step["tokens"], int) for step in steps):
                 raise TypeError("a step's tokens are not a count")
-            return History(plan, original, activation, steps, fingerprint)
+            if not isinstance(bypass := block.get("bypass", False), bool):
+                raise TypeError("bypass is neither true nor false")
+            return History(plan, original, activation, steps, fingerprint, bypass)
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
             raise UserError(f"The relufy block of {source} is damaged ({error!r}). Convert the model again.") from error
 
     def write_to(self, config: Any) -> None:
+        if self.bypass and not has_bypass(config):
+            family = family_of(config)
+            if family.bias_key:
+                setattr(config, family.bias_key, True)
+            if family.up:
+                setattr(config, family.size_key, getattr(config, family.size_key) + family.config.hidden_size)
         config.relufy = self.to_json()
         self.guard(config)
 

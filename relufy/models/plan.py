@@ -59,7 +59,7 @@ def thresholds_of(rules: dict[str, Rule]) -> dict[str, float]:
 def has_relu(rules: dict[str, Rule]) -> bool:
     """Return whether a ReLU variant replaces the layer's activation function.
 
-    The gate then decides which rows of `up` are read, so a threshold at the site `up` applies to the gate alone.
+    The gate then decides which rows of `up` are read, so a threshold at the site `up` spares that matrix.
     """
     return "down" in rules and rules["down"].kind != THRESHOLD
 

@@ -14,7 +14,7 @@ NORMED_SITES = ("qkv", "up")
 
 def site_of(matrix: str) -> str:
     """Return the site that one of the runtime's matrices reads."""
-    return "up" if matrix == "gate" else matrix
+    return "up" if matrix in ("gate", "bypass") else matrix
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,12 @@ class MlpSpec:
     normalized_routing: bool = False  # The weights of the top k sum to one.
     shared_experts: int = 0  # A shared expert that is wider than the routed ones counts as several.
     shared_gate: bool = False  # The sigmoid of the router's last output scales the shared experts.
+    bypass: bool = False  # A gated, dense MLP adds a linear map of its input to its output. See bypass.py.
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """The runtime's names of its matrices."""
+        return ("gate", *["up"] * self.gated, "down", *["bypass"] * self.bypass)
 
     @property
     def all_experts(self) -> int:

@@ -74,7 +74,9 @@ def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
 
 def thresholded_readers(block: Block, site: str, rules: dict[str, Rule]) -> list[Any]:
     """Return the projections to which a threshold at `site` applies, in a layer with those rules."""
-    return block.projections("gate") if site == "up" and has_relu(rules) else block.readers(site)
+    if site == "up" and has_relu(rules):
+        return block.projections("gate") + block.projections("bypass")
+    return block.readers(site)
 
 
 def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:

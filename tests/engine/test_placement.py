@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -87,6 +88,12 @@ def test_a_placement_takes_what_it_says_and_no_more_than_the_budget(model, monke
 
 def test_the_most_active_neurons_go_first_and_a_partition_must_pay_off(predicted, monkeypatch):
     weights = open_weights(str(predicted()), CPU)
+    weights.layers[:] = (  # A layer's bytes are then those of its neurons alone.
+        replace(
+            layer, bypass=None, **{name: replace(getattr(layer, name), bias=None) for name in ("gate", "up", "down")}
+        )
+        for layer in weights.layers
+    )
     weights.layers[0].firing.copy_(torch.arange(172) < 32)
     weights.layers[1].firing.fill_(0.25)
     least, neuron = bytes_in(split(weights, [0, 0], CPU)[0]), 3 * 60 * 4

@@ -47,7 +47,12 @@ def by_hand(folder, plan):
             "fatrelu": lambda gate, up, t=level: gate * (gate >= t) * up,
             "drelu": lambda gate, up: gate.relu() * up.relu(),
         }[rules["down"]["kind"]]
-        mlp.forward = lambda x, m=mlp, product=product: m.down_proj(product(m.gate_proj(x), m.up_proj(x)))
+
+        def forward(x, mlp=mlp, product=product):  # The neurons from 172 on are the bypass, which no rule applies to.
+            gate, up = mlp.gate_proj(x), mlp.up_proj(x)
+            return mlp.down_proj(torch.cat([product(gate, up)[..., :172], up[..., 172:]], -1))
+
+        mlp.forward = forward
     return tiny.logits_of(model, IDS)
 
 
@@ -109,7 +114,7 @@ def test_the_zeros_reach_their_target(cli, checkpoint, text_file, tmp_path, rule
 def test_drelu_counts_the_rows_of_up_that_its_gate_lets_through(cli, checkpoint, text_file):
     found = cli("measure-sparsity", checkpoint("llama", 1, activation="drelu"), "--data", text_file)
     assert all(0.3 < layer["gate"] < layer["down"] - 0.1 for layer in found["layers"])
-    skipped = sum(60 * 172 * (layer["gate"] + layer["down"]) for layer in found["layers"])
+    skipped = sum(60 * 172 * (layer["gate"] + layer["down"]) - 60 * 60 for layer in found["layers"])
     assert found["dense_multiply_adds"] - found["multiply_adds"] == pytest.approx(skipped, abs=1)
 
 

@@ -35,6 +35,7 @@ class Options:
     passes: int
     tokens: int
     seed: int
+    bypass: bool
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Outcome:
     sparsity: float | None = None
     norm_sparsity: float | None = None
     repaired: bool = False
+    bypass: bool = False  # Whether one was added.
     report: dict[str, Any] = field(default_factory=dict)  # Further entries for the command's result.
 
 

@@ -232,12 +232,16 @@ class _Watcher:
             seen[site] = inputs[0].flatten(0, -2).float()
             if site == "up":
                 seen["gate"] = output.flatten(0, -2).float()
-            elif site != "qkv" and self._block.config.output_norms:
-                squares = output.flatten(0, -2).float().square().mean(1, keepdim=True)
-                seen[f"{site} scale"] = 1 / (squares + self._block.config.norm_eps)
+
+        def note_scale(site: str, _: nn.Module, inputs: tuple[torch.Tensor]) -> None:
+            squares = inputs[0].flatten(0, -2).float().square().mean(1, keepdim=True)
+            seen[f"{site} scale"] = 1 / (squares + self._block.config.norm_eps)
 
         with ExitStack() as hooks:
             for site in SITES:
                 reader = self._block.readers(site)[0]
                 hooks.enter_context(reader.register_forward_hook(partial(note, site), with_kwargs=True))
+            if self._block.config.output_norms:
+                for site, role in ("o", "after_attention_norm"), ("down", "after_mlp_norm"):
+                    hooks.enter_context(self._block.get(role).register_forward_pre_hook(partial(note_scale, site)))
             yield seen

@@ -11,10 +11,9 @@ from typing import NamedTuple
 import torch
 
 from relufy.calibration.pipeline.allocator import Allocator, total
-from relufy.calibration.pipeline.batches import first_tokens, sample_windows
-from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS
+from relufy.calibration.pipeline.batches import first_tokens
 from relufy.calibration.pipeline.step_cache import Result
-from relufy.calibration.pipeline.sweeps import BackwardVisit, Pipeline
+from relufy.calibration.pipeline.sweeps import BackwardVisit
 from relufy.models.block import Block
 from relufy.models.spec import NORMED_SITES
 
@@ -38,14 +37,8 @@ class Clip(NamedTuple):
     signs: torch.Tensor  # A channel with -1 is negated first, so that its upper side is clipped.
 
 
-def estimate_clipping_kl(pipeline: Pipeline, windows: Sequence[torch.Tensor]) -> list[Result]:
-    """Return each layer's `clipping_kl`. A norm that feeds both sites, as Falcon's does, is listed under `qkv`."""
-    windows = sample_windows(windows, SENSITIVITY_TOKENS)
-    forward = pipeline.forward("inputs", windows, task="Running the calibration text", keep_inputs=True)
-    return pipeline.backward("clipping", windows, forward, _observe)
-
-
-def _observe(visit: BackwardVisit) -> Result:
+def observe_clipping(visit: BackwardVisit) -> Result:
+    """Return the layer's `clipping_kl`. A norm that feeds both sites, as Falcon's does, is listed under `qkv`."""
     sites, watched = {visit.block.norm(site): site for site in reversed(NORMED_SITES)}, dict[str, torch.Tensor]()
     for norm in sites:
         norm.register_forward_hook(lambda norm, _, output: watched.update({sites[norm]: output}))

@@ -11,6 +11,7 @@ from relufy.calibration.pipeline.batches import BATCH_TOKENS
 from relufy.calibration.relufication.penalty import Steering, density
 from relufy.errors import JobStopped
 from relufy.models.block import Block
+from relufy.models.bypass import bypass_scale
 from relufy.models.experts import Routing
 
 STEP_TOKENS = 256
@@ -25,6 +26,8 @@ BIAS_RATE = 2  # Multiplies the rate for the readers' biases, which is relative 
 # Data augmentation: the share of a token's inputs that is swapped in from another token at each step. Without it,
 # passes after the second mostly memorize the text.
 MIXED = 0.1
+FISHER_DAMPING = 0.3
+BYPASS_RATE = 1
 
 
 class Examples(NamedTuple):
@@ -37,9 +40,8 @@ class Examples(NamedTuple):
 
 def mlp_hidden(block: Block, inputs: torch.Tensor, **options: Routing) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the activation function's output and the input of `down`, from what `Block.routed` returns."""
-    gate, *up = block.readers("up")
-    activated = block.get("activation")(gate(inputs, **options))
-    hidden = activated * up[0](inputs, **options) if up else activated
+    activated = block.get("activation")(block.get("gate")(inputs, **options))
+    hidden = activated * block.get("up")(inputs, **options) if block.mlp.gated else activated
     return activated, options["routing"].weighted(hidden) if options else hidden
 
 
@@ -47,7 +49,8 @@ def mlp_output(block: Block, x: torch.Tensor, **options: Routing) -> torch.Tenso
     """A mixture uses its router, unless it is given a `routing`."""
     inputs, routed = block.routed(x)
     options = options or routed
-    return block.get("down")(mlp_hidden(block, inputs, **options)[1], **options)
+    output = block.get("down")(mlp_hidden(block, inputs, **options)[1], **options)
+    return output + bypass_scale(block.carrier, x) * block.get("bypass")(x) if block.path("bypass") else output
 
 
 @torch.no_grad()
@@ -74,13 +77,21 @@ def mixed_batches(
 
 
 @torch.enable_grad()
-def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsity: float | None) -> None:
+def train_mlp(
+    block: Block,
+    batches: Iterator[Examples],
+    steps: int,
+    min_sparsity: float | None,
+    fisher: torch.Tensor | None = None,
+) -> None:
     readers, down, first = block.readers("up"), block.get("down"), next(batches)
     rate = LEARNING_RATE * math.sqrt(min(1, steps / FULL_RATE_STEPS) / block.config.hidden_size)
     groups: list[dict[str, Any]] = [
         {"params": list(each.parameters()), "lr": rate * _rms(block.weight(each))} for each in (*readers, down)
     ]
     groups[-1]["lr"] *= DOWN_RATE
+    if block.path("bypass"):
+        groups[-2]["lr"] *= BYPASS_RATE
     # Readers with a bias train on centered inputs. A large mean would make every step mostly a step of the bias.
     biased = readers if readers[0].bias is not None else []
     with torch.no_grad():
@@ -95,12 +106,25 @@ def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsit
         optimizer, lambda step: min(1, (step + 1) / (WARMUP * steps), (steps - step) / ((1 - WARMUP) * steps))
     )
     gains = block.output_gains("down")
+    if fisher is not None:
+        fisher = fisher.to(mean.device) / fisher.diagonal().mean().clamp(min=1e-30)
+        fisher.diagonal().add_(FISHER_DAMPING)
     for step, batch in enumerate(chain([first], batches)):
         with torch.no_grad():
             inputs, options = block.routed(batch.inputs)
         activated, hidden = mlp_hidden(block, inputs - mean, **options)
-        weights = batch.weights if gains is None else batch.weights * gains
-        error = ((down(hidden, **options) - batch.targets) * weights).square().mean()
+        output = down(hidden, **options)
+        if block.path("bypass"):
+            with torch.no_grad():
+                scale = bypass_scale(block.carrier, inputs)
+            output = output + scale * block.get("bypass")(inputs - mean)
+        errors = (output - batch.targets) * batch.weights
+        if fisher is None:
+            error = (errors if gains is None else errors * gains).square().mean()
+            loss = error
+        else:
+            loss = 2 * (errors * (errors.detach() @ fisher)).mean()
+            error = loss / 2
         if not error.isfinite():
             raise JobStopped("Repair met an error that is not finite. Use --passes 0, which only refits.")
         active = hidden.count_nonzero().item() / hidden.numel()
@@ -109,7 +133,7 @@ def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsit
         steering.observe(1 - active, step / steps)
         # The penalty is scaled by the error, so that one strength means the same in every layer.
         penalty = steering.strength * error.detach() * density(activated).mean() if steering.strength else 0
-        (error + penalty).backward()
+        (loss + penalty).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

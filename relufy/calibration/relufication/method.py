@@ -1,15 +1,20 @@
 """ReLU-fication (Mirzadeh et al., arXiv 2310.04564): ReLU in the MLP at stage 1, and after the norms too at stage 2."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
+from relufy.calibration.pipeline.batches import sample_windows
 from relufy.calibration.pipeline.method import Method, Outcome
-from relufy.calibration.pipeline.sweeps import Pipeline
-from relufy.calibration.relufication.clipping import Clip, choose_clips, estimate_clipping_kl
+from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS
+from relufy.calibration.pipeline.step_cache import Result
+from relufy.calibration.pipeline.sweeps import BackwardVisit, Pipeline
+from relufy.calibration.relufication.clipping import Clip, choose_clips, observe_clipping
 from relufy.calibration.relufication.repair import Repair
+from relufy.calibration.relufication.shifts import NeuronFit, choose_shifts, observe_shifts
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain
 from relufy.data.windows import count_tokens
@@ -22,6 +27,8 @@ from relufy.progress import Progress
 # With fewer, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x.
 MIN_TOKENS_PER_NEURON = 2
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
+# For the shifts of the other variants. Under dReLU, `up` is zero for about half of the neurons that the gate leaves.
+DEFAULT_SHIFT_SPARSITY = {"relu": 0.62, DRELU: 0.81}
 log = logging.getLogger(__name__)
 
 
@@ -39,6 +46,11 @@ class Relufication(Method):
     @property
     def repairs(self) -> bool:
         return self.options.repair and bool(self.rules)
+
+    @property
+    def adds_bypass(self) -> bool:
+        """A model that has ReLU has no negative lobe left to restore, and an expert is too small to pay for one."""
+        return self.options.bypass and self.repairs and not self.history.plan.stage and not self.family.mixture
 
     @property
     def calibrates(self) -> bool:
@@ -61,7 +73,11 @@ class Relufication(Method):
             )
         if options.max_kl:
             raise UserError("--max-kl is for --activation threshold, in place of --sparsity.")
-        if options.sparsity and kind not in WITH_THRESHOLD and not (self.repairs and options.passes):
+        if (
+            options.sparsity
+            and kind not in WITH_THRESHOLD
+            and not (self.adds_bypass or (self.repairs and options.passes))
+        ):
             raise UserError(
                 f"--sparsity would do nothing here: {kind} has no threshold, and no repair pass will run. "
                 "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
@@ -89,12 +105,27 @@ class Relufication(Method):
         if not self.calibrates:
             return Outcome(Plan(tuple(old | rules for old in layers)), 0) if rules else None
         sparsity = options.sparsity or (DEFAULT_SPARSITY.get(options.activation) if "down" in rules else None)
+        estimate = partial(_backward_sweep, pipeline, sample_windows(calibration, SENSITIVITY_TOKENS))
         clips, norm_sparsity = list[dict[str, Clip]](), None
         if BIASED_RELU in rules.values():
-            clips, norm_sparsity = choose_clips(estimate_clipping_kl(pipeline, calibration), options.norm_sparsity)
-        repair = Repair(pipeline, rules, clips, replace(options, sparsity=sparsity), count_tokens(calibration))
+            clips, norm_sparsity = choose_clips(estimate("clipping", observe_clipping), options.norm_sparsity)
+        fits, fishers = list[NeuronFit](), list[torch.Tensor]()
+        if self.adds_bypass:
+            by_layer = estimate("shifts", partial(observe_shifts, options.activation == DRELU))
+            fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation])
+            fishers = [layer["fisher"] for layer in by_layer]
+        repair = Repair(
+            pipeline, rules, clips, fits, fishers, replace(options, sparsity=sparsity), count_tokens(calibration)
+        )
         task = "Repairing" if self.repairs else "Finding thresholds"
         blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
         added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)
         plan = Plan(tuple(old | new for old, new in zip(layers, added, strict=True)))
-        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs)
+        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, self.adds_bypass)
+
+
+def _backward_sweep(
+    pipeline: Pipeline, windows: list[torch.Tensor], name: str, observe: Callable[[BackwardVisit], Result]
+) -> list[Result]:
+    forward = pipeline.forward("inputs", windows, task="Running the calibration text", keep_inputs=True)
+    return pipeline.backward(name, windows, forward, observe)

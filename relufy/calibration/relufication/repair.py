@@ -26,9 +26,11 @@ from relufy.calibration.relufication.descent import (
     mlp_output,
     train_mlp,
 )
+from relufy.calibration.relufication.shifts import NeuronFit, add_constant_path, apply_shifts
 from relufy.calibration.ridge import Ridge
 from relufy.models.biases import add_biases
 from relufy.models.block import Block
+from relufy.models.bypass import bypass_scale
 from relufy.models.checkpoint.writer import block_file_tensors
 from relufy.models.experts import Routing
 from relufy.models.plan import BIASED_RELU, FAT, WITH_THRESHOLD, Rule
@@ -43,8 +45,16 @@ class Repair:
     """The observer. Its result is the block's tensors, and under "rules" those that the block has gained."""
 
     def __init__(
-        self, pipeline: Pipeline, rules: dict[str, Rule], clips: list[dict[str, Clip]], options: Options, tokens: int
+        self,
+        pipeline: Pipeline,
+        rules: dict[str, Rule],
+        clips: list[dict[str, Clip]],
+        fits: list[NeuronFit],
+        fishers: list[torch.Tensor],
+        options: Options,
+        tokens: int,
     ) -> None:
+        self.fits, self.fishers = fits, fishers
         self.source, self.rules, self.clips, self.options = pipeline.source, rules, clips, options
         self.device, self.generator = pipeline.compute.device, torch.Generator().manual_seed(options.seed)
         self.new_buffer = partial(pipeline.cache.scratch, tokens, self.source.config.hidden_size)
@@ -70,6 +80,12 @@ class Repair:
         examples = self.advance_to_mlp(block, original)
         # From here on, the reference is the block with its new inputs and its old activation function.
         original = block.copy() if self.clips else original
+        if self.fits:
+            add_constant_path(block)
+        if block.carrier is not None and options.repair and (self.fits or self.clips):
+            self.fit_carrier(block)
+        if self.fits:
+            apply_shifts(block, self.fits[block.layer])
         if rule := rules.get("down"):
             rules["down"] = self.replace_activation(block, rule)
         if options.repair and block.mixture:
@@ -142,7 +158,7 @@ class Repair:
         An MLP whose output is normalized cannot set its scale, so its target is the teacher's output before that norm.
         """
         normalized, seen = block.config.output_norms, dict[str, torch.Tensor]()
-        watching = original.get("down").register_forward_hook(lambda _, __, output: seen.update(output=output))
+        watching = original.get("after_mlp_norm").register_forward_pre_hook(lambda _, x: seen.update(output=x[0]))
         with watching, _without_mlp(block, lambda x: seen.update(input=x)):
             for batch in self.batches:
                 rows = batch.rows
@@ -154,9 +170,21 @@ class Repair:
         weights = self.token_weights(self.targets if normalized else self.teacher, self.batches)
         return Examples(self.mlp_inputs, self.targets, weights)
 
+    def fit_carrier(self, block: Block) -> None:
+        """Find the direction in which the MLP's input is nearest to 1. See bypass.py."""
+        ridge = Ridge(len(block.carrier), 1, self.device)
+        for batch in sample_batches(self.batches, READER_TOKENS_PER_INPUT * len(block.carrier)):
+            inputs = self.mlp_inputs[batch.rows].to(self.device)
+            ridge.add(inputs, ones := inputs.new_ones(len(inputs), 1), ones)
+        block.carrier.copy_(ridge.solve(torch.zeros_like(block.carrier)[None])[0].to(self.source.dtype))
+
+    def sparsity(self, block: Block) -> float | None:
+        """Return the layer's target at `down`. The shifts have divided the model's among the layers."""
+        return self.fits[block.layer].zeros.mean().item() if self.fits else self.options.sparsity
+
     def replace_activation(self, block: Block, rule: Rule) -> Rule:
         """Apply the rule. If it has a threshold, that is set to the wanted quantile of the pre-activations."""
-        if rule.kind in WITH_THRESHOLD and (sparsity := self.options.sparsity):
+        if rule.kind in WITH_THRESHOLD and (sparsity := self.sparsity(block)):
             rows = torch.randperm(len(self.mlp_inputs), generator=self.generator)[:THRESHOLD_TOKENS]
             inputs, routing = block.routed(self.mlp_inputs[rows].to(self.device))
             values = block.get("gate")(inputs, **routing).flatten()
@@ -168,13 +196,28 @@ class Repair:
     def descend(self, block: Block, original: Block, examples: Examples) -> None:
         passes, guide = self.options.passes, partial(mlp_output, original)
         batches = mixed_batches(examples, guide, passes, self.device, self.generator, self.residuals)
-        train_mlp(block, batches, passes * math.ceil(len(examples.inputs) / STEP_TOKENS), self.options.sparsity)
+        steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
+        train_mlp(block, batches, steps, self.sparsity(block), self.fishers[block.layer] if self.fishers else None)
 
     def refit_down(self, block: Block, examples: Examples, batches: list[Batch]) -> None:
-        with self.refitting(block, "down") as add:
-            for batch in batches:
-                inputs, targets, weights = (each[batch.rows].to(self.device) for each in examples)
-                add(mlp_hidden(block, inputs)[1], targets, weights)
+        """Fit `down`, jointly with any bypass."""
+        down, bypass = block.get("down"), block.projections("bypass")
+        matrices = [block.weight(each) for each in (down, *bypass)]
+        sizes = [matrix.shape[1] for matrix in matrices]
+        ridge = Ridge(sum(sizes), block.config.hidden_size, self.device, down.bias is not None)
+        for batch in batches:
+            inputs, targets, weights = (each[batch.rows].to(self.device) for each in examples)
+            features = mlp_hidden(block, inputs)[1]
+            if bypass:
+                scale = bypass_scale(block.carrier, inputs)
+                features = torch.cat([features, scale * inputs], 1)
+                targets = targets if bypass[0].bias is None else targets - scale * bypass[0].bias
+            ridge.add(features, targets, weights)
+        fit = ridge.solve(torch.cat(matrices, 1)).to(self.source.dtype).float()
+        for matrix, part in zip(matrices, fit.split(sizes, 1), strict=True):
+            matrix.copy_(part)
+        if ridge.biased:
+            down.bias.copy_(ridge.bias(fit))
 
     def refit_experts(self, block: Block, original: Block, examples: Examples) -> None:
         """Fit each expert's `down` to its own old outputs. An expert with few tokens stays near its weights.
@@ -213,7 +256,7 @@ def _without_mlp(block: Block, on_input: Callable[[torch.Tensor], None]) -> Iter
     gate, other = nn.Identity(), nn.Identity()
     gate.register_forward_pre_hook(lambda _, inputs: on_input(inputs[0]))
     other.register_forward_hook(lambda _, inputs, output: torch.zeros_like(output))
-    stubs: dict[Any, nn.Module] = {block.path(role): other for role in ("activation", "up", "down")}
+    stubs: dict[Any, nn.Module] = {block.path(role): other for role in ("activation", "up", "down", "bypass")}
     stubs[block.path("gate")] = gate
     if block.mixture and block.family.mixture:
         stubs = {block.family.mixture.module: nn.Sequential(gate, other)}

@@ -19,14 +19,15 @@ def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weigh
 def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
     """Slice each MLP to its range of neurons, which must start at a quantization group.
 
-    The bias of `down` stays with neuron 0. A mixture of experts is never split: a partition has all of it or none.
+    The bias of `down` and the bypass stay with neuron 0. A partition has all of a mixture of experts, or none of it.
     """
 
     def cut(layer: Layer, span: range) -> Layer:
         if layer.router:
             return replace(layer if span else _without_experts(layer), firing=None)
         down = replace(layer.down, weight=layer.down.weight[span.start : span.stop])
-        down = down if 0 in span else replace(down, bias=None)
+        if 0 not in span:
+            layer, down = replace(layer, bypass=None, carrier=None), replace(down, bias=None)
         gate, up = _outputs(layer.gate, span), layer.up and _outputs(layer.up, span)
         return replace(layer, gate=gate, up=up, down=down, firing=None)
 

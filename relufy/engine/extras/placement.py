@@ -79,7 +79,9 @@ def _choices(layer: Layer, count: int) -> Choices:
     rates = np.ones(count) if layer.firing is None else layer.firing.double().numpy() + 1e-9
     firings = np.append(0, rates.cumsum())[neurons]
     size = np.sum([_matrix_sizes(matrix, neurons, matrix is not layer.down) for matrix in matrices], axis=0)
-    worthwhile = firings * size[-1] / count >= SYNC_BYTES
+    neuron_bytes, bypass_bytes = size[-1] / count, (neurons > 0) * bytes_in([layer.bypass, layer.carrier])
+    size, firings = size + bypass_bytes, firings + bypass_bytes / neuron_bytes  # Every token reads the bypass.
+    worthwhile = firings * neuron_bytes >= SYNC_BYTES
     worthwhile[[0, -1]] = True
     return Choices(neurons[worthwhile], size[worthwhile], firings[worthwhile])
 

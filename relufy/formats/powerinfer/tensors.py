@@ -9,7 +9,7 @@ from relufy.errors import UserError
 from relufy.formats.groups import Tensors
 from relufy.models.block import blocks_of
 from relufy.models.families.family import Family
-from relufy.models.families.table import family_of
+from relufy.models.families.table import family_of, has_bypass
 from relufy.models.history import history_of
 from relufy.models.plan import DRELU
 from relufy.models.spec import SITES, ModelConfig
@@ -52,6 +52,11 @@ def architecture_of(config: Any) -> str:
         "a context past 2,048": name == "opt" and sizes.context + family.position_offset > OPT_POSITIONS,
     }
     _refuse(config.name_or_path, [fault for fault, present in faults.items() if present])
+    if has_bypass(config):
+        raise UserError(
+            f"PowerInfer's format cannot express the shifts and the bypass of {config.name_or_path}. "
+            "Convert the original with --no-bypass, or use --format relufy."
+        )
     return "bamboo" if plan.kind == DRELU else str(name)
 
 

@@ -37,7 +37,7 @@ from relufy.kernels.cpu.mixture import Experts, Routes, make_routes, mixture
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.pages import prefer_huge_pages
 from relufy.kernels.cpu.unpacking import Unpacker
-from relufy.kernels.cpu.vectors import activate
+from relufy.kernels.cpu.vectors import activate, add_carried
 from relufy.models.plan import DRELU
 from relufy.models.predictors import NEURONS
 from relufy.models.spec import MlpSpec
@@ -99,6 +99,7 @@ class CpuBackend:
             if mlp.experts and layer.down.inputs  # The other device may hold all of a layer's experts.
         }
         self._hidden = torch.empty(TOKENS * max(mlp.intermediate_size for mlp in config.mlps)).numpy()
+        self._bypassed = torch.empty(TOKENS, config.hidden_size).numpy()
         scores = torch.empty(threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
         sums = torch.zeros(threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
         scale, cap = np.float32(config.score_scale), np.float32(config.score_cap / config.score_scale)
@@ -182,6 +183,12 @@ class CpuBackend:
                 hidden[wanted == 0] = 0
             if weights.up is not None:
                 self._call(kernels[weights.up], norm, tile, dense, hidden, hidden, self._up_mode)
+            if weights.bypass and weights.carrier is None:  # It comes before `down`, since `out` may be `x`.
+                self._call(kernels[weights.bypass], norm, tile, dense, _NO_ROWS, outputs, ADD)
+            elif weights.bypass and weights.carrier is not None:
+                carrier, bypassed, scratch = as_array(weights.carrier), self._bypassed[: len(tile)], self._scratch
+                self._call(kernels[weights.bypass], norm, tile, dense, _NO_ROWS, bypassed, SET)
+                self._call(add_carried, scratch.team, norm, carrier, tile, bypassed, scratch.floats[0], outputs)
             self._call(kernels[weights.down], NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
 
     def capture(self, step: Callable[[], object], calls: int) -> Callable[[], None]:

@@ -134,6 +134,26 @@ def activate_token(token: int, activation: int, threshold: np.float32, gate: np.
             x[neuron] = max(x[neuron] - threshold, ZERO)
 
 
+@cached("the bypass")
+def add_carried(tape: np.ndarray, team: np.ndarray, *arguments: Any) -> None:
+    launch(address_of(_add_carried, arguments), arguments, tape, team)
+
+
+@helper(fastmath=REORDER)
+def _add_carried(
+    _: int, norm: Norm, carrier: np.ndarray, x: np.ndarray, bypassed: np.ndarray, normed: np.ndarray, out: np.ndarray
+) -> None:
+    """Add each token's `bypassed` to `out`, which may be `x`, scaled as in `bypass_scale`. `normed` is a buffer."""
+    for token in range(len(x)):
+        normalize(norm, x[token], normed)
+        scale = ZERO
+        for index in range(len(carrier)):
+            scale += carrier[index] * normed[index]
+        scale = ZERO if scale < 0 else scale
+        for index in range(len(carrier)):
+            out[token, index] += scale * bypassed[token, index]
+
+
 @cached("the activations")
 def activate(tape: np.ndarray, *arguments: Any) -> None:
     launch(address_of(_activate_all, arguments), arguments, tape, arguments[-1])

@@ -71,7 +71,7 @@ class TritonBackend:
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
         mlp = self._config.specs[layer].mlp
-        if len(x) > 1 or mlp.experts:
+        if len(x) > 1 or mlp.experts or mlp.bypass:
             few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
         weights = self._weights.layers[layer]

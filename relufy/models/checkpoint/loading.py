@@ -10,11 +10,11 @@ from transformers.activations import ACT2FN
 
 from relufy.errors import UserError, check_integer
 from relufy.hardware import parse_device, parse_dtype
-from relufy.models.checkpoint.location import base_of, config_path, read_json_object
+from relufy.models.checkpoint.location import adapter_path, base_of, config_path, read_json_object
 from relufy.models.checkpoint.multimodal import text_config
 from relufy.models.checkpoint.source import BlockSource
 from relufy.models.families.public import PUBLIC, as_llama
-from relufy.models.families.table import FAMILIES, MULTIMODAL, family_of
+from relufy.models.families.table import FAMILIES, MULTIMODAL, family_of, has_bypass
 from relufy.models.history import history_of
 from relufy.models.surgery import apply_plan
 
@@ -43,6 +43,8 @@ def load_config(name: str) -> Any:
         if kind in MULTIMODAL:
             config = text_config(config, name)
             _check_family(name, config.model_type, list(FAMILIES))
+        if has_bypass(config) and adapter_path(name):  # An adapter changes its neurons like any others.
+            config.relufy["bypass"] = False
         config.name_or_path, sizes = name, family_of(config).config
     except UserError:
         raise

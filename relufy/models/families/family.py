@@ -49,6 +49,9 @@ class Family:
     activation: str
     down: str
     fused_gate_up: str | None = None  # One projection in transformers, which fused.py splits into `gate` and `up`.
+    size_key: str = "intermediate_size"  # The key of config.json that counts a gated MLP's neurons.
+    bias_key: str | None = None  # The key of config.json that gives the readers of `bias_sites` biases.
+    bias_sites: tuple[str, ...] = ()
     # In the layers with experts.
     mixture: MixturePaths | None = None
 
@@ -65,6 +68,11 @@ class Family:
     powerinfer: str | None = None  # PowerInfer's name for the architecture.
     # Settings that the runtime does not implement, and whether this model uses them.
     unsupported: dict[str, bool] = field(default_factory=dict)
+
+    @property
+    def mlp(self) -> str:
+        """The path of a gated MLP's module."""
+        return self.down.rpartition(".")[0]
 
     def block_modules(self, model: Any) -> nn.ModuleList:
         return model.base_model.get_submodule(self.blocks)

@@ -6,7 +6,7 @@ from typing import Any
 
 from relufy.errors import UserError, check_integer
 from relufy.models.families.family import Family, MixturePaths
-from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from relufy.models.spec import SITES, AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 
 def _model_config(
@@ -51,6 +51,7 @@ def _llama_like(config: Any, **flags: Any) -> Family:
         "head_size": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
         "norm_eps": config.rms_norm_eps,
     }
+    has_bias_key = hasattr(type(config), "mlp_bias")  # A stray key in config.json would be on the instance alone.
     return Family(
         config=_model_config(config, gated=True, rms_norm=True, **(sizes | flags)),
         activation_key="hidden_act",
@@ -65,6 +66,8 @@ def _llama_like(config: Any, **flags: Any) -> Family:
         up="mlp.up_proj",
         activation="mlp.act_fn",
         down="mlp.down_proj",
+        bias_key="mlp_bias" if has_bias_key else None,
+        bias_sites=("up", "down") if has_bias_key else (),
     )
 
 
@@ -102,7 +105,7 @@ def _qwen3(config: Any) -> Family:
 
 def _ernie(config: Any) -> Family:
     ernie = _llama_like(config)
-    return replace(ernie, interleaved_rope=ernie.config.head_size)
+    return replace(ernie, interleaved_rope=ernie.config.head_size, bias_key="use_bias", bias_sites=SITES)
 
 
 def _glm(config: Any, **flags: Any) -> Family:
@@ -135,7 +138,7 @@ def _granite4(config: Any) -> Family:
     if config.num_local_experts:
         return _granite_moe(config)
     dense = _granite(config, intermediate_size=config.shared_intermediate_size)
-    dense = replace(dense, down="shared_mlp.output_linear")
+    dense = replace(dense, down="shared_mlp.output_linear", size_key="shared_intermediate_size")
     return _with_fused_gate(dense, "shared_mlp.input_linear", "shared_mlp.activation")
 
 
@@ -289,6 +292,8 @@ def _falcon(config: Any) -> Family:
         gate="mlp.dense_h_to_4h",
         activation="mlp.act",
         down="mlp.dense_4h_to_h",
+        bias_key="bias",
+        bias_sites=SITES,
         qkv_by_group=True,
         powerinfer="falcon",
         unsupported={"alibi": config.alibi},
@@ -416,4 +421,14 @@ MULTIMODAL: dict[str, dict[str, Any]] = {
 
 
 def family_of(config: Any) -> Family:
-    return FAMILIES[config.model_type](config)
+    family = FAMILIES[config.model_type](config)
+    if not (family.up and has_bypass(config)):
+        return family
+    # config.json counts the bypass among the neurons.
+    sizes = family.config
+    mlp = MlpSpec(sizes.mlps[0].intermediate_size - sizes.hidden_size, bypass=True)
+    return replace(family, config=replace(sizes, specs=tuple(replace(spec, mlp=mlp) for spec in sizes.specs)))
+
+
+def has_bypass(config: Any) -> bool:
+    return isinstance(block := getattr(config, "relufy", None), dict) and block.get("bypass") is True
