@@ -68,4 +68,6 @@ def with_the_weights_of(export, source):
         put(layer.o, block.self_attn.o_proj)
         for name in ("gate", "up", "down"):
             put(getattr(layer, name), getattr(block.mlp, f"{name}_proj"))
+        if layer.bypass:
+            put(layer.bypass, block.mlp.bypass)
     return model

@@ -15,6 +15,8 @@ from relufy.formats.weight_formats import Codebook, Int8, count_groups
 
 TRITON_DEVICE = torch.device(os.environ["RELUFY_TEST_DEVICE"])
 VOCAB, CONTEXT = 331, 96
+# What the files of a converted Llama hold only for transformers: the bypass's gates, their biases, and an identity.
+BYPASS_CONSTANTS = 2 * (2 * 60 * 60 + 60)
 COMMON = {"vocab_size": VOCAB, "num_hidden_layers": 2, "hidden_size": 60, "num_attention_heads": 6}
 COMMON |= {"max_position_embeddings": CONTEXT, "initializer_range": 0.2, "bos_token_id": 0, "eos_token_id": 1}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "low_freq_factor": 1.0}

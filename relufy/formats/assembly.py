@@ -80,12 +80,12 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
     relu = dict.fromkeys(("attention_norm", "mlp_norm"), plan.stage == 2)
     norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config).items()}
     attention_norm, mlp_norm = norms.pop("attention_norm", None), norms.pop("mlp_norm", None)
+    has_carrier = mlp.bypass and group.bias("down", config.hidden_size) is None
     router = router_norm = None
     if mlp.experts and mlp_norm:
         router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
         router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
         router_norm = router_norm._replace(relu=False)
-    down = matrix("down", mlp.expert_size, config.hidden_size)
     return Layer(
         attention_norm=attention_norm,
         qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
@@ -93,9 +93,9 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         mlp_norm=mlp_norm,
         gate=matrix("gate", config.hidden_size, mlp.expert_size),
         up=matrix("up", config.hidden_size, mlp.expert_size) if mlp.gated else None,
-        down=down,
+        down=matrix("down", mlp.expert_size, config.hidden_size),
         bypass=matrix("bypass", config.hidden_size, config.hidden_size) if mlp.bypass else None,
-        carrier=group.vector(CARRIER, config.hidden_size) if mlp.bypass and down.bias is None else None,
+        carrier=group.vector(CARRIER, config.hidden_size) if has_carrier else None,
         router=router,
         router_norm=router_norm,
         threshold=rules["down"].threshold if plan.stage else 0.0,

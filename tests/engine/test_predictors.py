@@ -226,4 +226,4 @@ def test_the_bytes_of_a_predictor_that_chooses_nothing_by_hand(predicted):
     own = sum(each.weight.nbytes for layer in weights.layers for each in layer.predictors[NEURONS].matrices())
     engine = engine_for(weights, "cpu")
     found = bytes_per_token(engine.model, engine.options, [IDS[:9]], 1)
-    assert found == own + 4 * (2 * (60 * 100 + 60 * 60) + 331 * 60) + 9 * 2 * 2 * 2 * 10 * 4
+    assert found == own + 4 * (2 * (60 * 100 + 2 * 60 * 60) + 331 * 60) + 9 * 2 * 2 * 2 * 10 * 4

@@ -55,7 +55,8 @@ def tensor_files(folder):
 @pytest.mark.slow
 def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage, activation):
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
-    assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *10 * [bits]]
+    count = 12 if stage == 2 else 10  # A ReLU model's two layers each have a bypass.
+    assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *count * [bits]]
     expected = tiny.logits_of(with_the_weights_of(export, source), IDS)
     with float_matmuls():
         engine = relufy.Engine.load(export, dtype="float32", backend=backend)

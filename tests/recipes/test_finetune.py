@@ -16,6 +16,7 @@ import tiny
 from jobs import before_step, launch, metrics
 from relufy.models.checkpoint.loading import load_without_plan
 from relufy.training.config import load_settings
+from relufy.models.fused import fused_again
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 
@@ -75,7 +76,7 @@ def test_merged_lora_computes_what_the_adapters_did(checkpoint, variant, rule):
     for weight in student.trainable().values():
         weight.data.normal_(0, 0.05)
     plain = relufy.load_model(source)
-    plain.load_state_dict(student.merged_weights())
+    plain.load_state_dict(fused_again(student.model, student.merged_weights()))
     tiny.assert_near(tiny.logits_of(plain, tiny.token_ids()), tiny.logits_of(student.model, tiny.token_ids()))
 
 

@@ -19,6 +19,8 @@ STEP_TOKENS = 256
 # on SmolLM2-135M, whose layers do best between 0.015 and 0.03. It is so large because gates have to move by a good part
 # of their standard deviation.
 LEARNING_RATE = 0.53
+# Shifted neurons with a bypass start close to their optimum. On 135M, the rate above doubles their KL.
+BYPASS_LEARNING_RATE = 0.08
 FULL_RATE_STEPS = 128  # A shorter run has a lower rate.
 WARMUP = 0.05
 DOWN_RATE = 2  # Multiplies the rate for `down`.
@@ -26,8 +28,6 @@ BIAS_RATE = 2  # Multiplies the rate for the readers' biases, which is relative 
 # Data augmentation: the share of a token's inputs that is swapped in from another token at each step. Without it,
 # passes after the second mostly memorize the text.
 MIXED = 0.1
-FISHER_DAMPING = 0.3
-BYPASS_RATE = 1
 
 
 class Examples(NamedTuple):
@@ -64,8 +64,12 @@ def mixed_batches(
 ) -> Iterator[Examples]:
     """Yield shuffled, augmented batches. A target shifts by as much as the augmentation shifts the output of `guide`.
 
-    `residuals` is a buffer of the targets' shape.
+    `residuals` is a buffer of the targets' shape. A single pass cannot memorize the text, so it is not augmented.
     """
+    if passes == 1:
+        for rows in torch.randperm(len(residuals), generator=generator).split(STEP_TOKENS):
+            yield Examples(*(each[rows].to(device) for each in examples))
+        return
     for start in range(0, len(residuals), BATCH_TOKENS):
         span = slice(start, start + BATCH_TOKENS)
         residuals[span] = examples.targets[span] - guide(examples.inputs[span].to(device)).cpu()
@@ -77,21 +81,13 @@ def mixed_batches(
 
 
 @torch.enable_grad()
-def train_mlp(
-    block: Block,
-    batches: Iterator[Examples],
-    steps: int,
-    min_sparsity: float | None,
-    fisher: torch.Tensor | None = None,
-) -> None:
+def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsity: float | None, rate: float) -> None:
     readers, down, first = block.readers("up"), block.get("down"), next(batches)
-    rate = LEARNING_RATE * math.sqrt(min(1, steps / FULL_RATE_STEPS) / block.config.hidden_size)
+    rate *= math.sqrt(min(1, steps / FULL_RATE_STEPS) / block.config.hidden_size)
     groups: list[dict[str, Any]] = [
         {"params": list(each.parameters()), "lr": rate * _rms(block.weight(each))} for each in (*readers, down)
     ]
     groups[-1]["lr"] *= DOWN_RATE
-    if block.path("bypass"):
-        groups[-2]["lr"] *= BYPASS_RATE
     # Readers with a bias train on centered inputs. A large mean would make every step mostly a step of the bias.
     biased = readers if readers[0].bias is not None else []
     with torch.no_grad():
@@ -106,9 +102,6 @@ def train_mlp(
         optimizer, lambda step: min(1, (step + 1) / (WARMUP * steps), (steps - step) / ((1 - WARMUP) * steps))
     )
     gains = block.output_gains("down")
-    if fisher is not None:
-        fisher = fisher.to(mean.device) / fisher.diagonal().mean().clamp(min=1e-30)
-        fisher.diagonal().add_(FISHER_DAMPING)
     for step, batch in enumerate(chain([first], batches)):
         with torch.no_grad():
             inputs, options = block.routed(batch.inputs)
@@ -118,13 +111,8 @@ def train_mlp(
             with torch.no_grad():
                 scale = bypass_scale(block.carrier, inputs)
             output = output + scale * block.get("bypass")(inputs - mean)
-        errors = (output - batch.targets) * batch.weights
-        if fisher is None:
-            error = (errors if gains is None else errors * gains).square().mean()
-            loss = error
-        else:
-            loss = 2 * (errors * (errors.detach() @ fisher)).mean()
-            error = loss / 2
+        weights = batch.weights if gains is None else batch.weights * gains
+        error = ((output - batch.targets) * weights).square().mean()
         if not error.isfinite():
             raise JobStopped("Repair met an error that is not finite. Use --passes 0, which only refits.")
         active = hidden.count_nonzero().item() / hidden.numel()
@@ -133,7 +121,7 @@ def train_mlp(
         steering.observe(1 - active, step / steps)
         # The penalty is scaled by the error, so that one strength means the same in every layer.
         penalty = steering.strength * error.detach() * density(activated).mean() if steering.strength else 0
-        (loss + penalty).backward()
+        (error + penalty).backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()

@@ -28,7 +28,7 @@ from relufy.progress import Progress
 MIN_TOKENS_PER_NEURON = 2
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
 # For the shifts of the other variants. Under dReLU, `up` is zero for about half of the neurons that the gate leaves.
-DEFAULT_SHIFT_SPARSITY = {"relu": 0.62, DRELU: 0.81}
+DEFAULT_SHIFT_SPARSITY = {"relu": 0.605, DRELU: 0.81}
 log = logging.getLogger(__name__)
 
 
@@ -109,14 +109,11 @@ class Relufication(Method):
         clips, norm_sparsity = list[dict[str, Clip]](), None
         if BIASED_RELU in rules.values():
             clips, norm_sparsity = choose_clips(estimate("clipping", observe_clipping), options.norm_sparsity)
-        fits, fishers = list[NeuronFit](), list[torch.Tensor]()
+        fits = list[NeuronFit]()
         if self.adds_bypass:
             by_layer = estimate("shifts", partial(observe_shifts, options.activation == DRELU))
             fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation])
-            fishers = [layer["fisher"] for layer in by_layer]
-        repair = Repair(
-            pipeline, rules, clips, fits, fishers, replace(options, sparsity=sparsity), count_tokens(calibration)
-        )
+        repair = Repair(pipeline, rules, clips, fits, replace(options, sparsity=sparsity), count_tokens(calibration))
         task = "Repairing" if self.repairs else "Finding thresholds"
         blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
         added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)

@@ -19,6 +19,8 @@ from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import Pipeline, Visit
 from relufy.calibration.relufication.clipping import SINK_WEIGHT, Clip, clip_norm
 from relufy.calibration.relufication.descent import (
+    BYPASS_LEARNING_RATE,
+    LEARNING_RATE,
     STEP_TOKENS,
     Examples,
     mixed_batches,
@@ -50,11 +52,11 @@ class Repair:
         rules: dict[str, Rule],
         clips: list[dict[str, Clip]],
         fits: list[NeuronFit],
-        fishers: list[torch.Tensor],
         options: Options,
         tokens: int,
     ) -> None:
-        self.fits, self.fishers = fits, fishers
+        # After the shifts alone, least squares has little to gain but overfits, and descent needs only small steps.
+        self.fits, self.starts_close = fits, bool(fits and not clips)
         self.source, self.rules, self.clips, self.options = pipeline.source, rules, clips, options
         self.device, self.generator = pipeline.compute.device, torch.Generator().manual_seed(options.seed)
         self.new_buffer = partial(pipeline.cache.scratch, tokens, self.source.config.hidden_size)
@@ -90,7 +92,7 @@ class Repair:
             rules["down"] = self.replace_activation(block, rule)
         if options.repair and block.mixture:
             self.refit_experts(block, original, examples)
-        elif options.repair:
+        elif options.repair and not (self.starts_close and options.passes):
             start = sample_batches(self.batches, START_TOKENS_PER_NEURON * block.mlp.intermediate_size)
             self.refit_down(block, examples, start if options.passes else self.batches)
         if options.repair and options.passes:
@@ -197,7 +199,9 @@ class Repair:
         passes, guide = self.options.passes, partial(mlp_output, original)
         batches = mixed_batches(examples, guide, passes, self.device, self.generator, self.residuals)
         steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
-        train_mlp(block, batches, steps, self.sparsity(block), self.fishers[block.layer] if self.fishers else None)
+        train_mlp(
+            block, batches, steps, self.sparsity(block), BYPASS_LEARNING_RATE if self.starts_close else LEARNING_RATE
+        )
 
     def refit_down(self, block: Block, examples: Examples, batches: list[Batch]) -> None:
         """Fit `down`, jointly with any bypass."""

@@ -69,7 +69,7 @@ class ShiftStatistics:
 
 
 def observe_shifts(drelu: bool, visit: BackwardVisit) -> Result:
-    """Return `ShiftStatistics.solve` with the errors in nats, and the Fisher matrix of the MLP's output."""
+    """Return `ShiftStatistics.solve` with the errors in nats."""
     block, statistics = visit.block, ShiftStatistics(drelu)
     seen, watched = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
     for role in ("gate", "activation", "up"):
@@ -93,7 +93,7 @@ def observe_shifts(drelu: bool, visit: BackwardVisit) -> Result:
         fisher.addmm_(gradient.T, gradient, alpha=1 / len(sizes))
     tables, down = statistics.solve(), block.weight(block.get("down"))
     importance = (fisher @ down * down).sum(0).cpu()
-    return tables | {"errors": tables["errors"] * importance[:, None] / 2, "fisher": fisher.cpu()}
+    return tables | {"errors": tables["errors"] * importance[:, None] / 2}
 
 
 def choose_shifts(by_layer: Sequence[Result], sparsity: float) -> list[NeuronFit]:
