@@ -51,8 +51,13 @@ def convert(
         bool, Option(help="In repair, shift each neuron and add a linear bypass. Without it, no shape changes.")
     ] = True,
     passes: Annotated[
-        int, Option(min=0, help="Training epochs for each block's MLP. With 0, only least squares is used.")
-    ] = 4,
+        int | None,
+        Option(
+            min=0,
+            help="Training epochs for each block's MLP. With 0, only least squares is used. "
+            "Default: 1 when adding a bypass at stage 1, otherwise 4.",
+        ),
+    ] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "32k",

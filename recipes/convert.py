@@ -46,7 +46,7 @@ def convert(
     norm_sparsity: float | None = None,
     max_kl: float | None = None,
     repair: bool,
-    passes: int,
+    passes: int | None,
     bypass: bool = True,
     text: TextOptions,
     compute: Compute,

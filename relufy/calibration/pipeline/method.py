@@ -32,7 +32,7 @@ class Options:
     norm_sparsity: float | None
     max_kl: float | None
     repair: bool
-    passes: int
+    passes: int | None
     tokens: int
     seed: int
     bypass: bool

@@ -76,7 +76,7 @@ class Relufication(Method):
         if (
             options.sparsity
             and kind not in WITH_THRESHOLD
-            and not (self.adds_bypass or (self.repairs and options.passes))
+            and not (self.adds_bypass or (self.repairs and options.passes != 0))
         ):
             raise UserError(
                 f"--sparsity would do nothing here: {kind} has no threshold, and no repair pass will run. "

@@ -41,6 +41,7 @@ from relufy.models.surgery import apply_rules
 START_TOKENS_PER_NEURON = 8  # When gradient descent follows, least squares only has to initialize it.
 READER_TOKENS_PER_INPUT = 32  # With more, the fit of a norm's readers or of `o` hardly changes.
 THRESHOLD_TOKENS = 4096
+DEFAULT_PASSES, DEFAULT_BYPASS_PASSES = 4, 1
 
 
 class Repair:
@@ -57,6 +58,8 @@ class Repair:
     ) -> None:
         # After the shifts alone, least squares has little to gain but overfits, and descent needs only small steps.
         self.fits, self.starts_close = fits, bool(fits and not clips)
+        default_passes = DEFAULT_BYPASS_PASSES if self.starts_close else DEFAULT_PASSES
+        self.passes = default_passes if options.passes is None else options.passes
         self.source, self.rules, self.clips, self.options = pipeline.source, rules, clips, options
         self.device, self.generator = pipeline.compute.device, torch.Generator().manual_seed(options.seed)
         self.new_buffer = partial(pipeline.cache.scratch, tokens, self.source.config.hidden_size)
@@ -92,10 +95,10 @@ class Repair:
             rules["down"] = self.replace_activation(block, rule)
         if options.repair and block.mixture:
             self.refit_experts(block, original, examples)
-        elif options.repair and not (self.starts_close and options.passes):
+        elif options.repair and not (self.starts_close and self.passes):
             start = sample_batches(self.batches, START_TOKENS_PER_NEURON * block.mlp.intermediate_size)
-            self.refit_down(block, examples, start if options.passes else self.batches)
-        if options.repair and options.passes:
+            self.refit_down(block, examples, start if self.passes else self.batches)
+        if options.repair and self.passes:
             self.descend(block, original, examples)
             block.module.to(self.source.dtype).float()  # The next block then corrects the rounding too.
             if rule and rule.kind in WITH_THRESHOLD:  # Descent has moved the gates.
@@ -196,7 +199,7 @@ class Repair:
         return rule
 
     def descend(self, block: Block, original: Block, examples: Examples) -> None:
-        passes, guide = self.options.passes, partial(mlp_output, original)
+        passes, guide = self.passes, partial(mlp_output, original)
         batches = mixed_batches(examples, guide, passes, self.device, self.generator, self.residuals)
         steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
         train_mlp(
