@@ -50,6 +50,12 @@ def convert(
     bypass: Annotated[
         bool, Option(help="In repair, shift each neuron and add a linear bypass. Without it, no shape changes.")
     ] = True,
+    prune: Annotated[
+        float | None,
+        Option(
+            help="The fraction of each gated MLP's neurons to remove, such as 0.15. The bypass takes their linear part."
+        ),
+    ] = None,
     passes: Annotated[
         int | None,
         Option(
@@ -75,6 +81,7 @@ def convert(
     """
     options.check_targets(sparsity, max_kl)
     options.check_share("--norm-sparsity", norm_sparsity)
+    options.check_share("--prune", prune)
     text = options.text_options(data, text_column, tokens, seq_len, seed)
     from relufy.recipes.convert import convert
 
@@ -90,6 +97,7 @@ def convert(
             repair=repair,
             passes=passes,
             bypass=bypass,
+            prune=prune,
             text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,

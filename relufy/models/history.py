@@ -22,6 +22,7 @@ class History:
     steps: tuple[dict[str, Any], ...] = ()
     original_fingerprint: str | None = None
     bypass: bool = False  # In an MLP that is not gated, the bypass is only the bias of `down`.
+    pruned: int = 0  # The neurons that each MLP lost when it got its bypass.
 
     @property
     def needs_relufy(self) -> bool:
@@ -54,6 +55,7 @@ class History:
             "original_fingerprint": self.original_fingerprint,
             "activation": self.activation,
             "bypass": self.bypass,
+            "pruned": self.pruned,
             "steps": list(self.steps),
         }
 
@@ -70,7 +72,9 @@ class History:
                 raise TypeError("a step's tokens are not a count")
             if not isinstance(bypass := block.get("bypass", False), bool):
                 raise TypeError("bypass is neither true nor false")
-            return History(plan, original, activation, steps, fingerprint, bypass)
+            if not isinstance(pruned := block.get("pruned", 0), int) or pruned < 0:
+                raise TypeError("pruned is not a count")
+            return History(plan, original, activation, steps, fingerprint, bypass, pruned)
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -82,7 +86,8 @@ class History:
             if family.bias_key:
                 setattr(config, family.bias_key, True)
             if family.up:
-                setattr(config, family.size_key, getattr(config, family.size_key) + family.config.hidden_size)
+                kept = getattr(config, family.size_key) - self.pruned
+                setattr(config, family.size_key, kept + family.config.hidden_size)
         config.relufy = self.to_json()
         self.guard(config)
 

@@ -15,8 +15,8 @@ import relufy
 import tiny
 from jobs import before_step, launch, metrics
 from relufy.models.checkpoint.loading import load_without_plan
-from relufy.training.config import load_settings
 from relufy.models.fused import fused_again
+from relufy.training.config import load_settings
 from relufy.training.settings import Settings
 from relufy.training.student import Student
 

@@ -36,6 +36,7 @@ class Options:
     tokens: int
     seed: int
     bypass: bool
+    prune: float | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Outcome:
     norm_sparsity: float | None = None
     repaired: bool = False
     bypass: bool = False  # Whether one was added.
+    pruned: int = 0  # The neurons that were removed from each MLP.
     report: dict[str, Any] = field(default_factory=dict)  # Further entries for the command's result.
 
 
