@@ -48,8 +48,9 @@ def convert(
     max_kl: options.MaxKl = None,
     repair: Annotated[bool, Option(help="Refit each changed block to the original's outputs.")] = True,
     bypass: Annotated[
-        bool, Option(help="In repair, shift each neuron and add a linear bypass. Without it, no shape changes.")
-    ] = True,
+        bool | None,
+        Option(help="In repair, shift each neuron and add a linear bypass to the MLP. Default: at stage 1."),
+    ] = None,
     prune: Annotated[
         float | None,
         Option(
@@ -115,7 +116,8 @@ def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
         print(f"Wrote {out}: thresholds that skip {result['blocks_skipped']:.1%} of the block weights.")
     else:
         repaired = f"repaired on {result['tokens']:,} tokens" if result["repaired"] else "not repaired"
-        print(f"Wrote {out}: stage {result['stage']} with {result['activation']}, {repaired}.")
+        bypass = " and a bypass" if result["bypass"] else ""
+        print(f"Wrote {out}: stage {result['stage']} with {result['activation']}{bypass}, {repaired}.")
     rows = [
         (f"zeros at {site}", f"{result['sparsity_before'][site]:.1%}", f"{share:.1%}")
         for site, share in result["sparsity"].items()

@@ -47,7 +47,7 @@ def convert(
     max_kl: float | None = None,
     repair: bool,
     passes: int | None,
-    bypass: bool = True,
+    bypass: bool | None = None,
     prune: float | None = None,
     text: TextOptions,
     compute: Compute,

@@ -1,4 +1,4 @@
-"""The whole pipeline on a small model, through the commands that a user would type. It needs no dataset."""
+"""ReLU-fy, fine-tune, measure and run a small model, with the commands that a user would type. It needs no dataset."""
 
 import argparse
 import json
@@ -6,62 +6,45 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from statistics import median
 from typing import Any
-
-from relufy.cli.console import print_table
 
 PROMPT = "The best way to learn a new language is"
 
 
-def relufy(*words: object) -> dict[str, Any]:
+def show(*words: object, stdout: int | None = None) -> bytes:
+    """Print a command, and run it. Its output is returned only if `stdout` is a pipe."""
     command = [str(word) for word in words]
     print(f"\n$ relufy {shlex.join(command)}", file=sys.stderr)
-    done = subprocess.run([sys.executable, "-m", "relufy.cli", *command, "--json"], stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-m", "relufy.cli", *command], stdout=stdout)
     if done.returncode:
         sys.exit(done.returncode)
-    return json.loads(done.stdout)
+    return done.stdout
+
+
+def relufy(*words: object) -> dict[str, Any]:
+    return json.loads(show(*words, "--json", stdout=subprocess.PIPE))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--out", type=Path, default=Path("out/demo"))
-    parser.add_argument(
-        "--activation", help="run convert with this method, such as relu, and export, instead of optimize"
-    )
-    parser.add_argument("--tokens", "--repair-tokens", default="6k", help="calibration tokens; repair needs far more")
-    parser.add_argument("--tune-tokens", help="convert, and fine-tune on this many tokens")
-    parser.add_argument("--runs", type=int, default=3, help="timed generations of each model")
+    parser.add_argument("--activation", default="relu", help="as for `relufy convert`")
+    parser.add_argument("--tokens", "--repair-tokens", default="8k", help="calibration tokens")
+    parser.add_argument("--tune-tokens", default="8k", help="fine-tuning tokens")
+    parser.add_argument("--optimize", action="store_true", help="run optimize in place of convert and finetune")
     args = parser.parse_args()
-    model, export, common = args.out / "converted", args.out / "export", ["--tokens", args.tokens, "--overwrite"]
+    converted, result = args.out / "converted", args.out / ("export" if args.optimize else "tuned")
 
-    if args.activation or args.tune_tokens:
-        relufy("convert", args.model, "--out", model, "--activation", args.activation or "threshold", *common)
-        if args.tune_tokens:
-            tuning = ["--config", "quick", "--data", "self", "--tokens", args.tune_tokens, "--overwrite"]
-            relufy("finetune", model, "--out", model := args.out / "tuned", *tuning)
-        relufy("export", model, "--out", export, "--overwrite")
-        skipped = relufy("measure-sparsity", model, "--tokens", 1024)["blocks_skipped"]
-        quality = relufy("evaluate", export, "--baseline", args.model)
+    calibration = ["--tokens", args.tokens, "--overwrite"]
+    if args.optimize:
+        show("optimize", args.model, "--out", result, *calibration)
     else:
-        quality = relufy("optimize", args.model, "--out", export, *common)
-        skipped = quality["blocks_skipped"]
-    generate = ["--prompt", PROMPT, "--max-new-tokens", 64, "--temperature", 0.7, "--seed", 0, "--ignore-eos"]
-    turns = [[relufy("run", each, *generate) for each in (args.model, export)] for _ in range(args.runs)]
-
-    for label, run in zip(("Before", "After"), turns[0], strict=True):
-        print(f"\n{label}: {PROMPT}{run['text']}")
-    speeds = (median(run["decode_tokens_per_s"] for run in runs) for runs in zip(*turns, strict=True))
-    print_table(
-        ("", "before", "after"),
-        [
-            ("blocks' weights read", "100%", f"{1 - skipped:.0%}"),
-            ("perplexity", f"{quality['baseline_perplexity']:.1f}", f"{quality['perplexity']:.1f}"),
-            ("tokens/s", *(f"{speed:.1f}" for speed in speeds)),
-        ],
-    )
-    print("Perplexity is on held-out samples of the original. For other routes, see docs/how-to/choose-a-route.md.")
+        show("convert", args.model, "--out", converted, "--activation", args.activation, *calibration)
+        tuning = ["--config", "quick", "--data", "self", "--tokens", args.tune_tokens, "--overwrite"]
+        show("finetune", converted, "--out", result, *tuning)
+    show("measure-sparsity", result, "--tokens", "2k")
+    show("run", result, "--prompt", PROMPT, "--max-new-tokens", 48, "--temperature", 0.7, "--seed", 0)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Set everything up, then optimize and run a small model. Arguments go to demo.py.
+# Set everything up, then ReLU-fy, fine-tune, measure and run a small model. Arguments go to demo.py.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

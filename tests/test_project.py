@@ -183,9 +183,9 @@ def test_the_wheel_holds_everything_and_works_outside_the_checkout(checkpoint, t
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", [[], ["--tune-tokens", "1k"]])
+@pytest.mark.parametrize("route", [["--tune-tokens", "1k"], ["--optimize"]])
 def test_the_demo_runs_through(checkpoint, tmp_path, route):
-    sizes = ["--repair-tokens", "1k", *route, "--runs", "1"]
+    sizes = ["--repair-tokens", "1k", *route]
     command = [sys.executable, ROOT / "scripts/demo.py", "--model", checkpoint(), "--out", tmp_path, *sizes]
-    shown = subprocess.check_output(command, text=True)
-    assert all(words in shown for words in ("After: The best way", "weights read", "perplexity", "tokens/s"))
+    shown = subprocess.check_output(command, text=True, stderr=subprocess.STDOUT)
+    assert all(words in shown for words in ("Wrote ", "Weights read", "perplexity", "tokens/s"))

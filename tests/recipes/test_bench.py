@@ -17,8 +17,7 @@ from relufy.progress import silent
 from relufy.recipes import bench
 
 SLOT_BYTES = 2 * 2 * 2 * 10 * 4  # keys and values, layers, heads, head size, fp32
-ORIGINAL_BYTES = 4 * (2 * (60 * 100 + 60 * 60 + 3 * 60 * 172) + 331 * 60)
-DENSE_BYTES = ORIGINAL_BYTES + 4 * 2 * 60 * 60  # With the bypass.
+DENSE_BYTES = 4 * (2 * (60 * 100 + 60 * 60 + 3 * 60 * 172) + 331 * 60)
 
 
 @pytest.mark.slow
@@ -26,8 +25,7 @@ def test_every_variant_has_its_figures(cli, checkpoint):
     sizes = ["--prompt-tokens", 70, "--max-new-tokens", 4, "--rounds", 2]
     result = cli("bench", checkpoint("llama", 2), "--baseline", checkpoint(), *sizes)
     sparse, dense, baseline = (result["variants"][name] for name in ("sparse", "dense", "baseline"))
-    assert dense["bytes_per_token"] == DENSE_BYTES + 72 * SLOT_BYTES
-    assert baseline["bytes_per_token"] == ORIGINAL_BYTES + 72 * SLOT_BYTES
+    assert dense["bytes_per_token"] == baseline["bytes_per_token"] == DENSE_BYTES + 72 * SLOT_BYTES
     assert sparse["bytes_per_token"] < 0.8 * dense["bytes_per_token"]
     for found in (sparse, dense, baseline):
         assert found["ttft_s"] > 0 and found["peak_memory_bytes"] > 1e8

@@ -126,6 +126,19 @@ def test_pruned_neurons_leave_the_files_and_count_as_skipped(cli, checkpoint, te
     assert cli("measure-sparsity", export, *data)["blocks_skipped"] == pytest.approx(found["blocks_skipped"], abs=0.02)
 
 
+def test_it_is_refused_where_it_cannot_be_added(cli, checkpoint, tmp_path):
+    assert "neither ReLU nor experts" in cli.error("convert", checkpoint("mixtral"), "--out", tmp_path, "--bypass")
+
+
+@pytest.mark.parametrize(("variant", "stage"), [("llama", 0), ("phi3", 0), ("phi3", 1)])
+def test_stage_2_can_have_one(cli, checkpoint, text_file, tmp_path, variant, stage):
+    options = ["--data", text_file, "--tokens", 400, "--passes", 1, "--stage", 2, "--bypass"]
+    assert cli("convert", checkpoint(variant, stage), "--out", tmp_path, *options)["bypass"]
+    engine = relufy.Engine.load(tmp_path)
+    assert engine.model.weights.layers[0].bypass.in_out  # It skips the zeros of its input.
+    tiny.assert_near(decoded(engine, IDS, 20), tiny.logits_of(relufy.load_model(tmp_path), IDS)[19:])
+
+
 @pytest.mark.parametrize("options", [["--no-bypass"], ["--no-repair"], ["--activation", "threshold"]])
 def test_pruning_needs_a_bypass(cli, checkpoint, tmp_path, options):
     assert "--prune" in cli.error("convert", checkpoint(), "--out", tmp_path, "--prune", 0.2, *options)

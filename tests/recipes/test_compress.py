@@ -51,11 +51,11 @@ def tensor_files(folder):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
-@pytest.mark.parametrize(("bits", "stage", "activation"), [(2, 0, "relu"), (3, 1, "threshold"), (4, 2, "relu")])
+@pytest.mark.parametrize(("bits", "stage", "activation"), [(2, 1, "relu"), (3, 1, "threshold"), (4, 2, "relu")])
 @pytest.mark.slow
 def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage, activation):
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
-    count = 12 if stage == 2 else 10  # A ReLU model's two layers each have a bypass.
+    count = 12 if (stage, activation) == (1, "relu") else 10  # Both layers then have a bypass.
     assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *count * [bits]]
     expected = tiny.logits_of(with_the_weights_of(export, source), IDS)
     with float_matmuls():

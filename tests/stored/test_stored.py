@@ -168,3 +168,14 @@ def test_a_mixture_with_a_dense_layer_and_thresholds_beside_relu_gives_the_logit
     expected = json.loads((folder / "expected.json").read_text())
     found = relufy.Engine.load(folder / "export", backend=backend).logits(expected["ids"])[-1, :16]
     tiny.assert_near(found, torch.tensor(expected["logits"]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["checkpoint", "export"])
+@pytest.mark.parametrize("family", ["llama", "phi3"])
+def test_a_bypass_gives_the_logits_that_transformers_gave(family, name, backend):
+    """The Llama has biases. The Phi-3 has a carrier, and is pruned."""
+    folder = Path(__file__).parent / "v12"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / family / name, dtype="float32", backend=backend).logits(expected["ids"])
+    tiny.assert_near(found[-1, :16], torch.tensor(expected["logits"][family]))

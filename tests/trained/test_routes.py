@@ -27,21 +27,23 @@ ORIGINAL = Path(__file__).parent / "model"
 ROUTES = {
     "thresholds": ("convert", None, "--activation", "threshold", "--sparsity", 0.4, "--tokens", "4k"),
     "stage-1": ("convert", None, "--stage", 1, "--tokens", "8k"),
+    "no-bypass": ("convert", None, "--stage", 1, "--no-bypass", "--tokens", "8k"),
     "stage-2": ("convert", None, "--stage", 2, "--tokens", "8k"),
     "no-repair": ("convert", None, "--stage", 1, "--no-repair", "--tokens", "2k"),
     "finetune": ("finetune", "no-repair", "--config", "quick", "--tokens", "32k"),
     "int8": ("export", None, "--weights", "int8"),
     "int4": ("export", None, "--weights", "int4", "--tokens", "8k"),
     "optimize": ("optimize", None, "--tokens", "4k"),
-    "optimize-stage-1": ("optimize", "stage-1", "--max-kl", 0.02, "--tokens", "4k"),
+    "optimize-stage-1": ("optimize", "no-bypass", "--max-kl", 0.02, "--tokens", "4k"),
     "compress": ("compress", None, "--bits", 3, "--tokens", "8k"),
-    "predictors": ("train-predictors", "stage-1", "--tokens", "8k"),
+    "predictors": ("train-predictors", "no-bypass", "--tokens", "8k"),
 }
 # The most KL in nats and the most bytes, per token. The comments have the measured values, and the KL with the method
 # disabled. The original reads 796k bytes. `pytest -s` prints the measurements.
 GATES = {
     "thresholds": (1.5e-3, 575_000),  # 1.25e-3, 534k
-    "stage-1": (2.3e-4, 660_000),  # 1.85e-4, 613k; 1.67e-3 with --no-repair
+    "stage-1": (7.2e-5, 700_000),  # 5.7e-5, 674k
+    "no-bypass": (2.3e-4, 660_000),  # 1.85e-4, 613k; 1.67e-3 with --no-repair
     "stage-2": (2.2e-2, 455_000),  # 1.78e-2, 421k; 5.2 with --no-repair
     "finetune": (1.55e-3, 660_000),  # 1.31e-3, 615k; 1.67e-3 before training
     "int8": (2.1e-5, 470_000),  # 1.75e-5, 464k

@@ -35,7 +35,7 @@ class Options:
     passes: int | None
     tokens: int
     seed: int
-    bypass: bool
+    bypass: bool | None
     prune: float | None
 
 

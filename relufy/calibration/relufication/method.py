@@ -49,8 +49,12 @@ class Relufication(Method):
 
     @property
     def adds_bypass(self) -> bool:
-        """A model that has ReLU has no negative lobe left to restore, and an expert is too small to pay for one."""
-        return self.options.bypass and self.repairs and not self.history.plan.stage and not self.family.mixture
+        """A model with ReLU has no negative lobe left to restore, and an expert is too small to pay for a bypass.
+
+        At stage 2 it is not the default, because clipping the norms causes most of the error there.
+        """
+        wanted = self.options.stage == 1 if self.options.bypass is None else self.options.bypass
+        return wanted and self.repairs and not self.history.plan.stage and not self.family.mixture
 
     @property
     def calibrates(self) -> bool:
@@ -82,11 +86,10 @@ class Relufication(Method):
                 f"--sparsity would do nothing here: {kind} has no threshold, and no repair pass will run. "
                 "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
             )
+        if options.bypass and not (self.adds_bypass or self.history.bypass):
+            raise UserError("--bypass needs repair, and a model that has neither ReLU nor experts.")
         if options.prune and not (self.adds_bypass and self.family.up):
-            raise UserError(
-                "--prune needs a new bypass: a gated model without ReLU or experts, and neither --no-bypass nor "
-                "--no-repair."
-            )
+            raise UserError("--prune needs a gated MLP that gets a bypass in the same command. See --bypass.")
         if options.norm_sparsity and not (self.repairs and "qkv" in self.rules):
             raise UserError(
                 "--norm-sparsity is for --stage 2 with repair, on a model that has no ReLU after its norms yet."
