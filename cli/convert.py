@@ -47,9 +47,24 @@ def convert(
     ] = None,
     max_kl: options.MaxKl = None,
     repair: Annotated[bool, Option(help="Refit each changed block to the original's outputs.")] = True,
+    bypass: Annotated[
+        bool | None,
+        Option(help="In repair, shift each neuron and add a linear bypass to the MLP. Default: at stage 1."),
+    ] = None,
+    prune: Annotated[
+        float | None,
+        Option(
+            help="The fraction of each gated MLP's neurons to remove, such as 0.15. The bypass takes their linear part."
+        ),
+    ] = None,
     passes: Annotated[
-        int, Option(min=0, help="Training epochs for each block's MLP. With 0, only least squares is used.")
-    ] = 4,
+        int | None,
+        Option(
+            min=0,
+            help="Training epochs for each block's MLP. With 0, only least squares is used. "
+            "Default: 1 when adding a bypass at stage 1, otherwise 4.",
+        ),
+    ] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: options.Tokens = "32k",
@@ -67,6 +82,7 @@ def convert(
     """
     options.check_targets(sparsity, max_kl)
     options.check_share("--norm-sparsity", norm_sparsity)
+    options.check_share("--prune", prune)
     text = options.text_options(data, text_column, tokens, seq_len, seed)
     from relufy.recipes.convert import convert
 
@@ -81,6 +97,8 @@ def convert(
             max_kl=max_kl,
             repair=repair,
             passes=passes,
+            bypass=bypass,
+            prune=prune,
             text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,
@@ -98,7 +116,8 @@ def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
         print(f"Wrote {out}: thresholds that skip {result['blocks_skipped']:.1%} of the block weights.")
     else:
         repaired = f"repaired on {result['tokens']:,} tokens" if result["repaired"] else "not repaired"
-        print(f"Wrote {out}: stage {result['stage']} with {result['activation']}, {repaired}.")
+        bypass = " and a bypass" if result["bypass"] else ""
+        print(f"Wrote {out}: stage {result['stage']} with {result['activation']}{bypass}, {repaired}.")
     rows = [
         (f"zeros at {site}", f"{result['sparsity_before'][site]:.1%}", f"{share:.1%}")
         for site, share in result["sparsity"].items()

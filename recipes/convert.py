@@ -46,7 +46,9 @@ def convert(
     norm_sparsity: float | None = None,
     max_kl: float | None = None,
     repair: bool,
-    passes: int,
+    passes: int | None,
+    bypass: bool | None = None,
+    prune: float | None = None,
     text: TextOptions,
     compute: Compute,
     overwrite: bool,
@@ -54,7 +56,9 @@ def convert(
 ) -> dict[str, Any]:
     history = history_of(config := load_config(name))
     activation = activation or history.plan.kind or "relu"
-    options = Options(activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed)
+    options = Options(
+        activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass, prune
+    )
     method: Method = resolve_name(METHODS[activation])(config, options)
     method.check()
     warn_of_dropping(name, history)
@@ -66,7 +70,11 @@ def convert(
         outcome = method.run(pipeline, calibration, by_domain)
         changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
-        step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "tokens")}
+        step |= {
+            key: getattr(outcome, key)
+            for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "pruned", "tokens")
+        }
+        history = replace(history, bypass=True, pruned=outcome.pruned) if outcome.bypass else history
         converted = history.then(step, outcome.plan) if changed else history
         with job.output.staged(replace=True) as folder:
             write_checkpoint(pipeline, folder, converted, job.corpus.tokenizer, outcome.blocks)
@@ -87,6 +95,7 @@ def convert(
         "out": str(out),
         **{key: step[key] for key in ("stage", "activation", "norm_sparsity", "repaired", "tokens")},
         "changed": changed,
+        "bypass": converted.bypass,
         "needs_relufy": converted.needs_relufy,
         "held_out_tokens": count_tokens(held_out),
         **dict.fromkeys(("kl", "worst_domain", "mean_kl", "kl_by_domain", "max_kl")),

@@ -105,8 +105,9 @@ class Compiler(Launcher):
                     self.prepare(inputs, matrix.threshold), matrix, y, add, None if mask is None else Inputs(mask)
                 )
 
-        def gate_up(norm, gate, mask=None):
-            self.gate_up(Inputs(x, norm, dense=chosen), Layer(None, None, None, norm, gate, wide, None), mask)
+        def gate_up(norm, gate, mask=None, **rest):
+            layer = Layer(None, None, None, norm, gate, wide, None, **rest)
+            return self.gate_up(Inputs(x, norm, dense=chosen), layer, mask)
 
         def attention(norm, mask, int8=False):
             rows, window = torch.zeros(1, dtype=torch.int64), config.window(0)
@@ -142,6 +143,9 @@ class Compiler(Launcher):
                 multiply(tokens, plain, head, mask=chosen)
                 # The approximate LM head.
                 multiply(tokens, plain, replace(self.matrix(hidden, config.vocab, True), threshold=0.1))
+        for gate in wide, sparse_wide:
+            bypass = self.matrix(hidden, hidden, gate.in_out)
+            self.gemv(gate_up(plain, gate, bypass=bypass, carrier=x), down, x, True)
         # Stage 2, and then thresholds.
         multiply(1, rectified, sparse_qkv)
         gate_up(rectified, sparse_wide)

@@ -15,6 +15,7 @@ from relufy.models.predictors import FIRING, NEURONS, Form
 from relufy.models.spec import ModelConfig, site_of
 
 ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
+CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bias.
 
 
 def layer_norms(config: ModelConfig) -> dict[str, int]:
@@ -79,6 +80,7 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
     relu = dict.fromkeys(("attention_norm", "mlp_norm"), plan.stage == 2)
     norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config).items()}
     attention_norm, mlp_norm = norms.pop("attention_norm", None), norms.pop("mlp_norm", None)
+    has_carrier = mlp.bypass and group.bias("down", config.hidden_size) is None
     router = router_norm = None
     if mlp.experts and mlp_norm:
         router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
@@ -92,6 +94,8 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         gate=matrix("gate", config.hidden_size, mlp.expert_size),
         up=matrix("up", config.hidden_size, mlp.expert_size) if mlp.gated else None,
         down=matrix("down", mlp.expert_size, config.hidden_size),
+        bypass=matrix("bypass", config.hidden_size, config.hidden_size) if mlp.bypass else None,
+        carrier=group.vector(CARRIER, config.hidden_size) if has_carrier else None,
         router=router,
         router_norm=router_norm,
         threshold=rules["down"].threshold if plan.stage else 0.0,

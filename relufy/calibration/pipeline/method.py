@@ -32,9 +32,11 @@ class Options:
     norm_sparsity: float | None
     max_kl: float | None
     repair: bool
-    passes: int
+    passes: int | None
     tokens: int
     seed: int
+    bypass: bool | None
+    prune: float | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Outcome:
     sparsity: float | None = None
     norm_sparsity: float | None = None
     repaired: bool = False
+    bypass: bool = False  # Whether one was added.
+    pruned: int = 0  # The neurons that were removed from each MLP.
     report: dict[str, Any] = field(default_factory=dict)  # Further entries for the command's result.
 
 

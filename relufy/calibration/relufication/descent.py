@@ -11,6 +11,7 @@ from relufy.calibration.pipeline.batches import BATCH_TOKENS
 from relufy.calibration.relufication.penalty import Steering, density
 from relufy.errors import JobStopped
 from relufy.models.block import Block
+from relufy.models.bypass import bypass_scale
 from relufy.models.experts import Routing
 
 STEP_TOKENS = 256
@@ -18,6 +19,8 @@ STEP_TOKENS = 256
 # on SmolLM2-135M, whose layers do best between 0.015 and 0.03. It is so large because gates have to move by a good part
 # of their standard deviation.
 LEARNING_RATE = 0.53
+# Shifted neurons with a bypass start close to their optimum. On 135M, the rate above doubles their KL.
+BYPASS_LEARNING_RATE = 0.08
 FULL_RATE_STEPS = 128  # A shorter run has a lower rate.
 WARMUP = 0.05
 DOWN_RATE = 2  # Multiplies the rate for `down`.
@@ -37,9 +40,8 @@ class Examples(NamedTuple):
 
 def mlp_hidden(block: Block, inputs: torch.Tensor, **options: Routing) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the activation function's output and the input of `down`, from what `Block.routed` returns."""
-    gate, *up = block.readers("up")
-    activated = block.get("activation")(gate(inputs, **options))
-    hidden = activated * up[0](inputs, **options) if up else activated
+    activated = block.get("activation")(block.get("gate")(inputs, **options))
+    hidden = activated * block.get("up")(inputs, **options) if block.mlp.gated else activated
     return activated, options["routing"].weighted(hidden) if options else hidden
 
 
@@ -47,7 +49,8 @@ def mlp_output(block: Block, x: torch.Tensor, **options: Routing) -> torch.Tenso
     """A mixture uses its router, unless it is given a `routing`."""
     inputs, routed = block.routed(x)
     options = options or routed
-    return block.get("down")(mlp_hidden(block, inputs, **options)[1], **options)
+    output = block.get("down")(mlp_hidden(block, inputs, **options)[1], **options)
+    return output + bypass_scale(block.carrier, x) * block.get("bypass")(x) if block.path("bypass") else output
 
 
 @torch.no_grad()
@@ -61,8 +64,12 @@ def mixed_batches(
 ) -> Iterator[Examples]:
     """Yield shuffled, augmented batches. A target shifts by as much as the augmentation shifts the output of `guide`.
 
-    `residuals` is a buffer of the targets' shape.
+    `residuals` is a buffer of the targets' shape. A single pass cannot memorize the text, so it is not augmented.
     """
+    if passes == 1:
+        for rows in torch.randperm(len(residuals), generator=generator).split(STEP_TOKENS):
+            yield Examples(*(each[rows].to(device) for each in examples))
+        return
     for start in range(0, len(residuals), BATCH_TOKENS):
         span = slice(start, start + BATCH_TOKENS)
         residuals[span] = examples.targets[span] - guide(examples.inputs[span].to(device)).cpu()
@@ -74,9 +81,9 @@ def mixed_batches(
 
 
 @torch.enable_grad()
-def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsity: float | None) -> None:
+def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsity: float | None, rate: float) -> None:
     readers, down, first = block.readers("up"), block.get("down"), next(batches)
-    rate = LEARNING_RATE * math.sqrt(min(1, steps / FULL_RATE_STEPS) / block.config.hidden_size)
+    rate *= math.sqrt(min(1, steps / FULL_RATE_STEPS) / block.config.hidden_size)
     groups: list[dict[str, Any]] = [
         {"params": list(each.parameters()), "lr": rate * _rms(block.weight(each))} for each in (*readers, down)
     ]
@@ -99,8 +106,13 @@ def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsit
         with torch.no_grad():
             inputs, options = block.routed(batch.inputs)
         activated, hidden = mlp_hidden(block, inputs - mean, **options)
+        output = down(hidden, **options)
+        if block.path("bypass"):
+            with torch.no_grad():
+                scale = bypass_scale(block.carrier, inputs)
+            output = output + scale * block.get("bypass")(inputs - mean)
         weights = batch.weights if gains is None else batch.weights * gains
-        error = ((down(hidden, **options) - batch.targets) * weights).square().mean()
+        error = ((output - batch.targets) * weights).square().mean()
         if not error.isfinite():
             raise JobStopped("Repair met an error that is not finite. Use --passes 0, which only refits.")
         active = hidden.count_nonzero().item() / hidden.numel()

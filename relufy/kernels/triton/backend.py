@@ -6,7 +6,7 @@ import torch
 
 from relufy.formats.weights import Layer, Matrix, Norm, Weights
 from relufy.kernels.batch import GPU_STEP_TOKENS, Batch, LayerCache, Rotary, fits_cuda_graph
-from relufy.kernels.reference import unfused_mlp
+from relufy.kernels.reference import add_bypass, unfused_mlp
 from relufy.kernels.triton import prefill
 from relufy.kernels.triton.launch import Launcher
 from relufy.kernels.triton.operands import Inputs
@@ -54,27 +54,28 @@ class TritonBackend:
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:
         mlp, weights = self._config.specs[layer].mlp, self._weights.layers[layer]
-        fusable = by_gemv(len(x), weights.gate) and not (weights.up or weights.gate).in_out
+        fusable = _is_fusable(weights, len(x))
         if mlp.experts or (predicted is not None and not fusable):
             few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
         inputs = Inputs(x, weights.mlp_norm, dense=batch.dense)
-        hidden = (
-            Inputs(self.launcher.gate_up(inputs, weights, predicted)) if fusable else self._gate_up(inputs, weights)
-        )
+        if fusable:
+            hidden = self.launcher.gate_up(inputs, weights, predicted)
+        else:
+            hidden = self._gate_up(inputs, weights)
+            add_bypass(self, weights, x, batch, out)
         self._project(hidden._replace(dense=batch.dense), weights.down, out=out)
 
     def _gate_up(self, inputs: Inputs, layer: Layer) -> Inputs:
         """Return the outputs of the gate and `up`. The kernel that reads them applies the activation function."""
-        gate, up = layer.gate, layer.up
+        gate, up, tokens = layer.gate, layer.up, len(inputs.x)
         hidden = Inputs(inputs.x, None, self._weights.manifest.activation, layer.threshold)
-        alike = up is not None and up.threshold == gate.threshold
-        tokens = len(inputs.x)
-        if by_gemv(tokens, gate) and up and alike and gate.in_out:
+        same_inputs = up is not None and up.threshold == gate.threshold
+        if by_gemv(tokens, gate) and same_inputs and up and up.in_out and gate.in_out:
             both = inputs.x.new_empty(tokens, 2, gate.outputs)
             self.launcher.gemv(inputs, gate, both, second=up)
             return hidden._replace(x=both[:, 0], up=both[:, 1])
-        prepared = self.launcher.prepare(inputs, gate.threshold) if alike and tokens > 1 else None
+        prepared = self.launcher.prepare(inputs, gate.threshold) if same_inputs and tokens > 1 else None
         hidden = hidden._replace(x=self._project(inputs, gate, prepared=prepared))
         return hidden._replace(up=up and self._project(inputs, up, hidden, prepared=prepared))
 
@@ -116,3 +117,10 @@ class TritonBackend:
         y, mask = x.new_empty(len(x), matrix.outputs), None if self._dense else wanted
         self.launcher.gemv(Inputs(x, norm, dense=batch.dense), matrix, y, False, mask, routing.chosen.flatten())
         return y
+
+
+def _is_fusable(layer: Layer, tokens: int) -> bool:
+    """Return whether `Launcher.gate_up` computes this MLP."""
+    gate, bypass = layer.gate, layer.bypass or layer.gate
+    by_neuron = not (layer.up or gate).in_out
+    return by_neuron and bypass.in_out == gate.in_out and by_gemv(tokens, gate) and by_gemv(tokens, layer.down)

@@ -42,7 +42,7 @@ def input_sparse_gemv(
     THREADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Store the outputs, or ADD them to `y`. Those of a `second` matrix of the same shape follow the first's.
+    """Store the outputs, or ADD them to `y`. Those of a `second` matrix with the same inputs follow the first's.
 
     The grid's last axis is the token, and `experts` has each token's expert.
     """
@@ -58,14 +58,14 @@ def input_sparse_gemv(
     # An entry has its input's bits in the upper half, and its row in the lower.
     entries = values.to(tl.int32, bitcast=True).to(tl.int64) << 32 | (expert * matrix.HEIGHT + rows).to(tl.int64)
     count = compact(lists, entries, rows < matrix.HEIGHT if DENSE else values != 0)
+    addend = None if inputs.addend is None else inputs.addend + token * inputs.STRIDE
     shared = lists, count, parts + tile * SPLITS * COLUMNS, arrivals + tile, expert
-    y += token * matrix.WIDTH * (2 if PAIRED else 1)
+    y += token * (matrix.WIDTH + (second.WIDTH if PAIRED else 0))
     if not PAIRED or strip < STRIPS:
-        _strip(matrix, codebook, y, strip, *shared, ADD, COLUMNS, SPLITS, UNROLL, THREADS)
+        _strip(matrix, codebook, y, addend, strip, *shared, ADD, COLUMNS, SPLITS, UNROLL, THREADS)
     else:
-        _strip(
-            second, second_codebook, y + matrix.WIDTH, strip - STRIPS, *shared, ADD, COLUMNS, SPLITS, UNROLL, THREADS
-        )
+        y, strip = y + matrix.WIDTH, strip - STRIPS
+        _strip(second, second_codebook, y, None, strip, *shared, ADD, COLUMNS, SPLITS, UNROLL, THREADS)
 
 
 @triton.jit
@@ -73,6 +73,7 @@ def _strip(
     matrix: MatrixOperand,
     codebook: tl.tuple,
     y: tl.tensor,
+    addend: tl.tensor,
     strip: tl.tensor,
     entries: tl.tensor,
     count: tl.tensor,
@@ -92,6 +93,8 @@ def _strip(
     base = tl.zeros([COLUMNS], tl.float32)
     if matrix.bias is not None:
         base += tl.load(matrix.bias + expert * matrix.WIDTH + columns, inside, 0.0)
+    if addend is not None:
+        base += tl.load(addend + columns, inside, 0.0)
     if ADD:
         base += tl.load(y + columns, inside, 0.0)
     total = column_scaled(_sum_rows(matrix, codebook, strip, entries, count, COLUMNS, UNROLL, THREADS), matrix, columns)

@@ -47,9 +47,9 @@ class Launcher:
         """Store each token's matmul in `y`, or `add` it. An [out, in] matrix gives zeros outside `mask`.
 
         With `experts`, each row of the inputs is multiplied by its own expert's matrix. The outputs of a `second`
-        [in, out] matrix, of the same shape and threshold, follow the first's.
+        [in, out] matrix, with the same inputs and threshold, follow the first's.
         """
-        tokens, copies = len(inputs.x), 1 if second is None else 2
+        tokens, widths = len(inputs.x), [each.outputs for each in (matrix, second) if each]
         arguments = {"inputs": input_operand(inputs, matrix.threshold), "matrix": matrix_operand(matrix)}
         arguments |= {"y": y, "ADD": add, "experts": experts}
 
@@ -58,37 +58,41 @@ class Launcher:
             self._launch(output_sparse.output_sparse_gemv, grid, tile, arguments | {"mask": mask})
 
         def by_strips(tile: Tile) -> None:
-            grid = copies * triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"], tokens
+            grid = sum(triton.cdiv(width, tile["COLUMNS"]) for width in widths), tile["SPLITS"], tokens
             scratch = {"lists": y.new_empty(*grid, tile["SHARE"], dtype=torch.int64)}
             scratch |= {"parts": y.new_empty(*grid, tile["COLUMNS"]), "arrivals": self._arrivals()}
             rest = {"second": second and matrix_operand(second), "PAIRED": second is not None, "DENSE": self._dense}
             self._launch(input_sparse.input_sparse_gemv, grid, tile, arguments | scratch | rest)
 
         if matrix.in_out:
-            self._choose(by_strips, tiles.for_strips(matrix, copies, self._gpu.share(tokens)), matrix, y)
+            self._choose(by_strips, tiles.for_strips(matrix, widths, self._gpu.share(tokens)), matrix, y)
         else:
-            self._choose(by_rows, tiles.for_rows(matrix, self._gpu.share(tokens)), matrix, y)
+            self._choose(by_rows, tiles.for_rows(matrix, matrix.outputs, self._gpu.share(tokens)), matrix, y)
 
-    def gate_up(self, inputs: Inputs, layer: Layer, mask: torch.Tensor | None) -> torch.Tensor:
-        """Return the input of `down` by GEMVs, if `up` is [out, in]. Only the neurons in `mask` may be active."""
-        gate, up, tokens, neurons = layer.gate, layer.up, len(inputs.x), layer.gate.outputs
-        y = inputs.x.new_empty(tokens, neurons)
-        gate_outputs = torch.empty_like(y) if gate.in_out else None
-        if gate_outputs is not None:
-            self.gemv(inputs, gate, gate_outputs)
-        arguments = {"inputs": input_operand(inputs), "gate": None if gate.in_out else matrix_operand(gate)}
-        arguments |= {"gate_outputs": gate_outputs, "up": up and matrix_operand(up), "mask": mask, "y": y}
-        arguments |= {"threshold": float(layer.threshold), "NEURONS": neurons, "ACTIVATION": self._activation}
+    def gate_up(self, inputs: Inputs, layer: Layer, mask: torch.Tensor | None) -> Inputs:
+        """Return the inputs of `down` by GEMVs, if `up` is [out, in]. Only the neurons in `mask` may be active."""
+        gate, up, bypass, tokens = layer.gate, layer.up, layer.bypass, len(inputs.x)
+        neurons, bypassed = gate.outputs, bypass.outputs if bypass else 0
+        y = inputs.x.new_empty(tokens, neurons + bypassed)
+        computed = torch.empty_like(y) if gate.in_out else None
+        if computed is not None:
+            self.gemv(inputs, gate, computed, second=bypass)
+        by_rows = {
+            name: each for name in ("gate", "up", "bypass") if (each := getattr(layer, name)) and not each.in_out
+        }
+        arguments = dict.fromkeys(("gate", "up", "bypass")) | {name: matrix_operand(by_rows[name]) for name in by_rows}
+        arguments |= {"inputs": input_operand(inputs), "carrier": layer.carrier, "computed": computed, "y": y}
+        arguments |= {"mask": mask, "threshold": float(layer.threshold), "NEURONS": neurons, "BYPASSED": bypassed}
+        arguments |= {"ACTIVATION": self._activation, "GATED": up is not None, "DENSE": self._dense}
 
         def launch(tile: Tile) -> None:
-            grid = triton.cdiv(neurons, tile["ROWS"]), tokens
-            self._launch(
-                output_sparse.fused_gate_up, grid, tile, arguments | {"GATED": up is not None, "DENSE": self._dense}
-            )
+            grid = triton.cdiv(neurons, tile["ROWS"]) + triton.cdiv(bypassed, tile["ROWS"]), tokens
+            self._launch(output_sparse.fused_gate_up, grid, tile, arguments)
 
-        widest = max((each for each in (gate, up) if each), key=lambda each: (not each.in_out, each.format.bits))
-        self._choose(launch, tiles.for_rows(widest, self._gpu.share(tokens)), widest, y)
-        return y
+        widest = max(by_rows.values(), key=lambda each: each.format.bits, default=gate)
+        rows = neurons if gate.in_out else neurons + bypassed
+        self._choose(launch, tiles.for_rows(widest, rows, self._gpu.share(tokens)), widest, y)
+        return Inputs(y[:, :neurons], addend=y[:, neurons:] if bypass else None)
 
     def prepare(self, inputs: Inputs, threshold: float) -> torch.Tensor:
         """Return a GEMM's inputs in `dtype`, [tokens, inputs]. A few tokens are stored transposed and padded."""

@@ -41,8 +41,9 @@ class InputOperand(NamedTuple):
     norm_bias: Any
     threshold: Any
     dense: Any  # The tokens that are not thresholded.
+    addend: Any  # A GEMV adds it to its outputs.
     SIZE: Any
-    STRIDE: Any  # Between the tokens of `x` and of `up`.
+    STRIDE: Any  # Between the tokens of `x`, of `up` and of `addend`.
     ACTIVATION: Any
     EPS: Any
     CENTERED: Any
@@ -78,6 +79,7 @@ class Inputs(NamedTuple):
     activation_threshold: float = 0.0
     up: torch.Tensor | None = None
     dense: torch.Tensor | None = None
+    addend: torch.Tensor | None = None
 
 
 def chunk_size(matrix: Matrix) -> int:
@@ -104,5 +106,6 @@ def input_operand(inputs: Inputs, threshold: float = 0.0) -> InputOperand:
         norm.weight,
         norm.bias,
         *thresholding,
+        inputs.addend,
         *map(tl.constexpr, constants),
     )

@@ -58,12 +58,15 @@ def output_sparse_gemv(
 def fused_gate_up(
     inputs: InputOperand,
     gate: MatrixOperand,
-    gate_outputs: tl.tensor,
     up: MatrixOperand,
+    bypass: MatrixOperand,
+    carrier: tl.tensor,
+    computed: tl.tensor,
     threshold: tl.tensor,
     mask: tl.tensor,
     y: tl.tensor,
     NEURONS: tl.constexpr,
+    BYPASSED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     DENSE: tl.constexpr,
@@ -72,24 +75,42 @@ def fused_gate_up(
     THREADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Compute the input of `down`. The gate runs first, so that `up` is read only for active neurons.
+    """Store the input of `down`, and then the BYPASSED outputs of the bypass, for which the last programs are.
 
-    An [in, out] gate has already run in `input_sparse_gemv`, and its result is passed as `gate_outputs`.
+    The gate runs first, so that `up` is read only for active neurons. If the gate and the bypass are [in, out], they
+    have already run in `input_sparse_gemv`, and their outputs are `computed`.
     """
     token, first, slots = tl.program_id(1), tl.program_id(0) * ROWS, tl.arange(0, _power_of_2(ROWS, WARP))
-    neurons, own = token * NEURONS + first + slots, slots < tl.minimum(ROWS, NEURONS - first)
-    KNOWN: tl.constexpr = mask is None and gate_outputs is None
-    await_previous_kernel(OVERLAP and not KNOWN)
-    wanted = own if mask is None else tl.load(mask + neurons, own, 0) != 0
-    if gate_outputs is None:
-        hidden = _dot_rows(inputs, token, gate, first, wanted, mask is not None, UNROLL, THREADS, OVERLAP and KNOWN)
+    start = token * (NEURONS + BYPASSED)
+    if BYPASSED == 0 or first < NEURONS:
+        own, places = slots < tl.minimum(ROWS, NEURONS - first), start + first + slots
+        await_previous_kernel(OVERLAP and (computed is not None or mask is not None))
+        wanted = own if mask is None else tl.load(mask + token * NEURONS + first + slots, own, 0) != 0
+        if computed is None:
+            MASKED: tl.constexpr = mask is not None
+            outputs = _dot_rows(inputs, token, gate, first, wanted, MASKED, UNROLL, THREADS, OVERLAP and not MASKED)
+        else:
+            outputs = tl.load(computed + places, wanted, 0.0)
+        outputs = tl.where(wanted, activate(outputs, threshold, ACTIVATION), 0.0)
+        if GATED:
+            active = wanted if DENSE else outputs != 0
+            outputs = gated(
+                outputs, _dot_rows(inputs, token, up, first, active, True, UNROLL, THREADS, False), ACTIVATION
+            )
+        tl.store(y + places, outputs, own)
     else:
-        hidden = tl.load(gate_outputs + neurons, wanted, 0.0)
-    hidden = tl.where(wanted, activate(hidden, threshold, ACTIVATION), 0.0)
-    if GATED:
-        factors = _dot_rows(inputs, token, up, first, wanted if DENSE else hidden != 0, True, UNROLL, THREADS, False)
-        hidden = gated(hidden, factors, ACTIVATION)
-    tl.store(y + neurons, hidden, own)
+        first -= triton.cdiv(NEURONS, ROWS) * ROWS
+        own, places = slots < tl.minimum(ROWS, BYPASSED - first), start + NEURONS + first + slots
+        if computed is None:
+            outputs = _dot_rows(inputs, token, bypass, first, own, False, UNROLL, THREADS, OVERLAP)
+        else:
+            await_previous_kernel(OVERLAP)
+            outputs = tl.load(computed + places, own, 0.0)
+        if carrier is not None:
+            indices = tl.arange(0, triton.next_power_of_2(inputs.SIZE))
+            along = tl.load(carrier + indices, indices < inputs.SIZE, 0.0) * load_inputs(inputs, token, indices)
+            outputs *= activate(tl.sum(along), 0.0, "relu")
+        tl.store(y + places, outputs, own)
 
 
 @triton.constexpr_function

@@ -44,10 +44,10 @@ def by_gemv(tokens: int, matrix: Matrix) -> bool:
     return tokens <= (2 if matrix.format.encoding.packed else 1)
 
 
-def for_rows(matrix: Matrix, gpu: Gpu) -> list[Tile]:
-    """For the GEMV of an [out, in] matrix."""
+def for_rows(matrix: Matrix, outputs: int, gpu: Gpu) -> list[Tile]:
+    """For a GEMV over that many rows like those of an [out, in] matrix."""
     if not gpu.capability:
-        rows = min(next_power_of_2(matrix.outputs), max(1, (1 << 15) // next_power_of_2(matrix.inputs)), 256)
+        rows = min(next_power_of_2(outputs), max(1, (1 << 15) // next_power_of_2(matrix.inputs)), 256)
         return [{"ROWS": rows, "UNROLL": rows, "THREADS": 1}]
     chunk = chunk_size(matrix)
     chunks, unroll = 1 if chunk == GROUP else 2, 2 if matrix.format.encoding.packed else 4
@@ -57,35 +57,37 @@ def for_rows(matrix: Matrix, gpu: Gpu) -> list[Tile]:
         (chunks, unroll // 2, 512),
         (2 * chunks, unroll // 2, 256),
     ]
-    return _distinct(rows_tile(matrix, gpu.cores, *each) for each in settings)
+    return _distinct(rows_tile(matrix, outputs, gpu.cores, *each) for each in settings)
 
 
-def rows_tile(matrix: Matrix, cores: int, chunks: int, unroll: int, threads: int) -> Tile:
+def rows_tile(matrix: Matrix, outputs: int, cores: int, chunks: int, unroll: int, threads: int) -> Tile:
     """Each thread takes `chunks` of each of `unroll` rows at a time, and each SM has `threads`."""
     row_chunks = next_power_of_2(cdiv(matrix.inputs, chunk_size(matrix)))
     warps = min(16, cdiv(row_chunks, WARP * chunks))
     unroll = cdiv(unroll, cdiv(row_chunks, WARP * warps * chunks))  # Longer rows take more registers.
     per_core = max(1, threads // (WARP * warps))
-    waves = cdiv(matrix.outputs, WARP * cores * per_core)  # A program has a lane for each of its rows.
-    rows = cdiv(matrix.outputs, waves * cores * per_core)
+    waves = cdiv(outputs, WARP * cores * per_core)  # A program has a lane for each of its rows.
+    rows = cdiv(outputs, waves * cores * per_core)
     return {"ROWS": rows, "UNROLL": unroll, "THREADS": WARP * warps, **_resources(warps, per_core)}
 
 
-def for_strips(matrix: Matrix, copies: int, gpu: Gpu) -> list[Tile]:
-    """For the GEMV of `copies` [in, out] matrices of one shape."""
+def for_strips(matrix: Matrix, widths: list[int], gpu: Gpu) -> list[Tile]:
+    """For a GEMV over [in, out] matrices like this one, with those numbers of outputs."""
     if not gpu.capability:
-        return [strips_tile(matrix, copies, 1, 256, 64, 1, 1)]
-    columns, unroll = 512 if copies * matrix.outputs > 8192 else 256, 2 if chunk_size(matrix) == GROUP else 4
+        return [strips_tile(matrix, widths, 1, 256, 64, 1, 1)]
+    columns, unroll = 512 if sum(widths) > 8192 else 256, 2 if chunk_size(matrix) == GROUP else 4
     settings = [(columns, 8, unroll, 2), (columns // 2, 8, unroll, 2), (256, 4, unroll, 4), (columns, 8, 2 * unroll, 1)]
-    return _distinct(strips_tile(matrix, copies, gpu.cores, *each) for each in settings)
+    return _distinct(strips_tile(matrix, widths, gpu.cores, *each) for each in settings)
 
 
-def strips_tile(matrix: Matrix, copies: int, cores: int, columns: int, warps: int, unroll: int, per_core: int) -> Tile:
+def strips_tile(
+    matrix: Matrix, widths: list[int], cores: int, columns: int, warps: int, unroll: int, per_core: int
+) -> Tile:
     weights = WARP * warps * chunk_size(matrix)  # In one load by all threads.
     columns = min(columns, weights, max(GROUP, next_power_of_2(matrix.outputs)))
     unroll = min(unroll, next_power_of_2(cdiv(matrix.inputs, weights // columns)))
     split = _split(
-        matrix.inputs, cores * per_core // (copies * cdiv(matrix.outputs, columns)), weights // columns * unroll
+        matrix.inputs, cores * per_core // sum(cdiv(width, columns) for width in widths), weights // columns * unroll
     )
     return {"COLUMNS": columns, "UNROLL": unroll, "THREADS": WARP * warps, **split, **_resources(warps, per_core)}
 

@@ -214,7 +214,7 @@ def test_a_thresholded_mlp_takes_two_launches(bits, size, neurons, activation, c
 @given(st.data(), dtypes, sizes, sizes, shares, st.sampled_from(["relu", *ACTIVATIONS]), choices)
 def test_fused_gate_up(data, dtype, inputs, count, live, activation, choice):
     torch.manual_seed(inputs)
-    gated, in_out, masked = data.draw(st.tuples(*3 * [st.booleans()]))
+    gated, in_out, masked, bypassed, carried = data.draw(st.tuples(*5 * [st.booleans()]))
     norm, apply = draw_norm(data, inputs)
     x, gate, up = random(inputs), random(count, inputs, dtype=dtype), random(count, inputs, dtype=dtype)
     gate_bias = torch.where(chance(count, live), 100.0, -100.0) if activation == "relu" else random(count)
@@ -224,9 +224,18 @@ def test_fused_gate_up(data, dtype, inputs, count, live, activation, choice):
 
     gate = floats(gate.T.contiguous() if in_out else gate.where(wanted[:, None], torch.nan), gate_bias, in_out)
     up = floats(up.where((fired != 0 if activation == "relu" else wanted)[:, None], torch.nan), up_bias, False)
+    bypass, carrier = random(inputs, inputs, dtype=dtype), random(inputs) if carried else None
     layer = Layer(None, None, None, norm, gate, up if gated else None, None, 0.5)
-    found = AnyTile(choice, activation).gate_up(Inputs(x[None], norm), layer, wanted if masked else None)
-    assert_close(found[0], fired * factors if gated else fired)
+    if bypassed:
+        layer = replace(
+            layer, bypass=floats(bypass.T.contiguous() if in_out else bypass, None, in_out), carrier=carrier
+        )
+    launcher, down, y = AnyTile(choice, activation), random(count, inputs), random(2, inputs)
+    found = launcher.gate_up(Inputs(x.repeat(2, 1), norm), layer, wanted.repeat(2, 1) if masked else None)
+    assert_close(found.x, (fired * factors if gated else fired).expand(2, -1))
+    launcher.gemv(found, floats(down, None, True), y)
+    added = times(bypass, apply(x), None) * (apply(x) @ carrier if carried else torch.tensor(1)).relu() * bypassed
+    assert_close(y, times(down.T, found.x, added))
 
 
 @few
@@ -285,7 +294,11 @@ def test_autotuning_adds_to_the_output_once_and_remembers_its_choice(monkeypatch
         launcher.gemv(Inputs(x), matrix, y, add=True)
         assert_close(y, 1 + launches * times(weight, x, None))
         counts.append(len(trials))
-    offered = tiles.for_strips(matrix, 1, launcher._gpu) if in_out else tiles.for_rows(matrix, launcher._gpu)
+    offered = (
+        tiles.for_strips(matrix, [matrix.outputs], launcher._gpu)
+        if in_out
+        else tiles.for_rows(matrix, matrix.outputs, launcher._gpu)
+    )
     assert counts == 2 * [len(offered)] and list(launcher.tuner.chosen.values()) == offered[-1:]
 
 
@@ -301,7 +314,7 @@ def test_every_launch_asks_for_fused_multiply_adds(monkeypatch):
 def test_every_setting_fits_a_gpu_and_covers_the_inputs(inputs, outputs, cores, bits, in_out):
     (height, width), gpu = (inputs, outputs) if in_out else (outputs, inputs), tiles.Gpu(cores, 8)
     matrix = Matrix(torch.empty(height, 0), Int8(width) if bits else Floats(width, torch.bfloat16), in_out=in_out)
-    gemvs = tiles.for_strips(matrix, 1, gpu) if in_out else tiles.for_rows(matrix, gpu)
+    gemvs = tiles.for_strips(matrix, [matrix.outputs], gpu) if in_out else tiles.for_rows(matrix, matrix.outputs, gpu)
     for tile in gemvs + tiles.for_gemm(matrix, gpu, True) + tiles.for_gemm(matrix, gpu, False):
         assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MAX_SPLITS and tile["maxnreg"] >= 64
         assert tile.get("SPLITS", 1) * tile.get("SHARE", inputs) >= inputs
