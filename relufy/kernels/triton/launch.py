@@ -120,7 +120,7 @@ class Launcher:
             scratch["lists"] = y.new_empty(*grid, tile["SHARE" if matrix.in_out else "COLUMNS"], dtype=torch.int32)
             self._launch(gemm.sparse_gemm, grid, tile, arguments | scratch)
 
-        self._choose(launch, tiles.for_gemm(matrix, self._gpu, self._tensor_cores), matrix, y)
+        self._choose(launch, tiles.for_gemm(matrix, padded, self._gpu, self._tensor_cores), matrix, y)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
         arguments = {"matrix": matrix_operand(matrix), "y": slab, "first": first, "count": slab.shape[1]}

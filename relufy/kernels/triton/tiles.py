@@ -92,11 +92,12 @@ def strips_tile(
     return {"COLUMNS": columns, "UNROLL": unroll, "THREADS": WARP * warps, **split, **_resources(warps, per_core)}
 
 
-def for_gemm(matrix: Matrix, gpu: Gpu, tensor_cores: bool) -> list[Tile]:
+def for_gemm(matrix: Matrix, tokens: int, gpu: Gpu, tensor_cores: bool) -> list[Tile]:
     """Without tensor cores, a thread holds whole slices of both operands, so the tiles are smaller."""
     if not gpu.capability:
         return [gemm_tile(matrix, 1, 128, 128, 4, 1)]
-    settings = [(128, 64, 4, 3), (64, 64, 4, 3), (128, 32, 4, 3)] if tensor_cores else [(32, 32, 8, 1)]
+    depth = 64 if tokens <= 16 else 32  # More tokens take more registers.
+    settings = [(128, depth, 4, 3), (64, 64, 4, 3), (128, 2 * depth, 8, 1)] if tensor_cores else [(32, 32, 8, 1)]
     return _distinct(gemm_tile(matrix, gpu.cores, *each) for each in settings)
 
 
@@ -110,7 +111,7 @@ def for_inputs(size: int, tokens: int) -> Tile:
 
 
 def for_store_kv(tokens: int) -> Tile:
-    return {"TOKENS": 1, "num_warps": 1} if tokens == 1 else {"TOKENS": 16, "num_warps": 4, "maxnreg": 248}
+    return {"TOKENS": 1, "num_warps": 1} if tokens == 1 else {"TOKENS": 16, "num_warps": 4, "maxnreg": 255}
 
 
 def for_decode_attention(group: int, channels: int, tensor_cores: bool) -> Tile:
@@ -144,4 +145,4 @@ def _distinct(tiles: Iterable[Tile]) -> list[Tile]:
 
 def _resources(warps: int, per_core: int) -> Tile:
     """Return a program's warps and register limit. By default, ptxas saves registers by keeping few loads in flight."""
-    return {"num_warps": warps, "maxnreg": min(CORE_REGISTERS // (per_core * warps * WARP), 255) // 8 * 8}
+    return {"num_warps": warps, "maxnreg": min(CORE_REGISTERS // (per_core * warps * WARP) // 8 * 8, 255)}

@@ -44,6 +44,7 @@ def assert_fit(built, capability):
             programs = REGISTERS // (kernel["threads"] * kernel["tile"].get("maxnreg", 255))
             assert programs >= 1 and programs * kernel["threads"] <= 1024, (case, kernel)
             assert programs * kernel["shared"] <= SHARED[capability], (case, kernel)
+            assert kernel.get("barriers", 0) == 0 or case.startswith("odd"), (case, kernel)
             assert all(predicate for predicate, _ in kernel["weight_loads"]), (case, kernel)
 
 
@@ -54,6 +55,16 @@ def test_no_kernel_spills_at_7b_or_70b(capability):
     for case in (f"{size}:{form}" for size in ("7B", "70B") for form in FLOATS):
         loads = {width for kernel in built[case] for _, width in kernel["weight_loads"]}
         assert loads == {"v4.b32"}, case  # 16 bytes at a time
+
+
+@pytest.mark.parametrize("capability", [90, 80, 89])
+def test_a_live_int4_weight_takes_at_most_three_integer_operations(capability):
+    built = compiled(capability, "7B:int4")
+    assert_fit(built, capability)
+    (kernels,) = built.values()
+    counts = [kernel["integer"] for kernel in kernels if kernel["name"].endswith(("gemv", "gate_up"))]
+    assert len(counts) == 3 and all(2 < count <= 3 for count in counts), counts
+    assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"].endswith(("gemm", "attention")))
 
 
 def test_no_autotuning_alternative_spills():

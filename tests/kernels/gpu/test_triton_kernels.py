@@ -315,7 +315,7 @@ def test_every_setting_fits_a_gpu_and_covers_the_inputs(inputs, outputs, cores, 
     (height, width), gpu = (inputs, outputs) if in_out else (outputs, inputs), tiles.Gpu(cores, 8)
     matrix = Matrix(torch.empty(height, 0), Int8(width) if bits else Floats(width, torch.bfloat16), in_out=in_out)
     gemvs = tiles.for_strips(matrix, [matrix.outputs], gpu) if in_out else tiles.for_rows(matrix, matrix.outputs, gpu)
-    for tile in gemvs + tiles.for_gemm(matrix, gpu, True) + tiles.for_gemm(matrix, gpu, False):
+    for tile in gemvs + tiles.for_gemm(matrix, 16, gpu, True) + tiles.for_gemm(matrix, 32, gpu, False):
         assert min(tile.values()) >= 1 and tile.get("SPLITS", 1) <= tiles.MAX_SPLITS and tile["maxnreg"] >= 64
         assert tile.get("SPLITS", 1) * tile.get("SHARE", inputs) >= inputs
         assert all(tile.get(name, 1).bit_count() == 1 for name in ("UNROLL", "COLUMNS", "SHARE", "num_warps"))
