@@ -16,13 +16,14 @@ from relufy.engine.sampling.batched import NO_TOKEN, NOT_FINITE, pick_tokens
 from relufy.engine.sampling.logits_processors import GenerationRules, make_generation_rules
 from relufy.engine.sampling.params import SamplingParams
 from relufy.engine.sampling.sampler import Sampler
-from relufy.engine.speculation.speculator import StepCosts
+from relufy.engine.speculation.drafters import PromptLookup
 
 pytest.importorskip("triton")
 from relufy.kernels.triton.launch import Launcher
 
 pytestmark = pytest.mark.gpu
 REAL = tiny.TRITON_DEVICE.type == "cuda"
+PROMPT = [5, 6, 7, 5]
 PENALTIES = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}
 SETTINGS = [
     {"temperature": 1, "top_p": 0.9, **PENALTIES},
@@ -81,7 +82,7 @@ def test_a_decode_step_of_32_sampled_sequences_with_penalties_syncs_once(triton_
 @pytest.mark.parametrize("options", [{}, SETTINGS[0]], ids=["greedy", "sampled"])
 def test_a_step_with_a_draft_replays_a_graph_and_syncs_once(triton_engine, monkeypatch, options):
     engine, fake = triton_engine
-    monkeypatch.setattr("relufy.engine.speculation.drafters.PromptLookup.propose", lambda *_: [9, 8])
+    monkeypatch.setattr(PromptLookup, "propose", lambda *_: [9, 8])
     sequence = engine.add_request([5, 6], SamplingParams(20, seed=0, ignore_eos=True, speculate="lookup", **options))
     engine.step(), engine.step()
     assert len(syncs := syncs_in_a_step(engine, fake)) == 1, syncs
@@ -103,9 +104,7 @@ def test_a_grammar_adds_a_sync_only_if_it_rejects_a_token(triton_engine, favorit
 def test_a_graph_with_drafts_equals_eager(checkpoint, monkeypatch):
     engine, drafted = relufy.Engine.load(checkpoint("llama", 1), backend="triton", dtype="float32"), []
     lengths = cycle([2, 3, 0, 1, 7, 11, 31] if REAL else [2, 3])
-    monkeypatch.setattr(
-        "relufy.engine.speculation.drafters.PromptLookup.propose", lambda _, ids, most: ids[: min(most, next(lengths))]
-    )
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, ids, most: ids[: min(most, next(lengths))])
     run = engine.runner.run
 
     def comparing(chunks, cache):
@@ -128,10 +127,10 @@ def test_a_graph_with_drafts_equals_eager(checkpoint, monkeypatch):
 def generated(path, device, settings, together=False, speculate="off"):
     engine, sequences = relufy.Engine.load(path, device, "float32", "reference"), []
     for options in settings:
-        sequences.append(engine.add_request([5, 6, 7, 5], SamplingParams(10, seed=1, speculate=speculate, **options)))
+        sequences.append(engine.add_request(PROMPT, SamplingParams(10, seed=1, speculate=speculate, **options)))
         engine.wait([] if together else sequences)
     engine.wait(sequences)
-    assert speculate == "off" or all(each.accepted for each in sequences)
+    assert speculate == "off" or all(each.accepted == each.drafted > 0 for each in sequences)
     return [each.output_ids for each in sequences]
 
 
@@ -144,14 +143,14 @@ def test_seeded_text_in_a_batch_is_that_of_the_cpu_alone(checkpoint):
 
 @pytest.mark.parametrize("grammar", [False, True])
 def test_seeded_text_with_drafts_is_that_of_the_cpu_without(checkpoint, monkeypatch, grammar):
-    """The grammar rejects token 5, and resamples a digit that a draft may hold."""
-    monkeypatch.setattr(StepCosts, "best_length", lambda self, chances, most, *_: min(most, 3))
+    """The draft is right, also after the grammar rejects token 5 and takes another random number to resample."""
     bias = {5: 31} | dict.fromkeys(tiny.make_tokenizer().encode("12"), 30)
     path, options = checkpoint(), {"temperature": 2, "logit_bias": bias, "frequency_penalty": 0.5}
     if grammar:
         pytest.importorskip("llguidance")
         options["json_schema"] = {"type": "integer"}
     expected = generated(path, "cpu", [options])
+    monkeypatch.setattr(PromptLookup, "propose", lambda _, ids, most: expected[0][len(ids) - len(PROMPT) :][:most])
     with using_gpu():
         assert generated(path, "cuda", [options], speculate="lookup") == expected
 
