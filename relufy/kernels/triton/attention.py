@@ -68,29 +68,29 @@ def prefill_attention(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Attend for the batch's tokens from `start` to `stop`. A tile has ROWS queries, which may span sequences."""
+    """Attend for the batch's tokens from `start` to `stop`. A tile of ROWS queries has a program for each sequence."""
     TOKENS: tl.constexpr = ROWS // attention.GROUP
     first, kv_head, rows = start + tl.program_id(0) * TOKENS, tl.program_id(1), tl.arange(0, ROWS)
     tokens, last = first + rows // attention.GROUP, tl.minimum(first + TOKENS, stop) - 1
-    groups, present, first_block = tokens * attention.KV_HEADS + kv_head, tokens <= last, kv_head.to(tl.int64) * blocks
-    heads, chosen = groups * attention.GROUP + rows % attention.GROUP, present
-    if attention.chosen is not None:
-        chosen = tl.load(attention.chosen + groups, present, 0) != 0
-    query, positions = _load_queries(attention, heads, present), tl.load(attention.positions + tokens, present, 0)
-    positions, owners = positions.to(tl.int32), tl.load(attention.sequences + tokens, present, -1)
-    sequence, final = tl.load(attention.sequences + first), tl.load(attention.sequences + last)
-    while sequence <= final:
-        own, table, state = owners == sequence, attention.tables + sequence * table_width, _start(query)
-        earliest, newest = tl.min(tl.where(own, positions, 2**30)), tl.max(tl.where(own, positions, 0))
-        oldest = _oldest(earliest, attention)
+    sequence = tl.load(attention.sequences + first) + tl.program_id(2)
+    if sequence <= tl.load(attention.sequences + last):
+        own = tl.load(attention.sequences + tokens, tokens <= last, -1) == sequence
+        groups, first_block = tokens * attention.KV_HEADS + kv_head, kv_head.to(tl.int64) * blocks
+        heads, table = groups * attention.GROUP + rows % attention.GROUP, attention.tables + sequence * table_width
+        query, positions = (
+            _load_queries(attention, heads, own),
+            tl.load(attention.positions + tokens, own, 0).to(tl.int32),
+        )
+        earliest, newest = tl.min(tl.where(own, positions, 2**30)), tl.max(positions)
+        state, oldest = _start(query), _oldest(earliest, attention)
         step = oldest // KEYS
         if attention.WINDOW == 0 and attention.allowed is None:  # The steps before the earliest token need no mask.
             step = earliest // KEYS
             state = _scan(state, query, None, attention, table, first_block, 0, step, None, None, KEYS)
         span = step, tl.cdiv(newest + 1, KEYS) - step, oldest, newest
         state = _scan(state, query, positions, attention, table, first_block, *span, KEYS)
+        chosen = own if attention.chosen is None else tl.load(attention.chosen + groups, own, 0) != 0
         _store_outputs(attention, heads, own, state, chosen[:, None])
-        sequence += 1
 
 
 @triton.jit

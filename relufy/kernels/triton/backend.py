@@ -46,9 +46,8 @@ class TritonBackend:
         queries = self.launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)
         # The decode kernel handles all of a small batch. In a large one, it handles the leading one-token sequences.
         single = len(list(takewhile(lambda each: each[0] == each[1], enumerate(batch.starts[1:], 1))))
-        return self.launcher.attend(
-            window, queries, batch, cache, heads, len(qkv) if len(qkv) <= FEW_TOKENS else single
-        )
+        decoding = len(qkv) if len(qkv) <= FEW_TOKENS else single
+        return self.launcher.attend(window, queries, batch, cache, heads, decoding)
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None

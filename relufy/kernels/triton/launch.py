@@ -153,6 +153,7 @@ class Launcher:
         decoding: int,
     ) -> torch.Tensor:
         """Return the attention output. Call it right after `store_kv`. The first `decoding` rows run one by one.
+        Unless they are the whole batch, each is a sequence.
 
         It is never autotuned, because tuning would run at the first positions, where attention has no work.
         """
@@ -173,8 +174,9 @@ class Launcher:
             self._launch(attention.decode_attention, grid, tile, arguments | scratch)
         if decoding < tokens:
             tile = tiles.for_prefill_attention(*shape, self._gpu, cache.scales is None and batch.attention_mask is None)
-            strips = triton.cdiv(tokens - decoding, tile["ROWS"] // group), config.kv_heads
-            self._launch(attention.prefill_attention, strips, tile, arguments | {"start": decoding, "stop": tokens})
+            tile_tokens, sequences = tile["ROWS"] // group, len(tables) - decoding
+            grid = triton.cdiv(tokens - decoding, tile_tokens), config.kv_heads, min(sequences, tile_tokens)
+            self._launch(attention.prefill_attention, grid, tile, arguments | {"start": decoding, "stop": tokens})
         return y
 
     def _arrivals(self) -> torch.Tensor:

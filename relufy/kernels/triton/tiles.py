@@ -127,14 +127,10 @@ def attention_splits(groups: int, gpu: Gpu, tile: Tile) -> int:
 
 def for_prefill_attention(group: int, channels: int, tensor_cores: bool, gpu: Gpu, plain: bool) -> Tile:
     """Large steps fit the registers only if the cache is `plain`, with no scales or mask, and `wgmma` reads it."""
-    if not tensor_cores:
-        rows, step, stages, warps = 16, 0, 1, 8
-    elif channels > 128:
-        rows, step, stages, warps = 64, 4096, 3, 8
-    else:
-        rows, step, stages, warps = (64, 8192, 3, 4) if plain and gpu.capability == 9 else (128, 4096, 3, 8)
-    sizes = {"ROWS": max(rows, next_power_of_2(group)), "KEYS": max(16, min(128, step // channels))}
-    return sizes | {"num_stages": stages, **_resources(warps, 1)}
+    step = 8192 if plain and gpu.capability == 9 else 4096
+    rows, keys, stages = (64, min(128, step // channels), 3) if tensor_cores else (16, 16, 1)
+    sizes = {"ROWS": max(rows, next_power_of_2(group)), "KEYS": max(16, keys)}
+    return sizes | {"num_stages": stages, **_resources(4 if tensor_cores and channels <= 128 else 8, 1)}
 
 
 def _split(inputs: int, programs: int, step: int) -> Tile:
