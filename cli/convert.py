@@ -62,7 +62,7 @@ def convert(
         Option(
             min=0,
             help="Training epochs for each block's MLP. With 0, only least squares is used. "
-            "Default: 1 when adding a bypass at stage 1, otherwise 4.",
+            "Default: 1 with a new bypass at stage 1, except for drelu. Otherwise 4.",
         ),
     ] = None,
     data: options.Data = None,

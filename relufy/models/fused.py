@@ -69,9 +69,8 @@ def fused_again(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch
 def _on_saving_bypass(
     family: Family, module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any
 ) -> None:
-    fused = (
-        f"{prefix}{family.fused_gate_up}."  # The hook of a `GateAndUp` has already run. Without one, no key matches.
-    )
+    # The hook of a `GateAndUp` has already run, so it is undone first. In other families, no key has this prefix.
+    fused = f"{prefix}{family.fused_gate_up}."
     _on_loading(module, weights, fused)
     to_neurons(family, weights, prefix)
     _on_saving(module, weights, fused)

@@ -66,10 +66,16 @@ def test_too_little_data_is_said_and_still_held_out(cli, checkpoint, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "activation", "warned"), [(192, "relu", True), (352, "relu", False), (96, "threshold", False)]
+    ("tokens", "option", "warned"),
+    [
+        (192, "--no-bypass", True),
+        (352, "--no-bypass", False),
+        (192, "--bypass", False),
+        (96, "--activation=threshold", False),
+    ],
 )
-def test_under_two_tokens_a_neuron_get_a_warning(cli, checkpoint, text_file, tmp_path, tokens, activation, warned):
-    options = ["--data", text_file, "--tokens", tokens, "--activation", activation]
+def test_under_two_tokens_a_neuron_get_a_warning(cli, checkpoint, text_file, tmp_path, tokens, option, warned):
+    options = ["--data", text_file, "--tokens", tokens, option]
     shown = cli.raw("convert", checkpoint(), "--out", tmp_path / "out", *options)
     assert shown.exit_code == 0
     assert ("too few to refit 172 neurons" in shown.stderr) == warned

@@ -19,7 +19,7 @@ STEP_TOKENS = 256
 # on SmolLM2-135M, whose layers do best between 0.015 and 0.03. It is so large because gates have to move by a good part
 # of their standard deviation.
 LEARNING_RATE = 0.53
-# Shifted neurons with a bypass start close to their optimum. On 135M, the rate above doubles their KL.
+# Shifted neurons with a bypass start close to their optimum. On 135M, the rate above makes them worse.
 BYPASS_LEARNING_RATE = 0.08
 FULL_RATE_STEPS = 128  # A shorter run has a lower rate.
 WARMUP = 0.05
@@ -53,6 +53,12 @@ def mlp_output(block: Block, x: torch.Tensor, **options: Routing) -> torch.Tenso
     return output + bypass_scale(block.carrier, x) * block.get("bypass")(x) if block.path("bypass") else output
 
 
+def shuffled_batches(examples: Examples, device: torch.device, generator: torch.Generator) -> Iterator[Examples]:
+    """Yield one pass over the examples, which cannot memorize them and so needs no augmentation."""
+    for rows in torch.randperm(len(examples.inputs), generator=generator).split(STEP_TOKENS):
+        yield Examples(*(each[rows].to(device) for each in examples))
+
+
 @torch.no_grad()
 def mixed_batches(
     examples: Examples,
@@ -64,12 +70,8 @@ def mixed_batches(
 ) -> Iterator[Examples]:
     """Yield shuffled, augmented batches. A target shifts by as much as the augmentation shifts the output of `guide`.
 
-    `residuals` is a buffer of the targets' shape. A single pass cannot memorize the text, so it is not augmented.
+    `residuals` is a buffer of the targets' shape.
     """
-    if passes == 1:
-        for rows in torch.randperm(len(residuals), generator=generator).split(STEP_TOKENS):
-            yield Examples(*(each[rows].to(device) for each in examples))
-        return
     for start in range(0, len(residuals), BATCH_TOKENS):
         span = slice(start, start + BATCH_TOKENS)
         residuals[span] = examples.targets[span] - guide(examples.inputs[span].to(device)).cpu()
@@ -108,7 +110,7 @@ def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsit
         activated, hidden = mlp_hidden(block, inputs - mean, **options)
         output = down(hidden, **options)
         if block.path("bypass"):
-            with torch.no_grad():
+            with torch.no_grad():  # The carrier is not trained.
                 scale = bypass_scale(block.carrier, inputs)
             output = output + scale * block.get("bypass")(inputs - mean)
         weights = batch.weights if gains is None else batch.weights * gains

@@ -13,7 +13,7 @@ from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import BackwardVisit, Pipeline
 from relufy.calibration.relufication.clipping import Clip, choose_clips, observe_clipping
-from relufy.calibration.relufication.repair import Repair
+from relufy.calibration.relufication.repair import Repair, starts_close
 from relufy.calibration.relufication.shifts import NeuronFit, choose_shifts, observe_shifts
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain
@@ -24,7 +24,7 @@ from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, WITH_THRE
 from relufy.models.spec import NORMED_SITES
 from relufy.progress import Progress
 
-# With fewer, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x.
+# With fewer, least squares overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x.
 MIN_TOKENS_PER_NEURON = 2
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
 # For the shifts of the other variants. Under dReLU, `up` is zero for about half of the neurons that the gate leaves.
@@ -101,7 +101,8 @@ class Relufication(Method):
         tokens, widest = count_tokens(calibration), max(self.family.config.mlps, key=lambda mlp: mlp.all_neurons)
         if self.calibrates:
             check_calibration(tokens, "repair" if self.repairs else "finding thresholds")
-        if self.repairs and tokens * widest.experts_per_token < MIN_TOKENS_PER_NEURON * widest.all_neurons:
+        refits = self.repairs and not (self.adds_bypass and starts_close(self.options) and self.options.passes != 0)
+        if refits and tokens * widest.experts_per_token < MIN_TOKENS_PER_NEURON * widest.all_neurons:
             log.warning(
                 f"{tokens:,} tokens are too few to refit {widest.all_neurons:,} neurons a layer, so expect "
                 "a poor model. Give several tokens for each neuron, or use --activation threshold."

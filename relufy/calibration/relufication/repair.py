@@ -26,6 +26,7 @@ from relufy.calibration.relufication.descent import (
     mixed_batches,
     mlp_hidden,
     mlp_output,
+    shuffled_batches,
     train_mlp,
 )
 from relufy.calibration.relufication.shifts import NeuronFit, add_constant_path, apply_shifts
@@ -35,13 +36,21 @@ from relufy.models.block import Block
 from relufy.models.bypass import bypass_scale
 from relufy.models.checkpoint.writer import block_file_tensors
 from relufy.models.experts import Routing
-from relufy.models.plan import BIASED_RELU, FAT, WITH_THRESHOLD, Rule
+from relufy.models.plan import BIASED_RELU, DRELU, FAT, WITH_THRESHOLD, Rule
 from relufy.models.surgery import apply_rules
 
 START_TOKENS_PER_NEURON = 8  # When gradient descent follows, least squares only has to initialize it.
 READER_TOKENS_PER_INPUT = 32  # With more, the fit of a norm's readers or of `o` hardly changes.
 THRESHOLD_TOKENS = 4096
 DEFAULT_PASSES, DEFAULT_BYPASS_PASSES = 4, 1
+
+
+def starts_close(options: Options) -> bool:
+    """Return whether shifts and a bypass would leave so little error that descent needs only one gentle pass.
+
+    Least squares before it would then gain nothing, and overfit.
+    """
+    return options.stage == 1 and options.activation != DRELU
 
 
 class Repair:
@@ -56,8 +65,7 @@ class Repair:
         options: Options,
         tokens: int,
     ) -> None:
-        # After the shifts alone, least squares has little to gain but overfits, and descent needs only small steps.
-        self.fits, self.starts_close = fits, bool(fits and not clips)
+        self.fits, self.starts_close = fits, bool(fits) and starts_close(options)
         default_passes = DEFAULT_BYPASS_PASSES if self.starts_close else DEFAULT_PASSES
         self.passes = default_passes if options.passes is None else options.passes
         self.source, self.rules, self.clips, self.options = pipeline.source, rules, clips, options
@@ -200,7 +208,10 @@ class Repair:
 
     def descend(self, block: Block, original: Block, examples: Examples) -> None:
         passes, guide = self.passes, partial(mlp_output, original)
-        batches = mixed_batches(examples, guide, passes, self.device, self.generator, self.residuals)
+        if self.starts_close and passes == 1:
+            batches = shuffled_batches(examples, self.device, self.generator)
+        else:
+            batches = mixed_batches(examples, guide, passes, self.device, self.generator, self.residuals)
         steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
         train_mlp(
             block, batches, steps, self.sparsity(block), BYPASS_LEARNING_RATE if self.starts_close else LEARNING_RATE
