@@ -51,12 +51,6 @@ def convert(
         bool | None,
         Option(help="In repair, shift each neuron and add a linear bypass to the MLP. Default: at stage 1."),
     ] = None,
-    prune: Annotated[
-        float | None,
-        Option(
-            help="The fraction of each gated MLP's neurons to remove, such as 0.15. The bypass takes their linear part."
-        ),
-    ] = None,
     passes: Annotated[
         int | None,
         Option(
@@ -82,7 +76,6 @@ def convert(
     """
     options.check_targets(sparsity, max_kl)
     options.check_share("--norm-sparsity", norm_sparsity)
-    options.check_share("--prune", prune)
     text = options.text_options(data, text_column, tokens, seq_len, seed)
     from relufy.recipes.convert import convert
 
@@ -98,7 +91,6 @@ def convert(
             repair=repair,
             passes=passes,
             bypass=bypass,
-            prune=prune,
             text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,

@@ -48,7 +48,6 @@ def convert(
     repair: bool,
     passes: int | None,
     bypass: bool | None = None,
-    prune: float | None = None,
     text: TextOptions,
     compute: Compute,
     overwrite: bool,
@@ -57,7 +56,7 @@ def convert(
     history = history_of(config := load_config(name))
     activation = activation or history.plan.kind or "relu"
     options = Options(
-        activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass, prune
+        activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass
     )
     method: Method = resolve_name(METHODS[activation])(config, options)
     method.check()
@@ -70,11 +69,8 @@ def convert(
         outcome = method.run(pipeline, calibration, by_domain)
         changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
-        step |= {
-            key: getattr(outcome, key)
-            for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "pruned", "tokens")
-        }
-        history = replace(history, bypass=True, pruned=outcome.pruned) if outcome.bypass else history
+        step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "tokens")}
+        history = replace(history, bypass=history.bypass or outcome.bypass)
         converted = history.then(step, outcome.plan) if changed else history
         with job.output.staged(replace=True) as folder:
             write_checkpoint(pipeline, folder, converted, job.corpus.tokenizer, outcome.blocks)

@@ -34,7 +34,7 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
     AttentionSpec: {"window", "rope"},
     MlpSpec: {
         *("intermediate_size", "gated", "experts", "active_experts", "normalized_routing"),
-        *("shared_experts", "shared_gate", "bypass", "pruned"),
+        *("shared_experts", "shared_gate", "bypass"),
     },
     Layer: {
         *("attention_norm", "qkv", "o", "mlp_norm", "gate", "up", "down", "threshold", "predictors", "firing"),

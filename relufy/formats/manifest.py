@@ -26,7 +26,6 @@ _MLP_KEYS = {
     "normalized_routing": "normalised_routing",
     "shared_experts": "shared_experts",
     "shared_gate": "shared_gate",
-    "pruned": "pruned",
 }
 
 
@@ -132,7 +131,7 @@ class Manifest:
 
     def _mlp_fits(self, mlp: MlpSpec) -> bool:
         counts = mlp.experts, mlp.active_experts, mlp.shared_experts
-        if not all(isinstance(each, int) and each >= 0 for each in (mlp.intermediate_size, mlp.pruned, *counts)):
+        if not all(isinstance(each, int) and each >= 0 for each in (mlp.intermediate_size, *counts)):
             return False
         if not (any(counts) or mlp.shared_gate):
             return mlp.intermediate_size > 0

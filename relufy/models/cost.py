@@ -44,17 +44,16 @@ def weights_read(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
 
 
 def block_weights(config: ModelConfig) -> int:
-    """Return how many of the blocks' weights a token of the original model reads."""
-    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers)) - added_weights(config)
+    """Return how many of the blocks' weights a token of the original model reads, which has no bypass."""
+    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers)) - bypass_weights(config)
 
 
-def added_weights(config: ModelConfig) -> int:
-    """Return the weights of the bypasses, less those of the pruned neurons."""
-    return config.hidden_size * sum(mlp.bypass * config.hidden_size - 3 * mlp.pruned for mlp in config.mlps)
+def bypass_weights(config: ModelConfig) -> int:
+    return sum(mlp.bypass for mlp in config.mlps) * config.hidden_size**2
 
 
 def blocks_skipped(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
-    """Return the share of the blocks' weights that a token does not read, net of any bypass. Pruned ones count."""
+    """Return the share of the blocks' weights that a token does not read, net of any bypass."""
     return 1 - weights_read(config, plan, sparsity) / block_weights(config)
 
 
@@ -80,4 +79,4 @@ def count_weights(config: Any) -> int:
     sizes, tied = family.config, config.tie_word_embeddings and not family.project_in
     lookups = (0 if tied else sizes.vocab) + (sizes.context if family.positions else 0)
     inactive_neurons = sum(mlp.all_neurons - mlp.intermediate_size for mlp in sizes.mlps)
-    return dense_multiply_adds(sizes) + added_weights(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size
+    return dense_multiply_adds(sizes) + bypass_weights(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size

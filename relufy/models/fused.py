@@ -31,7 +31,7 @@ def split_fused(block: Block) -> None:
     elif path := family.fused_gate_up:
         block.module.set_submodule(path, GateAndUp(block.module.get_submodule(path)))
     if block.mlp.bypass:
-        keep_neurons(block, slice(block.mlp.intermediate_size))
+        _keep_neurons(block, block.mlp.intermediate_size)
         add_stored_bypass(block)
 
 
@@ -42,15 +42,13 @@ def add_stored_bypass(block: Block) -> None:
     block.module.register_load_state_dict_pre_hook(partial(_on_loading_bypass, block.family))
 
 
-def keep_neurons(block: Block, kept: slice | torch.Tensor) -> None:
-    """Remove a gated MLP's other neurons."""
+def _keep_neurons(block: Block, count: int) -> None:
     gate, up, down = map(block.get, ("gate", "up", "down"))
     for projection in gate, up:
-        projection.weight = nn.Parameter(projection.weight.data[kept])
+        projection.weight, projection.out_features = nn.Parameter(projection.weight.data[:count]), count
         if projection.bias is not None:
-            projection.bias = nn.Parameter(projection.bias.data[kept])
-    down.weight = nn.Parameter(down.weight.data[:, kept].contiguous())
-    gate.out_features = up.out_features = down.in_features = len(gate.weight)
+            projection.bias = nn.Parameter(projection.bias.data[:count])
+    down.weight, down.in_features = nn.Parameter(down.weight.data[:, :count].contiguous()), count
 
 
 def fused_again(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

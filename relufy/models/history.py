@@ -22,7 +22,6 @@ class History:
     steps: tuple[dict[str, Any], ...] = ()
     original_fingerprint: str | None = None
     bypass: bool = False  # In an MLP that is not gated, the bypass is only the bias of `down`.
-    pruned: int = 0  # The neurons that each MLP lost when it got its bypass.
 
     @property
     def needs_relufy(self) -> bool:
@@ -55,7 +54,6 @@ class History:
             "original_fingerprint": self.original_fingerprint,
             "activation": self.activation,
             "bypass": self.bypass,
-            "pruned": self.pruned,
             "steps": list(self.steps),
         }
 
@@ -72,9 +70,7 @@ class History:
                 raise TypeError("a step's tokens are not a count")
             if not isinstance(bypass := block.get("bypass", False), bool):
                 raise TypeError("bypass is neither true nor false")
-            if not isinstance(pruned := block.get("pruned", 0), int) or pruned < 0:
-                raise TypeError("pruned is not a count")
-            return History(plan, original, activation, steps, fingerprint, bypass, pruned)
+            return History(plan, original, activation, steps, fingerprint, bypass)
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:
@@ -86,8 +82,7 @@ class History:
             if family.bias_key:
                 setattr(config, family.bias_key, True)
             if family.up:
-                kept = getattr(config, family.size_key) - self.pruned
-                setattr(config, family.size_key, kept + family.config.hidden_size)
+                setattr(config, family.size_key, getattr(config, family.size_key) + family.config.hidden_size)
         config.relufy = self.to_json()
         self.guard(config)
 

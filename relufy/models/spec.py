@@ -37,7 +37,6 @@ class MlpSpec:
     shared_experts: int = 0  # A shared expert that is wider than the routed ones counts as several.
     shared_gate: bool = False  # The sigmoid of the router's last output scales the shared experts.
     bypass: bool = False  # A gated, dense MLP adds a linear map of its input to its output. See bypass.py.
-    pruned: int = 0  # How many more neurons the original model has.
 
     @property
     def matrices(self) -> tuple[str, ...]:

@@ -38,12 +38,5 @@ def test_a_neuron_that_is_never_active_keeps_its_slope_and_becomes_its_mean():
 def test_zeros_reach_their_target_and_go_where_they_cost_least(sparsity):
     cheap = solved(torch.randn(600, 200) * (0.5 + torch.rand(200)), torch.randn(600, 200))
     costly = cheap | {"errors": 20 * cheap["errors"]}
-    first, second = (fit.sparsity for fit in choose_shifts([cheap, costly], sparsity))
+    first, second = (fit.zeros.mean().item() for fit in choose_shifts([cheap, costly], sparsity))
     assert (first + second) / 2 == pytest.approx(sparsity, abs=0.005) and first > second + 0.05
-
-
-def test_pruning_takes_the_neurons_that_matter_least_and_the_others_reach_the_sparsity():
-    up = torch.randn(600, 100)
-    up[:, ::5] *= 1e-3
-    (fit,) = choose_shifts([solved(torch.randn(600, 100), up)], 0.7, pruned=20)
-    assert torch.equal(fit.kept, torch.arange(100) % 5 > 0) and fit.sparsity == pytest.approx(0.7, abs=0.01)

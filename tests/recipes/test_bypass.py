@@ -113,19 +113,6 @@ def test_powerinfer_refuses_it_and_names_the_way_out(cli, checkpoint, text_file,
     assert "--no-bypass" in cli.error("export", tmp_path / "relu", "--out", tmp_path / "out", "--format", "powerinfer")
 
 
-@pytest.mark.parametrize("variant", ["llama", "phi3"])
-def test_pruned_neurons_leave_the_files_and_count_as_skipped(cli, checkpoint, text_file, tmp_path, variant):
-    data = ["--data", text_file, "--tokens", 400]
-    found = cli("convert", checkpoint(variant), "--out", path := tmp_path / "pruned", *data, "--prune", 0.25)
-    model = in_transformers(path)
-    assert model.config.intermediate_size == 172 - 43 + 60
-    read = 100 + 60 + 60 + 129 * (1 + 2 * (1 - found["sparsity"]["down"]))
-    assert found["blocks_skipped"] == pytest.approx(1 - read / (100 + 60 + 3 * 172))
-    cli("export", path, "--out", export := tmp_path / "export")
-    tiny.assert_near(relufy.Engine.load(export).logits(IDS[:4]), tiny.logits_of(model, IDS[:4]), share=0.05)
-    assert cli("measure-sparsity", export, *data)["blocks_skipped"] == pytest.approx(found["blocks_skipped"], abs=0.02)
-
-
 def test_it_is_refused_where_it_cannot_be_added(cli, checkpoint, tmp_path):
     assert "neither ReLU nor experts" in cli.error("convert", checkpoint("mixtral"), "--out", tmp_path, "--bypass")
 
@@ -137,8 +124,3 @@ def test_stage_2_can_have_one(cli, checkpoint, text_file, tmp_path, variant, sta
     engine = relufy.Engine.load(tmp_path)
     assert engine.model.weights.layers[0].bypass.in_out  # It skips the zeros of its input.
     tiny.assert_near(decoded(engine, IDS, 20), tiny.logits_of(relufy.load_model(tmp_path), IDS)[19:])
-
-
-@pytest.mark.parametrize("options", [["--no-bypass"], ["--no-repair"], ["--activation", "threshold"]])
-def test_pruning_needs_a_bypass(cli, checkpoint, tmp_path, options):
-    assert "--prune" in cli.error("convert", checkpoint(), "--out", tmp_path, "--prune", 0.2, *options)

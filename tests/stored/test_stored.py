@@ -174,7 +174,7 @@ def test_a_mixture_with_a_dense_layer_and_thresholds_beside_relu_gives_the_logit
 @pytest.mark.parametrize("name", ["checkpoint", "export"])
 @pytest.mark.parametrize("family", ["llama", "phi3"])
 def test_a_bypass_gives_the_logits_that_transformers_gave(family, name, backend):
-    """The Llama has biases. The Phi-3 has a carrier, and is pruned."""
+    """The Llama has biases, and the Phi-3 has a carrier."""
     folder = Path(__file__).parent / "v12"
     expected = json.loads((folder / "expected.json").read_text())
     found = relufy.Engine.load(folder / family / name, dtype="float32", backend=backend).logits(expected["ids"])

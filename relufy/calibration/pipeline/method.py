@@ -36,7 +36,6 @@ class Options:
     tokens: int
     seed: int
     bypass: bool | None
-    prune: float | None
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,6 @@ class Outcome:
     norm_sparsity: float | None = None
     repaired: bool = False
     bypass: bool = False  # Whether one was added.
-    pruned: int = 0  # The neurons that were removed from each MLP.
     report: dict[str, Any] = field(default_factory=dict)  # Further entries for the command's result.
 
 

@@ -88,8 +88,6 @@ class Relufication(Method):
             )
         if options.bypass and not (self.adds_bypass or self.history.bypass):
             raise UserError("--bypass needs repair, and a model that has neither ReLU nor experts.")
-        if options.prune and not (self.adds_bypass and self.family.up):
-            raise UserError("--prune needs a gated MLP that gets a bypass in the same command. See --bypass.")
         if options.norm_sparsity and not (self.repairs and "qkv" in self.rules):
             raise UserError(
                 "--norm-sparsity is for --stage 2 with repair, on a model that has no ReLU after its norms yet."
@@ -118,18 +116,16 @@ class Relufication(Method):
         clips, norm_sparsity = list[dict[str, Clip]](), None
         if BIASED_RELU in rules.values():
             clips, norm_sparsity = choose_clips(estimate("clipping", observe_clipping), options.norm_sparsity)
-        fits, pruned = list[NeuronFit](), int((options.prune or 0) * self.family.config.mlps[0].intermediate_size)
+        fits = list[NeuronFit]()
         if self.adds_bypass:
             by_layer = estimate("shifts", partial(observe_shifts, options.activation == DRELU))
-            fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation], pruned)
+            fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation])
         repair = Repair(pipeline, rules, clips, fits, replace(options, sparsity=sparsity), count_tokens(calibration))
         task = "Repairing" if self.repairs else "Finding thresholds"
         blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
         added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)
         plan = Plan(tuple(old | new for old, new in zip(layers, added, strict=True)))
-        return Outcome(
-            plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, self.adds_bypass, pruned
-        )
+        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, self.adds_bypass)
 
 
 def _backward_sweep(

@@ -193,7 +193,7 @@ class Repair:
 
     def sparsity(self, block: Block) -> float | None:
         """Return the layer's target at `down`. The shifts have divided the model's among the layers."""
-        return self.fits[block.layer].sparsity if self.fits else self.options.sparsity
+        return self.fits[block.layer].zeros.mean().item() if self.fits else self.options.sparsity
 
     def replace_activation(self, block: Block, rule: Rule) -> Rule:
         """Apply the rule. If it has a threshold, that is set to the wanted quantile of the pre-activations."""

@@ -14,16 +14,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from relufy.calibration.pipeline.allocator import Allocator, total
+from relufy.calibration.pipeline.allocator import Allocator
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import BackwardVisit
 from relufy.models.block import Block
-from relufy.models.fused import add_stored_bypass, keep_neurons
+from relufy.models.fused import add_stored_bypass
 
-SHIFTS = torch.tensor(
-    [-1.2, -0.8, -0.55, -0.4, -0.25, -0.12, 0, 0.12, 0.25, 0.4, 0.6, 0.85, 1.2, 1.7, 2.4, 3.4, 5, 1e6]
-)
-NEVER = len(SHIFTS) - 1  # The option of a pruned neuron, which is never active and leaves only its constant.
+SHIFTS = torch.tensor([-1.2, -0.8, -0.55, -0.4, -0.25, -0.12, 0, 0.12, 0.25, 0.4, 0.6, 0.85, 1.2, 1.7, 2.4, 3.4, 5])
 # A slope is regularized toward 1, which is right for large gates, as if by this many tokens with a gate of 1.
 PRIOR_TOKENS = 1.0
 
@@ -35,11 +32,6 @@ class NeuronFit(NamedTuple):
     slopes: torch.Tensor
     constants: torch.Tensor
     zeros: torch.Tensor  # The share of tokens for which it is inactive.
-    kept: torch.Tensor  # False if it is pruned.
-
-    @property
-    def sparsity(self) -> float:
-        return self.zeros[self.kept].mean().item()
 
 
 class ShiftStatistics:
@@ -64,9 +56,9 @@ class ShiftStatistics:
     def solve(self) -> dict[str, torch.Tensor]:
         """Return the slopes, the constants, the mean squared errors and the zeros, each [neurons, shifts]."""
         active, weight, gate, gate_square, target, product = self._by_interval.flip(1).cumsum(1).flip(1)[:, 1:].cpu()
-        mass, summed, square = self._totals.cpu()
+        mass, total, square = self._totals.cpu()
         mass, shift = mass.clamp(min=1e-30), SHIFTS.double()[:, None]
-        relu_mean, mean = (gate - shift * weight) / mass, summed / mass
+        relu_mean, mean = (gate - shift * weight) / mass, total / mass
         variance = gate_square - 2 * shift * gate + shift**2 * weight - mass * relu_mean**2
         covariance = product - shift * target - mass * relu_mean * mean
         prior = PRIOR_TOKENS * mass / self._tokens
@@ -104,26 +96,15 @@ def observe_shifts(drelu: bool, visit: BackwardVisit) -> Result:
     return tables | {"errors": tables["errors"] * importance[:, None] / 2}
 
 
-def choose_shifts(by_layer: Sequence[Result], sparsity: float, pruned: int = 0) -> list[NeuronFit]:
-    """Return the fits of least KL that remove `pruned` neurons a layer, and give the others at least `sparsity`."""
-    slopes, constants, errors, zeros = (
-        torch.stack([layer[name] for layer in by_layer]) for name in ("slopes", "constants", "errors", "zeros")
-    )
-    neurons = errors.shape[1]
-    # A neuron is pruned if that adds the least to its KL and cost, at the price that would give as many zeros in all.
-    price = _price(errors, zeros, sparsity + (1 - sparsity) * pruned / neurons)
-    least, _ = (errors + price * (1 - zeros))[..., :NEVER].min(2)
-    kept = (errors[..., NEVER] - least).argsort(dim=1, stable=True).argsort(1) >= pruned
-    price = _price(errors[kept], zeros[kept], sparsity)
-    options = (errors + price * (1 - zeros))[..., :NEVER].argmin(2).where(kept, NEVER)
-    chosen = (table.gather(2, options[..., None])[..., 0] for table in (slopes, constants, zeros))
-    return list(map(NeuronFit, SHIFTS[options], *chosen, kept))
-
-
-def _price(errors: torch.Tensor, zeros: torch.Tensor, sparsity: float) -> float:
-    """Return the lowest price of an active neuron, in KL, at which the mean share of zeros reaches `sparsity`."""
-    kl, active = (table[..., :NEVER].flatten(0, -2).double() for table in (errors, 1 - zeros))
-    return Allocator(kl, active).prices_around(lambda options: total(active, options) > (1 - sparsity) * len(kl))[1]
+def choose_shifts(by_layer: Sequence[Result], sparsity: float) -> list[NeuronFit]:
+    """Return the fits with the least KL that give the model at least about that share of zeros."""
+    tables = {name: torch.cat([layer[name] for layer in by_layer]) for name in ("slopes", "constants", "zeros")}
+    allocator = Allocator(torch.cat([layer["errors"] for layer in by_layer]).double(), 1 - tables["zeros"].double())
+    most_active = (1 - sparsity) * len(allocator.cost)
+    _, price = allocator.prices_around(lambda options: allocator.cost.gather(1, options[:, None]).sum() > most_active)
+    options = allocator.at_price(price)
+    chosen = [SHIFTS[options], *(table.gather(1, options[:, None])[:, 0] for table in tables.values())]
+    return list(map(NeuronFit, *(each.chunk(len(by_layer)) for each in chosen)))
 
 
 def add_constant_path(block: Block) -> None:
@@ -138,7 +119,7 @@ def add_constant_path(block: Block) -> None:
 def apply_shifts(block: Block, fit: NeuronFit) -> None:
     """Fold the fit into an MLP that has had `add_constant_path`, and whose carrier, if any, is fitted."""
     gate, up, down = map(block.get, ("gate", "up", "down"))
-    shifts, slopes, constants, _, kept = (each.to(down.weight.device) for each in fit)
+    shifts, slopes, constants, _ = (each.to(down.weight.device) for each in fit)
     if gate.bias is not None:
         gate.bias.sub_(shifts)
     else:
@@ -151,5 +132,3 @@ def apply_shifts(block: Block, fit: NeuronFit) -> None:
         if up.bias is not None:
             block.get("bypass").bias.addmv_(linear, up.bias)
     block.weight(down).mul_(slopes)
-    if not kept.all():
-        keep_neurons(block, kept)

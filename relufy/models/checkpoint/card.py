@@ -66,7 +66,6 @@ def _describe_step(step: dict[str, Any]) -> str:
         description = f"Replaced the MLP's activation with {_code_span(step.get('activation', 'relu'))}"
         description += ", and added ReLU after the norms." if step["stage"] == 2 else "."
         description += " Shifted each neuron, and added a linear bypass." if step.get("bypass") else ""
-        description += f" Pruned {step['pruned']:,} neurons in each layer." if step.get("pruned") else ""
         description += f" Repaired on {tokens}." if step.get("repaired", step["tokens"]) else ""
     if found := step.get("held_out"):
         description += (

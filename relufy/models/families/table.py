@@ -426,9 +426,7 @@ def family_of(config: Any) -> Family:
         return family
     # config.json counts the bypass among the neurons.
     sizes = family.config
-    mlp = MlpSpec(
-        sizes.mlps[0].intermediate_size - sizes.hidden_size, bypass=True, pruned=config.relufy.get("pruned", 0)
-    )
+    mlp = MlpSpec(sizes.mlps[0].intermediate_size - sizes.hidden_size, bypass=True)
     return replace(family, config=replace(sizes, specs=tuple(replace(spec, mlp=mlp) for spec in sizes.specs)))
 
 
