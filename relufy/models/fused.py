@@ -31,7 +31,7 @@ def split_fused(block: Block) -> None:
     elif path := family.fused_gate_up:
         block.module.set_submodule(path, GateAndUp(block.module.get_submodule(path)))
     if block.mlp.bypass:
-        keep_neurons(block, slice(block.mlp.intermediate_size))
+        _keep_neurons(block, block.mlp.intermediate_size)
         add_stored_bypass(block)
 
 
@@ -42,15 +42,13 @@ def add_stored_bypass(block: Block) -> None:
     block.module.register_load_state_dict_pre_hook(partial(_on_loading_bypass, block.family))
 
 
-def keep_neurons(block: Block, kept: slice | torch.Tensor) -> None:
-    """Remove a gated MLP's other neurons."""
+def _keep_neurons(block: Block, count: int) -> None:
     gate, up, down = map(block.get, ("gate", "up", "down"))
     for projection in gate, up:
-        projection.weight = nn.Parameter(projection.weight.data[kept])
+        projection.weight, projection.out_features = nn.Parameter(projection.weight.data[:count]), count
         if projection.bias is not None:
-            projection.bias = nn.Parameter(projection.bias.data[kept])
-    down.weight = nn.Parameter(down.weight.data[:, kept].contiguous())
-    gate.out_features = up.out_features = down.in_features = len(gate.weight)
+            projection.bias = nn.Parameter(projection.bias.data[:count])
+    down.weight, down.in_features = nn.Parameter(down.weight.data[:, :count].contiguous()), count
 
 
 def fused_again(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -69,9 +67,8 @@ def fused_again(model: Any, weights: dict[str, torch.Tensor]) -> dict[str, torch
 def _on_saving_bypass(
     family: Family, module: nn.Module, weights: dict[str, torch.Tensor], prefix: str, *_: Any
 ) -> None:
-    fused = (
-        f"{prefix}{family.fused_gate_up}."  # The hook of a `GateAndUp` has already run. Without one, no key matches.
-    )
+    # The hook of a `GateAndUp` has already run, so it is undone first. In other families, no key has this prefix.
+    fused = f"{prefix}{family.fused_gate_up}."
     _on_loading(module, weights, fused)
     to_neurons(family, weights, prefix)
     _on_saving(module, weights, fused)

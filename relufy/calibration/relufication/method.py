@@ -13,7 +13,7 @@ from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import BackwardVisit, Pipeline
 from relufy.calibration.relufication.clipping import Clip, choose_clips, observe_clipping
-from relufy.calibration.relufication.repair import Repair
+from relufy.calibration.relufication.repair import Repair, starts_close
 from relufy.calibration.relufication.shifts import NeuronFit, choose_shifts, observe_shifts
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain
@@ -24,7 +24,7 @@ from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, WITH_THRE
 from relufy.models.spec import NORMED_SITES
 from relufy.progress import Progress
 
-# With fewer, repair overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x.
+# With fewer, least squares overfits: on a 1.7B model, 1.1 gave 12x the perplexity and 3.9 gave 2.5x.
 MIN_TOKENS_PER_NEURON = 2
 DEFAULT_SPARSITY = {SHIFTED: 0.8, FAT: 0.8}
 # For the shifts of the other variants. Under dReLU, `up` is zero for about half of the neurons that the gate leaves.
@@ -88,8 +88,6 @@ class Relufication(Method):
             )
         if options.bypass and not (self.adds_bypass or self.history.bypass):
             raise UserError("--bypass needs repair, and a model that has neither ReLU nor experts.")
-        if options.prune and not (self.adds_bypass and self.family.up):
-            raise UserError("--prune needs a gated MLP that gets a bypass in the same command. See --bypass.")
         if options.norm_sparsity and not (self.repairs and "qkv" in self.rules):
             raise UserError(
                 "--norm-sparsity is for --stage 2 with repair, on a model that has no ReLU after its norms yet."
@@ -101,7 +99,8 @@ class Relufication(Method):
         tokens, widest = count_tokens(calibration), max(self.family.config.mlps, key=lambda mlp: mlp.all_neurons)
         if self.calibrates:
             check_calibration(tokens, "repair" if self.repairs else "finding thresholds")
-        if self.repairs and tokens * widest.experts_per_token < MIN_TOKENS_PER_NEURON * widest.all_neurons:
+        refits = self.repairs and not (self.adds_bypass and starts_close(self.options) and self.options.passes != 0)
+        if refits and tokens * widest.experts_per_token < MIN_TOKENS_PER_NEURON * widest.all_neurons:
             log.warning(
                 f"{tokens:,} tokens are too few to refit {widest.all_neurons:,} neurons a layer, so expect "
                 "a poor model. Give several tokens for each neuron, or use --activation threshold."
@@ -117,18 +116,16 @@ class Relufication(Method):
         clips, norm_sparsity = list[dict[str, Clip]](), None
         if BIASED_RELU in rules.values():
             clips, norm_sparsity = choose_clips(estimate("clipping", observe_clipping), options.norm_sparsity)
-        fits, pruned = list[NeuronFit](), int((options.prune or 0) * self.family.config.mlps[0].intermediate_size)
+        fits = list[NeuronFit]()
         if self.adds_bypass:
             by_layer = estimate("shifts", partial(observe_shifts, options.activation == DRELU))
-            fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation], pruned)
+            fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation])
         repair = Repair(pipeline, rules, clips, fits, replace(options, sparsity=sparsity), count_tokens(calibration))
         task = "Repairing" if self.repairs else "Finding thresholds"
         blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
         added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)
         plan = Plan(tuple(old | new for old, new in zip(layers, added, strict=True)))
-        return Outcome(
-            plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, self.adds_bypass, pruned
-        )
+        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, self.adds_bypass)
 
 
 def _backward_sweep(
