@@ -19,8 +19,6 @@ STEP_TOKENS = 256
 # on SmolLM2-135M, whose layers do best between 0.015 and 0.03. It is so large because gates have to move by a good part
 # of their standard deviation.
 LEARNING_RATE = 0.53
-# Shifted neurons with a bypass start close to their optimum. On 135M, the rate above makes them worse.
-BYPASS_LEARNING_RATE = 0.08
 FULL_RATE_STEPS = 128  # A shorter run has a lower rate.
 WARMUP = 0.05
 DOWN_RATE = 2  # Multiplies the rate for `down`.
@@ -80,6 +78,15 @@ def mixed_batches(
             inputs = examples.inputs[rows]
             inputs = inputs.where(torch.rand(inputs.shape, generator=generator) >= MIXED, inputs.roll(1, 0)).to(device)
             yield Examples(inputs, residuals[rows].to(device) + guide(inputs), examples.weights[rows].to(device))
+
+
+def rate_after_shifts(sparsity: float | None) -> float:
+    """Return the learning rate for shifted neurons, which start closer to their optimum the fewer zeros they have.
+
+    On SmolLM2-135M with 60% zeros, 0.08 and 0.18 did equally well, and LEARNING_RATE did worse than no descent. With
+    80% zeros, 0.25 gave about a tenth less KL than 0.08.
+    """
+    return min(LEARNING_RATE, 0.08 * max(1, 0.4 / (1 - (sparsity or 0))) ** 1.5)
 
 
 @torch.enable_grad()

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from relufy.calibration.pipeline.allocator import Allocator
+from relufy.calibration.pipeline.allocator import Allocator, total
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import BackwardVisit
 from relufy.models.block import Block
@@ -56,9 +56,9 @@ class ShiftStatistics:
     def solve(self) -> dict[str, torch.Tensor]:
         """Return the slopes, the constants, the mean squared errors and the zeros, each [neurons, shifts]."""
         active, weight, gate, gate_square, target, product = self._by_interval.flip(1).cumsum(1).flip(1)[:, 1:].cpu()
-        mass, total, square = self._totals.cpu()
+        mass, summed, square = self._totals.cpu()
         mass, shift = mass.clamp(min=1e-30), SHIFTS.double()[:, None]
-        relu_mean, mean = (gate - shift * weight) / mass, total / mass
+        relu_mean, mean = (gate - shift * weight) / mass, summed / mass
         variance = gate_square - 2 * shift * gate + shift**2 * weight - mass * relu_mean**2
         covariance = product - shift * target - mass * relu_mean * mean
         prior = PRIOR_TOKENS * mass / self._tokens
@@ -69,7 +69,7 @@ class ShiftStatistics:
 
 
 def observe_shifts(drelu: bool, visit: BackwardVisit) -> Result:
-    """Return `ShiftStatistics.solve` with the errors in nats."""
+    """Return `ShiftStatistics.solve` with each error as its estimated KL."""
     block, statistics = visit.block, ShiftStatistics(drelu)
     seen, watched = dict[str, torch.Tensor](), dict[str, torch.Tensor]()
     for role in ("gate", "activation", "up"):
@@ -97,11 +97,11 @@ def observe_shifts(drelu: bool, visit: BackwardVisit) -> Result:
 
 
 def choose_shifts(by_layer: Sequence[Result], sparsity: float) -> list[NeuronFit]:
-    """Return the fits with the least KL that give the model at least about that share of zeros."""
+    """Return the fits with the least KL that give the model at least that share of zeros."""
     tables = {name: torch.cat([layer[name] for layer in by_layer]) for name in ("slopes", "constants", "zeros")}
-    allocator = Allocator(torch.cat([layer["errors"] for layer in by_layer]).double(), 1 - tables["zeros"].double())
-    most_active = (1 - sparsity) * len(allocator.cost)
-    _, price = allocator.prices_around(lambda options: allocator.cost.gather(1, options[:, None]).sum() > most_active)
+    active = 1 - tables["zeros"].double()
+    allocator = Allocator(torch.cat([layer["errors"] for layer in by_layer]).double(), active)
+    _, price = allocator.prices_around(lambda options: total(active, options) > (1 - sparsity) * len(active))
     options = allocator.at_price(price)
     chosen = [SHIFTS[options], *(table.gather(1, options[:, None])[:, 0] for table in tables.values())]
     return list(map(NeuronFit, *(each.chunk(len(by_layer)) for each in chosen)))
