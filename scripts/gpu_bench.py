@@ -193,9 +193,9 @@ class Bench:
 
     def _decoding(self, engine: Engine, bits: int | None) -> dict[str, Any]:
         """Time decoding beside the baselines of that precision, and count what it read for the text that it wrote."""
-        reads = decode_reads(engine, [self.prompt + list(self._stream(engine))])
+        reads = decode_reads(engine, [ids := self.prompt + list(self._stream(engine))])
         found = self._speeds(engine, self._peers_for(bits), reads["bytes_per_token"])
-        return found | {"skipped": reads["blocks_skipped"], "kernel_us": matmul_times(engine)}
+        return found | {"skipped": reads["blocks_skipped"], "kernel_us": matmul_times(engine, ids)}
 
     def _against(self, name: str, engine: Engine, peers: Any, expected: torch.Tensor, size: float) -> dict[str, Any]:
         return self._speeds(engine, peers, size) | {"error": self._error(name, self._decoded(engine), expected)}

@@ -21,8 +21,6 @@ from typing import Any
 
 LOGS = {"commands": "commands.txt", "tests": "tests.txt", "bench": "bench.txt"}
 BENCH_SHARE = 0.65  # The most of the time that the benchmark may take, if the commands or tests follow it.
-# These files compile the most kernels, so each gets several processes.
-LONGEST_TESTS = "test_families.py", "test_triton_kernels.py", "test_on_gpu.py", "test_backends.py", "test_predictors.py"
 GRACE_S = 8  # The time for an interrupted pytest to print its failures.
 # Creates the test suite's tiny Llama, and text in its small vocabulary.
 MAKE_MODEL = """
@@ -65,8 +63,6 @@ class Check:
 
     def test(self, file: Path) -> None:
         chosen = ["-k", "graph_equals_eager"] if self.toy else ["-m", "triton or gpu"]
-        if file.name in LONGEST_TESTS and (cores := len(os.sched_getaffinity(0))) >= 8:
-            chosen += ["--numprocesses", str(min(cores // 4, 4)), "--dist", "worksteal"]
         self._step("tests", str(file), "-m", "pytest", file, "-q", "--tb=short", "-p", "no:cacheprovider", *chosen)
 
     def bench(self, options: Sequence[object]) -> None:

@@ -57,8 +57,8 @@ def cublas_times(layers: list[DenseLayer]) -> dict[str, float]:
     return {"qkv": time("qkv"), "o": time("o"), "mlp": time("gate_up") + time("down")}
 
 
-def matmul_times(engine: Engine) -> dict[str, float]:
-    """Return the microseconds of `qkv`, `o` and the MLP with their fused steps, on the inputs of a real decode step."""
+def matmul_times(engine: Engine, ids: list[int]) -> dict[str, float]:
+    """Return the microseconds of `qkv`, `o` and the MLP with their fused steps, on the inputs of the last id."""
     weights, calls = engine.model.weights, defaultdict[str, list[Callable[[], object]]](list)
     backend = TritonBackend(weights, engine.model.dtype, False, engine.options.autotune)
     scratch = torch.zeros(1, weights.manifest.config.hidden_size, device=weights.device)
@@ -74,8 +74,9 @@ def matmul_times(engine: Engine) -> dict[str, float]:
         backend.mlp(layer, x, batch, out)
 
     recorder: Any = SimpleNamespace(linear=linear, mlp=mlp, attention=backend.attention)
-    cache, sequence = _filled_cache(weights, length := min(128, weights.manifest.config.context))
-    ModelRunner(weights, recorder).run([Chunk(sequence, [length - 1])], cache)
+    cache, sequence = _cache_for(weights, ids)
+    ModelRunner(weights, backend).run([Chunk(sequence, range(len(ids) - 1))], cache)
+    ModelRunner(weights, recorder).run([Chunk(sequence, [len(ids) - 1])], cache)
     return {name: microseconds(call, each, weights.device) for name, each in calls.items()}
 
 
@@ -93,13 +94,10 @@ def matmul_error(weights: Weights) -> float:
     return torch.stack(errors).max().item()
 
 
-def _filled_cache(weights: Weights, length: int) -> tuple[KVCache, TokenSequence]:
-    config = weights.manifest.config
-    cache, sequence = KVCache(config, length, torch.bfloat16, weights.device), TokenSequence(length * [0], 1)
-    cache.start(sequence, 0)
-    cache.reserve(sequence, length)
-    for part in (part for layer in range(config.layers) for part in cache.layer(layer)[:2]):
-        part.normal_()
+def _cache_for(weights: Weights, ids: list[int]) -> tuple[KVCache, TokenSequence]:
+    cache = KVCache(weights.manifest.config, len(ids), torch.bfloat16, weights.device)
+    cache.start(sequence := TokenSequence(ids, len(ids)), 0)
+    cache.reserve(sequence, len(ids))
     return cache, sequence
 
 
@@ -107,7 +105,9 @@ def attention_times(weights: Weights) -> dict[int, float]:
     """Return the microseconds of attention, by the number of cached tokens."""
     config, device, longest = weights.manifest.config, weights.device, min(4096, weights.manifest.config.context)
     runner = ModelRunner(weights, TritonBackend(weights, torch.bfloat16, False, False))
-    cache, sequence = _filled_cache(weights, longest)
+    cache, sequence = _cache_for(weights, longest * [0])
+    for part in (part for layer in range(config.layers) for part in cache.layer(layer)[:2]):
+        part.normal_()
     qkv = torch.randn(1, 3 * config.hidden_size, device=device)
 
     def time(tokens: int) -> float:

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.sequence import Chunk, Request, Sequence
+from relufy.kernels.batch import MAX_LOGIT_ROWS
 
 Key = TypeVar("Key")
 
@@ -106,12 +107,14 @@ class Scheduler:
     def _allocate_tokens(self) -> dict[Sequence, int]:
         """Split the token budget among requests, then within each, so that a long prefill stalls no other request."""
         needs = {sequence: _pending_tokens(sequence) for sequence in self.running}
-        if sum(needs.values()) <= self.step_tokens:
+        logit_rows = sum(len(each.ids) - max(each.next_logit, each.computed) for each in self.running)
+        budget = self.step_tokens if logit_rows <= MAX_LOGIT_ROWS else min(self.step_tokens, MAX_LOGIT_ROWS)
+        if sum(needs.values()) <= budget:
             return needs
         requests: dict[Request, dict[Sequence, int]] = {}
         for sequence, tokens in needs.items():
             requests.setdefault(sequence.request, {})[sequence] = tokens
-        budgets = _fair_shares(self.step_tokens, {request: sum(each.values()) for request, each in requests.items()})
+        budgets = _fair_shares(budget, {request: sum(each.values()) for request, each in requests.items()})
         return {
             key: tokens
             for request, each in requests.items()

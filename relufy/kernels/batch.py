@@ -8,7 +8,8 @@ import torch
 from relufy.models.spec import MlpSpec
 
 BLOCK_SIZE = 16  # The KV cache is allocated in blocks of this many tokens.
-GPU_STEP_TOKENS = 512
+GPU_STEP_TOKENS = 2048  # Each step of a prefill dequantizes every weight and launches every kernel from Python.
+MAX_LOGIT_ROWS = 512  # A step that scores a text is shorter, because logits are the largest activations.
 GPU_SLAB = 1 << 25  # For a large batch, a GPU dequantizes this many weights at a time. Each slab costs three launches.
 READS_PER_EXPERT = 2
 

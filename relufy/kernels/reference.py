@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
-from relufy.kernels.batch import BLOCK_SIZE, GPU_STEP_TOKENS, Batch, LayerCache, Rotary
+from relufy.kernels.batch import BLOCK_SIZE, Batch, LayerCache, Rotary
 from relufy.models.bypass import bypass_scale
 from relufy.models.experts import Routing, route
 from relufy.models.plan import DRELU, FAT, SHIFTED
@@ -170,7 +170,7 @@ def _hidden(
 
 
 class ReferenceBackend:
-    step_tokens = GPU_STEP_TOKENS
+    step_tokens = 512
 
     def __init__(self, weights: Weights) -> None:
         self.weights, self.config = weights, weights.manifest.config

@@ -1,9 +1,14 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch.nn import functional
 
+from relufy.calibration.pipeline.batches import Batch
+from relufy.calibration.pipeline.sweeps import BackwardVisit
 from relufy.calibration.relufication import shifts
 from relufy.calibration.relufication.shifts import SHIFTS, ShiftStatistics, choose_shifts
+from relufy.hardware import Compute
 
 
 def solved(gate, up, drelu=False):
@@ -40,3 +45,18 @@ def test_zeros_reach_their_target_and_go_where_they_cost_least(sparsity):
     costly = cheap | {"errors": 20 * cheap["errors"]}
     first, second = (fit.zeros.mean().item() for fit in choose_shifts([cheap, costly], sparsity))
     assert (first + second) / 2 == pytest.approx(sparsity, abs=0.005) and first > second + 0.05
+
+
+def test_the_backward_sweep_keeps_the_gradient_of_what_is_added_to_the_residual_stream():
+    """Autograd passes it through unchanged, and the sweep then replaces it by the gradient at the block's input."""
+    watched, gradient, cpu = {}, torch.ones(4, 3), torch.device("cpu")
+
+    class Residual(torch.nn.Module):
+        def forward(self, x):
+            watched["output"] = 2 * x
+            return x + watched["output"]
+
+    batch, x = Batch(slice(0, 4), torch.Size([1, 4]), (), {}, cpu), torch.randn(4, 3)
+    visit = BackwardVisit(SimpleNamespace(module=Residual()), [batch], x, 3 * x, gradient, Compute(cpu, torch.float32))
+    ((_, found),) = visit.backpropagate(watched)
+    assert found["output"].eq(1).all() and gradient.eq(3).all()

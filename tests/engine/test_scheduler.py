@@ -115,6 +115,15 @@ def test_chunked_prefill_stalls_no_other_sequence(engines):
     assert steps[1:] == [[range(1, 2), range(20)], [range(2, 3), range(3), range(20, 37)]]
 
 
+def test_a_step_that_scores_a_text_is_shorter_than_one_that_prefills_it(engines, monkeypatch):
+    monkeypatch.setattr("relufy.engine.scheduler.MAX_LOGIT_ROWS", 30)
+    engine = engines("thresholds")
+    engine.scheduler.step_tokens, steps = 64, computed_by(engine)
+    engine.logits(TEXTS[0][:50])
+    engine.generate(TEXTS[1][:50], 1)
+    assert steps == [[range(30)], [range(30, 50)], [range(50)]]
+
+
 def test_prompts_that_arrive_together_compute_their_common_prefix_once(engines):
     engine = engines("thresholds")
     steps = computed_by(engine)

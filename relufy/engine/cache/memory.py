@@ -9,7 +9,7 @@ from relufy.engine.cache.kv_cache import count_blocks
 from relufy.engine.graph import SIZES
 from relufy.engine.options import RuntimeOptions
 from relufy.hardware import free_memory
-from relufy.kernels.batch import BLOCK_SIZE, GPU_SLAB, GPU_STEP_TOKENS
+from relufy.kernels.batch import BLOCK_SIZE, GPU_SLAB, GPU_STEP_TOKENS, MAX_LOGIT_ROWS
 from relufy.kernels.reference import SCORES
 from relufy.models.cost import cache_bytes
 from relufy.models.metadata import Metadata
@@ -51,10 +51,11 @@ def needs(
     qkv = (config.heads + 2 * config.kv_heads) * config.head_size
     # A mixture repeats a token for each of its active experts.
     widest = max(max(qkv, mlp.intermediate_size, mlp.experts_per_token * config.hidden_size) for mlp in config.mlps)
-    # Four copies of the scores cover torch's math attention, the fallback when no fused kernel applies.
+    # Four copies of the scores cover the reference backend's attention.
     scores = max(config.heads * context, min(SCORES, tokens * config.heads * context))
     attention = 4 * scores + 3 * tokens * qkv + 3 * context * config.kv_heads * config.head_size
-    matmul = 3 * tokens * max(widest, config.vocab) + min(GPU_SLAB, config.hidden_size * max(widest, config.vocab))
+    logits = min(tokens, max(MAX_LOGIT_ROWS, options.max_sequences)) * config.vocab
+    matmul = 3 * max(tokens * widest, logits) + min(GPU_SLAB, config.hidden_size * max(widest, config.vocab))
     # The approximate peak of fp32 activations: the residual stream, plus either attention or a matmul.
     step = 4 * tokens * config.hidden_size + max(attention, matmul)
     # CUDA graphs

@@ -12,6 +12,8 @@ from pretend_gpu import using_gpu
 
 import relufy
 import tiny
+from relufy.calibration.gram import BAND
+from relufy.calibration.ridge import Ridge
 from relufy.data import sampler
 
 pytest.importorskip("triton")
@@ -75,6 +77,17 @@ def test_convert_agrees_with_the_cpu(on_both, checkpoint, family, options):
 def test_convert_in_the_gpus_own_precision_is_near_the_cpu(on_both, checkpoint):
     found, expected = on_both("convert", checkpoint(), on_gpu=[])
     assert found == pytest.approx(expected, rel=0.25)
+
+
+def test_ridge_regression_reads_only_the_triangle_that_it_has_filled():
+    torch.manual_seed(0)
+    parts, solutions = (torch.randn(900, BAND + 37), torch.randn(900, 5), torch.rand(900, 1) + 0.5), []
+    with using_gpu():
+        for device in map(torch.device, ("cuda", "cpu")):
+            ridge = Ridge(BAND + 37, 5, device, biased=True)
+            ridge.add(*(each.to(device) for each in parts))
+            solutions.append(ridge.solve(torch.ones(5, BAND + 37, device=device)).cpu())
+    torch.testing.assert_close(*solutions, atol=1e-4, rtol=0)
 
 
 def test_optimize_agrees_with_the_cpu(on_both, checkpoint, monkeypatch):
