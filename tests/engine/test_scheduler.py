@@ -121,7 +121,7 @@ def test_a_step_that_scores_a_text_is_shorter_than_one_that_prefills_it(engines,
     engine.scheduler.step_tokens, steps = 64, computed_by(engine)
     engine.logits(TEXTS[0][:50])
     engine.generate(TEXTS[1][:50], 1)
-    assert steps == [[range(30)], [range(30, 50)], [range(50)]]
+    assert steps == [[range(1)], [range(1, 31)], [range(31, 50)], [range(50)]]
 
 
 def test_prompts_that_arrive_together_compute_their_common_prefix_once(engines):
