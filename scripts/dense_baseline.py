@@ -14,8 +14,6 @@ from torch.utils._pytree import tree_leaves
 
 from relufy.engine.graph import capture
 
-MATRICES = "qkv", "o", "gate_up", "down"
-
 
 class Int4(NamedTuple):
     """A matrix for torch's `_weight_int4pack_mm`. A weight is (code - 8) * scale + zero."""
@@ -106,7 +104,9 @@ class DenseDecoder:
     def __init__(self, model: Any, layers: list[DenseLayer], slots: int, compiled: bool, int4: bool) -> None:
         config, device, self._head = model.config, model.device, model.lm_head.weight.data
         if int4:
-            layers = [each._replace(**{name: to_int4pack(getattr(each, name)) for name in MATRICES}) for each in layers]
+            layers = [
+                DenseLayer._make(to_int4pack(part) if part.ndim == 2 else part for part in each) for each in layers
+            ]
             self._head = to_int4pack(self._head)
         self.weight_bytes = sum(each.nbytes for each in tree_leaves((layers, self._head)) if torch.is_tensor(each))
         self._model, self._layers, self._slots = model, layers, torch.arange(slots, device=device)

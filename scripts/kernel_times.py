@@ -63,11 +63,13 @@ def matmul_times(engine: Engine, ids: list[int]) -> dict[str, float]:
     backend = TritonBackend(weights, engine.model.dtype, False, engine.options.autotune)
     scratch = torch.zeros(1, weights.manifest.config.hidden_size, device=weights.device)
 
-    def linear(x: torch.Tensor, norm: Any, matrix: Matrix, *rest: Any, out: Any = None) -> torch.Tensor:
+    def linear(
+        x: torch.Tensor, norm: Any, matrix: Matrix, batch: Any = None, _: Any = None, out: Any = None
+    ) -> torch.Tensor:
         if matrix is not weights.head:
-            again = partial(backend.linear, x.clone(), norm, matrix, *rest, out=None if out is None else scratch)
+            again = partial(backend.linear, x.clone(), norm, matrix, batch, out=None if out is None else scratch)
             calls["qkv" if out is None else "o"].append(again)
-        return backend.linear(x, norm, matrix, *rest, out=out)
+        return backend.linear(x, norm, matrix, batch, out=out)
 
     def mlp(layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
         calls["mlp"].append(partial(backend.mlp, layer, x.clone(), batch, scratch))

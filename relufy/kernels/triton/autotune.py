@@ -48,7 +48,7 @@ def time_launch(launch: Callable[[], None], device: torch.device) -> float:
     """
     filler = torch.zeros(torch.cuda.get_device_properties(device).L2_cache_size // 2, device=device)
 
-    def cold(work: Callable[[], None]) -> float:
+    def cold(work: Callable[[], object]) -> float:
         return triton.testing.do_bench_cudagraph(lambda: (filler.sum(), work()), rep=3, return_mode="median")
 
     with torch.cuda.device(device):

@@ -31,7 +31,7 @@ class TritonBackend:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         mask = None if wanted is None else Inputs(wanted)
-        return self._project(Inputs(x, norm, dense=batch and batch.dense), matrix, mask, out).float()
+        return self._project(Inputs(x, norm, dense=batch.dense if batch else None), matrix, mask, out).float()
 
     def attention(
         self,
@@ -76,7 +76,7 @@ class TritonBackend:
             return hidden._replace(x=both[:, 0], up=both[:, 1])
         prepared = self.launcher.prepare(inputs, gate.threshold) if same_inputs and tokens > 1 else None
         hidden = hidden._replace(x=self._project(inputs, gate, prepared=prepared))
-        return hidden._replace(up=up and self._project(inputs, up, hidden, prepared=prepared))
+        return hidden._replace(up=self._project(inputs, up, hidden, prepared=prepared)) if up else hidden
 
     def _project(
         self,

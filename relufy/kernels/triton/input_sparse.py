@@ -163,7 +163,7 @@ def _load_entries(
     entries: tl.tensor, slots: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tuple:
     """Past the end of the list, the row is -1 and the input is zero."""
-    listed = ()
+    listed: tl.tuple = ()
     for index in tl.static_range(UNROLL):
         listed += (tl.load(entries + slots + index * ROWS, slots + index * ROWS < count, 0xFFFFFFFF),)
     return listed
@@ -171,7 +171,7 @@ def _load_entries(
 
 @triton.jit
 def _load_step(matrix: MatrixOperand, listed: tl.tuple, chunks: tl.tensor) -> tl.tuple:
-    step = ()
+    step: tl.tuple = ()
     for index in tl.static_range(len(listed)):
         rows, x = listed[index].to(tl.int32), (listed[index] >> 32).to(tl.int32).to(tl.float32, bitcast=True)
         step += ((x, load_chunks(matrix, 0, rows, chunks)),)

@@ -50,8 +50,8 @@ class Launcher:
         [in, out] matrix, with the same inputs and threshold, follow the first's.
         """
         tokens, widths = len(inputs.x), [each.outputs for each in (matrix, second) if each]
-        arguments = {"inputs": input_operand(inputs, matrix.threshold), "matrix": matrix_operand(matrix)}
-        arguments |= {"y": y, "ADD": add, "experts": experts}
+        arguments = {"y": y, "ADD": add, "experts": experts, "matrix": matrix_operand(matrix)}
+        arguments["inputs"] = input_operand(inputs, matrix.threshold)
 
         def by_rows(tile: Tile) -> None:
             grid = triton.cdiv(matrix.outputs, tile["ROWS"]), tokens

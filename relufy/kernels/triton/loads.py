@@ -27,7 +27,7 @@ def load_chunks(matrix: MatrixOperand, top: tl.tensor, rows: tl.tensor, chunks: 
     if matrix.BITS != 0:
         # Without the hint, a thread would load the scales of adjacent chunks, and not those of its own.
         scales = tl.max_contiguous(starts.to(tl.pointer_type(tl.float16)) + _groups(matrix, chunks), 1)
-        loaded = _load_codes(matrix, starts, chunks, inside), _load_once(scales, inside)
+        loaded: tl.tuple = _load_codes(matrix, starts, chunks, inside), _load_once(scales, inside)
     elif matrix.WIDTH % matrix.CHUNK == 0:
         loaded = (_load_words(starts + chunks * matrix.CHUNK, inside),)
     elif matrix.CHUNK == 4:
@@ -54,7 +54,7 @@ def floats_of(words: tl.tensor, matrix: MatrixOperand) -> tl.tensor:
 @triton.jit
 def load_codebook(matrix: MatrixOperand) -> tl.tuple:
     """Return the biased levels, four to a word. They stay in registers, because a gather costs a load per weight."""
-    words = ()
+    words: tl.tuple = ()
     if matrix.codebook is not None:
         for index in tl.static_range(2**matrix.BITS // 4):
             words += (per_thread(_biased(tl.load(matrix.codebook.to(tl.pointer_type(tl.uint32)) + index))),)

@@ -98,14 +98,6 @@ def matrix_operand(matrix: Matrix) -> MatrixOperand:
 def input_operand(inputs: Inputs, threshold: float = 0.0) -> InputOperand:
     x, norm = inputs.x, inputs.norm or Norm(None, None, 0.0, False)
     thresholding = (float(threshold), inputs.dense) if threshold else (None, None)
+    steps = x, float(inputs.activation_threshold), inputs.up, norm.weight, norm.bias, *thresholding, inputs.addend
     constants = x.shape[1], x.stride(0), inputs.activation, float(norm.eps), norm.centred, norm.relu
-    return InputOperand(
-        x,
-        float(inputs.activation_threshold),
-        inputs.up,
-        norm.weight,
-        norm.bias,
-        *thresholding,
-        inputs.addend,
-        *map(tl.constexpr, constants),
-    )
+    return InputOperand._make((*steps, *map(tl.constexpr, constants)))
