@@ -51,12 +51,9 @@ def for_rows(matrix: Matrix, outputs: int, gpu: Gpu) -> list[Tile]:
         return [{"ROWS": rows, "UNROLL": rows, "THREADS": 1}]
     chunk = chunk_size(matrix)
     chunks, unroll = 1 if chunk == GROUP else 2, 2 if matrix.format.encoding.packed else 4
-    settings = [
-        (chunks, unroll, 512),
-        (chunks, unroll, 256),
-        (chunks, unroll // 2, 512),
-        (2 * chunks, unroll // 2, 256),
-    ]
+    # Rows with one scale are not aligned, and their narrow loads take more registers.
+    counts = (256, 512) if matrix.format.encoding.packed and not matrix.format.encoding.grouped else (512, 256)
+    settings = [*((chunks, unroll, threads) for threads in counts), (chunks, unroll // 2, 512)]
     return _distinct(rows_tile(matrix, outputs, gpu.cores, *each) for each in settings)
 
 

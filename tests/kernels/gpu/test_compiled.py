@@ -44,7 +44,8 @@ def assert_fit(built, capability):
             programs = REGISTERS // (kernel["threads"] * kernel["tile"].get("maxnreg", 255))
             assert programs >= 1 and programs * kernel["threads"] <= 1024, (case, kernel)
             assert programs * kernel["shared"] <= SHARED[capability], (case, kernel)
-            assert kernel.get("barriers", 0) == 0 or case.startswith("odd"), (case, kernel)
+            # On 7.5, the out-of-line code for a shuffle jumps back, which looks like a loop.
+            assert not kernel.get("barriers") or case.startswith("odd") or capability == 75, (case, kernel)
             assert all(predicate for predicate, _ in kernel["weight_loads"]), (case, kernel)
 
 
