@@ -63,7 +63,8 @@ class BackwardVisit:
             with autocast(self.compute):
                 with torch.enable_grad():
                     output = batch.forward(self.block, inputs := self.inputs[batch.rows].clone().requires_grad_())
-                upstream = self.gradient[batch.rows].to(batch.device)
+                # Autograd returns this very tensor as the gradient of anything that is added to the residual stream.
+                upstream = self.gradient[batch.rows].to(batch.device, copy=True)
                 self.gradient[batch.rows], *found = torch.autograd.grad(output, [inputs, *watched.values()], upstream)
                 yield batch, dict(zip(watched, found, strict=True))
             watched.clear()  # Hooks refer to it, so it could keep the block in a reference cycle.

@@ -19,13 +19,13 @@ from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import Pipeline, Visit
 from relufy.calibration.relufication.clipping import SINK_WEIGHT, Clip, clip_norm
 from relufy.calibration.relufication.descent import (
-    BYPASS_LEARNING_RATE,
     LEARNING_RATE,
     STEP_TOKENS,
     Examples,
     mixed_batches,
     mlp_hidden,
     mlp_output,
+    rate_after_shifts,
     shuffled_batches,
     train_mlp,
 )
@@ -213,9 +213,8 @@ class Repair:
         else:
             batches = mixed_batches(examples, guide, passes, self.device, self.generator, self.residuals)
         steps = passes * math.ceil(len(examples.inputs) / STEP_TOKENS)
-        train_mlp(
-            block, batches, steps, self.sparsity(block), BYPASS_LEARNING_RATE if self.starts_close else LEARNING_RATE
-        )
+        rate = rate_after_shifts(self.options.sparsity) if self.starts_close else LEARNING_RATE
+        train_mlp(block, batches, steps, self.sparsity(block), rate)
 
     def refit_down(self, block: Block, examples: Examples, batches: list[Batch]) -> None:
         """Fit `down`, jointly with any bypass."""
