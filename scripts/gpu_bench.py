@@ -309,7 +309,7 @@ def measure(bench: Bench, result: dict[str, Any], out: Path, chosen: str) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--layers", type=int, default=32, help="32 need about 70 GB on the GPU; 8 fit in 24 GB")
+    parser.add_argument("--layers", type=int, default=32, help="the default is for a GPU with 80 GB")
     parser.add_argument("--toy", action="store_true", help="tiny sizes in Triton's interpreter, to check this script")
     parser.add_argument("--parts", default="", help="a regular expression for the parts to run, such as 'dense:|int4'")
     parser.add_argument("--resume", action="store_true", help="go on with the parts that --out has not tried")

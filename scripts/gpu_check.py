@@ -130,7 +130,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=LOGS, default=list(LOGS), help="these parts get all the time")
     parser.add_argument("--minutes", type=float, help="what is unfinished by then fails. Default: 9, or 60 with --toy")
-    parser.add_argument("--layers", type=int, default=32, help="32 need about 70 GB on the GPU; 8 fit in 24 GB")
+    parser.add_argument("--layers", type=int, default=32, help="the default is for a GPU with 80 GB")
     parser.add_argument("--parts", default="", help="a regular expression for the parts of the benchmark to run")
     parser.add_argument("--toy", action="store_true", help="tiny sizes on a CPU, to check these scripts")
     args = parser.parse_args()

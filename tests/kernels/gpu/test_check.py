@@ -40,21 +40,25 @@ def test_it_runs_through_without_datasets_or_pydantic(tmp_path):
     code, summary = check(tmp_path, "import sys; sys.modules.update(datasets=None, pydantic=None)")
     shown = (tmp_path / "gpu.md").read_text()
     assert "1 passed" in (tmp_path / "tests.txt").read_text()
-    assert "whose times mean nothing" in shown and "| torch_compile |" in shown and "Batches at 62%" in shown
-    assert all(f"| {name}%" in shown for name in ("int4, 62", "predictors, 90", "look-ahead, 90", "hybrid, 90"))
-    levels = json.loads((tmp_path / "gpu.json").read_text())["levels"]
-    assert [level["zeros"]["down"] for level in levels.values()] == pytest.approx([0, 0.5, 0.62, 0.9, 0.65], abs=0.07)
+    assert "whose times mean nothing" in shown and "x int4, compiled" in shown and "at 25%, sampled |" in shown
+    assert all(f"| bf16, {name} at 90% |" in shown for name in ("predictors", "look-ahead", "hybrid"))
+    assert "| transformers, bf16 |" in shown and "| lora |" in shown
+    decoding = json.loads((tmp_path / "gpu.json").read_text())["decoding"]
+    skipped = [
+        decoding[name]["skipped"] for name in ("bf16, thresholds at 50%", "int4, thresholds at 25%", "bf16, dense")
+    ]
+    assert skipped == pytest.approx([0.5, 0.25, 0], abs=0.05)
     assert code == 0, summary
     assert all(f"passed  {step}\n" in summary for step in ("convert", "finetune", "export", "run the export", "run"))
 
 
 def test_it_goes_on_past_every_failure_and_lists_them(tmp_path):
     code, summary = check(tmp_path, FAULTS)
-    assert code == 1 and summary.endswith("5 failed, 8 passed.\n"), summary
+    assert code == 1 and summary.endswith("7 failed, 8 passed.\n"), summary
     assert "FAILED  convert: exit code 139" in summary and "test_triton_engine.py: exit code 139" in summary
-    assert "torch_compile raised TypeError" in summary and "0% ended its process" in summary
+    assert "compiled raised TypeError" in summary and "attention_us: bf16 ended its process" in summary
     assert all(f"passed  {step}\n" in summary for step in ("finetune", "export", "run"))
-    assert all(f"| {name}%" in (tmp_path / "gpu.md").read_text() for name in ("relufy, 50", "int4, 62", "hybrid, 90"))
+    assert all(f"| {name} |" in (tmp_path / "gpu.md").read_text() for name in ("int4, dense", "bf16, hybrid at 90%"))
 
 
 def test_it_ends_on_time(tmp_path):
