@@ -71,9 +71,9 @@ def test_the_readmes_commands_work(cli, checkpoint, text_file, tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     Path("web").mkdir()
     shutil.copy(text_file, "web")
-    blocks = re.findall("```sh(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
-    lines = re.findall("^relufy .*", "".join(blocks), re.MULTILINE)
-    assert len(lines) >= 4
+    blocks = re.findall("```(?:sh|console)(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    lines = re.findall(r"^(?:\$ )?(relufy .*)", "".join(blocks), re.MULTILINE)
+    assert len(lines) >= 8
     for line in (each for each in lines if not each.startswith("relufy serve")):
         words = [
             checkpoint() if word.startswith("HuggingFaceTB/") else word for word in shlex.split(line, comments=True)

@@ -113,7 +113,8 @@ def test_a_sweep_gives_each_block_the_arguments_that_transformers_gives_it(check
 
 
 def test_a_fused_gate_keeps_its_name_in_files_and_state_dicts(checkpoint, tmp_path):
-    model, plain = relufy.load_model(checkpoint("phi3", 1)), AutoModelForCausalLM.from_pretrained(checkpoint("phi3"))
+    model = relufy.load_model(checkpoint("phi3", 1, repair=False))  # Without a bypass, it has the original's shapes.
+    plain = AutoModelForCausalLM.from_pretrained(checkpoint("phi3"))
     assert model.state_dict().keys() == plain.state_dict().keys()
     model.save_pretrained(tmp_path)
     tiny.assert_near(eager_logits(tmp_path), tiny.logits_of(model, IDS))

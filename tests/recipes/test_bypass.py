@@ -33,8 +33,8 @@ def test_plain_transformers_and_every_cpu_backend_compute_the_same_model(checkpo
 
 
 @pytest.mark.parametrize("variant", ["llama", "phi3"])
-def test_the_files_have_a_neuron_for_each_hidden_channel_and_the_runtime_one_matrix(checkpoint, variant):
-    path = checkpoint(variant, 1)
+def test_the_files_have_a_neuron_for_each_hidden_channel_and_the_runtime_one_matrix(checkpoint, tmp_path, variant):
+    relufy.load_model(checkpoint(variant, 1)).save_pretrained(path := tmp_path)
     assert torch.equal(in_transformers(path).model.layers[0].mlp.down_proj.weight[:, 172:], torch.eye(60))
     layer = relufy.Engine.load(path).model.weights.layers[0]
     assert (layer.gate.outputs, layer.bypass.inputs, layer.bypass.outputs) == (172, 60, 60)
