@@ -6,6 +6,8 @@ format_version: 1
 distill: 1
 train: blocks
 lr_scale: 0.3
+# A stage-1 model with a bypass starts so close to the original that the rate above makes a short run worse.
+bypass_lr_scale: 0.25
 # With centered inputs, a stage-2 model tolerates a far higher rate, and needs it.
 centered_lr_scale: 10
 batch_tokens: 1024

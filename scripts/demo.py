@@ -42,8 +42,7 @@ def main() -> None:
     else:
         show("convert", args.model, "--out", converted, "--activation", args.activation, *calibration)
         tuning = ["--config", "quick", "--data", "self", "--tokens", args.tune_tokens, "--overwrite"]
-        # A repaired model is already close to the original, and a few steps at the config's own rate make it worse.
-        show("finetune", converted, "--out", result, *tuning, "--set", "lr_scale=0.08")
+        show("finetune", converted, "--out", result, *tuning)
     show("measure-sparsity", result, "--tokens", "2k")
     show("run", result, "--prompt", PROMPT, "--max-new-tokens", 48, "--temperature", 0.7, "--seed", 0)
 

@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from relufy.hardware import Compute, free_memory
 from relufy.models.block import Block, blocks_of
+from relufy.models.cost import bypass_weights
 from relufy.models.families.table import family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
@@ -17,9 +18,8 @@ from relufy.training.head_loss import chunk_tokens
 from relufy.training.settings import Settings
 
 CPU_MICRO_BATCH = 1024
-MAX_GPU_MICRO_BATCH = (
-    32_768  # By this size the costs that a pass has once, such as casting the weights, are negligible.
-)
+# By this size the costs that a pass has once, such as casting the weights, are negligible.
+MAX_GPU_MICRO_BATCH = 32_768
 # Activations may take this share of the memory that the weights leave. The rest is for fragmentation, workspaces, and
 # families that save more than the estimate, such as those with four norms in a block.
 ACTIVATION_SHARE = 0.5
@@ -82,7 +82,8 @@ class Footprint:
         return self._weight_bytes() + self._cast_bytes() + tokens * self.activation_bytes() + logits + head
 
     def disk_bytes(self) -> int:
-        checkpoint = self.parameters * self._stored_dtype.itemsize
+        # A file holds a bypass as neurons, each with a gate and a column of `down` too.
+        checkpoint = (self.parameters + 2 * bypass_weights(self.sizes)) * self._stored_dtype.itemsize
         # The oldest checkpoint is deleted only after the newest is written.
         kept = min((self.steps - 1) // self.settings.save_every, self.settings.keep + 1)
         return checkpoint + kept * (checkpoint + 12 * self.trainable)

@@ -25,7 +25,11 @@ NEW_IN_4: dict[str, tuple[Any, Any]] = {
     "move_thresholds": (False, True),
     "straight_through": (False, True),
 }
-NEW_IN_5: dict[str, tuple[Any, Any]] = {"center_inputs": (False, True), "centered_lr_scale": (1, 10)}
+NEW_IN_5: dict[str, tuple[Any, Any]] = {
+    "center_inputs": (False, True),
+    "centered_lr_scale": (1, 10),
+    "bypass_lr_scale": (1, 0.25),
+}
 # The values of `quick` before version 4, and since.
 QUICK_CHANGED_IN_4: dict[str, tuple[Any, Any]] = {"match": (10, 0), "train": ("mlp", "blocks"), "lr_scale": (0.4, 0.3)}
 RUN, METRICS, CHECKPOINTS, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"

@@ -93,6 +93,7 @@ class Settings:
     batch_tokens: Annotated[int | None, _count] = None
     lr: Annotated[float | None, _positive] = None
     lr_scale: Annotated[float, _positive] = 1.0
+    bypass_lr_scale: Annotated[float, _positive] = 1.0
     centered_lr_scale: Annotated[float, _positive] = 1.0
     schedule: Annotated[str, _one_of("linear", "constant")] = "linear"
     warmup: Annotated[float, _share] = 0.1

@@ -51,6 +51,8 @@ class Trainer:
         centers = settings.center_inputs and self._plan.stage == 2
         self._centering = InputCentering(self._blocks, processes) if centers else None
         self.default_rate = student.default_rate * (settings.centered_lr_scale if self._centering else 1)
+        if self._plan.stage == 1 and history_of(student.model.config).bypass:
+            self.default_rate *= settings.bypass_lr_scale
         self._accelerator = accelerator = processes.accelerator
         objective = Objective(student.model, teacher, settings)
         if processes.device.type == "cpu" and processes.compute.dtype == torch.float32:

@@ -124,3 +124,12 @@ def test_stage_2_can_have_one(cli, checkpoint, text_file, tmp_path, variant, sta
     engine = relufy.Engine.load(tmp_path)
     assert engine.model.weights.layers[0].bypass.in_out  # It skips the zeros of its input.
     tiny.assert_near(decoded(engine, IDS, 20), tiny.logits_of(relufy.load_model(tmp_path), IDS)[19:])
+
+
+def test_quick_lowers_the_learning_rate_for_a_model_with_a_bypass(cli, checkpoint, text_file, tmp_path):
+    options = ["--data", text_file, "--tokens", 64, "--config", "quick", "--set", "held_out_tokens=0"]
+    with_bypass, without = (
+        cli("finetune", checkpoint("llama", 1), "--out", tmp_path / str(index), *options, *more)["lr"]
+        for index, more in enumerate([[], ["--set", "bypass_lr_scale=1"]])
+    )
+    assert with_bypass == pytest.approx(without / 4)
