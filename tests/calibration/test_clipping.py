@@ -119,3 +119,10 @@ def test_a_bias_that_is_gone_or_misshapen_is_named(checkpoint, tmp_path, damaged
     (tmp_path / "config.json").write_bytes((checkpoint("llama", 2) / "config.json").read_bytes())
     with pytest.raises(relufy.UserError, match=name):
         relufy.load_model(tmp_path)
+
+
+def test_clipping_up_to_a_tied_maximum_loses_all_of_the_variance():
+    """The first layer's inputs depend only on the token, so a frequent token ties with itself."""
+    torch.manual_seed(0)
+    values = torch.cat([torch.randn(700, 64), 5 + torch.rand(1, 64).expand(300, -1)])
+    torch.testing.assert_close(lost_variance(values)[:, -1], values.var(0, correction=0))

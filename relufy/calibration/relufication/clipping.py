@@ -122,11 +122,13 @@ def clip_norm(block: Block, site: str, clip: Clip, values: torch.Tensor) -> torc
 
 def lost_variance(values: torch.Tensor) -> torch.Tensor:
     """Return, for each channel of [tokens, channels] and each step, the variance that clipping makes unrecoverable."""
-    ordered, count = (values - values.mean(0)).double().sort(0).values, len(values)
+    ordered, count = (values.double() - values.double().mean(0)).sort(0).values, len(values)
     ranks = torch.arange(STEPS, device=values.device) * count // STEPS
     sums, squares, floors, clipped = ordered.cumsum(0), ordered.square().cumsum(0), ordered[ranks], ranks[:, None] + 1
     above = squares[-1] - squares[ranks]
     mean = (clipped * floors - sums[ranks]) / count
     variance = (above + clipped * floors.square()) / count - mean.square()
     covariance = (above + sums[ranks] * floors) / count
-    return (squares[-1] / count - covariance.square() / variance.clamp(min=1e-20)).clamp(min=0).T.float()
+    # If the floor ties with the maximum, nothing is left, and the ratio would be one of two rounding errors.
+    explained = (covariance.square() / variance).where(variance > 1e-10 * squares[-1] / count, 0)
+    return (squares[-1] / count - explained).clamp(min=0).T.float()
