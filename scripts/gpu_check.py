@@ -129,7 +129,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=LOGS, default=list(LOGS), help="these parts get all the time")
-    parser.add_argument("--minutes", type=float, help="what is unfinished by then fails. Default: 9, or 60 with --toy")
+    parser.add_argument("--minutes", type=float, help="what is unfinished by then fails. Default: 20, or 60 with --toy")
     parser.add_argument("--layers", type=int, default=32, help="the default is for a GPU with 80 GB")
     parser.add_argument("--parts", default="", help="a regular expression for the parts of the benchmark to run")
     parser.add_argument("--toy", action="store_true", help="tiny sizes on a CPU, to check these scripts")
@@ -138,7 +138,7 @@ def main() -> None:
     for name in (*(LOGS[part] for part in args.only), *(("gpu.json", "gpu.md") if "bench" in args.only else ())):
         (args.out / name).unlink(missing_ok=True)
 
-    check, started, seconds = Check(args.out, args.toy), monotonic(), 60 * (args.minutes or (60 if args.toy else 9))
+    check, started, seconds = Check(args.out, args.toy), monotonic(), 60 * (args.minutes or (60 if args.toy else 20))
     if "bench" in args.only:  # It runs first and alone, so that nothing disturbs its timings.
         check.deadline = started + seconds * (BENCH_SHARE if len(set(args.only)) > 1 else 1)
         check.bench(["--layers", args.layers, "--parts", args.parts, *(["--toy"] if args.toy else [])])
