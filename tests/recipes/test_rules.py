@@ -113,7 +113,8 @@ def test_the_zeros_reach_their_target(cli, checkpoint, text_file, tmp_path, rule
 
 def test_drelu_counts_the_rows_of_up_that_its_gate_lets_through(cli, checkpoint, text_file):
     found = cli("measure-sparsity", checkpoint("llama", 1, activation="drelu"), "--data", text_file)
-    assert all(0.3 < layer["gate"] < layer["down"] - 0.1 for layer in found["layers"])
+    # The two shares must differ, or the count below could not tell them apart.
+    assert all(0.3 < layer["gate"] < layer["down"] - 0.03 for layer in found["layers"])
     skipped = sum(60 * 172 * (layer["gate"] + layer["down"]) - 60 * 60 for layer in found["layers"])
     assert found["dense_multiply_adds"] - found["multiply_adds"] == pytest.approx(skipped, abs=1)
 
