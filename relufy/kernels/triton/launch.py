@@ -173,7 +173,9 @@ class Launcher:
             scratch = {"parts": parts, "arrivals": self._arrivals()}
             self._launch(attention.decode_attention, grid, tile, arguments | scratch)
         if decoding < tokens:
-            tile = tiles.for_prefill_attention(*shape, self._gpu, cache.scales is None and batch.attention_mask is None)
+            tile = tiles.for_prefill_attention(
+                *shape, self._gpu, cache.scales is not None, batch.attention_mask is not None
+            )
             tile_tokens, sequences = tile["ROWS"] // group, len(tables) - decoding
             grid = triton.cdiv(tokens - decoding, tile_tokens), config.kv_heads, min(sequences, tile_tokens)
             self._launch(attention.prefill_attention, grid, tile, arguments | {"start": decoding, "stop": tokens})

@@ -122,10 +122,12 @@ def attention_splits(groups: int, gpu: Gpu, tile: Tile) -> int:
     return max(1, min(4 * gpu.cores // groups, tile["SPLITS"]))
 
 
-def for_prefill_attention(group: int, channels: int, tensor_cores: bool, gpu: Gpu, plain: bool) -> Tile:
-    """Large steps fit the registers only if the cache is `plain`, with no scales or mask, and `wgmma` reads it."""
-    step = 8192 if plain and gpu.capability == 9 else 4096
+def for_prefill_attention(group: int, channels: int, tensor_cores: bool, gpu: Gpu, int8: bool, masked: bool) -> Tile:
+    """Large steps fit the registers only if there are no scales and no mask, and `wgmma` reads the cache."""
+    step = 8192 if gpu.capability == 9 and not (int8 or masked) else 4096
     rows, keys, stages = (64, min(128, step // channels), 3) if tensor_cores else (16, 16, 1)
+    if int8 and gpu.capability != 9:  # There, Triton 3.9 fails to compile pipelined loads of int8 keys.
+        stages = 1
     sizes = {"ROWS": max(rows, next_power_of_2(group)), "KEYS": max(16, keys)}
     return sizes | {"num_stages": stages, **_resources(4 if tensor_cores and channels <= 128 else 8, 1)}
 
