@@ -49,7 +49,11 @@ def convert(
     repair: Annotated[bool, Option(help="Refit each changed block to the original's outputs.")] = True,
     bypass: Annotated[
         bool | None,
-        Option(help="In repair, shift each neuron and add a linear bypass to the MLP. Default: at stage 1."),
+        Option(help="In repair, shift each neuron and add a linear bypass to the MLP. Default: if it can."),
+    ] = None,
+    rotate: Annotated[
+        bool | None,
+        Option(help="For --stage 2, learn a rotation of the residual stream every few layers. Default: if it can."),
     ] = None,
     passes: Annotated[
         int | None,
@@ -61,7 +65,9 @@ def convert(
     ] = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
-    tokens: options.Tokens = "32k",
+    tokens: Annotated[
+        str | None, Option(help="How many tokens to read, such as 128k. Default: 64k, or 32k for --stage 2.")
+    ] = None,
     seq_len: options.SeqLen = None,
     device: options.Device = None,
     dtype: options.Dtype = None,
@@ -76,7 +82,7 @@ def convert(
     """
     options.check_targets(sparsity, max_kl)
     options.check_share("--norm-sparsity", norm_sparsity)
-    text = options.text_options(data, text_column, tokens, seq_len, seed)
+    text = options.text_options(data, text_column, tokens or ("32k" if stage == 2 else "64k"), seq_len, seed)
     from relufy.recipes.convert import convert
 
     with showing_progress() as progress:
@@ -91,6 +97,7 @@ def convert(
             repair=repair,
             passes=passes,
             bypass=bypass,
+            rotate=rotate,
             text=text,
             compute=options.compute_for(device, dtype, threads),
             overwrite=overwrite,
@@ -108,8 +115,8 @@ def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
         print(f"Wrote {out}: thresholds that skip {result['blocks_skipped']:.1%} of the block weights.")
     else:
         repaired = f"repaired on {result['tokens']:,} tokens" if result["repaired"] else "not repaired"
-        bypass = " and a bypass" if result["bypass"] else ""
-        print(f"Wrote {out}: stage {result['stage']} with {result['activation']}{bypass}, {repaired}.")
+        parts = [result["activation"], *["a bypass"] * result["bypass"], *["rotations"] * bool(result["rotations"])]
+        print(f"Wrote {out}: stage {result['stage']} with {' and '.join(parts)}, {repaired}.")
     rows = [
         (f"zeros at {site}", f"{result['sparsity_before'][site]:.1%}", f"{share:.1%}")
         for site, share in result["sparsity"].items()

@@ -13,3 +13,4 @@ centered_lr_scale: 10
 batch_tokens: 1024
 # Without a floor, training would trade a ReLU's sparsity for quality.
 sparsity: 0.605
+hold_norm_sparsity: true

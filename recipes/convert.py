@@ -48,6 +48,7 @@ def convert(
     repair: bool,
     passes: int | None,
     bypass: bool | None = None,
+    rotate: bool | None = None,
     text: TextOptions,
     compute: Compute,
     overwrite: bool,
@@ -56,7 +57,7 @@ def convert(
     history = history_of(config := load_config(name))
     activation = activation or history.plan.kind or "relu"
     options = Options(
-        activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass
+        activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass, rotate
     )
     method: Method = resolve_name(METHODS[activation])(config, options)
     method.check()
@@ -70,7 +71,10 @@ def convert(
         changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
         step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "tokens")}
-        history = replace(history, bypass=history.bypass or outcome.bypass)
+        step["rotations"] = len(outcome.rotations)
+        history = replace(
+            history, bypass=history.bypass or outcome.bypass, rotations=history.rotations or outcome.rotations
+        )
         converted = history.then(step, outcome.plan) if changed else history
         with job.output.staged(replace=True) as folder:
             write_checkpoint(pipeline, folder, converted, job.corpus.tokenizer, outcome.blocks)
@@ -92,6 +96,7 @@ def convert(
         **{key: step[key] for key in ("stage", "activation", "norm_sparsity", "repaired", "tokens")},
         "changed": changed,
         "bypass": converted.bypass,
+        "rotations": len(converted.rotations),
         "needs_relufy": converted.needs_relufy,
         "held_out_tokens": count_tokens(held_out),
         **dict.fromkeys(("kl", "worst_domain", "mean_kl", "kl_by_domain", "max_kl")),

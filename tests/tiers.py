@@ -74,6 +74,8 @@ MAX_CASES = {
     "recipes/test_optimize_resume.py::test_a_file_in_the_way": 1,
     "recipes/test_optimize_resume.py::test_damaged_work": 1,
     "recipes/test_optimize_resume.py::test_neither_text_nor_work": 1,
+    "recipes/test_rotations.py::test_fine_tuning_can_hold": 1,
+    "recipes/test_rotations.py::test_the_runtime_agrees": 1,
     "recipes/test_runs.py::test_a_run_inside_its_data_folder": 1,
     "recipes/test_streaming.py::test_a_job_that_is_interrupted": 3,
     # These start new Python processes.

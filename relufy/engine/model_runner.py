@@ -118,6 +118,8 @@ class ModelRunner:
                 out = self._target(x)
             self._mlp(layer, x, out, batch)
             x = self._residual_after(x, out, weights.after_mlp_norm)
+            if weights.rotation:
+                x = self.backend.linear(x, None, weights.rotation, batch)
         return x
 
     def qkv(self, layer: int, x: torch.Tensor, batch: Batch, wanted: torch.Tensor | None = None) -> torch.Tensor:

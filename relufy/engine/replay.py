@@ -5,7 +5,7 @@ In a small model, the Python code between kernels takes as long as the kernels d
 
 from collections.abc import Callable
 from dataclasses import MISSING, Field, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 MAX_TOKENS = 32  # With more tokens, Python's overhead is negligible.
 MAX_STEPS = 8  # Each captured step holds its activations, so the least recently used is evicted.
-CALLS_PER_LAYER = 9
+CALLS_PER_LAYER = 10
 TABLE_STEP = 64  # A longer block table needs a new capture, so tables grow by this many blocks.
 # A replay repeats kernel calls and nothing else. These fields may have any value, because they act only inside kernels,
 # or before or after the layers. Every other field must have its default.
@@ -30,7 +30,7 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
         *("input_norms", "final_norm", "head_norms", "score_divisor", "score_cap", "logit_cap", "embedding_scale"),
         *("short_context", "query_span"),
     },
-    LayerSpec: {"mixer", "mlp"},
+    LayerSpec: {"mixer", "mlp", "rotation"},
     AttentionSpec: {"window", "rope"},
     MlpSpec: {
         *("intermediate_size", "gated", "experts", "active_experts", "normalized_routing"),
@@ -38,7 +38,7 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
     },
     Layer: {
         *("attention_norm", "qkv", "o", "mlp_norm", "gate", "up", "down", "threshold", "predictors", "firing"),
-        *("query_norm", "key_norm", "router", "router_norm", "bypass", "carrier"),
+        *("query_norm", "key_norm", "router", "router_norm", "bypass", "bypass_norm", "carrier", "rotation"),
     },
     Predictor: {"norm", "first", "last", "ahead"},
 }
@@ -84,12 +84,18 @@ class _TorchWorkDetector(TorchFunctionMode):
         return result
 
 
+class _Step(NamedTuple):
+    inputs: list[np.ndarray]
+    replay: Callable[[], None]
+    output: np.ndarray
+
+
 class ReplayRunner:
     """Captures a step as it runs, and replays it for later steps with the same shapes."""
 
     def __init__(self, runner: ModelRunner, capture: Callable[[Callable[[], object], int], Callable[[], None]]) -> None:
         self.eager, self.prepare, self._capture = runner, runner.prepare, capture
-        self._steps: dict[object, tuple[list[np.ndarray], Callable[[], None]]] = {}  # The inputs and the replay.
+        self._steps: dict[object, _Step] = {}
         self._predicts = runner.weights.predicts
         self._pools: object = None
         self._disabled = False
@@ -105,9 +111,9 @@ class ReplayRunner:
         inputs = [each.numpy() for each in (x, batch.positions, batch.sequences, batch.dense, *tables)]
         sizes = batch.decoding if self._predicts else 0, *(each.shape for each in inputs)
         if found := self._steps.pop(sizes, None):
-            for kept, new in zip(found[0], inputs + self._rope(inputs[1]), strict=True):
+            for kept, new in zip(found.inputs, inputs + self._rope(inputs[1]), strict=True):
                 kept[...] = new
-            found[1]()
+            found.replay()
         else:
             layers, rotaries = range(runner.config.layers), runner.rotaries(batch.positions)
             detector, outputs = _TorchWorkDetector(), list[torch.Tensor]()
@@ -116,14 +122,16 @@ class ReplayRunner:
                 with detector:
                     outputs.append(runner.through_layers(x, batch, cache, layers, rotaries))
 
-            found = inputs + _arrays(rotaries), self._capture(step, CALLS_PER_LAYER * len(layers))
-            if detector.found or outputs[0] is not x:
+            found = _Step(
+                inputs + _arrays(rotaries), self._capture(step, CALLS_PER_LAYER * len(layers)), outputs[0].numpy()
+            )
+            if detector.found:
                 self._disabled, self._steps = True, {}
                 return runner.logits(outputs[0][batch.logit_rows], batch.use_approximate_head)
         self._steps[sizes] = found
         if len(self._steps) > MAX_STEPS:
             del self._steps[next(iter(self._steps))]
-        return runner.logits(torch.from_numpy(found[0][0][batch.logit_rows.numpy()]), batch.use_approximate_head)
+        return runner.logits(torch.from_numpy(found.output[batch.logit_rows.numpy()]), batch.use_approximate_head)
 
     def _rope(self, positions: np.ndarray) -> list[np.ndarray]:
         if not self._rope_tables or positions.max() >= len(self._rope_tables[0]):

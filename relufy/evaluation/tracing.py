@@ -94,7 +94,7 @@ class ActivationRecorder:
         self._roles = {
             getattr(layer, name): (index, name)
             for index, layer in enumerate(weights.layers)
-            for name in weights.manifest.layouts[index]
+            for name in weights.manifest.site_layouts(index)
             if name != "bypass"  # It reads what the gate reads.
         }
         self._pending = defaultdict[tuple[int, str], list[Activations]](list)

@@ -95,6 +95,8 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         up=matrix("up", config.hidden_size, mlp.expert_size) if mlp.gated else None,
         down=matrix("down", mlp.expert_size, config.hidden_size),
         bypass=matrix("bypass", config.hidden_size, config.hidden_size) if mlp.bypass else None,
+        bypass_norm=mlp_norm._replace(relu=False) if mlp.bypass and mlp_norm else None,
+        rotation=matrix("rotation", config.hidden_size, config.hidden_size) if "rotation" in layouts else None,
         carrier=group.vector(CARRIER, config.hidden_size) if has_carrier else None,
         router=router,
         router_norm=router_norm,

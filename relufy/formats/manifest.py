@@ -9,12 +9,12 @@ from typing import Any
 from relufy.errors import UserError, check_version
 from relufy.models.checkpoint.location import read_json_object
 from relufy.models.history import History
-from relufy.models.plan import DRELU, FAT, SHIFTED, Rule, has_relu
+from relufy.models.plan import DRELU, FAT, SHIFTED, Rule, has_relu, input_site
 from relufy.models.predictors import HEADS, NEURONS, Form
-from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig, site_of
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 12
+FORMAT_VERSION = 13
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -29,11 +29,10 @@ _MLP_KEYS = {
 }
 
 
-def layouts_for(rules: dict[str, Rule], mlp: MlpSpec, predicted: Collection[str] = ()) -> dict[str, str]:
+def layouts_for(rules: dict[str, Rule], spec: LayerSpec, predicted: Collection[str] = ()) -> dict[str, str]:
     """Return the layout of each of a layer's matrices, so that whatever a token skips is whole rows."""
-    names = ("qkv", "o", *mlp.matrices)
-    layouts = {name: IN_OUT if site_of(name) in rules or name == "down" else OUT_IN for name in names}
-    if mlp.gated and has_relu(rules):  # The gate tells which neurons are active, so `up` keeps a row for each neuron.
+    layouts = {name: IN_OUT if input_site(name, rules) in rules or name == "down" else OUT_IN for name in spec.matrices}
+    if spec.mlp.gated and has_relu(rules):  # The gate tells which neurons are active, so `up` keeps a row for each.
         layouts["up"] = OUT_IN
     if NEURONS in predicted:
         layouts["gate"] = OUT_IN
@@ -77,6 +76,11 @@ class Manifest:
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}
 
+    def site_layouts(self, layer: int) -> dict[str, str]:
+        """Return the layouts of the matrices that read a site. The others are never quantized below 8 bits."""
+        rules = self.history.plan.layers[layer]
+        return {name: layout for name, layout in self.layouts[layer].items() if input_site(name, rules)}
+
     def to_json(self) -> dict[str, Any]:
         stored = asdict(self) | {"history": self.history.to_json()}
         del stored["config"]
@@ -108,7 +112,7 @@ class Manifest:
         config, plan = self.config, self.history.plan
         sizes = config.layers, config.hidden_size, config.heads, config.kv_heads, config.head_size, config.context
         forms = [each for layer in self.predictors for each in layer.items()]
-        layers = enumerate(zip(plan.layers, config.mlps, strict=True))
+        layers = enumerate(zip(plan.layers, config.specs, strict=True))
         return (
             all(isinstance(size, int) and size > 0 for size in (*sizes, config.vocab, self.usable_ids))
             and config.heads % config.kv_heads == 0
@@ -126,7 +130,7 @@ class Manifest:
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
-            and self.layouts == [layouts_for(rules, mlp, self.forms(index)) for index, (rules, mlp) in layers]
+            and self.layouts == [layouts_for(rules, spec, self.forms(index)) for index, (rules, spec) in layers]
         )
 
     def _mlp_fits(self, mlp: MlpSpec) -> bool:
@@ -170,5 +174,5 @@ def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelCo
     for layer, window in enumerate(windows):
         mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
         mlp_spec = MlpSpec(**mlp, gated="up" in layouts[layer], bypass="bypass" in layouts[layer])
-        specs.append(LayerSpec(AttentionSpec(window, layer not in nope), mlp_spec))
+        specs.append(LayerSpec(AttentionSpec(window, layer not in nope), mlp_spec, "rotation" in layouts[layer]))
     return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

@@ -69,7 +69,7 @@ def describe(
         _rope(model, family, True) if family.rope_by_window and any(windowed) else ([], 1.0)
     )
     forms = [layer.forms for layer in predictors]
-    layers = zip(history.plan.layers, family.config.mlps, forms or [{}] * family.config.layers, strict=True)
+    layers = zip(history.plan.layers, family.config.specs, forms or [{}] * family.config.layers, strict=True)
     usable_ids = family.config.vocab
     if tokenizer is not None:
         usable_ids = min(max(unpadded_vocabulary(tokenizer).values()) + 1, usable_ids)
@@ -77,7 +77,7 @@ def describe(
         config=family.config,
         history=history,
         activation=str(history.plan.kind) if history.plan.stage else _ACTIVATIONS[str(history.activation)],
-        layouts=[layouts_for(rules, mlp, predicted) for rules, mlp, predicted in layers],
+        layouts=[layouts_for(rules, spec, predicted) for rules, spec, predicted in layers],
         rope_frequencies=_long_rope(model, short) if (short := family.config.short_context) else frequencies,
         long_rope_frequencies=_long_rope(model, short + 1) if short else [],
         rope_scale=scale,
@@ -136,10 +136,10 @@ def block_group(
     if block.mixture and (gains := block.norm("up")).weight is not None:
         norm = tensors["mlp_norm"]
         tensors |= {ROUTER_NORM: norm, "mlp_norm": norm * block.family.gains(gains), "mlp_norm.bias": gains.bias}
+    orders = {"qkv": _qkv_order(block.family), "gate": neurons, "up": neurons, "down": neurons}
     for name, layout in manifest.layouts[block.layer].items():
         weight, bias = block.stacked(block.projections(name))
-        order = {"qkv": _qkv_order(block.family), "o": None, "bypass": None}.get(name, neurons)
-        if order is not None and name == "down":
+        if (order := orders.get(name)) is not None and name == "down":
             weight = weight[:, order]
         elif order is not None:
             weight, bias = weight[order], None if bias is None else bias[order]

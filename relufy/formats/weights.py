@@ -99,8 +99,10 @@ class Layer:
     threshold: float = 0.0  # The threshold of a shifted ReLU or a FATReLU.
     predictors: dict[str, Predictor] = field(default_factory=dict)  # By kind.
     firing: torch.Tensor | None = None  # Each neuron's activation frequency. It descends in a dense MLP.
-    bypass: Matrix | None = None  # It reads what the gate reads, and its output is added to that of `down`.
-    carrier: torch.Tensor | None = None  # The ReLU of its dot product with the MLP's input scales the bypass.
+    bypass: Matrix | None = None  # Its output is added to that of `down`.
+    bypass_norm: Norm | None = None  # The MLP's norm without stage 2's ReLU.
+    carrier: torch.Tensor | None = None  # The ReLU of its dot product with the bypass's input scales the bypass.
+    rotation: Matrix | None = None  # Multiplies the residual stream after the layer.
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     q_proj_norm: Norm | None = None

@@ -76,10 +76,10 @@ def store(
     cache.keys.mT[:, blocks, offsets], cache.values[:, blocks, offsets] = both.to(cache.keys.dtype).unbind(2)
 
 
-def attended(batch: Batch, config: ModelConfig, window: int, first: int = 0) -> Iterator[Attended]:
-    """Yield the rows of the batch's sequences from `first` on, in chunks that bound the size of the score matrix."""
+def attended(batch: Batch, config: ModelConfig, window: int) -> Iterator[Attended]:
+    """Yield the rows of the batch's sequences, in chunks that bound the size of the score matrix."""
     positions, window = batch.positions.tolist(), window or config.context
-    for sequence, (start, stop) in enumerate(pairwise(batch.starts[first:]), first):
+    for sequence, (start, stop) in enumerate(pairwise(batch.starts)):
         step = max(1, SCORES // (config.heads * (positions[stop - 1] + 1)))
         for rows in (slice(row, min(row + step, stop)) for row in range(start, stop, step)):
             own, oldest = batch.positions[rows, None], max(0, positions[rows.start] + 1 - window)
@@ -132,9 +132,9 @@ def unfused_mlp(
 def add_bypass(backend: Backend, weights: Layer, x: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
     """Add the output of the MLP's bypass, if it has one. This must precede `down`, since `out` may be `x`."""
     if weights.bypass:
-        added = backend.linear(x, weights.mlp_norm, weights.bypass, batch)
+        added = backend.linear(x, weights.bypass_norm, weights.bypass, batch)
         if weights.carrier is not None:
-            added *= bypass_scale(weights.carrier, normed(x, weights.mlp_norm))
+            added *= bypass_scale(weights.carrier, normed(x, weights.bypass_norm))
         out += added
 
 

@@ -1,6 +1,6 @@
 """The biases on both sides of a ReLU that follows a norm, for families whose norms or projections have none."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -18,6 +18,13 @@ def add_biases(block: Block) -> None:
     if block.config.rms_norm:  # transformers' RMSNorm ignores a bias.
         for norm in set(map(block.norm, NORMED_SITES)):
             norm.register_forward_hook(_add_bias)
+
+
+def fold_affine(block: Block, readers: Iterable[Any], slopes: torch.Tensor, offsets: torch.Tensor) -> None:
+    """Make the readers, which have biases, compute from `x` what they computed from `slopes * x + offsets`."""
+    for reader in readers:
+        reader.bias.add_((block.weight(reader) * offsets).sum(1))
+        block.weight(reader).mul_(slopes)
 
 
 def _missing_parameters(block: Block) -> Iterator[tuple[nn.Module, str, int]]:

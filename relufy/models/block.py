@@ -51,9 +51,11 @@ class Block:
         return None if self.family.mixture or not self.family.up else self.module.get_submodule(self.family.mlp)
 
     def path(self, role: str) -> str | None:
-        """Return the path of the module that has a role, which is a field of `Family`, `mlp_input` or `bypass`."""
-        if role == "bypass":  # Repair adds one, which the block's spec does not know of.
+        """Return the path of the module that has a role, which is a field of `Family`, or one of those below."""
+        if role == "bypass":  # Repair adds this and the next, which the block's spec does not know of.
             return f"{self.family.mlp}.bypass" if hasattr(self._gated_mlp, "bypass") else None
+        if role == "rotation":
+            return role if hasattr(self.module, role) else None
         if self.family.mixture and self.mlp.experts and role in _IN_MIXTURE:
             return f"{self.family.mixture.module}.{_IN_MIXTURE[role]}"
         return getattr(self.family, "mlp_norm" if role == "mlp_input" else role)
@@ -72,6 +74,10 @@ class Block:
         matrices = ("gate", "up", "bypass") if site == "up" else (site,)
         return [projection for matrix in matrices for projection in self.projections(matrix)]
 
+    def clipped_readers(self, site: str) -> list[Any]:
+        """Return the site's readers without a bypass, which comes before stage 2's ReLU."""
+        return [reader for reader in self.readers(site) if reader is not self.get("bypass")]
+
     def norm(self, site: str) -> Any:
         """Return the module whose output is `site`, for `qkv` or `up`."""
         return self.get({"qkv": "attention_norm", "up": "mlp_input"}[site])
@@ -83,7 +89,8 @@ class Block:
 
     def weight(self, projection: Any) -> torch.Tensor:
         """Return a view of a projection's weights as [out, in], or in a mixture as [experts x out, in]."""
-        return projection.weight.data.T if self.family.transposed else projection.weight.data
+        transposed = self.family.transposed and not isinstance(projection, nn.Linear)  # A rotation is a Linear.
+        return projection.weight.data.T if transposed else projection.weight.data
 
     def stacked(self, projections: list[Any]) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Return projections that share an input as one [out, in] matrix and its bias."""

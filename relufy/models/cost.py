@@ -6,18 +6,19 @@ from typing import Any
 import torch
 
 from relufy.models.families.table import family_of
-from relufy.models.plan import Plan, Rule, has_relu
+from relufy.models.plan import Plan, Rule, has_relu, input_site
 from relufy.models.spec import SITES, ModelConfig, site_of
 
 Sparsity = Sequence[dict[str, float]]  # Each layer's share of zeros, by site.
+ADDED_MATRICES = "bypass", "rotation"  # The original model has neither. Both are square.
 
 
 def matrix_weights(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the number of weights in each of a layer's matrices. In a mixture, only a token's active experts count."""
-    mlp = config.specs[layer].mlp
+    spec, size = config.specs[layer], config.hidden_size
     widths = {"qkv": (config.heads + 2 * config.kv_heads) * config.head_size, "o": config.heads * config.head_size}
-    widths |= {name: config.hidden_size if name == "bypass" else mlp.intermediate_size for name in mlp.matrices}
-    return {name: config.hidden_size * width for name, width in widths.items()}
+    widths |= dict.fromkeys(ADDED_MATRICES, size)
+    return {name: size * widths.get(name, spec.mlp.intermediate_size) for name in spec.matrices}
 
 
 def site_weights(config: ModelConfig, layer: int) -> dict[str, int]:
@@ -26,9 +27,9 @@ def site_weights(config: ModelConfig, layer: int) -> dict[str, int]:
     return {site: sum(count for name, count in weights.items() if site_of(name) == site) for site in SITES}
 
 
-def sparsity_site(matrix: str, rules: dict[str, Rule]) -> str:
+def sparsity_site(matrix: str, rules: dict[str, Rule]) -> str | None:
     """Return the site whose zeros let a matrix skip rows. After a ReLU, `up` is read only for active neurons."""
-    return "down" if matrix == "up" and has_relu(rules) else site_of(matrix)
+    return "down" if matrix == "up" and has_relu(rules) else input_site(matrix, rules)
 
 
 def weights_read(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
@@ -39,21 +40,21 @@ def weights_read(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
             site = sparsity_site(name, rules)
             # Under dReLU, `up` adds zeros of its own after it was read, so the gate's are counted separately.
             key = "gate" if name == "up" and "gate" in zeros else site
-            total += count * (1 - zeros[key] if site in rules else 1)
+            total += count * (1 - zeros[key] if key and site in rules else 1)
     return total
 
 
 def block_weights(config: ModelConfig) -> int:
-    """Return how many of the blocks' weights a token of the original model reads, which has no bypass."""
-    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers)) - bypass_weights(config)
+    """Return how many of the blocks' weights a token of the original model reads."""
+    return sum(sum(matrix_weights(config, layer).values()) for layer in range(config.layers)) - added_weights(config)
 
 
-def bypass_weights(config: ModelConfig) -> int:
-    return sum(mlp.bypass for mlp in config.mlps) * config.hidden_size**2
+def added_weights(config: ModelConfig, matrices: Sequence[str] = ADDED_MATRICES) -> int:
+    return sum(name in matrices for spec in config.specs for name in spec.matrices) * config.hidden_size**2
 
 
 def blocks_skipped(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
-    """Return the share of the blocks' weights that a token does not read, net of any bypass."""
+    """Return the share of the blocks' weights that a token does not read, net of bypasses and rotations."""
     return 1 - weights_read(config, plan, sparsity) / block_weights(config)
 
 
@@ -79,4 +80,4 @@ def count_weights(config: Any) -> int:
     sizes, tied = family.config, config.tie_word_embeddings and not family.project_in
     lookups = (0 if tied else sizes.vocab) + (sizes.context if family.positions else 0)
     inactive_neurons = sum(mlp.all_neurons - mlp.intermediate_size for mlp in sizes.mlps)
-    return dense_multiply_adds(sizes) + bypass_weights(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size
+    return dense_multiply_adds(sizes) + added_weights(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size

@@ -8,7 +8,7 @@ from relufy.models.checkpoint.location import address_of
 from relufy.models.families.table import family_of, has_bypass
 from relufy.models.plan import THRESHOLD, Plan
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 # transformers would ignore any plan but plain stage 1. This unknown activation stops it on every route.
 NEEDS_RELUFY = "relu_needs_relufy_load_model"
 PREDICTORS_STEP = "train-predictors"
@@ -22,6 +22,7 @@ class History:
     steps: tuple[dict[str, Any], ...] = ()
     original_fingerprint: str | None = None
     bypass: bool = False  # In an MLP that is not gated, the bypass is only the bias of `down`.
+    rotations: tuple[int, ...] = ()  # The layers after which the basis of the residual stream changes.
 
     @property
     def needs_relufy(self) -> bool:
@@ -36,6 +37,11 @@ class History:
             if not step.get("repaired", step["tokens"]) and step.get("activation") != THRESHOLD:
                 return True
         return False
+
+    @property
+    def norm_sparsity(self) -> float | None:
+        """The sparsity that repair gave the ReLUs after the norms."""
+        return next((step["norm_sparsity"] for step in self.steps if step.get("norm_sparsity")), None)
 
     @property
     def predicted(self) -> bool:
@@ -54,6 +60,7 @@ class History:
             "original_fingerprint": self.original_fingerprint,
             "activation": self.activation,
             "bypass": self.bypass,
+            "rotations": list(self.rotations),
             "steps": list(self.steps),
         }
 
@@ -70,7 +77,11 @@ class History:
                 raise TypeError("a step's tokens are not a count")
             if not isinstance(bypass := block.get("bypass", False), bool):
                 raise TypeError("bypass is neither true nor false")
-            return History(plan, original, activation, steps, fingerprint, bypass)
+            if bypass and plan.stage == 2 and block["format_version"] == 6:
+                raise UserError(f"{source} has a stage-2 bypass from a development version. Convert the model again.")
+            if not set(rotations := tuple(block.get("rotations", ()))) <= set(range(layers if plan.biased else 0)):
+                raise ValueError("rotations are not layers of a repaired stage-2 model")
+            return History(plan, original, activation, steps, fingerprint, bypass, rotations)
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.spec import NORMED_SITES, SITES
+from relufy.models.spec import NORMED_SITES, SITES, site_of
 
 SHIFTED, FAT, DRELU, THRESHOLD = "shifted-relu", "fatrelu", "drelu", "threshold"
 WITH_THRESHOLD = (SHIFTED, FAT, THRESHOLD)
@@ -62,6 +62,16 @@ def has_relu(rules: dict[str, Rule]) -> bool:
     The gate then decides which rows of `up` are read, so a threshold at the site `up` spares that matrix.
     """
     return "down" in rules and rules["down"].kind != THRESHOLD
+
+
+def has_norm_relu(rules: dict[str, Rule]) -> bool:
+    """Return whether the layer is at stage 2."""
+    return "qkv" in _relu_kinds(rules)
+
+
+def input_site(matrix: str, rules: dict[str, Rule]) -> str | None:
+    """Return the site that a matrix reads. A rotation reads none, nor does a bypass that comes before a ReLU."""
+    return None if matrix == "rotation" or (matrix == "bypass" and has_norm_relu(rules)) else site_of(matrix)
 
 
 @dataclass(frozen=True)

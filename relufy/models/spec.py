@@ -72,6 +72,12 @@ class MlpSpec:
 class LayerSpec:
     mixer: AttentionSpec
     mlp: MlpSpec
+    rotation: bool = False  # A matrix changes the basis of the residual stream after the layer. See rotation.py.
+
+    @property
+    def matrices(self) -> tuple[str, ...]:
+        """The runtime's names of its matrices."""
+        return ("qkv", "o", *self.mlp.matrices, *["rotation"] * self.rotation)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from relufy.models.block import Block, blocks_of
-from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, Plan, Rule, has_relu, thresholds_of
+from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, Plan, Rule, has_relu, input_site, thresholds_of
 from relufy.models.spec import NORMED_SITES
 
 
@@ -67,6 +67,10 @@ def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
         if rule.kind == DRELU:
             block.get("up").register_forward_hook(_relu_after)
     sites = [site for site in NORMED_SITES if rules.get(site) in (RELU, BIASED_RELU)]
+    if "up" in sites and block.path("bypass"):
+        sites.remove("up")
+        for reader in block.clipped_readers("up"):
+            reader.register_forward_pre_hook(_relu_before)
     for norm in set(map(block.norm, sites)):  # A set, since Falcon-7B feeds both sites from one norm.
         norm.register_forward_hook(_relu_after)
     return thresholds
@@ -75,8 +79,12 @@ def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
 def thresholded_readers(block: Block, site: str, rules: dict[str, Rule]) -> list[Any]:
     """Return the projections to which a threshold at `site` applies, in a layer with those rules."""
     if site == "up" and has_relu(rules):
-        return block.projections("gate") + block.projections("bypass")
+        return block.projections("gate") + (block.projections("bypass") if input_site("bypass", rules) else [])
     return block.readers(site)
+
+
+def _relu_before(module: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+    return inputs[0].relu()
 
 
 def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torch.Tensor:

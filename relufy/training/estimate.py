@@ -9,13 +9,14 @@ from transformers import AutoModelForCausalLM
 
 from relufy.hardware import Compute, free_memory
 from relufy.models.block import Block, blocks_of
-from relufy.models.cost import bypass_weights
+from relufy.models.cost import added_weights
 from relufy.models.families.table import family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
 from relufy.models.spec import MlpSpec
 from relufy.training.head_loss import chunk_tokens
 from relufy.training.settings import Settings
+from relufy.training.student import always_frozen
 
 CPU_MICRO_BATCH = 1024
 # By this size the costs that a pass has once, such as casting the weights, are negligible.
@@ -83,7 +84,7 @@ class Footprint:
 
     def disk_bytes(self) -> int:
         # A file holds a bypass as neurons, each with a gate and a column of `down` too.
-        checkpoint = (self.parameters + 2 * bypass_weights(self.sizes)) * self._stored_dtype.itemsize
+        checkpoint = (self.parameters + 2 * added_weights(self.sizes, ["bypass"])) * self._stored_dtype.itemsize
         # The oldest checkpoint is deleted only after the newest is written.
         kept = min((self.steps - 1) // self.settings.save_every, self.settings.keep + 1)
         return checkpoint + kept * (checkpoint + 12 * self.trainable)
@@ -150,8 +151,7 @@ def _count_trainable(block: Block, settings: Settings) -> int:
         return settings.lora_rank * sum(sum(block.weight(each).shape) for each in projections)
     if settings.train == "mlp":
         return sum(map(_count_parameters, projections))
-    frozen_router = _count_parameters(block.mixture.router) if block.mixture else 0
-    return _count_parameters(block.module) - frozen_router
+    return _count_parameters(block.module) - sum(map(_count_parameters, always_frozen(block)))
 
 
 def _count_parameters(module: torch.nn.Module) -> int:

@@ -17,8 +17,8 @@ from relufy.models.checkpoint.location import read_json_object
 from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
-FORMAT_VERSION = 5
-# The settings that versions 4 and 5 added: the value that earlier runs implied, and today's by default or in `quick`.
+FORMAT_VERSION = 6
+# The settings that versions 4 to 6 added: the value that earlier runs implied, and today's by default or in `quick`.
 NEW_IN_4: dict[str, tuple[Any, Any]] = {
     "shuffle": (False, True),
     "held_out_tokens": (0, 4096),
@@ -30,6 +30,7 @@ NEW_IN_5: dict[str, tuple[Any, Any]] = {
     "centered_lr_scale": (1, 10),
     "bypass_lr_scale": (1, 0.25),
 }
+NEW_IN_6: dict[str, tuple[Any, Any]] = {"hold_norm_sparsity": (False, True)}
 # The values of `quick` before version 4, and since.
 QUICK_CHANGED_IN_4: dict[str, tuple[Any, Any]] = {"match": (10, 0), "train": ("mlp", "blocks"), "lr_scale": (0.4, 0.3)}
 RUN, METRICS, CHECKPOINTS, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
@@ -45,13 +46,19 @@ def read_run(folder: Path) -> dict[str, Any]:
     """Return the run's identity. A setting that is newer than the run gets the value that preserves its behavior."""
     stored = read_json_object(folder / RUN)
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
-    return Settings().identity() | {key: old for key, (old, _) in (NEW_IN_4 | NEW_IN_5).items()} | {"lanes": 1} | stored
+    return (
+        Settings().identity()
+        | {key: old for key, (old, _) in (NEW_IN_4 | NEW_IN_5 | NEW_IN_6).items()}
+        | {"lanes": 1}
+        | stored
+    )
 
 
 def original_settings(settings: Settings, run: dict[str, Any]) -> Settings:
     """Return the settings that the same command gave when an earlier relufy started the run."""
     changed = NEW_IN_4 | QUICK_CHANGED_IN_4 if run["format_version"] < 4 else {}
     changed |= NEW_IN_5 if run["format_version"] < 5 else {}
+    changed |= NEW_IN_6 if run["format_version"] < 6 else {}
     return replace(settings, **{key: run[key] for key in changed if (run[key], getattr(settings, key)) == changed[key]})
 
 

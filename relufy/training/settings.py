@@ -105,6 +105,7 @@ class Settings:
     match: Annotated[float, _number(least=0)] = 0.0
     teacher: Annotated[str | None, _name] = None
     sparsity: Annotated[float | None, _share] = None
+    hold_norm_sparsity: Annotated[bool, _flag] = False
     blocks_skipped: Annotated[float | None, _number(above=0, below=1)] = None
     move_thresholds: Annotated[bool, _flag] = True
     straight_through: Annotated[bool, _flag] = True

@@ -51,7 +51,8 @@ class Student:
             model.requires_grad_(False)
             for module in [block.module for block in blocks] if settings.train == "blocks" else projections:
                 module.requires_grad_(True)
-        _freeze_routers(blocks)
+        for module in (each for block in blocks for each in always_frozen(block)):
+            module.requires_grad_(False)
         hooks = apply_plan(model, plan := history_of(model.config).plan)
         for hook in hooks:
             hook.straight_through = settings.straight_through
@@ -87,11 +88,9 @@ class Student:
         return merged
 
 
-def _freeze_routers(blocks: list[Block]) -> None:
-    """Training has no load-balancing loss, so a trainable router could collapse onto a few experts."""
-    for block in blocks:
-        if block.mixture:
-            block.mixture.router.requires_grad_(False)
+def always_frozen(block: Block) -> list[nn.Module]:
+    """A rotation must stay orthogonal, and without a load-balancing loss a router could collapse onto a few experts."""
+    return [block.mixture.router] if block.mixture else block.projections("rotation")
 
 
 def _typical_size(projections: list[Any]) -> float:

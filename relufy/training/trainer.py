@@ -22,7 +22,7 @@ from relufy.training.centering import InputCentering
 from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head
 from relufy.training.held_out import HeldOut
-from relufy.training.objective import MicroBatch, Objective
+from relufy.training.objective import MicroBatch, Objective, sparsity_floors
 from relufy.training.processes import Processes
 from relufy.training.settings import Settings
 from relufy.training.sharding import reshard, shard, sliced_like, whole
@@ -47,14 +47,14 @@ class Trainer:
         self._blocks, self._plan = blocks_of(student.model), history_of(student.model.config).plan
         self._config = family_of(student.model.config).config
         self._teacher_config = None if teacher is None else family_of(teacher.config).config
-        self._steering = Steering(settings.sparsity or 0.0)
+        self._steering = {site: Steering(floor) for site, floor in sparsity_floors(student.model, settings).items()}
         centers = settings.center_inputs and self._plan.stage == 2
         self._centering = InputCentering(self._blocks, processes) if centers else None
         self.default_rate = student.default_rate * (settings.centered_lr_scale if self._centering else 1)
         if self._plan.stage == 1 and history_of(student.model.config).bypass:
             self.default_rate *= settings.bypass_lr_scale
         self._accelerator = accelerator = processes.accelerator
-        objective = Objective(student.model, teacher, settings)
+        objective = Objective(student.model, teacher, settings, processes.device)
         if processes.device.type == "cpu" and processes.compute.dtype == torch.float32:
             onednn.use_in_linears(objective)
         if processes.sharded:
@@ -76,9 +76,9 @@ class Trainer:
         The whole step is queued on the device before any result is read. A step that raises has therefore updated the
         weights already, and they must not be saved.
         """
-        accelerator, strength = self._accelerator, self._steering.strength
+        accelerator, strengths = self._accelerator, {site: each.strength for site, each in self._steering.items()}
         self.student.begin_step(share_done)
-        tally = self._passes(batches(windows, self.micro_batch_tokens), strength)
+        tally = self._passes(batches(windows, self.micro_batch_tokens), strengths)
         # A batch may hold nothing but prompts. Adam's momentum would still move the weights, so it makes no update.
         norm = self._update(lr) if tally.scored else 0.0
         self._optimizer.zero_grad()
@@ -89,7 +89,8 @@ class Trainer:
                 f"The loss or its gradient is not finite at learning rate {lr:.2g}. Lower --lr. Checkpoints are kept."
             )
         found = self._sparsity(zeros)
-        self._steering.observe(found["sparsity"]["down"], share_done)
+        for site, steering in self._steering.items():
+            steering.observe(found["sparsity"][site], share_done)
         if self.student.thresholds and share_done < 1:  # The weights never train on a last update.
             self.student.thresholds.observe(zeros, share_done)
         return {
@@ -98,13 +99,13 @@ class Trainer:
             "lr": lr,
             "grad_norm": norm if math.isfinite(norm) else None,
             **found,
-            "penalty": strength,
+            "penalty": strengths.get("down", 0.0),
         }
 
     @torch.no_grad()
     def measure(self, held_out: HeldOut, starting: bool = False) -> dict[str, Any]:
         """Every process must call this. If `starting`, the sparsity found is what thresholds will hold."""
-        loss, kl, zeros = self._totals(self._passes(held_out.ids, 0.0, held_out.heads))
+        loss, kl, zeros = self._totals(self._passes(held_out.ids, {}, held_out.heads))
         reshard(self._objective)
         if starting and self.student.thresholds:
             self.student.thresholds.observe(zeros, 0.0)
@@ -125,14 +126,17 @@ class Trainer:
     def _sparsity(self, zeros: Sparsity) -> dict[str, Any]:
         return {"sparsity": mean_by_site(zeros), "blocks_skipped": blocks_skipped(self._config, self._plan, zeros)}
 
-    def _passes(self, own: list[torch.Tensor], strength: float, originals: list[Head] | None = None) -> _Tally:
+    def _passes(
+        self, own: list[torch.Tensor], strengths: dict[str, float], originals: list[Head] | None = None
+    ) -> _Tally:
         """Run this process's micro-batches, accumulating any gradients."""
         accelerator, processes, counter = self._accelerator, self._processes, ZeroCounter(self._plan)
         own_tokens, learning = sum(ids.numel() for ids in own), torch.is_grad_enabled()
         counts = [own_tokens, sum(map(len, own)), sum(int(is_target(ids).sum()) for ids in own)]
         tokens, sequences, targets, *passes = processes.total([*counts, *processes.placed(len(own))])
         # The loss is a mean over the whole batch's targets, and the penalty in it a mean over all predictions.
-        strength, divisor = strength * (targets / (tokens - sequences)), max(1, targets)
+        strengths = {site: each * (targets / (tokens - sequences)) for site, each in strengths.items()}
+        divisor = max(1, targets)
         # Every process must join the gradient all-reduce, and under FSDP every pass. An idle one runs a dummy batch.
         last = int(max(passes) if processes.sharded else max(1, len(own))) - 1
         # DDP's wrapper broadcasts buffers in a forward pass, so evaluation bypasses it.
@@ -149,7 +153,7 @@ class Trainer:
                         observers.enter_context(counter.watching(self._blocks, batch.ids.shape[1]))
                     if real and learning and targets and self._centering:
                         observers.enter_context(self._centering.watching(batch.ids.numel() / tokens))
-                    loss, *parts = objective(batch, strength, original)
+                    loss, *parts = objective(batch, strengths, original)
                 if learning:
                     accelerator.backward(loss * real * processes.count / divisor)
             sums += torch.stack(parts) * real / divisor
@@ -174,7 +178,7 @@ class Trainer:
             "optimizer": optimizer | {"state": moments},
             "scaler": scaler.state_dict() if scaler else None,
             "thresholds": self.student.thresholds and self.student.thresholds.state(),
-            "steering": asdict(self._steering),
+            "penalties": {site: asdict(each) for site, each in self._steering.items()},
         }
 
     @torch.no_grad()
@@ -191,5 +195,6 @@ class Trainer:
             self._accelerator.scaler.load_state_dict(state["scaler"])
         if self.student.thresholds:
             self.student.thresholds.restore(state["thresholds"])
-        if "steering" in state:  # Version 1 had no penalty.
-            self._steering = Steering(**state["steering"])
+        # Version 1 had no penalty, and versions 2 to 5 had only that of `down`.
+        stored = state.get("penalties") or ({"down": state["steering"]} if "steering" in state else {})
+        self._steering |= {site: Steering(**stored[site]) for site in self._steering.keys() & stored.keys()}

@@ -13,10 +13,12 @@ import tiny
 from relufy.calibration.relufication.clipping import (
     STEPS,
     Clip,
+    NormSample,
     choose_clips,
     clip_norm,
     clipping_kl,
     lost_variance,
+    makes_sink,
 )
 from relufy.models.biases import add_biases
 from relufy.models.block import blocks_of
@@ -41,19 +43,26 @@ def test_a_relu_through_the_middle_of_a_gaussian_loses_27_percent():
 
 def test_zeros_go_to_the_cheap_channels_and_to_their_short_sides():
     tail = torch.randn(4000, generator=torch.Generator().manual_seed(0)).exp()
-    norms = {"up": (torch.stack([tail, -tail, tail, -tail], 1), torch.tensor([1e-6, 1e-6, 1, 1]))}
-    kl = clipping_kl(norms, torch.arange(4000) == 0, torch.ones(4000, 4), torch.ones(4000, 4))
+    sample = NormSample(torch.stack([tail, -tail, tail, -tail], 1), torch.tensor([1e-6, 1e-6, 1, 1]).diag())
+    kl = clipping_kl({"up": sample}, torch.device("cpu"))
     ((layer,), share) = choose_clips([kl], 0.5)
     assert share == 0.5 and layer["up"].shares.tolist() == pytest.approx([0.95, 0.95, 0.05, 0.05])
     assert layer["up"].signs.tolist() == [1, -1, 1, -1]
 
 
-def test_an_mlp_that_makes_the_attention_sink_is_spared():
+def test_a_block_that_makes_the_attention_sink_is_recognized():
     values, first = torch.randn(900, 8, generator=torch.Generator().manual_seed(0)), torch.arange(900) % 300 == 0
     outputs = values, values * torch.where(first, 50, 1)[:, None]
-    kl = [clipping_kl({"up": (values, torch.ones(8))}, first, values, each) for each in outputs]
-    plain, sink = (layer["up"].shares.mean() for layer in choose_clips(kl, 0.3)[0])
-    assert plain > 0.55 and sink < 0.05
+    assert [makes_sink(first, values, each) for each in outputs] == [False, True]
+
+
+def test_its_mlp_is_spared(cli, checkpoint, text_file, tmp_path, monkeypatch):
+    verdicts = iter([True, False])  # The backward sweep starts at the last layer.
+    monkeypatch.setattr("relufy.calibration.relufication.clipping.makes_sink", lambda *_: next(verdicts))
+    options = ["--stage", 2, "--norm-sparsity", 0.3, "--data", text_file, "--tokens", 1000, "--passes", 0]
+    cli("convert", checkpoint(), "--out", tmp_path, *options)
+    plain, sink = cli("measure-sparsity", tmp_path, "--data", text_file, "--tokens", 500)["layers"]
+    assert plain["up"] > 0.5 and sink["up"] < 0.1
 
 
 def test_without_a_target_a_more_fragile_model_gets_fewer_zeros():
@@ -82,7 +91,7 @@ def test_a_channel_of_which_a_sliver_is_left_blows_up_no_other_token(checkpoint)
     model, values = relufy.load_model(checkpoint()), torch.randn(100, 60, generator=torch.Generator().manual_seed(0))
     values[:, 0] = torch.tensor([-1.0] * 40 + [1.0] * 50 + [1.0001] * 10)
     add_biases(block := blocks_of(model)[0])
-    slopes = clip_norm(block, "qkv", Clip(torch.full([60], 0.5), torch.ones(60)), values)
+    slopes = clip_norm(block, "qkv", Clip(torch.full([60], 0.5), torch.ones(60)), values).slopes
     assert slopes[0] == 0 and (slopes[1:] > 0.7).all() and block.module.input_layernorm.weight.abs().max() < 5
 
 

@@ -83,7 +83,8 @@ def test_a_placement_takes_what_it_says_and_no_more_than_the_budget(model, monke
     for budget in np.linspace(least, whole.gpu_bytes, 7):
         found = place(weights, int(budget) + 1000, 1000)
         assert bytes_in(split(weights, found.neurons, CPU)[0]) + 1000 == found.gpu_bytes <= budget + 1000
-        assert budget - found.gpu_bytes < (whole.gpu_bytes - least) / 8
+        # A layer's first neurons need room for its bypass too.
+        assert budget - found.gpu_bytes < (whole.gpu_bytes - least) / 8 + bytes_in(weights.layers[0].bypass)
 
 
 def test_the_most_active_neurons_go_first_and_a_partition_must_pay_off(predicted, monkeypatch):

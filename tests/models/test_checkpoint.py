@@ -74,7 +74,7 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
         assert (generation.eos_token_id, generation.temperature) == ([1, 7], 0.6)
         assert "auto_map" not in (folder / "config.json").read_text() and not list(folder.glob("*.py"))
     block = AutoConfig.from_pretrained(tmp_path / "c").relufy
-    assert (block["format_version"], block["original"]) == (6, "a")
+    assert (block["format_version"], block["original"]) == (7, "a")
     assert block["plan"] == [{"down": {"kind": "relu"}}] * 2
     assert [(step["step"], step["tokens"]) for step in block["steps"]] == [("convert", 512), ("finetune", 256)]
 

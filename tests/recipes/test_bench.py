@@ -18,6 +18,7 @@ from relufy.recipes import bench
 
 SLOT_BYTES = 2 * 2 * 2 * 10 * 4  # keys and values, layers, heads, head size, fp32
 DENSE_BYTES = 4 * (2 * (60 * 100 + 60 * 60 + 3 * 60 * 172) + 331 * 60)
+STAGE_2_BYTES = DENSE_BYTES + 4 * 2 * 2 * 60 * 60  # Both layers have a bypass and a rotation.
 
 
 @pytest.mark.slow
@@ -25,7 +26,8 @@ def test_every_variant_has_its_figures(cli, checkpoint):
     sizes = ["--prompt-tokens", 70, "--max-new-tokens", 4, "--rounds", 2]
     result = cli("bench", checkpoint("llama", 2), "--baseline", checkpoint(), *sizes)
     sparse, dense, baseline = (result["variants"][name] for name in ("sparse", "dense", "baseline"))
-    assert dense["bytes_per_token"] == baseline["bytes_per_token"] == DENSE_BYTES + 72 * SLOT_BYTES
+    assert baseline["bytes_per_token"] == DENSE_BYTES + 72 * SLOT_BYTES
+    assert dense["bytes_per_token"] == STAGE_2_BYTES + 72 * SLOT_BYTES
     assert sparse["bytes_per_token"] < 0.8 * dense["bytes_per_token"]
     for found in (sparse, dense, baseline):
         assert found["ttft_s"] > 0 and found["peak_memory_bytes"] > 1e8
@@ -42,7 +44,7 @@ def test_the_figures_follow_from_the_rounds_timings(cli, checkpoint, monkeypatch
     sparse, dense = cli("bench", checkpoint("llama", 2), *sizes)["variants"].values()
     assert (sparse["decode_tokens_per_s"], sparse["decode_range"], sparse["ttft_s"]) == (24, [10, 30], 0.25)
     assert (dense["sparse_speedup"], dense["sparse_speedup_range"]) == (2, [0.5, 3])
-    assert dense["gb_per_s"] == pytest.approx(12 * (DENSE_BYTES + 72 * SLOT_BYTES) / 1e9)
+    assert dense["gb_per_s"] == pytest.approx(12 * (STAGE_2_BYTES + 72 * SLOT_BYTES) / 1e9)
 
 
 @pytest.mark.parametrize(("stage", "activation"), [(1, "relu"), (2, "relu"), (1, "drelu"), (1, "threshold")])
@@ -83,9 +85,9 @@ def test_a_batch_reads_each_weight_once_and_has_fewer_zeros_in_common(cli, check
     monkeypatch.setattr(bench, "Bandwidth", lambda _: SimpleNamespace(gb_per_s=lambda: 5.0))
     command = ["bench", checkpoint("llama", 2), "--prompt", "a cat", "--prompt-tokens", 10, "--max-new-tokens", 4]
     one, four = (cli(*command, "--rounds", 1, "--batch", size) for size in (1, 4))
-    assert four["batch"] == 4 and four["variants"]["dense"]["bytes_per_token"] == DENSE_BYTES / 4 + 12 * SLOT_BYTES
+    assert four["batch"] == 4 and four["variants"]["dense"]["bytes_per_token"] == STAGE_2_BYTES / 4 + 12 * SLOT_BYTES
     alone, together = (each["variants"]["sparse"]["bytes_per_token"] - 12 * SLOT_BYTES for each in (one, four))
-    assert 1.2 * alone < 4 * together < DENSE_BYTES
+    assert 1.2 * alone < 4 * together < STAGE_2_BYTES
 
 
 def test_a_batch_is_timed_while_all_of_it_decodes_and_its_prompts_are_computed_each_time(checkpoint, monkeypatch):

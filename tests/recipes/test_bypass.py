@@ -117,15 +117,6 @@ def test_it_is_refused_where_it_cannot_be_added(cli, checkpoint, tmp_path):
     assert "neither ReLU nor experts" in cli.error("convert", checkpoint("mixtral"), "--out", tmp_path, "--bypass")
 
 
-@pytest.mark.parametrize(("variant", "stage"), [("llama", 0), ("phi3", 0), ("phi3", 1)])
-def test_stage_2_can_have_one(cli, checkpoint, text_file, tmp_path, variant, stage):
-    options = ["--data", text_file, "--tokens", 400, "--passes", 1, "--stage", 2, "--bypass"]
-    assert cli("convert", checkpoint(variant, stage), "--out", tmp_path, *options)["bypass"]
-    engine = relufy.Engine.load(tmp_path)
-    assert engine.model.weights.layers[0].bypass.in_out  # It skips the zeros of its input.
-    tiny.assert_near(decoded(engine, IDS, 20), tiny.logits_of(relufy.load_model(tmp_path), IDS)[19:])
-
-
 def test_quick_lowers_the_learning_rate_for_a_model_with_a_bypass(cli, checkpoint, text_file, tmp_path):
     options = ["--data", text_file, "--tokens", 64, "--config", "quick", "--set", "held_out_tokens=0"]
     with_bypass, without = (

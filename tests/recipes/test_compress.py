@@ -55,8 +55,8 @@ def tensor_files(folder):
 @pytest.mark.slow
 def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage, activation):
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
-    count = 12 if (stage, activation) == (1, "relu") else 10  # Both layers then have a bypass.
-    assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *count * [bits]]
+    added = {(1, "relu"): [bits], (2, "relu"): [8, 8]}.get((stage, activation), [])  # The bypass and the rotation.
+    assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *2 * [*5 * [bits], *added]]
     expected = tiny.logits_of(with_the_weights_of(export, source), IDS)
     with float_matmuls():
         engine = relufy.Engine.load(export, dtype="float32", backend=backend)

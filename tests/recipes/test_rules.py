@@ -64,8 +64,9 @@ def test_a_rule_computes_its_formula_and_plain_transformers_refuses_it(checkpoin
         AutoModelForCausalLM.from_pretrained(path)
 
 
-def test_stage_2_is_a_plain_relu_between_the_files_biases(checkpoint):
-    path = checkpoint("llama", 2)
+def test_stage_2_is_a_plain_relu_between_the_files_biases(cli, checkpoint, text_file, tmp_path):
+    options = ["--stage", 2, "--no-bypass", "--no-rotate", "--data", text_file, "--tokens", 1000]
+    cli("convert", checkpoint(), "--out", path := tmp_path, *options)
     tiny.assert_near(tiny.logits_of(relufy.load_model(path), IDS), tiny.logits_of(with_biases_by_hand(path), IDS))
 
 

@@ -188,3 +188,18 @@ def test_a_bypass_gives_the_logits_that_transformers_gave(family, name, backend)
     expected = json.loads((folder / "expected.json").read_text())
     found = relufy.Engine.load(folder / family / name, dtype="float32", backend=backend).logits(expected["ids"])
     tiny.assert_near(found[-1, :16], torch.tensor(expected["logits"][family]))
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("name", ["checkpoint", "export"])
+def test_rotations_and_an_unclipped_bypass_give_the_logits_that_transformers_gave(name, backend):
+    folder = Path(__file__).parent / "v13"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / name, dtype="float32", backend=backend).logits(expected["ids"])[-1, :16]
+    tiny.assert_near(found, torch.tensor(expected["logits"]), share=0.005 if name == "export" else 1e-4)
+
+
+def test_a_run_of_version_6_resumes_with_its_penalties(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v13", tmp_path / "copy"))
+    result = cli("finetune", "checkpoint", "--out", "run", "--config", "config.yaml", "--resume")
+    assert result["loss"] == pytest.approx(json.loads(Path("expected.json").read_text())["last_loss"], rel=1e-4)

@@ -61,10 +61,10 @@ def test_a_tokens_activations_are_estimated(dtype, settings):
     sizes = {"hidden_size": 128, "intermediate_size": 344, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = LlamaConfig(**sizes, num_hidden_layers=6, vocab_size=50, hidden_act="relu", dtype=torch.bfloat16)
     settings, model, measured = Settings(**settings), AutoModelForCausalLM.from_config(config), []
-    objective = Objective(Student(model, settings, dtype).model, None, settings)
+    objective = Objective(Student(model, settings, dtype).model, None, settings, torch.device("cpu"))
     for sequences in (1, 2):
         with kept_for_backward() as kept, torch.autocast("cpu", enabled=dtype != torch.float32):
-            losses = objective(MicroBatch(torch.zeros(sequences, 8, dtype=torch.int64)), 1.0)
+            losses = objective(MicroBatch(torch.zeros(sequences, 8, dtype=torch.int64)), {"down": 1.0})
             measured.append(kept())
         del losses
     estimate = Footprint(config, settings, 8, Compute(torch.device("cpu"), dtype)).activation_bytes()

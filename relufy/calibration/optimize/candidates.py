@@ -46,7 +46,7 @@ class QuantizedCandidates:
         for layer, (mlp, kls) in enumerate(zip(config.mlps, sensitivity.quantization_kl.tolist(), strict=True)):
             int4, int8 = self._int4.result(layer), matrices_of(read_export_group(self._int8, layer))
             formats.append({})
-            for name, kl in zip(self._manifest.layouts[layer], kls, strict=True):
+            for name, kl in zip(self._manifest.site_layouts(layer), kls, strict=True):
                 small, large = (mlp.active_share(name) * each[name].weight.nbytes for each in (int4, int8))
                 formats[-1][name] = [Option(UNSEEN_TEXT_FACTOR * kl, small), Option(0, large)]
         heads = [Option(0, self._weights.head.weight.nbytes), *(Option(*each[:2]) for each in self._head["costs"])]
@@ -68,7 +68,7 @@ class QuantizedCandidates:
         return int8 | {matrix: int4[matrix] for matrix, option in choice.formats[layer].items() if option == INT4}
 
     def _dequantized(self, block: Block) -> Tensors:
-        int4, layouts = self._int4.result(block.layer), self._manifest.layouts[block.layer]
+        int4, layouts = self._int4.result(block.layer), self._manifest.site_layouts(block.layer)
         return {name: projection_weights(int4[name].dequantize(), block, name, layouts[name]) for name in layouts}
 
     @cached_property

@@ -13,7 +13,7 @@ import torch
 
 from relufy.calibration.pipeline.allocator import Allocator, total
 from relufy.calibration.pipeline.sensitivity import STEPS, Sensitivity
-from relufy.models.cost import block_weights, matrix_weights, sparsity_site
+from relufy.models.cost import block_weights, matrix_weights, sparsity_site, weights_read
 from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.models.spec import SITES, ModelConfig
 
@@ -70,12 +70,15 @@ class Choices:
         return self._choice(self._allocator.within_kl(limit) if limit else self._allocator.at_price(0))
 
     def for_sparsity(self, share: float) -> Choice:
-        """Return a choice that skips that share of the blocks' weights, net of any bypass.
+        """Return a choice that skips that share of the blocks' weights, net of bypasses and rotations.
 
         The formats are those of the price at which an unconstrained choice would skip as much.
         """
         by_weights = Choices(self._config, self._plan, self._sensitivity)._allocator
-        least, allocator = (1 - share) * block_weights(self._config), self._allocator
+        always_read = weights_read(
+            self._config, with_thresholds(self._plan), [dict.fromkeys(SITES, 1.0)] * self._config.layers
+        )
+        least, allocator = (1 - share) * block_weights(self._config) - always_read, self._allocator
         steps = by_weights.for_saving(1 - least / by_weights.cost.amax(1).sum().item())
         price, _ = allocator.prices_around(lambda options: total(by_weights.cost, options // self._width) >= least)
         other_steps = torch.arange(STEPS * self._width) // self._width != steps[:, None]

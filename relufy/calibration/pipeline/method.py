@@ -36,6 +36,7 @@ class Options:
     tokens: int
     seed: int
     bypass: bool | None
+    rotate: bool | None
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Outcome:
     norm_sparsity: float | None = None
     repaired: bool = False
     bypass: bool = False  # Whether one was added.
+    rotations: tuple[int, ...] = ()  # The layers that gained one.
     report: dict[str, Any] = field(default_factory=dict)  # Further entries for the command's result.
 
 

@@ -23,6 +23,7 @@ from relufy.errors import JobStopped, UserError
 from relufy.hardware import Compute
 from relufy.models.block import Block
 from relufy.models.experts import Routing
+from relufy.models.plan import Rule, has_norm_relu
 from relufy.models.predictors import HEADS, NEURONS
 from relufy.models.spec import SITES
 
@@ -151,7 +152,7 @@ def fit_blocks(
 
     def observe(visit: Visit) -> Result:
         block, hidden = visit.block, visit.hidden
-        watcher = _Watcher(block, pipeline.source.history.plan.layers[block.layer]["down"].threshold, heads, ahead)
+        watcher = _Watcher(block, pipeline.source.history.plan.layers[block.layer], heads, ahead)
         for batch in visit.batches:
             hidden[batch.rows] = watcher.forward(batch, hidden[batch.rows], roles[batch.rows], visit.compute)
         if not hidden.sum().isfinite():
@@ -182,8 +183,9 @@ def _full_length(windows: Sequence[torch.Tensor]) -> list[int]:
 
 
 class _Watcher:
-    def __init__(self, block: Block, threshold: float, heads: bool, ahead: bool) -> None:
-        self._block, self._threshold, self._ahead, config = block, threshold, ahead, block.config
+    def __init__(self, block: Block, rules: dict[str, Rule], heads: bool, ahead: bool) -> None:
+        self._block, self._threshold, self._ahead, config = block, rules["down"].threshold, ahead, block.config
+        self._clips = has_norm_relu(rules)
         gate, o, down = (block.weight(block.get(name)) for name in ("gate", "o", "down"))
         o, down = (
             matrix if (gains := block.output_gains(site)) is None else matrix * gains[:, None]
@@ -220,7 +222,8 @@ class _Watcher:
 
     def _normed(self, x: torch.Tensor) -> torch.Tensor:
         """Return what the gate would read if the MLP came first."""
-        return self._block.routed(self._block.get("mlp_norm")(x))[0]
+        inputs = self._block.routed(self._block.get("mlp_norm")(x))[0]
+        return inputs.relu() if self._clips else inputs  # With a bypass, the ReLU is not part of the norm.
 
     @contextmanager
     def _watching(self) -> Iterator[dict[str, Any]]:

@@ -61,7 +61,7 @@ def quantize_blocks(
         for site in SITES:
             if not has_massive_input(hessians[site].sums):
                 gptq = SiteGptq(hessians.pop(site))
-                for name, layout in manifest.layouts[layer].items():
+                for name, layout in manifest.site_layouts(layer).items():
                     if site_of(name) == site:
                         group[name] = gptq.to_int4(matrices_of(group)[name].weight, layout == IN_OUT)
         return rest_in_int8(group)

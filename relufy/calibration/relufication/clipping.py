@@ -10,11 +10,14 @@ from typing import NamedTuple
 
 import torch
 
+from relufy.calibration.gram import add_gram, symmetrize
 from relufy.calibration.pipeline.allocator import Allocator, total
-from relufy.calibration.pipeline.batches import first_tokens
+from relufy.calibration.pipeline.batches import first_tokens, matmul_dtype
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import BackwardVisit
+from relufy.models.biases import add_biases, fold_affine
 from relufy.models.block import Block
+from relufy.models.rotation import fold_norms
 from relufy.models.spec import NORMED_SITES
 
 STEPS = 20  # A channel's sparsity is a multiple of one over this.
@@ -37,51 +40,103 @@ class Clip(NamedTuple):
     signs: torch.Tensor  # A channel with -1 is negated first, so that its upper side is clipped.
 
 
-def observe_clipping(visit: BackwardVisit) -> Result:
-    """Return the layer's `clipping_kl`. A norm that feeds both sites, as Falcon's does, is listed under `qkv`."""
-    sites, watched = {visit.block.norm(site): site for site in reversed(NORMED_SITES)}, dict[str, torch.Tensor]()
+class Clipped(NamedTuple):
+    """What `clip_norm` did to each channel."""
+
+    slopes: torch.Tensor  # Of the regression line from its value after the ReLU to its old value.
+    # Before the ReLU, its old value is exactly `gains * value + offsets`.
+    gains: torch.Tensor
+    offsets: torch.Tensor
+
+
+class NormSample(NamedTuple):
+    """A norm's outputs, in which a first token is repeated by its weight, and their Fisher matrix."""
+
+    values: torch.Tensor
+    fisher: torch.Tensor
+
+
+def observe_norms(folded: bool, visit: BackwardVisit) -> Result:
+    """Return what `norm_samples` reads. A norm that feeds both sites, as Falcon's does, is listed under `qkv`."""
+    block, first = visit.block, first_tokens(visit.batches)
+    if folded:
+        add_biases(block)
+        fold_norms(block)
+    sites, watched = {block.norm(site): site for site in reversed(NORMED_SITES)}, dict[str, torch.Tensor]()
     for norm in sites:
         norm.register_forward_hook(lambda norm, _, output: watched.update({sites[norm]: output}))
-    values, squares = ({site: list[torch.Tensor]() for site in sites.values()} for _ in range(2))
+    values = {site: list[torch.Tensor]() for site in sites.values()}
+    fisher = {site: torch.zeros(2 * [block.config.hidden_size], device=visit.compute.device) for site in values}
     for _, gradients in visit.backpropagate(watched):
         for site, output in watched.items():
-            values[site].append(output.detach().flatten(0, -2).float())
-            squares[site].append(gradients[site].flatten(0, -2).float().square().sum(0))
-    norms = {site: (torch.cat(values[site]), torch.stack(squares[site]).sum(0) / len(visit.inputs)) for site in values}
-    return clipping_kl(norms, first_tokens(visit.batches), visit.inputs, visit.outputs)
+            values[site].append(output.detach().flatten(0, -2).to("cpu", torch.bfloat16))
+            add_gram(fisher[site], gradients[site].flatten(0, -2).to(matmul_dtype(visit.compute)))
+    if makes_sink(first, visit.inputs, visit.outputs):
+        fisher["up" if "up" in fisher else "qkv"] *= SINK_KL_FACTOR
+    result = {}
+    for site, outputs in zip(values, map(torch.cat, values.values()), strict=True):
+        result[f"{site}.values"] = torch.cat([outputs, outputs[first].repeat(SINK_WEIGHT - 1, 1)])
+        result[f"{site}.fisher"] = symmetrize(fisher[site]).cpu() / len(first)
+    return result
+
+
+def norm_samples(result: Result) -> dict[str, NormSample]:
+    sites = (site for site in NORMED_SITES if f"{site}.values" in result)
+    return {site: NormSample(result[f"{site}.values"], result[f"{site}.fisher"]) for site in sites}
+
+
+def makes_sink(first: torch.Tensor, inputs: torch.Tensor, outputs: torch.Tensor) -> bool:
+    """`inputs` and `outputs` are a block's, and `first` marks the tokens that start a window."""
+    growth = outputs.norm(dim=1) / inputs.norm(dim=1)
+    return bool(growth[first].median() > SINK_GROWTH * growth[~first].median())
 
 
 def clipping_kl(
-    norms: dict[str, tuple[torch.Tensor, torch.Tensor]],
-    first: torch.Tensor,
-    inputs: torch.Tensor,
-    outputs: torch.Tensor,
+    samples: dict[str, NormSample], device: torch.device, basis: torch.Tensor | None = None
 ) -> dict[str, torch.Tensor]:
-    """Return each site's KL, [sides, channels, steps], from its norm's outputs and the diagonal of their Fisher matrix.
-
-    `inputs` and `outputs` are the block's, and `first` marks the tokens that start a window.
-    """
-    kl, growth = {}, outputs.norm(dim=1) / inputs.norm(dim=1)
-    for site, (values, fisher) in norms.items():
-        values = torch.cat([values, values[first].repeat(SINK_WEIGHT - 1, 1)])
-        kl[site] = (torch.stack([lost_variance(values), lost_variance(-values)]) * fisher[:, None] / 2).cpu()
-    if growth[first].median() > SINK_GROWTH * growth[~first].median():
-        kl["up" if "up" in kl else "qkv"] *= SINK_KL_FACTOR
+    """Return the KL of clipping each site's channels, [sides, channels, steps], in that basis or in their own."""
+    kl = {}
+    for site, sample in samples.items():
+        values, fisher = (each.to(device, torch.float32) for each in sample)
+        importance = fisher.diagonal()
+        if basis is not None:
+            basis = basis.to(device)
+            values, importance = values @ basis, (fisher @ basis * basis).sum(0)
+        kl[site] = (torch.stack([lost_variance(values), lost_variance(-values)]) * importance[:, None] / 2).cpu()
     return kl
+
+
+def clipping_prices(by_layer: Sequence[Result], sparsity: float | None) -> dict[str, float]:
+    """Return the KL that a channel's zeros are worth at each site, at the sparsity that `choose_clips` would give."""
+    active = 1 - choose_clips(by_layer, sparsity)[1]
+
+    def price(allocator: Allocator) -> float:
+        return allocator.prices_around(lambda steps: total(allocator.cost, steps) > active * len(steps))[1]
+
+    return {site: price(_allocator(kl)) for site, kl in _by_site(by_layer).items()}
+
+
+def _by_site(by_layer: Sequence[Result]) -> dict[str, torch.Tensor]:
+    return {site: torch.stack([layer[site] for layer in by_layer], 1) for site in sorted(by_layer[0])}
+
+
+def _allocator(kl: torch.Tensor) -> Allocator:
+    """`kl` is [sides, layers, channels, steps]. Each channel is an item, and is clipped on its cheaper side."""
+    cheaper_side = kl.amin(0).flatten(0, 1).double()
+    return Allocator(cheaper_side, (1 - torch.arange(STEPS, dtype=torch.float64) / STEPS).expand_as(cheaper_side))
 
 
 def choose_clips(by_layer: Sequence[Result], sparsity: float | None) -> tuple[list[dict[str, Clip]], float]:
     """Return the clips of each layer that give every site that sparsity at the least KL, and the sparsity."""
-    by_site = {site: torch.stack([layer[site] for layer in by_layer], 1) for site in sorted(by_layer[0])}
-    cheaper_side = {site: kl.amin(0).flatten(0, 1).double() for site, kl in by_site.items()}
-    density = 1 - torch.arange(STEPS, dtype=torch.float64) / STEPS
+    by_site = _by_site(by_layer)
+    allocators = {site: _allocator(kl) for site, kl in by_site.items()}
 
     @cache
     def steps_for(site: str, share: float) -> torch.Tensor:
-        return Allocator(cheaper_side[site], density.expand_as(cheaper_side[site])).for_saving(share)
+        return allocators[site].for_saving(share)
 
     def predicted_kl(share: float) -> float:
-        return sum(total(kl, steps_for(site, share)) for site, kl in cheaper_side.items())
+        return sum(total(each.kl, steps_for(site, share)) for site, each in allocators.items())
 
     sparsity = sparsity or DEFAULT_SHARES[bisect(DEFAULT_SHARES, DEFAULT_KL, lo=1, key=predicted_kl) - 1]
     layers: list[dict[str, Clip]] = [{} for _ in by_layer]
@@ -94,11 +149,11 @@ def choose_clips(by_layer: Sequence[Result], sparsity: float | None) -> tuple[li
     return layers, sparsity
 
 
-def clip_norm(block: Block, site: str, clip: Clip, values: torch.Tensor) -> torch.Tensor:
+def clip_norm(block: Block, site: str, clip: Clip, values: torch.Tensor) -> Clipped:
     """Set the norm's biases so that a ReLU after it gives the clip's sparsity on `values`, a sample of its outputs.
 
     Each clipped channel is rescaled to its old variance, and its readers absorb the regression line from the clipped
-    to the old values. Return the slopes of those lines.
+    to the old values. A bypass reads the channels unclipped, so it computes exactly what it did.
     """
     norm, family = block.norm(site), block.family
     signs, values = clip.signs.to(values.device), values.float()
@@ -113,11 +168,11 @@ def clip_norm(block: Block, site: str, clip: Clip, values: torch.Tensor) -> torc
     norm.bias.copy_((norm.bias * signs - floors) * scales)
     slopes = slopes * usable / scales
     lost = values.mean(0) - slopes * scales * kept.mean(0)
-    for fed in NORMED_SITES:
-        for reader in block.readers(fed) if block.norm(fed) is norm else ():
-            reader.bias.add_((block.weight(reader) * lost).sum(1))
-            block.weight(reader).mul_(slopes)
-    return slopes
+    for fed in (each for each in NORMED_SITES if block.norm(each) is norm):
+        fold_affine(block, block.clipped_readers(fed), slopes, lost)
+    inverse = signs / scales, signs * floors
+    fold_affine(block, block.projections("bypass") if site == "up" else [], *inverse)
+    return Clipped(slopes, *inverse)
 
 
 def lost_variance(values: torch.Tensor) -> torch.Tensor:

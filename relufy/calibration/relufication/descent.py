@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -43,12 +44,17 @@ def mlp_hidden(block: Block, inputs: torch.Tensor, **options: Routing) -> tuple[
     return activated, options["routing"].weighted(hidden) if options else hidden
 
 
+def run_mlp(block: Block, x: torch.Tensor, **options: Routing) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Return `mlp_hidden` and the MLP's output. A mixture uses its router, unless it is given a `routing`."""
+    with torch.no_grad():  # Neither a router nor a carrier is trained.
+        (inputs, routed), scale = block.routed(x), bypass_scale(block.carrier, x)
+    activated, hidden = mlp_hidden(block, inputs, **options or routed)
+    output = block.get("down")(hidden, **options or routed)
+    return activated, hidden, output + scale * block.get("bypass")(x) if block.path("bypass") else output
+
+
 def mlp_output(block: Block, x: torch.Tensor, **options: Routing) -> torch.Tensor:
-    """A mixture uses its router, unless it is given a `routing`."""
-    inputs, routed = block.routed(x)
-    options = options or routed
-    output = block.get("down")(mlp_hidden(block, inputs, **options)[1], **options)
-    return output + bypass_scale(block.carrier, x) * block.get("bypass")(x) if block.path("bypass") else output
+    return run_mlp(block, x, **options)[2]
 
 
 def shuffled_batches(examples: Examples, device: torch.device, generator: torch.Generator) -> Iterator[Examples]:
@@ -89,37 +95,55 @@ def rate_after_shifts(sparsity: float | None) -> float:
     return min(LEARNING_RATE, 0.08 * max(1, 0.4 / (1 - (sparsity or 0))) ** 1.5)
 
 
-@torch.enable_grad()
+@contextmanager
+def _centered(block: Block, x: torch.Tensor) -> Iterator[dict[Any, float]]:
+    """Inside, the MLP's readers with a bias compute the same from centered inputs. Yield their outputs' RMS on `x`.
+
+    A large mean would make every step of their weights mostly a step of the bias.
+    """
+    means, sizes = dict[Any, torch.Tensor](), dict[Any, float]()
+
+    def center(reader: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        if reader not in means:
+            means[reader] = inputs[0].mean(0)
+            reader.bias.data += (block.weight(reader) * means[reader]).sum(1)
+        return inputs[0] - means[reader]
+
+    def measure(reader: Any, inputs: object, output: torch.Tensor) -> None:
+        sizes[reader] = _rms(output)
+
+    with ExitStack() as centering:
+        with ExitStack() as measuring, torch.no_grad():
+            for reader in (each for each in block.readers("up") if each.bias is not None):
+                centering.enter_context(reader.register_forward_pre_hook(center))  # This follows any ReLU's hook.
+                measuring.enter_context(reader.register_forward_hook(measure))
+            mlp_output(block, x)
+        yield sizes
+    for reader, mean in means.items():
+        reader.bias.data -= (block.weight(reader) * mean).sum(1)
+
+
 def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsity: float | None, rate: float) -> None:
-    readers, down, first = block.readers("up"), block.get("down"), next(batches)
+    first, down = next(batches), block.get("down")
     rate *= math.sqrt(min(1, steps / FULL_RATE_STEPS) / block.config.hidden_size)
-    groups: list[dict[str, Any]] = [
-        {"params": list(each.parameters()), "lr": rate * _rms(block.weight(each))} for each in (*readers, down)
-    ]
-    groups[-1]["lr"] *= DOWN_RATE
-    # Readers with a bias train on centered inputs. A large mean would make every step mostly a step of the bias.
-    biased = readers if readers[0].bias is not None else []
-    with torch.no_grad():
-        inputs, options = block.routed(first.inputs)
-    mean = inputs.mean(0) * bool(biased)
-    for reader, group in zip(biased, groups, strict=False):
-        reader.bias.data += (block.weight(reader) * mean).sum(1)
-        group["params"] = [reader.weight]
-        groups.append({"params": [reader.bias], "lr": BIAS_RATE * rate * _rms(reader(inputs - mean, **options))})
+    groups = [{"params": [each.weight], "lr": rate * _rms(each.weight)} for each in block.readers("up")]
+    groups.append({"params": list(down.parameters()), "lr": DOWN_RATE * rate * _rms(down.weight)})
+    with _centered(block, first.inputs) as sizes:
+        groups += [{"params": [reader.bias], "lr": BIAS_RATE * rate * size} for reader, size in sizes.items()]
+        _descend(block, groups, chain([first], batches), steps, min_sparsity)
+
+
+@torch.enable_grad()
+def _descend(
+    block: Block, groups: list[dict[str, Any]], batches: Iterator[Examples], steps: int, min_sparsity: float | None
+) -> None:
     optimizer = torch.optim.Adam(groups, betas=(0.9, 0.95), eps=1e-12, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / (WARMUP * steps), (steps - step) / ((1 - WARMUP) * steps))
     )
     gains = block.output_gains("down")
-    for step, batch in enumerate(chain([first], batches)):
-        with torch.no_grad():
-            inputs, options = block.routed(batch.inputs)
-        activated, hidden = mlp_hidden(block, inputs - mean, **options)
-        output = down(hidden, **options)
-        if block.path("bypass"):
-            with torch.no_grad():  # The carrier is not trained.
-                scale = bypass_scale(block.carrier, inputs)
-            output = output + scale * block.get("bypass")(inputs - mean)
+    for step, batch in enumerate(batches):
+        activated, hidden, output = run_mlp(block, batch.inputs)
         weights = batch.weights if gains is None else batch.weights * gains
         error = ((output - batch.targets) * weights).square().mean()
         if not error.isfinite():
@@ -135,12 +159,10 @@ def train_mlp(block: Block, batches: Iterator[Examples], steps: int, min_sparsit
         optimizer.zero_grad()
         schedule.step()
     optimizer.state.clear()  # An optimizer is part of a reference cycle, so its moments would outlive the block.
-    for reader in biased:
-        reader.bias.data -= (block.weight(reader) * mean).sum(1)
 
 
 def _rms(values: torch.Tensor) -> float:
-    return values.float().square().mean().sqrt().item()
+    return values.detach().float().square().mean().sqrt().item()
 
 
 def _default_sparsity(active: float) -> float:

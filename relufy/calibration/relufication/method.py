@@ -12,8 +12,9 @@ from relufy.calibration.pipeline.method import Method, Outcome
 from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import BackwardVisit, Pipeline
-from relufy.calibration.relufication.clipping import Clip, choose_clips, observe_clipping
+from relufy.calibration.relufication.clipping import Clip, choose_clips, clipping_kl, norm_samples, observe_norms
 from relufy.calibration.relufication.repair import Repair, starts_close
+from relufy.calibration.relufication.rotations import ROTATION_TOKENS, learn_bases, rotated_layers
 from relufy.calibration.relufication.shifts import NeuronFit, choose_shifts, observe_shifts
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain
@@ -21,6 +22,7 @@ from relufy.data.windows import count_tokens
 from relufy.errors import UserError
 from relufy.hardware import Compute
 from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, WITH_THRESHOLD, Plan, Rule
+from relufy.models.rotation import can_rotate
 from relufy.models.spec import NORMED_SITES
 from relufy.progress import Progress
 
@@ -49,12 +51,13 @@ class Relufication(Method):
 
     @property
     def adds_bypass(self) -> bool:
-        """A model with ReLU has no negative lobe left to restore, and an expert is too small to pay for a bypass.
-
-        At stage 2 it is not the default, because clipping the norms causes most of the error there.
-        """
-        wanted = self.options.stage == 1 if self.options.bypass is None else self.options.bypass
+        """A model with ReLU has no negative lobe left to restore, and an expert is too small to pay for a bypass."""
+        wanted = self.options.bypass is not False
         return wanted and self.repairs and not self.history.plan.stage and not self.family.mixture
+
+    @property
+    def rotates(self) -> bool:
+        return self.options.rotate is not False and BIASED_RELU in self.rules.values() and can_rotate(self.family)
 
     @property
     def calibrates(self) -> bool:
@@ -88,6 +91,11 @@ class Relufication(Method):
             )
         if options.bypass and not (self.adds_bypass or self.history.bypass):
             raise UserError("--bypass needs repair, and a model that has neither ReLU nor experts.")
+        if options.rotate and not self.rotates:
+            raise UserError(
+                "--rotate is for --stage 2 with repair, on a model that has no ReLU after its norms yet, no experts, "
+                "and no norms after its sublayers."
+            )
         if options.norm_sparsity and not (self.repairs and "qkv" in self.rules):
             raise UserError(
                 "--norm-sparsity is for --stage 2 with repair, on a model that has no ReLU after its norms yet."
@@ -112,20 +120,28 @@ class Relufication(Method):
         if not self.calibrates:
             return Outcome(Plan(tuple(old | rules for old in layers)), 0) if rules else None
         sparsity = options.sparsity or (DEFAULT_SPARSITY.get(options.activation) if "down" in rules else None)
-        estimate = partial(_backward_sweep, pipeline, sample_windows(calibration, SENSITIVITY_TOKENS))
-        clips, norm_sparsity = list[dict[str, Clip]](), None
+        sample = sample_windows(calibration, ROTATION_TOKENS if self.rotates else SENSITIVITY_TOKENS)
+        estimate = partial(_backward_sweep, pipeline, sample)
+        clips, norm_sparsity, bases = list[dict[str, Clip]](), None, list[torch.Tensor]()
         if BIASED_RELU in rules.values():
-            clips, norm_sparsity = choose_clips(estimate("clipping", observe_clipping), options.norm_sparsity)
+            samples = list(map(norm_samples, estimate("norms", partial(observe_norms, self.rotates))))
+            bases = learn_bases(pipeline, samples, options.norm_sparsity, options.seed) if self.rotates else []
+            device = pipeline.compute.device
+            kl = [clipping_kl(layer, device, bases[at] if bases else None) for at, layer in enumerate(samples)]
+            clips, norm_sparsity = choose_clips(kl, options.norm_sparsity)
         fits = list[NeuronFit]()
         if self.adds_bypass:
             by_layer = estimate("shifts", partial(observe_shifts, options.activation == DRELU))
             fits = choose_shifts(by_layer, sparsity or DEFAULT_SHIFT_SPARSITY[options.activation])
-        repair = Repair(pipeline, rules, clips, fits, replace(options, sparsity=sparsity), count_tokens(calibration))
+        repair = Repair(
+            pipeline, rules, clips, fits, bases, replace(options, sparsity=sparsity), count_tokens(calibration)
+        )
         task = "Repairing" if self.repairs else "Finding thresholds"
         blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
         added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)
         plan = Plan(tuple(old | new for old, new in zip(layers, added, strict=True)))
-        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, self.adds_bypass)
+        added_matrices = self.adds_bypass, rotated_layers(len(layers)) if bases else ()
+        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, *added_matrices)
 
 
 def _backward_sweep(

@@ -1,4 +1,4 @@
-"""A capped L1 penalty on the MLP's activations, whose strength a PI controller adjusts to hold a minimum sparsity."""
+"""A capped L1 penalty on activations, whose strength a PI controller adjusts to hold a minimum sparsity."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,11 @@ def density(activations: torch.Tensor) -> torch.Tensor:
     values = activations.flatten(0, -2)
     size = torch.linalg.vector_norm(values, dim=-1, keepdim=True).clamp(min=1e-4) / values.shape[-1] ** 0.5
     return (values / (CAP * size)).tanh().mean(-1).float()
+
+
+def norm_density(outputs: torch.Tensor, gains: torch.Tensor) -> torch.Tensor:
+    """Return the same for a ReLU after a norm. Its channels differ in scale, so the cap follows each one's gain."""
+    return (outputs.flatten(0, -2).relu() / (CAP * gains.abs().clamp(min=1e-4))).tanh().mean(-1).float()
 
 
 @dataclass

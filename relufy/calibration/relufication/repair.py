@@ -17,7 +17,7 @@ from relufy.calibration.pipeline.batches import BATCH_TOKENS, Batch, autocast, f
 from relufy.calibration.pipeline.method import Options
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import Pipeline, Visit
-from relufy.calibration.relufication.clipping import SINK_WEIGHT, Clip, clip_norm
+from relufy.calibration.relufication.clipping import SINK_WEIGHT, Clip, Clipped, clip_norm
 from relufy.calibration.relufication.descent import (
     LEARNING_RATE,
     STEP_TOKENS,
@@ -29,7 +29,8 @@ from relufy.calibration.relufication.descent import (
     shuffled_batches,
     train_mlp,
 )
-from relufy.calibration.relufication.shifts import NeuronFit, add_constant_path, apply_shifts
+from relufy.calibration.relufication.rotations import rotated_layers
+from relufy.calibration.relufication.shifts import NeuronFit, add_constants, apply_shifts
 from relufy.calibration.ridge import Ridge
 from relufy.models.biases import add_biases
 from relufy.models.block import Block
@@ -37,6 +38,7 @@ from relufy.models.bypass import bypass_scale
 from relufy.models.checkpoint.writer import block_file_tensors
 from relufy.models.experts import Routing
 from relufy.models.plan import BIASED_RELU, DRELU, FAT, WITH_THRESHOLD, Rule
+from relufy.models.rotation import add_rotation, change_basis, fold_norms
 from relufy.models.surgery import apply_rules
 
 START_TOKENS_PER_NEURON = 8  # When gradient descent follows, least squares only has to initialize it.
@@ -62,10 +64,12 @@ class Repair:
         rules: dict[str, Rule],
         clips: list[dict[str, Clip]],
         fits: list[NeuronFit],
+        bases: list[torch.Tensor],
         options: Options,
         tokens: int,
     ) -> None:
         self.fits, self.starts_close = fits, bool(fits) and starts_close(options)
+        self.bases = bases
         default_passes = DEFAULT_BYPASS_PASSES if self.starts_close else DEFAULT_PASSES
         self.passes = default_passes if options.passes is None else options.passes
         self.source, self.rules, self.clips, self.options = pipeline.source, rules, clips, options
@@ -79,22 +83,41 @@ class Repair:
             states |= {"teacher": self.new_buffer().copy_(visit.hidden), "random": self.generator.get_state()}
         self.student, self.teacher, self.batches = visit.hidden, states["teacher"], visit.batches
         self.generator.set_state(states["random"].clone())
+        block = visit.block
+        if self.clips:
+            add_biases(block)
+        if self.bases:
+            fold_norms(block)
+            change_basis(block, self.bases[block.layer].to(self.device))
         with autocast(visit.compute):
-            rules = self.repair(visit.block)
+            rules = self.repair(block)
+        if self.bases and block.layer in rotated_layers(block.config.layers):
+            self.rotate_outputs(block)
         states["random"] = self.generator.get_state()
-        return block_file_tensors(self.source, visit.block) | {"rules": {s: r.to_json() for s, r in rules.items()}}
+        return block_file_tensors(self.source, block) | {"rules": {s: r.to_json() for s, r in rules.items()}}
+
+    def rotate_outputs(self, block: Block) -> None:
+        """Give the block the matrix from its basis to the next, and apply that to both models' hidden states."""
+        old, new = (basis.to(self.device) for basis in self.bases[block.layer : block.layer + 2])
+        exact = old.T @ new
+        add_rotation(block, (rounded := exact.to(self.source.dtype).float()).T.contiguous())
+        for hidden, matrix in (self.student, rounded), (self.teacher, exact):
+            for batch in self.batches:
+                hidden[batch.rows] = hidden[batch.rows].to(self.device) @ matrix
 
     def repair(self, block: Block) -> dict[str, Rule]:
         options, rules, original = self.options, dict(self.rules), block.copy()
+        if self.fits:
+            add_constants(block, self.fits[block.layer])
         if self.clips:
-            self.clip_norms(block, original)
+            clipped = self.clip_norms(block, original)
         else:
             apply_rules(block, {site: rule for site, rule in rules.items() if site != "down"})
         examples = self.advance_to_mlp(block, original)
-        # From here on, the reference is the block with its new inputs and its old activation function.
-        original = block.copy() if self.clips else original
-        if self.fits:
-            add_constant_path(block)
+        if self.clips and block.path("bypass"):
+            guide = partial(_on_old_inputs, original, clipped)
+        else:  # The reference is the block with its new inputs and its old activation function.
+            guide = partial(mlp_output, original := block.copy() if self.clips else original)
         if block.carrier is not None and options.repair and (self.fits or self.clips):
             self.fit_carrier(block)
         if self.fits:
@@ -107,7 +130,7 @@ class Repair:
             start = sample_batches(self.batches, START_TOKENS_PER_NEURON * block.mlp.intermediate_size)
             self.refit_down(block, examples, start if self.passes else self.batches)
         if options.repair and self.passes:
-            self.descend(block, original, examples)
+            self.descend(block, guide, examples)
             block.module.to(self.source.dtype).float()  # The next block then corrects the rounding too.
             if rule and rule.kind in WITH_THRESHOLD:  # Descent has moved the gates.
                 rules["down"] = self.replace_activation(block, rule)
@@ -125,19 +148,19 @@ class Repair:
             weights[first_tokens(batches)] *= SINK_WEIGHT**0.5
         return weights
 
-    def clip_norms(self, block: Block, original: Block) -> None:
-        """Put a ReLU after the norms, and refit the sites in order."""
-        add_biases(block)
+    def clip_norms(self, block: Block, original: Block) -> Clipped:
+        """Put a ReLU after the norms, refit the sites in order, and return what was done to the MLP's norm."""
         for site in ("qkv", "o", "up"):
             if clip := self.clips[block.layer].get(site):
                 sample = sample_batches(self.batches, THRESHOLD_TOKENS)
                 values = torch.cat([batch.site_input(block, site, self.student) for batch in sample])
-                slopes = clip_norm(block, site, clip, values)
+                clipped = clip_norm(block, site, clip, values)
                 apply_rules(block, {site: BIASED_RELU})
             if site == "up" and block.mixture:
-                self.refit_expert_inputs(block, original, slopes)
+                self.refit_expert_inputs(block, original, clipped.slopes)
             else:
                 self.refit_readers(block, original, site)
+        return clipped
 
     def paired_inputs(self, block: Block, original: Block, site: str) -> Iterator[tuple[Batch, Any, Any]]:
         """Yield batches with the student's and the teacher's activations at `site`."""
@@ -148,7 +171,7 @@ class Repair:
         """Fit the site's projections to give the teacher's outputs from the student's inputs."""
         with self.refitting(block, site) as add:
             for batch, inputs, clean in self.paired_inputs(block, original, site):
-                targets = torch.cat([projection(clean) for projection in original.readers(site)], dim=-1)
+                targets = torch.cat([projection(clean) for projection in original.clipped_readers(site)], dim=-1)
                 add(inputs, targets, self.token_weights(targets, [batch]))
 
     def refit_expert_inputs(self, block: Block, original: Block, slopes: torch.Tensor) -> None:
@@ -206,8 +229,8 @@ class Repair:
         apply_rules(block, {"down": rule})
         return rule
 
-    def descend(self, block: Block, original: Block, examples: Examples) -> None:
-        passes, guide = self.passes, partial(mlp_output, original)
+    def descend(self, block: Block, guide: Callable[[torch.Tensor], torch.Tensor], examples: Examples) -> None:
+        passes = self.passes
         if self.starts_close and passes == 1:
             batches = shuffled_batches(examples, self.device, self.generator)
         else:
@@ -255,7 +278,7 @@ class Repair:
     @contextmanager
     def refitting(self, block: Block, site: str) -> Iterator[Callable[..., None]]:
         """Yield `add(inputs, targets, weights)`, and then set the site's projections to the ridge solution."""
-        projections = block.readers(site)
+        projections = block.clipped_readers(site)
         weights, biased = list(map(block.weight, projections)), projections[0].bias is not None
         sizes = list(map(len, weights))
         ridge = Ridge(weights[0].shape[1], sum(sizes), self.device, biased)
@@ -265,6 +288,11 @@ class Repair:
             weight.copy_(part)
         for projection, part in zip(projections, ridge.bias(fit).split(sizes), strict=True) if biased else ():
             projection.bias.copy_(part)
+
+
+def _on_old_inputs(original: Block, clipped: Clipped, x: torch.Tensor) -> torch.Tensor:
+    """Return the original MLP's output for `x`, which is the output of the new norm before its ReLU."""
+    return mlp_output(original, clipped.gains * x + clipped.offsets)
 
 
 @contextmanager

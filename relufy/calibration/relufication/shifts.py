@@ -107,28 +107,28 @@ def choose_shifts(by_layer: Sequence[Result], sparsity: float) -> list[NeuronFit
     return list(map(NeuronFit, *(each.chunk(len(by_layer)) for each in chosen)))
 
 
-def add_constant_path(block: Block) -> None:
-    """Give the MLP what the shifts and the constants are stored in: biases if its family can, and a bypass."""
+def add_constants(block: Block, fit: NeuronFit) -> None:
+    """Give the MLP biases if its family can have them, and store the constants in a bypass or the bias of `down`."""
     for projection in (each for site in block.family.bias_sites for each in block.readers(site)):
         if projection.bias is None:
             projection.bias = nn.Parameter(projection.weight.new_zeros(len(block.weight(projection))))
-    if block.mlp.gated:
-        add_stored_bypass(block)
+    up, down = block.get("up"), block.get("down")
+    linear = block.weight(down) * fit.constants.to(down.weight.device)
+    if not block.mlp.gated:
+        down.bias.add_(linear.sum(1))
+        return
+    add_stored_bypass(block)
+    block.get("bypass").weight.addmm_(linear, up.weight)  # Autocast leaves in-place matmuls in fp32.
+    if up.bias is not None:
+        block.get("bypass").bias.addmv_(linear, up.bias)
 
 
 def apply_shifts(block: Block, fit: NeuronFit) -> None:
-    """Fold the fit into an MLP that has had `add_constant_path`, and whose carrier, if any, is fitted."""
-    gate, up, down = map(block.get, ("gate", "up", "down"))
-    shifts, slopes, constants, _ = (each.to(down.weight.device) for each in fit)
+    """Fold the shifts and slopes into an MLP that has had `add_constants`, and whose carrier, if any, is fitted."""
+    gate, down = block.get("gate"), block.get("down")
+    shifts, slopes = fit.shifts.to(down.weight.device), fit.slopes.to(down.weight.device)
     if gate.bias is not None:
         gate.bias.sub_(shifts)
     else:
         block.weight(gate).addr_(shifts, block.carrier, alpha=-1)
-    linear = block.weight(down) * constants
-    if not block.mlp.gated:
-        down.bias.add_(linear.sum(1))
-    else:
-        block.get("bypass").weight.addmm_(linear, up.weight)  # Autocast leaves in-place matmuls in fp32.
-        if up.bias is not None:
-            block.get("bypass").bias.addmv_(linear, up.bias)
     block.weight(down).mul_(slopes)

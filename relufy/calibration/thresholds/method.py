@@ -40,8 +40,8 @@ class Thresholding(Method):
             raise UserError("--max-kl is for --activation threshold, in place of --sparsity.")
         if self.options.norm_sparsity:
             raise UserError("--norm-sparsity is for --stage 2 with repair, not for --activation threshold.")
-        if self.options.bypass:
-            raise UserError("--bypass is for ReLU, not for --activation threshold.")
+        if self.options.bypass or self.options.rotate:
+            raise UserError("--bypass and --rotate are for ReLU, not for --activation threshold.")
         check_runnable(self.config)
 
     def read_text(self, corpus: Corpus, compute: Compute, progress: Progress) -> tuple[list[torch.Tensor], ByDomain]:

@@ -173,7 +173,7 @@ class CpuBackend:
             for arrays in _tiles(*map(as_array, (logits, x, batch.dense)), inputs, as_array(out)):
                 self._call(mixture, self._scratch, *self._mixtures[layer], *arrays)
             return
-        norm, size = self._norm(weights.mlp_norm), weights.gate.outputs
+        norm, unclipped, size = self._norm(weights.mlp_norm), self._norm(weights.bypass_norm), weights.gate.outputs
         allowed = _NO_ROWS if predicted is None else as_array(predicted).astype(np.float32)
         for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
@@ -184,11 +184,11 @@ class CpuBackend:
             if weights.up is not None:
                 self._call(kernels[weights.up], norm, tile, dense, hidden, hidden, self._up_mode)
             if weights.bypass and weights.carrier is None:  # It comes before `down`, since `out` may be `x`.
-                self._call(kernels[weights.bypass], norm, tile, dense, _NO_ROWS, outputs, ADD)
+                self._call(kernels[weights.bypass], unclipped, tile, dense, _NO_ROWS, outputs, ADD)
             elif weights.bypass and weights.carrier is not None:
                 carrier, bypassed, scratch = as_array(weights.carrier), self._bypassed[: len(tile)], self._scratch
-                self._call(kernels[weights.bypass], norm, tile, dense, _NO_ROWS, bypassed, SET)
-                self._call(add_carried, scratch.team, norm, carrier, tile, bypassed, scratch.floats[0], outputs)
+                self._call(kernels[weights.bypass], unclipped, tile, dense, _NO_ROWS, bypassed, SET)
+                self._call(add_carried, scratch.team, unclipped, carrier, tile, bypassed, scratch.floats[0], outputs)
             self._call(kernels[weights.down], NO_NORM, hidden, dense, _NO_ROWS, outputs, ADD)
 
     def capture(self, step: Callable[[], object], calls: int) -> Callable[[], None]:

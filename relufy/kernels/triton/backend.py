@@ -120,6 +120,7 @@ class TritonBackend:
 
 def _is_fusable(layer: Layer, tokens: int) -> bool:
     """Return whether `Launcher.gate_up` computes this MLP."""
-    gate, bypass = layer.gate, layer.bypass or layer.gate
+    gate, bypass, norm = layer.gate, layer.bypass, layer.mlp_norm
     by_neuron = not (layer.up or gate).in_out
-    return by_neuron and bypass.in_out == gate.in_out and by_gemv(tokens, gate) and by_gemv(tokens, layer.down)
+    same_inputs = bypass is None or (bypass.in_out == gate.in_out and not (norm and norm.relu))
+    return by_neuron and same_inputs and by_gemv(tokens, gate) and by_gemv(tokens, layer.down)

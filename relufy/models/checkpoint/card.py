@@ -66,6 +66,7 @@ def _describe_step(step: dict[str, Any]) -> str:
         description = f"Replaced the MLP's activation with {_code_span(step.get('activation', 'relu'))}"
         description += ", and added ReLU after the norms." if step["stage"] == 2 else "."
         description += " Shifted each neuron, and added a linear bypass." if step.get("bypass") else ""
+        description += " Rotated the residual stream." if step.get("rotations") else ""
         description += f" Repaired on {tokens}." if step.get("repaired", step["tokens"]) else ""
     if found := step.get("held_out"):
         description += (

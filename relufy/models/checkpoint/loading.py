@@ -43,7 +43,8 @@ def load_config(name: str) -> Any:
         if kind in MULTIMODAL:
             config = text_config(config, name)
             _check_family(name, config.model_type, list(FAMILIES))
-        if has_bypass(config) and adapter_path(name):  # An adapter changes its neurons like any others.
+        # An adapter that was trained in plain transformers changes its neurons like any others.
+        if has_bypass(config) and adapter_path(name) and history_of(config).plan.stage < 2:
             config.relufy["bypass"] = False
         config.name_or_path, sizes = name, family_of(config).config
     except UserError:

@@ -22,6 +22,7 @@ from relufy.models.families.public import PUBLIC
 from relufy.models.families.table import MULTIMODAL, family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
+from relufy.models.rotation import add_rotation
 from relufy.models.surgery import apply_rules
 
 # transformers changes torch's default dtype, which all threads share, while it builds a model.
@@ -58,6 +59,8 @@ class BlockSource:
             split_fused(block)
             if self.history.plan.biased:
                 add_biases(block)
+            if self.config.specs[block.layer].rotation:
+                add_rotation(block, torch.empty(2 * [self.config.hidden_size], dtype=self.dtype, device="meta"))
         self.model.config.output_router_logits = False  # transformers would look for them in its own routers.
         self._blocks_prefix = name_in(self.model, self.family.block_modules(self.model)) + "."
         self._embedding = name_in(self.model, self.model.get_input_embeddings()) + ".weight"

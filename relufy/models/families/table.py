@@ -422,13 +422,19 @@ MULTIMODAL: dict[str, dict[str, Any]] = {
 
 def family_of(config: Any) -> Family:
     family = FAMILIES[config.model_type](config)
-    if not (family.up and has_bypass(config)):
-        return family
-    # config.json counts the bypass among the neurons.
-    sizes = family.config
-    mlp = MlpSpec(sizes.mlps[0].intermediate_size - sizes.hidden_size, bypass=True)
-    return replace(family, config=replace(sizes, specs=tuple(replace(spec, mlp=mlp) for spec in sizes.specs)))
+    sizes, specs = family.config, family.config.specs
+    if family.up and has_bypass(config):  # config.json counts the bypass among the neurons.
+        mlp = MlpSpec(sizes.mlps[0].intermediate_size - sizes.hidden_size, bypass=True)
+        specs = tuple(replace(spec, mlp=mlp) for spec in specs)
+    if isinstance(rotations := _stored(config, "rotations"), list):
+        specs = tuple(replace(spec, rotation=layer in rotations) for layer, spec in enumerate(specs))
+    return replace(family, config=replace(sizes, specs=specs))
 
 
 def has_bypass(config: Any) -> bool:
-    return isinstance(block := getattr(config, "relufy", None), dict) and block.get("bypass") is True
+    return _stored(config, "bypass") is True
+
+
+def _stored(config: Any, key: str) -> object:
+    """Return an entry of the `relufy` block. history.py validates it."""
+    return block.get(key) if isinstance(block := getattr(config, "relufy", None), dict) else None

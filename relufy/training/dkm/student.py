@@ -43,7 +43,7 @@ def starting_clusters(
             if has_massive_input(hessian.sums):
                 continue
             gptq, energy = SiteGptq(hessian), hessian.sums[0].diagonal()
-            for matrix, layout in manifest.layouts[visit.block.layer].items():
+            for matrix, layout in manifest.site_layouts(visit.block.layer).items():
                 if site_of(matrix) == site:
                     clusters[matrix] = ClusteredMatrix(matrices[matrix].weight, layout == IN_OUT, bits, energy, gptq)
         layers.append(clusters)

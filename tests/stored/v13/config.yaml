@@ -1,0 +1,12 @@
+format_version: 1
+data: text.jsonl
+tokens: 512
+held_out_tokens: 0
+seq_len: 32
+batch_tokens: 64
+lr: 0.01
+train: blocks
+sparsity: 0.7
+hold_norm_sparsity: true
+save_every: 4
+keep: 1
