@@ -16,6 +16,7 @@ from relufy.models.block import blocks_of
 from relufy.models.history import History
 from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.models.predictors import LayerPredictors
+from relufy.models.spec import SITES
 from relufy.models.surgery import apply_plan
 
 
@@ -29,12 +30,11 @@ def calibrate_thresholds(model: Any, ids: list[int], start: int, sparsity: float
         rules.setdefault(site, Rule(THRESHOLD, magnitudes[0, start:].quantile(sparsity).item()))
         return inputs[0] * (magnitudes >= rules[site].threshold)
 
-    sites = {"q": "qkv", "k": "qkv", "v": "qkv", "o": "o", "gate": "up", "up": "up", "down": "down"}
     hooks = [
-        module.register_forward_pre_hook(partial(threshold, rules, sites[name.split(".")[-1].removesuffix("_proj")]))
-        for rules, block in zip(layers, model.model.layers, strict=True)
-        for name, module in block.named_modules()
-        if name.endswith("_proj")
+        reader.register_forward_pre_hook(partial(threshold, rules, site))
+        for rules, block in zip(layers, blocks_of(model), strict=True)
+        for site in SITES
+        for reader in block.readers(site)
     ]
     try:
         model(torch.tensor([ids], device=model.device))
@@ -44,7 +44,7 @@ def calibrate_thresholds(model: Any, ids: list[int], start: int, sparsity: float
     return History(Plan(tuple(layers)), "random", model.config.hidden_act)
 
 
-def force_sparsity(model: Any, sparsity: dict[str, float]) -> Plan:
+def force_sparsity(model: Any, sparsity: dict[str, float]) -> None:
     """Force that activation sparsity. ReLU gives 50% on random weights, and disabling random channels adds the rest."""
     plan = Plan.for_stage(min(len(sparsity), 2), model.config.num_hidden_layers)
     apply_plan(model, plan)
@@ -58,13 +58,12 @@ def force_sparsity(model: Any, sparsity: dict[str, float]) -> Plan:
                 gate.bias = torch.nn.Parameter(-1e3 * silenced.to(model.dtype))
             else:
                 norms[site].weight.data[silenced] = 0
-    return plan
 
 
 def to_runtime_weights(
     model: Any, bits: int | None = None, predictors: Sequence[LayerPredictors] = (), history: History | None = None
 ) -> Weights:
-    """Return a full copy, so that its memory is counted. With `bits`, quantize the blocks, and the rest to int8."""
+    """Return a copy that later changes to the model do not reach. With `bits`, all but the blocks is in int8."""
     manifest = describe(model, None, predictors, history)
 
     def copied(group: Group, bits: int | None) -> Group:

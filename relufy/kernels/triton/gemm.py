@@ -7,7 +7,7 @@ from relufy.kernels.triton.inputs import load_inputs
 from relufy.kernels.triton.loads import column_scaled, decode_tile, load_codebook, load_tile, tile_rows
 from relufy.kernels.triton.operands import InputOperand, MatrixOperand
 from relufy.kernels.triton.primitives import await_previous_kernel
-from relufy.kernels.triton.split_k import arrives_last, compact, load_parts, split_inputs
+from relufy.kernels.triton.split_k import arrives_last, compact, split_inputs, sum_parts
 
 LISTED_AT_ONCE, LISTING_THREADS = tl.constexpr(512), tl.constexpr(128)
 
@@ -64,9 +64,7 @@ def sparse_gemm(
         last = arrives_last(arrivals + strip, SPLITS)
     if last:
         if SPLITS > 1:
-            total = load_parts(parts, inside, 0.0)
-            for other in tl.static_range(1, SPLITS):
-                total += load_parts(parts + other * TOKENS * COLUMNS, inside, 0.0)
+            total = sum_parts(parts, inside, TOKENS * COLUMNS, SPLITS)
         if matrix.bias is not None:
             total += tl.load(matrix.bias + outputs, outputs < OUTPUTS, 0.0)
         if ADD:

@@ -19,7 +19,7 @@ from relufy.kernels.triton.loads import (
     subnormal_levels,
 )
 from relufy.kernels.triton.operands import InputOperand, MatrixOperand
-from relufy.kernels.triton.split_k import arrives_last, compact, load_parts, split_inputs
+from relufy.kernels.triton.split_k import arrives_last, compact, split_inputs, sum_parts
 
 
 @triton.jit
@@ -103,10 +103,7 @@ def _strip(
     else:
         tl.store(parts + tl.program_id(1) * COLUMNS + offsets, total)
         if arrives_last(arrivals, SPLITS):
-            total = load_parts(parts + offsets, inside, 0.0)
-            for split in tl.static_range(1, SPLITS):
-                total += load_parts(parts + split * COLUMNS + offsets, inside, 0.0)
-            tl.store(y + columns, base + total, inside)
+            tl.store(y + columns, base + sum_parts(parts + offsets, inside, COLUMNS, SPLITS), inside)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ The grid's last axis is the token, and `experts` has each token's expert.
 import triton
 import triton.language as tl
 
+from relufy.kernels.triton import tiles
 from relufy.kernels.triton.inputs import activate, gated, load_inputs
 from relufy.kernels.triton.loads import (
     INPUT_GAIN,
@@ -23,7 +24,7 @@ from relufy.kernels.triton.loads import (
 from relufy.kernels.triton.operands import InputOperand, MatrixOperand
 from relufy.kernels.triton.primitives import await_previous_kernel
 
-WARP = tl.constexpr(32)
+WARP = tl.constexpr(tiles.WARP)
 
 
 @triton.jit

@@ -45,3 +45,11 @@ def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
 def load_parts(pointers: tl.tensor, mask: tl.tensor, other: tl.tensor) -> tl.tensor:
     """Load partial sums, bypassing the L1 cache, which is not coherent with writes from other SMs."""
     return tl.load(pointers, mask, other, cache_modifier=".cg")
+
+
+@triton.jit
+def sum_parts(first: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    total = load_parts(first, mask, 0.0)
+    for split in tl.static_range(1, SPLITS):
+        total += load_parts(first + split * STRIDE, mask, 0.0)
+    return total
