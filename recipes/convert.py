@@ -72,9 +72,8 @@ def convert(
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
         step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "tokens")}
         step["rotations"] = len(outcome.rotations)
-        history = replace(
-            history, bypass=history.bypass or outcome.bypass, rotations=history.rotations or outcome.rotations
-        )
+        rotations = history.rotations or outcome.rotations
+        history = replace(history, bypass=history.bypass or outcome.bypass, rotations=rotations)
         converted = history.then(step, outcome.plan) if changed else history
         with job.output.staged(replace=True) as folder:
             write_checkpoint(pipeline, folder, converted, job.corpus.tokenizer, outcome.blocks)

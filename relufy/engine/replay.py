@@ -122,9 +122,8 @@ class ReplayRunner:
                 with detector:
                     outputs.append(runner.through_layers(x, batch, cache, layers, rotaries))
 
-            found = _Step(
-                inputs + _arrays(rotaries), self._capture(step, CALLS_PER_LAYER * len(layers)), outputs[0].numpy()
-            )
+            replay = self._capture(step, CALLS_PER_LAYER * len(layers))
+            found = _Step(inputs + _arrays(rotaries), replay, outputs[0].numpy())
             if detector.found:
                 self._disabled, self._steps = True, {}
                 return runner.logits(outputs[0][batch.logit_rows], batch.use_approximate_head)

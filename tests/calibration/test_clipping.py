@@ -29,7 +29,7 @@ from relufy.models.surgery import apply_rules
 @given(st.integers(0, 99), st.integers(40, 200))
 def test_the_lost_variance_is_what_numpys_line_leaves(seed, tokens):
     values = torch.randn(tokens, 3, generator=torch.Generator().manual_seed(seed)).exp() + 50
-    for channel, curve in zip(values.T.double().numpy(), lost_variance(values), strict=True):
+    for channel, curve in zip(values.T.double().numpy(), lost_variance(values.sort(0).values), strict=True):
         for step in 0, 7, STEPS - 2:
             kept = np.maximum(channel, np.sort(channel)[step * tokens // STEPS])
             left = channel - np.polyval(np.polyfit(kept, channel, 1), kept)
@@ -38,7 +38,9 @@ def test_the_lost_variance_is_what_numpys_line_leaves(seed, tokens):
 
 def test_a_relu_through_the_middle_of_a_gaussian_loses_27_percent():
     values = torch.randn(200_000, 1, generator=torch.Generator().manual_seed(0))
-    assert lost_variance(values)[0, STEPS // 2].item() == pytest.approx(1 - 0.25 / (0.5 - 0.5 / np.pi), abs=0.005)
+    assert lost_variance(values.sort(0).values)[0, STEPS // 2].item() == pytest.approx(
+        1 - 0.25 / (0.5 - 0.5 / np.pi), abs=0.005
+    )
 
 
 def test_zeros_go_to_the_cheap_channels_and_to_their_short_sides():
@@ -67,7 +69,7 @@ def test_its_mlp_is_spared(cli, checkpoint, text_file, tmp_path, monkeypatch):
 
 def test_without_a_target_a_more_fragile_model_gets_fewer_zeros():
     curve = torch.linspace(0, 1, STEPS).square().expand(2, 10, STEPS)
-    assert [choose_clips([{"up": curve * price}], None)[1] for price in (1e-3, 0.35, 1e3)] == [0.5, 0.3, 0.1]
+    assert [choose_clips([{"up": curve * price}], None)[1] for price in (1e-3, 0.075, 1e3)] == [0.5, 0.3, 0.1]
 
 
 @pytest.mark.parametrize("variant", tiny.VARIANTS)
@@ -134,4 +136,4 @@ def test_clipping_up_to_a_tied_maximum_loses_all_of_the_variance():
     """The first layer's inputs depend only on the token, so a frequent token ties with itself."""
     torch.manual_seed(0)
     values = torch.cat([torch.randn(700, 64), 5 + torch.rand(1, 64).expand(300, -1)])
-    torch.testing.assert_close(lost_variance(values)[:, -1], values.var(0, correction=0))
+    torch.testing.assert_close(lost_variance(values.sort(0).values)[:, -1], values.var(0, correction=0))

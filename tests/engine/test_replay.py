@@ -14,10 +14,10 @@ from relufy.formats.weights import Layer
 from relufy.models.spec import ModelConfig
 
 
-@pytest.mark.parametrize("variant", ["llama", "gpt2", "phi3"])
-def test_replayed_steps_match_eager_ones_bitwise_while_the_cache_grows(checkpoint, variant, monkeypatch):
+@pytest.mark.parametrize(("variant", "stage"), [("llama", 1), ("gpt2", 1), ("phi3", 1), ("phi3", 2)])
+def test_replayed_steps_match_eager_ones_bitwise_while_the_cache_grows(checkpoint, variant, stage, monkeypatch):
     monkeypatch.setattr(replay, "TABLE_STEP", 2)
-    path, ids = checkpoint(variant, 1, activation="threshold"), tiny.token_ids(90)
+    path, ids = checkpoint(variant, stage, activation="relu" if stage == 2 else "threshold"), tiny.token_ids(90)
     replaying, eager = (relufy.Engine.load(path) for _ in range(2))
     eager.runner, backend = eager.runner.eager, replaying.runner.eager.backend
     with patch.object(backend, "mlp", wraps=backend.mlp) as mlp:

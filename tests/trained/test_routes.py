@@ -44,7 +44,7 @@ GATES = {
     "thresholds": (1.5e-3, 575_000),  # 1.25e-3, 534k
     "stage-1": (7.2e-5, 700_000),  # 5.7e-5, 674k
     "no-bypass": (2.3e-4, 660_000),  # 1.85e-4, 613k; 1.67e-3 with --no-repair
-    "stage-2": (2.2e-2, 455_000),  # 1.78e-2, 421k; 5.2 with --no-repair
+    "stage-2": (1.05e-2, 560_000),  # 8.4e-3, 521k; 5.2 with --no-repair
     "finetune": (1.55e-3, 660_000),  # 1.31e-3, 615k; 1.67e-3 before training
     "int8": (2.1e-5, 470_000),  # 1.75e-5, 464k
     "int4": (4.7e-4, 302_000),  # 3.73e-4, 298k; 8.9e-4 with an identity Hessian

@@ -75,9 +75,8 @@ class Choices:
         The formats are those of the price at which an unconstrained choice would skip as much.
         """
         by_weights = Choices(self._config, self._plan, self._sensitivity)._allocator
-        always_read = weights_read(
-            self._config, with_thresholds(self._plan), [dict.fromkeys(SITES, 1.0)] * self._config.layers
-        )
+        all_zeros = [dict.fromkeys(SITES, 1.0)] * self._config.layers
+        always_read = weights_read(self._config, with_thresholds(self._plan), all_zeros)
         least, allocator = (1 - share) * block_weights(self._config) - always_read, self._allocator
         steps = by_weights.for_saving(1 - least / by_weights.cost.amax(1).sum().item())
         price, _ = allocator.prices_around(lambda options: total(by_weights.cost, options // self._width) >= least)

@@ -30,7 +30,8 @@ SINK_GROWTH, SINK_KL_FACTOR = 3, 100
 # frequent tokens, and would blow up any other token that exceeds them, so that channel is dropped.
 MAX_SLOPE = 32
 # Without a target, the sparsity is the last of these whose predicted KL is within the budget, or else the first.
-DEFAULT_SHARES, DEFAULT_KL = [percent / 100 for percent in range(10, 51)], 0.35
+# After repair, the real KL on SmolLM2-135M is about four times the predicted one.
+DEFAULT_SHARES, DEFAULT_KL = [percent / 100 for percent in range(10, 51)], 0.075
 
 
 class Clip(NamedTuple):
@@ -102,7 +103,9 @@ def clipping_kl(
         if basis is not None:
             basis = basis.to(device)
             values, importance = values @ basis, (fisher @ basis * basis).sum(0)
-        kl[site] = (torch.stack([lost_variance(values), lost_variance(-values)]) * importance[:, None] / 2).cpu()
+        ordered = values.sort(0).values
+        lost = torch.stack([lost_variance(ordered), lost_variance(-ordered.flip(0))])
+        kl[site] = (lost * importance[:, None] / 2).cpu()
     return kl
 
 
@@ -176,8 +179,8 @@ def clip_norm(block: Block, site: str, clip: Clip, values: torch.Tensor) -> Clip
 
 
 def lost_variance(values: torch.Tensor) -> torch.Tensor:
-    """Return, for each channel of [tokens, channels] and each step, the variance that clipping makes unrecoverable."""
-    ordered, count = (values.double() - values.double().mean(0)).sort(0).values, len(values)
+    """Return the variance that clipping makes unrecoverable, by channel and step. Each column of `values` ascends."""
+    ordered, count = values.double() - values.double().mean(0), len(values)
     ranks = torch.arange(STEPS, device=values.device) * count // STEPS
     sums, squares, floors, clipped = ordered.cumsum(0), ordered.square().cumsum(0), ordered[ranks], ranks[:, None] + 1
     above = squares[-1] - squares[ranks]
