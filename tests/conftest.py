@@ -124,12 +124,13 @@ def checkpoint(tmp_path_factory, cli, text_file):
     """A tiny model at a stage, 0 being the original. The folders are shared: copy one before changing it."""
 
     @tiny.shared
-    def make(variant="llama", stage=0, repair=True, activation="relu"):
+    def make(variant="llama", stage=0, repair=True, activation="relu", norm_sparsity=None):
         folder = tmp_path_factory.mktemp(f"{variant}-{stage}-")
         if not stage:
             return tiny.make_model(folder, variant)
         options = ["--stage", stage, "--data", text_file, "--tokens", 4096, "--repair" if repair else "--no-repair"]
         options += ["--sparsity", 0.4] * (activation == "threshold")
+        options += ["--norm-sparsity", norm_sparsity] if norm_sparsity else []
         cli("convert", make(variant), "--out", folder, *options, "--activation", activation, "--device", "cpu")
         return folder
 

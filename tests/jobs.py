@@ -70,4 +70,6 @@ def with_the_weights_of(export, source):
             put(getattr(layer, name), getattr(block.mlp, f"{name}_proj"))
         if layer.bypass:
             put(layer.bypass, block.mlp.bypass)
+        if layer.rotation:
+            put(layer.rotation, block.rotation)
     return model

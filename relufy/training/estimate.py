@@ -13,6 +13,7 @@ from relufy.models.cost import added_weights
 from relufy.models.families.table import family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
+from relufy.models.rotation import add_rotation
 from relufy.models.spec import MlpSpec
 from relufy.training.head_loss import chunk_tokens
 from relufy.training.settings import Settings
@@ -50,6 +51,8 @@ class Footprint:
             model = AutoModelForCausalLM.from_config(blank)
         for block in (blocks := blocks_of(model)):
             split_fused(block)
+            if self.sizes.specs[block.layer].rotation:
+                add_rotation(block, torch.empty(2 * [self.sizes.hidden_size], device="meta"))
         self.parameters: int = model.num_parameters()
         self._in_blocks = [_count_parameters(block.module) for block in blocks]
         self._trainable_in_blocks = [_count_trainable(block, settings) for block in blocks]

@@ -109,7 +109,7 @@ def both_sublayers(weights, backend, tokens, dense=False):
     ("stage", "poisoned"), [(1, "up"), (1, "down"), (2, "qkv"), (2, "gate"), (2, "up"), (2, "down")]
 )
 def test_the_weights_of_zero_activations_are_never_read(checkpoint, backend, tokens, stage, poisoned):
-    weights = weights_for(path := checkpoint("llama", stage), backend)
+    weights = weights_for(path := checkpoint("llama", stage, norm_sparsity=0.4 if stage == 2 else None), backend)
     layer, x, expected = weights.layers[0], residual(weights, tokens), both_sublayers(weights, "reference", tokens)
     block = relufy.load_model(path).model.layers[0]
     into_qkv, into_mlp = block.input_layernorm(x.cpu()), block.post_attention_layernorm(x.cpu())

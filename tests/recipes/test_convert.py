@@ -88,7 +88,9 @@ def test_a_model_with_relu_is_copied_and_told_so(cli, checkpoint, text_file, tmp
 
 def test_stage_2_takes_a_tuned_stage_1(cli, checkpoint, text_file, tmp_path):
     cli("finetune", checkpoint("llama", 1), "--out", tmp_path / "a", "--data", text_file, "--tokens", 256)
-    result = cli("convert", tmp_path / "a", "--out", tmp_path / "b", "--stage", 2, "--tokens", 512)
+    result = cli(
+        "convert", tmp_path / "a", "--out", tmp_path / "b", "--stage", 2, "--norm-sparsity", 0.3, "--tokens", 512
+    )
     assert result["needs_relufy"] and min(result["sparsity"][site] for site in ("qkv", "up", "down")) > 0.2
 
 

@@ -37,7 +37,7 @@ def twelve_steps(checkpoint, text_file):
 @pytest.mark.slow
 def test_the_defaults_improve_a_repaired_model(cli, checkpoint, text_file, tmp_path, family, mode):
     (tmp_path / "other.txt").write_text(" ".join(tiny.documents(5, seed=9)))
-    source, out = checkpoint(family, 2), tmp_path / "out"
+    source, out = checkpoint(family, 2, norm_sparsity=0.4), tmp_path / "out"
     assert cli("finetune", source, "--out", out, "--data", text_file, "--tokens", "2k", mode)["tokens"] == 2000
     before, after = (cli("measure-sparsity", path, "--data", tmp_path / "other.txt") for path in (source, out))
     assert after["perplexity"] < before["perplexity"] and after["sparsity"]["qkv"] > 0.2

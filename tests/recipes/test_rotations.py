@@ -121,7 +121,8 @@ def test_the_runtime_agrees_with_transformers(cli, checkpoint, text_file, tmp_pa
 
 @pytest.mark.parametrize("command", [["export", "--weights", "int4"], ["optimize", "--sparsity", 0.4]])
 def test_quantization_leaves_both_in_int8(cli, checkpoint, text_file, tmp_path, command):
-    cli(command[0], checkpoint("llama", 2), *command[1:], "--out", tmp_path, "--data", text_file, "--tokens", "2k")
+    source = checkpoint("llama", 2, norm_sparsity=0.4)
+    cli(command[0], source, *command[1:], "--out", tmp_path, "--data", text_file, "--tokens", "2k")
     layer = relufy.Engine.load(tmp_path).model.weights.layers[1]
     assert (layer.rotation.format.bits, layer.bypass.format.bits) == (8, 8)
     if command[0] == "optimize":

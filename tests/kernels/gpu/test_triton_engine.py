@@ -130,4 +130,6 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
         "masked_select",
     } & set(names)
     if size == 1 and not base:
-        assert names.count("kernel") == 2 * (8 if variant in tiny.MIXTURES else 7) + 1
+        layer = engine.model.weights.layers[0]  # At stage 2, a bypass and a rotation each take a launch.
+        per_layer = (8 if variant in tiny.MIXTURES else 7) + bool(layer.bypass) + bool(layer.rotation)
+        assert names.count("kernel") == 2 * per_layer + 1
