@@ -20,7 +20,7 @@ def main() -> None:
     for (model, points), marker in zip(models.items(), "os^", strict=False):
         axes.scatter(*zip(*points, strict=True), marker=marker, label=f"SmolLM2-{model}")
     axes.set(xlabel="Block weights skipped, %", ylabel="Perplexity ratio to the original")
-    axes.set(xlim=(18, 65), ylim=(0.9, 4.1))
+    axes.set(xlim=(18, 65), ylim=(0.95, 2.8))
     axes.grid(alpha=0.3)
     axes.legend()
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "relufy"}):
