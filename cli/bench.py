@@ -30,7 +30,7 @@ def bench(
     runtime: RuntimeOptions,
     json: options.Json = False,
 ) -> None:
-    """Benchmark sparse against dense decoding."""
+    """Time a request, with sparse and with dense decoding."""
     text = None if prompt is None and prompt_file is None else read_prompt(prompt, prompt_file)
     from relufy.recipes.bench import bench
 
@@ -56,10 +56,11 @@ def bench(
             "{:.2f}x ({:.2f} to {:.2f})".format(found["sparse_speedup"], *found["sparse_speedup_range"]),
             f"{found['gb_per_s']:.1f}",
             f"{found['ttft_s']:.2f} s",
+            f"{found['request_s']:.2f} s",
             size_text(found["peak_memory_bytes"]),
         )
         for name, found in result["variants"].items()
     ]
-    columns = "tokens/s", "sparse speedup", "GB/s", "TTFT", "peak memory"
+    columns = "tokens/s", "sparse speedup", "GB/s", "TTFT", "request", "peak memory"
     print_table((f"{result['backend']} backend", *columns), rows)
     print(f"Measured memory bandwidth: {result['bandwidth_gb_per_s']:.1f} GB/s. `relufy evaluate` measures quality.")

@@ -1,6 +1,5 @@
 """The options that commands share."""
 
-import math
 from collections.abc import Callable
 from functools import wraps
 from inspect import Signature, signature
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, Option
 
 from relufy.counts import parse_count
-from relufy.engine.options import RuntimeOptions
+from relufy.engine.options import RuntimeOptions, check_max_kl
 from relufy.errors import UserError
 from relufy.text_options import SELF, TextOptions
 
@@ -76,13 +75,12 @@ Resume = Annotated[
     bool, Option("--resume", help="Resume the run in --out, start it if there is none, or exit if it is done.")
 ]
 WeightFormat = Literal["bf16", "fp16", "int8", "int4"]
+MAX_KL_HELP = "The maximum KL from the original model, in nats per token."
 MaxKl = Annotated[
     float | None,
-    Option(
-        help="The maximum KL from the original model, in nats per token. "
-        "Default: the KL of round-to-nearest 4-bit quantization, up to 0.1."
-    ),
+    Option(help=f"{MAX_KL_HELP} Default: the KL of round-to-nearest 4-bit quantization, up to 0.1."),
 ]
+Level = Annotated[float | None, Option(help="Run an export from optimize at its fastest quality level within this KL.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object on stdout.")]
 
 
@@ -93,8 +91,7 @@ def check_share(option: str, share: float | None) -> None:
 
 def check_targets(sparsity: float | None, max_kl: float | None) -> None:
     check_share("--sparsity", sparsity)
-    if max_kl is not None and not 0 < max_kl < math.inf:
-        raise UserError(f"--max-kl is {max_kl}. Give a positive number, such as 0.05.")
+    check_max_kl(max_kl)
 
 
 def text_options(
@@ -111,6 +108,7 @@ def compute_for(device: str | None, dtype: object, threads: int | None) -> "Comp
 
 
 def _runtime_options(
+    max_kl: Level = None,
     backend: Backend = None,
     dense: Dense = False,
     predictors: Predictors = True,

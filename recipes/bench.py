@@ -58,7 +58,7 @@ def bench(
     job = _job(name, prompt, prompt_tokens, new_tokens, batch, replace(options, dense=False))
     variants = {SPARSE: (job, SPARSE), DENSE: (job, DENSE)}
     if baseline:
-        plain = replace(job.options, lazy=False)
+        plain = replace(job.options, lazy=False, max_kl=None)
         variants["baseline"] = _job(baseline, prompt, len(job.prompts[0]), new_tokens, batch, plain), SPARSE
     with ExitStack() as stack:
         jobs = dict.fromkeys(job for job, _ in variants.values())
@@ -86,6 +86,7 @@ def bench(
         waits, speeds = ([getattr(timing[variant], key) for timing in timings] for key in ("ttft_s", "tokens_per_s"))
         # Ratios are taken within each round, so that a temporary slowdown affects both sides.
         speedups = [timing[SPARSE].tokens_per_s / speed for timing, speed in zip(timings, speeds, strict=True)]
+        requests = [wait + batch * (new_tokens - 1) / speed for wait, speed in zip(waits, speeds, strict=True)]
         found[variant] = {
             "model": each.model,
             "decode_tokens_per_s": median(speeds),
@@ -95,6 +96,8 @@ def bench(
             "bytes_per_token": sizes[variant],
             "gb_per_s": sizes[variant] * median(speeds) / 1e9,
             "ttft_s": median(waits),
+            "request_s": median(requests),
+            "request_range": [min(requests), max(requests)],
             "peak_memory_bytes": peaks[variant],
         }
     setting = {"backend": backend, "threads": threads, "prompt_tokens": len(job.prompts[0]), "new_tokens": new_tokens}
@@ -167,6 +170,6 @@ def peak_memory() -> int:
 def _bytes_read(job: _Job, variant: str) -> float:
     engine, texts = _engine(job, variant), [ids[:-1] for ids in _generate(job, variant).texts]
     if (model := engine.model).cold:  # Counting needs the whole model on one device.
-        weights = open_weights(job.model, CPU, _predicts(job, variant))
+        weights = open_weights(job.model, CPU, _predicts(job, variant), job.options.max_kl)
         model = replace(model, weights=weights, cold=None, backend=model.backend.replace("triton", "cpu"))
     return bytes_per_token(model, replace(engine.options, autotune=False), texts, job.new_tokens - 1)

@@ -47,7 +47,7 @@ def evaluate(
     """An export runs in the runtime. So does a checkpoint, if any of `options` needs the runtime."""
     corpus = Corpus.of(metadata_of(name), text)
     runtime_flags = options.backend, options.dense, options.autotune, options.gpu_budget, options.lazy, options.kv_cache
-    in_runtime = is_export(name) or any(runtime_flags)
+    in_runtime = is_export(name) or any(runtime_flags) or options.max_kl is not None
     if (options.max_context or corpus.seq_len) < corpus.seq_len:
         raise UserError(
             f"--max-context is below the sequence length of {corpus.seq_len} tokens. Raise it, or lower --seq-len."
@@ -58,14 +58,15 @@ def evaluate(
     test: Any = _answer_test(name, limit, text.seed, options) if answers else None
     windows = corpus.read("held-out", text.tokens, text.seed, compute, progress)
 
-    def load_engine(path: str, lazy: bool | str = False) -> Engine:
+    def load_engine(path: str, plain: bool = False) -> Engine:
         # A task's requests are truncated to the context. A short context leaves GPU memory for the baseline.
         context = options.max_context or max(corpus.seq_len, min(metadata_of(path).config.context, SHORT_CONTEXT))
-        return Engine.from_options(path, replace(options, max_context=context, cache_tokens=context, lazy=lazy))
+        own = replace(options, lazy=False, max_kl=None) if plain else options
+        return Engine.from_options(path, replace(own, max_context=context, cache_tokens=context))
 
-    models = {"": load_engine(name, options.lazy) if in_runtime else load_model(name)}
+    models = {"": load_engine(name) if in_runtime else load_model(name)}
     if baseline:
-        models["baseline_"] = load_engine(baseline) if is_export(baseline) else load_model(baseline)
+        models["baseline_"] = load_engine(baseline, True) if is_export(baseline) else load_model(baseline)
     ours, *theirs = (_scorer(model, compute) for model in models.values())
     activations = max(activation_bytes(metadata_of(each).config, corpus.seq_len) for each in (name, baseline) if each)
     with ExitStack() as resident:
@@ -81,7 +82,9 @@ def evaluate(
     }
     for prefix, path in zip(models, (name, baseline), strict=False) if test else ():
         # Generation needs the runtime, so a checkpoint is loaded into it temporarily.
-        generate = through_engine(models[prefix] if isinstance(models[prefix], Engine) else load_engine(str(path)))
+        generate = through_engine(
+            models[prefix] if isinstance(models[prefix], Engine) else load_engine(str(path), True)
+        )
         result[f"{prefix}answers"] = scores(test.marks(generate, progress))
         del generate
     for prefix in list(models) if suite else ():

@@ -15,7 +15,7 @@ from relufy.formats.storage import metadata_of
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_model
 from relufy.models.checkpoint.location import is_export
-from relufy.models.cost import blocks_skipped, dense_multiply_adds, multiply_adds
+from relufy.models.cost import block_weights, dense_multiply_adds, multiply_adds, weights_read
 from relufy.models.offload import resident_if_fits
 from relufy.progress import Progress, silent
 from relufy.text_options import TextOptions
@@ -47,7 +47,8 @@ def measure_sparsity(
         with resident_if_fits(model := load_model(name), compute, activations):
             found = survey(model, windows, compute, progress, spans=SPANS, observers=observers)
     config, plan, layers = metadata.config, metadata.history.plan, found.zeros.layers()
-    sparse, dense = multiply_adds(config, plan, layers), dense_multiply_adds(config)
+    read = weights_read(config, plan, layers) if found.weights_read is None else found.weights_read
+    sparse, dense = multiply_adds(config, read), dense_multiply_adds(config)
     aggregated = {str(span): shares for span, shares in found.zeros.aggregated().items()}
     result = {
         "sparsity": mean_by_site(layers),
@@ -56,7 +57,7 @@ def measure_sparsity(
         "tokens": count_tokens(windows),
         "perplexity": found.perplexity,
         "weights_read": sparse / dense,
-        "blocks_skipped": blocks_skipped(config, plan, layers),
+        "blocks_skipped": 1 - read / block_weights(config),
         "multiply_adds": round(sparse),
         "dense_multiply_adds": dense,
         "aggregated_sparsity": {span: sum(shares) / len(shares) for span, shares in aggregated.items()},

@@ -1,4 +1,4 @@
-"""optimize: from a checkpoint to the export that reads the fewest bytes within a KL budget."""
+"""optimize: from a checkpoint to the export that is fastest within a KL budget."""
 
 import logging
 import math
@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
+from relufy.calibration.optimize import q4_k_m
 from relufy.calibration.optimize.candidates import QuantizedCandidates
+from relufy.calibration.optimize.choices import Choice
 from relufy.calibration.optimize.search import Search, budget_too_small
 from relufy.calibration.optimize.trials import Trials
-from relufy.calibration.pipeline.budget import MIN_HELD_OUT_TOKENS, default_budget
-from relufy.calibration.pipeline.choices import with_thresholds
-from relufy.calibration.pipeline.measuring import Baseline
+from relufy.calibration.pipeline.budget import MAX_DEFAULT_KL, MIN_HELD_OUT_TOKENS, Budget
+from relufy.calibration.pipeline.measuring import Baseline, run_changed
 from relufy.calibration.pipeline.sweeps import Pipeline, text_key
 from relufy.calibration.pipeline.writer import cached_export
+from relufy.counts import size_text
 from relufy.data.corpus import Corpus, check_bounded, check_calibration
 from relufy.data.domain_text import WINDOW, tokens_of_text, with_questions
 from relufy.data.domains import ONE_DOMAIN, ByDomain, all_windows
@@ -32,14 +34,18 @@ from relufy.models.checkpoint.originals import find_original
 from relufy.models.checkpoint.source import BlockSource
 from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
-from relufy.models.plan import THRESHOLD
+from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.models.predictors import warn_of_dropping
+from relufy.models.spec import SITES
 from relufy.progress import Progress, Stages, silent
 from relufy.recipes.job import open_job
 from relufy.text_options import TextOptions
 
 SAMPLING, EXPORTING, MEASURING = "sampling text", "quantizing to int8", "measuring the baseline"
-QUANTIZING, ESTIMATING, TRYING = "quantizing to int4", "estimating sensitivity", "trying exports"
+RUNNING, QUANTIZING, TRYING = "running the calibration text", "quantizing to bit planes", "trying exports"
+DEFAULT_SIZE = 1.245  # Over Q4_K_M's. All planes of all matrices would be a little more.
+SIZE_LIMITED_MARGIN = 1.25  # If --max-size rules out the default budget, the budget is this times the lowest KL.
+MIN_DEFAULT_KL = 4  # Over that of int8.
 log = logging.getLogger(__name__)
 
 
@@ -49,6 +55,7 @@ def optimize(
     *,
     max_kl: float | None,
     sparsity: float | None,
+    max_size: int | None,
     text: TextOptions,
     compute: Compute,
     overwrite: bool,
@@ -80,35 +87,84 @@ def optimize(
         pipeline = replace(job.pipeline, cache=job.cache.within(key))
         make_int8 = partial(int8_group, source, manifest)
         int8 = cached_export(pipeline.reporting_to(stages.of(EXPORTING)), "int8", manifest, make_int8, tokenizer)
-        own = Baseline(pipeline.reporting_to(stages.of(MEASURING, 0, 4)), "checkpoint", held_out)
+        own = Baseline(pipeline.reporting_to(stages.of(MEASURING, 0, 3)), "checkpoint", held_out)
         baseline, spent = _baseline(pipeline, own, original, held_out, max_kl)
-        if not (max_kl or sparsity):
-            max_kl = spent + default_budget(pipeline.reporting_to(stages.of(MEASURING, 1, 4)), own)
         trials = Trials(pipeline, tokenizer, baseline)
-        floor = spent + trials.estimate_int8_kl(int8, own, stages.of(MEASURING, 2, 4)) if max_kl else 0.0
+        floor = spent + (
+            trials.estimate_int8_kl(int8, own, stages.of(MEASURING, 1, 3)) if max_kl or not sparsity else 0
+        )
         if max_kl and max_kl <= floor:
             raise budget_too_small(floor)
-        int8_answers = trials.answers("int8", lambda: int8, stages.of(MEASURING, 3, 4))
+        int8_answers = trials.answers("int8", lambda: int8, stages.of(MEASURING, 2, 3))
 
-        candidates = QuantizedCandidates(pipeline.reporting_to(stages.of(QUANTIZING)), manifest, int8, windows)
-        choices = candidates.choices(stages.of(ESTIMATING))
+        running = replace(pipeline, compute=compute.for_estimates(), progress=stages.of(RUNNING))
+        candidates = QuantizedCandidates(running, manifest, int8, windows, stages.of(QUANTIZING))
+        budget = Budget(dict.fromkeys(held_out, max_kl)) if max_kl else None
+        if not (max_kl or sparsity):
+            budget = _default_budget(pipeline, candidates, own, baseline, floor - spent)
         step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(windows)}
-        search = Search(pipeline, candidates, choices, trials, manifest, step, tokenizer, partial(stages.of, TRYING))
-        choice = search.keeping_answers(search.best(max_kl, floor, sparsity), int8_answers, max_kl)
-        result, folder = search.report(choice, int8_answers, own.states), search.folder(choice)
+        trying = partial(stages.of, TRYING)
+        search = Search(pipeline, candidates, candidates.choices, trials, manifest, step, tokenizer, trying)
+        choice, budget = _search(search, budget, floor, sparsity, max_size, is_default=not max_kl)
+        levels = search.levels(search.keeping_answers(choice, int8_answers, budget))
+        result, folder = search.report(levels, int8_answers, own.states), search.export(levels)
         result |= {"baseline": name if baseline is own else original, "checkpoint_kl": spent}
         del own, baseline, trials, candidates, search  # They map cached files, which Windows would then not delete.
         job.output.publish(folder)
     stages.finish()
     return result | {
         "out": str(out),
-        "max_kl": max_kl,
+        "max_kl": budget and budget.max_kl,
         "chat": bool(template),
         "data": None if sampled else corpus.report(),
         "tokens": count_tokens(windows),
         "held_out_tokens": count_tokens(all_windows(held_out)),
         "bytes": job.bytes_written(),
     }
+
+
+def _default_budget(
+    pipeline: Pipeline, candidates: QuantizedCandidates, own: Baseline, baseline: Baseline, int8_kl: float
+) -> Budget:
+    """Return Q4_K_M's KL in each domain, within limits, on top of what the checkpoint has spent."""
+    states, _ = run_changed(pipeline, "q4_k_m", own.windows, partial(q4_k_m.fake_quantize, candidates.forward))
+    quantized = own.compare(
+        "q4_k_m", lambda: pipeline.head().changed(q4_k_m.fake_quantize_head).scorer(own.windows, states)
+    )
+    added = quantized["kl_by_domain"]
+    spent = {} if baseline is own else baseline.compare_changed(pipeline, "checkpoint")["kl_by_domain"]
+    least = MIN_DEFAULT_KL * int8_kl + 1e-9
+    return Budget({name: spent.get(name, 0) + max(least, min(kl, MAX_DEFAULT_KL)) for name, kl in added.items()})
+
+
+def _search(
+    search: Search, budget: Budget | None, floor: float, sparsity: float | None, max_size: int | None, is_default: bool
+) -> tuple[Choice, Budget | None]:
+    """Return the best choice and the budget that it keeps. A default gives way to what the user asked for."""
+    unlimited, other_bytes, manifest = search.choices, search.candidates.other_bytes, search.manifest
+    if max_size:
+        if max_size < (least := unlimited.min_bytes + other_bytes):
+            raise UserError(
+                f"--max-size is too small. The smallest export of this model has {size_text(math.ceil(least))}."
+            )
+        search.choices = unlimited.limited_to(max_size - other_bytes)
+        if budget and not search.fits(search.choices.within_kl(0), budget):
+            lowest = search.quality(search.choices.within_kl(0))
+            if not is_default:
+                raise UserError(f"Within --max-size, the lowest KL is {lowest['kl']:.2g}. Raise that or --max-kl.")
+            log.warning(f"Within --max-size, the lowest KL is {lowest['kl']:.2g}, so the default budget is raised.")
+            raised = {name: SIZE_LIMITED_MARGIN * kl for name, kl in lowest["kl_by_domain"].items()}
+            budget = Budget({name: max(kl, raised[name]) for name, kl in budget.by_domain.items()})
+    elif budget and is_default:
+        limited = unlimited.limited_to(
+            DEFAULT_SIZE * q4_k_m.file_bytes(manifest.config, manifest.tied_head) - other_bytes
+        )
+        if limited.within_kl(0).predicted_kl < (budget.max_kl - floor) / 2:  # Otherwise few reads could be skipped.
+            search.choices = limited
+    choice = search.best(budget, floor, sparsity)
+    if budget and not search.fits(choice, budget) and not is_default:
+        raise budget_too_small(search.quality(choice)["kl"])  # The worst domain's floor is above the estimate.
+    return choice, budget
 
 
 def _original(name: str, history: History, vocab: int) -> str | None:
@@ -155,7 +211,9 @@ def _read_text(
 def _manifest(source: BlockSource, tokenizer: Any) -> Manifest:
     """Return the manifest of an export with the checkpoint's rules, and a threshold of zero at every other site."""
     history = source.history
-    manifest = describe(source.model, tokenizer, history=replace(history, plan=with_thresholds(history.plan)))
+    rule = Rule(THRESHOLD, 0.0, dense_sink=history.plan.dense_sink or not history.plan.has_thresholds)
+    plan = Plan(tuple({site: rules.get(site, rule) for site in SITES} for rules in history.plan.layers))
+    manifest = describe(source.model, tokenizer, history=replace(history, plan=plan))
     # Weights that were fine-tuned with thresholds have never run without them.
     tuned = history.plan.has_thresholds and any(step["step"] == "finetune" for step in history.steps)
     return replace(manifest, dense_prompt=not tuned)
@@ -168,7 +226,7 @@ def _stage_costs(tokens: int, sampled: bool) -> dict[str, float]:
         SAMPLING: (1200 + 0.6 * (tokens + held_out)) * sampled,
         EXPORTING: 1200,
         MEASURING: 2 * held_out + 5000,
-        QUANTIZING: 1.6 * tokens + 5000,
-        ESTIMATING: min(1.2 * tokens, 12_000) + 2000,
-        TRYING: 2 * held_out + 5000,
+        RUNNING: tokens,
+        QUANTIZING: min(2.4 * tokens, 10_000) + 8000,
+        TRYING: 6 * held_out + 5000,
     }

@@ -31,6 +31,11 @@ class Compute:
         half = chosen.type == "cuda" and multiplies_natively(chosen, torch.bfloat16)
         return Compute(chosen, torch.bfloat16 if half else torch.float32)
 
+    def for_estimates(self) -> "Compute":
+        """Return bf16 on a CPU that multiplies it natively, for statistics that need no more precision."""
+        native = self.device.type == "cpu" and multiplies_natively(self.device, torch.bfloat16)
+        return Compute(self.device, torch.bfloat16) if native else self
+
 
 def parse_dtype(name: str) -> torch.dtype:
     name = str(name).removeprefix("torch.")

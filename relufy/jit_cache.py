@@ -21,11 +21,11 @@ from relufy.cache import read_entry, write_entry
 log = logging.getLogger(__name__)
 
 
-def with_disk_cache(dispatcher: Any) -> Any:
-    """Cache a jitted function's compiled code on disk for later processes."""
+def with_disk_cache(dispatcher: Any, package: str | None = None) -> Any:
+    """Cache a jitted function's compiled code on disk. The code that it calls is in `package`, by default its own."""
     function = dispatcher.py_func
     # Numba derives symbol names from this, so code that was compiled from other sources cannot collide with it.
-    function.__qualname__ += "_" + _source_key(function.__module__)
+    function.__qualname__ += "_" + _source_key(function.__module__, package or function.__module__.rpartition(".")[0])
     numba_internals.set_cache(dispatcher, partial(_read, function), partial(_write, function))
     return dispatcher
 
@@ -61,9 +61,9 @@ def announce_compiles() -> None:
     numba_internals.on_compile(announce)
 
 
-def _source_key(module: str) -> str:
-    """Hash the files of the module's package, and the constants and named tuples that they use from anywhere."""
-    package, digest = module.rpartition(".")[0], _files_hash(Path(str(sys.modules[module].__file__)).parent).copy()
+def _source_key(module: str, package: str) -> str:
+    """Hash the package's files, and the constants and named tuples that the module uses through it from anywhere."""
+    digest = _files_hash(Path(str(sys.modules[package].__file__)).parent).copy()
     for each in sorted(_modules_used(sys.modules[module], package, set()), key=lambda each: each.__name__):
         constants = {name: value for name, value in vars(each).items() if name.isupper() and _is_plain(value)}
         fields = {

@@ -1,4 +1,4 @@
-"""Time exports in turns with native llama.cpp on their original, and measure the quality of the same files.
+"""Time a whole request of exports in turns with native llama.cpp on their original, and measure the quality of the same files.
 
 llama.cpp gets the original, since it has no thresholds, and an importance matrix. Qualities are kept in .peer.
 """
@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 import llama_cpp
 import torch
@@ -53,6 +54,7 @@ class Row:
     file: Path  # an export's folder, or a GGUF
     time: Callable[[list[int]], Speeds]
     bytes_per_token: float  # of weights and the KV cache
+    options: dict[str, Any] = field(default_factory=dict)  # For `Engine.load`.
     rounds: list[Speeds] = field(default_factory=list)
     quality: list[dict[str, float]] = field(default_factory=list)  # for each text
     marks: list[bool] = field(default_factory=list)
@@ -69,42 +71,42 @@ class Row:
 class Judge:
     """Measures a file's quality, once."""
 
-    def __init__(self, original: str, manifest: Manifest, kv_cache: str | None, readers: dict[Path, Path]) -> None:
+    def __init__(self, original: str, manifest: Manifest, readers: dict[Path, Path]) -> None:
         """`readers` has the build for each file that llama.cpp cannot read."""
-        self._original, self._manifest, self._kv_cache, self._readers = original, manifest, kv_cache, readers
+        self._original, self._manifest, self._readers = original, manifest, readers
         (folder := PEER / f"{fingerprint(original)}-quality").mkdir(exist_ok=True)
         self._pipeline = Pipeline(open_blocks(original), CPU, StepCache(folder), silent)
 
-    def quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
+    def quality(self, row: Row, windows: list[torch.Tensor]) -> dict[str, float]:
         """Return the KL and the ratio of perplexities. They are kept in parts, so a longer run adds to them."""
         parts = [windows[first : first + KEPT_WINDOWS] for first in range(0, len(windows), KEPT_WINDOWS)]
-        found, sizes = [self._quality(file, part) for part in parts], [len(part) for part in parts]
+        found, sizes = [self._quality(row, part) for part in parts], [len(part) for part in parts]
         ratio = math.exp(fmean([math.log(each["ratio"]) for each in found], sizes))
         return {"kl": fmean([each["kl"] for each in found], sizes), "ratio": ratio}
 
-    def _quality(self, file: Path, windows: list[torch.Tensor]) -> dict[str, float]:
+    def _quality(self, row: Row, windows: list[torch.Tensor]) -> dict[str, float]:
         def compute() -> dict[str, float]:
             original = self._pipeline.head().scorer(windows, self._pipeline.forward("original", windows).outputs())
-            with self._opened(file) as (scorer, _):
+            with self._opened(row) as (scorer, _):
                 return compare(scorer, original, windows, silent)
 
-        return dict(self._pipeline.cache.get(f"quality-{text_key(windows)}-{self._name(file)}", compute))
+        return dict(self._pipeline.cache.get(f"quality-{text_key(windows)}-{self._name(row)}", compute))
 
-    def marks(self, file: Path, of_a_kind: int) -> list[bool]:
+    def marks(self, row: Row, of_a_kind: int) -> list[bool]:
         def compute() -> dict[str, list[bool]]:
             test = AnswerTest(load_tokenizer(self._original), of_a_kind, TEST, 0)
-            with self._opened(file) as (_, generate):
+            with self._opened(row) as (_, generate):
                 return {"right": in_order(test.marks(generate, silent))}
 
-        return self._pipeline.cache.get(f"right-{of_a_kind}-{self._name(file)}", compute)["right"]
+        return self._pipeline.cache.get(f"right-{of_a_kind}-{self._name(row)}", compute)["right"]
 
-    def _name(self, file: Path) -> str:
-        return digest(Manifest.read(file / MANIFEST).checksums, self._kv_cache) if file.is_dir() else file.stem
+    def _name(self, row: Row) -> str:
+        return digest(Manifest.read(row.file / MANIFEST).checksums, row.options) if row.file.is_dir() else row.file.stem
 
     @contextmanager
-    def _opened(self, file: Path) -> Iterator[tuple[Scorer, Generate]]:
-        if file.is_dir():
-            engine = Engine.load(file, "cpu", kv_cache=self._kv_cache)
+    def _opened(self, row: Row) -> Iterator[tuple[Scorer, Generate]]:
+        if (file := row.file).is_dir():
+            engine = Engine.load(file, "cpu", **row.options)
             yield through_runtime(engine), through_engine(engine)
         else:
             manifest, tools = self._manifest, self._readers.get(file, TOOLS)
@@ -116,8 +118,14 @@ def read_windows(original: str, text: str, length: int, count: int) -> list[torc
     return Corpus(metadata_of(original), [text], None, length).read("held-out", count * length, 0, CPU, silent)
 
 
-def row_of_export(folder: Path, prompt: list[int], new_tokens: int, kv_cache: str | None) -> Row:
-    engine = Engine.load(folder, "cpu", kv_cache=kv_cache)
+def variants(folder: Path, args: argparse.Namespace) -> list[dict[str, Any]]:
+    """Return the options of each of an export's rows. The first are the defaults."""
+    levels = Manifest.read(folder / MANIFEST).levels[1:] if args.levels else []
+    return [{}, *({"max_kl": each.kl} for each in levels), *[{"kv_cache": args.kv_cache}] * bool(args.kv_cache)]
+
+
+def row_of_export(folder: Path, prompt: list[int], new_tokens: int, options: dict[str, Any]) -> Row:
+    engine = Engine.load(folder, "cpu", **options)
 
     def time(prompt: list[int]) -> Speeds:
         timing = time_batch(engine, [prompt], new_tokens + 1)
@@ -125,7 +133,8 @@ def row_of_export(folder: Path, prompt: list[int], new_tokens: int, kv_cache: st
 
     decoded = min(new_tokens, COUNTED_TOKENS)  # Generating them is the warm-up too.
     read = bytes_per_token(engine.model, engine.options, time_batch(engine, [prompt], decoded + 1).texts, decoded)
-    return Row("relufy", folder.name, folder, time, read)
+    flags = (f" --max-kl {value:.3f}" if key == "max_kl" else f" --kv-cache {value}" for key, value in options.items())
+    return Row("relufy", folder.name + "".join(flags), folder, time, read, options)
 
 
 def equal_peers(row: Row, peers: list[Row]) -> list[Row]:
@@ -155,8 +164,9 @@ def print_table(rows: list[Row], texts: list[str]) -> None:
 
 def print_gain(row: Row, peer: Row) -> None:
     gain = median(ours.decode / theirs.decode for ours, theirs in zip(row.rounds, peer.rounds, strict=True))
+    prefill = median(ours.prefill / theirs.prefill for ours, theirs in zip(row.rounds, peer.rounds, strict=True))
     print(
-        f"{row.name} decodes {gain:.2f}x as fast as {peer.runtime} {peer.name}, at KL {row.kl:.3f} and {peer.kl:.3f}."
+        f"{row.name} decodes {gain:.2f}x and prefills {prefill:.2f}x as fast as {peer.runtime} {peer.name}, at KL {row.kl:.3f} and {peer.kl:.3f}."
     )
     if row.marks and peer.marks:
         print(f"The sign test's p-value for the answers is {chance_of_losing(row.marks, peer.marks):.2f}.")
@@ -184,15 +194,18 @@ def parse() -> argparse.Namespace:
     parser.add_argument(
         "--own-formats", nargs="+", default=[], help="formats of the last --build alone, whose BIN needs peer_logits"
     )
-    parser.add_argument("--whole-request", action="store_true", help="compare the time for the prompt and the reply")
+    parser.add_argument(
+        "--separately", action="store_true", help="peers get their best setting for each of prefill and decode"
+    )
+    parser.add_argument("--levels", action="store_true", help="also time each export's other quality levels")
     parser.add_argument("--text", nargs="+", required=True, help="held-out; the first gives the prompts and the gains")
     parser.add_argument("--windows", type=int, nargs="+", default=[32], help="of 512 tokens, for each text's KL")
     parser.add_argument(
         "--answers", type=int, default=OF_A_KIND, help="of each kind, for the first export and its peer"
     )
-    parser.add_argument("--context", type=int, default=200, help="tokens of the prompt, on which prefill is timed")
-    parser.add_argument("--new-tokens", type=int, default=48)
-    parser.add_argument("--kv-cache", choices=["int8"], help="the peers then try theirs too")
+    parser.add_argument("--context", type=int, default=1000, help="tokens of the prompt")
+    parser.add_argument("--new-tokens", type=int, default=200)
+    parser.add_argument("--kv-cache", choices=["int8"], help="also time each export with this")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--csv", type=Path, help="add the rows to this file, for plot_speed.py")
@@ -211,7 +224,7 @@ def rows_of_build(
     """The best setting depends on the format, so each file is tuned."""
     rows = []
     for kind, file in ggufs.items():
-        (build := Build(tools, args.context, args.new_tokens)).tune(file, 1, bool(args.kv_cache), args.whole_request)
+        (build := Build(tools, args.context, args.new_tokens)).tune(file, 1, not args.separately)
         print(f"{runtime} {kind} decodes with '{build.settings[0]}', and prefills with '{build.settings[1]}'.")
         dtype = torch.int8 if "q8_0" in build.settings[0] else torch.float16
         cached = cache_bytes(manifest.config, dtype, args.context + args.new_tokens // 2, True)
@@ -227,9 +240,13 @@ def main() -> None:
     builds = {runtime: Path(tools).resolve() for runtime, tools in (("llama.cpp", TOOLS), *args.build)}
     ggufs, last = {kind: gguf_of(original, kind) for kind in args.peers}, list(builds.values())[-1]
     own = {kind: gguf_of(original, kind, last) for kind in args.own_formats}
-    judge = Judge(original, manifest, args.kv_cache, dict.fromkeys(own.values(), last))
+    judge = Judge(original, manifest, dict.fromkeys(own.values(), last))
     prompts = [each.tolist() for each in read_windows(original, args.text[0], args.context, args.rounds)]
-    ours = [row_of_export(each, prompts[0], args.new_tokens, args.kv_cache) for each in args.exports]
+    ours = [
+        row_of_export(each, prompts[0], args.new_tokens, options)
+        for each in args.exports
+        for options in variants(each, args)
+    ]
     peers = {
         runtime: rows_of_build(runtime, tools, ggufs | (own if tools == last else {}), manifest, args)
         for runtime, tools in builds.items()
@@ -243,28 +260,28 @@ def main() -> None:
     for text, count in zip(args.text, args.windows + args.windows[-1:] * len(args.text), strict=False):
         windows = read_windows(original, text, WINDOW, count)
         for row in rows:
-            row.quality.append(judge.quality(row.file, windows))
+            row.quality.append(judge.quality(row, windows))
             print(f"{row.runtime} {row.name}, {text}: {row.quality[-1]}", file=sys.stderr)
     for row in (ours[0], equal_peer(ours[0], peers["llama.cpp"])) if args.answers else ():
-        row.marks = judge.marks(row.file, args.answers)
+        row.marks = judge.marks(row, args.answers)
 
     print_table(rows, args.text)
     print(f"{threads} threads with {isa.available()[0].name}, on which a plain sum reads {median(rates):.1f} GB/s.")
     for row in ours:
         for each in peers.values():
             print_gain(row, equal_peer(row, each))
-    if args.whole_request:
+    if not args.separately:
         print_whole_requests(ours, rows[len(ours) :], args.context, args.new_tokens)
     if args.csv:
         with args.csv.open("a", newline="") as file:
             for row in rows:
-                speeds = row.decode, min(row.rounds).decode, max(row.rounds).decode
+                seconds = [each.seconds(args.context, args.new_tokens) for each in row.rounds]
                 values = (
                     Path(original).name,
                     row.runtime,
                     row.name,
                     f"{row.kl:.4f}",
-                    *(f"{each:.1f}" for each in speeds),
+                    *(f"{pick(seconds):.2f}" for pick in (median, min, max)),
                 )
                 csv.writer(file, lineterminator="\n").writerow(values)
 

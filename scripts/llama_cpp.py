@@ -28,6 +28,7 @@ HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 SETTINGS = "", "-lm none -fa on", "-lm none -fa off"
 IK_SETTINGS = tuple(f"--no-mmap {repack}-fa {flash}" for repack in ("-rtr ", "") for flash in ("on", "off"))
 INT8_CACHE = "-ctk q8_0 -ctv q8_0"
+TUNING_TOKENS = 48
 
 
 def run(*command: Any) -> str:
@@ -87,11 +88,11 @@ class Build:
         self._bench, self._context, self._new_tokens = tools.resolve() / "llama-batched-bench", context, new_tokens
         self.settings: Sequence[str] = ()  # the fastest for decoding, and for prefill
 
-    def tune(self, gguf: Path, sequences: int = 1, int8_cache: bool = False, whole_request: bool = False) -> None:
-        """A `whole_request` gets the one setting that finishes it first."""
+    def tune(self, gguf: Path, sequences: int = 1, whole_request: bool = False) -> None:
+        """A `whole_request` gets the one setting that finishes it first. An 8-bit KV cache counts as lossless."""
         settings = list(IK_SETTINGS if b"--run-time-repack" in self._bench.read_bytes() else SETTINGS)
-        settings += [f"{each} {INT8_CACHE}" for each in settings if int8_cache and "-fa on" in each]
-        found = {each: self._time(gguf, sequences, each) for each in settings}
+        settings += [f"{each} {INT8_CACHE}" for each in settings if "-fa on" in each]
+        found = {each: self._time(gguf, sequences, each, min(self._new_tokens, TUNING_TOKENS)) for each in settings}
         if whole_request:
             self.settings = 2 * [min(found, key=lambda each: found[each].seconds(self._context, self._new_tokens))]
             return
@@ -100,14 +101,14 @@ class Build:
         self.settings = decoding, prefill if found[prefill].prefill > 1.05 * found[decoding].prefill else decoding
 
     def speeds(self, gguf: Path, sequences: int = 1, prefill: bool = True) -> Speeds:
-        found = [self._time(gguf, sequences, each) for each in dict.fromkeys(self.settings[: 1 + prefill])]
+        found = [
+            self._time(gguf, sequences, each, self._new_tokens) for each in dict.fromkeys(self.settings[: 1 + prefill])
+        ]
         return Speeds(found[0].decode, found[-1].prefill)
 
-    def _time(self, gguf: Path, sequences: int, setting: str) -> Speeds:
-        length = self._context + self._new_tokens
-        options = (
-            f"-c {sequences * (length + -length % 256)} -npp {self._context} -ntg {self._new_tokens} -npl {sequences}"
-        )
+    def _time(self, gguf: Path, sequences: int, setting: str, new_tokens: int) -> Speeds:
+        length = self._context + new_tokens
+        options = f"-c {sequences * (length + -length % 256)} -npp {self._context} -ntg {new_tokens} -npl {sequences}"
         shown = run(self._bench, "-m", gguf, "-t", torch.get_num_threads(), *options.split(), *setting.split())
         header, *_, row = (
             [cell.strip() for cell in line.split("|")] for line in shown.splitlines() if line[:2] == "| "

@@ -19,27 +19,30 @@ def _kl(row: dict[str, str]) -> float:
 def main() -> None:
     rows = list(csv.DictReader((DOCS / "speed.csv").read_text("utf-8").splitlines()))
     models = list(dict.fromkeys(row["model"] for row in rows))
-    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    figure = Figure(figsize=(11, 5), layout="constrained")
     # The first model has the left side to itself.
-    panels: dict[str, Any] = figure.subplot_mosaic([[models[0], other] for other in models[1:]] or [models])
+    panels: dict[str, Any] = figure.subplot_mosaic(
+        [[models[0], *(models[first : first + 2] * 2)[:2]] for first in range(1, len(models), 2)] or [models]
+    )
     for model, axes in panels.items():
         for runtime, marker in MARKERS.items():
             own = sorted((row for row in rows if (row["model"], row["runtime"]) == (model, runtime)), key=_kl)
-            speeds = [[float(row[key]) for row in own] for key in ("slowest", "decode_tokens_per_s", "fastest")]
-            spread = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(speeds)]
+            own = [row for row in own if "--kv-cache" not in row["format"]]  # The curve has one file's levels.
+            seconds = [[float(row[key]) for row in own] for key in ("fastest_s", "request_s", "slowest_s")]
+            spread = [[b - a for a, b in zip(*pair, strict=True)] for pair in pairwise(seconds)]
             if own:
-                axes.errorbar(list(map(_kl, own)), speeds[1], spread, fmt=marker, elinewidth=0.8, label=runtime)
-            for index, row in enumerate(own if runtime == "llama.cpp" else ()):
-                # Names go below, since ik_llama.cpp is above, and at two depths, so that no two overlap.
-                place, offset = (_kl(row), speeds[0][index]), (0, -18 if index % 2 else -9)
-                axes.annotate(row["format"], place, offset, textcoords="offset points", size=7, ha="center")
-        axes.set(title=model, ylabel="Decoding, tokens/s")
+                axes.errorbar(list(map(_kl, own)), seconds[1], spread, fmt=marker, elinewidth=0.8, label=runtime)
+            for index, row in enumerate(own):
+                if "--max-kl" not in row["format"]:
+                    name, place = "default" if runtime == "relufy" else row["format"], (_kl(row), seconds[1][index])
+                    axes.annotate(name, place, (5, 3), textcoords="offset points", size=7)
+        axes.set(title=model, ylabel="Whole request, s")
         axes.margins(0.1)
         axes.set_xlim(left=0)
         axes.set_ylim(bottom=0)
         axes.grid(alpha=0.3)
     panels[models[0]].legend(loc="lower right")
-    figure.supxlabel("KL from the original, in nats per token (further left is better)", size=10)
+    figure.supxlabel("KL from the original, in nats per token (down and left is better)", size=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "relufy"}):
         figure.savefig(DOCS / "speed.svg", metadata={"Date": None})
 

@@ -19,6 +19,7 @@ from unittest.mock import patch
 
 import torch
 import triton
+from planes import random_planes
 from triton.backends.compiler import GPUTarget
 
 from relufy.formats.weight_formats import Codebook, Int8
@@ -91,6 +92,8 @@ class Compiler(Launcher):
         config, hidden, neurons = self._config, self._config.hidden_size, self._config.mlps[0].intermediate_size
         x, y = torch.empty(1, hidden), torch.empty(1, neurons)
         plain, chosen = Norm(x, x if self.biased else None, 1e-5, self.biased), y > 0
+        if self.form == "planes":
+            return self._build_planes(plain, chosen)
         rectified, of_heads = plain._replace(relu=True), plain if self.biased else None
         qkv_size, down = (config.heads + 2 * config.kv_heads) * config.head_size, self.matrix(neurons, hidden, True)
         qkv, sparse_qkv = (self.matrix(hidden, qkv_size, in_out) for in_out in (False, True))
@@ -161,6 +164,15 @@ class Compiler(Launcher):
         multiply(8, plain, replace(sparse_wide, threshold=0.1), experts=experts)
         multiply(8, None, down, experts=experts)
         attention(of_heads, None, int8=True)
+        return self.built.values()
+
+    def _build_planes(self, norm, dense):
+        hidden, neurons = self._config.hidden_size, self._config.mlps[0].intermediate_size
+        wide, down = random_planes(hidden, neurons), random_planes(neurons, hidden, planes=2)
+        for tokens in 1, 8, 64:
+            x, y = torch.empty(tokens, hidden), torch.empty(tokens, neurons)
+            self.planes(Inputs(x, norm, dense=dense), wide, y, False)
+            self.planes(Inputs(y, None, self._activation, up=y, dense=dense), down, x, True)
         return self.built.values()
 
     def _choose(self, launch, choices, matrix, y):

@@ -28,6 +28,7 @@ def run_without(modules, *args):
 # Each part may import those before it.
 ORDER = ["errors", "progress", "counts", "encoding", "cores", "hardware", "jit", "output", "cache"]
 ORDER += [
+    "onednn",
     "numba_internals",
     "jit_cache",
     "tensor_file",

@@ -51,6 +51,7 @@ MAX_CASES = {
     "kernels/gpu/test_check.py::test_it_runs_through": 0,
     "kernels/gpu/test_compiled.py": 0,
     "kernels/gpu/test_compiled.py::test_a_live_int4_weight": 1,
+    "kernels/gpu/test_compiled.py::test_the_plane_kernels": 1,
     "kernels/gpu/test_on_gpu.py": 1,
     "kernels/gpu/test_triton_engine.py": 1,
     "kernels/gpu/test_triton_kernels.py::test_quantized_matmuls": 2,

@@ -56,7 +56,7 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
     use_threads(options.threads)
     if budget is None:
         check_room(device, sizes, "Lower --max-context, or use --gpu-budget or --device cpu.")
-    weights = open_weights(name, device if budget is None else CPU, options.predicts)
+    weights = open_weights(name, device if budget is None else CPU, options.predicts, options.max_kl)
     if weights.manifest.history.unrecovered:
         log.warning(
             f"{name} had its activation function replaced but was never repaired or tuned, so its output will be poor. "

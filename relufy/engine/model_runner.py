@@ -1,5 +1,6 @@
 """`ModelRunner`: the forward pass from a batch's token ids to its logits. Nothing else runs the model."""
 
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -28,6 +29,8 @@ class ModelRunner:
         manifest = weights.manifest
         self.weights, self.backend, self.config, self.device = weights, backend, manifest.config, weights.device
         self._dense_sink, self._dense_prompt = manifest.history.plan.dense_sink, manifest.dense_prompt
+        # Only logits need the last MLP, so most of a prompt can skip it. Predictors are computed for every row.
+        self.prunes_last_mlp = not weights.predicts
         # RoPE frequencies and a scale. A second pair, if any, is for the layers with a sliding window.
         self._ropes = [(torch.tensor(manifest.rope_frequencies, device=self.device), manifest.rope_scale)]
         if frequencies := manifest.window_rope_frequencies:
@@ -46,8 +49,9 @@ class ModelRunner:
         return self.forward(self.batch_of(chunks).to(self.device), cache)
 
     def forward(self, batch: Batch, cache: KVCache) -> torch.Tensor:
-        x = self.through_layers(self.embed(batch), batch, cache, range(self.config.layers))
-        return self.logits(x.index_select(0, batch.logit_rows), batch.use_approximate_head)
+        pruned = self.prunes_last_mlp and len(batch.logit_rows) < len(batch.ids)
+        x = self.through_layers(self.embed(batch), batch, cache, range(self.config.layers), logit_rows_only=pruned)
+        return self.logits(x if pruned else x.index_select(0, batch.logit_rows), batch.use_approximate_head)
 
     def batch_of(self, chunks: list[Chunk], table_step: int = 1) -> Batch:
         """Return the chunks as tensors on the CPU. Block tables are padded to a multiple of `table_step`."""
@@ -106,7 +110,13 @@ class ModelRunner:
         return [each if spec.mixer.rope else nothing for spec, each in zip(config.specs, by_layer, strict=True)]
 
     def through_layers(
-        self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None
+        self,
+        x: torch.Tensor,
+        batch: Batch,
+        cache: KVCache,
+        layers: range,
+        rotaries: list[Rotary] | None = None,
+        logit_rows_only: bool = False,
     ) -> torch.Tensor:
         """Run those layers on the residual stream, [tokens, hidden size]. `x` may be overwritten."""
         parallel, rotaries = self.config.parallel_residual, rotaries or self.rotaries(batch.positions, batch.long_rope)
@@ -116,6 +126,11 @@ class ModelRunner:
             if not parallel:
                 x = self._residual_after(x, out, weights.after_attention_norm)
                 out = self._target(x)
+            if logit_rows_only and layer == layers[-1]:
+                x, out, dense = (each.index_select(0, batch.logit_rows) for each in (x, out, batch.dense))
+                if not len(x):
+                    break
+                batch = replace(batch, dense=dense)
             self._mlp(layer, x, out, batch)
             x = self._residual_after(x, out, weights.after_mlp_norm)
             if weights.rotation:

@@ -1,5 +1,6 @@
 """`RuntimeOptions`: how a model is loaded and run. The CLI imports this module, so it must not import torch."""
 
+import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -7,6 +8,13 @@ from relufy.errors import UserError, check_integer
 
 if TYPE_CHECKING:
     import torch
+
+
+def check_max_kl(max_kl: object) -> None:
+    if max_kl is not None and (
+        isinstance(max_kl, bool) or not (isinstance(max_kl, int | float) and 0 < max_kl < math.inf)
+    ):
+        raise UserError(f"--max-kl is {max_kl!r}. Give a positive number, such as 0.05.")
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class RuntimeOptions:
     predictors: bool = True
     gpu_budget: str | int | None = None
     lazy: bool | str = False
+    max_kl: float | None = None  # Picks a quality level of an export from `optimize`.
 
     def __post_init__(self) -> None:
         check_integer("max_sequences", self.max_sequences, 1, 1024)
@@ -36,6 +45,7 @@ class RuntimeOptions:
             raise UserError(f"cache_tokens is {self.cache_tokens}, which cannot hold a context of {self.max_context}.")
         if self.kv_cache not in (None, "int8"):
             raise UserError(f"kv_cache is {self.kv_cache!r}. Give 'int8', or leave it out to use the model's dtype.")
+        check_max_kl(self.max_kl)
         if not isinstance(self.lazy, bool | str | None):
             raise UserError(f"lazy is {self.lazy!r}. Give True, False, or a schedule like '12:0.2,21:0.1'.")
 

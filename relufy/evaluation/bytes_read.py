@@ -1,7 +1,7 @@
 """The bytes that decoding reads, and this machine's memory bandwidth."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import mean
 from time import perf_counter
 
@@ -38,11 +38,11 @@ def decode_reads(engine: EngineCore, texts: Sequence[list[int]]) -> dict[str, fl
     Both are means over the texts, which are decoded one at a time from their second id on.
     """
     counter, weights = _RowCounter(engine.model, engine.options), engine.model.weights
-    by_text = [counter.shares([ids], len(ids) - 1) for ids in texts]
-    shares = {matrix: mean(each[matrix] for each in by_text) for matrix in by_text[0]}
+    by_text = zip(*((counter.shares([ids], len(ids) - 1), counter.row_shares()) for ids in texts), strict=True)
+    shares, rows = ({matrix: mean(each[matrix] for each in found) for matrix in found[0]} for found in by_text)
     layers = zip(weights.layers, weights.manifest.layouts, strict=True)
     matrices = [getattr(layer, name) for layer, layouts in layers for name in layouts]
-    read = sum(each.experts * each.inputs * each.outputs * shares.get(each, 1.0) for each in matrices)
+    read = sum(each.experts * each.inputs * each.outputs * rows.get(each, 1.0) for each in matrices)
     return {
         "bytes_per_token": weight_bytes(weights, shares),
         "blocks_skipped": 1 - read / block_weights(weights.manifest.config),
@@ -57,7 +57,7 @@ def weight_bytes(weights: Weights, shares: dict[Matrix, float]) -> float:
 def shares_read(
     model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int, skips: bool = True
 ) -> dict[Matrix, float]:
-    """Return the share of each matrix's rows that a step reads, which are the rows that any of its tokens needs.
+    """Return the share of each matrix's bytes that a step reads, which are the rows and planes that any of its tokens needs.
 
     Unless the backend `skips` zeros, a token needs everything but the experts that it is not routed to.
     """
@@ -79,7 +79,10 @@ class _GreedyReplay(Scoring):
 
 
 class _Reads:
-    """The rows of one matrix that any text needs, by step and expert. A dense matrix counts as one expert."""
+    """How deep any text reads each row of one matrix, by step and expert.
+
+    A format without planes has a depth of 0 or 1. A dense matrix counts as one expert.
+    """
 
     def __init__(self) -> None:
         self.rows, self.step, self.steps = dict[tuple[int, int], torch.Tensor](), 0, 0
@@ -88,7 +91,7 @@ class _Reads:
         """Record the next tokens. `experts` is [tokens, experts per token], and `needed` has a row for each."""
         for place, (expert, rows) in enumerate(zip(experts.flatten().tolist(), needed.cpu(), strict=True)):
             key = self.step + place // experts.shape[1], expert
-            self.rows[key] = rows | self.rows.get(key, False)
+            self.rows[key] = rows.maximum(self.rows.get(key, rows))
         self.step += len(experts)
         self.steps = max(self.steps, self.step)
 
@@ -107,18 +110,25 @@ class _RowCounter:
             self._engine.wait([self._engine.add(_GreedyReplay(ids, len(ids) - decoded))])
             for reads in self._reads.values():
                 reads.step = 0
+        return self._shares(lambda matrix, depths: int(depths.sum()) / (len(matrix.cutoffs) or 1))
+
+    def row_shares(self) -> dict[Matrix, float]:
+        """Return the shares of the rows that the latest texts read at all."""
+        return self._shares(lambda _, depths: int(depths.count_nonzero()))
+
+    def _shares(self, count: Callable[[Matrix, torch.Tensor], float]) -> dict[Matrix, float]:
         return {
-            matrix: sum(int(rows.count_nonzero()) for rows in reads.rows.values()) / (reads.steps * len(matrix.weight))
+            matrix: sum(count(matrix, rows) for rows in reads.rows.values()) / (reads.steps * len(matrix.weight))
             for matrix, reads in self._reads.items()
         }
 
     def _record(self, matmul: Matmul) -> None:
         matrix, x = matmul.matrix, matmul.inputs
-        needed = x != 0 if matrix.in_out else matmul.wanted
+        needed = matmul.wanted if matmul.depths is None else matmul.depths
         if needed is None or not self._skips:
             if matrix.experts == 1:
                 return
-            needed = torch.ones(len(x), matrix.height, dtype=torch.bool)
+            needed = torch.full((len(x), matrix.height), len(matrix.cutoffs) or 1, dtype=torch.uint8)
         experts = matmul.routing.chosen if matmul.routing else torch.zeros(len(x), 1, dtype=torch.int64)
         # The LM head and the approximate head get no batch, and only the rows that need logits.
         rows = matmul.batch.decoding if matmul.batch else len(x)

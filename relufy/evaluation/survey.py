@@ -17,7 +17,7 @@ from relufy.engine.sequence import Scoring
 from relufy.evaluation.activations import Observer, observing
 from relufy.evaluation.loss import perplexity, summed_loss
 from relufy.evaluation.sparsity import ZeroCounter
-from relufy.evaluation.tracing import ActivationRecorder, traced_engine
+from relufy.evaluation.tracing import ActivationRecorder, Matmul, traced_engine
 from relufy.hardware import Compute
 from relufy.models.block import blocks_of
 from relufy.models.history import history_of
@@ -32,6 +32,8 @@ TASK = "Measuring"
 class Survey:
     perplexity: float
     zeros: ZeroCounter
+    # Of the blocks, per token. Only an export counts them, since matrices in planes that share a site skip different rows.
+    weights_read: float | None = None
 
 
 def survey(
@@ -77,7 +79,15 @@ def survey_export(
     model = load(name, options)
     zeros = ZeroCounter(model.weights.manifest.history.plan, spans)
     recorder = ActivationRecorder(model.weights, (zeros, *observers), math.lcm(*spans))
-    engine = traced_engine(model, options, recorder)
+    layers = zip(model.weights.layers, model.weights.manifest.layouts, strict=True)
+    read = {getattr(layer, matrix): 0 for layer, layouts in layers for matrix in layouts}
+
+    def observe(matmul: Matmul) -> None:
+        recorder(matmul)
+        if matmul.matrix in read:
+            read[matmul.matrix] += matmul.multiply_adds
+
+    engine = traced_engine(model, options, observe)
 
     def loss_of(window: torch.Tensor) -> float:
         sequence = engine.add(_LossScoring(engine.checked(window.tolist())))
@@ -86,7 +96,8 @@ def survey_export(
         recorder.flush()
         return sequence.loss
 
-    return Survey(_perplexity(loss_of, windows, windows, progress, TASK), zeros)
+    found = _perplexity(loss_of, windows, windows, progress, TASK)
+    return Survey(found, zeros, sum(read.values()) / count_tokens(windows))
 
 
 class _LossScoring(Scoring):

@@ -15,6 +15,7 @@ from relufy.evaluation.activations import GATE, PREACTIVATION, Activations, Obse
 from relufy.formats.weights import Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import Batch
+from relufy.kernels.planes import input_depths
 from relufy.kernels.reference import by_expert, thresholded, unfused_mlp
 from relufy.models.experts import Routing
 from relufy.models.spec import site_of
@@ -30,12 +31,28 @@ class Matmul(NamedTuple):
     wanted: torch.Tensor | None
     routing: Routing | None = None
 
+    @property
+    def depths(self) -> torch.Tensor | None:
+        """How many planes of its row each input reads, or whether it reads the row. None for an [out, in] matrix."""
+        matrix, dense = self.matrix, self.batch.dense if self.batch else None
+        if not matrix.cutoffs:
+            return self.inputs != 0 if matrix.in_out else None
+        return input_depths(self.inputs, matrix, dense, self.routing.chosen.flatten() if self.routing else None)
+
+    @property
+    def multiply_adds(self) -> int:
+        """Summed over the tokens. A row counts whole if any of its planes is read."""
+        needed = self.wanted if (depths := self.depths) is None else depths
+        rows = len(self.inputs) * self.matrix.height if needed is None else int(needed.count_nonzero())
+        return rows * self.matrix.format.columns
+
 
 def traced_engine(model: LoadedModel, options: RuntimeOptions, on_matmul: Callable[[Matmul], None]) -> EngineCore:
     """Return an engine that reports every matmul. It runs eagerly, since a replayed graph would report none."""
     engine = EngineCore(model, replace(options, lazy=False))
     engine.runner = runner = getattr(engine.runner, "eager", engine.runner)
     assert isinstance(runner, ModelRunner)
+    runner.prunes_last_mlp = False  # Observers expect every token in every matmul.
     runner.backend = _TracingBackend(runner.backend, runner.weights, on_matmul)
     return engine
 
@@ -104,7 +121,12 @@ class ActivationRecorder:
             return
         layer, role = self._roles[matmul.matrix]
         if role != "up":  # The site `up` is measured at the gate.
-            self._record(layer, site_of(role), matmul.inputs != 0, matmul.routing)
+            self._record(
+                layer,
+                site_of(role),
+                matmul.inputs != 0 if (depths := matmul.depths) is None else depths > 0,
+                matmul.routing,
+            )
         elif matmul.wanted is not None:  # After a ReLU, `up` is computed for the neurons whose gate is nonzero.
             self._record(layer, GATE, matmul.wanted, matmul.routing)
         if role == "gate":

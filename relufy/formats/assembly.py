@@ -6,9 +6,11 @@ from dataclasses import replace
 import torch
 
 from relufy.errors import UserError
+from relufy.formats.bit_planes import BitPlanes
+from relufy.formats.format_names import parse_format
 from relufy.formats.groups import OUTER, ROUTER, Group, Tensors, flatten, format_names, group_name
 from relufy.formats.manifest import IN_OUT, Manifest
-from relufy.formats.weight_formats import FLOATS, Codebook, Floats, Int8, Packed, parse_format
+from relufy.formats.weight_formats import FLOATS, Codebook, Floats, Int8, Packed
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
 from relufy.models.plan import thresholds_of
 from relufy.models.predictors import FIRING, NEURONS, Form
@@ -60,14 +62,18 @@ def assemble(
 
 
 def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -> Layer:
-    config, plan = manifest.config, manifest.history.plan
+    config, plan, level = manifest.config, manifest.history.plan, manifest.level
     mlp, layouts, rules = config.specs[index].mlp, manifest.layouts[index], plan.layers[index]
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
         in_out, experts = layouts[name] == IN_OUT, mlp.experts_in(name)
         rows, columns = (inputs, outputs) if in_out else (outputs, inputs)
         threshold = thresholds_of(rules).get(site_of(name), 0.0) if in_out else 0.0
-        stored, bias = group.matrix(name, experts * rows, columns), group.bias(name, experts * outputs)
+        cutoffs = tuple(level.cutoffs[index].get(name, ())) if level and in_out else ()
+        stored, bias = (
+            group.matrix(name, experts * rows, columns, experts, cutoffs),
+            group.bias(name, experts * outputs),
+        )
         return replace(stored, bias=bias, in_out=in_out, threshold=threshold, experts=experts)
 
     def predictor(kind: str, form: Form) -> Predictor:
@@ -113,15 +119,18 @@ class _Reader:
     def __init__(self, name: str, tensors: Tensors, manifest: Manifest, device: torch.device) -> None:
         self._name, self._tensors, self._manifest, self._device = name, tensors, manifest, device
 
-    def matrix(self, name: str, rows: int, columns: int) -> Matrix:
+    def matrix(self, name: str, rows: int, columns: int, experts: int = 1, cutoffs: tuple[float, ...] = ()) -> Matrix:
         formats = self._manifest.formats
         stated = formats.get(self._name, {}).get(name, "") if formats else _guess_format(self._tensors, name, columns)
         if not (found := parse_format(stated, columns, lambda suffix, *rest: self._take(f"{name}.{suffix}", *rest))):
             raise self._misfit(name)
-        return Matrix(self._take(name, found.storage, rows, found.row_bytes // found.storage.itemsize), found)
+        stored, planes = self._take(name, found.storage, None), found.planes if isinstance(found, BitPlanes) else 0
+        if not found.fits(stored, rows, experts) or len(cutoffs) != planes:
+            raise self._misfit(name)
+        return Matrix(found.from_stored(stored), found, cutoffs=cutoffs)
 
     def vector(self, name: str, size: int) -> torch.Tensor:
-        return self._take(name, torch.float32, size)
+        return self._take(name, torch.float32, (size,))
 
     def bias(self, name: str, size: int) -> torch.Tensor | None:
         return self.vector(f"{name}.bias", size) if f"{name}.bias" in self._tensors else None
@@ -130,9 +139,9 @@ class _Reader:
         config = self._manifest.config
         return Norm(self.vector(name, size), self.bias(name, size), float(config.norm_eps), not config.rms_norm, relu)
 
-    def _take(self, name: str, dtype: torch.dtype, *size: int) -> torch.Tensor:
+    def _take(self, name: str, dtype: torch.dtype, shape: tuple[int, ...] | None) -> torch.Tensor:
         tensor = self._tensors.get(name)
-        if tensor is None or tensor.shape != size or tensor.dtype != dtype:
+        if tensor is None or shape not in (None, tensor.shape) or tensor.dtype != dtype:
             raise self._misfit(name)
         return tensor.to(self._device)
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from relufy.formats.weight_formats import Floats, Int8, in_groups, parse_format
+from relufy.formats.format_names import parse_format
+from relufy.formats.weight_formats import Floats, Int8, in_groups
 from relufy.formats.weights import Matrix
 from relufy.models.checkpoint.location import open_tensors
 from relufy.tensor_file import save_tensors
@@ -52,7 +53,9 @@ def rest_in_int8(group: Group, grouped: bool = True) -> Group:
 
 def flatten(group: Group) -> Tensors:
     """Return the tensors that a file holds. A format's extra tensors are named after their matrix."""
-    tensors = {name: each.weight if isinstance(each, Matrix) else each for name, each in group.items()}
+    tensors = {
+        name: each.format.to_stored(each.weight) if isinstance(each, Matrix) else each for name, each in group.items()
+    }
     for name, matrix in matrices_of(group).items():
         # Matrices may share a codebook, and safetensors refuses shared memory.
         tensors |= {f"{name}.{suffix}": each.clone() for suffix, each in matrix.format.extras().items()}
@@ -88,7 +91,7 @@ def read_group(path: Path) -> Group:
     for name, (format_name, columns) in described.items():
         found = parse_format(format_name, columns, lambda suffix, *_: tensors.pop(f"{name}.{suffix}"))  # noqa: B023
         assert found
-        matrices[name] = Matrix(tensors.pop(name), found)
+        matrices[name] = Matrix(found.from_stored(tensors.pop(name)), found)
     return {**tensors, **matrices}
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from relufy.models.predictors import HEADS, NEURONS, Form
 from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 13
+FORMAT_VERSION = 14
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -50,6 +50,14 @@ class Screening:
 
 
 @dataclass(frozen=True)
+class Level:
+    """A quality level of an export in bit planes. All levels share the weights."""
+
+    kl: float  # From the original, in the worst domain of `optimize`'s held-out text.
+    cutoffs: list[dict[str, list[float]]]  # By layer, matrix and plane.
+
+
+@dataclass(frozen=True)
 class Manifest:
     config: ModelConfig
     history: History
@@ -72,6 +80,16 @@ class Manifest:
     formats: dict[str, dict[str, str]] = field(default_factory=dict)  # By group and matrix, from version 7 on.
     screening: Screening | None = None
     dense_prompt: bool = False  # Prefill is dense: thresholds apply only to decoded tokens and earlier replies.
+    levels: list[Level] = field(default_factory=list)  # The first is the default, and the one that is loaded.
+
+    @property
+    def level(self) -> Level | None:
+        return self.levels[0] if self.levels else None
+
+    def within_kl(self, max_kl: float) -> "Manifest":
+        """Return the manifest with its fastest level within `max_kl` first, or else its most accurate one."""
+        chosen = min(self.levels, key=lambda each: (each.kl > max_kl, abs(each.kl - max_kl)))
+        return replace(self, levels=[chosen, *(each for each in self.levels if each is not chosen)])
 
     def forms(self, layer: int) -> dict[str, Form]:
         return self.predictors[layer] if self.predictors else {}
@@ -99,6 +117,7 @@ class Manifest:
             stored["predictors"] = [{kind: Form(**form) for kind, form in layer.items()} for layer in forms]
             if stored.get("screening") is not None:
                 stored["screening"] = Screening(**stored["screening"])
+            stored["levels"] = [Level(**each) for each in stored.get("levels", [])]
             manifest = Manifest(config, history, **stored)
             missing = (version > 2 and not manifest.checksums.keys()) or (version > 6 and not manifest.formats)
             if missing or not manifest._consistent():
@@ -126,12 +145,17 @@ class Manifest:
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
             and (not self.screening or all(0 <= each < math.inf for each in astuple(self.screening)))
             and isinstance(self.dense_prompt, bool)
+            and all(map(self._level_fits, self.levels))
             and self.activation in ACTIVATIONS
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
             and self.layouts == [layouts_for(rules, spec, self.forms(index)) for index, (rules, spec) in layers]
         )
+
+    def _level_fits(self, level: Level) -> bool:
+        cutoffs = (each for layer in level.cutoffs for matrix in layer.values() for each in matrix)
+        return len(level.cutoffs) == self.config.layers and all(0 <= each < math.inf for each in (level.kl, *cutoffs))
 
     def _mlp_fits(self, mlp: MlpSpec) -> bool:
         counts = mlp.experts, mlp.active_experts, mlp.shared_experts

@@ -1,6 +1,7 @@
 """Writing an export, and opening either an export or a checkpoint as the runtime's weights."""
 
 import json
+import logging
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -40,6 +41,7 @@ from relufy.progress import Progress, silent
 
 # Given a file's path and a function that writes it, makes sure that the file exists.
 EnsureFile = Callable[[Path, Callable[[Path], None]], object]
+log = logging.getLogger(__name__)
 
 
 def write_export(
@@ -73,11 +75,13 @@ def read_export_group(folder: Path, layer: int | None) -> Group:
     return read_group(_file(folder, group_name(layer)))
 
 
-def open_weights(name: str, device: torch.device, predictors: bool = True) -> Weights:
+def open_weights(name: str, device: torch.device, predictors: bool = True, max_kl: float | None = None) -> Weights:
     """An export is memory-mapped. A checkpoint is converted in memory, and keeps its dtype."""
-    if is_export(name):
+    manifest = Manifest.read(Path(name) / MANIFEST) if is_export(name) else None
+    if max_kl is not None:
+        manifest = _at_level(name, manifest, max_kl)
+    if manifest:
         folder = Path(name)
-        manifest = Manifest.read(folder / MANIFEST)
         weights = assemble(manifest, lambda group: map_tensors(_file(folder, group)), device, predictors)
         if manifest.checksums:
             _check_unchanged(folder, manifest)
@@ -109,6 +113,15 @@ def metadata_of(name: str) -> Metadata:
     config = load_config(name)
     dtype = config.dtype or torch.float32
     return Metadata(name, family_of(config).config, history_of(config), dtype, count_weights(config) * dtype.itemsize)
+
+
+def _at_level(name: str, manifest: Manifest | None, max_kl: float) -> Manifest:
+    if not (manifest and manifest.levels):
+        raise UserError(f"--max-kl picks a quality level, and {name} has none. `relufy optimize` makes them.")
+    manifest = manifest.within_kl(max_kl)
+    if (kl := manifest.levels[0].kl) > max_kl:
+        log.warning(f"{name} has no level within a KL of {max_kl}, so it runs at its most accurate one, {kl:.3g}.")
+    return manifest
 
 
 def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict[str, int]:

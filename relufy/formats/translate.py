@@ -136,7 +136,7 @@ def block_group(
     if block.mixture and (gains := block.norm("up")).weight is not None:
         norm = tensors["mlp_norm"]
         tensors |= {ROUTER_NORM: norm, "mlp_norm": norm * block.family.gains(gains), "mlp_norm.bias": gains.bias}
-    orders = {"qkv": _qkv_order(block.family), "gate": neurons, "up": neurons, "down": neurons}
+    orders = {"qkv": qkv_order(block.family), "gate": neurons, "up": neurons, "down": neurons}
     for name, layout in manifest.layouts[block.layer].items():
         weight, bias = block.stacked(block.projections(name))
         if (order := orders.get(name)) is not None and name == "down":
@@ -152,7 +152,7 @@ def block_group(
 def projection_weights(matrix: torch.Tensor, block: Block, name: str, layout: str) -> torch.Tensor:
     """The inverse of `block_group` for one matrix: return its projections' stacked [out, in] weights."""
     weights = _transposed(matrix, block.mlp.experts_in(name)) if layout == IN_OUT else matrix
-    return weights[order.argsort()] if name == "qkv" and (order := _qkv_order(block.family)) is not None else weights
+    return weights[order.argsort()] if name == "qkv" and (order := qkv_order(block.family)) is not None else weights
 
 
 def _as_group(tensors: dict[str, Any], dtype: torch.dtype) -> Group:
@@ -209,7 +209,7 @@ def _norm_tensors(family: Family, name: str, norm: Any) -> dict[str, Any]:
     return {name: family.gains(norm), f"{name}.bias": norm.bias.clone() if hasattr(norm, "bias") else None}
 
 
-def _qkv_order(family: Family) -> torch.Tensor | None:
+def qkv_order(family: Family) -> torch.Tensor | None:
     """Return the model's row for each of the runtime's, if they differ.
 
     The runtime has all queries first, and applies RoPE by halves. Attention scores do not depend on channel order.

@@ -1,12 +1,10 @@
 """Weight formats. Each class owns its bit layout, its size, and the kind of arithmetic that its kernels use.
 
-A matrix is a 2-D tensor of rows in one format. Every row is a contiguous run of bytes that includes its scales, so a
-kernel that skips a row reads nothing of it.
+A matrix is a tensor of rows in one format. In this file's formats, every row is a contiguous run of bytes that includes
+its scales, so a kernel that skips a row reads nothing of it. The other format is in bit_planes.py.
 """
 
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
@@ -21,9 +19,6 @@ ROW_SCALE_BYTES = 4  # Before the codes, in a row with one scale.
 SLAB_WEIGHTS, GPU_SLAB_WEIGHTS = 1 << 18, 1 << 24
 FLOATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 WEIGHT_BYTES = {"bf16": 2, "fp16": 2, "int8": 1 + 2 / GROUP, "int4": 0.5 + 2 / GROUP}  # By value of --weights.
-_PACKED_NAME = re.compile(r"int(?P<bits>[2348])-(?P<scales>group|row)(?P<column>-column)?")
-# Returns one of a format's extra tensors, given the suffix of its name, its dtype and its length.
-TakeExtra = Callable[[str, torch.dtype, int], torch.Tensor]
 
 
 def count_groups(columns: int) -> int:
@@ -87,8 +82,13 @@ class Format(ABC):
         """The weights in a row, including padding."""
         return self.columns
 
+    @property
+    def cut_step(self) -> int:
+        """`cut` must start at a multiple of this."""
+        return GROUP
+
     def cut_bytes(self, rows: int, columns: int) -> int:
-        """Return the size of what `cut` returns for that many rows and columns, without any codebook."""
+        """Return the size of what `cut` returns for that many rows and columns, without any codebook or side list."""
         return rows * replace(self, columns=columns).row_bytes
 
     @abstractmethod
@@ -97,7 +97,25 @@ class Format(ABC):
 
     @abstractmethod
     def cut(self, rows: torch.Tensor, columns: range) -> tuple[torch.Tensor, Self]:
-        """Return rows with only those columns, and their format. The columns must start at a group."""
+        """Return rows with only those columns, and their format."""
+
+    def cut_rows(self, rows: torch.Tensor, span: range) -> tuple[torch.Tensor, Self]:
+        return rows[span.start : span.stop], self
+
+    def of_expert(self, index: int) -> Self:
+        """Return the format of one expert's rows."""
+        return self
+
+    def to_stored(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return a view of the rows with its axes in the order of a file."""
+        return rows
+
+    def from_stored(self, stored: torch.Tensor) -> torch.Tensor:
+        return stored
+
+    def fits(self, stored: torch.Tensor, rows: int, experts: int) -> bool:
+        """Return whether a file's tensors make a matrix of that many rows. Kernels do not check bounds."""
+        return stored.shape == (rows, self.row_bytes // self.storage.itemsize)
 
     def slabs(self, rows: torch.Tensor) -> list[slice]:
         """Split the rows into slabs whose temporaries stay in a CPU's cache, or that are worth a GPU's launches."""
@@ -266,16 +284,3 @@ class Codebook(Packed):
 
     def _shifts(self, device: torch.device) -> torch.Tensor:
         return torch.arange(0, 8 * self.bits, self.bits, dtype=torch.int32, device=device)[:, None]
-
-
-def parse_format(name: str, columns: int, take: TakeExtra) -> Format | None:
-    """Return the format of that name, or None if there is none."""
-    if name in FLOATS:
-        return Floats(columns, FLOATS[name])
-    if not (parts := _PACKED_NAME.fullmatch(name)):
-        return None
-    bits, grouped = int(parts["bits"]), parts["scales"] == "group"
-    scales = take("column_scales", torch.float32, columns) if parts["column"] else None
-    if bits == 8:
-        return Int8(columns, grouped=grouped, column_scales=scales)
-    return Codebook(columns, take("levels", torch.int8, 2**bits), grouped=grouped, column_scales=scales)

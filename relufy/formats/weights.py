@@ -18,6 +18,7 @@ class Matrix:
     in_out: bool = False  # Whether it has a row for each input. Otherwise it has one for each output.
     threshold: float = 0.0  # Inputs of smaller magnitude count as zero. Only an [in, out] matrix has one.
     experts: int = 1  # The rows of this many experts are stacked, and so are their biases.
+    cutoffs: tuple[float, ...] = ()  # For each bit plane, at the quality level that was loaded. See `BitPlanes`.
 
     @staticmethod
     def of_floats(weight: torch.Tensor) -> "Matrix":
@@ -42,7 +43,7 @@ class Matrix:
     def expert(self, index: int) -> "Matrix":
         rows = self.weight[index * self.height : (index + 1) * self.height]
         bias = None if self.bias is None else self.bias.view(self.experts, -1)[index]
-        return replace(self, weight=rows, bias=bias, experts=1)
+        return replace(self, weight=rows, format=self.format.of_expert(index), bias=bias, experts=1)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         """Return those rows in fp32."""

@@ -12,6 +12,7 @@ from torch.nn import functional
 from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, Batch, LayerCache, Rotary
+from relufy.kernels.planes import multiply_planes
 from relufy.models.bypass import bypass_scale
 from relufy.models.experts import Routing, route
 from relufy.models.plan import DRELU, FAT, SHIFTED
@@ -184,7 +185,8 @@ class ReferenceBackend:
         wanted: torch.Tensor | None = None,
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        y = self._multiply(thresholded(normed(x, norm), matrix, batch), matrix)
+        x = thresholded(normed(x, norm), matrix, batch)
+        y = multiply_planes(x, matrix, batch.dense if batch else None) if matrix.cutoffs else self._multiply(x, matrix)
         y = y if matrix.bias is None else y.add_(matrix.bias)
         return y if out is None else out.add_(y)
 

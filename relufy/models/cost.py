@@ -58,13 +58,13 @@ def blocks_skipped(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float
     return 1 - weights_read(config, plan, sparsity) / block_weights(config)
 
 
-def multiply_adds(config: ModelConfig, plan: Plan, sparsity: Sparsity) -> float:
-    """Return a token's multiply-adds in the blocks and the LM head. Each is also one weight read."""
-    return weights_read(config, plan, sparsity) + config.vocab * config.hidden_size
+def multiply_adds(config: ModelConfig, read: float) -> float:
+    """Return a token's multiply-adds if it reads that many of the blocks' weights, and the whole LM head."""
+    return read + config.vocab * config.hidden_size
 
 
 def dense_multiply_adds(config: ModelConfig) -> int:
-    return block_weights(config) + config.vocab * config.hidden_size
+    return round(multiply_adds(config, block_weights(config)))
 
 
 def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: bool = False) -> int:

@@ -9,9 +9,9 @@ from torch.nn import functional
 
 from relufy.hardware import Compute, multiplies_natively
 from relufy.models.spec import ModelConfig
+from relufy.onednn import matmul
 from relufy.training.estimate import Footprint
 from relufy.training.flops import flops_per_token
-from relufy.training.onednn import matmul
 
 # The bytes that elementwise operations read and write: for each byte of activations in each forward or backward pass,
 # for each logit of each model, and for each trainable weight in a step.

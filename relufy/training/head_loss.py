@@ -6,7 +6,7 @@ import torch
 
 from relufy.evaluation.loss import CHUNK_TOKENS
 from relufy.models.spec import soft_cap
-from relufy.training.onednn import matmul
+from relufy.onednn import matmul
 
 GPU_CHUNK_TOKENS = 1024  # Each chunk reads the head and updates its gradient, which on a GPU outweighs a short matmul.
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from relufy import onednn
 from relufy.calibration.relufication.penalty import Steering
 from relufy.data.replies import is_target
 from relufy.data.windows import batches
@@ -17,7 +18,6 @@ from relufy.models.block import blocks_of
 from relufy.models.cost import Sparsity, blocks_skipped
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
-from relufy.training import onednn
 from relufy.training.centering import InputCentering
 from relufy.training.flops import flops_per_token
 from relufy.training.head_loss import Head

@@ -6,11 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from relufy.calibration.pipeline.allocator import Allocator
-from relufy.calibration.pipeline.budget import spend
-from relufy.calibration.pipeline.choices import Choices, Option
+from relufy.calibration.pipeline.budget import Budget, spend
 from relufy.calibration.pipeline.sensitivity import STEPS, Sensitivity
-from relufy.models.cost import matrix_weights
-from relufy.models.plan import RELU, THRESHOLD, Plan, Rule
+from relufy.calibration.thresholds.choices import Choices
 from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 from relufy.progress import Stages
 
@@ -21,10 +19,10 @@ def allocator_of(curves):
     return Allocator(curves.double(), (1 - torch.arange(4.0) / 4).expand_as(curves).double())
 
 
-def sensitivity_of(scales, zeros=(0, 0, 0, 0)):
+def sensitivity_of(scales):
     """Step n has a threshold of n, and a KL of n squared times the site's scale."""
     steps = torch.arange(STEPS).double().expand(1, 4, STEPS)
-    return Sensitivity(steps.square() * torch.tensor(scales)[:, None], steps, torch.tensor([zeros]), torch.empty(1, 0))
+    return Sensitivity(steps.square() * torch.tensor(scales)[:, None], steps)
 
 
 def test_allocating_by_hand():
@@ -43,24 +41,16 @@ def test_no_other_options_save_as_much_for_less_kl(slopes, share):
     assert kls[tuple(steps)] == min(kl for each, kl in kls.items() if sum(each) >= sum(steps))
 
 
-def test_a_fragile_matrix_keeps_its_bits_and_a_cheap_head_is_taken():
-    sizes = matrix_weights(CONFIG, 0)
-    formats = [{name: [Option(9 if name == "up" else 1e-3, size), Option(0, 2 * size)] for name, size in sizes.items()}]
-    heads = Option(0, 500), Option(1e-3, 100), Option(9, 50)
-    choice = Choices(CONFIG, Plan(({},)), sensitivity_of([1e-4] * 4), formats, heads).within_kl(0.1)
-    assert choice.formats == [{"qkv": 0, "o": 0, "gate": 0, "up": 1, "down": 0}] and choice.head == 1
-    steps = torch.tensor([rule.threshold for rule in choice.plan.layers[0].values()])
-    assert (
-        0.09 < choice.predicted_kl == pytest.approx(5e-3 + 1e-4 * steps.square().sum().item()) and steps[2] > steps[1]
-    )
+def test_a_fragile_site_keeps_its_inputs():
+    choice = Choices(CONFIG, sensitivity_of([1e-4, 1e-4, 1e-4, 9])).within_kl(0.1)
+    qkv, o, up, down = (rule.threshold for rule in choice.plan.layers[0].values())
+    assert 0.09 < choice.predicted_kl == pytest.approx(1e-4 * (qkv**2 + o**2 + up**2)) and up > qkv > o > down == 0
 
 
-def test_a_relu_stays_as_it_is_and_a_threshold_only_rises():
-    plan = Plan(({"qkv": Rule(THRESHOLD, 30.0, True), "o": Rule(THRESHOLD, 10.0, True), "down": RELU},))
-    choices = Choices(CONFIG, plan, sensitivity_of([1, 1e-9, 1e-9, 1e-9], (0.305, 0.105, 0, 0.605)))
-    (exact,), (cheap,) = choices.within_kl(0).plan.layers, choices.within_kl(1).plan.layers
-    assert exact == plan.layers[0] | {"up": Rule(THRESHOLD, 0.0, True)}
-    assert cheap == plan.layers[0] | dict.fromkeys(("o", "up"), Rule(THRESHOLD, 99.0, True))
+def test_each_domain_has_its_own_limit():
+    budget = Budget({"English": 0.02, "CJK": 0.08})
+    assert budget.used({"kl_by_domain": {"English": 0.03, "CJK": 0.04}}) == pytest.approx(0.12)
+    assert budget.used({"kl_by_domain": {"English": 0.01, "CJK": 0.08}}) == budget.max_kl == 0.08
 
 
 @given(st.floats(0.3, 4), st.floats(0.7, 1.4), st.floats(0.01, 1))

@@ -11,7 +11,7 @@ from relufy.evaluation.sparsity import ZeroCounter
 from relufy.evaluation.survey import survey, survey_export
 from relufy.hardware import Compute
 from relufy.models.block import blocks_of
-from relufy.models.cost import dense_multiply_adds, multiply_adds
+from relufy.models.cost import dense_multiply_adds, multiply_adds, weights_read
 from relufy.models.families.table import family_of
 from relufy.models.plan import Plan
 from relufy.progress import silent
@@ -119,8 +119,12 @@ def test_multiply_adds_by_hand(checkpoint):
     config, zeros = family_of(model.config).config, [{"qkv": 0.5, "o": 0.9, "up": 0.25, "down": 0.75}] * 2
     assert dense_multiply_adds(config) == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
     qkv, o, matrix, head = 60 * 100, 60 * 60, 60 * 172, 60 * 331
-    assert multiply_adds(config, Plan.for_stage(1, 2), zeros) == head + 2 * (qkv + o + matrix + 2 * matrix / 4)
-    assert multiply_adds(config, Plan.for_stage(2, 2), zeros) == head + 2 * (qkv / 2 + o + 0.75 * matrix + matrix / 2)
+    assert multiply_adds(config, weights_read(config, Plan.for_stage(1, 2), zeros)) == head + 2 * (
+        qkv + o + matrix + 2 * matrix / 4
+    )
+    assert multiply_adds(config, weights_read(config, Plan.for_stage(2, 2), zeros)) == head + 2 * (
+        qkv / 2 + o + 0.75 * matrix + matrix / 2
+    )
 
 
 def test_an_unconverted_model_reads_every_weight(cli, checkpoint, text_file):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from planes import assert_nearly_equal, random_planes
 
 from relufy.engine.core import EngineCore
 from relufy.engine.loading import load
@@ -20,6 +21,7 @@ from relufy.kernels.cpu.backend import bind
 from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.unpacking import Unpacker
+from relufy.kernels.planes import multiply_planes
 
 STORED = Path(__file__).parent.parent / "stored/v10"
 SIZES = (1, 1), (7, 33), (37, 95), (200, 545)
@@ -58,6 +60,15 @@ def check_matmuls(instructions, bits, in_out):
     return f"{dots} sdot"
 
 
+def check_planes(instructions):
+    """Check the GEMV, both GEMMs, and tiles with and without masks."""
+    for (height, width), tokens in product(SIZES[1:], (1, 2, 9, 30)):
+        matrix, x, dense = random_planes(height, width), torch.randn(tokens, height), torch.arange(tokens) > 2
+        scratch, y = make_scratch(600, 600, share_threads_with_numba(), False), torch.zeros(tokens, width)
+        bind(matrix, instructions, scratch)(NO_TAPE, NO_NORM, x.numpy(), dense.numpy(), y[:0].numpy(), y.numpy(), SET)
+        assert_nearly_equal(y, multiply_planes(x, matrix, dense))
+
+
 def check_model():
     """Check a quantized mixture of experts, which also uses every other kernel."""
     expected, options = json.loads((STORED / "expected.json").read_text()), RuntimeOptions(backend="cpu", dtype="fp16")
@@ -79,6 +90,9 @@ def main():
         for in_out in True, False:
             found = check_matmuls(instructions, bits, in_out)
             print(f"{instructions.name} int{bits} {'input' if in_out else 'output'}-sparse matches ({found})")
+    for instructions in dots, plain:
+        check_planes(instructions)
+        print(f"{instructions.name} bit planes match")
     check_model()
     print("A whole model gives the logits of transformers")
 

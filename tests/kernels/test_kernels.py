@@ -12,6 +12,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from instruction_sets import BEST, case
 
 import tiny
 from engines import batch_at, float_matmuls
@@ -34,14 +35,7 @@ class PortableDots(isa.Generic):
     name, lanes, registers, integers, dots = "portable-dots", 4, 32, True, True
 
 
-def case(instructions, *values, slow=False):
-    """Return a test case that pytest reports as skipped if this CPU lacks the instruction set."""
-    missing = instructions in isa.INSTRUCTION_SETS and instructions not in isa.available()
-    marks = [pytest.mark.skipif(missing, reason=f"This CPU lacks {instructions.name}."), *[pytest.mark.slow] * slow]
-    return pytest.param(instructions, *values, marks=marks, id="-".join(map(str, (instructions.name, *values))))
-
-
-BEST, GUARD = isa.available()[0], 7.0
+GUARD = 7.0
 # The quick tier has the usual format on every instruction set, and floats on the best. Each case compiles kernels.
 QUICK = [(each, "int4-group", False) for each in isa.INSTRUCTION_SETS] + [(BEST, "fp32", False), (BEST, "bf16", False)]
 OTHERS = [(each, form, False) for each in isa.INSTRUCTION_SETS for form in ("int8-group", "int3-row", "bf16", "fp16")]

@@ -53,7 +53,8 @@ def test_the_bytes_follow_the_sparsity_that_transformers_finds(checkpoint, stage
 
     def weights_read(count):
         zeros = survey(model, [torch.tensor(ids[:count])], Compute.choose("cpu"), silent).zeros.layers()
-        return count * multiply_adds(family_of(model.config).config, history_of(model.config).plan, zeros)
+        config = family_of(model.config).config
+        return count * multiply_adds(config, weights_read(config, history_of(model.config).plan, zeros))
 
     engine = relufy.Engine.load(path)
     expected = 4 * (weights_read(90) - weights_read(60)) / 30 + 75.5 * SLOT_BYTES

@@ -2,14 +2,14 @@ import shutil
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
 import relufy
 import tiny
-from relufy.calibration.optimize import trials
-from relufy.calibration.quantization import blocks
+from relufy.calibration.optimize import candidates, trials
 from relufy.formats.manifest import Manifest
 from relufy.models.checkpoint.loading import open_blocks
 
@@ -61,6 +61,42 @@ def test_a_budget_beats_a_sparsity(cli, checkpoint, text_file, tmp_path):
     assert result["kl"] <= 0.2 and result["blocks_skipped"] < 0.5
 
 
+def test_every_level_has_the_kl_that_it_states_and_is_picked_by_max_kl(cli, checkpoint, text_file, optimized):
+    levels, out = optimized["levels"], optimized["out"]
+    assert len(levels) >= 3 and optimized["kl"] in [each["kl"] for each in levels]
+    assert all(a["kl"] < b["kl"] and a["bytes_per_token"] > b["bytes_per_token"] for a, b in pairwise(levels))
+    evaluate = "evaluate", out, "--baseline", checkpoint(), "--data", text_file, "--tokens", 2048
+    for level in levels[0], levels[-1]:
+        assert cli(*evaluate, "--max-kl", 1.01 * level["kl"])["kl"] == pytest.approx(level["kl"], rel=0.3)
+
+    def loaded(**options):
+        return relufy.Engine.load(out, **options).manifest.level.kl
+
+    assert loaded() == optimized["kl"] and loaded(max_kl=9) == levels[-1]["kl"]
+    assert (
+        loaded(max_kl=levels[2]["kl"]) == levels[2]["kl"] and loaded(max_kl=0.99 * levels[2]["kl"]) == levels[1]["kl"]
+    )
+    shown = cli.raw("run", out, "--prompt", "the", "--max-new-tokens", 2, "--max-kl", 1e-9)
+    assert not shown.exit_code and "its most accurate one" in shown.stderr
+
+
+def test_a_level_does_not_apply_to_the_baseline_or_to_a_model_without_levels(cli, checkpoint, optimized):
+    assert "has none" in cli.error("run", checkpoint(), "--prompt", "the", "--max-kl", 0.1)
+    assert "has none" in cli.error("evaluate", checkpoint(), "--tokens", 64, "--max-kl", 0.1)
+    for bad in 0, -1, float("nan"), "0.1", True:
+        with pytest.raises(relufy.UserError, match="positive number"):
+            relufy.Engine.load(optimized["out"], max_kl=bad)
+    assert cli("evaluate", optimized["out"], "--baseline", optimized["out"], "--tokens", 64, "--max-kl", 9)["kl"] > 0
+
+
+def test_a_size_limit_drops_planes(cli, checkpoint, text_file, optimized, tmp_path):
+    command, limit = ("optimize", checkpoint(), "--data", text_file, *QUICK), optimized["bytes"] - 8000
+    result = cli(*command, "--out", tmp_path / "small", "--max-size", limit)
+    formats = Manifest.read(tmp_path / "small/manifest.json").formats
+    assert result["bytes"] <= limit and "planes2" in formats["layer-001"].values() and result["kl"] <= result["max_kl"]
+    assert "lowest KL" in cli.error(*command, "--out", tmp_path / "both", "--max-size", limit, "--max-kl", 0.005)
+
+
 def test_it_backs_off_until_the_answers_hold(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
     marks = iter([20 * [True], 20 * [False], 20 * [False]])  # int8's, and then those of two exports
     monkeypatch.setattr(trials.Trials, "answers", lambda *_: next(marks, 20 * [True]))
@@ -69,23 +105,23 @@ def test_it_backs_off_until_the_answers_hold(cli, checkpoint, text_file, optimiz
 
 
 def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
-    command, calls, site_hessians = (
+    command, calls, observe = (
         ("optimize", checkpoint(), "--out", tmp_path / "out", "--data", text_file, *QUICK),
         [],
-        blocks.site_hessians,
+        candidates.observe_backward,
     )
 
     def stopping_once(*arguments):
         calls.append(None)
         if len(calls) == 2:
             raise KeyboardInterrupt
-        return site_hessians(*arguments)
+        return observe(*arguments)
 
-    monkeypatch.setattr(blocks, "site_hessians", stopping_once)
+    monkeypatch.setattr(candidates, "observe_backward", stopping_once)
     assert cli.raw(*command).exit_code and not (tmp_path / "out/manifest.json").exists()
     assert "Even 8-bit" in cli.error(*command, "--max-kl", 1e-9)
     assert cli(*command) == optimized | {"out": str(tmp_path / "out")}
-    assert len(calls) == 3  # The first of the two layers was not quantized again.
+    assert len(calls) == 3  # One of the two layers was not quantized again.
     assert tensors_of(tmp_path / "out") == tensors_of(Path(optimized["out"]))
 
 
@@ -93,7 +129,7 @@ def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, 
 def test_it_goes_on_after_a_kill(cli, checkpoint, text_file, optimized, tmp_path):
     command = ["optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK]
     with subprocess.Popen([sys.executable, "-m", "relufy.cli", *map(str, command)]) as job:
-        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/*/int4-*/result-0")):
+        while job.poll() is None and not list(tmp_path.glob(".relufy/work/*/*/planes-*/result-0")):
             time.sleep(0.005)
         job.kill()
     assert not (tmp_path / "manifest.json").exists()
@@ -106,6 +142,9 @@ def test_it_goes_on_after_a_kill(cli, checkpoint, text_file, optimized, tmp_path
         (["--max-kl", 0], "positive"),
         (["--max-kl", "nan"], "positive"),
         (["--max-kl", 1e-9], "Even 8-bit"),
+        (["--max-size", "10kB"], "The smallest export"),
+        (["--max-size", "0"], "positive size"),
+        (["--max-size", "large"], "not a size"),
         (["--sparsity", 40], "between 0 and 1"),
         (["--tokens", 10], "too few"),
     ],

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import tiny
-from relufy.calibration.optimize import search
-from relufy.calibration.quantization import blocks
+from relufy.calibration.optimize import candidates, search
 
 QUICK = "--tokens", 512, "--device", "cpu", "--max-kl", 0.2
 DAMAGES = {
@@ -95,7 +94,7 @@ def test_other_commands_that_fail_lose_no_work(cli, checkpoint, undisturbed, cac
     interrupt(cli, checkpoint(), out, "--seed", 2)
     cli.error("convert", checkpoint(), "--out", out, "--data", tmp_path / "missing.txt")
     shutil.rmtree(cache)
-    monkeypatch.delattr(blocks, "site_hessians")  # So nothing can be quantized again.
+    monkeypatch.setattr(candidates, "observe_backward", lambda *_: 1 / 0)  # So nothing can be quantized again.
     assert optimize(cli, checkpoint(), out) == undisturbed
     assert not (out / ".relufy/work").exists()
 
@@ -105,7 +104,7 @@ def test_a_file_in_the_way_of_the_finished_export_loses_no_work(cli, checkpoint,
     (out / "outer.safetensors").write_text("the user's")
     assert "is in the way" in cli.error("optimize", checkpoint(), "--out", out, *QUICK, "--overwrite")
     (out / "outer.safetensors").unlink()
-    monkeypatch.delattr(blocks, "site_hessians")
+    monkeypatch.setattr(candidates, "observe_backward", lambda *_: 1 / 0)
     assert cli("optimize", checkpoint(), "--out", out, *QUICK, "--overwrite")["kl"] == undisturbed[0]["kl"]
 
 

@@ -16,14 +16,12 @@ from relufy.calibration.pipeline.sensitivity import estimate_sensitivity, thresh
 IDS = tiny.token_ids()
 
 
-def sensitivity_of(model, folder, ids, *quantized):
+def sensitivity_of(model, folder, ids):
     pipeline = pipeline_for(model, folder)
     return estimate_sensitivity(
         pipeline,
-        pipeline.source.history.plan,
         list(ids),
         pipeline.forward("inputs", list(ids), keep_inputs=True),
-        *quantized,
     )
 
 
@@ -37,20 +35,6 @@ def test_without_a_sparsity_they_spend_a_budget(cli, checkpoint, text_file, tmp_
     found = cli("evaluate", tmp_path, "--baseline", checkpoint(), "--data", text_file)
     assert found["kl"] == pytest.approx(default["kl"], rel=0.3)
     assert "--max-kl is for" in cli.error("convert", checkpoint(), "--out", tmp_path / "relu", "--max-kl", 0.1)
-
-
-@pytest.mark.parametrize(("name", "reader"), [("gate", "mlp.gate_proj"), ("o", "self_attn.o_proj")])
-def test_the_predicted_kl_of_quantization_is_the_measured_one(checkpoint, tmp_path, name, reader):
-    model = AutoModelForCausalLM.from_pretrained(checkpoint()).requires_grad_(False)
-    ids = torch.randint(200, (128, 32), generator=torch.Generator().manual_seed(0))
-    weights = [block.get_submodule(reader).weight for block in model.model.layers]
-    predicted = sensitivity_of(
-        checkpoint(), tmp_path, ids, lambda block: {name: (weights[block.layer] * 30).round() / 30}
-    ).quantization_kl[1, 0]
-    clean = model(ids).logits.log_softmax(-1)
-    weights[1].mul_(30).round_().div_(30)
-    kl = (clean.exp() * (clean - model(ids).logits.log_softmax(-1))).sum(-1).mean()
-    assert predicted.item() == pytest.approx(kl.item(), rel=0.2)
 
 
 @pytest.mark.parametrize(("family", "dtype"), [*((family, "fp32") for family in tiny.FAMILIES), ("llama", "bf16")])

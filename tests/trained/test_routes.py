@@ -52,7 +52,7 @@ GATES = {
     "predictors": (2.9e-4, 565_000),  # 2.37e-4, 523k
     # The search's choices vary with the seed and the CPU, and a few tokens dominate the KL, so it varies twofold. The
     # bytes are the tight gate here, because a worse method reads more to stay within the same KL budget.
-    "optimize": (2e-3, 180_000),  # 6.2e-4 to 9.0e-4, 157k to 165k
+    "optimize": (5e-4, 245_000),  # 1.9e-4, 225k
     "optimize-stage-1": (2.4e-2, 135_000),  # 7.5e-3 to 1.54e-2, 122k to 123k
 }
 

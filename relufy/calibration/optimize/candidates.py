@@ -1,30 +1,30 @@
-"""What `optimize` chooses from: each matrix in int4 and int8, the approximate LM head, and the cost of each."""
+"""What `optimize` chooses from: each matrix in its formats, the approximate LM head, and the cost of each."""
 
 from dataclasses import astuple
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 
 from relufy.calibration.optimize.approximate_head import head_costs, head_settings, quantize_head
-from relufy.calibration.pipeline.choices import Choice, Choices, Option
-from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS, estimate_sensitivity
+from relufy.calibration.optimize.choices import INT8, Choice, Choices, FixedItem, Layout, Option, PlaneItem
+from relufy.calibration.optimize.observers import observe_backward, observe_forward
+from relufy.calibration.optimize.plane_costs import PlaneCosts, trimmed
+from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS
 from relufy.calibration.pipeline.step_cache import Result
 from relufy.calibration.pipeline.sweeps import Pipeline
-from relufy.calibration.quantization.blocks import quantize_blocks
-from relufy.formats.groups import Group, Tensors, matrices_of
-from relufy.formats.manifest import Manifest, Screening
+from relufy.errors import NotFinite
+from relufy.formats.bit_planes import PLANES
+from relufy.formats.groups import Group, matrices_of
+from relufy.formats.manifest import IN_OUT, Manifest, Screening
 from relufy.formats.storage import open_weights, read_export_group
-from relufy.formats.translate import float_group, projection_weights
-from relufy.formats.weights import Weights
-from relufy.models.block import Block
+from relufy.formats.translate import float_group
+from relufy.formats.weights import Matrix, Weights
+from relufy.models.cost import matrix_weights
 from relufy.progress import Progress
 
-INT4, INT8 = range(2)  # A matrix's options.
 HEAD_TOKENS = 1024  # The approximate head's settings are compared on this many.
-# The backward sweep costs three forward passes, so it uses this share of the text. By default that is ten windows,
-# which reach every domain.
-SENSITIVITY_SHARE = 0.4
+HEADER_BYTES = 4096  # More than a matrix in planes adds to its file's header and to the manifest.
 # GPTQ's error is estimated on its own calibration text, and is larger on any other. At equal bytes, this factor gave
 # SmolLM2-135M-Instruct's worst domain a KL of 0.094, where 1 gave 0.102 and 2.5 gave 0.094 with more in the others.
 UNSEEN_TEXT_FACTOR = 1.6
@@ -33,43 +33,87 @@ UNSEEN_TEXT_FACTOR = 1.6
 class QuantizedCandidates:
     """`int8` is the model's export with `manifest`, whose added thresholds are all zero."""
 
-    def __init__(self, pipeline: Pipeline, manifest: Manifest, int8: Path, windows: list[torch.Tensor]) -> None:
-        self._pipeline, self._manifest, self._int8, self._windows = pipeline, manifest, int8, windows
-        self._int4 = quantize_blocks(pipeline, manifest, windows, keep_inputs=True)
+    def __init__(
+        self, pipeline: Pipeline, manifest: Manifest, int8: Path, windows: list[torch.Tensor], backward: Progress
+    ) -> None:
+        self._pipeline, self._manifest, self._int8, source = pipeline, manifest, int8, pipeline.source
+        observe = partial(observe_forward, source, manifest)
+        self.forward = pipeline.forward("inputs", windows, observe, "Running the calibration text", keep_inputs=True)
+        sample = windows[: max(1, SENSITIVITY_TOKENS // len(windows[0]))]
+        quantize = partial(observe_backward, source, manifest, self.forward)
+        self._planes = pipeline.reporting_to(backward).backward("planes", sample, self.forward, quantize, "Quantizing")
+        items, fixed, replaced = list[PlaneItem](), list[FixedItem](), 0
+        for layer in range(manifest.config.layers):
+            for name, layout in manifest.site_layouts(layer).items():
+                size = matrices_of(read_export_group(int8, layer))[name].weight.nbytes
+                if layout == IN_OUT:
+                    items.append(self._plane_item(layer, name, size))
+                else:
+                    fixed.append(self._int4_item(layer, name, size))
+                replaced += size
+        screen = self._head["matrix"].weight.nbytes
+        heads = [Option(kl, cost, screen) for kl, cost, _ in self._head["costs"]]
+        fixed.append(FixedItem(None, "screen", [Option(0, self._weights.head.weight.nbytes, 0), *heads]))
+        self.choices = Choices(items, fixed)
+        # The size of an export apart from the choices' items.
+        self.other_bytes = sum(file.stat().st_size for file in int8.iterdir()) - replaced + HEADER_BYTES * len(items)
 
-    def choices(self, progress: Progress) -> Choices:
-        windows, config = self._windows, self._manifest.config
-        count = max(1, min(round(SENSITIVITY_SHARE * len(windows)), SENSITIVITY_TOKENS // len(windows[0])))
-        pipeline, plan = self._pipeline.reporting_to(progress), self._pipeline.source.history.plan
-        sensitivity = estimate_sensitivity(pipeline, plan, windows[:count], self._int4, self._dequantized)
-        formats: list[dict[str, list[Option]]] = []
-        for layer, (mlp, kls) in enumerate(zip(config.mlps, sensitivity.quantization_kl.tolist(), strict=True)):
-            int4, int8 = self._int4.result(layer), matrices_of(read_export_group(self._int8, layer))
-            formats.append({})
-            for name, kl in zip(self._manifest.site_layouts(layer), kls, strict=True):
-                small, large = (mlp.active_share(name) * each[name].weight.nbytes for each in (int4, int8))
-                formats[-1][name] = [Option(UNSEEN_TEXT_FACTOR * kl, small), Option(0, large)]
-        heads = [Option(0, self._weights.head.weight.nbytes), *(Option(*each[:2]) for each in self._head["costs"])]
-        return Choices(config, plan, sensitivity, formats, heads)
-
-    def screening(self, choice: Choice) -> Screening | None:
-        return Screening(*self._head["settings"][choice.head - 1]) if choice.head else None
+    def screening(self, layout: Layout) -> Screening | None:
+        return Screening(*self._head["settings"][layout.fixed[-1] - 1]) if layout.fixed[-1] else None
 
     def head_effect(self, screening: Screening, states: torch.Tensor) -> dict[str, float]:
         """Return what the approximate head alone changes, for those outputs of the last block."""
         kl, _, agreement = head_costs(self._weights, self._head["matrix"], [screening], states)[0].tolist()
         return {"kl": kl, "top1_agreement": agreement}
 
-    def group(self, choice: Choice, layer: int | None) -> Group:
-        int8 = dict(read_export_group(self._int8, layer))
-        if layer is None:
-            return int8 | ({"screen": self._head["matrix"]} if choice.head else {})
-        int4 = self._int4.result(layer)
-        return int8 | {matrix: int4[matrix] for matrix, option in choice.formats[layer].items() if option == INT4}
+    def group(self, layout: Layout, layer: int | None) -> Group:
+        group = dict(read_export_group(self._int8, layer))
+        for item, planes, exact_rows in zip(self.choices.items, layout.planes, layout.exact_rows, strict=True):
+            if item.layer == layer and planes != INT8:
+                group[item.name] = trimmed(self._planes[layer][item.name], planes, exact_rows)
+        for fixed, option in zip(self.choices.fixed, layout.fixed, strict=True):
+            if fixed.layer == layer and option:
+                group[fixed.name] = self._head["matrix"] if layer is None else self.forward.result(layer)["int4"]
+        return group
 
-    def _dequantized(self, block: Block) -> Tensors:
-        int4, layouts = self._int4.result(block.layer), self._manifest.site_layouts(block.layer)
-        return {name: projection_weights(int4[name].dequantize(), block, name, layouts[name]) for name in layouts}
+    def cutoffs(self, choice: Choice) -> list[dict[str, list[float]]]:
+        found = [dict[str, list[float]]() for _ in self._planes]
+        for item, steps in zip(self.choices.items, choice.steps, strict=True):
+            if steps:
+                found[item.layer][item.name] = [item.costs.cutoffs[each].item() for each in enumerate(steps)]
+        return found
+
+    def weights_outside_planes(self) -> float:
+        """Return how many weights a token reads of the matrices that cannot be in planes."""
+        in_planes, total = {(each.layer, each.name) for each in self.choices.items}, 0.0
+        for layer in range(self._manifest.config.layers):
+            for name, count in matrix_weights(self._manifest.config, layer).items():
+                if (layer, name) not in in_planes:
+                    total += count * (self.forward.result(layer)["active"] if name == "up" else 1)
+        return total
+
+    def _plane_item(self, layer: int, name: str, int8_bytes: int) -> PlaneItem:
+        result, mlp = self._planes[layer], self._manifest.config.mlps[layer]
+        costs = PlaneCosts(*(result[f"{name}-{field}"] for field in PlaneCosts._fields))
+        if not all(each.isfinite().all() for each in costs):
+            raise NotFinite("A gradient on this text")
+        matrix: Matrix = trimmed(result[name], PLANES, 0)
+        rows, side = (
+            len(matrix.weight) // mlp.experts_in(name),
+            sum(each.nbytes for each in matrix.format.extras().values()),
+        )
+        return PlaneItem(
+            layer, name, costs, rows, matrix.weight.nbytes // PLANES, side, int8_bytes, mlp.active_share(name)
+        )
+
+    def _int4_item(self, layer: int, name: str, int8_bytes: int) -> FixedItem:
+        result = self.forward.result(layer)
+        share, size = (
+            result["active"] * self._manifest.config.mlps[layer].active_share(name),
+            result["int4"].weight.nbytes,
+        )
+        kl = UNSEEN_TEXT_FACTOR * self._planes[layer]["int4-kl"]
+        return FixedItem(layer, name, [Option(0, share * int8_bytes, int8_bytes), Option(kl, share * size, size)])
 
     @cached_property
     def _weights(self) -> Weights:
@@ -78,11 +122,11 @@ class QuantizedCandidates:
     @cached_property
     def _head(self) -> Result:
         def compute() -> Result:
-            source, states = self._pipeline.source, self._int4.outputs()
+            source, states = self._pipeline.source, self.forward.outputs()
             outer = matrices_of(float_group(source, self._manifest, None))
             matrix = quantize_head(outer.pop("head" if "head" in outer else "embedding").weight, self._weights, states)
             settings, sample = head_settings(self._weights, states), states[:: max(1, len(states) // HEAD_TOKENS) | 1]
             costs = head_costs(self._weights, matrix, settings, sample).tolist()
             return {"matrix": matrix, "settings": list(map(astuple, settings)), "costs": costs}
 
-        return self._int4.cache.get("approximate-head", compute)
+        return self.forward.cache.get("approximate-head", compute)

@@ -1,9 +1,9 @@
-"""The search of `optimize`: the choice that reads the fewest bytes, and passes on held-out text and on answers."""
+"""The search of `optimize`: the choice that takes the least time, and passes on held-out text and on answers."""
 
 import logging
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
@@ -12,21 +12,24 @@ from typing import Any
 import torch
 
 from relufy.calibration.optimize.candidates import QuantizedCandidates
+from relufy.calibration.optimize.choices import Choice, Choices, Layout
 from relufy.calibration.optimize.trials import Trials
-from relufy.calibration.pipeline.budget import spend
-from relufy.calibration.pipeline.choices import Choice, Choices
+from relufy.calibration.pipeline.budget import Budget, spend
 from relufy.calibration.pipeline.sweeps import Pipeline
 from relufy.calibration.pipeline.writer import cached_export
+from relufy.calibration.thresholds.method import CORRECTIONS, TOLERANCE
 from relufy.data.corpus import HELD_OUT_TOKENS
 from relufy.errors import UserError
 from relufy.evaluation.answers import chance_of_losing
-from relufy.formats.manifest import Manifest
+from relufy.formats.manifest import Level, Manifest
 from relufy.models.checkpoint.fingerprint import digest
+from relufy.models.cost import block_weights
 from relufy.progress import Progress
 
 SIGNIFICANCE = 0.05  # Answers fail if an equally good model would lose as many less often than this.
 BACK_OFF = 0.7, 0.4, 0.1, 0.0  # Of the predicted KL that failed. The last is int8 alone, whose answers are the mark.
-EXPECTED_TRIALS = 4
+LEVELS = 0.4, 2.0, 4.0  # The predicted KL of the other levels, over that of the default.
+EXPECTED_TRIALS = 4 + len(LEVELS)
 log = logging.getLogger(__name__)
 
 
@@ -44,21 +47,30 @@ class Search:
     trial_progress: Callable[[int, int], Progress]  # Returns the progress of one trial among so many.
     _started: set[tuple[str, str]] = field(default_factory=set)
 
-    def best(self, max_kl: float | None, floor: float, sparsity: float | None) -> Choice:
-        """Return the choice for `sparsity` unless it exceeds `max_kl`. `floor` estimates the KL of int8 alone."""
+    def best(self, budget: Budget | None, floor: float, sparsity: float | None) -> Choice:
+        """Return the choice for `sparsity` unless it exceeds the budget. `floor` estimates the KL of int8 alone."""
         if sparsity:
-            choice = self.choices.for_sparsity(sparsity)
-            if not max_kl or (kl := self.quality(choice)["kl"]) <= max_kl:
+            choice = self._for_sparsity(sparsity)
+            if not budget or self.fits(choice, budget):
                 return choice
-            log.warning(f"That --sparsity has a KL of {kl:.3g}, so --max-kl allows less sparsity.")
-        assert max_kl
+            log.warning(
+                f"That --sparsity has a KL of {self.quality(choice)['kl']:.3g}, so --max-kl allows less sparsity."
+            )
+        assert budget
         within_kl = self.choices.within_kl
-        choice = within_kl(spend(max_kl, lambda predicted_kl: self.quality(within_kl(predicted_kl))["kl"], floor))
-        if (kl := self.quality(choice)["kl"]) > max_kl:  # The worst domain's floor is above the estimate.
-            raise budget_too_small(kl)
+        return within_kl(spend(budget.max_kl, lambda predicted: budget.used(self.quality(within_kl(predicted))), floor))
+
+    def _for_sparsity(self, sparsity: float) -> Choice:
+        """Cutoffs come from the dense model's activations, which they then change. So measure, and correct the share."""
+        total, share = block_weights(self.manifest.config), sparsity
+        for _ in range(CORRECTIONS):
+            choice = self.choices.for_weights_read((1 - share) * total - self.candidates.weights_outside_planes())
+            if abs(missing := sparsity - self.trials.reads(self.folder(choice))["blocks_skipped"]) <= TOLERANCE:
+                break
+            share += missing
         return choice
 
-    def keeping_answers(self, choice: Choice, int8_answers: list[bool], max_kl: float | None) -> Choice:
+    def keeping_answers(self, choice: Choice, int8_answers: list[bool], budget: Budget | None) -> Choice:
         """Return the choice, or a more conservative one if it gets significantly fewer answers right than int8."""
 
         def answers_hold(choice: Choice) -> bool:
@@ -66,14 +78,22 @@ class Search:
 
         if answers_hold(choice):
             return choice
-        if not max_kl:
+        if not budget:
             log.warning("At this --sparsity the model gets fewer answers right. Lower it, or give --max-kl.")
             return choice
         log.warning("Within the budget the model got fewer answers right, so less of the budget is spent.")
         for conservative in (self.choices.within_kl(share * choice.predicted_kl) for share in BACK_OFF):
-            if answers_hold(conservative) and self.quality(conservative)["kl"] <= max_kl:
+            if answers_hold(conservative) and self.fits(conservative, budget):
                 break
         return conservative
+
+    def fits(self, choice: Choice, budget: Budget) -> bool:
+        return budget.used(self.quality(choice)) <= budget.max_kl
+
+    def levels(self, default: Choice) -> list[Choice]:
+        """Return the default, and the other levels for its weights."""
+        others = [self.choices.within_kl(factor * default.predicted_kl, default.layout) for factor in LEVELS]
+        return list({_name(each): each for each in (default, *others)}.values())
 
     def quality(self, choice: Choice) -> dict[str, Any]:
         return self.trials.quality(*self._trial("quality", choice))
@@ -81,22 +101,36 @@ class Search:
     def answers(self, choice: Choice) -> list[bool]:
         return self.trials.answers(*self._trial("answers", choice))
 
-    def report(self, choice: Choice, int8_answers: list[bool], states: torch.Tensor) -> dict[str, Any]:
+    def report(self, levels: list[Choice], int8_answers: list[bool], states: torch.Tensor) -> dict[str, Any]:
         """`states` are the checkpoint's last hidden states on the held-out text."""
-        own, screening = self.answers(choice), self.candidates.screening(choice)
+        own, screening = self.answers(levels[0]), self.candidates.screening(levels[0].layout)
         answers = own and {"questions": len(own), "right": float(mean(own)), "int8_right": float(mean(int8_answers))}
         head = screening and self.candidates.head_effect(screening, states[:: math.ceil(len(states) / HELD_OUT_TOKENS)])
-        figures = self.quality(choice) | self.trials.reads(self.folder(choice))
-        return figures | {"answers": answers or None, "screen": head}
+        figures = [self.quality(each) | self.trials.reads(self.folder(each)) for each in levels]
+        listed = [{key: each[key] for key in ("kl", "mean_kl", "bytes_per_token")} for each in figures]
+        return figures[0] | {
+            "answers": answers or None,
+            "screen": head,
+            "levels": sorted(listed, key=lambda each: each["kl"]),
+        }
+
+    def export(self, levels: list[Choice]) -> Path:
+        return self._write(
+            levels[0].layout, [Level(self.quality(each)["kl"], self.candidates.cutoffs(each)) for each in levels]
+        )
 
     def folder(self, choice: Choice) -> Path:
-        """Return the choice's export. Only one is on disk at a time."""
-        cache, name = self.pipeline.cache, f"export-{_name(choice)}"
+        """Return an export with that choice as its only level, whose KL is not known yet."""
+        return self._write(choice.layout, [Level(0.0, self.candidates.cutoffs(choice))])
+
+    def _write(self, layout: Layout, levels: list[Level]) -> Path:
+        """Only one layout is on disk at a time."""
+        cache, name = self.pipeline.cache, f"export-{digest(astuple(layout))}"
         for other in {each.name for each in cache.folder.glob("export-*") if each.is_dir()} - {name}:
             cache.discard(other)
-        history = self.pipeline.source.history.then(self.step, choice.plan)
-        manifest = replace(self.manifest, history=history, screening=self.candidates.screening(choice))
-        return cached_export(self.pipeline, name, manifest, partial(self.candidates.group, choice), self.tokenizer)
+        history = self.pipeline.source.history.then(self.step, self.manifest.history.plan)
+        manifest = replace(self.manifest, history=history, screening=self.candidates.screening(layout), levels=levels)
+        return cached_export(self.pipeline, name, manifest, partial(self.candidates.group, layout), self.tokenizer)
 
     def _trial(self, measure: str, choice: Choice) -> tuple[str, Callable[[], Path], Progress]:
         self._started.add((measure, name := _name(choice)))
@@ -108,4 +142,4 @@ def budget_too_small(floor: float) -> UserError:
 
 
 def _name(choice: Choice) -> str:
-    return digest(choice.plan.to_json(), choice.formats, choice.head)
+    return digest(astuple(choice.layout), choice.steps)

@@ -25,15 +25,7 @@ class Allocator:
         return (self.kl + price * self.cost).argmin(1)
 
     def prices_around(self, fits: Callable[[torch.Tensor], bool]) -> tuple[float, float]:
-        """Return the highest price whose options pass `fits`, or else 0, and a price just above it."""
-        (low, high), found = LOG_PRICES, 0.0
-        for _ in range(BISECTIONS):
-            middle = (low + high) / 2
-            if fits(self.at_price(10**middle)):
-                low, found = middle, 10**middle
-            else:
-                high = middle
-        return found, 10**high
+        return prices_around(lambda price: fits(self.at_price(price)))
 
     def within_kl(self, limit: float) -> torch.Tensor:
         return self.at_price(self.prices_around(lambda options: total(self.kl, options) <= limit)[0])
@@ -51,6 +43,18 @@ class Allocator:
                 options[item] = savings.where(allowed, -torch.inf).argmax()
                 room -= savings[options[item]].item()
         return options
+
+
+def prices_around(fits: Callable[[float], bool]) -> tuple[float, float]:
+    """Return the highest price that passes `fits`, or else 0, and a price just above it."""
+    (low, high), found = LOG_PRICES, 0.0
+    for _ in range(BISECTIONS):
+        middle = (low + high) / 2
+        if fits(10**middle):
+            low, found = middle, 10**middle
+        else:
+            high = middle
+    return found, 10**high
 
 
 def total(table: torch.Tensor, options: torch.Tensor) -> float:

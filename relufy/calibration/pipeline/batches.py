@@ -1,7 +1,7 @@
 """Calibration text as batches of hidden states, with the other arguments that each block is called with."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from relufy.data.windows import batches
 from relufy.hardware import Compute
 from relufy.models.block import Block
 from relufy.models.checkpoint.source import BlockSource
+from relufy.onednn import InLinears
 
 BATCH_TOKENS = 1024
 
@@ -127,6 +128,11 @@ def sample_windows(windows: Sequence[torch.Tensor], tokens: int) -> list[torch.T
 def matmul_dtype(compute: Compute) -> torch.dtype:
     """Return bf16 if it was asked for. fp16 would need loss scaling, so it gets fp32."""
     return torch.bfloat16 if compute.dtype == torch.bfloat16 else torch.float32
+
+
+def fast_matmuls(compute: Compute) -> AbstractContextManager[Any]:
+    """Return the context in which a sweep runs a block."""
+    return InLinears() if matmul_dtype(compute) == torch.float32 and compute.device.type == "cpu" else autocast(compute)
 
 
 def autocast(compute: Compute) -> torch.autocast:

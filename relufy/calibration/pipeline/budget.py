@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from relufy.calibration.pipeline.measuring import Baseline
 from relufy.calibration.pipeline.sweeps import Pipeline
@@ -13,6 +14,20 @@ MAX_DEFAULT_KL = 0.1
 MIN_HELD_OUT_TOKENS = 512  # On fewer, the KL is too noisy to set a budget on.
 CLOSE_ENOUGH = 0.93  # Of the budget. The rest would buy less than one point of sparsity.
 TRIES, ACCEPTABLE = 4, 0.75  # After that many tries, this share will do. At twice as many, any share does.
+
+
+class Budget(NamedTuple):
+    """The highest KL that is allowed in each domain."""
+
+    by_domain: dict[str, float]
+
+    @property
+    def max_kl(self) -> float:
+        return max(self.by_domain.values())
+
+    def used(self, quality: dict[str, Any]) -> float:
+        """Return `max_kl` times the largest share that any domain has used of its own limit."""
+        return max(kl * (self.max_kl / self.by_domain[domain]) for domain, kl in quality["kl_by_domain"].items())
 
 
 def default_budget(pipeline: Pipeline, baseline: Baseline) -> float:

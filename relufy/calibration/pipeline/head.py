@@ -1,11 +1,13 @@
 """`Head`: from the last block's outputs to logits, without an fp32 copy of the LM head."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import copy
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+from relufy import onednn
 from relufy.calibration.pipeline.batches import matmul_dtype
 from relufy.calibration.pipeline.step_cache import StepCache
 from relufy.errors import finite
@@ -32,6 +34,12 @@ class Head:
         if fits_on_gpu(self._device, weight.nbytes + logits_bytes(self._family.config)):
             weight = weight.to(self._device)
         self._slabs = weight.split(SLAB_ROWS)
+
+    def changed(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Head":
+        """Return a copy whose rows have gone through `change`."""
+        other = copy(self)
+        other._slabs = tuple(map(change, self._slabs))
+        return other
 
     def scorer(self, windows: Sequence[torch.Tensor], states: torch.Tensor) -> Scorer:
         """Return a scorer of those windows, given the last block's outputs for them."""
@@ -69,5 +77,5 @@ class Head:
     def _logits(self, inputs: torch.Tensor) -> torch.Tensor:
         logits = inputs.new_empty(len(inputs), sum(map(len, self._slabs)))
         for part, slab in zip(logits.split(SLAB_ROWS, 1), self._slabs, strict=True):
-            part.copy_(inputs.to(self._dtype) @ slab.to(self._device, self._dtype).T)
+            part.copy_(onednn.matmul(inputs.to(self._dtype), slab.to(self._device, self._dtype)))
         return logits

@@ -18,7 +18,7 @@ from relufy.models.predictors import LayerPredictors
 from relufy.models.spec import SITES, site_of
 
 
-def site_hessians(visit: Visit) -> dict[str, Hessian]:
+def site_hessians(visit: Visit, sites: Sequence[str] = SITES) -> dict[str, Hessian]:
     """Advance the visit, and return the Hessian of each site's inputs, with the plan's sparsity applied."""
     found, dtype = dict[str, Hessian](), matmul_dtype(visit.compute)
 
@@ -32,7 +32,7 @@ def site_hessians(visit: Visit) -> dict[str, Hessian]:
             add_gram(found[site].sums[expert], part.to(dtype))
             found[site].tokens[expert] += len(part)
 
-    for site in SITES:  # These hooks run after the plan's.
+    for site in sites:  # These hooks run after the plan's.
         visit.block.readers(site)[0].register_forward_pre_hook(partial(accumulate, site), with_kwargs=True)
     visit.advance()
     for hessian in found.values():
@@ -46,7 +46,6 @@ def quantize_blocks(
     manifest: Manifest,
     windows: Sequence[torch.Tensor],
     predictors: Sequence[LayerPredictors] = (),
-    keep_inputs: bool = False,
 ) -> Sweep:
     """Each result is a layer's group in int4. The matrices that read a massive activation are in int8."""
     source = pipeline.source
@@ -66,4 +65,4 @@ def quantize_blocks(
                         group[name] = gptq.to_int4(matrices_of(group)[name].weight, layout == IN_OUT)
         return rest_in_int8(group)
 
-    return pipeline.forward("int4", windows, observe, "Quantizing", keep_inputs)
+    return pipeline.forward("int4", windows, observe, "Quantizing")

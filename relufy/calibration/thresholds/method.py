@@ -7,11 +7,11 @@ import torch
 
 from relufy.calibration.pipeline.batches import sample_windows
 from relufy.calibration.pipeline.budget import MIN_HELD_OUT_TOKENS, default_budget, spend
-from relufy.calibration.pipeline.choices import Choices
 from relufy.calibration.pipeline.measuring import Baseline, run_changed
 from relufy.calibration.pipeline.method import Method, Outcome
 from relufy.calibration.pipeline.sensitivity import SENSITIVITY_TOKENS, estimate_sensitivity
 from relufy.calibration.pipeline.sweeps import Pipeline
+from relufy.calibration.thresholds.choices import Choices
 from relufy.data.corpus import Corpus, check_calibration
 from relufy.data.domains import ONE_DOMAIN, ByDomain
 from relufy.data.windows import count_tokens
@@ -58,8 +58,7 @@ class Thresholding(Method):
         config, windows = self.family.config, sample_windows(calibration, SENSITIVITY_TOKENS)
         forward = pipeline.forward("inputs", windows, task="Running the calibration text", keep_inputs=True)
         # A stage-1 model keeps ReLU as its activation function, and gets thresholds at every site like any other.
-        no_rules = Plan.for_stage(0, config.layers)
-        choices = Choices(config, no_rules, estimate_sensitivity(pipeline, no_rules, windows, forward))
+        choices = Choices(config, estimate_sensitivity(pipeline, windows, forward))
         if sparsity := self.options.sparsity:
             return Outcome(
                 _for_sparsity(pipeline, choices, calibration, sparsity), count_tokens(calibration), (), sparsity

@@ -17,7 +17,7 @@ def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weigh
 
 
 def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
-    """Slice each MLP to its range of neurons, which must start at a quantization group.
+    """Slice each MLP to its range of neurons, which must start at a multiple of its formats' `cut_step`.
 
     The bias of `down` and the bypass stay with neuron 0. A partition has all of a mixture of experts, or none of it.
     """
@@ -25,7 +25,7 @@ def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
     def cut(layer: Layer, span: range) -> Layer:
         if layer.router:
             return replace(layer if span else _without_experts(layer), firing=None)
-        down = replace(layer.down, weight=layer.down.weight[span.start : span.stop])
+        down = _rows(layer.down, span)
         if 0 not in span:
             layer, down = replace(layer, bypass=None, carrier=None), replace(down, bias=None)
         gate, up = _outputs(layer.gate, span), layer.up and _outputs(layer.up, span)
@@ -41,18 +41,23 @@ def moved(weights: Weights, device: torch.device) -> Weights:
 
 
 def _without_experts(layer: Layer) -> Layer:
-    nothing = replace(layer.down, weight=layer.down.weight[:0])
+    nothing = replace(Matrix.of_floats(torch.empty(0, layer.down.outputs)), in_out=True, experts=layer.down.experts)
     predictors = {
         kind: replace(each, last=nothing) if each.last.experts > 1 else each for kind, each in layer.predictors.items()
     }
     return replace(layer, gate=nothing, up=nothing, down=nothing, predictors=predictors)
 
 
+def _rows(matrix: Matrix, span: range) -> Matrix:
+    weight, cut_format = matrix.format.cut_rows(matrix.weight, span)
+    return replace(matrix, weight=weight, format=cut_format)
+
+
 def _outputs(matrix: Matrix, span: range) -> Matrix:
     part = slice(span.start, span.stop)
     matrix = replace(matrix, bias=None if matrix.bias is None else matrix.bias[part])
     if not matrix.in_out:
-        return replace(matrix, weight=matrix.weight[part])
+        return _rows(matrix, span)
     weight, cut_format = matrix.format.cut(matrix.weight, span)
     return replace(matrix, weight=weight, format=cut_format)
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from relufy.engine.extras.partitions import bytes_in, partition_of
 from relufy.errors import UserError
-from relufy.formats.weight_formats import pad_to_groups
 from relufy.formats.weights import Layer, Matrix, Weights
 
 MAX_STEPS = 64  # The number of candidate sizes for a layer's GPU partition, which bounds the solver's time.
@@ -73,7 +72,8 @@ def _choices(layer: Layer, count: int) -> Choices:
         fired = count if layer.firing is None else layer.firing.sum().item() + 1e-9
         return Choices(np.array([0, count]), np.array([0, whole]), np.array([0.0, fired]))
     matrices = [each for each in (layer.gate, layer.up, layer.down) if each]
-    step = pad_to_groups(math.ceil(count / MAX_STEPS))
+    unit = max(each.format.cut_step for each in matrices)
+    step = unit * math.ceil(count / (MAX_STEPS * unit))
     neurons = np.array([*range(0, count, step), count])
     # A neuron that was never active in calibration still gets a small weight, so that spare memory is used.
     rates = np.ones(count) if layer.firing is None else layer.firing.double().numpy() + 1e-9
@@ -87,9 +87,11 @@ def _choices(layer: Layer, count: int) -> Choices:
 
 
 def _matrix_sizes(matrix: Matrix, neurons: np.ndarray, are_outputs: bool) -> np.ndarray:
+    # The scales and outliers of bit planes are counted whole, which is an upper bound.
+    side = (neurons > 0) * bytes_in(matrix.format) * bool(matrix.cutoffs)
     if not are_outputs:
-        return neurons * matrix.weight[0].nbytes + (neurons > 0) * bytes_in(matrix.bias)
+        return side + neurons * matrix.weight[0].nbytes + (neurons > 0) * bytes_in(matrix.bias)
     biases = neurons * (0 if matrix.bias is None else matrix.bias.itemsize)
     if not matrix.in_out:
         return biases + neurons * matrix.weight[0].nbytes
-    return biases + np.array([matrix.format.cut_bytes(len(matrix.weight), int(each)) for each in neurons])
+    return side + biases + np.array([matrix.format.cut_bytes(len(matrix.weight), int(each)) for each in neurons])

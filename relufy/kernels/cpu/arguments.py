@@ -9,10 +9,12 @@ from torch.nn import functional
 
 from relufy.formats.weight_formats import GROUP
 from relufy.formats.weights import Matrix, Norm
+from relufy.kernels.cpu.planes.arguments import PlaneScratch, make_plane_scratch
 from relufy.kernels.cpu.team import make_team
 from relufy.kernels.cpu.unpacking import Unpacker
 
 TOKENS = 96  # The most tokens in a kernel call. At this size the kernels are compute-bound, so more gain nothing.
+PLANE_TOKENS = 288  # The same for a model in bit planes, whose GEMM is faster and so needs more to hide its unpacking.
 DEPTH = 32  # The input-sparse kernel unpacks at most this many rows at a time.
 MAX_OUTLIERS = 32
 SET, ADD, MULTIPLY, MULTIPLY_BY_RELU = range(4)  # How a matmul updates its output.
@@ -24,6 +26,9 @@ NO_NORM = Norm(NO_VALUES, NO_VALUES, 0.0, False, False)
 class MatrixArguments(NamedTuple):
     """A matrix as NumPy arrays. Arrays that it does not have are empty."""
 
+    project: int  # The address of `project`.
+    worker: int  # The address of the kernel for its layout and format.
+    experts: int
     rows: np.ndarray  # [rows, bytes] in uint8, for every format.
     header: int  # The bytes of a row before its codes.
     bits: int
@@ -56,6 +61,7 @@ class Scratch(NamedTuple):
     factors: np.ndarray  # [threads, tokens, rows] in int32: the inputs of those rows.
     sums: np.ndarray  # [threads, words] in int32: the accumulators.
     local: np.ndarray  # [threads, words] in int32: thread-local buffers.
+    planes: PlaneScratch
 
 
 def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
@@ -67,6 +73,9 @@ def matrix_arguments(matrix: Matrix, unpacker: Unpacker) -> MatrixArguments:
     codebook = extras["levels"].numpy() if "levels" in extras else np.zeros(1, np.int8)
     scaled = matrix.in_out and unpacker.integers
     return MatrixArguments(
+        project=0,
+        worker=0,
+        experts=matrix.experts,
         rows=rows.numpy(),
         header=matrix.format.header_bytes,
         bits=unpacker.bits,
@@ -95,26 +104,27 @@ def _strips(unpacker: Unpacker, columns: int, padded: int, in_out: bool) -> tupl
     return strips, (places if in_out else order).astype(np.uint32)
 
 
-def make_scratch(columns: int, rows: int, threads: int, dense: bool) -> Scratch:
+def make_scratch(columns: int, rows: int, threads: int, dense: bool, tokens: int = TOKENS) -> Scratch:
     """Return scratch memory for matrices up to that size. It is cache-line aligned, and paged in on first use."""
     # The extra cache line avoids a power-of-two stride between tokens, which would cause conflict misses.
     words = columns + -columns % 128 + 16
     return Scratch(
         team=make_team(threads),
         dense=dense,
-        floats=torch.empty(TOKENS, words).numpy(),
-        inputs=torch.empty(TOKENS, words, dtype=torch.int32).numpy(),
-        units=np.empty(TOKENS, np.float32),
-        outliers=np.empty((TOKENS, MAX_OUTLIERS + 1), np.intp),
-        outlier_values=np.empty((TOKENS, MAX_OUTLIERS), np.float32),
+        floats=torch.empty(tokens, words).numpy(),
+        inputs=torch.empty(tokens, words, dtype=torch.int32).numpy(),
+        units=np.empty(tokens, np.float32),
+        outliers=np.empty((tokens, MAX_OUTLIERS + 1), np.intp),
+        outlier_values=np.empty((tokens, MAX_OUTLIERS), np.float32),
         active=np.empty(rows + 1, np.intp),
         bounds=np.empty(threads + 1, np.intp),
         claimed=make_counter(),
         starts=np.empty((threads, words + 2 * DEPTH), np.intp),
         inverse_scales=np.zeros((threads, words + 2 * DEPTH), np.float32),
-        factors=torch.empty(threads, TOKENS, words + DEPTH, dtype=torch.int32).numpy(),
-        sums=torch.empty(threads, max(TOKENS * words, rows + -rows % 16), dtype=torch.int32).numpy(),
+        factors=torch.empty(threads, tokens, words + DEPTH, dtype=torch.int32).numpy(),
+        sums=torch.empty(threads, max(tokens * words, rows + -rows % 16), dtype=torch.int32).numpy(),
         local=torch.empty(threads, DEPTH * (128 + words // GROUP + 32), dtype=torch.int32).numpy(),
+        planes=make_plane_scratch(columns, tokens, threads),
     )
 
 

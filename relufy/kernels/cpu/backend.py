@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from relufy.formats.bit_planes import BitPlanes
 from relufy.formats.manifest import ACTIVATIONS
 from relufy.formats.weights import Layer, Matrix, Norm, Weights
 from relufy.jit import share_threads_with_numba
@@ -20,6 +21,7 @@ from relufy.kernels.cpu.arguments import (
     MULTIPLY_BY_RELU,
     NO_NORM,
     NO_TAPE,
+    PLANE_TOKENS,
     SET,
     TOKENS,
     Scratch,
@@ -32,10 +34,13 @@ from relufy.kernels.cpu.attention import CHANNELS, QUERIES, AttentionArguments, 
 from relufy.kernels.cpu.contention import TeamSizer
 from relufy.kernels.cpu.input_sparse import input_sparse
 from relufy.kernels.cpu.launch import CALL_WORDS, replay
-from relufy.kernels.cpu.linear import linear
+from relufy.kernels.cpu.linear import linear, locate_project
 from relufy.kernels.cpu.mixture import Experts, Routes, make_routes, mixture
 from relufy.kernels.cpu.output_sparse import output_sparse
 from relufy.kernels.cpu.pages import prefer_huge_pages
+from relufy.kernels.cpu.planes.arguments import plane_arguments
+from relufy.kernels.cpu.planes.decoding import strip_columns
+from relufy.kernels.cpu.planes.linear import project_planes
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import activate, add_carried
 from relufy.models.plan import DRELU
@@ -66,14 +71,17 @@ def _as_tensor(array: np.ndarray) -> torch.Tensor:
 
 def bind(matrix: Matrix, instructions: isa.Generic, scratch: Scratch) -> partial[None]:
     """Return `linear` bound to this matrix and to the kernel for its layout and format, compiling that if needed."""
+    operands = scratch, NO_NORM, _NO_ROWS, _NO_MASK, _NO_ROWS, _NO_ROWS, SET  # Only their types matter.
+    if isinstance(matrix.format, BitPlanes):
+        planes = plane_arguments(matrix, strip_columns(instructions))
+        return partial(linear, planes._replace(project=project_planes(instructions)(planes, *operands)), scratch)
     unpacker = Unpacker(instructions, matrix.format.encoding)
-    arguments, locate = matrix_arguments(matrix, unpacker), (input_sparse if matrix.in_out else output_sparse)(unpacker)
-    return partial(linear, locate(arguments, scratch, _NO_ROWS, SET), arguments, scratch)
+    rows, locate = matrix_arguments(matrix, unpacker), (input_sparse if matrix.in_out else output_sparse)(unpacker)
+    rows = rows._replace(project=locate_project(rows, *operands), worker=locate(rows, scratch, _NO_ROWS, SET))
+    return partial(linear, rows, scratch)
 
 
 class CpuBackend:
-    step_tokens = TOKENS
-
     def __init__(self, weights: Weights, dense: bool) -> None:
         self._weights, self._config = weights, weights.manifest.config
         self._activation, threads = ACTIVATIONS.index(weights.manifest.activation), share_threads_with_numba()
@@ -81,7 +89,9 @@ class CpuBackend:
         # Experts are left out, because the advice would page all of them in.
         prefer_huge_pages(matrix.weight for matrix in matrices if matrix.experts == 1)
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
-        self._scratch = scratch = make_scratch(columns, max(matrix.height for matrix in matrices), threads, dense)
+        self.step_tokens = tokens = PLANE_TOKENS if any(matrix.cutoffs for matrix in matrices) else TOKENS
+        rows = max(matrix.height for matrix in matrices)
+        self._scratch = scratch = make_scratch(columns, rows, threads, dense, tokens)
         self._sizer = TeamSizer(scratch.team)
         self._bind = partial(bind, instructions=isa.available()[0], scratch=scratch)
         self._kernels = {each: self._bind(each) for each in matrices}
@@ -91,15 +101,17 @@ class CpuBackend:
         self._scratches, self._routes = dict[MlpSpec, list[Scratch]](), dict[MlpSpec, Routes]()
         for mlp in {mlp for mlp in config.mlps if mlp.experts}:
             size, expert_parallel = max(config.hidden_size, mlp.expert_size), mlp.experts_per_token >= threads
-            scratches = [make_scratch(size, size, 1, dense) for _ in range(threads)] if expert_parallel else [scratch]
+            scratches = (
+                [make_scratch(size, size, 1, dense, tokens) for _ in range(threads)] if expert_parallel else [scratch]
+            )
             self._scratches[mlp], self._routes[mlp] = scratches, make_routes(mlp, config.hidden_size, scratches)
         self._mixtures = {
             index: (self._experts_of(layer, len(self._scratches[mlp])), self._routes[mlp])
             for index, (layer, mlp) in enumerate(zip(weights.layers, config.mlps, strict=True))
             if mlp.experts and layer.down.inputs  # The other device may hold all of a layer's experts.
         }
-        self._hidden = torch.empty(TOKENS * max(mlp.intermediate_size for mlp in config.mlps)).numpy()
-        self._bypassed = torch.empty(TOKENS, config.hidden_size).numpy()
+        self._hidden = torch.empty(tokens * max(mlp.intermediate_size for mlp in config.mlps)).numpy()
+        self._bypassed = torch.empty(tokens, config.hidden_size).numpy()
         scores = torch.empty(threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
         sums = torch.zeros(threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
         scale, cap = np.float32(config.score_scale), np.float32(config.score_cap / config.score_scale)
@@ -131,7 +143,7 @@ class CpuBackend:
         y = out if out is not None else _as_tensor(np.zeros((len(inputs), matrix.outputs), np.float32))
         needs, mode = _NO_ROWS if wanted is None else as_array(wanted).astype(np.float32), SET if out is None else ADD
         kernel = self._kernels.get(matrix) or self._bind(matrix)  # The byte counter passes single experts.
-        for tile in _tiles(inputs, dense, needs, as_array(y)):
+        for tile in self._tiles(inputs, dense, needs, as_array(y)):
             self._call(kernel, self._norm(norm), *tile, mode)
         return y
 
@@ -170,12 +182,12 @@ class CpuBackend:
         if weights.router:
             logits = self.linear(x, weights.router_norm, weights.router)
             inputs = _NO_ROWS if predicted is None else as_array(predicted)
-            for arrays in _tiles(*map(as_array, (logits, x, batch.dense)), inputs, as_array(out)):
+            for arrays in self._tiles(*map(as_array, (logits, x, batch.dense)), inputs, as_array(out)):
                 self._call(mixture, self._scratch, *self._mixtures[layer], *arrays)
             return
         norm, unclipped, size = self._norm(weights.mlp_norm), self._norm(weights.bypass_norm), weights.gate.outputs
         allowed = _NO_ROWS if predicted is None else as_array(predicted).astype(np.float32)
-        for tile, dense, wanted, outputs in _tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
+        for tile, dense, wanted, outputs in self._tiles(as_array(x), as_array(batch.dense), allowed, as_array(out)):
             hidden = self._hidden[: len(tile) * size].reshape(-1, size)
             self._call(kernels[weights.gate], norm, tile, dense, wanted, hidden, SET)
             self._call(activate, self._activation, np.float32(weights.threshold), hidden, self._scratch.team)
@@ -211,15 +223,13 @@ class CpuBackend:
     def _experts_of(self, layer: Layer, threads: int) -> Experts:
         assert layer.up
         last = predictor.last if (predictor := layer.predictors.get(NEURONS)) else layer.gate
-        bound = (self._kernels[each].args for each in (layer.gate, layer.up, layer.down, last))
-        workers, (gate, up, down, predicting), _ = zip(*bound, strict=True)
+        gate, up, down, predicting = (self._kernels[each].args[0] for each in (layer.gate, layer.up, layer.down, last))
         return Experts(
             gate=gate,
             up=up,
             down=down,
             predictor=predicting,
-            workers=workers,
-            predictor_inputs=torch.empty(threads, TOKENS if predictor else 0, last.inputs).numpy(),
+            predictor_inputs=torch.empty(threads, self.step_tokens if predictor else 0, last.inputs).numpy(),
             predictor_norm=self._norm(predictor.last_norm if predictor else None),
             norm=self._norm(layer.mlp_norm),
             no_norm=NO_NORM,
@@ -241,9 +251,8 @@ class CpuBackend:
             self._norms[id(norm)] = norm, norm._replace(weight=vector(norm.weight), bias=vector(norm.bias))
         return self._norms[id(norm)][1]
 
-
-def _tiles(*arrays: np.ndarray) -> list[tuple[np.ndarray, ...]]:
-    """Split arrays with a row for each token into tiles of at most TOKENS rows."""
-    if len(arrays[0]) <= TOKENS:
-        return [arrays]
-    return [tuple(each[first : first + TOKENS] for each in arrays) for first in range(0, len(arrays[0]), TOKENS)]
+    def _tiles(self, *arrays: np.ndarray) -> list[tuple[np.ndarray, ...]]:
+        """Split arrays with a row for each token into tiles that the scratch memory holds."""
+        if len(arrays[0]) <= (tokens := self.step_tokens):
+            return [arrays]
+        return [tuple(each[first : first + tokens] for each in arrays) for first in range(0, len(arrays[0]), tokens)]

@@ -9,6 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from relufy.jit_cache import announce_compiles, with_disk_cache
+from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.llvm import at, helper, kernel, load, store
 from relufy.kernels.cpu.team import lead
 from relufy.kernels.cpu.workers import WORD, address_of, call_worker, on_stack
@@ -23,7 +24,7 @@ def cached(label: str) -> Callable[[Any], Any]:
     def decorate(function: Any) -> Any:
         announce_compiles()
         function.label = label
-        return with_disk_cache(kernel()(function))
+        return with_disk_cache(kernel()(function), __package__)
 
     return decorate
 
@@ -79,6 +80,12 @@ def _replay(_: int, tape: np.ndarray) -> None:
     while index <= tape[0]:
         call_worker(tape[index], 0, np.intp(tape.ctypes.data) + 8 * (index + 2))
         index += 2 + tape[index + 1]
+
+
+def helper_for(instructions: Generic, function: Any, **options: Any) -> Any:
+    """Compile a helper that closes over an instruction set. Cached code is linked by name, so each gets its own."""
+    function.__qualname__ += "_" + instructions.name.replace("-", "_")
+    return helper(**options)(function)
 
 
 def _locate(*arguments: Any) -> int:

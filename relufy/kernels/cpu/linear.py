@@ -7,7 +7,7 @@ import numpy as np
 from relufy.formats.weight_formats import GROUP
 from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import MatrixArguments, Scratch
-from relufy.kernels.cpu.launch import cached, launch
+from relufy.kernels.cpu.launch import cached, launch, locator
 from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, load_fp16, prefetch
 from relufy.kernels.cpu.outliers import add_outliers, take_outliers
 from relufy.kernels.cpu.rows import list_rows
@@ -16,17 +16,15 @@ from relufy.kernels.cpu.vectors import LARGEST_SHORT, ONE, ZERO, absmax_and_norm
 from relufy.kernels.cpu.workers import address_of
 
 
-@cached("the norms and thresholds")
-def linear(worker: int, matrix: MatrixArguments, scratch: Scratch, tape: np.ndarray, *others: Any) -> None:
-    arguments = (worker, matrix, scratch, *others)
-    launch(address_of(project, arguments), arguments, tape, scratch.team)
+@cached("a linear layer")
+def linear(matrix: Any, scratch: Scratch, tape: np.ndarray, *others: Any) -> None:
+    """Launch the `project` of a `MatrixArguments` or a `PlaneArguments`."""
+    launch(matrix.project, (matrix, scratch, *others), tape, scratch.team)
 
 
-@helper()
 def project(
-    _: int,
-    worker: int,
-    matrix: MatrixArguments,
+    expert: int,
+    stacked: MatrixArguments,
     scratch: Scratch,
     norm: Norm,
     x: np.ndarray,
@@ -35,11 +33,12 @@ def project(
     y: np.ndarray,
     mode: int,
 ) -> None:
-    """Compute the matmul and update `y` according to `mode`. `worker` is the address of the format's kernel.
+    """Compute one expert's matmul, and update `y` according to `mode`.
 
     The threshold does not apply to `dense` tokens. An [out, in] matrix may skip outputs for which `wanted` is zero in
     every token. Either array may be empty.
     """
+    matrix = _of_expert(stacked, expert)
     if len(matrix.largest_scales) and not matrix.largest_scales[0]:
         _find_largest_scales(matrix)
     team, before, during = scratch.team, (matrix, scratch, norm, x, dense), (matrix, scratch, y, mode)
@@ -48,9 +47,42 @@ def project(
         list_rows(scratch.inputs[: len(x)], len(matrix.rows), not matrix.integers, scratch)
     else:
         list_rows(wanted.view(np.int32), len(matrix.rows), False, scratch)
-    parallel_for(worker, during, len(scratch.sums), team)
+    parallel_for(matrix.worker, during, len(scratch.sums), team)
     if matrix.in_out:
         parallel_for(address_of(_reduce, during), during, len(x), team)
+
+
+locate_project = locator(project, "project", "the norms and thresholds")
+
+
+@helper()
+def _of_expert(matrix: MatrixArguments, expert: int) -> MatrixArguments:
+    experts = matrix.experts
+    return MatrixArguments(
+        matrix.project,
+        matrix.worker,
+        experts,
+        _part(matrix.rows, expert, experts),
+        matrix.header,
+        matrix.bits,
+        matrix.grouped,
+        matrix.strip,
+        matrix.strips,
+        matrix.order,
+        matrix.codebook,
+        _part(matrix.largest_scales, expert, experts),
+        matrix.column_scales,
+        _part(matrix.bias, expert, experts),
+        matrix.threshold,
+        matrix.in_out,
+        matrix.integers,
+    )
+
+
+@helper(inline="always")
+def _part(array: np.ndarray, index: int, parts: int) -> np.ndarray:
+    size = len(array) // parts
+    return array[index * size : (index + 1) * size]
 
 
 @helper()

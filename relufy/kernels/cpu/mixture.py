@@ -11,24 +11,25 @@ import numpy as np
 import torch
 
 from relufy.formats.weights import Norm
-from relufy.kernels.cpu.arguments import SET, TOKENS, MatrixArguments, Scratch, make_counter
+from relufy.kernels.cpu.arguments import SET, MatrixArguments, Scratch, make_counter
 from relufy.kernels.cpu.launch import CALL_WORDS, cached, launch, load_tuple, store_tuple
-from relufy.kernels.cpu.linear import project
 from relufy.kernels.cpu.llvm import at, fetch_add, helper
+from relufy.kernels.cpu.planes.arguments import PlaneArguments
 from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token
-from relufy.kernels.cpu.workers import address_of
+from relufy.kernels.cpu.workers import address_of, call_worker, on_stack
 from relufy.models.spec import MlpSpec
 
 
 class Experts(NamedTuple):
     """One layer's experts. Each matrix stacks all of them."""
 
-    gate: MatrixArguments
-    up: MatrixArguments
-    down: MatrixArguments
-    predictor: MatrixArguments  # The predictor's last matrix. Without a predictor, an unread placeholder.
-    workers: tuple[int, ...]  # The address of each matrix's kernel.
+    gate: MatrixArguments | PlaneArguments
+    up: MatrixArguments | PlaneArguments
+    down: MatrixArguments | PlaneArguments
+    predictor: (
+        MatrixArguments | PlaneArguments
+    )  # The predictor's last matrix. Without a predictor, an unread placeholder.
     predictor_inputs: np.ndarray  # Scratch memory, [threads, tokens, predictor inputs].
     predictor_norm: Norm
     norm: Norm
@@ -62,24 +63,25 @@ class Routes(NamedTuple):
 def make_routes(mlp: MlpSpec, hidden_size: int, scratches: list[Scratch]) -> Routes:
     """The caller must keep `scratches` alive, because the result holds only their addresses."""
     count, stored = len(scratches), np.zeros((len(scratches), CALL_WORDS), np.intp)
+    tokens = len(scratches[0].units)
     for scratch, words in zip(scratches, stored, strict=True):
         store_tuple(scratch, words)
     return Routes(
         experts=mlp.experts,
         active=mlp.active_experts,
         normalized=bool(mlp.normalized_routing),
-        weights=np.empty((TOKENS, mlp.experts_per_token), np.float32),
+        weights=np.empty((tokens, mlp.experts_per_token), np.float32),
         counts=np.empty(mlp.all_experts, np.intp),
-        choices=np.empty((mlp.all_experts, TOKENS), np.intp),
+        choices=np.empty((mlp.all_experts, tokens), np.intp),
         latest=np.empty(mlp.all_experts, np.intp),
         touched=np.empty(mlp.all_experts + count, np.intp),
         claimed=make_counter(),
-        added=torch.empty(TOKENS * mlp.experts_per_token, hidden_size).numpy(),
+        added=torch.empty(tokens * mlp.experts_per_token, hidden_size).numpy(),
         scratches=stored,
-        inputs=torch.empty(count, TOKENS, hidden_size).numpy(),
-        dense=np.empty((count, TOKENS), np.bool_),
-        hidden=torch.empty(count, TOKENS, mlp.expert_size).numpy(),
-        wanted=torch.empty(count, TOKENS, mlp.expert_size).numpy(),
+        inputs=torch.empty(count, tokens, hidden_size).numpy(),
+        dense=np.empty((count, tokens), np.bool_),
+        hidden=torch.empty(count, tokens, mlp.expert_size).numpy(),
+        wanted=torch.empty(count, tokens, mlp.expert_size).numpy(),
     )
 
 
@@ -154,7 +156,7 @@ def _run_experts(
     predicted: np.ndarray,
 ) -> None:
     scratch = load_tuple(like, at(routes.scratches[thread], 0))
-    per_token, count = routes.weights.shape[1], len(routes.counts)
+    per_token = routes.weights.shape[1]
     while True:
         expert = routes.touched[fetch_add(at(routes.claimed, 0), 1)]
         if expert < 0:
@@ -165,23 +167,19 @@ def _run_experts(
         for row, choice in enumerate(choices):
             _copy(x[choice // per_token], inputs[row])
             whole[row] = dense[choice // per_token]
-        gate, up = _cut(experts.gate, expert, count), _cut(experts.up, expert, count)
         wanted = routes.wanted[thread][: _predict(thread, scratch, experts, routes, expert, predicted)]
-        project(thread, experts.workers[0], gate, scratch, experts.norm, inputs, whole, wanted, hidden, np.intp(SET))
+        _project(expert, experts.gate, scratch, experts.norm, inputs, whole, wanted, hidden, np.intp(SET))
         for row in range(len(choices)):
             activate_token(row, experts.activation, experts.threshold, hidden)
         for row in range(len(wanted)):
             for neuron in range(wanted.shape[1]):
                 hidden[row, neuron] = hidden[row, neuron] if wanted[row, neuron] else ZERO
-        project(thread, experts.workers[1], up, scratch, experts.norm, inputs, whole, hidden, hidden, experts.up_mode)
+        _project(expert, experts.up, scratch, experts.norm, inputs, whole, hidden, hidden, experts.up_mode)
         for row, choice in enumerate(choices):
             neurons, weight = hidden[row], routes.weights[choice // per_token, choice % per_token]
             for neuron in range(len(neurons)):
                 neurons[neuron] *= weight
-        down = _cut(experts.down, expert, count)
-        project(
-            thread, experts.workers[2], down, scratch, experts.no_norm, hidden, whole, anything, inputs, np.intp(SET)
-        )
+        _project(expert, experts.down, scratch, experts.no_norm, hidden, whole, anything, inputs, np.intp(SET))
         for row, choice in enumerate(choices):
             _copy(inputs[row], routes.added[choice])
 
@@ -198,9 +196,9 @@ def _predict(
         decoded += 1
     if not decoded:
         return 0
-    last, norm = _cut(experts.predictor, expert, len(routes.counts)), experts.predictor_norm
+    last, norm = experts.predictor, experts.predictor_norm
     none, every, scores = routes.dense[thread][:0], wanted[:0], wanted[:decoded]
-    project(thread, experts.workers[3], last, scratch, norm, inputs[:decoded], none, every, scores, np.intp(SET))
+    _project(expert, last, scratch, norm, inputs[:decoded], none, every, scores, np.intp(SET))
     for row in range(len(wanted)):
         for neuron in range(wanted.shape[1]):
             wanted[row, neuron] = ONE if row >= decoded or wanted[row, neuron] > 0 else ZERO
@@ -208,33 +206,11 @@ def _predict(
 
 
 @helper()
-def _copy(source: np.ndarray, target: np.ndarray) -> None:
-    for index in range(len(source)):
-        target[index] = source[index]
+def _project(expert: int, *arguments: Any) -> None:
+    call_worker(arguments[0].project, expert, on_stack(arguments))
 
 
 @helper()
-def _cut(matrix: MatrixArguments, expert: int, experts: int) -> MatrixArguments:
-    """Return one expert's matrix."""
-    return MatrixArguments(
-        _part(matrix.rows, expert, experts),
-        matrix.header,
-        matrix.bits,
-        matrix.grouped,
-        matrix.strip,
-        matrix.strips,
-        matrix.order,
-        matrix.codebook,
-        _part(matrix.largest_scales, expert, experts),
-        matrix.column_scales,
-        _part(matrix.bias, expert, experts),
-        matrix.threshold,
-        matrix.in_out,
-        matrix.integers,
-    )
-
-
-@helper(inline="always")
-def _part(array: np.ndarray, index: int, parts: int) -> np.ndarray:
-    size = len(array) // parts
-    return array[index * size : (index + 1) * size]
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for index in range(len(source)):
+        target[index] = source[index]

@@ -69,7 +69,7 @@ class TritonBackend:
         """Return the outputs of the gate and `up`. The kernel that reads them applies the activation function."""
         gate, up, tokens = layer.gate, layer.up, len(inputs.x)
         hidden = Inputs(inputs.x, None, self._weights.manifest.activation, layer.threshold)
-        same_inputs = up is not None and up.threshold == gate.threshold
+        same_inputs = up is not None and up.threshold == gate.threshold and not (gate.cutoffs or up.cutoffs)
         if by_gemv(tokens, gate) and same_inputs and up and up.in_out and gate.in_out:
             both = inputs.x.new_empty(tokens, 2, gate.outputs)
             self.launcher.gemv(inputs, gate, both, second=up)
@@ -91,6 +91,10 @@ class TritonBackend:
         That of a prefill may be in 16 bits. `prepared` saves preparing the same inputs twice.
         """
         tokens, mask = len(inputs.x), None if self._dense else mask
+        if matrix.cutoffs:
+            y = inputs.x.new_empty(tokens, matrix.outputs, dtype=torch.float32) if out is None else out
+            self.launcher.planes(inputs, matrix, y, out is not None)
+            return y
         if prepared is None and not by_gemv(tokens, matrix):
             prepared = self.launcher.prepare(inputs, matrix.threshold)
         if prepared is not None and tokens > FEW_TOKENS:

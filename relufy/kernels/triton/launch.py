@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
+from relufy.formats.bit_planes import INPUT_GROUP, PLANES
 from relufy.formats.manifest import Manifest
 from relufy.formats.weight_formats import count_groups
 from relufy.formats.weights import Layer, Matrix
@@ -15,6 +16,9 @@ from relufy.kernels.triton import attention, gemm, input_sparse, kv_cache, loads
 from relufy.kernels.triton.autotune import Tuner
 from relufy.kernels.triton.inputs import prepare_inputs
 from relufy.kernels.triton.operands import AttentionOperand, Inputs, input_operand, matrix_operand
+from relufy.kernels.triton.planes.inputs import quantize_inputs
+from relufy.kernels.triton.planes.matmuls import planes_gemm, planes_gemv
+from relufy.kernels.triton.planes.operands import QuantizedInputs, planes_operand
 from relufy.kernels.triton.tiles import Gpu, Tile
 
 Grid = tuple[int, ...]
@@ -50,6 +54,14 @@ class Launcher:
         [in, out] matrix, with the same inputs and threshold, follow the first's.
         """
         tokens, widths = len(inputs.x), [each.outputs for each in (matrix, second) if each]
+        if second and (matrix.cutoffs or second.cutoffs):
+            parts = [y.new_empty(tokens, width) for width in widths]
+            for each, part in zip((matrix, second), parts, strict=True):
+                self.gemv(inputs, each, part)
+            torch.cat(parts, 1, out=y.view(tokens, -1))
+            return
+        if matrix.cutoffs:
+            return self.planes(inputs, matrix, y, add, experts)
         arguments = {"y": y, "ADD": add, "experts": experts, "matrix": matrix_operand(matrix)}
         arguments["inputs"] = input_operand(inputs, matrix.threshold)
 
@@ -68,6 +80,32 @@ class Launcher:
             self._choose(by_strips, tiles.for_strips(matrix, widths, self._gpu.share(tokens)), matrix, y)
         else:
             self._choose(by_rows, tiles.for_rows(matrix, matrix.outputs, self._gpu.share(tokens)), matrix, y)
+
+    def planes(
+        self, inputs: Inputs, matrix: Matrix, y: torch.Tensor, add: bool, experts: torch.Tensor | None = None
+    ) -> None:
+        """Like `gemv`, for a matrix in bit planes and any number of tokens."""
+        x, operand = inputs.x, planes_operand(matrix)
+        values, steps = (
+            x.new_empty(len(x), size, dtype=torch.float32)
+            for size in (x.shape[1], triton.cdiv(x.shape[1], INPUT_GROUP))
+        )
+        quantized = QuantizedInputs(
+            values, x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape, dtype=torch.int8), steps
+        )
+        arguments: dict[str, Any] = {"matrix": operand, "quantized": quantized}
+        given = {"inputs": input_operand(inputs, matrix.threshold), "dense": inputs.dense, "experts": experts}
+        self._launch(quantize_inputs, (len(x),), tiles.for_plane_inputs(x.shape[1]), arguments | given)
+        by_token = experts is not None or tiles.by_gemv(len(x), matrix)
+        tile = tiles.for_planes(matrix, len(x), by_token, self._gpu)
+        rows = tile.get("TOKENS", 1)
+        grid = triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"], triton.cdiv(len(x), rows)
+        parts = values.new_empty(*grid, rows, tile["COLUMNS"]) if tile["SPLITS"] > 1 else None
+        arguments |= {"y": y, "ADD": add, "DENSE": self._dense, "parts": parts, "arrivals": self._arrivals()}
+        if not by_token:
+            return self._launch(planes_gemm, grid, tile, arguments | {"tokens": len(x)})
+        arguments |= {"lists": x.new_empty(*grid, PLANES * tile["SHARE"], dtype=torch.int64), "experts": experts}
+        self._launch(planes_gemv, grid, tile, arguments | {"addend": inputs.addend, "ADDEND_STRIDE": x.stride(0)})
 
     def gate_up(self, inputs: Inputs, layer: Layer, mask: torch.Tensor | None) -> Inputs:
         """Return the inputs of `down` by GEMVs, if `up` is [out, in]. Only the neurons in `mask` may be active."""

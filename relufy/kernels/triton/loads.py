@@ -27,7 +27,7 @@ def load_chunks(matrix: MatrixOperand, top: tl.tensor, rows: tl.tensor, chunks: 
     if matrix.BITS != 0:
         # Without the hint, a thread would load the scales of adjacent chunks, and not those of its own.
         scales = tl.max_contiguous(starts.to(tl.pointer_type(tl.float16)) + _groups(matrix, chunks), 1)
-        loaded: tl.tuple = _load_codes(matrix, starts, chunks, inside), _load_once(scales, inside)
+        loaded: tl.tuple = _load_codes(matrix, starts, chunks, inside), load_once(scales, inside)
     elif matrix.WIDTH % matrix.CHUNK == 0:
         loaded = (_load_words(starts + chunks * matrix.CHUNK, inside),)
     elif matrix.CHUNK == 4:
@@ -135,12 +135,12 @@ def _groups(matrix: MatrixOperand, chunks: tl.tensor) -> tl.tensor:
 @triton.jit
 def _load_floats(matrix: MatrixOperand, starts: tl.tensor, chunks: tl.tensor, inside: tl.tensor) -> tl.tensor:
     columns = chunks[:, None] * matrix.CHUNK + tl.arange(0, matrix.CHUNK)[None, :]
-    return _load_once(starts[:, None] + columns, inside[:, None] & (columns < matrix.WIDTH))
+    return load_once(starts[:, None] + columns, inside[:, None] & (columns < matrix.WIDTH))
 
 
 @triton.jit
 def _load_words(starts: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    return _load_once(starts.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4)[None, :], inside[:, None])
+    return load_once(starts.to(tl.pointer_type(tl.uint32))[:, None] + tl.arange(0, 4)[None, :], inside[:, None])
 
 
 @triton.jit
@@ -150,14 +150,14 @@ def _load_codes(matrix: MatrixOperand, starts: tl.tensor, chunks: tl.tensor, ins
     if matrix.BITS >= 4 and matrix.GROUPED:
         words = _load_words(codes, inside)
     else:  # These chunks are aligned only to four bytes.
-        first, second = _load_once(codes, inside), _load_once(codes + 1, inside)
+        first, second = load_once(codes, inside), load_once(codes + 1, inside)
         if matrix.BITS == 2:
-            four = _side_by_side(first, first >> 16, second, second >> 16)
+            four = side_by_side(first, first >> 16, second, second >> 16)
         elif matrix.BITS == 3:
-            third = _load_once(codes + 2, inside)
-            four = _side_by_side(first, first >> 24 | second << 8, second >> 16 | third << 16, third >> 8)
+            third = load_once(codes + 2, inside)
+            four = side_by_side(first, first >> 24 | second << 8, second >> 16 | third << 16, third >> 8)
         else:
-            four = _side_by_side(first, second, _load_once(codes + 2, inside), _load_once(codes + 3, inside))
+            four = side_by_side(first, second, load_once(codes + 2, inside), load_once(codes + 3, inside))
         words = tl.reshape(four, [codes.shape[0], 4])
     return words
 
@@ -189,11 +189,11 @@ def _selectors(nibbles: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bytes(words: tl.tensor) -> tl.tensor:
-    return _side_by_side(byte_at(words, 0), byte_at(words, 1), byte_at(words, 2), byte_at(words, 3))
+    return side_by_side(byte_at(words, 0), byte_at(words, 1), byte_at(words, 2), byte_at(words, 3))
 
 
 @triton.jit
-def _side_by_side(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
+def side_by_side(first: tl.tensor, second: tl.tensor, third: tl.tensor, fourth: tl.tensor) -> tl.tensor:
     """Stack four tensors in order along two new last axes. Unlike broadcasting, this moves nothing between threads."""
     return tl.join(tl.join(first, third), tl.join(second, fourth))
 
@@ -205,6 +205,6 @@ def _biased(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _load_once(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def load_once(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     # A weight is used once per token, so it should not evict the activations from the caches.
     return tl.load(pointers, mask, 0, eviction_policy="evict_first")

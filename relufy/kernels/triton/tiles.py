@@ -103,6 +103,28 @@ def gemm_tile(matrix: Matrix, cores: int, columns: int, depth: int, warps: int, 
     return {"DEPTH": depth, "COLUMNS": columns, **split, **_resources(warps, per_core)}
 
 
+def for_plane_inputs(size: int) -> Tile:
+    return _resources(8 if size <= 4096 else 16, 1)
+
+
+def for_planes(matrix: Matrix, tokens: int, by_token: bool, gpu: Gpu) -> Tile:
+    """For the bit-plane GEMV if `by_token`, and otherwise the GEMM. Neither has been timed."""
+    if by_token:
+        columns, depth = min(512, next_power_of_2(matrix.format.stored_columns)), 32 if gpu.capability else 256
+        programs = 2 * gpu.share(tokens).cores // cdiv(matrix.outputs, columns)
+        return {
+            "COLUMNS": columns,
+            "DEPTH": depth,
+            "THREADS": 8 * WARP,
+            **_split(matrix.inputs, programs, 64),
+            **_resources(8, 2),
+        }
+    rows, depth = 16 if tokens <= 16 else 32 if tokens <= FEW_TOKENS else 64, 32 if gpu.capability else 128
+    programs = min(gpu.cores // cdiv(matrix.outputs, 128), 8) if tokens <= FEW_TOKENS else 1
+    splits = max(1, min(programs, cdiv(matrix.inputs, depth)))
+    return {"TOKENS": rows, "DEPTH": depth, "COLUMNS": 128, "SPLITS": splits, **_resources(8, 1)}
+
+
 def for_inputs(size: int, tokens: int) -> Tile:
     return {"COLUMNS": min(next_power_of_2(size), 1024 if tokens <= FEW_TOKENS else 4096), "num_warps": 8}
 

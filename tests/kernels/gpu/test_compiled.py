@@ -68,6 +68,15 @@ def test_a_live_int4_weight_takes_at_most_three_integer_operations(capability):
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"].endswith(("gemm", "attention")))
 
 
+@pytest.mark.parametrize("capability", [90, 80, 89])
+def test_the_plane_kernels_fit_and_their_gemm_uses_tensor_cores(capability):
+    (kernels,) = compiled(capability, "7B:planes").values()
+    assert {kernel["name"] for kernel in kernels} == {"quantize_inputs", "planes_gemv", "planes_gemm"}
+    for kernel in kernels:
+        assert not kernel["spilled"] and kernel["shared"] <= SHARED[capability], kernel
+        assert kernel["tensor_cores"] == kernel["name"].endswith("gemm"), kernel
+
+
 def test_no_autotuning_alternative_spills():
     assert_fit(compiled(90, "--alternatives", "7B:bf16", "7B:int4"), 90)
 

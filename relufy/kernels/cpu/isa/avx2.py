@@ -1,17 +1,18 @@
-"""AVX2, and AVX-VNNI, which adds a fused integer multiply-accumulate."""
+"""AVX2 and AVX-VNNI."""
 
 from typing import Any
 
 from llvmlite import ir
 
-from relufy.kernels.cpu.isa.generic import Generic
+from relufy.kernels.cpu.isa.x86 import X86, Vnni
 from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, broadcast, call, cast, load, shuffle
 
 
-class Avx2(Generic):
+class Avx2(X86):
     name = "avx2"
     features: tuple[str, ...] = ("+avx2",)
-    integers = True
+    pmaddubsw = "llvm.x86.avx2.pmadd.ub.sw"
+    pmaddwd, pmulhrsw = "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx2.pmul.hr.sw"
 
     def table(self, builder: Any, codebook: Any) -> Any:
         return shuffle(builder, codebook, 2 * list(range(16)))
@@ -29,7 +30,7 @@ class Avx2(Generic):
             entries = cast(builder, call(builder, "llvm.x86.avx2.pshuf.b", table.type, table, indices), SHORT)
             # Multiplying by (1, 0) sign-extends the low bytes in one instruction, where shifts need two.
             first = cast(builder, shorts(1), BYTE), cast(builder, entries, BYTE)
-            low.append(call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, *first))
+            low.append(call(builder, self.pmaddubsw, shorts, *first))
             high.append(builder.ashr(entries, shorts(8)))
         return low + high
 
@@ -39,16 +40,7 @@ class Avx2(Generic):
         order = self.opaque(builder, both.type([byte // 16 * 4 + byte % 4 for byte in range(32)]))
         return cast(builder, call(builder, "llvm.x86.avx2.pshuf.b", both.type, both, order), INT)
 
-    def add_pair_products(self, builder: Any, sums: Any, a: Any, b: Any) -> Any:
-        return builder.add(sums, call(builder, "llvm.x86.avx2.pmadd.wd", sums.type, a, b))
 
-    def multiply_high(self, builder: Any, a: Any, b: Any) -> Any:
-        return call(builder, "llvm.x86.avx2.pmul.hr.sw", a.type, a, b)
-
-
-class AvxVnni(Avx2):
+class AvxVnni(Vnni, Avx2):
     name = "avx-vnni"
     features = "+avx2", "+avxvnni"
-
-    def add_pair_products(self, builder: Any, sums: Any, a: Any, b: Any) -> Any:
-        return call(builder, "llvm.x86.avx512.vpdpwssd.256", sums.type, sums, a, b)

@@ -1,15 +1,17 @@
-"""AVX-512, and AVX-512 VNNI, which adds a fused integer multiply-accumulate."""
+"""AVX-512 and AVX-512 VNNI."""
 
 from typing import Any
 
-from relufy.kernels.cpu.isa.generic import Generic
+from relufy.kernels.cpu.isa.x86 import X86, Vnni
 from relufy.kernels.cpu.llvm import call, shuffle
 
 
-class Avx512(Generic):
+class Avx512(X86):
     name = "avx512"
     features: tuple[str, ...] = "+avx512f", "+avx512bw"
-    lanes, registers, integers = 16, 32, True
+    lanes, registers = 16, 32
+    pmaddubsw = "llvm.x86.avx512.pmaddubs.w.512"
+    pmaddwd, pmulhrsw = "llvm.x86.avx512.pmaddw.d.512", "llvm.x86.avx512.pmul.hr.sw.512"
 
     def table(self, builder: Any, codebook: Any) -> Any:
         return shuffle(builder, super().table(builder, codebook), 2 * list(range(16)))
@@ -19,16 +21,7 @@ class Avx512(Generic):
         indices = (builder.lshr(codes, codes.type(code * bits)) for code in range(4))
         return [call(builder, "llvm.x86.avx512.permvar.hi.512", table.type, table, each) for each in indices]
 
-    def add_pair_products(self, builder: Any, sums: Any, a: Any, b: Any) -> Any:
-        return builder.add(sums, call(builder, "llvm.x86.avx512.pmaddw.d.512", sums.type, a, b))
 
-    def multiply_high(self, builder: Any, a: Any, b: Any) -> Any:
-        return call(builder, "llvm.x86.avx512.pmul.hr.sw.512", a.type, a, b)
-
-
-class Avx512Vnni(Avx512):
+class Avx512Vnni(Vnni, Avx512):
     name = "avx512-vnni"
     features = *Avx512.features, "+avx512vnni"
-
-    def add_pair_products(self, builder: Any, sums: Any, a: Any, b: Any) -> Any:
-        return call(builder, "llvm.x86.avx512.vpdpwssd.512", sums.type, sums, a, b)

@@ -14,6 +14,7 @@ class Generic:
     registers = 16
     integers = False  # Whether integer matmuls are faster. Otherwise quantized weights are multiplied in fp32.
     dots = False  # Whether they use four-way int8 dot products instead of two-way int16. This needs four lanes.
+    byte_products = 1  # The pairs that `add_byte_products` takes most efficiently at once.
 
     def table(self, builder: Any, codebook: Any) -> Any:
         """Return a vector of 16 int8 entries in the form that `look_up` takes."""
@@ -60,6 +61,21 @@ class Generic:
         if lane is not None:
             b = cast(builder, shuffle(builder, cast(builder, b, INT), sums.type.count * [lane]), BYTE)
         return _add_products(builder, sums, a, b)
+
+    def add_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]]) -> Any:
+        """Add to each int32 lane its four byte products from each pair: bytes up to 64, and int8 values as int32."""
+        for levels, factors in pairs:
+            wide = ir.VectorType(SHORT, levels.type.count)
+            products = builder.mul(builder.zext(levels, wide), builder.sext(cast(builder, factors, BYTE), wide))
+            halves = _add_neighbors(builder, products)
+            sums = builder.add(
+                sums, _add_neighbors(builder, builder.sext(halves, ir.VectorType(INT, halves.type.count)))
+            )
+        return sums
+
+
+def _add_neighbors(builder: Any, vector: Any) -> Any:
+    return builder.add(*(shuffle(builder, vector, range(first, vector.type.count, 2)) for first in (0, 1)))
 
 
 def _entries(builder: Any, table: Any, indices: Any) -> Any:

@@ -48,3 +48,8 @@ class NeonDot(Neon):
         text = ".arch_extension dotprod\nsdot $0.4s, $2.16b, $3." + ("16b" if lane is None else f"4b[{lane}]")
         kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
         return builder.asm(kind, text, "=w,0,w,w", [sums, a, b], False)
+
+    def add_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]]) -> Any:
+        for a, b in pairs:
+            sums = self.add_dot_products(builder, sums, a, cast(builder, b, BYTE))
+        return sums

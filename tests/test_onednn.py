@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from relufy.training import onednn
+from relufy import onednn
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
@@ -17,3 +17,15 @@ def test_a_linear_gives_torchs_output_and_gradients(monkeypatch, trained):
     found = linear(x)
     torch.testing.assert_close(found, expected)
     torch.testing.assert_close(*(torch.autograd.grad(output, inputs, direction) for output in (found, expected)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_the_context_routes_large_linears_alone(monkeypatch):
+    monkeypatch.setattr(onednn, "_is_amd_with_avx512", lambda: True)
+    model, x = torch.nn.Sequential(torch.nn.Linear(300, 259), torch.nn.Linear(259, 3)), torch.randn(7, 300)
+    routed, matmul = [], onednn.matmul
+    monkeypatch.setattr(onednn, "matmul", lambda x, weight: routed.append(len(weight)) or matmul(x, weight))
+    with onednn.InLinears():
+        found = model(x)
+    torch.testing.assert_close(found, model(x))
+    assert routed == [259]

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 MIN_WEIGHTS = 1 << 16  # For a smaller matrix, oneDNN's setup costs more than it saves.
 
@@ -23,6 +25,15 @@ def use_in_linears(model: nn.Module) -> None:
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
 
+class InLinears(TorchFunctionMode):
+    """Within this context, every linear layer uses oneDNN where that is faster, and no module is changed."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.linear and not kwargs and _is_faster(args[1]):
+            return _linear(*args)
+        return function(*args, **kwargs or {})
+
+
 @cache
 def _is_amd_with_avx512() -> bool:
     cpu = torch.cpu.get_capabilities()
@@ -34,8 +45,12 @@ def _is_faster(weight: torch.Tensor) -> bool:
 
 
 def _forward(module: nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    output = _Linear.apply(x, module.weight)
-    return output if module.bias is None else output + module.bias
+    return _linear(x, module.weight, module.bias)
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+    output = _Linear.apply(x, weight)
+    return output if bias is None else output + bias
 
 
 class _Linear(torch.autograd.Function):

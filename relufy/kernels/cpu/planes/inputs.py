@@ -1,0 +1,116 @@
+"""Preparing each token's inputs: the norm, the threshold, the depths, and quantization to int8."""
+
+import numpy as np
+
+from relufy.formats.bit_planes import INPUT_GROUP, MULTIPLIER_BUDGET, PLANES, level_offset
+from relufy.formats.weights import Norm
+from relufy.kernels.cpu.llvm import helper
+from relufy.kernels.cpu.planes.arguments import TILE_TOKENS, PlaneArguments, PlaneScratch
+from relufy.kernels.cpu.vectors import ONE, ZERO, normalize, round_to_int16
+
+# By depth, the bits of a code that are read. Twice those bits of a code, minus this same number, is its level.
+MASKS = np.array([level_offset(depth) for depth in range(PLANES + 1)], np.uint8)
+
+
+@helper(inline="always")
+def input_index(row: int, token: int, tokens: int) -> int:
+    """Return the index of a token's input for that row, in the scratch's `inputs` and `masks`."""
+    return (row // INPUT_GROUP * (tokens + TILE_TOKENS) + token) * INPUT_GROUP + row % INPUT_GROUP
+
+
+@helper(inline="always")
+def side_inputs(matrix: PlaneArguments, scratch: PlaneScratch, token: int) -> np.ndarray:
+    return scratch.side_inputs[token * (matrix.outlier_rows.shape[1] + matrix.exact_rows.shape[1]) :]
+
+
+@helper()
+def prepare(
+    thread: int,
+    expert: int,
+    matrix: PlaneArguments,
+    scratch: PlaneScratch,
+    norm: Norm,
+    x: np.ndarray,
+    dense: np.ndarray,
+) -> None:
+    """Prepare a thread's share of the tokens."""
+    tokens, threads, buffer = len(x), len(scratch.floats), scratch.floats[thread]
+    size = x.shape[1] + -x.shape[1] % INPUT_GROUP
+    values, scaled, steps = buffer[: x.shape[1]], buffer[size : 2 * size], buffer[2 * size :][: size // INPUT_GROUP]
+    share = -(-tokens // threads)
+    for token in range(thread * share, min(tokens, (thread + 1) * share)):
+        is_dense = len(dense) > 0 and dense[token]
+        normalize(norm, x[token], values)
+        for row in range(0 if is_dense or not matrix.threshold else len(values)):
+            values[row] = ZERO if abs(values[row]) < matrix.threshold else values[row]
+        _gather_side_inputs(expert, matrix, values, side_inputs(matrix, scratch, token))
+        total = ZERO
+        for group in range(len(steps)):
+            first, masks = (
+                group * INPUT_GROUP,
+                scratch.masks[input_index(group * INPUT_GROUP, token, tokens) :][:INPUT_GROUP],
+            )
+            own = values[first : first + INPUT_GROUP]
+            _choose_masks(own, matrix.thresholds[expert], first, is_dense, masks)
+            steps[group] = _scale(own, matrix.row_scales[expert, first:], masks, scaled[first:]) / np.float32(127)
+            total += steps[group]
+        unit = (np.float32(1e-30) if total < 1e-30 else total) / np.float32(MULTIPLIER_BUDGET - 2 * len(steps))
+        correction = 0
+        for group in range(len(steps)):
+            multiplier, start = (
+                np.floor(steps[group] / unit + np.float32(1.25)),
+                input_index(group * INPUT_GROUP, token, tokens),
+            )
+            scratch.multipliers[group, token] = np.int32(multiplier) if multiplier <= MULTIPLIER_BUDGET else 0
+            masks, inputs = scratch.masks[start:], scratch.inputs[start : start + INPUT_GROUP]
+            own_sum = _quantize(scaled[group * INPUT_GROUP :], ONE / (multiplier * unit), masks, inputs)
+            correction += scratch.multipliers[group, token] * own_sum
+        scratch.units[token], scratch.corrections[token] = unit, correction
+
+
+@helper()
+def _gather_side_inputs(expert: int, matrix: PlaneArguments, values: np.ndarray, gathered: np.ndarray) -> None:
+    rows, weights, exact = matrix.outlier_rows[expert], matrix.outlier_values[expert], matrix.exact_rows[expert]
+    for index in range(len(rows)):
+        gathered[index] = values[np.uint32(rows[index])] * weights[index]
+    for index in range(len(exact)):
+        gathered[len(rows) + index] = values[exact[index]]
+
+
+@helper()
+def _choose_masks(values: np.ndarray, thresholds: np.ndarray, first: int, is_dense: bool, masks: np.ndarray) -> None:
+    for row in range(len(masks)):
+        masks[row] = 0
+    if is_dense:
+        every = MASKS[len(thresholds)]
+        for row in range(len(values)):
+            masks[row] = every if values[row] != 0 else np.uint8(0)
+        return
+    for plane in range(len(thresholds)):
+        own, bits = thresholds[plane, first:], np.uint8(MASKS[plane + 1] - MASKS[plane])
+        for row in range(len(values)):
+            masks[row] |= np.uint8(0) if abs(values[row]) <= own[row] else bits
+
+
+@helper()
+def _scale(values: np.ndarray, scales: np.ndarray, masks: np.ndarray, scaled: np.ndarray) -> np.float32:
+    """Fill a group of `scaled`, and return its largest magnitude. A NaN propagates."""
+    most = np.int32(0)
+    for row in range(len(values)):
+        product = values[row] * scales[row]
+        scaled[row] = product = product if masks[row] else ZERO
+        # Magnitudes order like their bit patterns, and the compiler vectorizes only an integer maximum.
+        most = max(most, np.int32(np.float32(product).view(np.int32) & 0x7FFFFFFF))
+    for row in range(np.uint64(len(values)), np.uint64(INPUT_GROUP)):
+        scaled[row] = 0
+    return np.int32(most).view(np.float32)
+
+
+@helper()
+def _quantize(scaled: np.ndarray, inverse: np.float32, masks: np.ndarray, inputs: np.ndarray) -> np.int32:
+    """Round a group's inputs, and return the sum of each times its mask."""
+    correction = np.int32(0)
+    for row in range(len(inputs)):
+        inputs[row] = rounded = np.int8(round_to_int16(scaled[row] * inverse))
+        correction = np.int32(correction + rounded * masks[row])
+    return correction

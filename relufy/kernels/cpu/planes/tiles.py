@@ -1,0 +1,170 @@
+"""The inner loops for several tokens: unpack a strip of rows into the L1 cache once, and multiply tiles of tokens by it.
+
+A code that is cut to a depth is the whole code with its low bits cleared. So tokens that read the rows to different
+depths share the unpacked codes, and each applies its own masks.
+"""
+
+from functools import cache, reduce
+from itertools import product
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from relufy.formats.bit_planes import INPUT_GROUP, PLANES
+from relufy.kernels.cpu.isa import Generic
+from relufy.kernels.cpu.launch import helper_for
+from relufy.kernels.cpu.llvm import BYTE, INT, at, broadcast, cast, load, ptr_add, store
+from relufy.kernels.cpu.planes.arguments import TILE_TOKENS, PlaneScratch
+from relufy.kernels.cpu.planes.decoding import QUAD, VECTORS, decode_quad, strip_columns
+from relufy.kernels.cpu.planes.inputs import input_index
+from relufy.kernels.cpu.planes.outputs import strip_start
+from relufy.kernels.cpu.planes.prefetching import FRACTION_BITS, prefetch_step, rolled_loop
+from relufy.numba_internals import alloca_with_value, unpack_tuple
+
+STEP_ROWS = 32  # The inner loop is unrolled for this many rows, between two steps of prefetching.
+MASKED_TOKENS = 4  # In a tile with masks, which take registers.
+
+
+def _tile_shape(isa: Generic) -> tuple[int, int]:
+    """Return the tokens and the vectors of a tile of accumulators."""
+    return (TILE_TOKENS, 4) if isa.registers > 16 else (4, 2)
+
+
+def _unpack(isa: Generic, depth: int) -> Any:
+    """Return the intrinsic that unpacks a strip into [tiles across the strip, INPUT_GROUP / QUAD, vectors]."""
+    vectors, size = _tile_shape(isa)[1], 4 * isa.lanes
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (strip, offsets, unpacked), rows, schedule = unpack_tuple(builder, args[0]), args[1], args[2]
+        position = alloca_with_value(builder, args[3])
+        with rolled_loop(builder, rows, QUAD) as first:
+            prefetch_step(builder, schedule, position)
+            own, target = (
+                ptr_add(builder, offsets, first, PLANES),
+                ptr_add(builder, unpacked, first, vectors * isa.lanes),
+            )
+            starts = [
+                [builder.load(ptr_add(builder, own, row * PLANES + plane)) for row in range(QUAD)]
+                for plane in range(depth)
+            ]
+            planes = [
+                decode_quad(builder, isa, plane, [builder.gep(strip, [row]) for row in each])
+                for plane, each in enumerate(starts)
+            ]
+            for index, bits in enumerate(zip(*planes, strict=True)):
+                tile, vector = divmod(index, vectors)
+                store(
+                    builder,
+                    ptr_add(builder, target, (tile * INPUT_GROUP // QUAD * vectors + vector) * size),
+                    reduce(builder.or_, bits),
+                )
+        return builder.load(position)
+
+    return intrinsic(
+        lambda typing, a, rows, schedule, position: (types.intp(a, types.intp, schedule, types.intp), build)
+    )
+
+
+def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
+    """Return the inner loop, which adds the products of some rows of a group to a tile of the sums."""
+    vectors, lanes, together = _tile_shape(isa)[1], isa.lanes, isa.byte_products
+
+    def add_quads(builder: Any, totals: dict[Any, Any], codes: Any, inputs: Any, masks: Any, quads: range) -> None:
+        def words(place: Any, token: int) -> list[Any]:
+            places = (ptr_add(builder, place, token * INPUT_GROUP + quad * QUAD) for quad in quads)
+            return [broadcast(builder, load(builder, each, INT), lanes) for each in places]
+
+        starts = [[(quad * vectors + vector) * 4 * lanes for quad in quads] for vector in range(vectors)]
+        whole = [[load(builder, ptr_add(builder, codes, start), BYTE, 4 * lanes) for start in each] for each in starts]
+        for token in range(tokens):
+            factors, own_masks = words(inputs, token), [cast(builder, each, BYTE) for each in words(masks, token)]
+            for vector, own in enumerate(whole):
+                pairs = list(zip(map(builder.and_, own, own_masks) if masked else own, factors, strict=True))
+                added = isa.add_byte_products(builder, builder.load(totals[token, vector]), pairs)
+                builder.store(isa.opaque(builder, added, True), totals[token, vector])
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        (codes, inputs, masks, multipliers, sums), (rows, stride) = (unpack_tuple(builder, each) for each in args[:2])
+        tile, position = product(range(tokens), range(vectors)), alloca_with_value(builder, args[3])
+        totals = {each: alloca_with_value(builder, ir.VectorType(INT, lanes)(None)) for each in tile}
+        with rolled_loop(builder, rows, STEP_ROWS) as first:
+            prefetch_step(builder, args[2], position)
+            own = (
+                ptr_add(builder, codes, first, vectors * lanes),
+                builder.gep(inputs, [first]),
+                builder.gep(masks, [first]),
+            )
+            for quad in range(0, STEP_ROWS // QUAD, together):
+                add_quads(builder, totals, *own, range(quad, quad + together))
+        for (token, vector), total in totals.items():
+            place = ptr_add(builder, ptr_add(builder, sums, stride, token), vector * lanes)
+            multiplier = broadcast(builder, builder.load(ptr_add(builder, multipliers, token)), lanes)
+            store(
+                builder,
+                place,
+                builder.add(load(builder, place, INT, lanes), builder.mul(builder.load(total), multiplier)),
+            )
+        return builder.load(position)
+
+    return intrinsic(lambda typing, a, b, schedule, position: (types.intp(a, b, schedule, types.intp), build))
+
+
+@cache
+def panel_adder(isa: Generic) -> Any:
+    (plain_tokens, vectors), width, lanes = _tile_shape(isa), strip_columns(isa), isa.lanes
+    unpack_1, unpack_2, unpack_3 = (_unpack(isa, depth) for depth in (1, 2, 3))
+    add_plain = _add_tile(isa, plain_tokens, False)
+    add_masked, add_pair = _add_tile(isa, MASKED_TOKENS, True), _add_tile(isa, 2, True)
+
+    def add_panel(
+        thread: int, scratch: PlaneScratch, codes: np.ndarray, rows: Any, strips: Any, tokens: Any, lines: int
+    ) -> None:
+        """Add a panel of rows to a thread's sums, [tokens, strips, strip], and meanwhile prefetch its listed `lines`.
+
+        `rows` is the panel's first row in its expert and its count, and the thread's `offsets` locate them. `strips` is
+        a range. `tokens` is a range, then the end of those that need masks, and then the count in the whole matmul.
+        """
+        unpacked, sums, offsets = scratch.unpacked[thread], scratch.sums[thread], scratch.offsets[thread]
+        (low, high), (first, stop, masked, count), padded = strips, tokens, rows[1] + -rows[1] % STEP_ROWS
+        multipliers, start = scratch.multipliers[rows[0] // INPUT_GROUP], input_index(rows[0], 0, count)
+        masked, stride = max(first, min(masked, stop)), (high - low) * width
+        tiles = -(-(masked - first) // MASKED_TOKENS) + (stop - masked) // plain_tokens or 1
+        steps = (high - low) * padded // STEP_ROWS * (STEP_ROWS // QUAD + VECTORS // vectors * tiles)
+        schedule, position = (at(codes, 0), at(scratch.lines[thread], 0), (lines << FRACTION_BITS) // steps), 0
+        for strip in range(low, high):
+            sources = at(codes, strip_start(codes, strip, width)), at(offsets, 0), at(unpacked, 0)
+            if len(codes) == 3:
+                position = unpack_3(sources, padded, schedule, position)
+            elif len(codes) == 2:
+                position = unpack_2(sources, padded, schedule, position)
+            else:
+                position = unpack_1(sources, padded, schedule, position)
+            for column in range(0, width, vectors * lanes):
+                token = first
+                while token < stop:
+                    own, totals = start + token * INPUT_GROUP, (token - first) * stride + (strip - low) * width + column
+                    inputs, masks = at(scratch.inputs, own), at(scratch.masks, own)
+                    operands = (
+                        at(unpacked, column * INPUT_GROUP),
+                        inputs,
+                        masks,
+                        at(multipliers, token),
+                        at(sums, totals),
+                    )
+                    if stop - token <= 2:
+                        token, position = stop, add_pair(operands, (padded, stride), schedule, position)
+                    elif token < masked or stop - token < plain_tokens - 1:
+                        token, position = (
+                            token + MASKED_TOKENS,
+                            add_masked(operands, (padded, stride), schedule, position),
+                        )
+                    else:
+                        token, position = (
+                            token + plain_tokens,
+                            add_plain(operands, (padded, stride), schedule, position),
+                        )
+
+    return helper_for(isa, add_panel)

@@ -1,0 +1,1 @@
+"""The Triton kernels for bit planes. `kernels/planes.py` defines their arithmetic."""
