@@ -1,4 +1,4 @@
-"""Time a whole request of exports in turns with native llama.cpp on their original, and measure the quality of the same files.
+"""Time exports in turns with native llama.cpp on a whole request, and measure the quality of the same files.
 
 llama.cpp gets the original, since it has no thresholds, and an importance matrix. Qualities are kept in .peer.
 """
@@ -166,7 +166,8 @@ def print_gain(row: Row, peer: Row) -> None:
     gain = median(ours.decode / theirs.decode for ours, theirs in zip(row.rounds, peer.rounds, strict=True))
     prefill = median(ours.prefill / theirs.prefill for ours, theirs in zip(row.rounds, peer.rounds, strict=True))
     print(
-        f"{row.name} decodes {gain:.2f}x and prefills {prefill:.2f}x as fast as {peer.runtime} {peer.name}, at KL {row.kl:.3f} and {peer.kl:.3f}."
+        f"{row.name} decodes {gain:.2f}x and prefills {prefill:.2f}x as fast as {peer.runtime} {peer.name}, "
+        f"at KL {row.kl:.3f} and {peer.kl:.3f}."
     )
     if row.marks and peer.marks:
         print(f"The sign test's p-value for the answers is {chance_of_losing(row.marks, peer.marks):.2f}.")

@@ -57,7 +57,7 @@ def weight_bytes(weights: Weights, shares: dict[Matrix, float]) -> float:
 def shares_read(
     model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int, skips: bool = True
 ) -> dict[Matrix, float]:
-    """Return the share of each matrix's bytes that a step reads, which are the rows and planes that any of its tokens needs.
+    """Return the share of each matrix's bytes that a step reads: the rows and planes that any token needs.
 
     Unless the backend `skips` zeros, a token needs everything but the experts that it is not routed to.
     """

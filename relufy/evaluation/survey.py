@@ -32,7 +32,7 @@ TASK = "Measuring"
 class Survey:
     perplexity: float
     zeros: ZeroCounter
-    # Of the blocks, per token. Only an export counts them, since matrices in planes that share a site skip different rows.
+    # Of the blocks, per token. Only an export counts them, since bit planes at one site skip different rows.
     weights_read: float | None = None
 
 

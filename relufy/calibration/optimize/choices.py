@@ -16,8 +16,8 @@ from relufy.calibration.pipeline.sensitivity import STEPS
 from relufy.formats.bit_planes import PLANES
 
 # Each gap between the rows that are read costs time, so a share `d` of a plane takes as long as `d + GAP_COST * d *
-# (1 - d)` of it in order. This is fitted to the CPU kernel on two cores of Zen 5, by scripts/plane_times.py.
-GAP_COST = 0.8
+# (1 - d)` of it in order. On two cores of Zen 5, scripts/plane_times.py fits 0.3 to 1, by the shape.
+GAP_COST = 0.6
 EXACT_ROW_COST = 32  # In rows of a plane. It has 16 times their bytes, and a prompt multiplies it in fp32.
 INT8_COST = 1.6  # Per byte. A prompt takes over twice as long in this format as in planes.
 PROMPT_WEIGHT = 0.25  # A prompt reads every stored plane, and its error reaches the reply only through the KV cache.

@@ -1,7 +1,7 @@
 """Quantizing a matrix to bit planes, and estimating the KL of reading less of each plane.
 
-An input `x` whose row has an error adds `x ** 2` times that error's cost to the KL. Each plane lowers the cost, so it is
-most worth reading for the inputs with the largest `x ** 2` times that drop. Its square root is the row's *sensitivity*.
+An input `x` whose row has an error adds `x ** 2` times that error's cost to the KL. Each plane lowers the cost by a
+*gain*, so it is most worth reading where `x ** 2` times the gain is largest. A gain's square root is a *sensitivity*.
 """
 
 from dataclasses import replace

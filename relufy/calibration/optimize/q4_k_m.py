@@ -1,7 +1,7 @@
 """A simulation of llama.cpp's Q4_K_M with an importance matrix, whose KL and size are the defaults of `optimize`.
 
-It quantizes the blocks' weights and inputs, and the LM head. It leaves the input embeddings alone, so it errs on the side
-of a lower KL.
+It quantizes the blocks' weights and inputs, and the LM head. It leaves the input embeddings alone, so its KL is a
+little lower than the real file's.
 """
 
 from functools import partial
@@ -63,7 +63,7 @@ def file_bytes(config: ModelConfig, tied_head: bool) -> float:
 
 
 def fake_quantize(importance: Sweep, block: Block) -> None:
-    """Quantize a block's matrices in place, and their inputs by hooks. The sweep's results have each site's summed squared inputs."""
+    """Quantize a block's matrices in place, and hook their inputs. The sweep has each site's summed squares."""
     layer_is_precise, sums = _is_precise(block.layer, block.config.layers), importance.result(block.layer)
     for site in SITES:
         for projection in (readers := block.readers(site)):

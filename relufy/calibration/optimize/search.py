@@ -61,7 +61,7 @@ class Search:
         return within_kl(spend(budget.max_kl, lambda predicted: budget.used(self.quality(within_kl(predicted))), floor))
 
     def _for_sparsity(self, sparsity: float) -> Choice:
-        """Cutoffs come from the dense model's activations, which they then change. So measure, and correct the share."""
+        """Cutoffs come from the dense model's activations, which they change. So measure, and correct the share."""
         total, share = block_weights(self.manifest.config), sparsity
         for _ in range(CORRECTIONS):
             choice = self.choices.for_weights_read((1 - share) * total - self.candidates.weights_outside_planes())

@@ -1,4 +1,4 @@
-"""Quantizing an [in, out] matrix to bit planes. Unlike GPTQ it feeds back no errors, since the depth varies by token."""
+"""Quantizing an [in, out] matrix to bit planes. There is no error feedback, since the depth varies by token."""
 
 from typing import NamedTuple
 

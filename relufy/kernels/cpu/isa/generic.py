@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from relufy.kernels.cpu.llvm import BYTE, FEATURES, INT, SHORT, X86, call, cast, load, shuffle, spread
+from relufy.kernels.cpu.llvm import BYTE, FEATURES, INT, SHORT, X86, broadcast, call, cast, load, shuffle, spread
 
 
 class Generic:
@@ -72,6 +72,11 @@ class Generic:
                 sums, _add_neighbors(builder, builder.sext(halves, ir.VectorType(INT, halves.type.count)))
             )
         return sums
+
+    def add_scaled_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]], multiplier: Any) -> Any:
+        """Like `add_byte_products` for two pairs, with the products times a positive int32 below 2**15."""
+        products = self.add_byte_products(builder, sums.type(None), pairs)
+        return builder.add(sums, builder.mul(products, broadcast(builder, multiplier, self.lanes)))
 
 
 def _add_neighbors(builder: Any, vector: Any) -> Any:

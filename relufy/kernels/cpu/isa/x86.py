@@ -6,7 +6,7 @@ from typing import Any
 from llvmlite import ir
 
 from relufy.kernels.cpu.isa.generic import Generic
-from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, call, cast
+from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, broadcast, call, cast
 
 
 class X86(Generic):
@@ -22,10 +22,14 @@ class X86(Generic):
         return call(builder, self.pmulhrsw, a.type, a, b)
 
     def add_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]]) -> Any:
-        """The products of two pairs fit in 16 bits, so they are widened together."""
+        return self.add_scaled_byte_products(builder, sums, pairs, INT(1))
+
+    def add_scaled_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]], multiplier: Any) -> Any:
+        """The products of two pairs fit in 16 bits, and the instruction that widens them also multiplies."""
         shorts = ir.VectorType(SHORT, 2 * self.lanes)
         products = (call(builder, self.pmaddubsw, shorts, a, cast(builder, b, BYTE)) for a, b in pairs)
-        return self.add_pair_products(builder, sums, reduce(builder.add, products), shorts(1))
+        factors = broadcast(builder, builder.trunc(multiplier, SHORT), shorts.count)
+        return self.add_pair_products(builder, sums, reduce(builder.add, products), factors)
 
 
 class Vnni(X86):

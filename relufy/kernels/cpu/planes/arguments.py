@@ -49,9 +49,9 @@ class PlaneScratch(NamedTuple):
     offsets: np.ndarray  # [rows of a panel, PLANES], in bytes.
     lines: np.ndarray  # The offsets of the cache lines to prefetch.
     entries: np.ndarray  # The rows that the GEMV reads of a plane of a group, each as `index << 8 | input`.
-    listed_rows: np.ndarray  # The GEMV's lists, in quads: the byte offset of each row of a plane, and its input.
+    listed_rows: np.ndarray  # The GEMV's lists, in runs: the byte offset of each row of a plane, and its input.
     listed_inputs: np.ndarray
-    runs: np.ndarray  # [runs, PLANES + 1]: the quads of each plane that share a multiplier, and that multiplier.
+    run_multipliers: np.ndarray  # Each includes its plane's place value.
 
 
 def plane_arguments(matrix: Matrix, strip: int) -> PlaneArguments:
@@ -96,5 +96,5 @@ def make_plane_scratch(size: int, tokens: int, threads: int) -> PlaneScratch:
         entries=empty(torch.int32, threads, INPUT_GROUP + 32),
         listed_rows=empty(torch.int64, threads, listed),
         listed_inputs=empty(torch.int8, threads, listed),
-        runs=empty(torch.int32, threads, listed // 8, PLANES + 1),
+        run_multipliers=empty(torch.int32, threads, listed // 8),
     )

@@ -7,7 +7,6 @@ Those instructions multiply unsigned by signed bytes, so the kernels add up code
 from collections.abc import Iterator
 from typing import Any
 
-from relufy.formats.bit_planes import plane_shift
 from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.llvm import BYTE, SHORT, cast, load, shuffle
 
@@ -19,17 +18,17 @@ def strip_columns(isa: Generic) -> int:
     return VECTORS * isa.lanes
 
 
-def decode_quad(builder: Any, isa: Generic, plane: int, rows: list[Any]) -> Iterator[Any]:
-    """Yield a plane's bits of the codes as VECTORS byte vectors, given the address of its strip in each row.
+def decode_quad(builder: Any, isa: Generic, shift: int, rows: list[Any]) -> Iterator[Any]:
+    """Yield a plane's bits, at that `shift`, as VECTORS byte vectors, given the address of its strip in each row.
 
     Within a block, lane `e` of vector `4 * word + quarter` is column `16 * quarter + 4 * word + e`.
     """
     for word in _interleave(builder, [load(builder, each, BYTE, 4 * isa.lanes) for each in rows]):
         shorts = cast(builder, word, SHORT)  # x86 cannot shift bytes.
         for quarter in range(4):
-            distance = plane_shift(plane) - 2 * quarter
+            distance = shift - 2 * quarter
             moved = (builder.shl if distance > 0 else builder.lshr)(shorts, shorts.type(abs(distance)))
-            yield cast(builder, builder.and_(moved, shorts.type(0x0303 << plane_shift(plane))), BYTE)
+            yield cast(builder, builder.and_(moved, shorts.type(0x0303 << shift)), BYTE)
 
 
 def _interleave(builder: Any, rows: list[Any]) -> list[Any]:

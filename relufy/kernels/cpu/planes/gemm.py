@@ -1,6 +1,6 @@
 """The int8 GEMM for several tokens, in two ways of sharing it among threads. Both add up *panels* of rows.
 
-A few tokens are limited by memory, so threads claim whole rows, which they read in order, and add their sums at the end.
+A few tokens are limited by memory, so threads claim whole rows, read them in order, and add up their sums last.
 Many tokens are limited by arithmetic, and have too many sums for that, so threads claim blocks of columns and tokens.
 """
 

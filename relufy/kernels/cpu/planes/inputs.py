@@ -4,10 +4,11 @@ import numpy as np
 
 from relufy.formats.bit_planes import INPUT_GROUP, MULTIPLIER_BUDGET, PLANES, level_offset
 from relufy.formats.weights import Norm
-from relufy.kernels.cpu.llvm import helper
+from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, prefetch
 from relufy.kernels.cpu.planes.arguments import TILE_TOKENS, PlaneArguments, PlaneScratch
 from relufy.kernels.cpu.vectors import ONE, ZERO, normalize, round_to_int16
 
+PREFETCHED_WORDS = 1024  # After this many, the hardware prefetcher keeps up.
 # By depth, the bits of a code that are read. Twice those bits of a code, minus this same number, is its level.
 MASKS = np.array([level_offset(depth) for depth in range(PLANES + 1)], np.uint8)
 
@@ -38,6 +39,13 @@ def prepare(
     size = x.shape[1] + -x.shape[1] % INPUT_GROUP
     values, scaled, steps = buffer[: x.shape[1]], buffer[size : 2 * size], buffer[2 * size :][: size // INPUT_GROUP]
     share = -(-tokens // threads)
+    # The weights have evicted these from the caches since the last step, and serial cache misses would add up.
+    prefetch_words(norm.weight)
+    prefetch_words(matrix.outlier_values[expert])
+    prefetch_words(matrix.outlier_rows[expert])
+    for plane in range(matrix.thresholds.shape[1]):
+        prefetch_words(matrix.thresholds[expert, plane, :PREFETCHED_WORDS])
+    prefetch_words(matrix.row_scales[expert, :PREFETCHED_WORDS])
     for token in range(thread * share, min(tokens, (thread + 1) * share)):
         is_dense = len(dense) > 0 and dense[token]
         normalize(norm, x[token], values)
@@ -66,6 +74,12 @@ def prepare(
             own_sum = _quantize(scaled[group * INPUT_GROUP :], ONE / (multiplier * unit), masks, inputs)
             correction += scratch.multipliers[group, token] * own_sum
         scratch.units[token], scratch.corrections[token] = unit, correction
+
+
+@helper(inline="always")
+def prefetch_words(words: np.ndarray) -> None:
+    for index in range(0, len(words), LINE_BYTES // 4):
+        prefetch(at(words, index))
 
 
 @helper()

@@ -16,7 +16,7 @@ from relufy.kernels.cpu.planes.arguments import BLOCK_SUMS, MIN_PASS_TOKENS, OUT
 from relufy.kernels.cpu.planes.decoding import strip_columns
 from relufy.kernels.cpu.planes.gemm import Tokens, columns_worker, rows_worker
 from relufy.kernels.cpu.planes.gemv import gemv_worker
-from relufy.kernels.cpu.planes.inputs import prepare
+from relufy.kernels.cpu.planes.inputs import PREFETCHED_WORDS, prefetch_words, prepare
 from relufy.kernels.cpu.planes.outputs import finisher
 from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.workers import address_of
@@ -64,6 +64,9 @@ def project_planes(isa: Generic) -> Callable[..., int]:
             parallel_for(address_of(by_columns, whole), whole, threads, team)
             return
         columns = y.shape[1] + -y.shape[1] % width
+        prefetch_words(matrix.column_scales[expert, :PREFETCHED_WORDS])
+        prefetch_words(matrix.outlier_columns[expert])
+        prefetch_words(matrix.outliers_before[expert, :1])
         passes = -(-count // max(MIN_PASS_TOKENS, 2 * BLOCK_SUMS // columns))
         for index in range(passes):
             shared.claimed[0], tokens = 0, (count * index // passes, count * (index + 1) // passes, masked, count)

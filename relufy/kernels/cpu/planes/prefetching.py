@@ -35,7 +35,7 @@ def _store_lines(typing: Any, place: Any, first: Any) -> Any:
 
 @helper()
 def list_lines(codes: np.ndarray, first: int, masks: np.ndarray, start: int, stop: int, lines: np.ndarray) -> int:
-    """List the lines of the bytes `start` to `stop`, of the rows from `first` on under those masks. Return the count."""
+    """List the lines of the bytes `start` to `stop`, of the masked rows from `first` on. Return the count."""
     _, rows, row_bytes = codes.shape
     count, each = 0, (stop - start + (LINE_BYTES - 16) * (row_bytes % LINE_BYTES != 0) + LINE_BYTES - 1) // LINE_BYTES
     for row in range(len(masks)):

@@ -7,15 +7,29 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from relufy.formats.bit_planes import PLANES
+from relufy.formats.bit_planes import INPUT_GROUP, PLANES
 from relufy.kernels.cpu.isa import Generic
-from relufy.kernels.cpu.llvm import BYTE, INT, SHORT, at, broadcast, call, helper, load, ptr_add, store
-from relufy.kernels.cpu.planes.decoding import QUAD, VECTORS, decode_quad
-from relufy.kernels.cpu.planes.inputs import MASKS
-from relufy.kernels.cpu.planes.prefetching import prefetch_step
+from relufy.kernels.cpu.llvm import (
+    BYTE,
+    INT,
+    LINE_BYTES,
+    SHORT,
+    at,
+    broadcast,
+    call,
+    helper,
+    load,
+    prefetch_line,
+    ptr_add,
+    store,
+)
+from relufy.kernels.cpu.planes.arguments import PlaneScratch
+from relufy.kernels.cpu.planes.decoding import QUAD, decode_quad
+from relufy.kernels.cpu.planes.inputs import MASKS, input_index
 from relufy.kernels.cpu.workers import WORD
 from relufy.numba_internals import alloca_with_value, for_range, unpack_tuple
 
+RUN_ROWS = 2 * QUAD  # The rows of a plane that are streamed at once. More would collide in the L1 cache.
 _AT_ONCE = 16
 
 
@@ -23,7 +37,7 @@ _AT_ONCE = 16
 def _list_plane(typing: Any, token: Any, count: Any, least: Any, spacing: Any, lists: Any) -> Any:
     """List the offsets and inputs of those of `count` rows whose mask is above `least`, and return their number.
 
-    `count` is rounded up to _AT_ONCE, for which the masks are padded with zeros. The list is followed by a quad of
+    `count` is rounded up to _AT_ONCE, for which the masks are padded with zeros. The list is followed by a run of
     rows with zero inputs, which repeat its last row so that they are in the cache.
     """
 
@@ -50,8 +64,8 @@ def _list_plane(typing: Any, token: Any, count: Any, least: Any, spacing: Any, l
         total = builder.load(listed)
         last = builder.select(builder.icmp_signed(">", total, WORD(0)), builder.sub(total, WORD(1)), WORD(0))
         padding = builder.and_(builder.load(builder.gep(entries, [last])), INT(0xFF00))
-        store(builder, builder.gep(entries, [total]), broadcast(builder, padding, QUAD))
-        with for_range(builder, _vectors(builder, builder.add(total, WORD(QUAD - 1)))) as loop:
+        store(builder, builder.gep(entries, [total]), broadcast(builder, padding, RUN_ROWS))
+        with for_range(builder, _vectors(builder, builder.add(total, WORD(RUN_ROWS - 1)))) as loop:
             own = load(builder, ptr_add(builder, entries, loop.index, _AT_ONCE), INT, _AT_ONCE)
             offsets = builder.mul(builder.lshr(own, words(8)), broadcast(builder, builder.trunc(stride, INT), _AT_ONCE))
             offsets = builder.add(builder.zext(offsets, wide), broadcast(builder, start, _AT_ONCE))
@@ -70,50 +84,56 @@ def _vectors(builder: Any, count: Any) -> Any:
     return builder.udiv(builder.add(count, WORD(_AT_ONCE - 1)), WORD(_AT_ONCE))
 
 
-@helper(inline="always")
-def list_quads(scratch: Any, thread: int, codes: Any, start: int, row: int, count: int, plane: int, end: int) -> int:
-    """Append to a thread's list, at `end`, the rows that read a plane among `count` from `row` on. Return the quads.
+@helper()
+def list_runs(
+    scratch: PlaneScratch, thread: int, codes: np.ndarray, top: int, span: tuple[int, int], count: int
+) -> int:
+    """Append the rows in `span` that the token reads to a thread's `count` runs, and return the new count.
 
-    `start` is the index of the token's input for `row`.
+    `top` is the first row of the token's expert.
     """
-    token, row_bytes = (at(scratch.masks, start), at(scratch.inputs, start)), codes.shape[2]
-    own, width = np.uint64(thread), scratch.listed_rows.shape[1]
-    lists = (
-        at(scratch.entries[own], 0),
-        at(scratch.listed_rows, thread * width + end),
-        at(scratch.listed_inputs, thread * width + end),
+    (planes, height, row_bytes), row = codes.shape, span[0]
+    rows, inputs, multipliers = (
+        scratch.listed_rows[thread],
+        scratch.listed_inputs[thread],
+        scratch.run_multipliers[thread],
     )
-    return (
-        _list_plane(token, count, MASKS[plane], ((plane * codes.shape[1] + row) * row_bytes, row_bytes), lists)
-        + QUAD
-        - 1
-    ) >> 2
+    while row < span[1]:
+        group, start = row // INPUT_GROUP, input_index(row, 0, 1)
+        size, token = (
+            min(span[1], (group + 1) * INPUT_GROUP) - row,
+            (at(scratch.masks, start), at(scratch.inputs, start)),
+        )
+        for plane in range(planes):
+            lists = at(scratch.entries[thread], 0), at(rows, count * RUN_ROWS), at(inputs, count * RUN_ROWS)
+            listed = _list_plane(
+                token, size, MASKS[plane], ((plane * height + top + row) * row_bytes, row_bytes), lists
+            )
+            for _ in range(-(-listed // RUN_ROWS)):
+                multipliers[np.uint64(count)], count = (
+                    scratch.multipliers[group, 0] << 2 * (PLANES - 1 - plane),
+                    count + 1,
+                )
+        row += size
+    return count
 
 
 def run_adder(isa: Generic) -> Any:
-    """Return the intrinsic that adds a run to a token's sums of one strip, and returns the new prefetch position.
+    """Return the intrinsic that adds a run to the sums of one strip, and prefetches as many bytes of a later run."""
+    size = 4 * isa.lanes
 
-    A run is an entry of the scratch's `runs`, and its quads follow each other in the lists.
-    """
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        (strip, rows, inputs, multiplier, sums), (ahead, later_rows) = (unpack_tuple(builder, each) for each in args)
+        for row in range(RUN_ROWS * size // LINE_BYTES):
+            prefetch_line(builder, builder.gep(ahead, [builder.load(ptr_add(builder, later_rows, row))]))
+        places = [builder.gep(strip, [builder.load(ptr_add(builder, rows, row))]) for row in range(RUN_ROWS)]
+        quads = [decode_quad(builder, isa, 0, places[first : first + QUAD]) for first in (0, QUAD)]
+        factors = [
+            broadcast(builder, load(builder, ptr_add(builder, inputs, first), INT), isa.lanes) for first in (0, QUAD)
+        ]
+        for index, codes in enumerate(zip(*quads, strict=True)):
+            place, pairs = ptr_add(builder, sums, index * isa.lanes), list(zip(codes, factors, strict=True))
+            total = isa.add_scaled_byte_products(builder, load(builder, place, INT, isa.lanes), pairs, multiplier)
+            store(builder, place, total)
 
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (strip, rows, inputs, run, sums), position = unpack_tuple(builder, args[0]), alloca_with_value(builder, args[2])
-        totals = [alloca_with_value(builder, ir.VectorType(INT, isa.lanes)(None)) for _ in range(VECTORS)]
-        for plane in range(PLANES):
-            quads = builder.zext(builder.load(ptr_add(builder, run, plane)), WORD)
-            with for_range(builder, quads) as loop:
-                prefetch_step(builder, args[1], position)
-                own_rows, own_inputs = (ptr_add(builder, each, loop.index, QUAD) for each in (rows, inputs))
-                places = [builder.gep(strip, [builder.load(ptr_add(builder, own_rows, row))]) for row in range(QUAD)]
-                factors = broadcast(builder, load(builder, own_inputs, INT), isa.lanes)
-                for total, codes in zip(totals, decode_quad(builder, isa, plane, places), strict=True):
-                    added = isa.add_byte_products(builder, builder.load(total), [(codes, factors)])
-                    builder.store(isa.opaque(builder, added, True), total)
-            rows, inputs = (ptr_add(builder, each, quads, QUAD) for each in (rows, inputs))
-        multiplier = broadcast(builder, builder.load(ptr_add(builder, run, PLANES)), isa.lanes)
-        for index, total in enumerate(totals):
-            place, product = ptr_add(builder, sums, index * isa.lanes), builder.mul(builder.load(total), multiplier)
-            store(builder, place, builder.add(load(builder, place, INT, isa.lanes), product))
-        return builder.load(position)
-
-    return intrinsic(lambda typing, operands, schedule, position: (types.intp(operands, schedule, types.intp), build))
+    return intrinsic(lambda typing, operands, later: (types.void(operands, later), build))

@@ -1,4 +1,4 @@
-"""The inner loops for several tokens: unpack a strip of rows into the L1 cache once, and multiply tiles of tokens by it.
+"""The inner loops for several tokens: unpack a strip of rows into the cache once, and multiply tiles of tokens by it.
 
 A code that is cut to a depth is the whole code with its low bits cleared. So tokens that read the rows to different
 depths share the unpacked codes, and each applies its own masks.
@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from relufy.formats.bit_planes import INPUT_GROUP, PLANES
+from relufy.formats.bit_planes import INPUT_GROUP, PLANES, plane_shift
 from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.launch import helper_for
 from relufy.kernels.cpu.llvm import BYTE, INT, at, broadcast, cast, load, ptr_add, store
@@ -51,7 +51,7 @@ def _unpack(isa: Generic, depth: int) -> Any:
                 for plane in range(depth)
             ]
             planes = [
-                decode_quad(builder, isa, plane, [builder.gep(strip, [row]) for row in each])
+                decode_quad(builder, isa, plane_shift(plane), [builder.gep(strip, [row]) for row in each])
                 for plane, each in enumerate(starts)
             ]
             for index, bits in enumerate(zip(*planes, strict=True)):

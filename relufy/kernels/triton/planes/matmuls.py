@@ -119,7 +119,7 @@ def planes_gemm(
 ) -> None:
     """Multiply a tile of TOKENS on tensor cores. Both operands are small integers, which fp16 holds exactly.
 
-    Each plane is multiplied by the inputs that read it. If all inputs read all planes, as in a prompt, one product does.
+    Each plane is multiplied by the inputs that read it. If all read all planes, as in a prompt, one product does.
     """
     token = tl.program_id(2) * TOKENS + tl.arange(0, TOKENS)[:, None]
     own_bytes = tl.program_id(0) * (COLUMNS // 4) + tl.arange(0, COLUMNS // 4)[None, :]

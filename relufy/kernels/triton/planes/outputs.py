@@ -1,7 +1,7 @@
 """Finishing a tile of outputs, [tokens, columns], from its sums of levels.
 
-The sums come in the order of a plane's bits. That permutes the bits of a column's index within its block, which does not
-change the Hadamard matrix, so only the final addresses need to know.
+The sums come in the order of a plane's bits. That permutes the bits of a column's index within its block, which does
+not change the Hadamard matrix, so only the final addresses need to know.
 """
 
 import triton
