@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 
-from relufy.calibration.optimize import q4_k_m
+from relufy.calibration.optimize import limits
 from relufy.calibration.optimize.candidates import QuantizedCandidates
-from relufy.calibration.optimize.choices import Choice
 from relufy.calibration.optimize.search import Search, budget_too_small
 from relufy.calibration.optimize.trials import Trials
-from relufy.calibration.pipeline.budget import MAX_DEFAULT_KL, MIN_HELD_OUT_TOKENS, Budget
-from relufy.calibration.pipeline.measuring import Baseline, run_changed
+from relufy.calibration.pipeline.budget import MIN_HELD_OUT_TOKENS, Budget
+from relufy.calibration.pipeline.measuring import Baseline
 from relufy.calibration.pipeline.sweeps import Pipeline, text_key
 from relufy.calibration.pipeline.writer import cached_export
-from relufy.counts import size_text
 from relufy.data.corpus import Corpus, check_bounded, check_calibration
 from relufy.data.domain_text import WINDOW, tokens_of_text, with_questions
 from relufy.data.domains import ONE_DOMAIN, ByDomain, all_windows
@@ -32,6 +30,7 @@ from relufy.models.checkpoint.fingerprint import digest
 from relufy.models.checkpoint.loading import load_config, open_blocks
 from relufy.models.checkpoint.originals import find_original
 from relufy.models.checkpoint.source import BlockSource
+from relufy.models.cost import count_weights
 from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
 from relufy.models.plan import THRESHOLD, Plan, Rule
@@ -43,9 +42,6 @@ from relufy.text_options import TextOptions
 
 SAMPLING, EXPORTING, MEASURING = "sampling text", "quantizing to int8", "measuring the baseline"
 RUNNING, QUANTIZING, TRYING = "running the calibration text", "quantizing to bit planes", "trying exports"
-DEFAULT_SIZE = 1.245  # Over Q4_K_M's. All planes of all matrices would be a little more.
-SIZE_LIMITED_MARGIN = 1.25  # If --max-size rules out the default budget, the budget is this times the lowest KL.
-MIN_DEFAULT_KL = 4  # Over that of int8.
 log = logging.getLogger(__name__)
 
 
@@ -68,6 +64,8 @@ def optimize(
     warn_of_dropping(name, history)
     check_calibration(tokens, "optimize")
     check_bounded(tokens, "optimize")
+    if max_size and max_size < (least := count_weights(config) // 4):  # One plane of everything.
+        raise limits.size_too_small(least)
     stages, original = (
         Stages("Optimizing", _stage_costs(tokens, sampled), progress),
         _original(name, history, sizes.vocab),
@@ -90,9 +88,7 @@ def optimize(
         own = Baseline(pipeline.reporting_to(stages.of(MEASURING, 0, 3)), "checkpoint", held_out)
         baseline, spent = _baseline(pipeline, own, original, held_out, max_kl)
         trials = Trials(pipeline, tokenizer, baseline)
-        floor = spent + (
-            trials.estimate_int8_kl(int8, own, stages.of(MEASURING, 1, 3)) if max_kl or not sparsity else 0
-        )
+        floor = spent + (trials.estimate_int8_kl(int8, own, stages.of(MEASURING, 1, 3)) if max_kl else 0)
         if max_kl and max_kl <= floor:
             raise budget_too_small(floor)
         int8_answers = trials.answers("int8", lambda: int8, stages.of(MEASURING, 2, 3))
@@ -101,11 +97,11 @@ def optimize(
         candidates = QuantizedCandidates(running, manifest, int8, windows, stages.of(QUANTIZING))
         budget = Budget(dict.fromkeys(held_out, max_kl)) if max_kl else None
         if not (max_kl or sparsity):
-            budget = _default_budget(pipeline, candidates, own, baseline, floor - spent)
+            budget = limits.default_budget(pipeline, candidates, own, baseline)
         step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(windows)}
         trying = partial(stages.of, TRYING)
         search = Search(pipeline, candidates, candidates.choices, trials, manifest, step, tokenizer, trying)
-        choice, budget = _search(search, budget, floor, sparsity, max_size, is_default=not max_kl)
+        choice, budget = limits.search_within(search, budget, floor, sparsity, max_size, is_default=not max_kl)
         levels = search.levels(search.keeping_answers(choice, int8_answers, budget))
         result, folder = search.report(levels, int8_answers, own.states), search.export(levels)
         result |= {"baseline": name if baseline is own else original, "checkpoint_kl": spent}
@@ -121,50 +117,6 @@ def optimize(
         "held_out_tokens": count_tokens(all_windows(held_out)),
         "bytes": job.bytes_written(),
     }
-
-
-def _default_budget(
-    pipeline: Pipeline, candidates: QuantizedCandidates, own: Baseline, baseline: Baseline, int8_kl: float
-) -> Budget:
-    """Return Q4_K_M's KL in each domain, within limits, on top of what the checkpoint has spent."""
-    states, _ = run_changed(pipeline, "q4_k_m", own.windows, partial(q4_k_m.fake_quantize, candidates.forward))
-    quantized = own.compare(
-        "q4_k_m", lambda: pipeline.head().changed(q4_k_m.fake_quantize_head).scorer(own.windows, states)
-    )
-    added = quantized["kl_by_domain"]
-    spent = {} if baseline is own else baseline.compare_changed(pipeline, "checkpoint")["kl_by_domain"]
-    least = MIN_DEFAULT_KL * int8_kl + 1e-9
-    return Budget({name: spent.get(name, 0) + max(least, min(kl, MAX_DEFAULT_KL)) for name, kl in added.items()})
-
-
-def _search(
-    search: Search, budget: Budget | None, floor: float, sparsity: float | None, max_size: int | None, is_default: bool
-) -> tuple[Choice, Budget | None]:
-    """Return the best choice and the budget that it keeps. A default gives way to what the user asked for."""
-    unlimited, other_bytes, manifest = search.choices, search.candidates.other_bytes, search.manifest
-    if max_size:
-        if max_size < (least := unlimited.min_bytes + other_bytes):
-            raise UserError(
-                f"--max-size is too small. The smallest export of this model has {size_text(math.ceil(least))}."
-            )
-        search.choices = unlimited.limited_to(max_size - other_bytes)
-        if budget and not search.fits(search.choices.within_kl(0), budget):
-            lowest = search.quality(search.choices.within_kl(0))
-            if not is_default:
-                raise UserError(f"Within --max-size, the lowest KL is {lowest['kl']:.2g}. Raise that or --max-kl.")
-            log.warning(f"Within --max-size, the lowest KL is {lowest['kl']:.2g}, so the default budget is raised.")
-            raised = {name: SIZE_LIMITED_MARGIN * kl for name, kl in lowest["kl_by_domain"].items()}
-            budget = Budget({name: max(kl, raised[name]) for name, kl in budget.by_domain.items()})
-    elif budget and is_default:
-        limited = unlimited.limited_to(
-            DEFAULT_SIZE * q4_k_m.file_bytes(manifest.config, manifest.tied_head) - other_bytes
-        )
-        if limited.within_kl(0).predicted_kl < (budget.max_kl - floor) / 2:  # Otherwise few reads could be skipped.
-            search.choices = limited
-    choice = search.best(budget, floor, sparsity)
-    if budget and not search.fits(choice, budget) and not is_default:
-        raise budget_too_small(search.quality(choice)["kl"])  # The worst domain's floor is above the estimate.
-    return choice, budget
 
 
 def _original(name: str, history: History, vocab: int) -> str | None:
@@ -223,10 +175,10 @@ def _stage_costs(tokens: int, sampled: bool) -> dict[str, float]:
     """Return about how long each stage takes on a CPU, as the tokens of a forward pass that takes as long."""
     held_out = 5400 if sampled else 2000
     return {
-        SAMPLING: (1200 + 0.6 * (tokens + held_out)) * sampled,
-        EXPORTING: 1200,
-        MEASURING: 2 * held_out + 5000,
-        RUNNING: tokens,
-        QUANTIZING: min(2.4 * tokens, 10_000) + 8000,
-        TRYING: 6 * held_out + 5000,
+        SAMPLING: (1500 + tokens + held_out) * sampled,
+        EXPORTING: 1500,
+        MEASURING: held_out + 2000,
+        RUNNING: 0.6 * tokens,
+        QUANTIZING: min(2 * tokens, 8000) + 8000,
+        TRYING: 2.5 * held_out + 4000,
     }

@@ -189,7 +189,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("exports", nargs="+", type=Path, help="of one original")
     parser.add_argument(
-        "--peers", nargs="+", default=["Q4_0", "Q4_K_M", "IQ4_XS", "Q3_K_M"], help="llama.cpp's formats"
+        "--peers", nargs="*", default=["Q4_0", "Q4_K_M", "IQ4_XS", "Q3_K_M"], help="llama.cpp's formats"
     )
     parser.add_argument("--build", nargs=2, action="append", default=[], metavar=("NAME", "BIN"), help="to time too")
     parser.add_argument(
@@ -251,6 +251,7 @@ def main() -> None:
     peers = {
         runtime: rows_of_build(runtime, tools, ggufs | (own if tools == last else {}), manifest, args)
         for runtime, tools in builds.items()
+        if ggufs or tools == last
     }
     rows, bandwidth, rates = [*ours, *(row for each in peers.values() for row in each)], Bandwidth(CPU.device), []
     for prompt in prompts:
@@ -263,7 +264,7 @@ def main() -> None:
         for row in rows:
             row.quality.append(judge.quality(row, windows))
             print(f"{row.runtime} {row.name}, {text}: {row.quality[-1]}", file=sys.stderr)
-    for row in (ours[0], equal_peer(ours[0], peers["llama.cpp"])) if args.answers else ():
+    for row in (ours[0], equal_peer(ours[0], next(iter(peers.values())))) if args.answers else ():
         row.marks = judge.marks(row, args.answers)
 
     print_table(rows, args.text)

@@ -98,8 +98,7 @@ class Plan:
     @property
     def stage(self) -> int:
         """The stage of ReLU-fication: 1 has ReLU in the MLP, and 2 after the norms too."""
-        relus = _relu_kinds(self.layers[0])
-        return ("down" in relus) + ("qkv" in relus)
+        return has_relu(self.layers[0]) + has_norm_relu(self.layers[0])
 
     @property
     def has_thresholds(self) -> bool:

@@ -18,19 +18,17 @@ from relufy.output import Output, recover
 from relufy.training.settings import Settings
 
 FORMAT_VERSION = 6
-# The settings that versions 4 to 6 added: the value that earlier runs implied, and today's by default or in `quick`.
-NEW_IN_4: dict[str, tuple[Any, Any]] = {
-    "shuffle": (False, True),
-    "held_out_tokens": (0, 4096),
-    "move_thresholds": (False, True),
-    "straight_through": (False, True),
+# The settings that each version added: the value that earlier runs implied, and today's by default or in `quick`.
+NEW_IN: dict[int, dict[str, tuple[Any, Any]]] = {
+    4: {
+        "shuffle": (False, True),
+        "held_out_tokens": (0, 4096),
+        "move_thresholds": (False, True),
+        "straight_through": (False, True),
+    },
+    5: {"center_inputs": (False, True), "centered_lr_scale": (1, 10), "bypass_lr_scale": (1, 0.25)},
+    6: {"hold_norm_sparsity": (False, True)},
 }
-NEW_IN_5: dict[str, tuple[Any, Any]] = {
-    "center_inputs": (False, True),
-    "centered_lr_scale": (1, 10),
-    "bypass_lr_scale": (1, 0.25),
-}
-NEW_IN_6: dict[str, tuple[Any, Any]] = {"hold_norm_sparsity": (False, True)}
 # The values of `quick` before version 4, and since.
 QUICK_CHANGED_IN_4: dict[str, tuple[Any, Any]] = {"match": (10, 0), "train": ("mlp", "blocks"), "lr_scale": (0.4, 0.3)}
 RUN, METRICS, CHECKPOINTS, STATE = "run.json", "metrics.jsonl", "checkpoints", "training_state.pt"
@@ -48,7 +46,7 @@ def read_run(folder: Path) -> dict[str, Any]:
     check_version(stored.get("format_version"), FORMAT_VERSION, folder / RUN)
     return (
         Settings().identity()
-        | {key: old for key, (old, _) in (NEW_IN_4 | NEW_IN_5 | NEW_IN_6).items()}
+        | {key: old for added in NEW_IN.values() for key, (old, _) in added.items()}
         | {"lanes": 1}
         | stored
     )
@@ -56,9 +54,10 @@ def read_run(folder: Path) -> dict[str, Any]:
 
 def original_settings(settings: Settings, run: dict[str, Any]) -> Settings:
     """Return the settings that the same command gave when an earlier relufy started the run."""
-    changed = NEW_IN_4 | QUICK_CHANGED_IN_4 if run["format_version"] < 4 else {}
-    changed |= NEW_IN_5 if run["format_version"] < 5 else {}
-    changed |= NEW_IN_6 if run["format_version"] < 6 else {}
+    changed = {
+        key: each for version in NEW_IN if version > run["format_version"] for key, each in NEW_IN[version].items()
+    }
+    changed |= QUICK_CHANGED_IN_4 if run["format_version"] < 4 else {}
     return replace(settings, **{key: run[key] for key in changed if (run[key], getattr(settings, key)) == changed[key]})
 
 

@@ -119,12 +119,9 @@ def test_multiply_adds_by_hand(checkpoint):
     config, zeros = family_of(model.config).config, [{"qkv": 0.5, "o": 0.9, "up": 0.25, "down": 0.75}] * 2
     assert dense_multiply_adds(config) == sum(weight.numel() for weight in model.parameters() if weight.ndim == 2)
     qkv, o, matrix, head = 60 * 100, 60 * 60, 60 * 172, 60 * 331
-    assert multiply_adds(config, weights_read(config, Plan.for_stage(1, 2), zeros)) == head + 2 * (
-        qkv + o + matrix + 2 * matrix / 4
-    )
-    assert multiply_adds(config, weights_read(config, Plan.for_stage(2, 2), zeros)) == head + 2 * (
-        qkv / 2 + o + 0.75 * matrix + matrix / 2
-    )
+    first, second = (multiply_adds(config, weights_read(config, Plan.for_stage(each, 2), zeros)) for each in (1, 2))
+    assert first == head + 2 * (qkv + o + matrix + 2 * matrix / 4)
+    assert second == head + 2 * (qkv / 2 + o + 0.75 * matrix + matrix / 2)
 
 
 def test_an_unconverted_model_reads_every_weight(cli, checkpoint, text_file):

@@ -203,3 +203,15 @@ def test_a_run_of_version_6_resumes_with_its_penalties(cli, tmp_path, monkeypatc
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "v13", tmp_path / "copy"))
     result = cli("finetune", "checkpoint", "--out", "run", "--config", "config.yaml", "--resume")
     assert result["loss"] == pytest.approx(json.loads(Path("expected.json").read_text())["last_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_bit_planes_give_the_logits_that_transformers_gave_on_their_weights_at_each_depth(backend):
+    """The export has two and three planes, outliers and exact rows. Its inputs' rounding is not in these logits."""
+    folder = Path(__file__).parent / "v14"
+    expected = json.loads((folder / "expected.json").read_text())
+    for level in expected["levels"]:
+        engine = relufy.Engine.load(folder / "export", dtype="float32", backend=backend, max_kl=level["kl"])
+        tiny.assert_near(engine.logits(expected["ids"])[-1, :16], torch.tensor(level["logits"]), share=0.03)
+    found = engine.logits(expected["ids"], len(expected["ids"]) - 1, prompt=True)
+    tiny.assert_near(found[0, :16], torch.tensor(expected["prompt_logits"]), share=0.03)

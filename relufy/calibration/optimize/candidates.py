@@ -23,7 +23,7 @@ from relufy.formats.weights import Matrix, Weights
 from relufy.models.cost import matrix_weights
 from relufy.progress import Progress
 
-HEAD_TOKENS = 1024  # The approximate head's settings are compared on this many.
+HEAD_TOKENS = 512  # The approximate head's settings are compared on this many.
 HEADER_BYTES = 4096  # More than a matrix in planes adds to its file's header and to the manifest.
 # GPTQ's error is estimated on its own calibration text, and is larger on any other. At equal bytes, this factor gave
 # SmolLM2-135M-Instruct's worst domain a KL of 0.094, where 1 gave 0.102 and 2.5 gave 0.094 with more in the others.
@@ -62,8 +62,8 @@ class QuantizedCandidates:
         return Screening(*self._head["settings"][layout.fixed[-1] - 1]) if layout.fixed[-1] else None
 
     def head_effect(self, screening: Screening, states: torch.Tensor) -> dict[str, float]:
-        """Return what the approximate head alone changes, for those outputs of the last block."""
-        kl, _, agreement = head_costs(self._weights, self._head["matrix"], [screening], states)[0].tolist()
+        """Return what the approximate head alone changes, for a sample of those outputs of the last block."""
+        kl, _, agreement = head_costs(self._weights, self._head["matrix"], [screening], _sample(states))[0].tolist()
         return {"kl": kl, "top1_agreement": agreement}
 
     def group(self, layout: Layout, layer: int | None) -> Group:
@@ -125,8 +125,12 @@ class QuantizedCandidates:
             source, states = self._pipeline.source, self.forward.outputs()
             outer = matrices_of(float_group(source, self._manifest, None))
             matrix = quantize_head(outer.pop("head" if "head" in outer else "embedding").weight, self._weights, states)
-            settings, sample = head_settings(self._weights, states), states[:: max(1, len(states) // HEAD_TOKENS) | 1]
+            settings, sample = head_settings(self._weights, states), _sample(states)
             costs = head_costs(self._weights, matrix, settings, sample).tolist()
             return {"matrix": matrix, "settings": list(map(astuple, settings)), "costs": costs}
 
         return self.forward.cache.get("approximate-head", compute)
+
+
+def _sample(states: torch.Tensor) -> torch.Tensor:
+    return states[:: max(1, len(states) // HEAD_TOKENS) | 1]

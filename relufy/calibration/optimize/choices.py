@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from relufy.calibration.optimize.plane_costs import PlaneCosts
 from relufy.calibration.pipeline.allocator import Allocator, prices_around, total
@@ -18,7 +19,8 @@ from relufy.formats.bit_planes import PLANES
 # Each gap between the rows that are read costs time, so a share `d` of a plane takes as long as `d + GAP_COST * d *
 # (1 - d)` of it in order. On two cores of Zen 5, scripts/plane_times.py fits 0.3 to 1, by the shape.
 GAP_COST = 0.6
-EXACT_ROW_COST = 32  # In rows of a plane. It has 16 times their bytes, and a prompt multiplies it in fp32.
+FP32_PLANES = 16  # An exact row has the bytes of this many planes.
+EXACT_ROW_COST = 2  # Per byte, because a prompt multiplies it in fp32.
 INT8_COST = 1.6  # Per byte. A prompt takes over twice as long in this format as in planes.
 PROMPT_WEIGHT = 0.25  # A prompt reads every stored plane, and its error reaches the reply only through the KV cache.
 LAST_RESORT_KL = 1e3  # Only a size limit makes a matrix take an option with this penalty.
@@ -68,6 +70,12 @@ class Choice:
     predicted_kl: float
 
 
+class _Priced(NamedTuple):
+    too_large: bool
+    value: float  # Its KL plus the price of its time.
+    layout: Layout
+
+
 def read_time(density: torch.Tensor) -> torch.Tensor:
     return density + GAP_COST * density * (1 - density)
 
@@ -80,16 +88,15 @@ class Choices:
         def column(values: object) -> torch.Tensor:
             return torch.tensor(values, dtype=torch.float64)
 
-        self._kl, self._density = (
-            torch.stack([getattr(each.costs, name) for each in items]).double() for name in ("kl", "density")
-        )
-        self._residual_kl = torch.nn.utils.rnn.pad_sequence(
-            [each.costs.residual_kl.double() for each in items], True, math.inf
-        )
-        rows, self._plane_bytes, self._side_bytes, self._int8_bytes, self._active = column(
-            [each[3:] for each in items]
-        ).T
-        self._exact_bytes = (self._plane_bytes / rows)[:, None] * torch.arange(self._residual_kl.shape[1])
+        self._kl = torch.stack([each.costs.kl for each in items]).double()
+        self._density = torch.stack([each.costs.density for each in items]).double()
+        self._residual_kl = pad_sequence([each.costs.residual_kl for each in items], True, math.inf).double()
+        self._plane_bytes = column([each.plane_bytes for each in items])
+        self._side_bytes = column([each.side_bytes for each in items])
+        self._int8_bytes = column([each.int8_bytes for each in items])
+        self._active = column([each.active_share for each in items])
+        row_bytes = column([each.plane_bytes / each.rows for each in items])
+        self._exact_bytes = FP32_PLANES * row_bytes[:, None] * torch.arange(self._residual_kl.shape[1])
         self._cost = read_time(self._density) * (self._active * self._plane_bytes)[:, None, None]
         width = max(len(each.options) for each in fixed)
         padded = [(each.options * width)[:width] for each in fixed]
@@ -131,30 +138,35 @@ class Choices:
     def _layout(self, price: float, steps: torch.Tensor, two_planes: bool = False) -> Layout:
         """Choose the formats. A second price, that of a stored byte, keeps them within the size limit."""
         exact_cost = EXACT_ROW_COST * self._active[:, None] * self._exact_bytes
+        by_exact_rows = (1 + PROMPT_WEIGHT) * self._residual_kl + price * exact_cost
         read = (self._kl[..., :STEPS] + price * self._cost).gather(2, steps[..., None])[..., 0].cumsum(1)
         dropped = self._kl[..., STEPS].sum(1, keepdim=True) - self._kl[..., STEPS].cumsum(1)
         int8 = price * INT8_COST * self._active * self._int8_bytes * read_time(self._density[:, 0, 0])
         stored = self._plane_bytes[:, None] * torch.arange(1, PLANES + 1) + self._side_bytes[:, None]
         penalties = LAST_RESORT_KL * two_planes * (torch.arange(PLANES + 1) < 2)
 
-        def at_size_price(size_price: float) -> tuple[Layout, float]:
-            exact_bytes = 16 * self._exact_bytes
-            residual, exact = (
-                (1 + PROMPT_WEIGHT) * self._residual_kl + price * exact_cost + size_price * exact_bytes
-            ).min(1)
-            in_planes = read + (1 + PROMPT_WEIGHT) * dropped + residual[:, None] + size_price * stored
-            in_int8 = int8 + size_price * self._int8_bytes
-            planes = (torch.cat([in_int8[:, None], in_planes], 1) + penalties).argmin(1)
-            fixed = (self._fixed_kl + price * self._fixed_cost + size_price * self._fixed_bytes).argmin(1)
-            exact *= planes != INT8
-            sizes = torch.cat([self._int8_bytes[:, None], stored], 1)
-            size = total(sizes, planes) + total(exact_bytes, exact) + total(self._fixed_bytes, fixed)
-            return Layout(planes.tolist(), exact.tolist(), fixed.tolist()), size
+        sizes = torch.cat([self._int8_bytes[:, None], stored], 1)
+        by_fixed = self._fixed_kl + price * self._fixed_cost
 
-        layout, size = at_size_price(0)
-        if size <= self._max_bytes:
-            return layout
-        return at_size_price(prices_around(lambda each: at_size_price(each)[1] > self._max_bytes)[1])[0]
+        def at_size_price(size_price: float, held: Layout | None = None) -> _Priced:
+            exact = (by_exact_rows + size_price * self._exact_bytes).argmin(1)
+            in_planes = read + (1 + PROMPT_WEIGHT) * dropped + by_exact_rows.gather(1, exact[:, None])
+            values = torch.cat([int8[:, None], in_planes], 1) + penalties
+            planes = (values + size_price * sizes).argmin(1)
+            fixed = torch.tensor(held.fixed) if held else (by_fixed + size_price * self._fixed_bytes).argmin(1)
+            exact *= planes != INT8
+            size = total(sizes, planes) + total(self._exact_bytes, exact) + total(self._fixed_bytes, fixed)
+            layout = Layout(planes.tolist(), exact.tolist(), fixed.tolist())
+            return _Priced(size > self._max_bytes, total(values, planes) + total(by_fixed, fixed), layout)
+
+        def size_prices(held: Layout | None = None) -> tuple[float, float]:
+            return prices_around(lambda each: at_size_price(each, held).too_large)
+
+        if not (unlimited := at_size_price(0)).too_large:
+            return unlimited.layout
+        # The approximate LM head is as large as many planes. If it is the last to go, either they or it should stay.
+        sides = [at_size_price(each).layout for each in size_prices()]
+        return min((at_size_price(size_prices(held)[1], held) for held in sides), key=lambda each: each[:2]).layout
 
     def _choice(self, layout: Layout, steps: torch.Tensor) -> Choice:
         planes = torch.tensor(layout.planes)[:, None]

@@ -83,7 +83,7 @@ class _Expert:
         # Tokens differ in their gradients. Those with massive activations have tiny ones.
         scales = quantized.column_scales[: weights.shape[1]]
         energy = torch.cat([(each.float() * scales).square().sum(1) for each in samples.gradients.split(256)])
-        self.token_weights = energy / (energy[ordinary].mean().nan_to_num(0) + TINY)
+        self.token_weights = energy / ((energy[ordinary] if len(ordinary) else energy).mean() + TINY)
         self.inputs, self.ordinary = samples.inputs, ordinary
         self.energy = self.token_weights @ samples.inputs.float().square()
         self.residuals = self.energy * costs[PLANES] / 2
@@ -100,8 +100,8 @@ def _dropping_costs(
     weights: torch.Tensor, quantized: Quantized, x: torch.Tensor, gradients: torch.Tensor
 ) -> torch.Tensor:
     """Return twice the KL of dropping each input, for each unit of its square."""
-    diagonal, slopes = quantized.errors[0], onednn.matmul(gradients, weights)
-    if not slopes.any():
+    diagonal = quantized.errors[0]
+    if not len(x) or not (slopes := onednn.matmul(gradients, weights)).any():
         return diagonal
     # The inputs' own gradients are noisy on so little text, so the diagonal estimate has half of the say.
     measured = slopes.square().mean(0)

@@ -1,7 +1,6 @@
 """The search of `optimize`: the choice that takes the least time, and passes on held-out text and on answers."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, replace
 from functools import partial
@@ -18,7 +17,6 @@ from relufy.calibration.pipeline.budget import Budget, spend
 from relufy.calibration.pipeline.sweeps import Pipeline
 from relufy.calibration.pipeline.writer import cached_export
 from relufy.calibration.thresholds.method import CORRECTIONS, TOLERANCE
-from relufy.data.corpus import HELD_OUT_TOKENS
 from relufy.errors import UserError
 from relufy.evaluation.answers import chance_of_losing
 from relufy.formats.manifest import Level, Manifest
@@ -29,7 +27,8 @@ from relufy.progress import Progress
 SIGNIFICANCE = 0.05  # Answers fail if an equally good model would lose as many less often than this.
 BACK_OFF = 0.7, 0.4, 0.1, 0.0  # Of the predicted KL that failed. The last is int8 alone, whose answers are the mark.
 LEVELS = 0.4, 2.0, 4.0  # The predicted KL of the other levels, over that of the default.
-EXPECTED_TRIALS = 4 + len(LEVELS)
+MEAN_OVER_WORST = 0.8  # A guess of the mean KL over that of the tightest domain, which saves the search a trial.
+EXPECTED_TRIALS = 3 + len(LEVELS)
 log = logging.getLogger(__name__)
 
 
@@ -57,8 +56,13 @@ class Search:
                 f"That --sparsity has a KL of {self.quality(choice)['kl']:.3g}, so --max-kl allows less sparsity."
             )
         assert budget
-        within_kl = self.choices.within_kl
-        return within_kl(spend(budget.max_kl, lambda predicted: budget.used(self.quality(within_kl(predicted))), floor))
+        limits = budget.by_domain.values()
+        scale = MEAN_OVER_WORST * mean(limits) / budget.max_kl if len(limits) > 1 else 1
+
+        def aiming_at(kl: float) -> Choice:
+            return self.choices.within_kl(scale * kl)
+
+        return aiming_at(spend(budget.max_kl, lambda kl: budget.used(self.quality(aiming_at(kl))), floor))
 
     def _for_sparsity(self, sparsity: float) -> Choice:
         """Cutoffs come from the dense model's activations, which they change. So measure, and correct the share."""
@@ -105,7 +109,7 @@ class Search:
         """`states` are the checkpoint's last hidden states on the held-out text."""
         own, screening = self.answers(levels[0]), self.candidates.screening(levels[0].layout)
         answers = own and {"questions": len(own), "right": float(mean(own)), "int8_right": float(mean(int8_answers))}
-        head = screening and self.candidates.head_effect(screening, states[:: math.ceil(len(states) / HELD_OUT_TOKENS)])
+        head = screening and self.candidates.head_effect(screening, states)
         figures = [self.quality(each) | self.trials.reads(self.folder(each)) for each in levels]
         listed = [{key: each[key] for key in ("kl", "mean_kl", "bytes_per_token")} for each in figures]
         return figures[0] | {

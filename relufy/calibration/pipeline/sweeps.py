@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from relufy.calibration.pipeline.batches import Batch, capture_block_inputs, fast_matmuls
+from relufy.calibration.pipeline.batches import Batch, autocast, capture_block_inputs, fast_matmuls
 from relufy.calibration.pipeline.head import Head
 from relufy.calibration.pipeline.step_cache import Result, StepCache
 from relufy.data.windows import count_tokens
@@ -60,8 +60,8 @@ class BackwardVisit:
         """Yield each batch with the gradients of the activations that the observer's hooks put in `watched`."""
         self.block.module.requires_grad_(False)
         for batch in self.batches:
-            with fast_matmuls(self.compute):
-                with torch.enable_grad():
+            with autocast(self.compute):
+                with torch.enable_grad(), fast_matmuls(self.compute):
                     output = batch.forward(self.block, inputs := self.inputs[batch.rows].clone().requires_grad_())
                 # Autograd returns this very tensor as the gradient of anything that is added to the residual stream.
                 upstream = self.gradient[batch.rows].to(batch.device, copy=True)

@@ -140,8 +140,16 @@ class Relufication(Method):
         blocks = list(map(dict, pipeline.forward("repair", calibration, repair, task).results()))
         added = ({site: Rule.from_json(rule) for site, rule in block.pop("rules").items()} for block in blocks)
         plan = Plan(tuple(old | new for old, new in zip(layers, added, strict=True)))
-        added_matrices = self.adds_bypass, rotated_layers(len(layers)) if bases else ()
-        return Outcome(plan, count_tokens(calibration), blocks, sparsity, norm_sparsity, self.repairs, *added_matrices)
+        return Outcome(
+            plan,
+            count_tokens(calibration),
+            blocks,
+            sparsity=sparsity,
+            norm_sparsity=norm_sparsity,
+            repaired=self.repairs,
+            bypass=self.adds_bypass,
+            rotations=rotated_layers(len(layers)) if bases else (),
+        )
 
 
 def _backward_sweep(

@@ -117,7 +117,8 @@ class Repair:
         if self.clips and block.path("bypass"):
             guide = partial(_on_old_inputs, original, clipped)
         else:  # The reference is the block with its new inputs and its old activation function.
-            guide = partial(mlp_output, original := block.copy() if self.clips else original)
+            original = block.copy() if self.clips else original
+            guide = partial(mlp_output, original)
         if block.carrier is not None and options.repair and (self.fits or self.clips):
             self.fit_carrier(block)
         if self.fits:

@@ -61,10 +61,8 @@ def gemv_worker(isa: Generic) -> Any:
             for strip in range(strips):
                 wraps = strip + lead_strips >= strips
                 column, later = strip + lead_strips - wraps * strips, min(run + lead_runs + wraps, count - 1)
-                ahead = (
-                    at(codes, column * (width // 4)),
-                    at(rows, later * RUN_ROWS + (column & turns - 1) * (RUN_ROWS // turns)),
-                )
+                turn = (column & turns - 1) * (RUN_ROWS // turns)
+                ahead = at(codes, column * (width // 4)), at(rows, later * RUN_ROWS + turn)
                 place = at(codes, strip_start(codes, strip, width))
                 add_run((place, own_rows, own_inputs, multiplier, at(sums, strip * width)), ahead)
             run += 1

@@ -54,10 +54,8 @@ def prepare(
         _gather_side_inputs(expert, matrix, values, side_inputs(matrix, scratch, token))
         total = ZERO
         for group in range(len(steps)):
-            first, masks = (
-                group * INPUT_GROUP,
-                scratch.masks[input_index(group * INPUT_GROUP, token, tokens) :][:INPUT_GROUP],
-            )
+            first = group * INPUT_GROUP
+            masks = scratch.masks[input_index(first, token, tokens) :][:INPUT_GROUP]
             own = values[first : first + INPUT_GROUP]
             _choose_masks(own, matrix.thresholds[expert], first, is_dense, masks)
             steps[group] = _scale(own, matrix.row_scales[expert, first:], masks, scaled[first:]) / np.float32(127)
@@ -65,10 +63,8 @@ def prepare(
         unit = (np.float32(1e-30) if total < 1e-30 else total) / np.float32(MULTIPLIER_BUDGET - 2 * len(steps))
         correction = 0
         for group in range(len(steps)):
-            multiplier, start = (
-                np.floor(steps[group] / unit + np.float32(1.25)),
-                input_index(group * INPUT_GROUP, token, tokens),
-            )
+            multiplier = np.floor(steps[group] / unit + np.float32(1.25))
+            start = input_index(group * INPUT_GROUP, token, tokens)
             scratch.multipliers[group, token] = np.int32(multiplier) if multiplier <= MULTIPLIER_BUDGET else 0
             masks, inputs = scratch.masks[start:], scratch.inputs[start : start + INPUT_GROUP]
             own_sum = _quantize(scaled[group * INPUT_GROUP :], ONE / (multiplier * unit), masks, inputs)

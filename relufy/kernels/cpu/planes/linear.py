@@ -76,10 +76,8 @@ def project_planes(isa: Generic) -> Callable[..., int]:
             else:
                 together = expert, matrix, shared, tokens
                 parallel_for(address_of(by_rows, together), together, threads, team)
-            reducing, items = (
-                (expert, matrix, shared, tokens, y, mode),
-                (tokens[1] - tokens[0]) * -(-columns // OUTPUT_COLUMNS),
-            )
+            reducing = expert, matrix, shared, tokens, y, mode
+            items = (tokens[1] - tokens[0]) * -(-columns // OUTPUT_COLUMNS)
             parallel_for(address_of(reducer, reducing), reducing, min(threads, items), team)
 
     return locator(project, f"planes_{isa.name}".replace("-", "_"), "the bit-plane matmul")

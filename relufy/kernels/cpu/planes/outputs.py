@@ -24,7 +24,7 @@ def _transform(isa: Generic) -> Any:
     lanes, blocks = isa.lanes, isa.lanes // 4
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        sums, parts, stride, offset, target = args
+        sums, parts, stride, correction, target = args
         totals = [alloca_with_value(builder, ir.VectorType(INT, lanes)(None)) for _ in range(VECTORS)]
         with for_range(builder, parts) as loop:
             part = ptr_add(builder, sums, builder.mul(loop.index, stride))
@@ -32,7 +32,7 @@ def _transform(isa: Generic) -> Any:
                 own = load(builder, ptr_add(builder, part, index * lanes), INT, lanes)
                 builder.store(builder.add(builder.load(total), own), total)
         doubled = (builder.add(each, each) for each in map(builder.load, totals))
-        values = [to_floats(builder, builder.sub(each, broadcast(builder, offset, lanes))) for each in doubled]
+        values = [to_floats(builder, builder.sub(each, broadcast(builder, correction, lanes))) for each in doubled]
         for bit in 1, 2, 4, 8:
             for low in (index for index in range(VECTORS) if not index & bit):
                 pair = values[low], values[low | bit]
@@ -93,9 +93,8 @@ def finisher(isa: Generic) -> Any:
                 weights, factor = matrix.exact_weights[expert, row, first:], side[len(columns) + row]
                 for column in range(len(own)):
                     values[column] += factor * weights[column]
-            for index in range(
-                np.uint64(matrix.outliers_before[expert, begin]), np.uint64(matrix.outliers_before[expert, end])
-            ):
+            before = matrix.outliers_before[expert]
+            for index in range(np.uint64(before[begin]), np.uint64(before[end])):
                 values[np.uint64(columns[index] - first)] += side[index]
             for column in range(len(own) if len(bias) else 0):
                 values[column] += bias[column]

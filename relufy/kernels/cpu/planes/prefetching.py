@@ -1,7 +1,7 @@
 """Prefetching the next panel of weights from within the inner loops that multiply the current one.
 
-Two cores are limited by how many cache misses they have in flight. So the lines are requested at an even rate, and in
-address order, which lets the hardware prefetcher help. Both matter more than the order of the arithmetic.
+A core is limited by how many cache misses it has in flight. So the lines are requested at an even rate, and in address
+order, which lets the hardware prefetcher help.
 """
 
 from collections.abc import Iterator

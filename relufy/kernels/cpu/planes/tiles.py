@@ -131,7 +131,10 @@ def panel_adder(isa: Generic) -> Any:
         (low, high), (first, stop, masked, count), padded = strips, tokens, rows[1] + -rows[1] % STEP_ROWS
         multipliers, start = scratch.multipliers[rows[0] // INPUT_GROUP], input_index(rows[0], 0, count)
         masked, stride = max(first, min(masked, stop)), (high - low) * width
-        tiles = -(-(masked - first) // MASKED_TOKENS) + (stop - masked) // plain_tokens or 1
+        # This never counts too few, so prefetching stays within the list.
+        tiles = (masked - first + MASKED_TOKENS - 1) // MASKED_TOKENS + (
+            stop - masked + plain_tokens - 1
+        ) // plain_tokens
         steps = (high - low) * padded // STEP_ROWS * (STEP_ROWS // QUAD + VECTORS // vectors * tiles)
         schedule, position = (at(codes, 0), at(scratch.lines[thread], 0), (lines << FRACTION_BITS) // steps), 0
         for strip in range(low, high):
