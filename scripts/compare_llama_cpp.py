@@ -138,8 +138,9 @@ def row_of_export(folder: Path, prompt: list[int], new_tokens: int, options: dic
 
 
 def equal_peers(row: Row, peers: list[Row]) -> list[Row]:
-    """Return those whose KL is no higher than the row's, or if there is none, that with the lowest."""
-    return [each for each in peers if each.kl <= row.kl] or [min(peers, key=lambda each: each.kl)]
+    """Return those whose KL is no higher than the row's, or if there is none, every build's row of the best file."""
+    limit = max(row.kl, min(each.kl for each in peers))
+    return [each for each in peers if each.kl <= limit]
 
 
 def equal_peer(row: Row, peers: list[Row]) -> Row:

@@ -98,11 +98,13 @@ def test_a_size_limit_drops_the_plane_that_pays_least_and_levels_keep_the_layout
     assert looser.layout == choice.layout and 0.03 < looser.predicted_kl <= 0.04
 
 
-@pytest.mark.parametrize(("saved", "head", "planes"), [(300, 0, [3, 3, 3]), (30_000, 1, [3, 2, 2])])
-def test_a_large_head_either_stays_or_leaves_its_room_to_the_planes(saved, head, planes):
-    screen = FixedItem(None, "screen", [Option(0, saved, 0), Option(0, 0, 2000)])
-    layout = Choices([item(0, 1), item(1, 0.1), item(2, 0.5)], [screen], 3 * 3010).within_kl(0.01).layout
-    assert (layout.fixed, layout.planes) == ([head], planes)
+def test_a_large_head_either_stays_or_leaves_its_room_to_the_planes():
+    found = set()
+    for saved in 1, 3, 10, 30, 100, 300:
+        screen = FixedItem(None, "screen", [Option(0, saved, 0), Option(0, 0, 2000)])
+        layout = Choices([item(0, 1), item(1, 0.1), item(2, 0.5)], [screen], 3 * 3010).within_kl(0.01).layout
+        found.add((*layout.fixed, *layout.planes))
+    assert found == {(0, 3, 3, 3), (1, 3, 2, 2)}
 
 
 def test_a_sparsity_skips_whole_rows_and_reads_the_others_to_four_bits():

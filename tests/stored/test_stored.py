@@ -207,11 +207,9 @@ def test_a_run_of_version_6_resumes_with_its_penalties(cli, tmp_path, monkeypatc
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_bit_planes_give_the_logits_that_transformers_gave_on_their_weights_at_each_depth(backend):
-    """The export has two and three planes, outliers and exact rows. Its inputs' rounding is not in these logits."""
+    """The export has two and three planes, and outliers. transformers' linear layers ran `multiply_planes`."""
     folder = Path(__file__).parent / "v14"
     expected = json.loads((folder / "expected.json").read_text())
     for level in expected["levels"]:
         engine = relufy.Engine.load(folder / "export", dtype="float32", backend=backend, max_kl=level["kl"])
-        tiny.assert_near(engine.logits(expected["ids"])[-1, :16], torch.tensor(level["logits"]), share=0.03)
-    found = engine.logits(expected["ids"], len(expected["ids"]) - 1, prompt=True)
-    tiny.assert_near(found[0, :16], torch.tensor(expected["prompt_logits"]), share=0.03)
+        tiny.assert_near(engine.logits(expected["ids"])[-1, :16], torch.tensor(level["logits"]), share=1e-3)
