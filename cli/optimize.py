@@ -38,7 +38,7 @@ def optimize(
     overwrite: options.Overwrite = False,
     json: options.Json = False,
 ) -> None:
-    """Make the fastest export within a KL budget, with a few more quality levels in the same files.
+    """Make the fastest export within a KL budget.
 
     MODEL may be converted or fine-tuned. After an interruption, rerun the same command to resume.
     """

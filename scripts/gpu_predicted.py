@@ -97,7 +97,14 @@ class _WholeLayers(ModelRunner):
         self._cache.reserve(everything, cpu.max_context)
 
     def through_layers(
-        self, x: torch.Tensor, batch: Batch, cache: KVCache, layers: range, rotaries: list[Rotary] | None = None
+        self,
+        x: torch.Tensor,
+        batch: Batch,
+        cache: KVCache,
+        layers: range,
+        rotaries: list[Rotary] | None = None,
+        logit_rows_only: bool = False,
     ) -> torch.Tensor:
-        x, others = super().through_layers(x, batch, self._cache, layers), range(layers.stop, self._cpu.config.layers)
-        return self._cpu.through_layers(x.cpu(), batch.to(CPU), cache, others).to(self.device)
+        others = range(layers.stop, self._cpu.config.layers)
+        x = super().through_layers(x, batch, self._cache, layers, None, logit_rows_only and not others)
+        return self._cpu.through_layers(x.cpu(), batch.to(CPU), cache, others, None, logit_rows_only).to(self.device)

@@ -259,7 +259,7 @@ def describe(kernel, arguments, card):
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "shared": shared,
         "occupancy": programs * threads / card.threads,
-        "tensor_cores": "MMA" in sass,
+        "tensor_cores": bool(re.search(r"\b[HI]G?MMA\b", sass)),  # On 8.0, HFMA2.MMA is a plain move.
         "fused": kernel.metadata.enable_fp_fusion,
         "weight_loads": sorted(set(re.findall(r"(@%p)?\d* ?ld\.global\.L1::evict_first\S*?\.((?:v\d\.)?b\d+)", ptx))),
         **(loop_costs(sass, arguments, card) if "UNROLL" in arguments else {}),

@@ -10,7 +10,7 @@ from relufy.evaluation.bytes_read import bytes_per_token, decode_reads
 from relufy.evaluation.speed import Timing, time_batch
 from relufy.evaluation.survey import survey
 from relufy.hardware import Compute
-from relufy.models.cost import blocks_skipped, multiply_adds
+from relufy.models.cost import blocks_skipped, multiply_adds, weights_read
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.progress import silent
@@ -51,13 +51,13 @@ def test_the_figures_follow_from_the_rounds_timings(cli, checkpoint, monkeypatch
 def test_the_bytes_follow_the_sparsity_that_transformers_finds(checkpoint, stage, activation):
     model, ids = relufy.load_model(path := checkpoint("llama", stage, activation=activation)), tiny.token_ids(90)
 
-    def weights_read(count):
+    def work(count):
         zeros = survey(model, [torch.tensor(ids[:count])], Compute.choose("cpu"), silent).zeros.layers()
         config = family_of(model.config).config
         return count * multiply_adds(config, weights_read(config, history_of(model.config).plan, zeros))
 
     engine = relufy.Engine.load(path)
-    expected = 4 * (weights_read(90) - weights_read(60)) / 30 + 75.5 * SLOT_BYTES
+    expected = 4 * (work(90) - work(60)) / 30 + 75.5 * SLOT_BYTES
     assert bytes_per_token(engine.model, engine.options, [ids], 30) == pytest.approx(expected, rel=1e-3)
 
 

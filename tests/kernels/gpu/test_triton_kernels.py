@@ -255,7 +255,9 @@ def test_attention(data, dtype, grouping, size, share):
     manifest.long_rope_frequencies = []
     manifest.history = SimpleNamespace(plan=SimpleNamespace(dense_sink=False))
     batch, rotaries, cache = batch_at(
-        SimpleNamespace(manifest=manifest, device=DEVICE, approximate_head=None), *zip(positions), dtype=dtype
+        SimpleNamespace(manifest=manifest, device=DEVICE, approximate_head=None, predicts=False),
+        *zip(positions),
+        dtype=dtype,
     )
     allowed, stored, tables = chance(601, share), cache.layer(0), batch.block_tables[window]
     allowed[positions] = True
