@@ -119,7 +119,8 @@ def for_planes(matrix: Matrix, tokens: int, by_token: bool, gpu: Gpu) -> Tile:
             **_split(matrix.inputs, programs, 64),
             **_resources(8, 2),
         }
-    rows, depth = 16 if tokens <= 16 else 32 if tokens <= FEW_TOKENS else 64, 32 if gpu.capability else 128
+    most = 32 if tokens <= FEW_TOKENS or gpu.capability == 8 else 64  # 64 tokens spill registers on 8.0.
+    rows, depth = 16 if tokens <= 16 else most, 32 if gpu.capability else 128
     programs = min(gpu.cores // cdiv(matrix.outputs, 128), 8) if tokens <= FEW_TOKENS else 1
     splits = max(1, min(programs, cdiv(matrix.inputs, depth)))
     return {"TOKENS": rows, "DEPTH": depth, "COLUMNS": 128, "SPLITS": splits, **_resources(8, 1)}
