@@ -124,7 +124,7 @@ class _RowCounter:
 
     def _record(self, matmul: Matmul) -> None:
         matrix, x = matmul.matrix, matmul.inputs
-        needed = matmul.wanted if matmul.depths is None else matmul.depths
+        needed = matmul.needed
         if needed is None or not self._skips:
             if matrix.experts == 1:
                 return

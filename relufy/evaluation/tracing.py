@@ -40,9 +40,14 @@ class Matmul(NamedTuple):
         return input_depths(self.inputs, matrix, dense, self.routing.chosen.flatten() if self.routing else None)
 
     @property
+    def needed(self) -> torch.Tensor | None:
+        """For each token, nonzero at the rows that it reads, in either layout. None if it reads all."""
+        return self.depths if self.matrix.in_out else self.wanted
+
+    @property
     def multiply_adds(self) -> int:
         """Summed over the tokens. A row counts whole if any of its planes is read."""
-        needed = self.wanted if (depths := self.depths) is None else depths
+        needed = self.needed
         rows = len(self.inputs) * self.matrix.height if needed is None else int(needed.count_nonzero())
         return rows * self.matrix.format.columns
 

@@ -44,8 +44,9 @@ class QuantizedCandidates:
         self._planes = pipeline.reporting_to(backward).backward("planes", sample, self.forward, quantize, "Quantizing")
         items, fixed, replaced = list[PlaneItem](), list[FixedItem](), 0
         for layer in range(manifest.config.layers):
+            in_int8 = matrices_of(read_export_group(int8, layer))
             for name, layout in manifest.site_layouts(layer).items():
-                size = matrices_of(read_export_group(int8, layer))[name].weight.nbytes
+                size = in_int8[name].weight.nbytes
                 if layout == IN_OUT:
                     items.append(self._plane_item(layer, name, size))
                 else:

@@ -66,9 +66,10 @@ class Search:
 
     def _for_sparsity(self, sparsity: float) -> Choice:
         """Cutoffs come from the dense model's activations, which they change. So measure, and correct the share."""
-        total, share = block_weights(self.manifest.config), sparsity
+        total, outside = block_weights(self.manifest.config), self.candidates.weights_outside_planes()
+        share = sparsity
         for _ in range(CORRECTIONS):
-            choice = self.choices.for_weights_read((1 - share) * total - self.candidates.weights_outside_planes())
+            choice = self.choices.for_weights_read((1 - share) * total - outside)
             if abs(missing := sparsity - self.trials.reads(self.folder(choice))["blocks_skipped"]) <= TOLERANCE:
                 break
             share += missing
