@@ -23,7 +23,7 @@ from dense_baseline import DenseDecoder, fuse_layers
 from gpu_predicted import SPARSITY, engine_for, force_firing, hybrid, offloaded
 from gpu_report import table
 from gpu_training import time_finetuning
-from gpu_weights import calibrate_thresholds, force_sparsity, to_int4, to_runtime_weights
+from gpu_weights import calibrate_thresholds, force_sparsity, to_int4, to_planes, to_runtime_weights
 from kernel_times import attention_times, copy_gb_per_s, cublas_times, matmul_error, matmul_times
 from transformers import AutoModelForCausalLM, LlamaConfig
 
@@ -52,7 +52,7 @@ PEERS = {
 }
 BATCHES, PROMPTS = (1, 2, 8, 32), (512, 8192, 32768)
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.5}
-MAX_MATMUL_ERROR = 0.01
+MAX_MATMUL_ERROR = 0.02  # For bit planes the reference rounds its inputs to int8, which alone gives 0.007.
 MAX_ERROR = 0.2  # transformers rounds every activation to bf16. A faulty kernel gives an error of about 1.
 
 
@@ -79,16 +79,23 @@ class Bench:
         return found | self._figures(self._time_interleaved({name: start})[name], peer.weight_bytes)
 
     def thresholds(self, sparsity: float, bits: int | None = None, autotune: bool = False) -> dict[str, Any]:
-        """Time a model with thresholds at every site, which is what `optimize` writes.
+        """Time a model with thresholds at every site."""
+        weights = self.thresholded(sparsity, bits)
+        return self._checked(f"at {sparsity:.0%} with {bits or 16} bits", weights, bits, autotune)
 
-        Rounding moves inputs across thresholds, and a random model amplifies that, so the error is that of the matmuls.
-        """
-        weights = self._thresholded(sparsity, bits)
-        engine = engine_for(weights, autotune=autotune and self.on_gpu)
-        found = self._decoding(engine, bits) | {"error": (error := matmul_error(weights))}
-        if not error < MAX_MATMUL_ERROR:
-            self.failures.append(f"The matmuls at {sparsity:.0%} with {bits or 16} bits are off by {error:.2g}.")
-        return found
+    def planes(self) -> dict[str, Any]:
+        """Time a model in bit planes, which is what `optimize` writes, beside the 4-bit baselines."""
+        return self._checked("in bit planes", self.in_planes(), 4, False)
+
+    def in_planes(self) -> Weights:
+        return self._calibrated(lambda ids: to_planes(self.model, ids, len(self.prompt)))
+
+    def thresholded(self, sparsity: float, bits: int | None = None) -> Weights:
+        def calibrate(ids: list[int]) -> Weights:
+            history = calibrate_thresholds(self.model, ids, len(self.prompt), sparsity)
+            return to_runtime_weights(self.model, bits, history=history)
+
+        return self._calibrated(calibrate)
 
     def relu(self, sparsity: dict[str, float], bits: int | None = None) -> dict[str, Any]:
         """Time a ReLU model, or the original. Quantized weights are checked against the reference backend."""
@@ -101,9 +108,9 @@ class Bench:
     def attention(self) -> dict[int, float]:
         return attention_times(to_runtime_weights(self.model, 4))
 
-    def batches(self, sparsity: float, bits: int | None = None) -> dict[str, dict[int, float]]:
+    def batches(self, make_weights: Callable[[], Weights]) -> dict[str, dict[int, float]]:
         """Return the total tokens/s of greedy and of sampled batches, by batch size."""
-        engine, found = engine_for(self._thresholded(sparsity, bits)), dict[str, dict[int, float]]()
+        engine, found = engine_for(make_weights()), dict[str, dict[int, float]]()
         for size in BATCHES if self.on_gpu else BATCHES[1:2]:
             prompts = torch.randint(self.model.config.vocab_size, (size, len(self.prompt))).tolist()
             for name, sampling in ("greedy", {}), ("sampled", SAMPLING):
@@ -112,15 +119,14 @@ class Bench:
                 found.setdefault(name, {})[size] = median(speeds[-self.rounds :])
         return found
 
-    def prefill(self, bits: int | None, engine_name: str = "relufy") -> dict[int, float]:
-        """Return the seconds to the first token, by the prompt's length."""
+    def prefill(self, make_weights: Callable[[], Weights] | None) -> dict[int, float]:
+        """Return the seconds to the first token, by the prompt's length. Without weights, time transformers."""
         lengths, found = PROMPTS if self.on_gpu else (40,), {}
-        if engine_name == "relufy":
-            engine = engine_for(to_runtime_weights(self.model, bits), context=lengths[-1] + 1)
+        engine = make_weights and engine_for(make_weights(), context=lengths[-1] + 1)
 
         @torch.no_grad()
         def seconds(ids: torch.Tensor) -> float:
-            if engine_name == "relufy":
+            if engine:
                 return time_batch(engine, ids.tolist(), 1).ttft_s
             started = perf_counter()
             int(self.model(ids.to(self.model.device), logits_to_keep=1).logits.argmax())
@@ -174,16 +180,20 @@ class Bench:
         """Return the logits after the prompt, whose last token is decoded by itself."""
         return engine.logits(self.prompt, len(self.prompt) - 2, prompt=True)[-1]
 
-    def _thresholded(self, sparsity: float, bits: int | None) -> Weights:
+    def _calibrated(self, calibrate: Callable[[list[int]], Weights]) -> Weights:
         """Calibrate on the model's own continuation, because attention's output depends on how much a text repeats."""
-        ids = self.prompt + torch.randint(self.model.config.vocab_size, (self.new_tokens,)).tolist()
-        history = calibrate_thresholds(self.model, ids, len(self.prompt), sparsity)
-        draft = engine_for(to_runtime_weights(self.model, bits, history=history))
+        draft = engine_for(calibrate(self.prompt + torch.randint(self.model.config.vocab_size, (self.new_tokens,)).tolist()))
         ids = self.prompt + list(self._stream(draft))
         del draft
         gc.collect()
-        history = calibrate_thresholds(self.model, ids, len(self.prompt), sparsity)
-        return to_runtime_weights(self.model, bits, history=history)
+        return calibrate(ids)
+
+    def _checked(self, name: str, weights: Weights, bits: int | None, autotune: bool) -> dict[str, Any]:
+        """Rounding moves inputs across thresholds, and a random model amplifies that, so the error is the matmuls'."""
+        found = self._decoding(engine_for(weights, autotune=autotune and self.on_gpu), bits)
+        if not (error := matmul_error(weights)) < MAX_MATMUL_ERROR:
+            self.failures.append(f"The matmuls {name} are off by {error:.2g}.")
+        return found | {"error": error}
 
     def _stream(self, engine: Engine) -> Iterator[int]:
         return engine.stream(self.prompt, self.new_tokens + 1, ignore_eos=True, speculate=OFF)
@@ -251,17 +261,20 @@ def parts(bench: Bench) -> Iterator[tuple[str, str, Callable[[], Any]]]:
     """
     for name in PEERS:
         yield "dense", name, partial(bench.peer, name)
+    yield "decoding", "bit planes", bench.planes
     yield "decoding", "bf16, thresholds at 50%", partial(bench.thresholds, 0.5)
     yield "decoding", "int4, thresholds at 25%", partial(bench.thresholds, 0.25, 4)
     yield "decoding", "int4, thresholds at 50%", partial(bench.thresholds, 0.5, 4)
     yield "decoding", "int8, thresholds at 25%", partial(bench.thresholds, 0.25, 8)
     yield "decoding", "bf16, dense", partial(bench.relu, {})
     yield "decoding", "int4, dense", partial(bench.relu, {}, 4)
-    yield "batches", "bf16, thresholds at 50%", partial(bench.batches, 0.5)
-    yield "batches", "int4, thresholds at 25%", partial(bench.batches, 0.25, 4)
-    yield "prefill_s", "bf16", partial(bench.prefill, None)
-    yield "prefill_s", "int4", partial(bench.prefill, 4)
-    yield "prefill_s", "transformers, bf16", partial(bench.prefill, None, "transformers")
+    yield "batches", "bit planes", partial(bench.batches, bench.in_planes)
+    yield "batches", "bf16, thresholds at 50%", partial(bench.batches, partial(bench.thresholded, 0.5))
+    yield "batches", "int4, thresholds at 25%", partial(bench.batches, partial(bench.thresholded, 0.25, 4))
+    yield "prefill_s", "bit planes", partial(bench.prefill, bench.in_planes)
+    yield "prefill_s", "bf16", partial(bench.prefill, partial(to_runtime_weights, bench.model))
+    yield "prefill_s", "int4", partial(bench.prefill, partial(to_runtime_weights, bench.model, 4))
+    yield "prefill_s", "transformers, bf16", partial(bench.prefill, None)
     yield "training", "finetune", partial(time_finetuning, bench.model.device, not bench.on_gpu)
     yield "dense", "transformers", bench.transformers
     yield "kernel_us", "cuBLAS", partial(cublas_times, bench.layers)

@@ -169,10 +169,12 @@ class Compiler(Launcher):
     def _build_planes(self, norm, dense):
         hidden, neurons = self._config.hidden_size, self._config.mlps[0].intermediate_size
         wide, down = random_planes(hidden, neurons), random_planes(neurons, hidden, planes=2)
-        for tokens in 1, 8, 64:
+        for tokens in 1, 8, 32:
             x, y = torch.empty(tokens, hidden), torch.empty(tokens, neurons)
-            self.planes(Inputs(x, norm, dense=dense), wide, y, False)
-            self.planes(Inputs(y, None, self._activation, up=y, dense=dense), down, x, True)
+            multiply = self.gemv if tokens == 1 else self.planes_gemm
+            multiply(Inputs(x, norm, dense=dense), wide, y, False, **({"second": wide} if tokens == 1 else {}))
+            multiply(Inputs(y, None, self._activation, up=y, dense=dense), down, x, True)
+        self.unpack(wide, 0, torch.empty(hidden, 512, dtype=self.dtype))
         return self.built.values()
 
     def _choose(self, launch, choices, matrix, y):
@@ -225,9 +227,13 @@ def weight_loops(sass):
 def loop_costs(sass, arguments, card):
     """Return a GEMV's costs. The conversions of floats to fp32 are shifts, so they count as integer operations."""
     matrix = arguments.get("matrix") or arguments["up"]
-    width, height, chunk = matrix.WIDTH.value, matrix.HEIGHT.value, matrix.CHUNK.value
-    chunks = max(1, triton.next_power_of_2(triton.cdiv(width, chunk)) // arguments["THREADS"])
-    weights, loops = arguments["UNROLL"] * chunk * (chunks if "ROWS" in arguments else 1), weight_loops(sass)
+    width, height, loops = matrix.WIDTH.value, matrix.HEIGHT.value, weight_loops(sass)
+    if "WORDS" in arguments:  # In bit planes, these count for a weight that is read at full depth.
+        weights, size = arguments["UNROLL"] * 16 * arguments["WORDS"] / matrix.PLANES.value, matrix.codes.nbytes
+    else:
+        chunks = max(1, triton.next_power_of_2(triton.cdiv(width, matrix.CHUNK.value)) // arguments["THREADS"])
+        weights = arguments["UNROLL"] * matrix.CHUNK.value * (chunks if "ROWS" in arguments else 1)
+        size = matrix.weight.nbytes
 
     def per_weight(counts):
         return max(sum(map(counts, loop)) for loop in loops) / weights
@@ -241,7 +247,7 @@ def loop_costs(sass, arguments, card):
         "integer": integer,
         "barriers": sum(opcode.startswith("BAR") for loop in loops for opcode in loop),
         "compute_us": width * height * cycles / card.cores / card.ghz / 1e3,
-        "memory_us": matrix.weight.nbytes / card.gb_per_s / 1e3,
+        "memory_us": size / card.gb_per_s / 1e3,
     }
 
 
@@ -268,11 +274,11 @@ def describe(kernel, arguments, card):
 
 def table(built):
     columns = "instructions", "integer", "barriers", "registers", "spilled", "occupancy", "compute_us", "memory_us"
-    lines = [f"{'':32}" + "".join(f"{column:>13}" for column in columns)]
+    lines = [f"{'':34}" + "".join(f"{column:>13}" for column in columns)]
     for case, kernels in built.items():
         for kernel in kernels:
             cells = (f"{kernel[column]:13.3g}" if column in kernel else 13 * " " for column in columns)
-            lines.append(f"{case:12}{kernel['name']:20}" + "".join(cells))
+            lines.append(f"{case:12}{kernel['name']:22}" + "".join(cells))
     return "\n".join([*lines, "Instructions and integer operations are for each live weight, and spills are in bytes."])
 
 

@@ -76,6 +76,7 @@ class _Graph:
         on_device: dict[str, Any] = dict(zip(names, tensors, strict=False))
         self._batch = Batch(
             **on_device,
+            dense_from=size,
             starts=list(range(size + 1)),
             decoding=size,
             logit_rows=torch.arange(size, device=runner.device),

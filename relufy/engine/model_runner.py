@@ -75,6 +75,7 @@ class ModelRunner:
             positions=torch.from_numpy(positions),
             sequences=torch.from_numpy(sequences),
             dense=torch.from_numpy(dense.astype(bool)),
+            dense_from=len(np.trim_zeros(1 - dense, "b")),
             starts=starts,
             decoding=decoding,
             logit_rows=torch.from_numpy(np.array(wanted, np.int64)),

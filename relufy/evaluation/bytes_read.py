@@ -110,7 +110,7 @@ class _RowCounter:
             self._engine.wait([self._engine.add(_GreedyReplay(ids, len(ids) - decoded))])
             for reads in self._reads.values():
                 reads.step = 0
-        return self._shares(lambda matrix, depths: int(depths.sum()) / (len(matrix.cutoffs) or 1))
+        return self._shares(lambda matrix, depths: int(depths.sum()) / (matrix.planes or 1))
 
     def row_shares(self) -> dict[Matrix, float]:
         """Return the shares of the rows that the latest texts read at all."""
@@ -128,7 +128,7 @@ class _RowCounter:
         if needed is None or not self._skips:
             if matrix.experts == 1:
                 return
-            needed = torch.full((len(x), matrix.height), len(matrix.cutoffs) or 1, dtype=torch.uint8)
+            needed = torch.full((len(x), matrix.height), matrix.planes or 1, dtype=torch.uint8)
         experts = matmul.routing.chosen if matmul.routing else torch.zeros(len(x), 1, dtype=torch.int64)
         # The LM head and the approximate head get no batch, and only the rows that need logits.
         rows = matmul.batch.decoding if matmul.batch else len(x)

@@ -35,7 +35,7 @@ class Matmul(NamedTuple):
     def depths(self) -> torch.Tensor | None:
         """How many planes of its row each input reads, or whether it reads the row. None for an [out, in] matrix."""
         matrix, dense = self.matrix, self.batch.dense if self.batch else None
-        if not matrix.cutoffs:
+        if not matrix.planes:
             return self.inputs != 0 if matrix.in_out else None
         return input_depths(self.inputs, matrix, dense, self.routing.chosen.flatten() if self.routing else None)
 

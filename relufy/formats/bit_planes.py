@@ -9,7 +9,7 @@ The rows of massive activations are also stored in fp32, and are multiplied in p
 """
 
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
+from functools import cache, cached_property
 from itertools import product
 from typing import Self
 
@@ -79,6 +79,12 @@ class BitPlanes(Format):
     @property
     def cut_step(self) -> int:
         return HADAMARD
+
+    @cached_property
+    def outliers_before(self) -> torch.Tensor:
+        """The number of outliers before each column, and then of all, [experts, columns + 1] in int32."""
+        columns = torch.arange(self.columns + 1, dtype=torch.int32, device=self.outlier_columns.device)
+        return torch.searchsorted(self.outlier_columns.contiguous(), columns.repeat(len(self.row_scales), 1), out_int32=True)
 
     def extras(self) -> dict[str, torch.Tensor]:
         return {name: getattr(self, name) for name in self.extra_dtypes()}

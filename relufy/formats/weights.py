@@ -25,6 +25,11 @@ class Matrix:
         return Matrix(weight, Floats(weight.shape[1], weight.dtype))
 
     @property
+    def planes(self) -> int:
+        """The number of bit planes, or 0 in any other format."""
+        return len(self.cutoffs)
+
+    @property
     def height(self) -> int:
         """The rows of one expert."""
         return len(self.weight) // self.experts

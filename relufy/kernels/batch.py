@@ -31,6 +31,7 @@ class Batch:
     positions: torch.Tensor  # [tokens]
     sequences: torch.Tensor  # [tokens], each token's row in the block tables.
     dense: torch.Tensor  # [tokens] in bool. Thresholds skip these tokens: attention sinks, or a dense prefill.
+    dense_from: int  # All rows from this one on are dense. That stays true of any rows that are selected in order.
     starts: list[int]  # Each sequence's first row, and then the number of rows.
     decoding: int  # The number of decode rows.
     logit_rows: torch.Tensor  # The rows whose logits are requested.

@@ -120,7 +120,8 @@ def unfused_mlp(
     linear = partial(experts_linear or partial(by_expert, backend), routing)
     # From here on, a token has a row for each of its active experts.
     per_token, neurons = mlp.experts_per_token, None
-    batch = replace(batch, dense=batch.dense.repeat_interleave(per_token), decoding=batch.decoding * per_token)
+    dense = batch.dense.repeat_interleave(per_token)
+    batch = replace(batch, dense=dense, dense_from=batch.dense_from * per_token, decoding=batch.decoding * per_token)
     if predicted is not None:
         inputs = functional.pad(predicted, (0, 0, 0, len(x) - len(predicted))).repeat_interleave(per_token, 0)
         neurons = linear(inputs, (predictor := weights.predictors[NEURONS]).last_norm, predictor.last, batch, None) > 0
@@ -186,7 +187,7 @@ class ReferenceBackend:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         x = thresholded(normed(x, norm), matrix, batch)
-        y = multiply_planes(x, matrix, batch.dense if batch else None) if matrix.cutoffs else self._multiply(x, matrix)
+        y = multiply_planes(x, matrix, batch.dense if batch else None) if matrix.planes else self._multiply(x, matrix)
         y = y if matrix.bias is None else y.add_(matrix.bias)
         return y if out is None else out.add_(y)
 

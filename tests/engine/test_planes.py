@@ -13,6 +13,7 @@ from jobs import with_the_weights_of
 from relufy.engine.extras.partitions import split
 from relufy.engine.extras.placement import Placement
 from relufy.engine.loading import LoadedModel
+from relufy.engine.sequence import Scoring
 from relufy.formats.storage import open_weights
 
 IDS = tiny.token_ids()
@@ -45,13 +46,35 @@ def test_a_prompt_gives_the_logits_of_transformers_on_the_whole_planes(export, c
     assert typical_error(engine.logits(IDS)[5::3], found) > 0.06  # Decoded tokens read less.
 
 
+@pytest.fixture
+def unrounded(monkeypatch):
+    """Make the reference keep its inputs unrounded. The Triton kernels keep 16 bits of them, where it keeps 8."""
+    return lambda: monkeypatch.setattr("relufy.kernels.planes.quantize_inputs", lambda values: (values, 1))
+
+
 @pytest.mark.parametrize("kind", SOURCES)
 @pytest.mark.parametrize("other", ["cpu", pytest.param("triton", marks=pytest.mark.triton)])
-def test_every_backend_computes_the_same(export, kind, other):
+def test_every_backend_computes_the_same(export, kind, other, unrounded):
     found, expected = (relufy.Engine.load(export(kind), dtype="float32", backend=each) for each in (other, "reference"))
-    assert any(each.cutoffs for each in found.model.weights.matrices())
+    assert any(each.planes for each in found.model.weights.matrices())
+    if other == "triton":
+        unrounded()
     assert typical_error(found.logits(IDS[:7]), expected.logits(IDS[:7])) < 1e-4
     assert found.generate(IDS[:5], 3, ignore_eos=True) == expected.generate(IDS[:5], 3, ignore_eos=True)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["dense", "mixture"])
+def test_tokens_keep_their_depths_in_a_step_with_a_long_prompt(export, kind, unrounded):
+    def logits(backend):
+        engine = relufy.Engine.load(export(kind), dtype="float32", backend=backend)
+        scored, prompt = Scoring(IDS[:6], 1, 0), Scoring(ids := (3 * IDS)[:70], len(ids), len(ids) - 5)
+        engine.wait([engine.add(each) for each in (scored, prompt)])
+        return [each.logits for each in (scored, prompt)]
+
+    unrounded()
+    for found, expected in zip(logits("triton"), logits("reference"), strict=True):
+        assert typical_error(found, expected) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["dense", "mixture"])

@@ -1,7 +1,7 @@
 """Splitting a model's MLPs into GPU and CPU partitions, and moving weights between devices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import is_dataclass, replace
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
@@ -82,5 +82,5 @@ def _mapped(part: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(part, dict):
         return {key: _mapped(each, change) for key, each in part.items()}
     if is_dataclass(part) and not isinstance(part, type):
-        return replace(part, **_mapped(vars(part), change))
+        return replace(part, **{each.name: _mapped(getattr(part, each.name), change) for each in fields(part)})
     return part

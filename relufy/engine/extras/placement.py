@@ -88,7 +88,7 @@ def _choices(layer: Layer, count: int) -> Choices:
 
 def _matrix_sizes(matrix: Matrix, neurons: np.ndarray, are_outputs: bool) -> np.ndarray:
     # The scales and outliers of bit planes are counted whole, which is an upper bound.
-    side = (neurons > 0) * bytes_in(matrix.format) * bool(matrix.cutoffs)
+    side = (neurons > 0) * bytes_in(matrix.format) * bool(matrix.planes)
     if not are_outputs:
         return side + neurons * matrix.weight[0].nbytes + (neurons > 0) * bytes_in(matrix.bias)
     biases = neurons * (0 if matrix.bias is None else matrix.bias.itemsize)

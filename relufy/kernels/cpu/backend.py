@@ -89,7 +89,7 @@ class CpuBackend:
         # Experts are left out, because the advice would page all of them in.
         prefer_huge_pages(matrix.weight for matrix in matrices if matrix.experts == 1)
         columns = max(max(matrix.inputs, matrix.format.columns) for matrix in matrices)
-        self.step_tokens = tokens = PLANE_TOKENS if any(matrix.cutoffs for matrix in matrices) else TOKENS
+        self.step_tokens = tokens = PLANE_TOKENS if any(matrix.planes for matrix in matrices) else TOKENS
         rows = max(matrix.height for matrix in matrices)
         self._scratch = scratch = make_scratch(columns, rows, threads, dense, tokens)
         self._sizer = TeamSizer(scratch.team)

@@ -31,7 +31,7 @@ class TritonBackend:
         out: torch.Tensor | None = None,
     ) -> torch.Tensor:
         mask = None if wanted is None else Inputs(wanted)
-        return self._project(Inputs(x, norm, dense=batch.dense if batch else None), matrix, mask, out).float()
+        return self._project(Inputs(x, norm).of_batch(batch), matrix, mask, out).float()
 
     def attention(
         self,
@@ -57,24 +57,25 @@ class TritonBackend:
         if mlp.experts or (predicted is not None and not fusable):
             few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
-        inputs = Inputs(x, weights.mlp_norm, dense=batch.dense)
+        inputs = Inputs(x, weights.mlp_norm).of_batch(batch)
         if fusable:
             hidden = self.launcher.gate_up(inputs, weights, predicted)
         else:
             hidden = self._gate_up(inputs, weights)
             add_bypass(self, weights, x, batch, out)
-        self._project(hidden._replace(dense=batch.dense), weights.down, out=out)
+        self._project(hidden.of_batch(batch), weights.down, out=out)
 
     def _gate_up(self, inputs: Inputs, layer: Layer) -> Inputs:
         """Return the outputs of the gate and `up`. The kernel that reads them applies the activation function."""
         gate, up, tokens = layer.gate, layer.up, len(inputs.x)
         hidden = Inputs(inputs.x, None, self._weights.manifest.activation, layer.threshold)
-        same_inputs = up is not None and up.threshold == gate.threshold and not (gate.cutoffs or up.cutoffs)
+        same_inputs = up is not None and up.threshold == gate.threshold
         if by_gemv(tokens, gate) and same_inputs and up and up.in_out and gate.in_out:
             both = inputs.x.new_empty(tokens, 2, gate.outputs)
             self.launcher.gemv(inputs, gate, both, second=up)
             return hidden._replace(x=both[:, 0], up=both[:, 1])
-        prepared = self.launcher.prepare(inputs, gate.threshold) if same_inputs and tokens > 1 else None
+        shared = same_inputs and tokens > 1 and not any(_needs_depths(inputs, each) for each in (gate, up) if each)
+        prepared = self.launcher.prepare(inputs, gate.threshold) if shared else None
         hidden = hidden._replace(x=self._project(inputs, gate, prepared=prepared))
         return hidden._replace(up=self._project(inputs, up, hidden, prepared=prepared)) if up else hidden
 
@@ -91,10 +92,8 @@ class TritonBackend:
         That of a prefill may be in 16 bits. `prepared` saves preparing the same inputs twice.
         """
         tokens, mask = len(inputs.x), None if self._dense else mask
-        if matrix.cutoffs:
-            y = inputs.x.new_empty(tokens, matrix.outputs, dtype=torch.float32) if out is None else out
-            self.launcher.planes(inputs, matrix, y, out is not None)
-            return y
+        if _needs_depths(inputs, matrix) and not by_gemv(tokens, matrix):
+            return self._project_planes(inputs, matrix, out)
         if prepared is None and not by_gemv(tokens, matrix):
             prepared = self.launcher.prepare(inputs, matrix.threshold)
         if prepared is not None and tokens > FEW_TOKENS:
@@ -105,6 +104,19 @@ class TritonBackend:
             self.launcher.gemv(inputs, matrix, y, out is not None, mask.x if mask and not mask.activation else None)
         else:
             self.launcher.gemm(prepared, matrix, y, out is not None, mask)
+        return y
+
+    def _project_planes(self, inputs: Inputs, matrix: Matrix, out: torch.Tensor | None) -> torch.Tensor:
+        """Multiply by each plane. A prompt that shares the step reads them all, and so can use cuBLAS."""
+        tokens = len(inputs.x)
+        y = inputs.x.new_empty(tokens, matrix.outputs, dtype=torch.float32) if out is None else out
+        if inputs.dense_from is None or tokens - inputs.dense_from <= FEW_TOKENS:
+            self.launcher.planes_gemm(inputs, matrix, y, out is not None)
+            return y
+        head, prompt = slice(inputs.dense_from), slice(inputs.dense_from, None)
+        self.launcher.planes_gemm(inputs.tokens(head), matrix, y[head], out is not None)
+        rest = self._project(inputs.tokens(prompt)._replace(dense_from=0), matrix)
+        y[prompt].copy_(rest) if out is None else y[prompt].add_(rest)
         return y
 
     def _gemvs(
@@ -118,8 +130,13 @@ class TritonBackend:
     ) -> torch.Tensor:
         """Compute `by_expert` of reference.py in one launch."""
         y, mask = x.new_empty(len(x), matrix.outputs), None if self._dense else wanted
-        self.launcher.gemv(Inputs(x, norm, dense=batch.dense), matrix, y, False, mask, routing.chosen.flatten())
+        self.launcher.gemv(Inputs(x, norm).of_batch(batch), matrix, y, False, mask, routing.chosen.flatten())
         return y
+
+
+def _needs_depths(inputs: Inputs, matrix: Matrix) -> bool:
+    """Return whether the matmul is in bit planes, and is not that of a long prompt, for which they are dequantized."""
+    return bool(matrix.planes) and (inputs.dense_from != 0 or len(inputs.x) <= FEW_TOKENS)
 
 
 def _is_fusable(layer: Layer, tokens: int) -> bool:

@@ -7,7 +7,8 @@ from relufy.kernels.triton.inputs import load_inputs
 from relufy.kernels.triton.loads import column_scaled, decode_tile, load_codebook, load_tile, tile_rows
 from relufy.kernels.triton.operands import InputOperand, MatrixOperand
 from relufy.kernels.triton.primitives import await_previous_kernel
-from relufy.kernels.triton.split_k import arrives_last, compact, split_inputs, sum_parts
+from relufy.kernels.triton.row_lists import compact
+from relufy.kernels.triton.split_k import arrives_last, split_inputs, sum_parts
 
 LISTED_AT_ONCE, LISTING_THREADS = tl.constexpr(512), tl.constexpr(128)
 

@@ -19,7 +19,8 @@ from relufy.kernels.triton.loads import (
     subnormal_levels,
 )
 from relufy.kernels.triton.operands import InputOperand, MatrixOperand
-from relufy.kernels.triton.split_k import arrives_last, compact, split_inputs, sum_parts
+from relufy.kernels.triton.row_lists import compact, entries_of, load_entries, sum_over_rows
+from relufy.kernels.triton.split_k import arrives_last, split_inputs, sum_parts
 
 
 @triton.jit
@@ -55,8 +56,7 @@ def input_sparse_gemv(
         second_codebook = load_codebook(second)
     values = load_inputs(inputs, token, rows, OVERLAP)
     expert = 0 if experts is None else tl.load(experts + token).to(tl.int32)
-    # An entry has its input's bits in the upper half, and its row in the lower.
-    entries = values.to(tl.int32, bitcast=True).to(tl.int64) << 32 | (expert * matrix.HEIGHT + rows).to(tl.int64)
+    entries = entries_of(values, expert * matrix.HEIGHT + rows)
     count = compact(lists, entries, rows < matrix.HEIGHT if DENSE else values != 0)
     addend = None if inputs.addend is None else inputs.addend + token * inputs.STRIDE
     shared = lists, count, parts + tile * SPLITS * COLUMNS, arrivals + tile, expert
@@ -125,12 +125,12 @@ def _sum_rows(
     slots, chunks = threads // PER_ROW, strip * PER_ROW + threads % PER_ROW
     sums, factor_sums = tl.zeros([THREADS, matrix.CHUNK], tl.float32), tl.zeros([THREADS], tl.float32)
     # A step's entries load two steps ahead of its arithmetic, and its weights one.
-    listed = _load_entries(entries, slots, count, ROWS, UNROLL)
+    listed = load_entries(entries, slots, count, ROWS, UNROLL)
     step = _load_step(matrix, listed, chunks)
-    listed, done = _load_entries(entries, slots + STEP, count, ROWS, UNROLL), 0
+    listed, done = load_entries(entries, slots + STEP, count, ROWS, UNROLL), 0
     while done < count:
         following = _load_step(matrix, listed, chunks)
-        listed = _load_entries(entries, slots + done + 2 * STEP, count, ROWS, UNROLL)
+        listed = load_entries(entries, slots + done + 2 * STEP, count, ROWS, UNROLL)
         for index in tl.static_range(UNROLL):
             x, loaded = step[index]
             if matrix.BITS == 0:
@@ -142,28 +142,7 @@ def _sum_rows(
         step, done = following, done + STEP
     if matrix.BITS != 0:
         sums = sums * OUTPUT_GAIN - (factor_sums * (LEVEL_BIAS / INPUT_GAIN))[:, None]
-    sums = tl.trans(tl.reshape(sums, [ROWS, COLUMNS]))
-    # Splitting makes Triton transpose once through shared memory. `tl.sum` would shuffle every value in each round.
-    for _ in tl.static_range(_log2(ROWS)):
-        even, odd = tl.split(tl.reshape(sums, [COLUMNS, sums.shape[1] // 2, 2]))
-        sums = even + odd
-    return tl.reshape(sums, [COLUMNS])
-
-
-@triton.constexpr_function
-def _log2(power: int) -> int:
-    return power.bit_length() - 1
-
-
-@triton.jit
-def _load_entries(
-    entries: tl.tensor, slots: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, UNROLL: tl.constexpr
-) -> tl.tuple:
-    """Past the end of the list, the row is -1 and the input is zero."""
-    listed: tl.tuple = ()
-    for index in tl.static_range(UNROLL):
-        listed += (tl.load(entries + slots + index * ROWS, slots + index * ROWS < count, 0xFFFFFFFF),)
-    return listed
+    return sum_over_rows(sums, COLUMNS)
 
 
 @triton.jit

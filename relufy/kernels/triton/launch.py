@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from relufy.formats.bit_planes import INPUT_GROUP, PLANES
+from relufy.formats.bit_planes import HADAMARD, PLANES
 from relufy.formats.manifest import Manifest
 from relufy.formats.weight_formats import count_groups
 from relufy.formats.weights import Layer, Matrix
@@ -16,9 +16,11 @@ from relufy.kernels.triton import attention, gemm, input_sparse, kv_cache, loads
 from relufy.kernels.triton.autotune import Tuner
 from relufy.kernels.triton.inputs import prepare_inputs
 from relufy.kernels.triton.operands import AttentionOperand, Inputs, input_operand, matrix_operand
-from relufy.kernels.triton.planes.inputs import quantize_inputs
-from relufy.kernels.triton.planes.matmuls import planes_gemm, planes_gemv
-from relufy.kernels.triton.planes.operands import QuantizedInputs, planes_operand
+from relufy.kernels.triton.planes.gemm import finish_planes_gemm, planes_gemm
+from relufy.kernels.triton.planes.gemv import planes_gemv
+from relufy.kernels.triton.planes.inputs import prepare_plane_inputs
+from relufy.kernels.triton.planes.operands import planes_operand
+from relufy.kernels.triton.planes.unpack import unpack_planes
 from relufy.kernels.triton.tiles import Gpu, Tile
 
 Grid = tuple[int, ...]
@@ -54,15 +56,14 @@ class Launcher:
         [in, out] matrix, with the same inputs and threshold, follow the first's.
         """
         tokens, widths = len(inputs.x), [each.outputs for each in (matrix, second) if each]
-        if second and (matrix.cutoffs or second.cutoffs):
+        if second and bool(matrix.planes) != bool(second.planes):
             parts = [y.new_empty(tokens, width) for width in widths]
             for each, part in zip((matrix, second), parts, strict=True):
                 self.gemv(inputs, each, part)
             torch.cat(parts, 1, out=y.view(tokens, -1))
             return
-        if matrix.cutoffs:
-            return self.planes(inputs, matrix, y, add, experts)
-        arguments = {"y": y, "ADD": add, "experts": experts, "matrix": matrix_operand(matrix)}
+        operand = planes_operand if matrix.planes else matrix_operand
+        arguments = {"y": y, "ADD": add, "experts": experts, "matrix": operand(matrix)}
         arguments["inputs"] = input_operand(inputs, matrix.threshold)
 
         def by_rows(tile: Tile) -> None:
@@ -70,42 +71,38 @@ class Launcher:
             self._launch(output_sparse.output_sparse_gemv, grid, tile, arguments | {"mask": mask})
 
         def by_strips(tile: Tile) -> None:
-            grid = sum(triton.cdiv(width, tile["COLUMNS"]) for width in widths), tile["SPLITS"], tokens
-            scratch = {"lists": y.new_empty(*grid, tile["SHARE"], dtype=torch.int64)}
+            kernel, side_programs = (planes_gemv, 1) if matrix.planes else (input_sparse.input_sparse_gemv, 0)
+            grid = sum(triton.cdiv(width, tile["COLUMNS"]) for width in widths), tile["SPLITS"] + side_programs, tokens
+            scratch = {"lists": y.new_empty(*grid, (PLANES if matrix.planes else 1) * tile["SHARE"], dtype=torch.int64)}
             scratch |= {"parts": y.new_empty(*grid, tile["COLUMNS"]), "arrivals": self._arrivals()}
-            rest = {"second": second and matrix_operand(second), "PAIRED": second is not None, "DENSE": self._dense}
-            self._launch(input_sparse.input_sparse_gemv, grid, tile, arguments | scratch | rest)
+            rest = {"second": second and operand(second), "PAIRED": second is not None, "DENSE": self._dense}
+            self._launch(kernel, grid, tile, arguments | scratch | rest)
 
         if matrix.in_out:
-            self._choose(by_strips, tiles.for_strips(matrix, widths, self._gpu.share(tokens)), matrix, y)
+            choices = tiles.for_plane_strips if matrix.planes else tiles.for_strips
+            self._choose(by_strips, choices(matrix, widths, self._gpu.share(tokens)), matrix, y)
         else:
             self._choose(by_rows, tiles.for_rows(matrix, matrix.outputs, self._gpu.share(tokens)), matrix, y)
 
-    def planes(
-        self, inputs: Inputs, matrix: Matrix, y: torch.Tensor, add: bool, experts: torch.Tensor | None = None
-    ) -> None:
+    def planes_gemm(self, inputs: Inputs, matrix: Matrix, y: torch.Tensor, add: bool) -> None:
         """Like `gemv`, for a matrix in bit planes and any number of tokens."""
-        x, operand = inputs.x, planes_operand(matrix)
-        values, steps = (
-            x.new_empty(len(x), size, dtype=torch.float32)
-            for size in (x.shape[1], triton.cdiv(x.shape[1], INPUT_GROUP))
-        )
-        quantized = QuantizedInputs(
-            values, x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape, dtype=torch.int8), steps
-        )
-        arguments: dict[str, Any] = {"matrix": operand, "quantized": quantized}
-        given = {"inputs": input_operand(inputs, matrix.threshold), "dense": inputs.dense, "experts": experts}
-        self._launch(quantize_inputs, (len(x),), tiles.for_plane_inputs(x.shape[1]), arguments | given)
-        by_token = experts is not None or tiles.by_gemv(len(x), matrix)
-        tile = tiles.for_planes(matrix, len(x), by_token, self._gpu)
-        rows = tile.get("TOKENS", 1)
-        grid = triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"], triton.cdiv(len(x), rows)
-        parts = values.new_empty(*grid, rows, tile["COLUMNS"]) if tile["SPLITS"] > 1 else None
-        arguments |= {"y": y, "ADD": add, "DENSE": self._dense, "parts": parts, "arrivals": self._arrivals()}
-        if not by_token:
-            return self._launch(planes_gemm, grid, tile, arguments | {"tokens": len(x)})
-        arguments |= {"lists": x.new_empty(*grid, PLANES * tile["SHARE"], dtype=torch.int64), "experts": experts}
-        self._launch(planes_gemv, grid, tile, arguments | {"addend": inputs.addend, "ADDEND_STRIDE": x.stride(0)})
+        tokens, padded = len(inputs.x), tiles.padded_rows(matrix)
+        operand = planes_operand(matrix)
+        arguments = {"inputs": input_operand(inputs, matrix.threshold), "matrix": operand}
+        # Scaled inputs can be too small for fp16.
+        x = y.new_empty(tokens, matrix.planes, padded, dtype=torch.bfloat16 if self._tensor_cores else torch.float32)
+        tile = tiles.for_plane_inputs(padded)
+        grid: Grid = tokens, triton.cdiv(padded, tile["ROWS"])
+        self._launch(prepare_plane_inputs, grid, tile, arguments | {"y": x, "PADDED": padded})
+
+        tile = tiles.for_planes_gemm(matrix, tokens, self._gpu, self._tensor_cores)
+        parts = y.new_empty(tokens, tile["SPLITS"], matrix.format.stored_columns)
+        grid = triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"], triton.cdiv(tokens, tile["TOKENS"])
+        self._launch(planes_gemm, grid, tile, {"x": x, "matrix": operand, "parts": parts, "tokens": tokens, "PADDED": padded})
+
+        tile = tiles.for_plane_outputs(tile["SPLITS"])
+        grid = tokens, triton.cdiv(matrix.outputs, tile["COLUMNS"])
+        self._launch(finish_planes_gemm, grid, tile, arguments | {"parts": parts, "y": y, "ADD": add})
 
     def gate_up(self, inputs: Inputs, layer: Layer, mask: torch.Tensor | None) -> Inputs:
         """Return the inputs of `down` by GEMVs, if `up` is [out, in]. Only the neurons in `mask` may be active."""
@@ -161,9 +158,13 @@ class Launcher:
         self._choose(launch, tiles.for_gemm(matrix, padded, self._gpu, self._tensor_cores), matrix, y)
 
     def unpack(self, matrix: Matrix, first: int, slab: torch.Tensor) -> None:
-        arguments = {"matrix": matrix_operand(matrix), "y": slab, "first": first, "count": slab.shape[1]}
+        arguments = {"y": slab, "first": first, "count": slab.shape[1]}
+        if matrix.planes:
+            tile = tiles.for_unpacking_planes(self._tensor_cores)
+            grid = triton.cdiv(slab.shape[1], HADAMARD), triton.cdiv(len(slab), tile["ROWS"])
+            return self._launch(unpack_planes, grid, tile, arguments | {"matrix": planes_operand(matrix)})
         grid = triton.cdiv(len(slab), tiles.UNPACK["ROWS"]), triton.cdiv(slab.shape[1], tiles.UNPACK["COLUMNS"])
-        self._launch(loads.unpack, grid, tiles.UNPACK, arguments)
+        self._launch(loads.unpack, grid, tiles.UNPACK, arguments | {"matrix": matrix_operand(matrix)})
 
     def store_kv(
         self, layer: Layer, window: int, qkv: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache

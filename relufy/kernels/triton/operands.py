@@ -11,6 +11,7 @@ import triton.language as tl
 
 from relufy.formats.weight_formats import GROUP
 from relufy.formats.weights import Matrix, Norm
+from relufy.kernels.batch import Batch
 
 LOAD_BITS = 128  # The widest load of one thread.
 
@@ -80,6 +81,14 @@ class Inputs(NamedTuple):
     up: torch.Tensor | None = None
     dense: torch.Tensor | None = None
     addend: torch.Tensor | None = None
+    dense_from: int | None = None  # As in `Batch`. None if any token may be thresholded.
+
+    def of_batch(self, batch: Batch | None) -> "Inputs":
+        return self._replace(dense=batch.dense, dense_from=batch.dense_from) if batch else self
+
+    def tokens(self, rows: slice) -> "Inputs":
+        up, dense = (None if each is None else each[rows] for each in (self.up, self.dense))
+        return self._replace(x=self.x[rows], up=up, dense=dense)
 
 
 def chunk_size(matrix: Matrix) -> int:
@@ -97,7 +106,7 @@ def matrix_operand(matrix: Matrix) -> MatrixOperand:
 
 def input_operand(inputs: Inputs, threshold: float = 0.0) -> InputOperand:
     x, norm = inputs.x, inputs.norm or Norm(None, None, 0.0, False)
-    thresholding = (float(threshold), inputs.dense) if threshold else (None, None)
+    thresholding = float(threshold) if threshold else None, inputs.dense
     steps = x, float(inputs.activation_threshold), inputs.up, norm.weight, norm.bias, *thresholding, inputs.addend
     constants = x.shape[1], x.stride(0), inputs.activation, float(norm.eps), norm.centred, norm.relu
     return InputOperand._make((*steps, *map(tl.constexpr, constants)))

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from relufy.formats.bit_planes import HADAMARD
 from relufy.formats.weight_formats import pad_to_groups
 from relufy.formats.weights import Matrix
 from relufy.kernels.batch import GPU_SLAB
@@ -16,10 +17,14 @@ Unpack = Callable[[Matrix, int, torch.Tensor], None]
 def multiply(x: torch.Tensor, matrix: Matrix, unpack: Unpack) -> torch.Tensor:
     """Return the matmul in the dtype of `x`. Weights in any other format are converted one slab at a time."""
     y = x.new_empty(len(x), matrix.outputs)
-    step = matrix.outputs if matrix.format.storage == x.dtype else pad_to_groups(max(1, GPU_SLAB // matrix.inputs))
+    step = matrix.outputs if matrix.format.storage == x.dtype else _slab_outputs(matrix)
     for outputs in (slice(first, min(first + step, matrix.outputs)) for first in range(0, matrix.outputs, step)):
         torch.mm(x, _slab(matrix, outputs, x.dtype, unpack), out=y[:, outputs])
     return y if matrix.bias is None else y + matrix.bias
+
+
+def _slab_outputs(matrix: Matrix) -> int:
+    return max(1, GPU_SLAB // matrix.inputs // HADAMARD) * HADAMARD  # A block of the rotation has whole groups.
 
 
 def _slab(matrix: Matrix, outputs: slice, dtype: torch.dtype, unpack: Unpack) -> torch.Tensor:

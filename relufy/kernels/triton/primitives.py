@@ -13,6 +13,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.jit
 def permute_bytes(low: tl.tensor, high: tl.tensor, selectors: tl.tensor) -> tl.tensor:
     """`prmt`: each of the lowest four nibbles of `selectors` must be below 8, and picks a byte of `low` or `high`."""
+    selectors = tl.cast(selectors, tl.uint32)
     if INTERPRETED:
         table, places = low.to(tl.uint64) | high.to(tl.uint64) << 32, tl.arange(0, 4).to(tl.uint32)
         picks = tl.expand_dims(selectors, -1) >> 4 * places & 7
@@ -35,6 +36,42 @@ def byte_at(words: tl.tensor, INDEX: tl.constexpr) -> tl.tensor:
             "dp4a.u32.u32 $0, $1, $2, 0;", "=r,r,r", [words, unit], tl.uint32, is_pure=True, pack=1
         )
     return result
+
+
+@triton.jit
+def add_two_products(sums: tl.tensor, factors: tl.tensor, words: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+    """`dp2a`: to int32 `sums`, add the two int16 in `factors` times the two bytes in that half of `words`."""
+    if INTERPRETED:
+        for index in tl.static_range(2):
+            factor = (factors >> 16 * index).to(tl.uint16).to(tl.int16, bitcast=True).to(tl.int32)
+            sums += factor * byte_at(words, 2 * HALF + index).to(tl.int32)
+    else:
+        PTX: tl.constexpr = "dp2a.hi.s32.u32 $0, $1, $2, $3;" if HALF else "dp2a.lo.s32.u32 $0, $1, $2, $3;"
+        sums = tl.inline_asm_elementwise(PTX, "=r,r,r,r", [factors, words, sums], tl.int32, is_pure=True, pack=1)
+    return sums
+
+
+@triton.jit
+def centered_field(halves: tl.tensor, INDEX: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
+    """Return `2 * field - 3` for that 2-bit field of each uint16. In bf16, an instruction takes two of them."""
+    if DTYPE == tl.bfloat16 and not INTERPRETED:
+        result = tl.inline_asm_elementwise(_field_ptx(INDEX), "=r,r", [halves], tl.bfloat16, is_pure=True, pack=2)
+    else:
+        result = (2 * (halves.to(tl.int32) >> 2 * INDEX & 3) - 3).to(DTYPE)
+    return result
+
+
+@triton.constexpr_function
+def _field_ptx(index: int) -> str:
+    """The field goes into the mantissa of 128, which has room for three, so that these share a shift."""
+    shift = f"shr.b32 bits, $1, {index // 3 * 6 - 1};" if index >= 3 else "shl.b32 bits, $1, 1;"
+    # Pairs of bf16: the field's bits, the inverse of its place value, and -(128 * scale + 3).
+    mask, scale, offset = ((0x06, 0x3F80, 0xC303), (0x18, 0x3E80, 0xC20C), (0x60, 0x3D80, 0xC130))[index % 3]
+    return (
+        f"{{ .reg .b32 bits, scale, offset; {shift} lop3.b32 bits, bits, {mask * 0x10001}, 0x43004300, 0xEA; "
+        f"mov.b32 scale, {scale * 0x10001}; mov.b32 offset, {offset * 0x10001}; "
+        "fma.rn.bf16x2 $0, bits, scale, offset; }"
+    )
 
 
 @triton.jit

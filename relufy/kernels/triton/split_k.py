@@ -22,17 +22,6 @@ def split_inputs(split: tl.tensor, SPLITS: tl.constexpr, SHARE: tl.constexpr, TH
 
 
 @triton.jit
-def compact(target: tl.tensor, entries: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """Store the `live` entries in order for the program's own threads to read, and return their number."""
-    by_thread = tl.sum(live.to(tl.int32), 0)
-    before = tl.cumsum(by_thread, 0) - by_thread
-    tl.store(target + before[None, :] + tl.cumsum(live.to(tl.int32), 0) - 1, entries, live)
-    count = tl.sum(by_thread)
-    tl.debug_barrier()
-    return count
-
-
-@triton.jit
 def arrives_last(counter: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """Call this after storing a partial sum. The counter starts at zero, and is reset for the next launch."""
     tl.debug_barrier()  # One thread increments the counter, so all threads must have stored first.

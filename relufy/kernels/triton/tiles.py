@@ -21,6 +21,7 @@ CORE_REGISTERS = 65536  # Every SM from compute capability 7.5 on has this many.
 WARP = 32
 MAX_SPLITS = 32  # A single program reduces all the partial sums.
 MAX_SHARE = 4096  # A program holds its share of the inputs in registers while it lists them.
+MAX_DEPTH = 128  # The most rows in a step of the bit-plane GEMM.
 FEW_TOKENS = 32  # Larger batches are compute-bound, and use cuBLAS.
 UNPACK: Tile = {"ROWS": 32, "COLUMNS": 256, "num_warps": 4}
 
@@ -103,27 +104,56 @@ def gemm_tile(matrix: Matrix, cores: int, columns: int, depth: int, warps: int, 
     return {"DEPTH": depth, "COLUMNS": columns, **split, **_resources(warps, per_core)}
 
 
-def for_plane_inputs(size: int) -> Tile:
-    return _resources(8 if size <= 4096 else 16, 1)
+def for_plane_strips(matrix: Matrix, widths: list[int], gpu: Gpu) -> list[Tile]:
+    """Like `for_strips`, for bit planes."""
+    if not gpu.capability:
+        return [plane_strips_tile(matrix, widths, 1, 256, 16, 4, 2, 1)]
+    columns = 1024 if sum(widths) > 8192 else 512
+    settings = [(columns, 8, 4, 2, 2), (columns // 2, 8, 2, 4, 2)]
+    return _distinct(plane_strips_tile(matrix, widths, gpu.cores, *each) for each in settings)
 
 
-def for_planes(matrix: Matrix, tokens: int, by_token: bool, gpu: Gpu) -> Tile:
-    """For the bit-plane GEMV if `by_token`, and otherwise the GEMM. Neither has been timed."""
-    if by_token:
-        columns, depth = min(512, next_power_of_2(matrix.format.stored_columns)), 32 if gpu.capability else 256
-        programs = 2 * gpu.share(tokens).cores // cdiv(matrix.outputs, columns)
-        return {
-            "COLUMNS": columns,
-            "DEPTH": depth,
-            "THREADS": 8 * WARP,
-            **_split(matrix.inputs, programs, 64),
-            **_resources(8, 2),
-        }
-    most = 32 if tokens <= FEW_TOKENS or gpu.capability == 8 else 64  # 64 tokens spill registers on 8.0.
-    rows, depth = 16 if tokens <= 16 else most, 32 if gpu.capability else 128
-    programs = min(gpu.cores // cdiv(matrix.outputs, 128), 8) if tokens <= FEW_TOKENS else 1
-    splits = max(1, min(programs, cdiv(matrix.inputs, depth)))
-    return {"TOKENS": rows, "DEPTH": depth, "COLUMNS": 128, "SPLITS": splits, **_resources(8, 1)}
+def plane_strips_tile(
+    matrix: Matrix, widths: list[int], cores: int, columns: int, warps: int, words: int, unroll: int, per_core: int
+) -> Tile:
+    columns = min(columns, next_power_of_2(matrix.format.stored_columns))
+    rows = WARP * warps * words * 16 // columns  # In one load by all threads.
+    programs = cores * per_core // sum(cdiv(width, columns) for width in widths) - 1  # One more adds the side sums.
+    sizes = {"COLUMNS": columns, "WORDS": words, "UNROLL": unroll, "THREADS": WARP * warps}
+    return sizes | _split(matrix.inputs, programs, rows * unroll) | _resources(warps, per_core)
+
+
+def padded_rows(matrix: Matrix) -> int:
+    """Return the height of a plane, rounded up to whole steps of any GEMM."""
+    return cdiv(matrix.inputs, MAX_DEPTH) * MAX_DEPTH
+
+
+def for_plane_inputs(rows: int) -> Tile:
+    return {"ROWS": min(next_power_of_2(rows), 1024), "num_warps": 8}
+
+
+def for_planes_gemm(matrix: Matrix, tokens: int, gpu: Gpu, tensor_cores: bool) -> Tile:
+    if not gpu.capability:
+        return planes_gemm_tile(matrix, tokens, gpu.cores, 256, MAX_DEPTH, 4, 1, 1)
+    settings = (512, 32, 4, 4, 2) if tensor_cores else (128, 16, 8, 1, 1)
+    return planes_gemm_tile(matrix, tokens, gpu.cores, *settings)
+
+
+def planes_gemm_tile(
+    matrix: Matrix, tokens: int, cores: int, columns: int, depth: int, warps: int, stages: int, per_core: int
+) -> Tile:
+    programs = cores * per_core // cdiv(matrix.outputs, columns) if tokens <= FEW_TOKENS else 1
+    splits = max(1, min(programs, MAX_SPLITS, matrix.planes * padded_rows(matrix) // depth))
+    sizes = {"TOKENS": min(max(8, next_power_of_2(tokens)), FEW_TOKENS), "DEPTH": depth, "COLUMNS": columns, "SPLITS": splits}
+    return sizes | {"num_stages": stages, **_resources(warps, per_core)}
+
+
+def for_plane_outputs(splits: int) -> Tile:
+    return {"COLUMNS": 512, "SPLITS": splits, "num_warps": 4}
+
+
+def for_unpacking_planes(tensor_cores: bool) -> Tile:
+    return {"ROWS": 256 if tensor_cores else 16, **_resources(8, 1)}
 
 
 def for_inputs(size: int, tokens: int) -> Tile:

@@ -68,13 +68,17 @@ def test_a_live_int4_weight_takes_at_most_three_integer_operations(capability):
     assert all(kernel["tensor_cores"] for kernel in kernels if kernel["name"].endswith(("gemm", "attention")))
 
 
-@pytest.mark.parametrize("capability", [90, 80, 89])
-def test_the_plane_kernels_fit_and_their_gemm_uses_tensor_cores(capability):
+@pytest.mark.parametrize("capability", [90, 80, 89, 75])
+def test_the_plane_kernels_fit_and_take_at_most_three_integer_operations_for_six_bits(capability):
     (kernels,) = compiled(capability, "7B:planes").values()
-    assert {kernel["name"] for kernel in kernels} == {"quantize_inputs", "planes_gemv", "planes_gemm"}
+    on_tensor_cores = {"planes_gemm", "unpack_planes"}
+    others = {"planes_gemv", "prepare_plane_inputs", "finish_planes_gemm"}
+    assert {kernel["name"] for kernel in kernels} == on_tensor_cores | others
     for kernel in kernels:
         assert not kernel["spilled"] and kernel["shared"] <= SHARED[capability], kernel
-        assert kernel["tensor_cores"] == kernel["name"].endswith("gemm"), kernel
+        assert kernel["tensor_cores"] == (kernel["name"] in on_tensor_cores and capability >= 80), kernel
+        if kernel["name"] == "planes_gemv" and capability >= 80:
+            assert 1 < kernel["integer"] <= 3 and not kernel["barriers"], kernel
 
 
 def test_no_autotuning_alternative_spills():

@@ -60,11 +60,11 @@ def plane_arguments(matrix: Matrix, strip: int) -> PlaneArguments:
     codes, plane_bytes = planes.to_stored(matrix.weight), matrix.weight.shape[2]
     if 4 * plane_bytes < strip:  # Only a matrix this narrow is copied.
         codes = functional.pad(codes, (0, strip // 4 - plane_bytes))
-    starts = torch.arange(0, planes.columns + strip, strip, dtype=torch.int32).repeat(matrix.experts, 1)
+    starts = torch.arange(0, planes.columns + strip, strip).clamp(max=planes.columns)
     bias = torch.empty(matrix.experts, 0) if matrix.bias is None else matrix.bias.view(matrix.experts, -1)
     tensors = {name: each for name, each in planes.extras().items() if name != "sensitivities"}
     tensors |= {"codes": codes, "bias": bias, "thresholds": planes.thresholds(matrix.cutoffs)}
-    tensors["outliers_before"] = torch.searchsorted(planes.outlier_columns.contiguous(), starts)
+    tensors["outliers_before"] = planes.outliers_before[:, starts].long()
     arrays = {name: each.contiguous().numpy() for name, each in tensors.items()}
     return PlaneArguments(project=0, threshold=np.float32(matrix.threshold), **arrays)
 

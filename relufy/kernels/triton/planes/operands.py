@@ -1,4 +1,4 @@
-"""The structures that the bit-plane kernels take. Fields in capitals are compile-time constants."""
+"""The structure in which the bit-plane kernels take a matrix. Fields in capitals are compile-time constants."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from relufy.formats.weights import Matrix
 
 
 class PlanesOperand(NamedTuple):
-    """The tensors are those of `BitPlanes`, or None if empty. Counts differ by layer, so they are no constants."""
+    """The tensors are those of `BitPlanes`. Counts differ by layer, so they are no constants."""
 
     codes: Any
     plane_rows: Any  # The distance between planes, in rows.
@@ -18,26 +18,18 @@ class PlanesOperand(NamedTuple):
     cutoffs: Any
     column_scales: Any
     bias: Any
+    outliers_before: Any
     outlier_rows: Any
     outlier_columns: Any
     outlier_values: Any
-    outliers: Any
     exact_rows: Any
     exact_weights: Any
+    outliers: Any  # One expert's number of them.
     exact: Any
     PLANES: Any
     HEIGHT: Any  # The rows of one expert.
     WIDTH: Any
     ROW_BYTES: Any  # Of one plane.
-
-
-class QuantizedInputs(NamedTuple):
-    """What `quantize_inputs` stores for each token."""
-
-    floats: Any  # [tokens, inputs], after the norm and the threshold.
-    integers: Any  # [tokens, inputs] in int8.
-    depths: Any  # [tokens, inputs] in int8.
-    steps: Any  # [tokens, groups], what an integer of each group stands for.
 
 
 def planes_operand(matrix: Matrix) -> PlanesOperand:
@@ -48,9 +40,12 @@ def planes_operand(matrix: Matrix) -> PlanesOperand:
         plane_rows=matrix.weight.stride(1) // row_bytes,
         cutoffs=tuple(map(float, matrix.cutoffs + (PLANES - count) * (0,))),
         bias=matrix.bias,
-        outliers=planes.outlier_rows.shape[1],
-        exact=planes.exact_rows.shape[1],
-        **{name: each if each.numel() else None for name, each in planes.extras().items()},
+        outliers_before=planes.outliers_before,
+        # Triton compiles a kernel again for an integer that is 1 or a multiple of 16, but not for a float.
+        outliers=float(planes.outlier_rows.shape[1]),
+        exact=float(planes.exact_rows.shape[1]),
+        # The interpreter confuses an empty tensor with its neighbor in the file.
+        **{name: each if each.numel() else each.new_empty(1) for name, each in planes.extras().items()},
         PLANES=tl.constexpr(count),
         HEIGHT=tl.constexpr(matrix.height),
         WIDTH=tl.constexpr(planes.columns),
