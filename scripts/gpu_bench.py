@@ -182,7 +182,9 @@ class Bench:
 
     def _calibrated(self, calibrate: Callable[[list[int]], Weights]) -> Weights:
         """Calibrate on the model's own continuation, because attention's output depends on how much a text repeats."""
-        draft = engine_for(calibrate(self.prompt + torch.randint(self.model.config.vocab_size, (self.new_tokens,)).tolist()))
+        draft = engine_for(
+            calibrate(self.prompt + torch.randint(self.model.config.vocab_size, (self.new_tokens,)).tolist())
+        )
         ids = self.prompt + list(self._stream(draft))
         del draft
         gc.collect()

@@ -9,10 +9,10 @@ import torch
 from torch.nn import functional
 
 from relufy.calibration.quantization.planes import LEVEL_UNIT, OUTLIER_RATIO, WEIGHTS_PER_OUTLIER
-from relufy.formats.bit_planes import HADAMARD, MAX_LEVEL, PLANES, BitPlanes, pack_planes
-from relufy.formats.manifest import Level, Manifest
 from relufy.formats.assembly import assemble_groups
+from relufy.formats.bit_planes import HADAMARD, MAX_LEVEL, PLANES, BitPlanes, pack_planes
 from relufy.formats.groups import OUTER, Group, group_name, matrices_of, to_int8
+from relufy.formats.manifest import Level, Manifest
 from relufy.formats.translate import block_group, describe, outer_group
 from relufy.formats.weight_formats import Codebook, Floats, in_groups
 from relufy.formats.weights import Matrix, Weights
@@ -22,7 +22,6 @@ from relufy.models.plan import THRESHOLD, Plan, Rule
 from relufy.models.predictors import LayerPredictors
 from relufy.models.spec import SITES, site_of
 from relufy.models.surgery import apply_plan
-
 
 # The shares of the inputs that skip each plane, about as in the default export of SmolLM2-1.7B. That reads 3.8 bits.
 PLANES_SKIPPED = 0.12, 0.28, 0.7
@@ -41,7 +40,9 @@ def to_planes(model: Any, ids: list[int], start: int) -> Weights:
     layers = _site_quantiles(model, ids, start, PLANES_SKIPPED)
     manifest = describe(model, None, (), _thresholds(model, len(layers) * [dict.fromkeys(SITES, 0.0)]))
     cutoffs = [{name: each[site_of(name)] for name in manifest.layouts[at]} for at, each in enumerate(layers)]
-    return _assembled(model, replace(manifest, levels=[Level(0.0, cutoffs)], dense_prompt=True), _quantize_planes, to_int8)
+    return _assembled(
+        model, replace(manifest, levels=[Level(0.0, cutoffs)], dense_prompt=True), _quantize_planes, to_int8
+    )
 
 
 def _thresholds(model: Any, layers: list[dict[str, float]]) -> History:

@@ -90,7 +90,9 @@ def matmul_error(weights: Weights) -> float:
     )
     errors = []
     for matrix in layer.matrices().values():
-        x = torch.randn(1, matrix.inputs, device=weights.device) * (1.5 * max(matrix.threshold, *matrix.cutoffs[1:2], 0) or 1)
+        x = torch.randn(1, matrix.inputs, device=weights.device) * (
+            1.5 * max(matrix.threshold, *matrix.cutoffs[1:2], 0) or 1
+        )
         found, expected = (backend.linear(x, None, matrix) for backend in backends)
         errors.append((found - expected).norm() / expected.norm())
     return torch.stack(errors).max().item()

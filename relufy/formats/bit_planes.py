@@ -84,7 +84,9 @@ class BitPlanes(Format):
     def outliers_before(self) -> torch.Tensor:
         """The number of outliers before each column, and then of all, [experts, columns + 1] in int32."""
         columns = torch.arange(self.columns + 1, dtype=torch.int32, device=self.outlier_columns.device)
-        return torch.searchsorted(self.outlier_columns.contiguous(), columns.repeat(len(self.row_scales), 1), out_int32=True)
+        return torch.searchsorted(
+            self.outlier_columns.contiguous(), columns.repeat(len(self.row_scales), 1), out_int32=True
+        )
 
     def extras(self) -> dict[str, torch.Tensor]:
         return {name: getattr(self, name) for name in self.extra_dtypes()}

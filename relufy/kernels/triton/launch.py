@@ -98,7 +98,9 @@ class Launcher:
         tile = tiles.for_planes_gemm(matrix, tokens, self._gpu, self._tensor_cores)
         parts = y.new_empty(tokens, tile["SPLITS"], matrix.format.stored_columns)
         grid = triton.cdiv(matrix.outputs, tile["COLUMNS"]), tile["SPLITS"], triton.cdiv(tokens, tile["TOKENS"])
-        self._launch(planes_gemm, grid, tile, {"x": x, "matrix": operand, "parts": parts, "tokens": tokens, "PADDED": padded})
+        self._launch(
+            planes_gemm, grid, tile, {"x": x, "matrix": operand, "parts": parts, "tokens": tokens, "PADDED": padded}
+        )
 
         tile = tiles.for_plane_outputs(tile["SPLITS"])
         grid = tokens, triton.cdiv(matrix.outputs, tile["COLUMNS"])

@@ -54,7 +54,7 @@ def add_two_products(sums: tl.tensor, factors: tl.tensor, words: tl.tensor, HALF
 @triton.jit
 def centered_field(halves: tl.tensor, INDEX: tl.constexpr, DTYPE: tl.constexpr) -> tl.tensor:
     """Return `2 * field - 3` for that 2-bit field of each uint16. In bf16, an instruction takes two of them."""
-    if DTYPE == tl.bfloat16 and not INTERPRETED:
+    if tl.bfloat16 == DTYPE and not INTERPRETED:
         result = tl.inline_asm_elementwise(_field_ptx(INDEX), "=r,r", [halves], tl.bfloat16, is_pure=True, pack=2)
     else:
         result = (2 * (halves.to(tl.int32) >> 2 * INDEX & 3) - 3).to(DTYPE)

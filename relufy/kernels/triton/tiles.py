@@ -144,7 +144,12 @@ def planes_gemm_tile(
 ) -> Tile:
     programs = cores * per_core // cdiv(matrix.outputs, columns) if tokens <= FEW_TOKENS else 1
     splits = max(1, min(programs, MAX_SPLITS, matrix.planes * padded_rows(matrix) // depth))
-    sizes = {"TOKENS": min(max(8, next_power_of_2(tokens)), FEW_TOKENS), "DEPTH": depth, "COLUMNS": columns, "SPLITS": splits}
+    sizes = {
+        "TOKENS": min(max(8, next_power_of_2(tokens)), FEW_TOKENS),
+        "DEPTH": depth,
+        "COLUMNS": columns,
+        "SPLITS": splits,
+    }
     return sizes | {"num_stages": stages, **_resources(warps, per_core)}
 
 

@@ -46,7 +46,9 @@ def planes_gemm(
         factors = tl.load(x + step * DEPTH, token[None, :] < tokens, 0.0)
         added: tl.tuple = ()
         for field in tl.static_range(8):
-            added += (tl.dot(centered_field(packed, field, factors.dtype), factors, sums[field], input_precision="ieee"),)
+            added += (
+                tl.dot(centered_field(packed, field, factors.dtype), factors, sums[field], input_precision="ieee"),
+            )
         sums = added
     parts += (token[None, :] * SPLITS + split) * (4 * matrix.ROW_BYTES) + 8 * words[:, None]
     for field in tl.static_range(0, 4, 2):

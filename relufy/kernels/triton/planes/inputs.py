@@ -25,7 +25,9 @@ def load_scaled(
     scales = tl.load(matrix.row_scales + expert * matrix.HEIGHT + rows, inside, 0.0)
     sensitivities: tl.tuple = ()
     for plane in tl.static_range(matrix.PLANES):
-        sensitivities += (tl.load(matrix.sensitivities + (expert * matrix.PLANES + plane) * matrix.HEIGHT + rows, inside, 1.0),)
+        sensitivities += (
+            tl.load(matrix.sensitivities + (expert * matrix.PLANES + plane) * matrix.HEIGHT + rows, inside, 1.0),
+        )
     values = load_inputs(inputs, token, rows, AWAIT)
     is_sparse = 1.0 if inputs.dense is None else tl.where(tl.load(inputs.dense + token) == 0, 1.0, 0.0)
     depths = tl.zeros(rows.shape, tl.int32)

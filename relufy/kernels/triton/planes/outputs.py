@@ -49,8 +49,13 @@ def side_sums(
     while done < stop:
         entries = done + tl.arange(0, OUTLIER_STEP)
         listed, places = entries < stop, expert * outliers + entries
-        own, values = tl.load(matrix.outlier_columns + places, listed, 0), tl.load(matrix.outlier_values + places, listed, 0.0)
-        products = values * load_inputs(inputs, token, tl.load(matrix.outlier_rows + places, listed, matrix.HEIGHT), AWAIT)
+        own, values = (
+            tl.load(matrix.outlier_columns + places, listed, 0),
+            tl.load(matrix.outlier_values + places, listed, 0.0),
+        )
+        products = values * load_inputs(
+            inputs, token, tl.load(matrix.outlier_rows + places, listed, matrix.HEIGHT), AWAIT
+        )
         # A segmented scan leaves each column's sum at its last outlier.
         _, scanned = tl.associative_scan((tl.where(listed, own, matrix.WIDTH), products), 0, _add_within_column)
         lasts = tl.minimum(stops - done, OUTLIER_STEP) - 1

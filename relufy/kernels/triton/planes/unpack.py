@@ -26,7 +26,10 @@ def unpack_planes(matrix: PlanesOperand, y: tl.tensor, first: tl.tensor, count: 
     weights = tl.dot(tl.reshape(levels, [ROWS, BLOCK]).to(DTYPE), _signs().to(DTYPE), input_precision="ieee")
     weights *= tl.load(matrix.row_scales + rows, inside, 0.0) * load_column_scales(matrix, 0, left + offsets)
 
-    done, stop = tl.load(matrix.outliers_before + left), tl.load(matrix.outliers_before + tl.minimum(left + BLOCK, matrix.WIDTH))
+    done, stop = (
+        tl.load(matrix.outliers_before + left),
+        tl.load(matrix.outliers_before + tl.minimum(left + BLOCK, matrix.WIDTH)),
+    )
     while done < stop:
         entries = done + tl.arange(0, STEP)
         own_rows = tl.load(matrix.outlier_rows + entries, entries < stop, -1)[None, :] == rows
@@ -39,7 +42,9 @@ def unpack_planes(matrix: PlanesOperand, y: tl.tensor, first: tl.tensor, count: 
         entries = done + tl.arange(0, STEP)
         own_rows = tl.load(matrix.exact_rows + entries, entries < stop, -1)[None, :] == rows
         places = entries[:, None] * matrix.WIDTH + left + offsets
-        values = tl.load(matrix.exact_weights + places, (entries[:, None] < stop) & (left + offsets < matrix.WIDTH), 0.0)
+        values = tl.load(
+            matrix.exact_weights + places, (entries[:, None] < stop) & (left + offsets < matrix.WIDTH), 0.0
+        )
         weights = tl.dot(own_rows.to(DTYPE), values.to(DTYPE), weights, input_precision="ieee")
         done += STEP
     columns = tl.program_id(0) * BLOCK + offsets
