@@ -18,7 +18,7 @@ from relufy.formats.translate import stop_ids_of
 from relufy.hardware import Compute
 from relufy.models.checkpoint.fingerprint import digest, fingerprint
 from relufy.models.checkpoint.loading import open_blocks
-from relufy.progress import Progress
+from relufy.progress import Progress, Stages
 
 METHOD_VERSION = 3  # Raise it when the same requests would give other text.
 WINDOW = 256
@@ -51,8 +51,9 @@ def sample_by_domain(
         requests.append(Request(known, length, f"{seed} {index}", banned_ids=() if domain == CHAT else ends))
     key = digest(METHOD_VERSION, fingerprint(name), str(compute), tokenizer and len(tokenizer), repr(requests))
     if (entry := read_entry("optimize", key)) is None:
-        with open_sampler(name, tokenizer, compute, scratch, progress) as sample:
-            rows = sample(requests, lambda done: progress("Sampling text", done, length * len(requests)))
+        stages = Stages("Sampling text", {"loading": 1, "sampling": 9}, progress)
+        with open_sampler(name, tokenizer, compute, scratch, stages.of("loading")) as sample:
+            rows = sample(requests, lambda done: stages.of("sampling")("", done, length * len(requests)))
         write_entry("optimize", key, entry := json.dumps(rows).encode())
     windows = list(map(torch.tensor, json.loads(entry)))
     return windows[:count], by_domain(prompts[count:], windows[count:])

@@ -3,7 +3,15 @@
 import torch
 from torch.nn import functional
 
-from relufy.formats.bit_planes import INPUT_GROUP, MULTIPLIER_BUDGET, BitPlanes, decode_levels, hadamard
+from relufy.formats.bit_planes import (
+    INPUT_GROUP,
+    MAX_LANE_SUM,
+    MULTIPLIER_BUDGET,
+    STEP_ROWS,
+    BitPlanes,
+    decode_levels,
+    hadamard,
+)
 from relufy.formats.weights import Matrix
 
 
@@ -29,7 +37,9 @@ def quantize_inputs(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     The sums of their products with the levels are exact in int32, so they depend on neither the kernel nor the batch.
     """
     groups = functional.pad(values, (0, -values.shape[1] % INPUT_GROUP)).unflatten(1, (-1, INPUT_GROUP))
-    steps = groups.abs().amax(2, keepdim=True) / 127
+    lanes = groups.unflatten(2, (-1, STEP_ROWS // 4, 2, 2))
+    lane_sums = (lanes.abs().sum((3, 5)) + lanes.sum((3, 5)).abs()) / 2  # Of the sign that has the larger sum.
+    steps = (groups.abs().amax(2) / 127).maximum(lane_sums.amax((2, 3)) / MAX_LANE_SUM)[..., None]
     unit = steps.sum(1, keepdim=True).clamp(min=1e-30) / (MULTIPLIER_BUDGET - 2 * groups.shape[1])
     # This rounds up. `ceil` would be unstable, since the quotient is a whole number whenever one group dominates.
     multipliers = (steps / unit + 1.25).floor()

@@ -24,8 +24,17 @@ class FourLanes(isa.Generic):
     name, lanes, registers = "four-lanes", 4, 32
 
 
+class SixteenLanes(isa.Generic):
+    """The register width and the int32 sums of AVX-512 VNNI, with portable primitives."""
+
+    name, lanes, registers, lane_bytes = "sixteen-lanes", 16, 32, 4
+
+    def opaque(self, builder, vector, in_order=False):
+        return vector  # This CPU may have no register of that width.
+
+
 GUARD = 7.0
-EVERY_SET = [case(each, slow=each is not BEST) for each in (*isa.INSTRUCTION_SETS, FourLanes())]
+EVERY_SET = [case(each, slow=each is not BEST) for each in (*isa.INSTRUCTION_SETS, FourLanes(), SixteenLanes())]
 sizes, depths = st.integers(1, 300) | st.sampled_from([512, 1100, 2320]), st.integers(1, 3)
 
 
@@ -105,8 +114,21 @@ def test_the_largest_sums_do_not_overflow(instructions, height):
     matrix.weight.fill_(255), matrix.format.row_scales.fill_(1), matrix.format.column_scales.fill_(1)
     signs = torch.tensor([1.0, -1, 1, -1, 1, 1, -1])
     found = on_cpu(matrix, signs[:, None].repeat(1, height), torch.arange(7) < 4, instructions)
-    torch.testing.assert_close(found[:, 0], signs * height * 63 * 64, rtol=0.005, atol=0)
+    torch.testing.assert_close(found[:, 0], signs * height * 63 * 64, rtol=0.02, atol=0)
     assert not found[:, 1:].any()
+
+
+@pytest.mark.parametrize("instructions", EVERY_SET)
+@given(st.lists(st.sampled_from([-1.0, -0.3, 0.0, 0.02, 0.26, 1.0]), min_size=4, max_size=4), st.integers(1, 8))
+@settings(max_examples=40)
+def test_no_int16_lane_overflows(instructions, quad, quads):
+    matrix = random_planes(512, 64, outliers=0, exact=0, cutoffs=(0.0, 0.0, 0.0))
+    matrix.weight.fill_(255), matrix.format.row_scales.fill_(1)
+    x = torch.tensor(quads * quad + (8 - quads) * 4 * [0.0]).repeat(7, 16)
+    for dense in torch.arange(7) < 0, torch.arange(7) < 7, torch.tensor([False]):
+        own = x[: len(dense)]
+        found, expected = on_cpu(matrix, own, dense, instructions), multiply_planes(own, matrix, dense)
+        torch.testing.assert_close(found, expected, rtol=1e-5, atol=0.01)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

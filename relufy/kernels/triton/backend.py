@@ -116,7 +116,7 @@ class TritonBackend:
         head, prompt = slice(inputs.dense_from), slice(inputs.dense_from, None)
         self.launcher.planes_gemm(inputs.tokens(head), matrix, y[head], out is not None)
         rest = self._project(inputs.tokens(prompt)._replace(dense_from=0), matrix)
-        y[prompt].copy_(rest) if out is None else y[prompt].add_(rest)
+        y[prompt] = rest if out is None else y[prompt] + rest
         return y
 
     def _gemvs(

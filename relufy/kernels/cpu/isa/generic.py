@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from relufy.kernels.cpu.llvm import BYTE, FEATURES, INT, SHORT, X86, broadcast, call, cast, load, shuffle, spread
+from relufy.kernels.cpu.llvm import BYTE, FEATURES, INT, SHORT, X86, call, cast, load, shuffle, spread
 
 
 class Generic:
@@ -14,7 +14,7 @@ class Generic:
     registers = 16
     integers = False  # Whether integer matmuls are faster. Otherwise quantized weights are multiplied in fp32.
     dots = False  # Whether they use four-way int8 dot products instead of two-way int16. This needs four lanes.
-    byte_products = 1  # The pairs that `add_byte_products` takes most efficiently at once.
+    lane_bytes = 2  # The size of a lane of `add_byte_products`, which is also the number of products that it gets.
 
     def table(self, builder: Any, codebook: Any) -> Any:
         """Return a vector of 16 int8 entries in the form that `look_up` takes."""
@@ -62,25 +62,13 @@ class Generic:
             b = cast(builder, shuffle(builder, cast(builder, b, INT), sums.type.count * [lane]), BYTE)
         return _add_products(builder, sums, a, b)
 
-    def add_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]]) -> Any:
-        """Add to each int32 lane its four byte products from each pair: bytes up to 64, and int8 values as int32."""
-        for levels, factors in pairs:
-            wide = ir.VectorType(SHORT, levels.type.count)
-            products = builder.mul(builder.zext(levels, wide), builder.sext(cast(builder, factors, BYTE), wide))
-            halves = _add_neighbors(builder, products)
-            sums = builder.add(
-                sums, _add_neighbors(builder, builder.sext(halves, ir.VectorType(INT, halves.type.count)))
-            )
+    def add_byte_products(self, builder: Any, sums: Any, codes: Any, factors: Any) -> Any:
+        """Add to each lane of `sums` the products of its bytes: `codes` up to 64, and `factors` in int8."""
+        wide = ir.VectorType(sums.type.element, codes.type.count)
+        products = builder.mul(builder.zext(codes, wide), builder.sext(cast(builder, factors, BYTE), wide))
+        for first in range(self.lane_bytes):
+            sums = builder.add(sums, shuffle(builder, products, range(first, wide.count, self.lane_bytes)))
         return sums
-
-    def add_scaled_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]], multiplier: Any) -> Any:
-        """Like `add_byte_products` for two pairs, with the products times a positive int32 below 2**15."""
-        products = self.add_byte_products(builder, sums.type(None), pairs)
-        return builder.add(sums, builder.mul(products, broadcast(builder, multiplier, self.lanes)))
-
-
-def _add_neighbors(builder: Any, vector: Any) -> Any:
-    return builder.add(*(shuffle(builder, vector, range(first, vector.type.count, 2)) for first in (0, 1)))
 
 
 def _entries(builder: Any, table: Any, indices: Any) -> Any:

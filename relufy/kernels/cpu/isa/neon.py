@@ -40,7 +40,7 @@ class Neon(Generic):
 class NeonDot(Neon):
     name = "neon-dot"
     features = "+neon", "+dotprod"
-    dots = True
+    dots, lane_bytes = True, 4
 
     def add_dot_products(self, builder: Any, sums: Any, a: Any, b: Any, lane: int | None = None) -> Any:
         """Use inline assembly, because LLVM aborts on the intrinsic if it has not detected the CPU feature."""
@@ -49,7 +49,5 @@ class NeonDot(Neon):
         kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
         return builder.asm(kind, text, "=w,0,w,w", [sums, a, b], False)
 
-    def add_byte_products(self, builder: Any, sums: Any, pairs: list[tuple[Any, Any]]) -> Any:
-        for a, b in pairs:
-            sums = self.add_dot_products(builder, sums, a, cast(builder, b, BYTE))
-        return sums
+    def add_byte_products(self, builder: Any, sums: Any, codes: Any, factors: Any) -> Any:
+        return self.add_dot_products(builder, sums, codes, cast(builder, factors, BYTE))

@@ -9,7 +9,7 @@ from torch.nn import functional
 from relufy.formats.bit_planes import INPUT_GROUP, MAX_SIDE_ENTRIES, PLANES, BitPlanes
 from relufy.formats.weights import Matrix
 
-TILE_TOKENS = 6  # No tile of the GEMM has more, so buffers are padded by this many tokens.
+TILE_TOKENS = 6  # In a tile of the GEMM. Buffers are padded by this many tokens.
 WIDEST_STRIP = 256  # In columns.
 BLOCK_SUMS = 1 << 16  # A thread works on about this many accumulators at a time, so that they stay in the L2 cache.
 MIN_PASS_TOKENS = 8  # At least this many tokens share a pass over whole rows, however many sums that takes.
@@ -52,6 +52,8 @@ class PlaneScratch(NamedTuple):
     listed_rows: np.ndarray  # The GEMV's lists, in runs: the byte offset of each row of a plane, and its input.
     listed_inputs: np.ndarray
     run_multipliers: np.ndarray  # Each includes its plane's place value.
+    run_ends: np.ndarray  # Whether a run is the last of its plane and group.
+    pending: np.ndarray  # In int16, the GEMV's sums since the last such run.
 
 
 def plane_arguments(matrix: Matrix, strip: int) -> PlaneArguments:
@@ -97,4 +99,6 @@ def make_plane_scratch(size: int, tokens: int, threads: int) -> PlaneScratch:
         listed_rows=empty(torch.int64, threads, listed),
         listed_inputs=empty(torch.int8, threads, listed),
         run_multipliers=empty(torch.int32, threads, listed // 8),
+        run_ends=empty(torch.bool, threads, listed // 8),
+        pending=empty(torch.int16, threads, columns),
     )

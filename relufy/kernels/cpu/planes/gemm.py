@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from relufy.formats.bit_planes import INPUT_GROUP, PLANES
+from relufy.formats.bit_planes import INPUT_GROUP, PLANES, STEP_ROWS
 from relufy.kernels.cpu.arguments import Scratch
 from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.launch import helper_for
@@ -20,7 +20,7 @@ from relufy.kernels.cpu.planes.gemv import claim_rows
 from relufy.kernels.cpu.planes.inputs import MASKS, input_index
 from relufy.kernels.cpu.planes.outputs import finisher, strip_start
 from relufy.kernels.cpu.planes.prefetching import list_lines
-from relufy.kernels.cpu.planes.tiles import STEP_ROWS, panel_adder
+from relufy.kernels.cpu.planes.tiles import panel_adder
 
 Tokens = tuple[int, int, int, int]  # As `add_panel` takes them.
 PANEL_BYTES = 1 << 16  # Of one plane, when whole rows are claimed. A panel and the next must fit in the L2 cache.

@@ -10,13 +10,14 @@ from typing import Any
 from relufy.kernels.cpu.arguments import Scratch
 from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.launch import helper_for
-from relufy.kernels.cpu.llvm import LINE_BYTES, at, fetch_add, helper, prefetch
+from relufy.kernels.cpu.llvm import at, fetch_add, helper, prefetch
 from relufy.kernels.cpu.planes.arguments import PlaneArguments
 from relufy.kernels.cpu.planes.decoding import strip_columns
-from relufy.kernels.cpu.planes.outputs import strip_start
-from relufy.kernels.cpu.planes.row_lists import RUN_ROWS, list_runs, run_adder
+from relufy.kernels.cpu.planes.row_lists import RUN_ROWS, list_runs
+from relufy.kernels.cpu.planes.runs import prefetches_by_column, run_adder
 
 LEAD_BYTES = 10 << 10  # One token prefetches this far ahead, so that the lines are still in the L1 cache when needed.
+LEAD_BYTES_IN_ORDER = 4 << 10  # This is rounded up to whole runs.
 CLAIM_ROWS = 32
 CLAIM_BYTES = 1 << 13  # A thread claims at least this much of a plane, because each claim moves a line between cores.
 SMALL_SHARE_BYTES = 1 << 17  # A smaller share of a plane is claimed at once, since it ends before threads drift apart.
@@ -36,14 +37,21 @@ def claim_rows(shared: Scratch, height: int, row_bytes: int, done: int, step: in
 @cache
 def gemv_worker(isa: Generic) -> Any:
     """Return the worker that leaves a thread's partial sums in the scratch. It streams a few rows at a time."""
-    add_run, width = run_adder(isa), strip_columns(isa)
-    turns = 4 * LINE_BYTES // width  # A cache line holds this many strips, so the rows take turns to be prefetched.
+    add_run, width, by_column, keeps_int16 = (
+        run_adder(isa),
+        strip_columns(isa),
+        prefetches_by_column(isa),
+        isa.lane_bytes == 2,
+    )
 
     def multiply_one(thread: int, expert: int, matrix: PlaneArguments, shared: Scratch) -> None:
         scratch, codes, height = shared.planes, matrix.codes, matrix.row_scales.shape[1]
-        sums, multipliers, row_bytes = scratch.sums[thread], scratch.run_multipliers[thread], codes.shape[2]
+        sums, pending, row_bytes = scratch.sums[thread], scratch.pending[thread], codes.shape[2]
         rows, inputs, strips = scratch.listed_rows[thread], scratch.listed_inputs[thread], -(-4 * row_bytes // width)
         lead_runs, lead_strips = divmod(LEAD_BYTES // (RUN_ROWS * width // 4), strips)
+        if not by_column:
+            lead_runs, lead_strips = -(-LEAD_BYTES_IN_ORDER // (RUN_ROWS * row_bytes)), 0
+        multipliers, ends = scratch.run_multipliers[thread], scratch.run_ends[thread]
         count = done = run = 0
         while True:
             while done < height and run + lead_runs + 1 >= count:
@@ -55,16 +63,14 @@ def gemv_worker(isa: Generic) -> Any:
                         prefetch(at(codes, rows[index] + strip * width // 4))
                 for index in range(strips * width):
                     sums[index] = 0
+                for index in range(strips * width * keeps_int16):
+                    pending[index] = 0
             if run >= count:
                 return
-            own_rows, own_inputs, multiplier = at(rows, run * RUN_ROWS), at(inputs, run * RUN_ROWS), multipliers[run]
-            for strip in range(strips):
-                wraps = strip + lead_strips >= strips
-                column, later = strip + lead_strips - wraps * strips, min(run + lead_runs + wraps, count - 1)
-                turn = (column & turns - 1) * (RUN_ROWS // turns)
-                ahead = at(codes, column * (width // 4)), at(rows, later * RUN_ROWS + turn)
-                place = at(codes, strip_start(codes, strip, width))
-                add_run((place, own_rows, own_inputs, multiplier, at(sums, strip * width)), ahead)
+            later, following = min(run + lead_runs, count - 1), min(run + lead_runs + 1, count - 1)
+            ahead = at(rows, later * RUN_ROWS), lead_strips * width // 4, at(rows, following * RUN_ROWS)
+            own = at(rows, run * RUN_ROWS), at(inputs, run * RUN_ROWS), multipliers[run], ends[run]
+            add_run(at(codes, 0), row_bytes, own, ahead, at(sums, 0), at(pending, 0))
             run += 1
 
     return helper_for(isa, multiply_one)

@@ -1,10 +1,16 @@
 """Preparing each token's inputs: the norm, the threshold, the depths, and quantization to int8."""
 
-import numpy as np
+from functools import reduce
+from typing import Any
 
-from relufy.formats.bit_planes import INPUT_GROUP, MULTIPLIER_BUDGET, PLANES, level_offset
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from relufy.formats.bit_planes import INPUT_GROUP, MAX_LANE_SUM, MULTIPLIER_BUDGET, PLANES, STEP_ROWS, level_offset
 from relufy.formats.weights import Norm
-from relufy.kernels.cpu.llvm import LINE_BYTES, at, helper, prefetch
+from relufy.kernels.cpu.llvm import FLOAT, INT, LINE_BYTES, at, helper, load, prefetch, ptr_add, shuffle
 from relufy.kernels.cpu.planes.arguments import TILE_TOKENS, PlaneArguments, PlaneScratch
 from relufy.kernels.cpu.vectors import ONE, ZERO, normalize, round_to_int16
 
@@ -58,7 +64,9 @@ def prepare(
             masks = scratch.masks[input_index(first, token, tokens) :][:INPUT_GROUP]
             own = values[first : first + INPUT_GROUP]
             _choose_masks(own, matrix.thresholds[expert], first, is_dense, masks)
-            steps[group] = _scale(own, matrix.row_scales[expert, first:], masks, scaled[first:]) / np.float32(127)
+            step = _scale(own, matrix.row_scales[expert, first:], masks, scaled[first:]) / np.float32(127)
+            least = _largest_lane_sum(at(scaled, first)) / np.float32(MAX_LANE_SUM)
+            steps[group] = least if least > step else step
             total += steps[group]
         unit = (np.float32(1e-30) if total < 1e-30 else total) / np.float32(MULTIPLIER_BUDGET - 2 * len(steps))
         correction = 0
@@ -114,6 +122,30 @@ def _scale(values: np.ndarray, scales: np.ndarray, masks: np.ndarray, scaled: np
     for row in range(np.uint64(len(values)), np.uint64(INPUT_GROUP)):
         scaled[row] = 0
     return np.int32(most).view(np.float32)
+
+
+@intrinsic
+def _largest_lane_sum(typing: Any, group: Any) -> Any:
+    """Return the largest sum of a group's magnitudes that share a lane and a sign. LLVM would not vectorize this."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def larger(a: Any, b: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+        largest = ir.VectorType(FLOAT, 4)(None)
+        for step in range(0, INPUT_GROUP, STEP_ROWS):
+            parts = [load(builder, ptr_add(builder, args[0], step + row), FLOAT, 8) for row in range(0, STEP_ROWS, 8)]
+            positive = reduce(builder.fadd, (larger(each, each.type(None)) for each in parts))
+            both = positive, builder.fsub(positive, reduce(builder.fadd, parts))
+            for firsts, distance in ([0, 1, 2, 3, 8, 9, 10, 11], 4), ([0, 2, 4, 6], 1):  # Add quads, and then pairs.
+                halves = (
+                    shuffle(builder, both[0], [each + half for each in firsts], both[1]) for half in (0, distance)
+                )
+                both = 2 * (builder.fadd(*halves),)
+            largest = larger(both[0], largest)
+        return reduce(larger, (builder.extract_element(largest, INT(lane)) for lane in range(4)))
+
+    return types.float32(group), build
 
 
 @helper()

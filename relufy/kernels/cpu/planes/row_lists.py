@@ -1,4 +1,4 @@
-"""The GEMV's lists of the rows that a token reads, and its inner loop, which adds up a *run* of them."""
+"""The GEMV's lists of the rows that a token reads. They are cut into *runs*, each within one plane and one group."""
 
 from typing import Any
 
@@ -8,23 +8,20 @@ from numba import types
 from numba.extending import intrinsic
 
 from relufy.formats.bit_planes import INPUT_GROUP, PLANES
-from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.llvm import (
     BYTE,
     INT,
-    LINE_BYTES,
     SHORT,
     at,
     broadcast,
     call,
     helper,
     load,
-    prefetch_line,
     ptr_add,
     store,
 )
 from relufy.kernels.cpu.planes.arguments import PlaneScratch
-from relufy.kernels.cpu.planes.decoding import QUAD, decode_quad
+from relufy.kernels.cpu.planes.decoding import QUAD
 from relufy.kernels.cpu.planes.inputs import MASKS, input_index
 from relufy.kernels.cpu.workers import WORD
 from relufy.numba_internals import alloca_with_value, for_range, unpack_tuple
@@ -93,11 +90,8 @@ def list_runs(
     `top` is the first row of the token's expert.
     """
     (planes, height, row_bytes), row = codes.shape, span[0]
-    rows, inputs, multipliers = (
-        scratch.listed_rows[thread],
-        scratch.listed_inputs[thread],
-        scratch.run_multipliers[thread],
-    )
+    rows, inputs = scratch.listed_rows[thread], scratch.listed_inputs[thread]
+    multipliers, ends = scratch.run_multipliers[thread], scratch.run_ends[thread]
     while row < span[1]:
         group, start = row // INPUT_GROUP, input_index(row, 0, 1)
         size, token = (
@@ -109,31 +103,8 @@ def list_runs(
             listed = _list_plane(
                 token, size, MASKS[plane], ((plane * height + top + row) * row_bytes, row_bytes), lists
             )
-            for _ in range(-(-listed // RUN_ROWS)):
-                multipliers[np.uint64(count)], count = (
-                    scratch.multipliers[group, 0] << 2 * (PLANES - 1 - plane),
-                    count + 1,
-                )
+            for first in range(0, listed, RUN_ROWS):
+                multipliers[np.uint64(count)] = scratch.multipliers[group, 0] << 2 * (PLANES - 1 - plane)
+                ends[np.uint64(count)], count = first + RUN_ROWS >= listed, count + 1
         row += size
     return count
-
-
-def run_adder(isa: Generic) -> Any:
-    """Return the intrinsic that adds a run to the sums of one strip, and prefetches as many bytes of a later run."""
-    size = 4 * isa.lanes
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        (strip, rows, inputs, multiplier, sums), (ahead, later_rows) = (unpack_tuple(builder, each) for each in args)
-        for row in range(RUN_ROWS * size // LINE_BYTES):
-            prefetch_line(builder, builder.gep(ahead, [builder.load(ptr_add(builder, later_rows, row))]))
-        places = [builder.gep(strip, [builder.load(ptr_add(builder, rows, row))]) for row in range(RUN_ROWS)]
-        quads = [decode_quad(builder, isa, 0, places[first : first + QUAD]) for first in (0, QUAD)]
-        factors = [
-            broadcast(builder, load(builder, ptr_add(builder, inputs, first), INT), isa.lanes) for first in (0, QUAD)
-        ]
-        for index, codes in enumerate(zip(*quads, strict=True)):
-            place, pairs = ptr_add(builder, sums, index * isa.lanes), list(zip(codes, factors, strict=True))
-            total = isa.add_scaled_byte_products(builder, load(builder, place, INT, isa.lanes), pairs, multiplier)
-            store(builder, place, total)
-
-    return intrinsic(lambda typing, operands, later: (types.void(operands, later), build))

@@ -9,33 +9,31 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from relufy.formats.bit_planes import INPUT_GROUP, PLANES, plane_shift
+from relufy.formats.bit_planes import INPUT_GROUP, PLANES, STEP_ROWS, plane_shift
 from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.launch import helper_for
 from relufy.kernels.cpu.llvm import BYTE, INT, at, broadcast, cast, load, ptr_add, store
 from relufy.kernels.cpu.planes.arguments import TILE_TOKENS, PlaneScratch
-from relufy.kernels.cpu.planes.decoding import QUAD, VECTORS, decode_quad, strip_columns
+from relufy.kernels.cpu.planes.decoding import QUAD, VECTORS, add_scaled, decode_quad, strip_columns, zero_products
 from relufy.kernels.cpu.planes.inputs import input_index
 from relufy.kernels.cpu.planes.outputs import strip_start
 from relufy.kernels.cpu.planes.prefetching import FRACTION_BITS, prefetch_step, rolled_loop
 from relufy.numba_internals import alloca_with_value, unpack_tuple
 
-STEP_ROWS = 32  # The inner loop is unrolled for this many rows, between two steps of prefetching.
 MASKED_TOKENS = 4  # In a tile with masks, which take registers.
 
 
-def _tile_shape(isa: Generic) -> tuple[int, int]:
-    """Return the tokens and the vectors of a tile of accumulators."""
-    return (TILE_TOKENS, 4) if isa.registers > 16 else (4, 2)
+def _tile_vectors(isa: Generic) -> int:
+    """Return a tile's accumulators for each token."""
+    return 4 if isa.registers > 16 else 2
 
 
 def _unpack(isa: Generic, depth: int) -> Any:
     """Return the intrinsic that unpacks a strip into [tiles across the strip, INPUT_GROUP / QUAD, vectors]."""
-    vectors, size = _tile_shape(isa)[1], 4 * isa.lanes
+    vectors, size = _tile_vectors(isa), 4 * isa.lanes
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (strip, offsets, unpacked), rows, schedule = unpack_tuple(builder, args[0]), args[1], args[2]
@@ -70,26 +68,37 @@ def _unpack(isa: Generic, depth: int) -> Any:
 
 def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
     """Return the inner loop, which adds the products of some rows of a group to a tile of the sums."""
-    vectors, lanes, together = _tile_shape(isa)[1], isa.lanes, isa.byte_products
+    vectors, lanes = _tile_vectors(isa), isa.lanes
+    tile = list(product(range(tokens), range(vectors)))
 
-    def add_quads(builder: Any, totals: dict[Any, Any], codes: Any, inputs: Any, masks: Any, quads: range) -> None:
-        def words(place: Any, token: int) -> list[Any]:
-            places = (ptr_add(builder, place, token * INPUT_GROUP + quad * QUAD) for quad in quads)
-            return [broadcast(builder, load(builder, each, INT), lanes) for each in places]
+    def add_quad(builder: Any, totals: dict[Any, Any], codes: Any, inputs: Any, masks: Any, quad: int) -> None:
+        def word(place: Any, token: int) -> Any:
+            return broadcast(
+                builder, load(builder, ptr_add(builder, place, token * INPUT_GROUP + quad * QUAD), INT), lanes
+            )
 
-        starts = [[(quad * vectors + vector) * 4 * lanes for quad in quads] for vector in range(vectors)]
-        whole = [[load(builder, ptr_add(builder, codes, start), BYTE, 4 * lanes) for start in each] for each in starts]
+        starts = range(quad * vectors * 4 * lanes, (quad + 1) * vectors * 4 * lanes, 4 * lanes)
+        whole = [load(builder, ptr_add(builder, codes, start), BYTE, 4 * lanes) for start in starts]
         for token in range(tokens):
-            factors, own_masks = words(inputs, token), [cast(builder, each, BYTE) for each in words(masks, token)]
+            factors, mask = word(inputs, token), cast(builder, word(masks, token), BYTE)
             for vector, own in enumerate(whole):
-                pairs = list(zip(map(builder.and_, own, own_masks) if masked else own, factors, strict=True))
-                added = isa.add_byte_products(builder, builder.load(totals[token, vector]), pairs)
+                read = builder.and_(own, mask) if masked else own
+                added = isa.add_byte_products(builder, builder.load(totals[token, vector]), read, factors)
                 builder.store(isa.opaque(builder, added, True), totals[token, vector])
+
+    def flush(builder: Any, totals: dict[Any, Any], multipliers: Any, sums: Any, stride: Any) -> None:
+        for token in range(tokens):
+            multiplier, own = builder.load(ptr_add(builder, multipliers, token)), ptr_add(builder, sums, stride, token)
+            for vector in range(vectors):
+                add_scaled(
+                    builder, isa, ptr_add(builder, own, vector * lanes), builder.load(totals[token, vector]), multiplier
+                )
+                builder.store(zero_products(isa), totals[token, vector])
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         (codes, inputs, masks, multipliers, sums), (rows, stride) = (unpack_tuple(builder, each) for each in args[:2])
-        tile, position = product(range(tokens), range(vectors)), alloca_with_value(builder, args[3])
-        totals = {each: alloca_with_value(builder, ir.VectorType(INT, lanes)(None)) for each in tile}
+        position = alloca_with_value(builder, args[3])
+        totals = {each: alloca_with_value(builder, zero_products(isa)) for each in tile}
         with rolled_loop(builder, rows, STEP_ROWS) as first:
             prefetch_step(builder, args[2], position)
             own = (
@@ -97,16 +106,12 @@ def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
                 builder.gep(inputs, [first]),
                 builder.gep(masks, [first]),
             )
-            for quad in range(0, STEP_ROWS // QUAD, together):
-                add_quads(builder, totals, *own, range(quad, quad + together))
-        for (token, vector), total in totals.items():
-            place = ptr_add(builder, ptr_add(builder, sums, stride, token), vector * lanes)
-            multiplier = broadcast(builder, builder.load(ptr_add(builder, multipliers, token)), lanes)
-            store(
-                builder,
-                place,
-                builder.add(load(builder, place, INT, lanes), builder.mul(builder.load(total), multiplier)),
-            )
+            for quad in range(STEP_ROWS // QUAD):
+                add_quad(builder, totals, *own, quad)
+            if isa.lane_bytes < QUAD:
+                flush(builder, totals, multipliers, sums, stride)
+        if isa.lane_bytes == QUAD:
+            flush(builder, totals, multipliers, sums, stride)
         return builder.load(position)
 
     return intrinsic(lambda typing, a, b, schedule, position: (types.intp(a, b, schedule, types.intp), build))
@@ -114,9 +119,9 @@ def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
 
 @cache
 def panel_adder(isa: Generic) -> Any:
-    (plain_tokens, vectors), width, lanes = _tile_shape(isa), strip_columns(isa), isa.lanes
+    vectors, width, lanes = _tile_vectors(isa), strip_columns(isa), isa.lanes
     unpack_1, unpack_2, unpack_3 = (_unpack(isa, depth) for depth in (1, 2, 3))
-    add_plain = _add_tile(isa, plain_tokens, False)
+    add_plain = _add_tile(isa, TILE_TOKENS, False)
     add_masked, add_pair = _add_tile(isa, MASKED_TOKENS, True), _add_tile(isa, 2, True)
 
     def add_panel(
@@ -132,9 +137,7 @@ def panel_adder(isa: Generic) -> Any:
         multipliers, start = scratch.multipliers[rows[0] // INPUT_GROUP], input_index(rows[0], 0, count)
         masked, stride = max(first, min(masked, stop)), (high - low) * width
         # This never counts too few, so prefetching stays within the list.
-        tiles = (masked - first + MASKED_TOKENS - 1) // MASKED_TOKENS + (
-            stop - masked + plain_tokens - 1
-        ) // plain_tokens
+        tiles = (masked - first + MASKED_TOKENS - 1) // MASKED_TOKENS + (stop - masked + TILE_TOKENS - 1) // TILE_TOKENS
         steps = (high - low) * padded // STEP_ROWS * (STEP_ROWS // QUAD + VECTORS // vectors * tiles)
         schedule, position = (at(codes, 0), at(scratch.lines[thread], 0), (lines << FRACTION_BITS) // steps), 0
         for strip in range(low, high):
@@ -159,14 +162,14 @@ def panel_adder(isa: Generic) -> Any:
                     )
                     if stop - token <= 2:
                         token, position = stop, add_pair(operands, (padded, stride), schedule, position)
-                    elif token < masked or stop - token < plain_tokens - 1:
+                    elif token < masked or stop - token < TILE_TOKENS - 1:
                         token, position = (
                             token + MASKED_TOKENS,
                             add_masked(operands, (padded, stride), schedule, position),
                         )
                     else:
                         token, position = (
-                            token + plain_tokens,
+                            token + TILE_TOKENS,
                             add_plain(operands, (padded, stride), schedule, position),
                         )
 

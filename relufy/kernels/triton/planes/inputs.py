@@ -52,7 +52,7 @@ def prepare_plane_inputs(
     ROWS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Store a GEMM's inputs, [tokens, planes, PADDED]. Each is zero if the token does not read that plane of its row."""
+    """Store a GEMM's inputs, [tokens, planes, PADDED]. Each is zero if the token skips that plane of its row."""
     token, rows = tl.program_id(0), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
     values, depths = load_scaled(inputs, matrix, token, 0, rows, OVERLAP)
     for plane in tl.static_range(matrix.PLANES):
