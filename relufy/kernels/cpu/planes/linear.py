@@ -12,7 +12,13 @@ from relufy.formats.weights import Norm
 from relufy.kernels.cpu.arguments import Scratch
 from relufy.kernels.cpu.isa import Generic
 from relufy.kernels.cpu.launch import helper_for, locator
-from relufy.kernels.cpu.planes.arguments import BLOCK_SUMS, MIN_PASS_TOKENS, OUTPUT_COLUMNS, PlaneArguments
+from relufy.kernels.cpu.planes.arguments import (
+    BLOCK_SUMS,
+    MIN_PASS_TOKENS,
+    OUTPUT_COLUMNS,
+    WIDEST_STRIP,
+    PlaneArguments,
+)
 from relufy.kernels.cpu.planes.decoding import strip_columns
 from relufy.kernels.cpu.planes.gemm import Tokens, columns_worker, rows_worker
 from relufy.kernels.cpu.planes.gemv import gemv_worker
@@ -28,6 +34,8 @@ MANY_TOKENS = 24  # From here on, threads share the columns and not the rows.
 def project_planes(isa: Generic) -> Callable[..., int]:
     """Return the locator of the function that computes a matmul, like `project` in cpu/linear.py."""
     width, finish = strip_columns(isa), finisher(isa)
+    # A pass's sums must stay in the L2 cache. It has 1 MB or more on most CPUs with AVX-512, and often half on others.
+    pass_sums = 2 * BLOCK_SUMS if width == WIDEST_STRIP else 3 * BLOCK_SUMS // 2
     gemv, by_rows, by_columns = gemv_worker(isa), rows_worker(isa), columns_worker(isa)
 
     def reduce(
@@ -67,7 +75,7 @@ def project_planes(isa: Generic) -> Callable[..., int]:
         prefetch_words(matrix.column_scales[expert, :PREFETCHED_WORDS])
         prefetch_words(matrix.outlier_columns[expert])
         prefetch_words(matrix.outliers_before[expert, :1])
-        passes = -(-count // max(MIN_PASS_TOKENS, 2 * BLOCK_SUMS // columns))
+        passes = -(-count // max(MIN_PASS_TOKENS, pass_sums // columns))
         for index in range(passes):
             shared.claimed[0], tokens = 0, (count * index // passes, count * (index + 1) // passes, masked, count)
             if count == 1 and not shared.dense:
