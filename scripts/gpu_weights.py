@@ -23,8 +23,8 @@ from relufy.models.predictors import LayerPredictors
 from relufy.models.spec import SITES, site_of
 from relufy.models.surgery import apply_plan
 
-# The shares of the inputs that skip each plane, about as in the default export of SmolLM2-1.7B. That reads 3.8 bits.
-PLANES_SKIPPED = 0.12, 0.28, 0.7
+# The shares of the inputs that skip each plane, as in the default export of SmolLM2-1.7B. That reads 3.7 bits.
+PLANES_SKIPPED = 0.117, 0.235, 0.81
 EXACT_ROWS = 4
 Quantize = Callable[[torch.Tensor], Matrix] | None
 

@@ -24,7 +24,11 @@ FAMILIES_PER_SWEEP = 2  # The first is a quick one if possible. The others diffe
 EXAMPLES_DIVISOR, MIN_EXAMPLES = 4, 5  # For Hypothesis.
 
 # Sweeps that are cheap enough to run whole.
-UNSAMPLED = ("engine/test_families.py::test_decode_and_prefill", "stored/")
+UNSAMPLED = (
+    "engine/test_families.py::test_decode_and_prefill",
+    "kernels/test_backends.py::test_the_weights_of_zero",
+    "stored/",
+)
 # Parity tests against transformers, whose samples have every family.
 EVERY_FAMILY = (
     "engine/test_families.py::test_each_rule_gives_the_logits_of_transformers",

@@ -87,7 +87,8 @@ def weights_for(path, backend):
 
 
 def residual(weights, tokens=1):
-    return torch.randn(tokens, 60, generator=torch.Generator().manual_seed(0)).to(weights.device)
+    noise = torch.randn(tokens + 1, 60, generator=torch.Generator().manual_seed(0))
+    return (noise[0] + noise[1:] / 2).to(weights.device)  # The tokens are alike, so that they share some zeros.
 
 
 def attention_of(backend, weights, x, batch, rotaries, cache):

@@ -1,5 +1,6 @@
 """The Triton backend: GEMV for one token, sparse GEMM for a few, and dense matmuls for more."""
 
+from dataclasses import replace
 from itertools import takewhile
 
 import torch
@@ -58,10 +59,11 @@ class TritonBackend:
             few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
         inputs = Inputs(x, weights.mlp_norm).of_batch(batch)
-        if fusable:
+        if fusable and _bypass_reads_like_gate(weights):
             hidden = self.launcher.gate_up(inputs, weights, predicted)
         else:
-            hidden = self._gate_up(inputs, weights)
+            alone = replace(weights, bypass=None, carrier=None)
+            hidden = self.launcher.gate_up(inputs, alone, predicted) if fusable else self._gate_up(inputs, alone)
             add_bypass(self, weights, x, batch, out)
         self._project(hidden.of_batch(batch), weights.down, out=out)
 
@@ -140,8 +142,10 @@ def _needs_depths(inputs: Inputs, matrix: Matrix) -> bool:
 
 
 def _is_fusable(layer: Layer, tokens: int) -> bool:
-    """Return whether `Launcher.gate_up` computes this MLP."""
-    gate, bypass, norm = layer.gate, layer.bypass, layer.mlp_norm
-    by_neuron = not (layer.up or gate).in_out
-    same_inputs = bypass is None or (bypass.in_out == gate.in_out and not (norm and norm.relu))
-    return by_neuron and same_inputs and by_gemv(tokens, gate) and by_gemv(tokens, layer.down)
+    """Return whether `Launcher.gate_up` computes this MLP's neurons."""
+    return not (layer.up or layer.gate).in_out and by_gemv(tokens, layer.gate) and by_gemv(tokens, layer.down)
+
+
+def _bypass_reads_like_gate(layer: Layer) -> bool:
+    bypass, norm = layer.bypass, layer.mlp_norm
+    return bypass is None or (bypass.in_out == layer.gate.in_out and not (norm and norm.relu))

@@ -108,8 +108,9 @@ def for_plane_strips(matrix: Matrix, widths: list[int], gpu: Gpu) -> list[Tile]:
     """Like `for_strips`, for bit planes."""
     if not gpu.capability:
         return [plane_strips_tile(matrix, widths, 1, 256, 16, 4, 2, 1)]
-    columns = 1024 if sum(widths) > 8192 else 512
-    settings = [(columns, 8, 4, 2, 2), (columns // 2, 8, 2, 4, 2)]
+    settings = [(1024, 8, 4, 2, 2), (1024, 16, 2, 4, 1), (512, 8, 2, 4, 2)]
+    if sum(widths) <= 8192:  # These have few strips, and one program should not have to add many partial sums.
+        settings.insert(0, settings.pop(1 if matrix.inputs > 8192 else 2))
     return _distinct(plane_strips_tile(matrix, widths, gpu.cores, *each) for each in settings)
 
 
@@ -135,7 +136,7 @@ def for_plane_inputs(rows: int) -> Tile:
 def for_planes_gemm(matrix: Matrix, tokens: int, gpu: Gpu, tensor_cores: bool) -> Tile:
     if not gpu.capability:
         return planes_gemm_tile(matrix, tokens, gpu.cores, 256, MAX_DEPTH, 4, 1, 1)
-    settings = (512, 32, 4, 4, 2) if tensor_cores else (128, 16, 8, 1, 1)
+    settings = (512, 64, 4, 4, 2) if tensor_cores else (128, 16, 8, 1, 1)
     return planes_gemm_tile(matrix, tokens, gpu.cores, *settings)
 
 
@@ -158,7 +159,9 @@ def for_plane_outputs(splits: int) -> Tile:
 
 
 def for_unpacking_planes(tensor_cores: bool) -> Tile:
-    return {"ROWS": 256 if tensor_cores else 16, **_resources(8, 1)}
+    return (
+        {"ROWS": 128, "STEP": 16, **_resources(4, 2)} if tensor_cores else {"ROWS": 16, "STEP": 16, **_resources(8, 1)}
+    )
 
 
 def for_inputs(size: int, tokens: int) -> Tile:
