@@ -73,7 +73,8 @@ class Launcher:
         def by_strips(tile: Tile) -> None:
             kernel, side_programs = (planes_gemv, 1) if matrix.planes else (input_sparse.input_sparse_gemv, 0)
             grid = sum(triton.cdiv(width, tile["COLUMNS"]) for width in widths), tile["SPLITS"] + side_programs, tokens
-            scratch = {"lists": y.new_empty(*grid, (PLANES if matrix.planes else 1) * tile["SHARE"], dtype=torch.int64)}
+            entries = PLANES * tile["SHARE"] + tile["PADDING"] if matrix.planes else tile["SHARE"]
+            scratch = {"lists": y.new_empty(*grid, entries, dtype=torch.int64)}
             scratch |= {"parts": y.new_empty(*grid, tile["COLUMNS"]), "arrivals": self._arrivals()}
             rest = {"second": second and operand(second), "PAIRED": second is not None, "DENSE": self._dense}
             self._launch(kernel, grid, tile, arguments | scratch | rest)

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+NO_ENTRY = tl.constexpr(0xFFFFFFFF)  # Its row is -1, and its factor is zero.
+
 
 @triton.jit
 def list_places(counts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
@@ -30,10 +32,9 @@ def entries_of(factors: tl.tensor, rows: tl.tensor) -> tl.tensor:
 def load_entries(
     entries: tl.tensor, slots: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, UNROLL: tl.constexpr
 ) -> tl.tuple:
-    """Past the end of the list, the row is -1 and the factor is zero."""
     listed: tl.tuple = ()
     for index in tl.static_range(UNROLL):
-        listed += (tl.load(entries + slots + index * ROWS, slots + index * ROWS < count, 0xFFFFFFFF),)
+        listed += (tl.load(entries + slots + index * ROWS, slots + index * ROWS < count, NO_ENTRY),)
     return listed
 
 

@@ -108,7 +108,7 @@ def for_plane_strips(matrix: Matrix, widths: list[int], gpu: Gpu) -> list[Tile]:
     """Like `for_strips`, for bit planes."""
     if not gpu.capability:
         return [plane_strips_tile(matrix, widths, 1, 256, 16, 4, 2, 1)]
-    settings = [(1024, 8, 4, 2, 2), (1024, 16, 2, 4, 1), (512, 8, 2, 4, 2)]
+    settings = [(1024, 8, 2, 6, 2), (1024, 16, 2, 6, 1), (512, 8, 2, 4, 2)]
     if sum(widths) <= 8192:  # These have few strips, and one program should not have to add many partial sums.
         settings.insert(0, settings.pop(1 if matrix.inputs > 8192 else 2))
     return _distinct(plane_strips_tile(matrix, widths, gpu.cores, *each) for each in settings)
@@ -121,6 +121,7 @@ def plane_strips_tile(
     rows = WARP * warps * words * 16 // columns  # In one load by all threads.
     programs = cores * per_core // sum(cdiv(width, columns) for width in widths) - 1  # One more adds the side sums.
     sizes = {"COLUMNS": columns, "WORDS": words, "UNROLL": unroll, "THREADS": WARP * warps}
+    sizes["PADDING"] = next_power_of_2(3 * rows * unroll)  # The loop reads that far past the end of its list.
     return sizes | _split(matrix.inputs, programs, rows * unroll) | _resources(warps, per_core)
 
 
@@ -136,7 +137,8 @@ def for_plane_inputs(rows: int) -> Tile:
 def for_planes_gemm(matrix: Matrix, tokens: int, gpu: Gpu, tensor_cores: bool) -> Tile:
     if not gpu.capability:
         return planes_gemm_tile(matrix, tokens, gpu.cores, 256, MAX_DEPTH, 4, 1, 1)
-    settings = (512, 64, 4, 4, 2) if tensor_cores else (128, 16, 8, 1, 1)
+    depth = 64 if tokens <= 16 else 32  # More tokens take more registers.
+    settings = (512, depth, 4, 4, 2) if tensor_cores else (128, 16, 8, 1, 1)
     return planes_gemm_tile(matrix, tokens, gpu.cores, *settings)
 
 
@@ -155,13 +157,11 @@ def planes_gemm_tile(
 
 
 def for_plane_outputs(splits: int) -> Tile:
-    return {"COLUMNS": 512, "SPLITS": splits, "num_warps": 4}
+    return {"COLUMNS": 512, "SPLITS": splits, **_resources(4, 4)}
 
 
 def for_unpacking_planes(tensor_cores: bool) -> Tile:
-    return (
-        {"ROWS": 128, "STEP": 16, **_resources(4, 2)} if tensor_cores else {"ROWS": 16, "STEP": 16, **_resources(8, 1)}
-    )
+    return {"ROWS": 128, **_resources(4, 2)} if tensor_cores else {"ROWS": 16, **_resources(8, 1)}
 
 
 def for_inputs(size: int, tokens: int) -> Tile:

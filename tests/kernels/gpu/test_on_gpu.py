@@ -130,7 +130,8 @@ def test_measure_sparsity_agrees_with_the_cpu(gpu, cpu, checkpoint, data, tmp_pa
     command = ["measure-sparsity", checkpoint(family, 2), *data]
     found, expected = gpu(*command, *FP32, "--report", tmp_path / "report.html"), cpu(*command)
     assert found["perplexity"] == pytest.approx(expected["perplexity"], rel=0.02)
-    assert found["sparsity"] == pytest.approx(expected["sparsity"], abs=0.01)
+    # The first layer's shifts are quantiles of this text's few words, so in each channel one word lies right at zero.
+    assert found["sparsity"] == pytest.approx(expected["sparsity"], abs=0.02)
     assert "<html" in (tmp_path / "report.html").read_text("utf-8")
 
 

@@ -13,7 +13,7 @@ from relufy.kernels.triton.planes.inputs import PLANES, load_scaled, place_value
 from relufy.kernels.triton.planes.operands import PlanesOperand
 from relufy.kernels.triton.planes.outputs import hadamard, load_column_scales, side_sums, strip_columns
 from relufy.kernels.triton.primitives import add_two_products, await_previous_kernel, permute_bytes
-from relufy.kernels.triton.row_lists import entries_of, list_places, load_entries, sum_over_rows
+from relufy.kernels.triton.row_lists import NO_ENTRY, entries_of, list_places, sum_over_rows
 from relufy.kernels.triton.split_k import arrives_last, load_parts, split_inputs, sum_parts
 
 ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer in the low bits.
@@ -36,6 +36,7 @@ def planes_gemv(
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
     SHARE: tl.constexpr,
+    PADDING: tl.constexpr,
     WORDS: tl.constexpr,
     UNROLL: tl.constexpr,
     THREADS: tl.constexpr,
@@ -48,14 +49,46 @@ def planes_gemv(
     if experts is not None:
         await_previous_kernel(OVERLAP)
         expert = tl.load(experts + token).to(tl.int32)
-    lists += (tile * SPLITS + tl.program_id(1)) * PLANES * SHARE
+    lists += (tile * SPLITS + tl.program_id(1)) * (PLANES * SHARE + PADDING)
     shared = expert, lists, parts + tile * (SPLITS + 1) * COLUMNS, arrivals + tile
     y += token * (matrix.WIDTH + (second.WIDTH if PAIRED else 0))
     if not PAIRED or strip < STRIPS:
-        _strip(inputs, matrix, y, strip, *shared, ADD, DENSE, COLUMNS, SPLITS, SHARE, WORDS, UNROLL, THREADS, OVERLAP)
+        _strip(
+            inputs,
+            matrix,
+            y,
+            strip,
+            *shared,
+            ADD,
+            DENSE,
+            COLUMNS,
+            SPLITS,
+            SHARE,
+            PADDING,
+            WORDS,
+            UNROLL,
+            THREADS,
+            OVERLAP,
+        )
     else:
         y, strip = y + matrix.WIDTH, strip - STRIPS
-        _strip(inputs, second, y, strip, *shared, ADD, DENSE, COLUMNS, SPLITS, SHARE, WORDS, UNROLL, THREADS, OVERLAP)
+        _strip(
+            inputs,
+            second,
+            y,
+            strip,
+            *shared,
+            ADD,
+            DENSE,
+            COLUMNS,
+            SPLITS,
+            SHARE,
+            PADDING,
+            WORDS,
+            UNROLL,
+            THREADS,
+            OVERLAP,
+        )
 
 
 @triton.jit
@@ -73,6 +106,7 @@ def _strip(
     COLUMNS: tl.constexpr,
     SPLITS: tl.constexpr,
     SHARE: tl.constexpr,
+    PADDING: tl.constexpr,
     WORDS: tl.constexpr,
     UNROLL: tl.constexpr,
     THREADS: tl.constexpr,
@@ -95,7 +129,7 @@ def _strip(
         # As integers, the magnitudes are in the same order, and a NaN is the largest.
         largest = tl.max(tl.abs(values).to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
         step = largest * (place_value(0) / LIMIT) + 1e-35
-        count, factor_sum = _list_rows(entries, matrix, expert, rows, values * (1 / step), depths, DENSE)
+        count, factor_sum = _list_rows(entries, matrix, expert, rows, values * (1 / step), depths, DENSE, PADDING)
         sums = _sum_rows(matrix, strip, entries, count, COLUMNS, WORDS, UNROLL, THREADS)
         part = (2 * sums - 3 * factor_sum) * step
     parts += tl.arange(0, COLUMNS)
@@ -114,6 +148,7 @@ def _list_rows(
     values: tl.tensor,
     depths: tl.tensor,
     DENSE: tl.constexpr,
+    PADDING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """List each plane's rows with their int16 factors. Return their number, and the sum of the factors."""
     listed = tl.where(rows < matrix.HEIGHT, matrix.PLANES, 0) if DENSE else depths
@@ -125,6 +160,7 @@ def _list_rows(
         own = entries_of(factors, plane * matrix.plane_rows + expert * matrix.HEIGHT + rows)
         tl.store(entries + places + plane, own, listed > plane)
         factor_sums += factors
+    tl.store(entries + count + tl.arange(0, PADDING), NO_ENTRY)  # The loop then loads entries without a mask.
     factor_sum = tl.sum(factor_sums)
     tl.debug_barrier()
     return count, factor_sum
@@ -150,11 +186,11 @@ def _sum_rows(
     even = tl.zeros([THREADS, WORDS, 2, 2, 2], tl.int32)  # By pair of bytes and by field.
     odd = even
     # A step's entries load two steps ahead of its arithmetic, and its weights one.
-    step = _load_step(matrix, load_entries(entries, slots, count, ROWS, UNROLL), first_words, WORDS)
-    listed, done = load_entries(entries, slots + STEP, count, ROWS, UNROLL), 0
+    step = _load_step(matrix, _load_entries(entries + slots, ROWS, UNROLL), first_words, WORDS)
+    listed, done = _load_entries(entries + slots + STEP, ROWS, UNROLL), 0
     while done < count:
         following = _load_step(matrix, listed, first_words, WORDS)
-        listed = load_entries(entries, slots + done + 2 * STEP, count, ROWS, UNROLL)
+        listed = _load_entries(entries + slots + done + 2 * STEP, ROWS, UNROLL)
         for index in tl.static_range(0, UNROLL, 2):
             upper_factors, upper = step[index]
             lower_factors, lower = step[index + 1]
@@ -166,6 +202,14 @@ def _sum_rows(
         step, done = following, done + STEP
     sums = tl.reshape(tl.join(even, odd), [THREADS, 16 * WORDS]) >> (tl.arange(0, 16 * WORDS) & 6)[None, :]
     return sum_over_rows(sums, COLUMNS)
+
+
+@triton.jit
+def _load_entries(first: tl.tensor, ROWS: tl.constexpr, UNROLL: tl.constexpr) -> tl.tuple:
+    listed: tl.tuple = ()
+    for index in tl.static_range(UNROLL):
+        listed += (tl.load(first + index * ROWS),)
+    return listed
 
 
 @triton.jit

@@ -8,15 +8,12 @@ from relufy.kernels.triton.planes.inputs import place_value
 from relufy.kernels.triton.planes.operands import PlanesOperand
 from relufy.kernels.triton.planes.outputs import BLOCK, STAGES, load_column_scales
 
+STEP = tl.constexpr(16)  # The outliers that are added at once.
+
 
 @triton.jit(do_not_specialize=["first"])
-def unpack_planes(
-    matrix: PlanesOperand, y: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr, STEP: tl.constexpr
-) -> None:
-    """Fill `y`, [rows, count], with the weights from column `first` on. A program takes ROWS of one block.
-
-    It adds STEP outliers or exact rows at a time.
-    """
+def unpack_planes(matrix: PlanesOperand, y: tl.tensor, first: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> None:
+    """Fill `y`, [rows, count], with the weights from column `first` on. A program takes ROWS of one block."""
     DTYPE: tl.constexpr = y.dtype.element_ty
     rows, offsets = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, BLOCK)[None, :]
     left, inside = (first // BLOCK + tl.program_id(0)) * BLOCK, rows < matrix.HEIGHT
