@@ -26,10 +26,11 @@ MAX_LEVEL = 4**PLANES - 1
 INPUT_GROUP = 256  # Inputs are quantized to int8 in groups of this many, each with an integer multiplier.
 # No int32 sum can overflow if a token's multipliers add up to at most this.
 MULTIPLIER_BUDGET = 2**31 // (INPUT_GROUP * 127 * MAX_LEVEL)
-# Nor can an int16 sum of codes, which is all that AVX2 has, over the inputs of one *lane*: every other pair in a step.
-STEP_ROWS = 32
-MAX_LANE_SUM = 2**15 // MAX_LEVEL - STEP_ROWS // 4  # For either sign, before the inputs are rounded.
 MAX_INPUTS = MULTIPLIER_BUDGET // 4 * INPUT_GROUP
+# AVX2 adds products in int16, and each lane gets every other pair of a step's rows. No lane can overflow if its inputs
+# of either sign add up to at most MAX_LANE_SUM before they are rounded.
+STEP_ROWS = 32
+MAX_LANE_SUM = 2**15 // MAX_LEVEL - STEP_ROWS // 4
 MAX_SIDE_ENTRIES = 1 << 14  # Of outliers and exact rows together, for each expert.
 
 

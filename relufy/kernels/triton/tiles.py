@@ -1,8 +1,8 @@
 """Launch configurations. A function that returns a list gives the default, and then the alternatives for autotuning.
 
-The defaults were timed on an H100, at the shapes of Llama-2-7B and SmolLM2-1.7B. The programs fill the GPU's streaming
-multiprocessors (SMs, or `cores`) in one wave, so that none starts late. The interpreter's time goes by the number of
-operations and not by their size, so it gets large tiles.
+The defaults were timed on an H100, at the shapes of Llama-2-7B and, except for bit planes, of SmolLM2-1.7B. The
+programs fill the GPU's streaming multiprocessors (SMs, or `cores`) in one wave, so that none starts late. The
+interpreter's time goes by the number of operations and not by their size, so it gets large tiles.
 """
 
 from collections.abc import Iterable
@@ -108,9 +108,10 @@ def for_plane_strips(matrix: Matrix, widths: list[int], gpu: Gpu) -> list[Tile]:
     """Like `for_strips`, for bit planes."""
     if not gpu.capability:
         return [plane_strips_tile(matrix, widths, 1, 256, 16, 4, 2, 1)]
-    settings = [(1024, 8, 2, 6, 2), (1024, 16, 2, 6, 1), (512, 8, 2, 4, 2)]
-    if sum(widths) <= 8192:  # These have few strips, and one program should not have to add many partial sums.
-        settings.insert(0, settings.pop(1 if matrix.inputs > 8192 else 2))
+    wide, tall, small = (1024, 8, 2, 6, 2), (1024, 16, 2, 6, 1), (512, 8, 2, 4, 2)
+    # With few strips, larger programs or narrower strips leave the last program fewer partial sums to add.
+    default = wide if sum(widths) > 8192 else tall if matrix.inputs > 8192 else small
+    settings = default, wide, tall, small
     return _distinct(plane_strips_tile(matrix, widths, gpu.cores, *each) for each in settings)
 
 

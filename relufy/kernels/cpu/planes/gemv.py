@@ -37,12 +37,8 @@ def claim_rows(shared: Scratch, height: int, row_bytes: int, done: int, step: in
 @cache
 def gemv_worker(isa: Generic) -> Any:
     """Return the worker that leaves a thread's partial sums in the scratch. It streams a few rows at a time."""
-    add_run, width, by_column, keeps_int16 = (
-        run_adder(isa),
-        strip_columns(isa),
-        prefetches_by_column(isa),
-        isa.lane_bytes == 2,
-    )
+    add_run, width = run_adder(isa), strip_columns(isa)
+    by_column, keeps_int16 = prefetches_by_column(isa), isa.lane_bytes == 2
 
     def multiply_one(thread: int, expert: int, matrix: PlaneArguments, shared: Scratch) -> None:
         scratch, codes, height = shared.planes, matrix.codes, matrix.row_scales.shape[1]

@@ -89,7 +89,7 @@ def _add_quads(builder: Any, isa: Generic, places: list[Any], inputs: Any, multi
 def _add_pairs(
     builder: Any, isa: Generic, places: list[Any], inputs: Any, multiplier: Any, sums: Any, pending: Any, is_end: Any
 ) -> None:
-    """Widening takes as long as multiplying, so the sums stay in int16 until the group's last run. They always fit."""
+    """The sums stay in int16 until the plane's last run in the group. MAX_LANE_SUM makes them fit."""
     count, totals = 2 * isa.lanes, dict.fromkeys(product(range(2), range(4)), zero_products(isa))
     for first in range(0, RUN_ROWS, 2):
         factors = broadcast(builder, load(builder, ptr_add(builder, inputs, first), SHORT), count)
@@ -107,8 +107,7 @@ def _add_pairs(
         store(builder, slot, builder.add(load(builder, slot, SHORT, count), own))
     with builder.if_then(is_end, likely=False):
         for (half, quarter), slot in slots.items():
-            for word, own in enumerate(
-                zip_lanes(builder, load(builder, slot, SHORT, count), zero_products(isa)), 2 * half
-            ):
+            widened = zip_lanes(builder, load(builder, slot, SHORT, count), zero_products(isa))
+            for word, own in enumerate(widened, 2 * half):
                 add_scaled(builder, isa, ptr_add(builder, sums, (4 * word + quarter) * isa.lanes), own, multiplier)
             store(builder, slot, zero_products(isa))

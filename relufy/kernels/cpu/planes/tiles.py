@@ -73,9 +73,8 @@ def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
 
     def add_quad(builder: Any, totals: dict[Any, Any], codes: Any, inputs: Any, masks: Any, quad: int) -> None:
         def word(place: Any, token: int) -> Any:
-            return broadcast(
-                builder, load(builder, ptr_add(builder, place, token * INPUT_GROUP + quad * QUAD), INT), lanes
-            )
+            own = ptr_add(builder, place, token * INPUT_GROUP + quad * QUAD)
+            return broadcast(builder, load(builder, own, INT), lanes)
 
         starts = range(quad * vectors * 4 * lanes, (quad + 1) * vectors * 4 * lanes, 4 * lanes)
         whole = [load(builder, ptr_add(builder, codes, start), BYTE, 4 * lanes) for start in starts]
@@ -90,9 +89,8 @@ def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
         for token in range(tokens):
             multiplier, own = builder.load(ptr_add(builder, multipliers, token)), ptr_add(builder, sums, stride, token)
             for vector in range(vectors):
-                add_scaled(
-                    builder, isa, ptr_add(builder, own, vector * lanes), builder.load(totals[token, vector]), multiplier
-                )
+                total = builder.load(totals[token, vector])
+                add_scaled(builder, isa, ptr_add(builder, own, vector * lanes), total, multiplier)
                 builder.store(zero_products(isa), totals[token, vector])
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -108,7 +106,7 @@ def _add_tile(isa: Generic, tokens: int, masked: bool) -> Any:
             )
             for quad in range(STEP_ROWS // QUAD):
                 add_quad(builder, totals, *own, quad)
-            if isa.lane_bytes < QUAD:
+            if isa.lane_bytes < QUAD:  # An int16 lane holds the products of only one step.
                 flush(builder, totals, multipliers, sums, stride)
         if isa.lane_bytes == QUAD:
             flush(builder, totals, multipliers, sums, stride)
