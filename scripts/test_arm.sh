@@ -16,6 +16,6 @@ if [ ! -e "$arm/ready" ]; then
     numpy torch==2.10.0 typing-extensions safetensors filelock tokenizers
   touch "$arm/ready"
 fi
-export PYTHONPATH=$arm/packages:$PWD NUMBA_CACHE_DIR=$arm/kernels NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
+export PYTHONPATH=$arm/packages:$PWD:$PWD/tests NUMBA_CACHE_DIR=$arm/kernels NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
 exec qemu-aarch64 -cpu neoverse-n1 -L "$arm/python/aarch64-conda-linux-gnu/sysroot" \
   -E "LD_LIBRARY_PATH=$arm/python/lib" "$arm/python/bin/python3.11" -u tests/kernels/on_arm.py
