@@ -92,7 +92,14 @@ class Build:
         """A `whole_request` gets the one setting that finishes it first. An 8-bit KV cache counts as lossless."""
         settings = list(IK_SETTINGS if b"--run-time-repack" in self._bench.read_bytes() else SETTINGS)
         settings += [f"{each} {INT8_CACHE}" for each in settings if "-fa on" in each]
-        found = {each: self._time(gguf, sequences, each, min(self._new_tokens, TUNING_TOKENS)) for each in settings}
+        found = {}
+        for each in settings:
+            try:
+                found[each] = self._time(gguf, sequences, each, min(self._new_tokens, TUNING_TOKENS))
+            except SystemExit:  # llama.cpp aborts on some models with an 8-bit KV cache.
+                if INT8_CACHE not in each:
+                    raise
+                print(f"{gguf.name} does not run with '{each}'.", file=sys.stderr)
         if whole_request:
             self.settings = 2 * [min(found, key=lambda each: found[each].seconds(self._context, self._new_tokens))]
             return
