@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from jobs import before_step, launch, metrics, with_the_weights_of
 from relufy.engine.extras.partitions import split
 from relufy.engine.loading import CPU
 from relufy.formats.storage import open_weights
+from relufy.kernels.reference import thresholded
 
 IDS = tiny.token_ids(20)
 
@@ -50,6 +52,23 @@ def tensor_files(folder):
     return {file.name: file.read_bytes() for file in folder.glob("*.safetensors")}
 
 
+def ids_clear_of_thresholds(export):
+    """Return a rotation of IDS for which no input is so near its threshold that rounding decides whether it counts."""
+    engine, margins = relufy.Engine.load(export, "cpu", "float32", "reference"), []
+
+    def noting_margins(x, matrix, batch):
+        margins.append((x.abs() / matrix.threshold - 1).abs().min() if matrix.threshold else 1)
+        return thresholded(x, matrix, batch)
+
+    with patch("relufy.kernels.reference.thresholded", noting_margins):
+        for ids in (IDS[start:] + IDS[:start] for start in range(len(IDS))):
+            margins.clear()
+            decoded(engine, ids, len(ids) - 1)
+            if min(margins) > 1e-5:
+                return ids
+    raise AssertionError("Every text has an input at a threshold.")
+
+
 @pytest.mark.parametrize("backend", ["reference", "cpu", pytest.param("triton", marks=pytest.mark.triton)])
 @pytest.mark.parametrize(("bits", "stage", "activation"), [(2, 1, "relu"), (3, 1, "threshold"), (4, 2, "relu")])
 @pytest.mark.slow
@@ -57,10 +76,10 @@ def test_the_kernels_read_it_packed(checkpoint, compressed, backend, bits, stage
     export = compressed(source := checkpoint("llama", stage, activation=activation), bits)
     added = {(1, "relu"): [bits], (2, "relu"): [8, 8]}.get((stage, activation), [])  # The bypass and the rotation.
     assert [matrix.format.bits for matrix in open_weights(export, CPU).matrices()] == [8, *2 * [*5 * [bits], *added]]
-    expected = tiny.logits_of(with_the_weights_of(export, source), IDS)
+    expected = tiny.logits_of(with_the_weights_of(export, source), ids := ids_clear_of_thresholds(export))
     with float_matmuls():
         engine = relufy.Engine.load(export, dtype="float32", backend=backend)
-    tiny.assert_near(decoded(engine, IDS, len(IDS) - 1), expected[-2:])
+    tiny.assert_near(decoded(engine, ids, len(ids) - 1), expected[-2:])
 
 
 @pytest.mark.slow
