@@ -13,7 +13,7 @@ if [ ! -e "$arm/ready" ]; then
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 --no-deps \
     "numba==$(.venv/bin/python -c 'import numba; print(numba.__version__)')" \
     "llvmlite==$(.venv/bin/python -c 'import llvmlite; print(llvmlite.__version__)')" \
-    numpy torch==2.10.0 typing-extensions safetensors filelock tokenizers
+    numpy torch==2.10.0 typing-extensions safetensors filelock tokenizers regex
   touch "$arm/ready"
 fi
 export PYTHONPATH=$arm/packages:$PWD:$PWD/tests NUMBA_CACHE_DIR=$arm/kernels NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES=
