@@ -52,7 +52,8 @@ PEERS = {
 }
 BATCHES, PROMPTS = (1, 2, 8, 32), (512, 8192, 32768)
 SAMPLING: dict[str, Any] = {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.5}
-MAX_MATMUL_ERROR = 0.02  # For bit planes the reference rounds its inputs to int8, which alone gives 0.007.
+MAX_MATMUL_ERROR = 0.01
+MAX_PLANES_ERROR = 0.02  # For bit planes the reference rounds its inputs to int8, which alone gives 0.007.
 MAX_ERROR = 0.2  # transformers rounds every activation to bf16. A faulty kernel gives an error of about 1.
 
 
@@ -193,7 +194,8 @@ class Bench:
     def _checked(self, name: str, weights: Weights, bits: int | None, autotune: bool) -> dict[str, Any]:
         """Rounding moves inputs across thresholds, and a random model amplifies that, so the error is the matmuls'."""
         found = self._decoding(engine_for(weights, autotune=autotune and self.on_gpu), bits)
-        if not (error := matmul_error(weights)) < MAX_MATMUL_ERROR:
+        limit = MAX_PLANES_ERROR if weights.manifest.levels else MAX_MATMUL_ERROR
+        if not (error := matmul_error(weights)) < limit:
             self.failures.append(f"The matmuls {name} are off by {error:.2g}.")
         return found | {"error": error}
 
