@@ -59,11 +59,10 @@ class TritonBackend:
             few = len(x) <= FEW_TOKENS and fits_cuda_graph(mlp, len(x))
             return unfused_mlp(self, self._weights, layer, x, batch, out, predicted, self._gemvs if few else None)
         inputs = Inputs(x, weights.mlp_norm).of_batch(batch)
-        if fusable and _bypass_reads_like_gate(weights):
-            hidden = self.launcher.gate_up(inputs, weights, predicted)
-        else:
-            alone = replace(weights, bypass=None, carrier=None)
-            hidden = self.launcher.gate_up(inputs, alone, predicted) if fusable else self._gate_up(inputs, alone)
+        own_launch = weights.bypass is not None and not (fusable and _bypass_reads_like_gate(weights))
+        fused = replace(weights, bypass=None, carrier=None) if own_launch else weights
+        hidden = self.launcher.gate_up(inputs, fused, predicted) if fusable else self._gate_up(inputs, fused)
+        if own_launch:
             add_bypass(self, weights, x, batch, out)
         self._project(hidden.of_batch(batch), weights.down, out=out)
 

@@ -53,7 +53,7 @@ class PlaneScratch(NamedTuple):
     listed_inputs: np.ndarray
     run_multipliers: np.ndarray  # Each includes its plane's place value.
     run_ends: np.ndarray  # Whether a run is the last of its plane and group.
-    pending: np.ndarray  # In int16, the GEMV's sums since the last such run.
+    pending: np.ndarray  # In int16, the GEMV's sums since the last such run, which leaves them zero.
 
 
 def plane_arguments(matrix: Matrix, strip: int) -> PlaneArguments:
@@ -100,5 +100,5 @@ def make_plane_scratch(size: int, tokens: int, threads: int) -> PlaneScratch:
         listed_inputs=empty(torch.int8, threads, listed),
         run_multipliers=empty(torch.int32, threads, listed // 8),
         run_ends=empty(torch.bool, threads, listed // 8),
-        pending=empty(torch.int16, threads, columns),
+        pending=torch.zeros(threads, columns, dtype=torch.int16).numpy(),
     )

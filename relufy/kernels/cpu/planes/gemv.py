@@ -37,8 +37,7 @@ def claim_rows(shared: Scratch, height: int, row_bytes: int, done: int, step: in
 @cache
 def gemv_worker(isa: Generic) -> Any:
     """Return the worker that leaves a thread's partial sums in the scratch. It streams a few rows at a time."""
-    add_run, width = run_adder(isa), strip_columns(isa)
-    by_column, keeps_int16 = prefetches_by_column(isa), isa.lane_bytes == 2
+    add_run, width, by_column = run_adder(isa), strip_columns(isa), prefetches_by_column(isa)
 
     def multiply_one(thread: int, expert: int, matrix: PlaneArguments, shared: Scratch) -> None:
         scratch, codes, height = shared.planes, matrix.codes, matrix.row_scales.shape[1]
@@ -59,8 +58,6 @@ def gemv_worker(isa: Generic) -> Any:
                         prefetch(at(codes, rows[index] + strip * width // 4))
                 for index in range(strips * width):
                     sums[index] = 0
-                for index in range(strips * width * keeps_int16):
-                    pending[index] = 0
             if run >= count:
                 return
             later, following = min(run + lead_runs, count - 1), min(run + lead_runs + 1, count - 1)
