@@ -17,7 +17,7 @@ def optimize(
     out: options.Out,
     max_kl: Annotated[
         float | None,
-        Option(help=f"{options.MAX_KL_HELP} Default: that of llama.cpp's Q4_K_M in each domain, up to 0.1."),
+        Option(help=f"{options.MAX_KL_HELP} Default: just under llama.cpp's Q4_K_M in each domain, up to 0.1."),
     ] = None,
     max_size: Annotated[
         str | None,

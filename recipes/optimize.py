@@ -97,7 +97,7 @@ def optimize(
         candidates = QuantizedCandidates(running, manifest, int8, windows, stages.of(QUANTIZING))
         budget = Budget(dict.fromkeys(held_out, max_kl)) if max_kl else None
         if not (max_kl or sparsity):
-            budget = limits.default_budget(pipeline, candidates, own, baseline)
+            budget = limits.q4_k_m_budget(pipeline, candidates, own, baseline)
         step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(windows)}
         trying = partial(stages.of, TRYING)
         search = Search(pipeline, candidates, candidates.choices, trials, manifest, step, tokenizer, trying)

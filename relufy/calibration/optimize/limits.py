@@ -15,20 +15,22 @@ from relufy.calibration.pipeline.sweeps import Pipeline
 from relufy.counts import size_text
 from relufy.errors import UserError
 
+# Of Q4_K_M's KL. Thresholds fit the calibration text more closely than it does, so they lose more on other text.
+DEFAULT_KL_SHARE = 0.85
 DEFAULT_SIZE = 1.245  # Over Q4_K_M's. All planes of all matrices would be a little more.
 SIZE_LIMITED_MARGIN = 1.25  # If --max-size rules out the default budget, the budget is this times the lowest KL.
 MIN_DEFAULT_KL = 1e-4
 log = logging.getLogger(__name__)
 
 
-def default_budget(pipeline: Pipeline, candidates: QuantizedCandidates, own: Baseline, baseline: Baseline) -> Budget:
-    """Return Q4_K_M's KL in each domain, within limits, on top of what the checkpoint has spent."""
+def q4_k_m_budget(pipeline: Pipeline, candidates: QuantizedCandidates, own: Baseline, baseline: Baseline) -> Budget:
+    """Return a little less than Q4_K_M's KL in each domain, within limits, on top of what the checkpoint has spent."""
     estimating = replace(pipeline, compute=pipeline.compute.for_estimates())
     states, _ = run_changed(estimating, "q4_k_m", own.windows, partial(q4_k_m.fake_quantize, candidates.forward))
     quantized = own.compare(
         "q4_k_m", lambda: pipeline.head().changed(q4_k_m.fake_quantize_head).scorer(own.windows, states)
     )
-    added = quantized["kl_by_domain"]
+    added = {name: DEFAULT_KL_SHARE * kl for name, kl in quantized["kl_by_domain"].items()}
     spent = {} if baseline is own else baseline.compare_changed(pipeline, "checkpoint")["kl_by_domain"]
     return Budget(
         {name: spent.get(name, 0) + max(MIN_DEFAULT_KL, min(kl, MAX_DEFAULT_KL)) for name, kl in added.items()}
