@@ -96,7 +96,7 @@ def convert(
         "changed": changed,
         "bypass": converted.bypass,
         "rotations": len(converted.rotations),
-        "needs_relufy": converted.needs_relufy,
+        "needs_relufy": converted.needs_relufy(method.family),
         "held_out_tokens": count_tokens(held_out),
         **dict.fromkeys(("kl", "worst_domain", "mean_kl", "kl_by_domain", "max_kl")),
         **outcome.report,

@@ -14,6 +14,7 @@ from relufy.formats.translate import check_runnable
 from relufy.formats.weight_formats import WEIGHT_BYTES
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_config
+from relufy.models.families.table import family_of
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
 from relufy.models.spec import MlpSpec
@@ -43,6 +44,8 @@ def train_predictors(
         )
     if history.plan.has_thresholds:  # A predicted matrix is stored as [out, in], and so could not apply them.
         raise UserError(f"{name} has thresholds beside its ReLU, and predictors cannot be combined with those.")
+    if heads and family_of(config).config.recurrent:
+        raise UserError(f"--heads is for models with attention in every layer, and {name} has recurrent ones.")
     target = Target(recall, WEIGHT_BYTES[weights], look_ahead)
     with open_job(name, out, text, overwrite, compute, progress, PREDICTORS_STEP, repr(target), heads) as job:
         windows = job.corpus.read("train", tokens_to_read(text.tokens), text.seed, compute, progress)

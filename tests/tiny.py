@@ -78,20 +78,39 @@ MIXTURES = {
     "granitemoe": ("granitemoe", GRANITE | EXPERTS | {"num_local_experts": 6, "tie_word_embeddings": True}),
     "granitemoeshared": ("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 88}),
 }
-# These have tests of their own, with each rule.
-RECENT = MIXTURES | {
-    "granite": ("granite", GRANITE),
-    "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}),
-    "ernie": ("ernie4_5", GATED | {"head_dim": 18, "use_bias": True}),
-    "glm": ("glm", GATED | {"head_dim": 18}),
-    "glm4": ("glm4", GATED | {"head_dim": 12}),
-    "exaone4": ("exaone4", GATED | {"sliding_window": 7, "sliding_window_pattern": 2}),
-    "seed_oss": ("seed_oss", GATED | {"head_dim": 18}),
-    "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
-    "olmo2": ("olmo2", GATED),
-    "olmo3": ("olmo3", GATED | {"sliding_window": 7, "layer_types": MIXED, "rope_parameters": OLMO3_ROPE}),
-    "ministral3": ("ministral3", GATED | {"head_dim": 10, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
+HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+MAMBA = GRANITE4 | HYBRID | {"position_embedding_type": "nope", "mamba_d_state": 7, "mamba_chunk_size": 16}
+QWEN3_5 = HYBRID | {"num_key_value_heads": 2, "head_dim": 24, "linear_key_head_dim": 9, "linear_value_head_dim": 36}
+QWEN3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5_EXPERTS = {"moe_intermediate_size": 36, "shared_expert_intermediate_size": 36, "num_experts": 5}
+HYBRIDS = {
+    "granite4h": ("granitemoehybrid", MAMBA | {"num_local_experts": 0, "num_experts_per_tok": 0, "mamba_n_groups": 2}),
+    "granite4h-experts": ("granitemoehybrid", MAMBA | {"intermediate_size": 44, "mamba_proj_bias": True}),
+    "qwen3_5": ("qwen3_5_text", QWEN3_5 | {"intermediate_size": 172}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", QWEN3_5 | QWEN3_5_EXPERTS | {"num_experts_per_tok": 2}),
+    "lfm2": (
+        "lfm2",
+        GATED | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 12, "conv_bias": True},
+    ),
 }
+# These have tests of their own, with each rule.
+RECENT = (
+    MIXTURES
+    | HYBRIDS
+    | {
+        "granite": ("granite", GRANITE),
+        "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}),
+        "ernie": ("ernie4_5", GATED | {"head_dim": 18, "use_bias": True}),
+        "glm": ("glm", GATED | {"head_dim": 18}),
+        "glm4": ("glm4", GATED | {"head_dim": 12}),
+        "exaone4": ("exaone4", GATED | {"sliding_window": 7, "sliding_window_pattern": 2}),
+        "seed_oss": ("seed_oss", GATED | {"head_dim": 18}),
+        "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
+        "olmo2": ("olmo2", GATED),
+        "olmo3": ("olmo3", GATED | {"sliding_window": 7, "layer_types": MIXED, "rope_parameters": OLMO3_ROPE}),
+        "ministral3": ("ministral3", GATED | {"head_dim": 10, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
+    }
+)
 FAMILIES = ["llama", "falcon", "opt", "gpt_neox", "gpt2", "gemma2", "phi3"]
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import torch
 
-from relufy.engine.cache.kv_cache import KVCache
+from relufy.engine.cache.hybrid_cache import make_cache
 from relufy.engine.cache.memory import cache_dtype
 from relufy.engine.loading import LoadedModel, make_runner
 from relufy.engine.options import RuntimeOptions
@@ -45,7 +45,9 @@ class EngineCore:
         with torch.inference_mode(False), self._kernel_lock:
             self.runner, step_tokens = make_runner(model, options)
         dtype = cache_dtype(options, model.dtype)
-        self.cache = KVCache(self.manifest.config, model.cache_tokens, dtype, model.weights.device)
+        self.cache = make_cache(
+            self.manifest.config, model.cache_tokens, dtype, model.weights.device, options.max_sequences
+        )
         self.scheduler = Scheduler(self.cache, options.max_sequences, step_tokens)
         self.step_costs = StepCosts()
         self._new_sequences: deque[Sequence] = deque()

@@ -1,6 +1,7 @@
 """CUDA graphs of a decode step, for a few batch sizes. They remove the overhead of launching kernels from Python."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from relufy.engine.cache.kv_cache import KVCache, count_blocks
 from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
 from relufy.engine.transfer import InputBuffer
-from relufy.kernels.batch import Batch, fits_cuda_graph
+from relufy.kernels.batch import LENGTH, Batch, fits_cuda_graph
 
 SIZES = 1, 2, 4, 8, 16, 32
 # The fields of a `Batch` that change between replays, besides its block tables.
-INPUTS = "ids", "positions", "sequences", "dense", "state_indices", "long_rope", "use_approximate_head"
+INPUTS = "ids", "positions", "sequences", "dense", "state_indices", "long_rope", "use_approximate_head", "state_table"
 
 
 def capture(step: Callable[[], object], device: torch.device) -> Callable[[], object]:
@@ -67,7 +68,7 @@ class _Graph:
     def __init__(self, runner: ModelRunner, batch: Batch, size: int, cache: KVCache) -> None:
         names = [name for name in INPUTS if getattr(batch, name) is not None]
         width = min(cache.capacity, count_blocks(runner.config.context))
-        columns = [np.zeros(size, getattr(batch, name).numpy().dtype) for name in names]
+        columns = [getattr(batch, name).numpy()[:1].repeat(size, 0) for name in names]
         tables = [np.zeros((size, width), np.int32) for _ in batch.block_tables]
         self._inputs = InputBuffer(columns + tables, runner.device)
         arrays, tensors = self._inputs.arrays, self._inputs.tensors
@@ -86,6 +87,8 @@ class _Graph:
         def step() -> None:
             self._logits = runner.forward(self._batch, cache)
 
+        if batch.state_table is not None:  # The warm-up must not advance a recurrent state, so no sequence gets rows.
+            batch = replace(batch, state_table=batch.state_table.index_fill(1, torch.tensor(LENGTH), 0))
         self._upload(batch)
         self._replay = capture(step, runner.device)
 

@@ -24,6 +24,7 @@ from relufy.hardware import check_room, parse_dtype, use_threads
 from relufy.kernels import make_backend
 from relufy.kernels.choice import choose_backend
 from relufy.kernels.hybrid import HybridBackend
+from relufy.models.spec import ModelConfig
 
 CPU = torch.device("cpu")
 log = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def load(name: str, options: RuntimeOptions) -> LoadedModel:
     if options.autotune and (backend, device.type) != ("triton", "cuda"):
         raise UserError(f"--autotune is for the triton backend on a GPU, and this is {backend} on {device}.")
     metadata = metadata_of(name)
-    _schedule(options, metadata.config.layers)  # Validate it early, although only `make_runner` uses it.
+    _schedule(options, metadata.config)  # Validate it early, although only `make_runner` uses it.
     dtype = parse_dtype(str(options.dtype or metadata.activations(device)))
     context, cache_tokens = size_cache(metadata, options, dtype, device)
     sizes = needs(metadata, options, dtype, context, cache_tokens)
@@ -93,9 +94,11 @@ def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, in
     runner: Runner = GraphRunner(eager) if model.backend == "triton" and not model.cold else eager
     if hasattr(backend, "capture") and can_replay(weights):
         runner = ReplayRunner(eager, backend.capture)
-    schedule = _schedule(options, config.layers)
+    schedule = _schedule(options, config)
     return LazyRunner(runner, eager, schedule) if schedule else runner, backend.step_tokens
 
 
-def _schedule(options: RuntimeOptions, layers: int) -> Schedule | None:
-    return Schedule.parse(None if options.lazy is True else options.lazy, layers) if options.lazy else None
+def _schedule(options: RuntimeOptions, config: ModelConfig) -> Schedule | None:
+    if options.lazy and config.recurrent:
+        raise UserError("--lazy computes a prompt's tokens out of order, which recurrent layers cannot. Leave it out.")
+    return Schedule.parse(None if options.lazy is True else options.lazy, config.layers) if options.lazy else None

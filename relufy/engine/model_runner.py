@@ -10,7 +10,7 @@ from relufy.engine.cache.kv_cache import KVCache
 from relufy.engine.sequence import Chunk, Sequence
 from relufy.formats.weights import Norm, Weights, normed
 from relufy.kernels import Backend
-from relufy.kernels.batch import Batch, LayerCache, Rotary
+from relufy.kernels.batch import NO_SNAPSHOT, Batch, LayerCache, MixerCache, Rotary
 from relufy.models.spec import soft_cap
 
 
@@ -87,6 +87,7 @@ class ModelRunner:
             use_approximate_head=torch.from_numpy(np.array(use_approximate_head))
             if any(use_approximate_head)
             else None,
+            state_table=_state_table(chunks) if self.config.recurrent else None,
         )
 
     def embed(self, batch: Batch) -> torch.Tensor:
@@ -105,10 +106,10 @@ class ModelRunner:
         angles = [((positions[:, None] * frequencies).double(), scale) for frequencies, scale in ropes]
         found = [Rotary((each.cos() * scale).float(), (each.sin() * scale).float()) for each, scale in angles]
         by_layer = [found[-1 if config.window(layer) else 0] for layer in range(config.layers)]
-        if all(spec.mixer.rope for spec in config.specs):
+        if not (unrotated := {layer for layer, mixer in config.attentions.items() if not mixer.rope}):
             return by_layer
         nothing = Rotary(*found[0].cos.new_empty(2, len(positions), 0))
-        return [each if spec.mixer.rope else nothing for spec, each in zip(config.specs, by_layer, strict=True)]
+        return [nothing if layer in unrotated else each for layer, each in enumerate(by_layer)]
 
     def through_layers(
         self,
@@ -123,7 +124,7 @@ class ModelRunner:
         parallel, rotaries = self.config.parallel_residual, rotaries or self.rotaries(batch.positions, batch.long_rope)
         for layer in layers:
             weights, out = self.weights.layers[layer], self._target(x, keep=parallel)
-            self._attention(layer, x, out, batch, rotaries[layer], cache.layer(layer))
+            self._mixer(layer, x, out, batch, rotaries[layer], cache.layer(layer))
             if not parallel:
                 x = self._residual_after(x, out, weights.after_attention_norm)
                 out = self._target(x)
@@ -172,6 +173,16 @@ class ModelRunner:
             return exact.where(wanted, -torch.inf)
         return torch.from_numpy(np.where(wanted.numpy(), exact.numpy(), np.float32(-np.inf)))
 
+    def _mixer(
+        self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: MixerCache
+    ) -> None:
+        if isinstance(cache, LayerCache):
+            return self._attention(layer, x, out, batch, rotary, cache)
+        assert batch.state_table is not None
+        weights, backend = self.weights.layers[layer], self.backend
+        projected = backend.linear(x, weights.attention_norm, weights.qkv, batch)
+        backend.linear(backend.recurrence(layer, projected, batch.state_table, cache), None, weights.o, batch, out=out)
+
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
     ) -> None:
@@ -196,6 +207,15 @@ def candidates(approximate: torch.Tensor, usable_ids: int, margin: float) -> tor
         return approximate >= approximate[:, :usable_ids].amax(1, keepdim=True) - margin
     rows = approximate.numpy()  # torch is several times slower than NumPy on masks.
     return torch.from_numpy(rows >= rows[:, :usable_ids].max(1, keepdims=True) - margin)
+
+
+def _state_table(chunks: list[Chunk]) -> torch.Tensor:
+    rows: list[tuple[int, ...]] = []
+    for sequence, positions, _ in chunks:
+        for position in positions:
+            length = len(positions) if position == positions[0] else 0
+            rows.append((sequence.state_index, sequence.snapshots.get(position + 1, NO_SNAPSHOT), length, len(rows)))
+    return torch.from_numpy(np.array(rows, np.int32))
 
 
 def _block_tables(chunks: list[Chunk], window: int, step: int) -> torch.Tensor:

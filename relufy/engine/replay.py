@@ -16,7 +16,7 @@ from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Chunk
 from relufy.formats.weights import Layer, Predictor, Weights
 from relufy.kernels.batch import Rotary
-from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig, RecurrentSpec
 
 MAX_TOKENS = 32  # With more tokens, Python's overhead is negligible.
 MAX_STEPS = 8  # Each captured step holds its activations, so the least recently used is evicted.
@@ -31,7 +31,8 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
         *("short_context", "query_span"),
     },
     LayerSpec: {"mixer", "mlp", "rotation"},
-    AttentionSpec: {"window", "rope"},
+    AttentionSpec: {"window", "rope", "gated"},
+    RecurrentSpec: {"kind", "conv_size", "heads", "value_size", "groups", "key_size", "norm_eps"},
     MlpSpec: {
         *("intermediate_size", "gated", "experts", "active_experts", "normalized_routing"),
         *("shared_experts", "shared_gate", "bypass"),
@@ -39,6 +40,7 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
     Layer: {
         *("attention_norm", "qkv", "o", "mlp_norm", "gate", "up", "down", "threshold", "predictors", "firing"),
         *("query_norm", "key_norm", "router", "router_norm", "bypass", "bypass_norm", "carrier", "rotation"),
+        "recurrence",
     },
     Predictor: {"norm", "first", "last", "ahead"},
 }
@@ -107,8 +109,10 @@ class ReplayRunner:
             return runner.forward(batch, cache)
         if (pools := [(pool, pool.size) for pool in cache.pools.values()]) != self._pools:
             self._steps, self._pools = {}, pools  # Growing the cache changes its addresses.
-        x, tables = runner.embed(batch), batch.block_tables.values()
-        inputs = [each.numpy() for each in (x, batch.positions, batch.sequences, batch.dense, *tables)]
+        x, tables = runner.embed(batch), [*batch.block_tables.values(), batch.state_table]
+        inputs = [
+            each.numpy() for each in (x, batch.positions, batch.sequences, batch.dense, *tables) if each is not None
+        ]
         sizes = batch.decoding if self._predicts else 0, *(each.shape for each in inputs)
         if found := self._steps.pop(sizes, None):
             for kept, new in zip(found.inputs, inputs + self._rope(inputs[1]), strict=True):

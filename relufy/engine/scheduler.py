@@ -91,7 +91,7 @@ class Scheduler:
             if not queues[request]:
                 del queues[request]
             prefix = self._cache.find_prefix(sequence)
-            if any(self._cache.will_share(each, sequence, prefix) for each in self.running):
+            if any(self._cache.wait_for_prefix(each, sequence, prefix) for each in self.running):
                 deferred.append(sequence)
             else:
                 self._start(sequence, prefix)

@@ -46,6 +46,7 @@ class Sequence:
         self.block_tables: dict[int, array[int]] = {}
         self.block_hashes: list[bytes] = []  # Each hash covers all token ids up to the end of its block.
         self.state_index = 0  # Unique among running sequences, so a runner can key per-sequence state by it.
+        self.snapshots: dict[int, int] = {}  # The slots for this step's recurrent states, by the tokens they have seen.
         self.rolled_back = False  # Some of its tokens were rolled back, so it must be recomputed.
         self.long_rope = False  # It has outgrown LongRoPE's short table.
         # Runners that approximate the model set the following fields.

@@ -16,7 +16,7 @@ from relufy.engine.sequence import Scoring
 from relufy.evaluation.tracing import Matmul, traced_engine
 from relufy.formats.weights import Matrix, Weights
 from relufy.kernels.cpu.pages import prefer_huge_pages
-from relufy.models.cost import block_weights, cache_bytes
+from relufy.models.cost import block_weights, cache_bytes, state_bytes
 
 
 def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence[list[int]], decoded: int) -> float:
@@ -29,7 +29,8 @@ def bytes_per_token(model: LoadedModel, options: RuntimeOptions, texts: Sequence
     skips = not options.dense and model.backend != "reference" and any(weights.manifest.history.plan.layers)
     shares = shares_read(model, options, texts, decoded, skips) if skips or config.has_experts else {}
     lengths, dtype = (len(ids) - back for ids in texts for back in range(decoded)), cache_dtype(options, model.dtype)
-    return weight_bytes(weights, shares) / len(texts) + mean(cache_bytes(config, dtype, each, True) for each in lengths)
+    cached = mean(cache_bytes(config, dtype, each, True) for each in lengths) + state_bytes(config)
+    return weight_bytes(weights, shares) / len(texts) + cached
 
 
 def decode_reads(engine: EngineCore, texts: Sequence[list[int]]) -> dict[str, float]:

@@ -67,7 +67,7 @@ class _TracingBackend:
 
     def __init__(self, backend: Backend, weights: Weights, on_matmul: Callable[[Matmul], None]) -> None:
         self._backend, self._weights, self._on_matmul = backend, weights, on_matmul
-        self.step_tokens, self.attention = backend.step_tokens, backend.attention
+        self.step_tokens, self.attention, self.recurrence = backend.step_tokens, backend.attention, backend.recurrence
 
     def linear(
         self,

@@ -10,25 +10,30 @@ from relufy.formats.bit_planes import BitPlanes
 from relufy.formats.format_names import parse_format
 from relufy.formats.groups import OUTER, ROUTER, Group, Tensors, flatten, format_names, group_name
 from relufy.formats.manifest import IN_OUT, Manifest
+from relufy.formats.recurrent import vector_sizes
 from relufy.formats.weight_formats import FLOATS, Codebook, Floats, Int8, Packed
-from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Weights
+from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Recurrence, Weights
 from relufy.models.plan import thresholds_of
 from relufy.models.predictors import FIRING, NEURONS, Form
-from relufy.models.spec import ModelConfig, site_of
+from relufy.models.spec import ModelConfig, RecurrentSpec, site_of
 
 ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
+RECURRENCE = "recurrence"
 CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bias.
 
 
-def layer_norms(config: ModelConfig) -> dict[str, int]:
+def layer_norms(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the size of each of a layer's norms, by its name in `Family`, in `Layer` and in an export."""
     pre_norm = config.input_norms and not config.post_norm
     sizes = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size) if pre_norm else {}
-    if config.projection_norms:
+    attends = layer in config.attentions
+    if config.projection_norms and attends:
         sizes |= {"q_proj_norm": config.heads * config.head_size, "k_proj_norm": config.kv_heads * config.head_size}
     if config.post_norm or config.output_norms:
         sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), config.hidden_size)
-    return sizes | (dict.fromkeys(("query_norm", "key_norm"), config.head_size) if config.head_norms else {})
+    if config.head_norms and attends:
+        sizes |= dict.fromkeys(("query_norm", "key_norm"), config.head_size)
+    return sizes
 
 
 def assemble_groups(
@@ -52,7 +57,8 @@ def assemble(
     outer = group(OUTER)
     embedding = outer.matrix("embedding", config.vocab, config.hidden_size)
     head = embedding if manifest.tied_head else outer.matrix("head", config.vocab, config.hidden_size)
-    positions = None if manifest.rope_frequencies else outer.matrix("positions", config.context, config.hidden_size)
+    learned = not manifest.rope_frequencies and any(mixer.rope for mixer in config.attentions.values())
+    positions = outer.matrix("positions", config.context, config.hidden_size) if learned else None
     final_norm = outer.norm("final_norm", config.hidden_size, relu=False) if config.final_norm else None
     approximate_head = None
     if manifest.screening and predictors:
@@ -84,7 +90,7 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         return Predictor(norm, first, last, form.ahead)
 
     relu = dict.fromkeys(("attention_norm", "mlp_norm"), plan.stage == 2)
-    norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config).items()}
+    norms = {name: group.norm(name, size, relu.get(name, False)) for name, size in layer_norms(config, index).items()}
     attention_norm, mlp_norm = norms.pop("attention_norm", None), norms.pop("mlp_norm", None)
     has_carrier = mlp.bypass and group.bias("down", config.hidden_size) is None
     router = router_norm = None
@@ -92,10 +98,12 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
         router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
         router_norm = router_norm._replace(relu=False)
+    mixer, (projected_width, mixed_width) = config.specs[index].mixer, config.mixer_widths(index)
     return Layer(
+        recurrence=_recurrence(mixer, group) if isinstance(mixer, RecurrentSpec) else None,
         attention_norm=attention_norm,
-        qkv=matrix("qkv", config.hidden_size, (config.heads + 2 * config.kv_heads) * config.head_size),
-        o=matrix("o", config.heads * config.head_size, config.hidden_size),
+        qkv=matrix("qkv", config.hidden_size, projected_width),
+        o=matrix("o", mixed_width, config.hidden_size),
         mlp_norm=mlp_norm,
         gate=matrix("gate", config.hidden_size, mlp.expert_size),
         up=matrix("up", config.hidden_size, mlp.expert_size) if mlp.gated else None,
@@ -111,6 +119,12 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         firing=group.vector(FIRING, mlp.all_neurons) if manifest.predictors else None,
         **norms,
     )
+
+
+def _recurrence(spec: RecurrentSpec, group: "_Reader") -> Recurrence:
+    vectors = {name: group.vector(f"{RECURRENCE}.{name}", size) for name, size in vector_sizes(spec).items()}
+    conv = vectors.pop("conv").view(spec.conv_size, -1)
+    return Recurrence(conv, *(vectors.get(name, conv.new_empty(0)) for name in Recurrence._fields[1:]))
 
 
 class _Reader:

@@ -11,10 +11,18 @@ from relufy.models.checkpoint.location import read_json_object
 from relufy.models.history import History
 from relufy.models.plan import DRELU, FAT, SHIFTED, Rule, has_relu, input_site
 from relufy.models.predictors import HEADS, NEURONS, Form
-from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from relufy.models.spec import (
+    RECURRENT_KINDS,
+    SHORT_CONV,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelConfig,
+    RecurrentSpec,
+)
 
 FORMAT = "relufy-export"
-FORMAT_VERSION = 14
+FORMAT_VERSION = 15
 ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
@@ -63,7 +71,7 @@ class Manifest:
     history: History
     activation: str
     layouts: list[dict[str, str]]  # For each matrix of each layer.
-    rope_frequencies: list[float]  # Empty if positions are learned.
+    rope_frequencies: list[float]  # Empty if positions are learned, or all layers are NoPE.
     rope_scale: float
     tied_head: bool
     stop_ids: list[int]
@@ -141,7 +149,8 @@ class Manifest:
             and all(isinstance(size, int) and size >= 0 for size in (config.short_context, config.query_span))
             and (config.query_span > 0 or not config.query_beta)
             and all(map(self._mlp_fits, config.mlps))
-            and all(isinstance(spec.mixer.window, int) and spec.mixer.window >= 0 for spec in config.specs)
+            and all(isinstance(each.window, int) and each.window >= 0 for each in config.attentions.values())
+            and (not config.recurrent or (bool(config.attentions) and _recurrent_fits(config.recurrent)))
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
             and (not self.screening or all(0 <= each < math.inf for each in astuple(self.screening)))
             and isinstance(self.dense_prompt, bool)
@@ -150,6 +159,7 @@ class Manifest:
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
+            and not (config.recurrent and HEADS in dict(forms))
             and self.layouts == [layouts_for(rules, spec, self.forms(index)) for index, (rules, spec) in layers]
         )
 
@@ -175,17 +185,30 @@ class Manifest:
         )
 
 
+def _recurrent_fits(spec: RecurrentSpec) -> bool:
+    sizes, scan_sizes = (spec.conv_size - 1, spec.heads, spec.value_size), (spec.groups, spec.key_size)
+    if spec.kind not in RECURRENT_KINDS or not all(isinstance(each, int) for each in sizes + scan_sizes):
+        return False
+    if spec.kind == SHORT_CONV:
+        return min(sizes) > 0 and spec.heads == 1 and not any(scan_sizes)
+    return min(sizes + scan_sizes) > 0 and spec.heads % spec.groups == 0 and 0 <= spec.norm_eps < math.inf
+
+
 def _to_shape(config: ModelConfig) -> dict[str, Any]:
     """Return the stored form of a config. It describes one MLP, and lists the layers that have a dense one instead."""
     shape = asdict(config)
     del shape["specs"]
-    common, mixers = max(config.mlps, key=lambda mlp: mlp.experts), [spec.mixer for spec in config.specs]
+    common, mixers = max(config.mlps, key=lambda mlp: mlp.experts), config.attentions
+    windows = list(map(config.window, range(config.layers)))
     shape |= {"layers": config.layers, "width": shape.pop("hidden_size")}
     shape |= {key: getattr(common, name) for name, key in _MLP_KEYS.items()}
     return shape | {
         "dense_layers": {str(at): mlp.intermediate_size for at, mlp in enumerate(config.mlps) if mlp != common},
-        "windows": [mixer.window for mixer in mixers] if any(mixer.window for mixer in mixers) else [],
-        "nope_layers": [layer for layer, mixer in enumerate(mixers) if not mixer.rope],
+        "windows": windows if any(windows) else [],
+        "nope_layers": [layer for layer, mixer in mixers.items() if not mixer.rope],
+        "gated_attention": any(mixer.gated for mixer in mixers.values()),
+        "recurrent": config.recurrent and asdict(config.recurrent),
+        "recurrent_layers": config.recurrent_layers,
     }
 
 
@@ -194,9 +217,12 @@ def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelCo
     common = {name: shape.pop(key) for name, key in _MLP_KEYS.items() if key in shape}
     if len(windows := shape.pop("windows", []) or [0] * layers) != layers:
         raise TypeError("it does not have a window for each layer")
-    specs = []
+    recurrent, recurrent_layers = shape.pop("recurrent", None), shape.pop("recurrent_layers", [])
+    specs, gated = [], bool(shape.pop("gated_attention", False))
     for layer, window in enumerate(windows):
         mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
         mlp_spec = MlpSpec(**mlp, gated="up" in layouts[layer], bypass="bypass" in layouts[layer])
-        specs.append(LayerSpec(AttentionSpec(window, layer not in nope), mlp_spec, "rotation" in layouts[layer]))
+        attention = AttentionSpec(window, layer not in nope, gated)
+        mixer = RecurrentSpec(**recurrent) if layer in recurrent_layers else attention
+        specs.append(LayerSpec(mixer, mlp_spec, "rotation" in layouts[layer]))
     return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from relufy.errors import UserError
-from relufy.formats.assembly import CARRIER, ROUTER_NORM, layer_norms
+from relufy.formats.assembly import CARRIER, RECURRENCE, ROUTER_NORM, layer_norms
 from relufy.formats.generation_config import settings_of
 from relufy.formats.groups import ROUTER, Group, rest_in_int8
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
+from relufy.formats.recurrent import mixer_vectors, projection_order
 from relufy.formats.weight_formats import Codebook, Int8
 from relufy.formats.weights import Matrix
 from relufy.models.block import Block
@@ -63,7 +64,7 @@ def describe(
 ) -> Manifest:
     """Return a model's manifest, by default with its own history. Its parameters may be on the meta device."""
     family, history = family_of(model.config), history or history_of(model.config)
-    windowed = [bool(family.config.window(layer)) for layer in range(family.config.layers)]
+    windowed = [bool(mixer.window) for mixer in family.config.attentions.values()]
     frequencies, scale = _rope(model, family, all(windowed))
     window_frequencies, window_scale = (
         _rope(model, family, True) if family.rope_by_window and any(windowed) else ([], 1.0)
@@ -131,12 +132,15 @@ def block_group(
     """Return a layer's group. Its router and predictors keep their own formats."""
     tensors: dict[str, Any] = {CARRIER: block.carrier}
     neurons = predictors.order(block.mlp) if predictors else None
-    for name in layer_norms(block.config):
+    for name in layer_norms(block.config, block.layer):
         tensors |= _norm_tensors(block.family, name, block.get(name))
     if block.mixture and (gains := block.norm("up")).weight is not None:
         norm = tensors["mlp_norm"]
         tensors |= {ROUTER_NORM: norm, "mlp_norm": norm * block.family.gains(gains), "mlp_norm.bias": gains.bias}
-    orders = {"qkv": qkv_order(block.family), "gate": neurons, "up": neurons, "down": neurons}
+    if (spec := block.recurrent) and (paths := block.family.recurrent):
+        vectors = mixer_vectors(spec, *map(block.module.get_submodule, (paths.module, paths.conv)))
+        tensors |= {f"{RECURRENCE}.{name}": vector for name, vector in vectors.items()}
+    orders = {"qkv": qkv_order(block), "gate": neurons, "up": neurons, "down": neurons}
     for name, layout in manifest.layouts[block.layer].items():
         weight, bias = block.stacked(block.projections(name))
         if (order := orders.get(name)) is not None and name == "down":
@@ -152,7 +156,7 @@ def block_group(
 def projection_weights(matrix: torch.Tensor, block: Block, name: str, layout: str) -> torch.Tensor:
     """The inverse of `block_group` for one matrix: return its projections' stacked [out, in] weights."""
     weights = _transposed(matrix, block.mlp.experts_in(name)) if layout == IN_OUT else matrix
-    return weights[order.argsort()] if name == "qkv" and (order := qkv_order(block.family)) is not None else weights
+    return weights[order.argsort()] if name == "qkv" and (order := qkv_order(block)) is not None else weights
 
 
 def _as_group(tensors: dict[str, Any], dtype: torch.dtype) -> Group:
@@ -209,12 +213,18 @@ def _norm_tensors(family: Family, name: str, norm: Any) -> dict[str, Any]:
     return {name: family.gains(norm), f"{name}.bias": norm.bias.clone() if hasattr(norm, "bias") else None}
 
 
-def qkv_order(family: Family) -> torch.Tensor | None:
+def qkv_order(block: Block) -> torch.Tensor | None:
     """Return the model's row for each of the runtime's, if they differ.
 
     The runtime has all queries first, and applies RoPE by halves. Attention scores do not depend on channel order.
     """
-    config = family.config
+    family, config = block.family, block.config
+    if block.recurrent:
+        return projection_order(block.recurrent)
+    if config.attentions[block.layer].gated:  # transformers has each head's gate after its query.
+        rows, width = torch.arange(config.mixer_widths(block.layer)[0]), 2 * config.heads * config.head_size
+        queries, gates = rows[:width].view(config.heads, 2, -1).unbind(1)
+        return torch.cat([queries.flatten(), rows[width:], gates.flatten()])
     heads = torch.arange((config.heads + 2 * config.kv_heads) * config.head_size).view(-1, config.head_size)
     if family.qkv_by_group:
         groups = heads.unflatten(0, (config.kv_heads, -1))

@@ -76,6 +76,17 @@ def normed(x: torch.Tensor, norm: Norm | None) -> torch.Tensor:
     return y.relu_() if norm.relu else y
 
 
+class Recurrence(NamedTuple):
+    """The vectors of a recurrent mixer. In a short convolution, all but the first two are empty."""
+
+    conv: Any  # [taps, channels], with the oldest input's tap first.
+    conv_bias: Any
+    step_bias: Any  # [heads], added before the softplus that gives the time step.
+    decay_rates: Any  # [heads], negative.
+    skip: Any  # [heads], the factor by which the values skip the memory.
+    gains: Any  # Of the norm.
+
+
 @dataclass(frozen=True)
 class Predictor:
     """Selects the neurons, or the groups of heads, for which its matrices give a positive output."""
@@ -96,7 +107,7 @@ class Predictor:
 @dataclass(frozen=True)
 class Layer:
     attention_norm: Norm | None
-    qkv: Matrix  # All queries, then all keys, then all values.
+    qkv: Matrix  # All queries, then all keys, then all values, then any gates.
     o: Matrix
     mlp_norm: Norm | None
     gate: Matrix  # The projection before the activation function, even in an MLP that is not gated.
@@ -117,6 +128,7 @@ class Layer:
     after_mlp_norm: Norm | None = None
     router: Matrix | None = None
     router_norm: Norm | None = None  # The MLP's norm as it was before stage 2.
+    recurrence: Recurrence | None = None
 
     def matrices(self) -> dict[str, Matrix]:
         """Return the layer's matrices and those of its predictors, by name."""

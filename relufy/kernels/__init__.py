@@ -46,6 +46,14 @@ class Backend(Protocol):
         zeros.
         """
 
+    def recurrence(
+        self, layer: int, projected: torch.Tensor, table: torch.Tensor, states: torch.Tensor
+    ) -> torch.Tensor:
+        """Advance the states of a recurrent layer in place, and return its mixer's output, [tokens, width].
+
+        `projected` is the output of `qkv`, and may be overwritten. `table` is `Batch.state_table`.
+        """
+
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None
     ) -> None:

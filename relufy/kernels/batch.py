@@ -12,6 +12,10 @@ GPU_STEP_TOKENS = 2048  # Each step of a prefill dequantizes every weight and la
 MAX_LOGIT_ROWS = 512  # A step that scores a text is shorter, because logits are the largest activations.
 GPU_SLAB = 1 << 25  # For a large batch, a GPU dequantizes this many weights at a time. Each slab costs three launches.
 READS_PER_EXPERT = 2
+# The columns of `Batch.state_table`: the slot of the sequence's recurrent state, the slot that gets a copy of it after
+# this token, the number of the sequence's rows if this is the first, and this row, or the one that padding repeats.
+SLOT, SNAPSHOT, LENGTH, ROW = range(STATE_COLUMNS := 4)
+NO_SNAPSHOT = -1
 
 
 def fits_cuda_graph(mlp: MlpSpec, tokens: int) -> bool:
@@ -42,6 +46,7 @@ class Batch:
     attention_mask: torch.Tensor | None = None  # [positions] in bool. Only these may be attended to.
     long_rope: torch.Tensor | None = None  # [tokens] in bool, with LongRoPE. These tokens use the long table.
     use_approximate_head: torch.Tensor | None = None  # [logit rows] in bool, or None if no row uses it.
+    state_table: torch.Tensor | None = None  # [tokens, STATE_COLUMNS] in int32, in a model with recurrent layers.
 
     def to(self, device: torch.device) -> "Batch":
         moved: dict[str, Any] = {name: each.to(device) for name, each in vars(self).items() if torch.is_tensor(each)}
@@ -54,6 +59,9 @@ class LayerCache(NamedTuple):
     keys: Any  # [KV heads, blocks, head size, BLOCK_SIZE]
     values: Any  # [KV heads, blocks, BLOCK_SIZE, head size]
     scales: Any = None  # For an int8 cache, a scale for each key and value: [KV heads, blocks, 2, BLOCK_SIZE] in fp32.
+
+
+MixerCache = LayerCache | torch.Tensor  # A recurrent layer has its states, [slots, state size] in fp32.
 
 
 class Rotary(NamedTuple):

@@ -18,6 +18,7 @@ class HybridBackend:
     def __init__(self, hot: Backend, cold: Backend, splits: list[int], sizes: list[int]) -> None:
         self.hot, self.cold, self._splits, self._sizes = hot, cold, splits, sizes
         self.step_tokens, self.linear, self.attention = hot.step_tokens, hot.linear, hot.attention
+        self.recurrence = hot.recurrence
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None

@@ -13,6 +13,7 @@ from relufy.formats.weights import Layer, Matrix, Norm, Weights, normed
 from relufy.kernels import Backend
 from relufy.kernels.batch import BLOCK_SIZE, Batch, LayerCache, Rotary
 from relufy.kernels.planes import multiply_planes
+from relufy.kernels.recurrence import recurrent_mixer
 from relufy.models.bypass import bypass_scale
 from relufy.models.experts import Routing, route
 from relufy.models.plan import DRELU, FAT, SHIFTED
@@ -202,7 +203,7 @@ class ReferenceBackend:
     ) -> torch.Tensor:
         weights, config, window = self.weights.layers[layer], self.config, self.config.window(layer)
         by_head = qkv.unflatten(1, (-1, config.head_size))
-        queries, keys, values = by_head.split([config.heads, config.kv_heads, config.kv_heads], dim=1)
+        queries, keys, values, gates = by_head.tensor_split([config.heads + n * config.kv_heads for n in range(3)], 1)
         queries, keys = rotated(normed(queries, weights.query_norm), rotary), normed(keys, weights.key_norm)
         tables, offsets = batch.block_tables[window], batch.positions % BLOCK_SIZE
         blocks = tables[batch.sequences, batch.positions // BLOCK_SIZE]
@@ -213,7 +214,16 @@ class ReferenceBackend:
             mixed[rows] = attend(config, grouped, *cached(cache, tables[sequence], earlier), visible).permute(
                 2, 0, 1, 3
             )
+        if gates.numel():
+            mixed *= gates.sigmoid().view_as(mixed)
         return (mixed if heads is None else mixed.masked_fill_(~heads[:, :, None, None], 0)).flatten(1)
+
+    def recurrence(
+        self, layer: int, projected: torch.Tensor, table: torch.Tensor, states: torch.Tensor
+    ) -> torch.Tensor:
+        spec, weights = self.config.recurrent, self.weights.layers[layer].recurrence
+        assert spec and weights
+        return recurrent_mixer(spec, weights, projected, table, states)
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from relufy.models.experts import Routing
-from relufy.models.families.family import Family
+from relufy.models.families.family import Family, RecurrentPaths
 from relufy.models.families.table import family_of
-from relufy.models.spec import MlpSpec, ModelConfig
+from relufy.models.spec import MlpSpec, ModelConfig, RecurrentSpec
 
 _IN_MIXTURE = {
     "gate": "gate_proj",
@@ -36,6 +36,14 @@ class Block:
         return self.config.specs[self.layer].mlp
 
     @property
+    def recurrent(self) -> RecurrentSpec | None:
+        return mixer if isinstance(mixer := self.config.specs[self.layer].mixer, RecurrentSpec) else None
+
+    @property
+    def _mixer_paths(self) -> Family | RecurrentPaths:
+        return self.family.recurrent if self.recurrent and self.family.recurrent else self.family
+
+    @property
     def mixture(self) -> Any:
         """The `Mixture` module, or None in a dense layer."""
         paths = self.family.mixture
@@ -56,6 +64,8 @@ class Block:
             return f"{self.family.mlp}.bypass" if hasattr(self._gated_mlp, "bypass") else None
         if role == "rotation":
             return role if hasattr(self.module, role) else None
+        if role == "o":
+            return self._mixer_paths.o
         if self.family.mixture and self.mlp.experts and role in _IN_MIXTURE:
             return f"{self.family.mixture.module}.{_IN_MIXTURE[role]}"
         return getattr(self.family, "mlp_norm" if role == "mlp_input" else role)
@@ -66,7 +76,7 @@ class Block:
 
     def projections(self, matrix: str) -> list[Any]:
         """Return the projections that are stacked in the runtime's matrix of that name."""
-        paths = self.family.qkv if matrix == "qkv" else (self.path(matrix),)
+        paths = self._mixer_paths.qkv if matrix == "qkv" else (self.path(matrix),)
         return [self.module.get_submodule(path) for path in paths if path]
 
     def readers(self, site: str) -> list[Any]:

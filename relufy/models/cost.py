@@ -16,8 +16,7 @@ ADDED_MATRICES = "bypass", "rotation"  # The original model has neither. Both ar
 def matrix_weights(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the number of weights in each of a layer's matrices. In a mixture, only a token's active experts count."""
     spec, size = config.specs[layer], config.hidden_size
-    widths = {"qkv": (config.heads + 2 * config.kv_heads) * config.head_size, "o": config.heads * config.head_size}
-    widths |= dict.fromkeys(ADDED_MATRICES, size)
+    widths = dict(zip(("qkv", "o"), config.mixer_widths(layer), strict=True)) | dict.fromkeys(ADDED_MATRICES, size)
     return {name: size * widths.get(name, spec.mlp.intermediate_size) for name in spec.matrices}
 
 
@@ -69,9 +68,16 @@ def dense_multiply_adds(config: ModelConfig) -> int:
 
 def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: bool = False) -> int:
     """Return the bytes of that many tokens' keys and values, or of those among them that the last one attends to."""
-    kept = (min(tokens, (attended and config.window(layer)) or tokens) for layer in range(config.layers))
+    kept = (min(tokens, (attended and mixer.window) or tokens) for mixer in config.attentions.values())
     scale = torch.float32.itemsize if dtype == torch.int8 else 0
     return 2 * config.kv_heads * (config.head_size * dtype.itemsize + scale) * sum(kept)
+
+
+def state_bytes(config: ModelConfig) -> int:
+    """Return the bytes of one sequence's recurrent states."""
+    return (
+        len(config.recurrent_layers) * config.recurrent.state_size * torch.float32.itemsize if config.recurrent else 0
+    )
 
 
 def count_weights(config: Any) -> int:

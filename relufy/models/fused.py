@@ -11,6 +11,7 @@ from relufy.models.bypass import add_bypass, from_neurons, to_neurons
 from relufy.models.experts import linear_of
 from relufy.models.families.family import Family
 from relufy.models.mixture import on_saving, replace_mixture
+from relufy.models.recurrent import expose_sites
 
 
 class GateAndUp(nn.Module):
@@ -26,6 +27,7 @@ class GateAndUp(nn.Module):
 
 def split_fused(block: Block) -> None:
     family = block.family
+    expose_sites(block)
     if family.mixture and block.mlp.experts:
         replace_mixture(block, family.mixture)
     elif path := family.fused_gate_up:

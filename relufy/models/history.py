@@ -5,12 +5,11 @@ from typing import Any
 
 from relufy.errors import UserError, check_version
 from relufy.models.checkpoint.location import address_of
+from relufy.models.families.family import NEEDS_RELUFY, Family
 from relufy.models.families.table import family_of, has_bypass
 from relufy.models.plan import THRESHOLD, Plan
 
 FORMAT_VERSION = 7
-# transformers would ignore any plan but plain stage 1. This unknown activation stops it on every route.
-NEEDS_RELUFY = "relu_needs_relufy_load_model"
 PREDICTORS_STEP = "train-predictors"
 
 
@@ -25,8 +24,12 @@ class History:
     rotations: tuple[int, ...] = ()  # The layers after which the basis of the residual stream changes.
 
     @property
-    def needs_relufy(self) -> bool:
+    def beyond_plain_relu(self) -> bool:
         return self.plan.stage == 2 or any(rule.kind != "relu" for rule in self.plan.rules)
+
+    def needs_relufy(self, family: Family) -> bool:
+        """Return whether plain transformers would compute another model."""
+        return self.beyond_plain_relu or bool(self.plan.stage and family.fixed_activation)
 
     @property
     def unrecovered(self) -> bool:
@@ -99,13 +102,14 @@ class History:
 
     def guard(self, config: Any) -> None:
         """Set the activation function that config.json must name, so that transformers cannot ignore the plan."""
-        setattr(config, family_of(config).activation_key, NEEDS_RELUFY if self.needs_relufy else self.activation)
+        family = family_of(config)
+        family.set_activation(config, NEEDS_RELUFY if self.needs_relufy(family) else self.activation)
 
 
 def history_of(config: Any) -> History:
     """A model that relufy never touched has no steps, and a stage-1 plan if it was trained with ReLU."""
     family, name = family_of(config), config.name_or_path
-    activation = getattr(config, family.activation_key)
+    activation = family.activation_in(config)
     if hasattr(config, "relufy"):
         history = History.from_json(config.relufy, family.config.layers, name)
         original = history.original or address_of(name)  # A public ReLU model is its own original.

@@ -10,6 +10,9 @@ import torch
 
 SITES = ("qkv", "o", "up", "down")
 NORMED_SITES = ("qkv", "up")
+MAMBA2, GATED_DELTA_NET, SHORT_CONV = RECURRENT_KINDS = "mamba2", "gated-delta-net", "short-conv"
+L2_NORM_EPS = 1e-6  # For the queries and keys of Gated DeltaNet.
+STATE_STRIP = 32  # Kernels update this many value channels of a recurrent state at a time.
 
 
 def site_of(matrix: str) -> str:
@@ -22,7 +25,70 @@ class AttentionSpec:
     """Attention as a layer's mixer. Layers with the same window share a pool of the KV cache."""
 
     window: int = 0  # How many tokens a token attends to, itself included. 0 is full attention.
-    rope: bool = True  # False in the NoPE layers of a model that otherwise has RoPE.
+    rope: bool = True  # False in NoPE layers.
+    gated: bool = False  # `qkv` ends with a gate for each output channel, whose sigmoid scales it.
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A recurrent mixer. `qkv` gives the queries, keys and values, then an output gate, and then the rest.
+
+    The first three pass a causal depthwise convolution and SiLU. Each head has a memory S, [key size, value size], that
+    decays by exp(time step x decay rate) at every token, is updated, and is read by the query. RMSNorm follows.
+
+    mamba2           S += key (time step x value). The values also skip the memory. SiLU of the gate precedes the norm.
+                     The rest are the time steps' logits. (Dao and Gu, arXiv 2405.21060, where B is the key, and C the
+                     query.)
+    gated-delta-net  S += key beta (value - key S), with L2-normalized queries and keys. SiLU of the gate follows the
+                     norm. The rest are the logits of the time steps, then of beta. (Yang et al., arXiv 2412.06464)
+    short-conv       Only gate x convolution(rest x values), as in LFM2. It has one head and no groups.
+    """
+
+    kind: str
+    conv_size: int
+    heads: int
+    value_size: int
+    groups: int = 0  # The heads of a group share their query and key.
+    key_size: int = 0
+    norm_eps: float = 0.0
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.value_size
+
+    @property
+    def key_width(self) -> int:
+        return self.groups * self.key_size
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_width + self.width
+
+    @property
+    def projected_width(self) -> int:
+        rest = {MAMBA2: self.heads, GATED_DELTA_NET: 2 * self.heads, SHORT_CONV: self.width}[self.kind]
+        return self.conv_channels + self.width + rest
+
+    @property
+    def norm_size(self) -> int:
+        return self.width // self.groups if self.kind == MAMBA2 else self.value_size
+
+    @property
+    def padded_value_size(self) -> int:
+        return self.value_size + -self.value_size % STATE_STRIP
+
+    @property
+    def history_size(self) -> int:
+        """A state starts with the convolution's latest inputs. The memory follows, in the backend's own order."""
+        return (self.conv_size - 1) * self.conv_channels
+
+    @property
+    def memory_offset(self) -> int:
+        return self.history_size + -self.history_size % STATE_STRIP
+
+    @property
+    def state_size(self) -> int:
+        return self.memory_offset + self.heads * self.key_size * self.padded_value_size
 
 
 @dataclass(frozen=True)
@@ -70,7 +136,7 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: AttentionSpec | RecurrentSpec
     mlp: MlpSpec
     rotation: bool = False  # A matrix changes the basis of the residual stream after the layer. See rotation.py.
 
@@ -123,8 +189,33 @@ class ModelConfig:
     def score_scale(self) -> float:
         return (self.score_divisor or self.head_size) ** -0.5
 
+    @property
+    def attentions(self) -> dict[int, AttentionSpec]:
+        """By layer."""
+        return {layer: spec.mixer for layer, spec in enumerate(self.specs) if isinstance(spec.mixer, AttentionSpec)}
+
+    @property
+    def recurrent_layers(self) -> list[int]:
+        return [layer for layer, spec in enumerate(self.specs) if isinstance(spec.mixer, RecurrentSpec)]
+
+    @property
+    def recurrent(self) -> RecurrentSpec | None:
+        """The mixer of all the recurrent layers."""
+        return next((spec.mixer for spec in self.specs if isinstance(spec.mixer, RecurrentSpec)), None)
+
     def window(self, layer: int) -> int:
-        return self.specs[layer].mixer.window
+        return getattr(self.specs[layer].mixer, "window", 0)
+
+    def mixer_widths(self, layer: int) -> tuple[int, int]:
+        """Return the number of outputs of a layer's `qkv`, and the number of inputs of its `o`."""
+        if isinstance(mixer := self.specs[layer].mixer, RecurrentSpec):
+            return mixer.projected_width, mixer.width
+        width = self.heads * self.head_size
+        return width * (1 + mixer.gated) + 2 * self.kv_heads * self.head_size, width
+
+    @property
+    def widest_qkv(self) -> int:
+        return max(self.mixer_widths(layer)[0] for layer in range(self.layers))
 
 
 def soft_cap(values: torch.Tensor, cap: float) -> torch.Tensor:

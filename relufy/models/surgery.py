@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 from relufy.models.block import Block, blocks_of
+from relufy.models.families.table import family_of
 from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, Plan, Rule, has_relu, input_site, thresholds_of
 from relufy.models.spec import NORMED_SITES
+
+_POSITIONS = "relufy_positions"
 
 
 class ThresholdedRelu(nn.Module):
@@ -33,9 +36,10 @@ class Thresholds:
         self._later: dict[int | None, torch.Tensor] = {}
 
     def record_positions(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        # Granite 4's blocks are given only RoPE's angles, whose sines are all zero at the first position alone.
-        later = kwargs["position_ids"] > 0 if "position_ids" in kwargs else kwargs["position_embeddings"][1].any(-1)
-        self._later[get_ident()] = self._later[None] = later.expand(args[0].shape[:2])
+        positions = kwargs.get("position_ids", kwargs.get(_POSITIONS))
+        if positions is None:  # Calibration calls a block directly, on whole windows.
+            positions = torch.arange(args[0].shape[1], device=args[0].device)
+        self._later[get_ident()] = self._later[None] = (positions > 0).expand(args[0].shape[:2])
 
     def zero(self, site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         (x,) = inputs
@@ -50,6 +54,8 @@ def apply_plan(model: Any, plan: Plan) -> list[Thresholds]:
     hooks = [apply_rules(block, rules) for block, rules in zip(blocks_of(model), plan.layers, strict=True)]
     if plan.dense_sink:
         model.base_model.register_forward_pre_hook(_positions_from_mask, with_kwargs=True)
+        if not family_of(model.config).blocks_take_positions:
+            model.base_model.register_forward_pre_hook(_pass_positions, with_kwargs=True)
     return hooks
 
 
@@ -91,9 +97,23 @@ def _relu_after(module: nn.Module, inputs: object, output: torch.Tensor) -> torc
     return output.relu()
 
 
+def _named_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+
+
+def _pass_positions(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Add the positions under a name that the model does not know, and so passes on to its blocks."""
+    given = _named_arguments(model, args, kwargs)
+    if (positions := given.get("position_ids")) is None:
+        inputs = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
+        past = next((each.get_seq_length() for each in given.values() if hasattr(each, "get_seq_length")), 0)
+        positions = torch.arange(inputs.shape[1], device=inputs.device) + past
+    return (), given | {_POSITIONS: positions}
+
+
 def _positions_from_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Number a padded text from its own first token, as `generate` does. A plain call would count the padding."""
-    given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
+    given = _named_arguments(model, args, kwargs)
     mask, ids = given.get("attention_mask"), given.get("input_ids")
     if given.get("position_ids") is None and isinstance(mask, torch.Tensor) and mask.ndim == 2:
         length = (given["inputs_embeds"] if ids is None else ids).shape[1]

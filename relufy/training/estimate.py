@@ -14,7 +14,6 @@ from relufy.models.families.table import family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
 from relufy.models.rotation import add_rotation
-from relufy.models.spec import MlpSpec
 from relufy.training.head_loss import chunk_tokens
 from relufy.training.settings import Settings
 from relufy.training.student import always_frozen
@@ -46,7 +45,7 @@ class Footprint:
         self.sizes, self._plan = family.config, history_of(config).plan
         self._stored_dtype = config.dtype or torch.float32
         self._frozen_size = self._stored_dtype.itemsize if self._stored_dtype == compute.dtype else 4
-        setattr(blank, family.activation_key, "relu")
+        family.set_activation(blank, "relu")
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(blank)
         for block in (blocks := blocks_of(model)):
@@ -101,12 +100,12 @@ class Footprint:
 
     def saved_by_block(self) -> list[int]:
         """Return the bytes that each block saves for one token, without gradient checkpointing."""
-        return [self._saved_in_block(mlp) for mlp in self.sizes.mlps]
+        return list(map(self._saved_in_block, range(self.sizes.layers)))
 
-    def _saved_in_block(self, mlp: MlpSpec) -> int:
+    def _saved_in_block(self, layer: int) -> int:
         """The terms are those of a Llama block."""
-        sizes, settings = self.sizes, self.settings
-        attention = 2 * (sizes.heads + sizes.kv_heads) * sizes.head_size  # Queries, keys, values and the output.
+        sizes, settings, mlp = self.sizes, self.settings, self.sizes.specs[layer].mlp
+        attention = sum(sizes.mixer_widths(layer))  # Queries, keys, values and the output.
         # ReLU saves only its output, which the next operation saves anyway. The sparsity penalty saves one more tensor.
         neurons = (3 if mlp.gated else 1) + (not self._plan.stage or bool(settings.sparsity))
         # Each trained projection saves its own copy of a norm's output, made by autocast or by a threshold.

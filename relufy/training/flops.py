@@ -74,4 +74,4 @@ def _head_weights(config: ModelConfig) -> int:
 
 
 def _attention_multiply_adds(config: ModelConfig, seq_len: int) -> int:
-    return 2 * config.layers * config.heads * config.head_size * seq_len
+    return 2 * len(config.attentions) * config.heads * config.head_size * seq_len

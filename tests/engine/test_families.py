@@ -5,12 +5,16 @@ from itertools import product
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
 import relufy
 import tiny
 from engines import decoded, float_matmuls
 from jobs import pipeline_for
+from relufy.models.block import blocks_of
+from relufy.models.checkpoint.loading import load_without_plan
+from relufy.models.plan import THRESHOLD, Plan, Rule
+from relufy.models.surgery import apply_plan
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
@@ -59,9 +63,14 @@ def test_each_rule_gives_the_logits_of_transformers_in_a_batch(checkpoint, varia
     tiny.assert_near(engine.logits(IDS[:1]), tiny.logits_of(model, IDS[:1]))
 
 
-def test_a_granite_with_mamba_layers_is_refused(cli, tmp_path):
-    AutoConfig.for_model("granitemoehybrid").save_pretrained(tmp_path)
-    assert "Mamba" in cli.error("run", tmp_path, "--prompt", "a")
+@pytest.mark.parametrize("variant", EVERY)
+def test_thresholds_spare_only_the_first_token_when_transformers_decodes_from_its_cache(checkpoint, variant):
+    model, ids = load_without_plan(str(checkpoint(variant))), torch.tensor([IDS[:5]])
+    apply_plan(model, Plan(tuple({"down": Rule(THRESHOLD, 0.5, True)} for _ in blocks_of(model))))
+    with torch.no_grad():
+        output = model(ids[:, :4], use_cache=True)
+        found = model(ids[:, 4:], **{key: output[key] for key in output if key != "logits"}).logits[0]
+    tiny.assert_near(found, tiny.logits_of(model, IDS[:5])[4:])
 
 
 def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoint, tmp_path):

@@ -10,6 +10,7 @@ import relufy
 import tiny
 from relufy.models.checkpoint.card import model_card
 from relufy.models.checkpoint.loading import load_config
+from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 
 
@@ -33,12 +34,13 @@ def test_the_cards_loading_example_works(checkpoint, stage):
 
 
 def test_model_names_are_escaped(checkpoint):
-    history = history_of(load_config(str(checkpoint("llama", 1))))
+    config = load_config(str(checkpoint("llama", 1)))
+    history, family = history_of(config), family_of(config)
     assert (
-        ModelCard(model_card(replace(history, original="org/no", original_fingerprint=None))).data.base_model
+        ModelCard(model_card(replace(history, original="org/no", original_fingerprint=None), family)).data.base_model
         == "org/no"
     )
-    shown = MarkdownIt().render(ModelCard(model_card(replace(history, original="`<b>*x*"))).text)
+    shown = MarkdownIt().render(ModelCard(model_card(replace(history, original="`<b>*x*"), family)).text)
     assert "<code>`&lt;b&gt;*x*</code>" in shown
 
 

@@ -55,7 +55,7 @@ def observe_backward(source: BlockSource, manifest: Manifest, forward: Sweep, vi
     sinks = first_tokens(visit.batches).to(visit.compute.device)
     for name, layout in layouts.items():
         whole = Samples(torch.cat(inputs.pop(name)), torch.cat(gradients.pop(name), 0), sinks)
-        if name == "qkv" and (order := qkv_order(block.family)) is not None:
+        if name == "qkv" and (order := qkv_order(block)) is not None:
             whole = whole._replace(gradients=whole.gradients[:, order])
         samples = _by_expert(whole, routing, name) if routing and block.mlp.experts_in(name) > 1 else [whole]
         if layout == IN_OUT:

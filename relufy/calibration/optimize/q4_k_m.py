@@ -53,12 +53,12 @@ def file_bytes(config: ModelConfig, tied_head: bool) -> float:
     for layer, mlp in enumerate(config.mlps):
         precise = _is_precise(layer, config.layers)
         types = {
-            "o": _quant_type(config.heads * config.head_size, False),
+            "o": _quant_type(config.mixer_widths(layer)[1], False),
             "down": _quant_type(mlp.expert_size, precise),
         }
         for name, count in matrix_weights(config, layer).items():
             bits += count / mlp.active_share(name) * (types[name].bits if name in types else ordinary)
-        bits += values * (_quant_type(width, precise).bits - ordinary)
+        bits += values * (layer in config.attentions) * (_quant_type(width, precise).bits - ordinary)
     return bits / 8 + TOKEN_BYTES * config.vocab
 
 
@@ -68,9 +68,8 @@ def fake_quantize(importance: Sweep, block: Block) -> None:
     for site in SITES:
         for projection in (readers := block.readers(site)):
             weights = block.weight(projection)
-            kind = _quant_type(
-                weights.shape[1], layer_is_precise and site in ("qkv", "down") and projection is readers[-1]
-            )
+            is_values = site == "qkv" and projection is readers[-1] and not block.recurrent
+            kind = _quant_type(weights.shape[1], layer_is_precise and (is_values or site == "down"))
             weights.copy_(_quantized(weights, sums[site], kind))
             projection.register_forward_pre_hook(
                 partial(_quantize_inputs, SUPER_BLOCK if kind.scale_codes else kind.group)

@@ -32,7 +32,7 @@ CORRECTIONS, TOLERANCE = 4, 0.005  # For reaching a share of the weights skipped
 
 class Thresholding(Method):
     def check(self) -> None:
-        if self.history.needs_relufy:
+        if self.history.beyond_plain_relu:
             raise self.incompatible_rules()
         if self.options.stage == 2:
             raise UserError("--activation threshold adds no ReLU, so it has no --stage 2. Leave one of them out.")

@@ -1,6 +1,7 @@
 """`KVCache`: a paged KV cache with prefix caching, as in vLLM (Kwon et al., arXiv 2309.06180)."""
 
 import hashlib
+import sys
 from array import array
 from collections.abc import Iterable
 
@@ -8,7 +9,7 @@ import torch
 
 from relufy.engine.cache.block_pool import BlockPool
 from relufy.engine.sequence import Sequence
-from relufy.kernels.batch import BLOCK_SIZE, LayerCache
+from relufy.kernels.batch import BLOCK_SIZE, MixerCache
 from relufy.models.spec import ModelConfig
 
 RELEASED = -1  # The block table entry for a block that has fallen out of the sliding window.
@@ -21,12 +22,14 @@ def count_blocks(tokens: int) -> int:
 class KVCache:
     """Layers with the same sliding window share a pool of blocks, and a sequence has a block table for each pool."""
 
+    max_draft = sys.maxsize
+
     def __init__(self, config: ModelConfig, tokens: int, dtype: torch.dtype, device: torch.device) -> None:
         self._config, self.capacity, self.short_context = config, count_blocks(tokens), config.short_context
-        windows = sorted(set(map(config.window, range(config.layers))))
+        windows = sorted({mixer.window for mixer in config.attentions.values()})
         self.pools = {window: BlockPool(config, window, self.capacity, dtype, device) for window in windows}
 
-    def layer(self, index: int) -> LayerCache:
+    def layer(self, index: int) -> MixerCache:
         return self.pools[self._config.window(index)].layers[index]
 
     @property
@@ -40,17 +43,9 @@ class KVCache:
 
     def find_prefix(self, sequence: Sequence) -> int:
         """Return how many of the sequence's leading blocks are prefix cache hits."""
-        hashes = self._hashes(sequence, self._reusable_blocks(sequence))
-        usable = set(range(len(hashes) + 1))
-        for window, pool in self.pools.items():
-            missing = -1  # The last block that is not in the pool.
-            for index, key in enumerate(hashes):
-                missing = missing if key in pool.by_hash else index
-                if missing >= _first_needed(window, (index + 1) * BLOCK_SIZE):
-                    usable.discard(index + 1)
-        return max(usable)
+        return max(self._cached_prefixes(sequence))
 
-    def will_share(self, running: Sequence, sequence: Sequence, block: int) -> bool:
+    def wait_for_prefix(self, running: Sequence, sequence: Sequence, block: int) -> bool:
         """Return whether `running` is about to compute that block of `sequence` and add it to the prefix cache."""
         stop = (block + 1) * BLOCK_SIZE
         if block >= self._reusable_blocks(sequence) or not running.computed < stop <= min(
@@ -96,6 +91,13 @@ class KVCache:
                     self.pools[window].release(block)
         sequence.computed = 0
 
+    def checkpoint(self, sequence: Sequence) -> None:
+        """Note a position that `rewind` is likely to return to. Keys and values can be truncated anywhere."""
+
+    def rewind(self, sequence: Sequence, position: int) -> None:
+        """Forget the tokens from that position on, or from an earlier one. The sequence must share no blocks."""
+        sequence.computed = position
+
     def keep_prefixes(self, tokens: int) -> None:
         """Grow to hold this many tokens before any prefix is evicted."""
         for pool in self.pools.values():
@@ -104,6 +106,18 @@ class KVCache:
     def forget_prefixes(self) -> None:
         for pool in self.pools.values():
             pool.evict_all()
+
+    def _cached_prefixes(self, sequence: Sequence) -> set[int]:
+        """Return each number of leading blocks from which the sequence could go on."""
+        hashes = self._hashes(sequence, self._reusable_blocks(sequence))
+        usable = set(range(len(hashes) + 1))
+        for window, pool in self.pools.items():
+            missing = -1  # The last block that is not in the pool.
+            for index, key in enumerate(hashes):
+                missing = missing if key in pool.by_hash else index
+                if missing >= _first_needed(window, (index + 1) * BLOCK_SIZE):
+                    usable.discard(index + 1)
+        return usable
 
     def _table_length(self, sequence: Sequence) -> int:
         return min(map(len, sequence.block_tables.values()), default=0)

@@ -5,13 +5,14 @@ from bisect import bisect
 
 import torch
 
+from relufy.engine.cache.hybrid_cache import SNAPSHOT_SLOTS
 from relufy.engine.cache.kv_cache import count_blocks
 from relufy.engine.graph import SIZES
 from relufy.engine.options import RuntimeOptions
 from relufy.hardware import free_memory
 from relufy.kernels.batch import BLOCK_SIZE, GPU_SLAB, GPU_STEP_TOKENS, MAX_LOGIT_ROWS
 from relufy.kernels.reference import SCORES
-from relufy.models.cost import cache_bytes
+from relufy.models.cost import cache_bytes, state_bytes
 from relufy.models.metadata import Metadata
 from relufy.models.offload import USABLE_SHARE
 
@@ -48,7 +49,7 @@ def needs(
 ) -> dict[str, int]:
     """Return the GPU memory that is needed, in bytes by purpose."""
     config, tokens = model.config, min(max(GPU_STEP_TOKENS, options.max_sequences), max(context, cache_tokens))
-    qkv = (config.heads + 2 * config.kv_heads) * config.head_size
+    qkv = config.widest_qkv
     # A mixture repeats a token for each of its active experts.
     widest = max(max(qkv, mlp.intermediate_size, mlp.experts_per_token * config.hidden_size) for mlp in config.mlps)
     # Four copies of the scores cover the reference backend's attention.
@@ -64,5 +65,5 @@ def needs(
         step += max(context, cache_tokens) * config.hidden_size
     # While the cache grows, one of its layers is held twice.
     cache = cache_bytes(config, cache_dtype(options, dtype), count_blocks(cache_tokens) * BLOCK_SIZE)
-    cache += cache // config.layers
+    cache += cache // len(config.attentions) + (options.max_sequences + SNAPSHOT_SLOTS) * state_bytes(config)
     return {"the weights": model.weight_bytes, f"a cache of {cache_tokens} tokens": cache, "a step": 4 * step}

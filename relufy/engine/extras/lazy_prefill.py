@@ -119,7 +119,7 @@ class _PrunedPrompt:
         qkv = self._model.qkv(layer, x, batch)
         queries = normed(qkv.view(1, -1, config.head_size)[:, : config.heads], weights.query_norm)
         queries = rotated(queries, self._model.rotaries(batch.positions, batch.long_rope)[layer])
-        keys, _ = cached(cache.layer(layer), batch.block_tables[window][0], positions)
+        keys, _ = cached(cache.pools[window].layers[layer], batch.block_tables[window][0], positions)
         scores = queries.view(config.kv_heads, -1, config.head_size) @ keys.float().mT
         scores = soft_cap(scores * config.score_scale, config.score_cap)
         if window:

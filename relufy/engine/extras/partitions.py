@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from relufy.formats.weights import Layer, Matrix, Norm, Weights
+from relufy.formats.weights import Layer, Matrix, Norm, Recurrence, Weights
 
 
 def split(weights: Weights, hot: list[int], device: torch.device) -> tuple[Weights, Weights | None]:
@@ -75,8 +75,8 @@ def _tensors(part: Any) -> list[torch.Tensor]:
 def _mapped(part: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     if isinstance(part, torch.Tensor):
         return change(part)
-    if isinstance(part, Norm):
-        return Norm(*_mapped(list(part), change))
+    if isinstance(part, Norm | Recurrence):
+        return type(part)(*_mapped(list(part), change))
     if isinstance(part, list):
         return [_mapped(each, change) for each in part]
     if isinstance(part, dict):

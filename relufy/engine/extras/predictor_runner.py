@@ -10,7 +10,7 @@ from relufy.engine.model_runner import ModelRunner
 from relufy.engine.sequence import Sequence
 from relufy.formats.weights import Predictor, Weights
 from relufy.kernels import Backend
-from relufy.kernels.batch import Batch, LayerCache, Rotary
+from relufy.kernels.batch import Batch, LayerCache, MixerCache, Rotary
 from relufy.models.predictors import HEADS, NEURONS
 
 MAX_IDLE_TOKENS = 16  # Each group of heads is computed at least once in this many tokens.
@@ -29,12 +29,17 @@ class PredictorRunner(ModelRunner):
         sequence.exact = sequence.prompt_length
         sequence.truncatable = not any(HEADS in layer.predictors for layer in self.weights.layers)
 
+    def _mixer(
+        self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: MixerCache
+    ) -> None:
+        if (predictor := self.weights.layers[layer].predictors.get(NEURONS)) and predictor.ahead:
+            self._look_ahead(layer, predictor, x, batch)
+        super()._mixer(layer, x, out, batch, rotary, cache)
+
     def _attention(
         self, layer: int, x: torch.Tensor, out: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
     ) -> None:
         weights, backend, config = self.weights.layers[layer], self.backend, self.config
-        if NEURONS in weights.predictors and weights.predictors[NEURONS].ahead:
-            self._look_ahead(layer, weights.predictors[NEURONS], x, batch)
         if HEADS not in weights.predictors:
             return super()._attention(layer, x, out, batch, rotary, cache)
         heads = self._add_idle_heads(layer, self._predict(weights.predictors[HEADS], x, batch), batch)

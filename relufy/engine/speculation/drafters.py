@@ -86,6 +86,7 @@ class DraftModel:
         self._usable_ids = min(usable_ids, engine.manifest.usable_ids)
         # Its KV cache blocks are never shared or released, so they can simply be overwritten.
         self._sequence = Sequence([], 1)
+        self._sequence.exact = 0
         self._seconds = deque([0.0], maxlen=9)
         engine.cache.start(self._sequence, 0)
 
@@ -99,7 +100,8 @@ class DraftModel:
         if (length := min(length, engine.max_context + 1 - len(ids))) <= 0:
             return []
         cached = common_prefix(sequence.ids[: sequence.computed], ids)
-        sequence.computed = start = min(cached, len(ids) - 1)
+        engine.cache.rewind(sequence, min(cached, len(ids) - 1))
+        start = sequence.computed
         # A draft is only a guess, so any token id can replace one that only the target model has.
         sequence.ids[start:] = [min(token, self._usable_ids - 1) for token in ids[start:]]
         while len(sequence.ids) < len(ids) + length:
@@ -111,6 +113,8 @@ class DraftModel:
             logits = engine.runner.run([Chunk(sequence, positions)], engine.cache)
             sequence.ids += [max(0, pick.token) for pick in pick_tokens(logits, self._usable_ids, {})]
             sequence.computed = stop
+            if stop == len(ids):
+                engine.cache.checkpoint(sequence)
             if len(positions) == 1:
                 self._seconds.append(perf_counter() - started)
         return sequence.ids[len(ids) :]

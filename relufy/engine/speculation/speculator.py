@@ -97,6 +97,8 @@ def with_draft(chunk: Chunk, cache: KVCache) -> Chunk:
     max_length = sequence.max_length - 1
     if cache.short_context and not sequence.long_rope:  # A longer sequence would need LongRoPE's long table.
         max_length = min(max_length, cache.short_context)
-    draft = sequence.drafter.propose(sequence.ids, min(DRAFT_LENGTHS[-1], max_length - len(sequence.ids)))
+    draft = sequence.drafter.propose(
+        sequence.ids, min(DRAFT_LENGTHS[-1], cache.max_draft, max_length - len(sequence.ids))
+    )
     cache.reserve(sequence, stop := len(sequence.ids) + len(draft))
     return Chunk(sequence, range(sequence.computed, stop), tuple(draft))

@@ -34,7 +34,7 @@ def architecture_of(config: Any) -> str:
     """Return PowerInfer's name for the model, and refuse whatever PowerInfer would compute wrongly."""
     family, plan = family_of(config), history_of(config).plan
     sizes, name = family.config, family.powerinfer
-    windowed = any(spec.mixer.window for spec in sizes.specs)
+    windowed = any(mixer.window for mixer in sizes.attentions.values())
     faults = {
         f"the {config.model_type} family": not name and not windowed,
         "sliding windows": windowed,

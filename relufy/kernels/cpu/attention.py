@@ -27,7 +27,7 @@ from relufy.kernels.cpu.llvm import (
     store_float,
 )
 from relufy.kernels.cpu.team import parallel_for
-from relufy.kernels.cpu.vectors import absmax_and_norm, normalize, rotate, soft_cap, softmax
+from relufy.kernels.cpu.vectors import ONE, absmax_and_norm, exp, normalize, rotate, soft_cap, softmax
 from relufy.kernels.cpu.workers import address_of
 from relufy.numba_internals import (
     alloca_with_value,
@@ -121,8 +121,8 @@ def _attention(
     qkv: np.ndarray,
     mixed: np.ndarray,
 ) -> None:
-    """`qkv` is [tokens, heads + 2 x KV heads, head size], and `mixed` is [tokens, heads, head size]."""
-    before, after = (layer, tokens, rotary, cache, qkv), (layer, tokens, cache, qkv, mixed)
+    """`qkv` is [tokens, heads + 2 x KV heads + any gates, head size], and `mixed` is [tokens, heads, head size]."""
+    before, after = (layer, tokens, rotary, cache, qkv, mixed.shape[1]), (layer, tokens, cache, qkv, mixed)
     parallel_for(address_of(_store, before), before, len(qkv), layer.team)
     layer.claimed[0] = 0
     parallel_for(address_of(_attend, after), after, len(layer.scores), layer.team)
@@ -130,11 +130,17 @@ def _attention(
 
 @helper()
 def _store(
-    row: int, layer: AttentionArguments, tokens: Tokens, rotary: Rotary, cache: LayerCache, qkv: np.ndarray
+    row: int,
+    layer: AttentionArguments,
+    tokens: Tokens,
+    rotary: Rotary,
+    cache: LayerCache,
+    qkv: np.ndarray,
+    queries: int,
 ) -> None:
     """Apply QK-norm and RoPE to a token's queries and keys, and write its keys and values to the cache."""
     kv_heads, blocks, size, _ = cache.keys.shape
-    queries, position = qkv.shape[1] - 2 * kv_heads, tokens.positions[row]
+    position = tokens.positions[row]
     for head in range(queries + kv_heads):
         if len(layer.key_norm.weight):
             normalize(layer.query_norm if head < queries else layer.key_norm, qkv[row, head], qkv[row, head])
@@ -222,6 +228,9 @@ def _attend_tile(
         kept = not len(tokens.heads) or tokens.heads[row, head]
         for channel in range(size):
             mixed[row, head * group + member, channel] = sums[query, channel] if kept else 0
+        gate = mixed.shape[1] + 2 * len(cache.keys) + head * group + member
+        for channel in range(size if gate < qkv.shape[1] else 0):
+            mixed[row, head * group + member, channel] /= ONE + exp(-qkv[row, gate, channel])
 
 
 @helper()

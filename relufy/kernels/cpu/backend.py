@@ -41,6 +41,7 @@ from relufy.kernels.cpu.pages import prefer_huge_pages
 from relufy.kernels.cpu.planes.arguments import plane_arguments
 from relufy.kernels.cpu.planes.decoding import strip_columns
 from relufy.kernels.cpu.planes.linear import project_planes
+from relufy.kernels.cpu.recurrence import make_buffers, recurrence, recurrent_arguments
 from relufy.kernels.cpu.unpacking import Unpacker
 from relufy.kernels.cpu.vectors import activate, add_carried
 from relufy.models.plan import DRELU
@@ -129,6 +130,11 @@ class CpuBackend:
             )
             for index, layer in enumerate(weights.layers)
         ]
+        self._recurrences = {
+            index: (spec, recurrent_arguments(spec, layer.recurrence, scratch.team))
+            for index, layer in enumerate(weights.layers)
+            if layer.recurrence and (spec := config.recurrent)
+        }
 
     def linear(
         self,
@@ -173,6 +179,14 @@ class CpuBackend:
             mixed.reshape(len(mixed), -1, config.head_size),
         )
         return _as_tensor(mixed)
+
+    def recurrence(
+        self, layer: int, projected: torch.Tensor, table: torch.Tensor, states: torch.Tensor
+    ) -> torch.Tensor:
+        spec, arguments = self._recurrences[layer]
+        buffers = make_buffers(spec, as_array(projected))
+        self._call(recurrence, arguments, as_array(table), as_array(states), buffers)
+        return _as_tensor(buffers.mixed)
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None

@@ -43,12 +43,22 @@ class TritonBackend:
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        window = self._config.window(layer)
+        config, window, gates = self._config, self._config.window(layer), None
+        if qkv.shape[1] > (ungated := (config.heads + 2 * config.kv_heads) * config.head_size):
+            qkv, gates = qkv[:, :ungated].contiguous(), qkv[:, ungated:]
         queries = self.launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)
         # The decode kernel handles all of a small batch. In a large one, it handles the leading one-token sequences.
         single = len(list(takewhile(lambda each: each[0] == each[1], enumerate(batch.starts[1:], 1))))
         decoding = len(qkv) if len(qkv) <= FEW_TOKENS else single
-        return self.launcher.attend(window, queries, batch, cache, heads, decoding)
+        mixed = self.launcher.attend(window, queries, batch, cache, heads, decoding)
+        return mixed if gates is None else mixed.mul_(gates.sigmoid())
+
+    def recurrence(
+        self, layer: int, projected: torch.Tensor, table: torch.Tensor, states: torch.Tensor
+    ) -> torch.Tensor:
+        spec, weights = self._config.recurrent, self._weights.layers[layer].recurrence
+        assert spec and weights
+        return self.launcher.recurrence(spec, weights, projected.contiguous(), table, states)
 
     def mlp(
         self, layer: int, x: torch.Tensor, batch: Batch, out: torch.Tensor, predicted: torch.Tensor | None = None

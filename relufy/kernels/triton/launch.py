@@ -10,7 +10,7 @@ import triton.language as tl
 from relufy.formats.bit_planes import HADAMARD, PLANES
 from relufy.formats.manifest import Manifest
 from relufy.formats.weight_formats import count_groups
-from relufy.formats.weights import Layer, Matrix
+from relufy.formats.weights import Layer, Matrix, Recurrence
 from relufy.kernels.batch import Batch, LayerCache, Rotary
 from relufy.kernels.triton import attention, gemm, input_sparse, kv_cache, loads, output_sparse, tiles
 from relufy.kernels.triton.autotune import Tuner
@@ -21,7 +21,9 @@ from relufy.kernels.triton.planes.gemv import planes_gemv
 from relufy.kernels.triton.planes.inputs import prepare_plane_inputs
 from relufy.kernels.triton.planes.operands import planes_operand
 from relufy.kernels.triton.planes.unpack import unpack_planes
+from relufy.kernels.triton.recurrence import RecurrentShape, causal_conv, gated_norm, recurrent_scan
 from relufy.kernels.triton.tiles import Gpu, Tile
+from relufy.models.spec import GATED_DELTA_NET, STATE_STRIP, RecurrentSpec
 
 Grid = tuple[int, ...]
 
@@ -223,12 +225,37 @@ class Launcher:
             self._launch(attention.prefill_attention, grid, tile, arguments | {"start": decoding, "stop": tokens})
         return y
 
+    def recurrence(
+        self,
+        spec: RecurrentSpec,
+        weights: Recurrence,
+        projected: torch.Tensor,
+        table: torch.Tensor,
+        states: torch.Tensor,
+    ) -> torch.Tensor:
+        tokens, delta_rule = len(projected), {"DELTA_RULE": spec.kind == GATED_DELTA_NET}
+        shared = {"projected": projected, "weights": weights, "table": table, "shape": RecurrentShape.of(spec)}
+        y = convolved = projected.new_empty(tokens, spec.conv_channels)
+        tile = {"CHANNELS": 128, "TAPS": triton.next_power_of_2(spec.conv_size), "num_warps": 1}
+        grid: Grid = tokens, triton.cdiv(spec.conv_channels, tile["CHANNELS"])
+        self._launch(causal_conv, grid, tile, shared | {"states": states, "y": y})
+        if spec.groups:
+            y, grid = (
+                projected.new_empty(tokens, spec.width),
+                (tokens, spec.heads, spec.padded_value_size // STATE_STRIP),
+            )
+            arguments = shared | delta_rule | {"convolved": convolved, "states": states, "y": y}
+            self._launch(recurrent_scan, grid, {"KEYS": triton.next_power_of_2(spec.key_size)}, arguments)
+        mixed, tile = torch.empty_like(y), {"CHANNELS": triton.next_power_of_2(spec.norm_size)}
+        grid = tokens, spec.width // spec.norm_size
+        self._launch(gated_norm, grid, tile, shared | delta_rule | {"scanned": y, "y": mixed})
+        return mixed
+
     def _arrivals(self) -> torch.Tensor:
         """Return zeroed counters for split-K. Kernels on different streams run at once, so each stream has its own."""
         stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
         if stream not in self._counters:
-            config = self._config
-            qkv = (config.heads + 2 * config.kv_heads) * config.head_size
+            config, qkv = self._config, self._config.widest_qkv
             widest = max(config.vocab, config.hidden_size, qkv, *(2 * mlp.intermediate_size for mlp in config.mlps))
             # No strip is narrower than a quantization group.
             rows = tiles.FEW_TOKENS * max(1, *(mlp.experts_per_token for mlp in config.mlps))

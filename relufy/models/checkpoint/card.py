@@ -4,11 +4,12 @@ import json
 import re
 from typing import Any
 
+from relufy.models.families.family import Family
 from relufy.models.history import PREDICTORS_STEP, History
 from relufy.models.plan import THRESHOLD
 
 
-def model_card(history: History) -> str:
+def model_card(history: History, family: Family) -> str:
     on_hub = not history.original_fingerprint
     original = history.original
     lines = ["---", "tags: [relufy]", *([f"base_model: {json.dumps(original)}"] if on_hub else []), "---", ""]
@@ -26,7 +27,7 @@ def model_card(history: History) -> str:
     lines += ["```sh", "relufy evaluate MODEL --baseline ORIGINAL --data held-out.txt", "```", ""]
     lines += ["## How to load it", "", "The speed comes from relufy's runtime:", ""]
     lines += ["```sh", "relufy export MODEL --out fast", 'relufy run fast --prompt "Once upon a time"', "```", ""]
-    if history.needs_relufy:
+    if history.needs_relufy(family):
         lines += ["Plain transformers would give wrong results, so loading it there fails on purpose. In Python:", ""]
         loading = ["import relufy", "", 'model = relufy.load_model("MODEL")']
     else:

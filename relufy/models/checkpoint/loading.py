@@ -1,6 +1,7 @@
 """Opening a checkpoint: its config, its blocks one at a time, or the whole model."""
 
 import json
+import logging
 import os
 from typing import Any
 
@@ -13,12 +14,15 @@ from relufy.hardware import parse_device, parse_dtype
 from relufy.models.checkpoint.location import adapter_path, base_of, config_path, read_json_object
 from relufy.models.checkpoint.multimodal import text_config
 from relufy.models.checkpoint.source import BlockSource
+from relufy.models.families.family import NEEDS_RELUFY
 from relufy.models.families.public import PUBLIC, as_llama
 from relufy.models.families.table import FAMILIES, MULTIMODAL, family_of, has_bypass
 from relufy.models.history import history_of
 from relufy.models.surgery import apply_plan
 
 MOST_LAYERS = 4096
+# A family without a key for its activation function is guarded by an unknown RoPE type, of which transformers warns.
+logging.getLogger("transformers.modeling_rope_utils").addFilter(lambda record: NEEDS_RELUFY not in record.getMessage())
 
 
 def load_config(name: str) -> Any:
@@ -29,7 +33,7 @@ def load_config(name: str) -> Any:
         raise UserError(f"{name} is already quantized (its config has quantization_config). Give its original.")
     _check_family(name, kind := str(stored.get("model_type")), [*FAMILIES, *MULTIMODAL, *PUBLIC])
     try:
-        json.dumps(stored, allow_nan=False)
+        json.dumps(stored | {"time_step_limit": None}, allow_nan=False)  # Mamba has no upper limit by default.
     except ValueError:
         raise UserError(f"{path} holds a number that is not finite. Correct it.") from None
     for part in (each for each in (stored, stored.get("text_config")) if isinstance(each, dict)):
@@ -46,7 +50,9 @@ def load_config(name: str) -> Any:
         # An adapter that was trained in plain transformers changes its neurons like any others.
         if has_bypass(config) and adapter_path(name) and history_of(config).plan.stage < 2:
             config.relufy["bypass"] = False
-        config.name_or_path, sizes = name, family_of(config).config
+        config.name_or_path = name
+        config.update(family_of(config).settings)
+        sizes = family_of(config).config
     except UserError:
         raise
     except Exception as error:  # Validation errors share no narrower base class.

@@ -5,6 +5,7 @@ as a RoPE base of 10,000. Version 5 still reads the keys of version 4, so those 
 """
 
 import json
+import math
 import os
 import shutil
 from pathlib import Path
@@ -22,8 +23,10 @@ def save_config(config: Any, folder: Path) -> None:
     stored["torch_dtype"] = stored.get("dtype")
     if stored.get("rope_parameters"):
         stored |= _rope_keys(stored["model_type"], stored["rope_parameters"])
-    if stored["model_type"] == "granitemoehybrid":  # relufy supports only the variants without Mamba layers.
-        stored["layer_types"] = ["attention" for _ in stored["layer_types"]]
+    if stored["model_type"] == "granitemoehybrid":
+        stored["layer_types"] = ["mamba" if each == "linear_attention" else "attention" for each in config.layer_types]
+        if tuple(config.time_step_limit) == (0, math.inf):  # Version 4 cannot read version 5's infinity.
+            del stored["time_step_limit"]
     if stored["model_type"] == "qwen3_moe":
         stored["num_experts"] = stored.pop("num_local_experts", config.num_experts)
     _write(path, stored)

@@ -44,7 +44,7 @@ class BlockSource:
         stored_type = read_json_object(config_path(self.name)).get("model_type")
         self._files, self._merged = WeightFiles(base, mapped), Tensors()
         self.dtype = dtype or config.dtype or self._files.dtype
-        setattr(config, self.family.activation_key, self.history.activation)
+        self.family.set_activation(config, self.history.activation)
         self.model = self._build(AutoModelForCausalLM, config)
         self.model.generation_config = _generation_config(base)
         # Files and adapters use the names of the unmodified model, which may also take images.
@@ -72,7 +72,7 @@ class BlockSource:
         if adapter_path(self.name):
             self._merge_adapter(whole)
             self._untie_if_different()
-        if self.history.steps or self.history.needs_relufy:
+        if self.history.steps or self.history.needs_relufy(self.family):
             self.history.guard(self.model.config)  # A copy that is made with save_pretrained is then guarded too.
 
     def stored_block(self, layer: int) -> Block:

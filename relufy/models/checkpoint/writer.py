@@ -15,6 +15,7 @@ from relufy.models.checkpoint.originals import without_paths
 from relufy.models.checkpoint.portable import save_config, save_tokenizer
 from relufy.models.checkpoint.source import BlockSource, check_finite, name_in
 from relufy.models.checkpoint.weight_files import Tensors
+from relufy.models.families.table import family_of
 from relufy.models.history import History
 from relufy.output import CARD
 from relufy.tensor_file import save_tensors
@@ -63,4 +64,4 @@ def save_description(folder: Path, model: Any, history: History, dtype: torch.dt
     history.write_to(config)
     config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
     save_config(config, folder)
-    (folder / CARD).write_text(model_card(history), "utf-8", errors="replace")
+    (folder / CARD).write_text(model_card(history, family_of(config)), "utf-8", errors="replace")

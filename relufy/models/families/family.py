@@ -8,6 +8,24 @@ from torch import nn
 
 from relufy.models.spec import ModelConfig
 
+# transformers would ignore any plan but plain stage 1. This unknown name stops it on every route.
+NEEDS_RELUFY = "relu_needs_relufy_load_model"
+
+
+@dataclass(frozen=True)
+class RecurrentPaths:
+    """Where transformers keeps a block's recurrent mixer."""
+
+    module: str
+    qkv: tuple[str, ...]
+    o: str
+    conv: str
+
+    @staticmethod
+    def within(module: str, *inputs: str, conv: str = "conv1d") -> "RecurrentPaths":
+        qkv = tuple(f"{module}.{name}" for name in inputs)
+        return RecurrentPaths(module, qkv, f"{module}.out_proj", f"{module}.{conv}")
+
 
 @dataclass(frozen=True)
 class MixturePaths:
@@ -24,7 +42,10 @@ class Family:
     """Modules are named by their path in transformers."""
 
     config: ModelConfig
-    activation_key: str  # The key of config.json that names the MLP's activation function.
+    activation_key: str | None  # The key of config.json that names the MLP's activation function.
+    # If there is no such key, or recurrent mixers read it too, transformers always builds the model with this one.
+    fixed_activation: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # They replace config.json's, and build the same model.
     # Relative to the base model.
     blocks: str
     final_norm: str | None
@@ -54,8 +75,11 @@ class Family:
     bias_sites: tuple[str, ...] = ()
     # In the layers with experts.
     mixture: MixturePaths | None = None
+    # In the recurrent layers.
+    recurrent: RecurrentPaths | None = None
 
     position_offset: int = 0
+    blocks_take_positions: bool = True
     qkv_by_group: bool = False  # Fused as (queries, key, value) for each KV head, not with all queries first.
     interleaved_rope: int = 0  # This many of a head's first channels are rotated in adjacent pairs, not by halves.
     transposed: bool = False  # Weights are stored as [in, out].
@@ -74,6 +98,16 @@ class Family:
         """The path of a gated MLP's module."""
         return self.down.rpartition(".")[0]
 
+    def activation_in(self, config: Any) -> str:
+        return self.fixed_activation or getattr(config, str(self.activation_key))
+
+    def set_activation(self, config: Any, name: str | None) -> None:
+        """Name the MLP's activation function in the config as far as the family can, or else `NEEDS_RELUFY`."""
+        if self.activation_key:
+            setattr(config, self.activation_key, name if name == NEEDS_RELUFY else self.fixed_activation or name)
+        else:
+            config.rope_parameters["rope_type"] = name if name == NEEDS_RELUFY else "default"
+
     def block_modules(self, model: Any) -> nn.ModuleList:
         return model.base_model.get_submodule(self.blocks)
 
@@ -89,4 +123,4 @@ class Family:
         if not self.rotary:
             return set()
         tables = config.rope_parameters.values() if self.rope_by_window else [config.rope_parameters]
-        return {table["rope_type"] for table in tables}
+        return {table["rope_type"] for table in tables} - {NEEDS_RELUFY}

@@ -3,7 +3,8 @@
 from typing import Any
 
 from relufy.errors import UserError
-from relufy.models.history import NEEDS_RELUFY, History
+from relufy.models.families.family import NEEDS_RELUFY
+from relufy.models.history import History
 from relufy.models.plan import DRELU, FAT, SHIFTED, Plan, Rule
 
 # By model type, the rule that each `hidden_act` means. ProSparse is the first; Bamboo and TurboSparse, the second.
@@ -21,5 +22,5 @@ def as_llama(stored: dict[str, Any], name: str) -> dict[str, Any]:
     # Bamboo is a Mistral, which computes as a Llama does until the text outgrows its sliding window.
     if window := keys.pop("sliding_window", None):
         keys["max_position_embeddings"] = min(window, keys.get("max_position_embeddings", window))
-    activation = NEEDS_RELUFY if history.needs_relufy else "relu"
+    activation = NEEDS_RELUFY if history.beyond_plain_relu else "relu"
     return keys | {"hidden_act": activation, "architectures": ["LlamaForCausalLM"], "relufy": history.to_json()}

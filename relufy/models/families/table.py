@@ -1,12 +1,23 @@
 """The family table: an entry for each architecture. No other file branches on a model type."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from relufy.errors import UserError, check_integer
-from relufy.models.families.family import Family, MixturePaths
-from relufy.models.spec import SITES, AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from relufy.models.families.family import NEEDS_RELUFY, Family, MixturePaths, RecurrentPaths
+from relufy.models.spec import (
+    GATED_DELTA_NET,
+    MAMBA2,
+    SHORT_CONV,
+    SITES,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelConfig,
+    RecurrentSpec,
+)
 
 
 def _model_config(
@@ -46,10 +57,10 @@ def _one_window(config: Any) -> tuple[int, ...]:
 
 def _llama_like(config: Any, **flags: Any) -> Family:
     sizes = {
-        "intermediate_size": config.intermediate_size,
+        "intermediate_size": getattr(config, "intermediate_size", None),
         "kv_heads": config.num_key_value_heads,
         "head_size": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        "norm_eps": config.rms_norm_eps,
+        "norm_eps": getattr(config, "rms_norm_eps", None),
     }
     has_bias_key = hasattr(type(config), "mlp_bias")  # A stray key in config.json would be on the instance alone.
     return Family(
@@ -132,14 +143,85 @@ def _granite(config: Any, **flags: Any) -> Family:
     return replace(granite, residual_scale=scale, logit_scale=1 / config.logits_scaling)
 
 
+def _with_recurrent_layers(
+    family: Family, config: Any, layer_type: str, mixer: RecurrentSpec, paths: RecurrentPaths
+) -> Family:
+    """The convolution's activation function is the MLP's in the config, so the config cannot name ReLU."""
+    if not (layers := {layer for layer, kind in enumerate(config.layer_types) if kind == layer_type}):
+        return family
+    if len(layers) == family.config.layers:
+        raise UserError(f"{config.name_or_path} has no attention layer. relufy takes hybrids, which have some.")
+    if family.activation_key and (name := family.activation_in(config)) not in ("silu", NEEDS_RELUFY):
+        raise UserError(f"The recurrent layers of {config.name_or_path} use {name}, and relufy has only silu there.")
+    specs = tuple(replace(spec, mixer=mixer) if at in layers else spec for at, spec in enumerate(family.config.specs))
+    return replace(family, config=replace(family.config, specs=specs), recurrent=paths, fixed_activation="silu")
+
+
 def _granite4(config: Any) -> Family:
-    if set(config.layer_types) - {"attention", "full_attention"} or config.position_embedding_type != "rope":
-        raise UserError(f"{config.name_or_path} is a hybrid with Mamba. relufy takes the Granite 4 models without -h.")
+    rope = config.position_embedding_type == "rope"
+    flags: dict[str, Any] = {"nope_layers": () if rope else tuple(range(config.num_hidden_layers))}
     if config.num_local_experts:
-        return _granite_moe(config)
-    dense = _granite(config, intermediate_size=config.shared_intermediate_size)
-    dense = replace(dense, down="shared_mlp.output_linear", size_key="shared_intermediate_size")
-    return _with_fused_gate(dense, "shared_mlp.input_linear", "shared_mlp.activation")
+        granite = _granite_moe(config, **flags)
+    else:
+        granite = _granite(config, intermediate_size=config.shared_intermediate_size, **flags)
+        granite = replace(granite, down="shared_mlp.output_linear", size_key="shared_intermediate_size")
+        granite = _with_fused_gate(granite, "shared_mlp.input_linear", "shared_mlp.activation")
+    unsupported = {"time_step_limit": tuple(config.time_step_limit) != (0, math.inf)}
+    granite = replace(
+        granite, rotary=granite.rotary if rope else None, blocks_take_positions=False, unsupported=unsupported
+    )
+    sizes = config.mamba_d_conv, config.mamba_n_heads, config.mamba_d_head, config.mamba_n_groups, config.mamba_d_state
+    mixer, paths = RecurrentSpec(MAMBA2, *sizes, config.rms_norm_eps), RecurrentPaths.within("mamba", "in_proj")
+    return _with_recurrent_layers(granite, config, "linear_attention", mixer, paths)
+
+
+def _qwen3_5(config: Any, **flags: Any) -> Family:
+    qwen = _with_head_norms(_llama_like(config, **flags))
+    specs = tuple(replace(spec, mixer=AttentionSpec(gated=True)) for spec in qwen.config.specs)
+    mixer = RecurrentSpec(
+        GATED_DELTA_NET,
+        conv_size=config.linear_conv_kernel_dim,
+        heads=config.linear_num_value_heads,
+        value_size=config.linear_value_head_dim,
+        groups=config.linear_num_key_heads,
+        key_size=config.linear_key_head_dim,
+        norm_eps=config.rms_norm_eps,
+    )
+    paths = RecurrentPaths.within("linear_attn", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
+    qwen = replace(qwen, config=replace(qwen.config, specs=specs), norm_offset=1.0)
+    return _with_recurrent_layers(qwen, config, "linear_attention", mixer, paths)
+
+
+def _qwen3_5_moe(config: Any) -> Family:
+    return _with_shared_gate(_qwen3_5(config, intermediate_size=config.moe_intermediate_size), config)
+
+
+def _lfm2(config: Any) -> Family:
+    size, step = config.intermediate_size, config.block_multiple_of
+    if config.block_auto_adjust_ff_dim:
+        size = 2 * size // 3
+        if config.block_ffn_dim_multiplier is not None:
+            size = -(-int(config.block_ffn_dim_multiplier * size) // step) * step
+    if (rope := config.rope_parameters["rope_type"]) not in ("default", NEEDS_RELUFY):
+        raise UserError(f"{config.name_or_path} has RoPE of type {rope}. relufy takes LFM2 only with the default.")
+    lfm2 = replace(
+        _llama_like(config, intermediate_size=size, norm_eps=config.norm_eps, head_norms=True),
+        activation_key=None,
+        fixed_activation="silu",
+        settings={"intermediate_size": size, "block_auto_adjust_ff_dim": False},
+        final_norm="embedding_norm",
+        attention_norm="operator_norm",
+        query_norm="self_attn.q_layernorm",
+        key_norm="self_attn.k_layernorm",
+        o="self_attn.out_proj",
+        mlp_norm="ffn_norm",
+        gate="feed_forward.w1",
+        up="feed_forward.w3",
+        activation="feed_forward.act_fn",
+        down="feed_forward.w2",
+    )
+    mixer = RecurrentSpec(SHORT_CONV, config.conv_L_cache, heads=1, value_size=config.hidden_size)
+    return _with_recurrent_layers(lfm2, config, "conv", mixer, RecurrentPaths.within("conv", "in_proj", conv="conv"))
 
 
 def _with_projection_norms(family: Family) -> Family:
@@ -204,10 +286,14 @@ def _mixtral(config: Any) -> Family:
 
 
 def _qwen2_moe(config: Any) -> Family:
+    return _with_shared_gate(_qwen2(config), config)
+
+
+def _with_shared_gate(dense: Family, config: Any) -> Family:
     shared = tuple(f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down"))
     paths = replace(_MIXTURE, shared=shared, shared_gate="mlp.shared_expert_gate")
     sizes = config.moe_intermediate_size, config.shared_expert_intermediate_size
-    return _with_experts(_qwen2(config), config, paths, *sizes)
+    return _with_experts(dense, config, paths, *sizes)
 
 
 def _qwen3_moe(config: Any) -> Family:
@@ -220,11 +306,11 @@ def _olmoe(config: Any) -> Family:
     return _with_experts(dense, config, _MIXTURE, config.intermediate_size)
 
 
-def _granite_moe(config: Any) -> Family:
+def _granite_moe(config: Any, **flags: Any) -> Family:
     shared_size = config.shared_intermediate_size if config.model_type != "granitemoe" else 0
     shared = ("shared_mlp.input_linear", "shared_mlp.output_linear") if shared_size else ()
     paths = MixturePaths("block_sparse_moe", "block_sparse_moe.router", shared)
-    return _with_experts(_granite(config), config, paths, config.intermediate_size, shared_size)
+    return _with_experts(_granite(config, **flags), config, paths, config.intermediate_size, shared_size)
 
 
 def _gemma(config: Any, **flags: Any) -> Family:
@@ -391,6 +477,7 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "granitemoe": _granite_moe,
     "granitemoehybrid": _granite4,
     "granitemoeshared": _granite_moe,
+    "lfm2": _lfm2,
     "llama": _llama,
     "ministral": _qwen2,  # what transformers makes of a Mistral whose layers differ in their windows
     "ministral3": _ministral3,
@@ -404,6 +491,8 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "qwen2": _qwen2,
     "qwen2_moe": _qwen2_moe,
     "qwen3": _qwen3,
+    "qwen3_5_moe_text": _qwen3_5_moe,
+    "qwen3_5_text": _qwen3_5,
     "qwen3_moe": _qwen3_moe,
     "seed_oss": _llama_like,
     "smollm3": _smollm3,
@@ -415,6 +504,8 @@ MULTIMODAL: dict[str, dict[str, Any]] = {
     "mistral3": {},
     "qwen2_vl": {"model_type": "qwen2"},
     "qwen2_5_vl": {"model_type": "qwen2"},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
     "qwen3_vl": {"model_type": "qwen3"},
     "qwen3_vl_moe": {"model_type": "qwen3_moe", "norm_topk_prob": True},
 }
