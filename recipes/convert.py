@@ -21,6 +21,7 @@ from relufy.models.checkpoint.loading import load_config, open_blocks
 from relufy.models.checkpoint.writer import save_description
 from relufy.models.cost import blocks_skipped
 from relufy.models.history import history_of
+from relufy.models.plan import SQUARED
 from relufy.models.predictors import warn_of_dropping
 from relufy.progress import Progress, silent
 from relufy.recipes.job import open_job
@@ -59,7 +60,7 @@ def convert(
     options = Options(
         activation, stage, sparsity, norm_sparsity, max_kl, repair, passes, text.tokens, text.seed, bypass, rotate
     )
-    method: Method = resolve_name(METHODS[activation])(config, options)
+    method: Method = resolve_name(METHODS["relu" if activation == SQUARED else activation])(config, options)
     method.check()
     warn_of_dropping(name, history)
     with open_job(name, out, text, overwrite, compute, progress, "convert", astuple(options)) as job:

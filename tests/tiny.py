@@ -78,6 +78,13 @@ MIXTURES = {
     "granitemoe": ("granitemoe", GRANITE | EXPERTS | {"num_local_experts": 6, "tie_word_embeddings": True}),
     "granitemoeshared": ("granitemoeshared", GRANITE | EXPERTS | {"shared_intermediate_size": 88}),
 }
+GLM_EXPERTS = {"moe_intermediate_size": 36, "n_routed_experts": 7, "num_experts_per_tok": 3, "head_dim": 12}
+GPT_OSS = {"head_dim": 18, "sliding_window": 9, "num_local_experts": 5, "swiglu_limit": 1.5, "rope_parameters": YARN}
+ROUTERS = {
+    "glm4_moe": ("glm4_moe", GATED | GLM_EXPERTS | {"routed_scaling_factor": 2.5, "use_qk_norm": True}),
+    "gpt_oss": ("gpt_oss", GATED | EXPERTS | GPT_OSS | {"intermediate_size": 64}),
+}
+SQUARED = {"arcee": ("arcee", GATED), "nemotron": ("nemotron", GATED | {"head_dim": 12, "mlp_bias": True})}
 HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 MAMBA = GRANITE4 | HYBRID | {"position_embedding_type": "nope", "mamba_d_state": 7, "mamba_chunk_size": 16}
 QWEN3_5 = HYBRID | {"num_key_value_heads": 2, "head_dim": 24, "linear_key_head_dim": 9, "linear_value_head_dim": 36}
@@ -94,23 +101,20 @@ HYBRIDS = {
     ),
 }
 # These have tests of their own, with each rule.
-RECENT = (
-    MIXTURES
-    | HYBRIDS
-    | {
-        "granite": ("granite", GRANITE),
-        "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}),
-        "ernie": ("ernie4_5", GATED | {"head_dim": 18, "use_bias": True}),
-        "glm": ("glm", GATED | {"head_dim": 18}),
-        "glm4": ("glm4", GATED | {"head_dim": 12}),
-        "exaone4": ("exaone4", GATED | {"sliding_window": 7, "sliding_window_pattern": 2}),
-        "seed_oss": ("seed_oss", GATED | {"head_dim": 18}),
-        "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
-        "olmo2": ("olmo2", GATED),
-        "olmo3": ("olmo3", GATED | {"sliding_window": 7, "layer_types": MIXED, "rope_parameters": OLMO3_ROPE}),
-        "ministral3": ("ministral3", GATED | {"head_dim": 10, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
-    }
-)
+RECENT = MIXTURES | ROUTERS | HYBRIDS
+RECENT |= {
+    "granite": ("granite", GRANITE),
+    "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "ernie": ("ernie4_5", GATED | {"head_dim": 18, "use_bias": True}),
+    "glm": ("glm", GATED | {"head_dim": 18}),
+    "glm4": ("glm4", GATED | {"head_dim": 12}),
+    "exaone4": ("exaone4", GATED | {"sliding_window": 7, "sliding_window_pattern": 2}),
+    "seed_oss": ("seed_oss", GATED | {"head_dim": 18}),
+    "smollm3": ("smollm3", GATED | {"no_rope_layers": [0, 1]}),
+    "olmo2": ("olmo2", GATED),
+    "olmo3": ("olmo3", GATED | {"sliding_window": 7, "layer_types": MIXED, "rope_parameters": OLMO3_ROPE}),
+    "ministral3": ("ministral3", GATED | {"head_dim": 10, "rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
+}
 FAMILIES = ["llama", "falcon", "opt", "gpt_neox", "gpt2", "gemma2", "phi3"]
 CHAT_TEMPLATE = (
     "<s>{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
@@ -178,11 +182,14 @@ def make_piece_tokenizer():
 
 
 def make_model(folder, variant="llama", dtype=torch.float32, tokenizer=True, **changes):
-    model_type, particular = copy.deepcopy((VARIANTS | AWKWARD | RECENT)[variant])  # transformers changes nested ones
+    model_type, particular = copy.deepcopy(
+        (VARIANTS | AWKWARD | RECENT | SQUARED)[variant]
+    )  # transformers changes nested ones
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(COMMON | particular | changes)))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms and biases start as ones and zeros, which hide mix-ups
+    stored = model.state_dict()
+    for name, parameter in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in stored)):
+        if parameter.ndim == 1 or name.endswith("bias"):  # norms and biases start as ones and zeros, which hide mix-ups
             parameter.data += 0.3 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder)
     if tokenizer:

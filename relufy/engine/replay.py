@@ -31,16 +31,16 @@ REPLAYABLE_FIELDS: dict[type, set[str]] = {
         *("short_context", "query_span"),
     },
     LayerSpec: {"mixer", "mlp", "rotation"},
-    AttentionSpec: {"window", "rope", "gated"},
+    AttentionSpec: {"window", "rope", "gated", "sinks"},
     RecurrentSpec: {"kind", "conv_size", "heads", "value_size", "groups", "key_size", "norm_eps"},
     MlpSpec: {
         *("intermediate_size", "gated", "experts", "active_experts", "normalized_routing"),
-        *("shared_experts", "shared_gate", "bypass"),
+        *("shared_experts", "shared_gate", "bypass", "sigmoid_routing", "routing_scale", "limit"),
     },
     Layer: {
         *("attention_norm", "qkv", "o", "mlp_norm", "gate", "up", "down", "threshold", "predictors", "firing"),
         *("query_norm", "key_norm", "router", "router_norm", "bypass", "bypass_norm", "carrier", "rotation"),
-        "recurrence",
+        *("recurrence", "correction_bias", "expert_bias", "sinks"),
     },
     Predictor: {"norm", "first", "last", "ahead"},
 }

@@ -15,10 +15,10 @@ from relufy.formats.weight_formats import FLOATS, Codebook, Floats, Int8, Packed
 from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Recurrence, Weights
 from relufy.models.plan import thresholds_of
 from relufy.models.predictors import FIRING, NEURONS, Form
-from relufy.models.spec import ModelConfig, RecurrentSpec, site_of
+from relufy.models.spec import AttentionSpec, ModelConfig, RecurrentSpec, site_of
 
 ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
-RECURRENCE = "recurrence"
+RECURRENCE, SINKS, CORRECTION_BIAS, EXPERT_BIAS = "recurrence", "sinks", "correction_bias", "expert_bias"
 CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bias.
 
 
@@ -96,6 +96,7 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
     router = router_norm = None
     if mlp.experts and mlp_norm:
         router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
+        router = replace(router, bias=group.bias(ROUTER, router.outputs))
         router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
         router_norm = router_norm._replace(relu=False)
     mixer, (projected_width, mixed_width) = config.specs[index].mixer, config.mixer_widths(index)
@@ -112,9 +113,14 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         bypass_norm=mlp_norm._replace(relu=False) if mlp.bypass and mlp_norm else None,
         rotation=matrix("rotation", config.hidden_size, config.hidden_size) if "rotation" in layouts else None,
         carrier=group.vector(CARRIER, config.hidden_size) if has_carrier else None,
+        correction_bias=group.vector(CORRECTION_BIAS, mlp.experts) if mlp.sigmoid_routing else None,
+        expert_bias=group.vector(EXPERT_BIAS, mlp.experts * config.hidden_size).view(mlp.experts, -1)
+        if mlp.limit
+        else None,
+        sinks=group.vector(SINKS, config.heads) if isinstance(mixer, AttentionSpec) and mixer.sinks else None,
         router=router,
         router_norm=router_norm,
-        threshold=rules["down"].threshold if plan.stage else 0.0,
+        threshold=rules["down"].threshold if plan.stage else mlp.limit,
         predictors={kind: predictor(kind, form) for kind, form in manifest.forms(index).items() if predictors},
         firing=group.vector(FIRING, mlp.all_neurons) if manifest.predictors else None,
         **norms,

@@ -9,9 +9,10 @@ from typing import Any
 from relufy.errors import UserError, check_version
 from relufy.models.checkpoint.location import read_json_object
 from relufy.models.history import History
-from relufy.models.plan import DRELU, FAT, SHIFTED, Rule, has_relu, input_site
+from relufy.models.plan import DRELU, FAT, SHIFTED, SQUARED, Rule, has_relu, input_site
 from relufy.models.predictors import HEADS, NEURONS, Form
 from relufy.models.spec import (
+    CLAMPED_SWISH,
     RECURRENT_KINDS,
     SHORT_CONV,
     AttentionSpec,
@@ -23,7 +24,7 @@ from relufy.models.spec import (
 
 FORMAT = "relufy-export"
 FORMAT_VERSION = 15
-ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU)
+ACTIVATIONS = ("relu", "silu", "gelu", "gelu_tanh", SHIFTED, FAT, DRELU, SQUARED, CLAMPED_SWISH)
 # [in, out] lets a kernel skip the rows of zero inputs; [out, in] lets it pick the rows of wanted outputs.
 IN_OUT, OUT_IN = "in_out", "out_in"
 # The stored keys of the fields of `MlpSpec`.
@@ -34,6 +35,9 @@ _MLP_KEYS = {
     "normalized_routing": "normalised_routing",
     "shared_experts": "shared_experts",
     "shared_gate": "shared_gate",
+    "sigmoid_routing": "sigmoid_routing",
+    "routing_scale": "routing_scale",
+    "limit": "limit",
 }
 
 
@@ -156,6 +160,7 @@ class Manifest:
             and isinstance(self.dense_prompt, bool)
             and all(map(self._level_fits, self.levels))
             and self.activation in ACTIVATIONS
+            and (self.activation != CLAMPED_SWISH or all(mlp.experts and mlp.limit for mlp in config.mlps))
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
@@ -178,6 +183,7 @@ class Manifest:
             and 0 < mlp.active_experts <= mlp.experts > 1
             and mlp.intermediate_size > 0
             and mlp.intermediate_size % mlp.experts_per_token == 0
+            and all(0 <= each < math.inf for each in (mlp.routing_scale, mlp.limit))
             and mlp.gated
             and not mlp.bypass
             and self.config.input_norms
@@ -207,6 +213,7 @@ def _to_shape(config: ModelConfig) -> dict[str, Any]:
         "windows": windows if any(windows) else [],
         "nope_layers": [layer for layer, mixer in mixers.items() if not mixer.rope],
         "gated_attention": any(mixer.gated for mixer in mixers.values()),
+        "sinks": any(mixer.sinks for mixer in mixers.values()),
         "recurrent": config.recurrent and asdict(config.recurrent),
         "recurrent_layers": config.recurrent_layers,
     }
@@ -218,11 +225,11 @@ def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelCo
     if len(windows := shape.pop("windows", []) or [0] * layers) != layers:
         raise TypeError("it does not have a window for each layer")
     recurrent, recurrent_layers = shape.pop("recurrent", None), shape.pop("recurrent_layers", [])
-    specs, gated = [], bool(shape.pop("gated_attention", False))
+    specs, flags = [], [bool(shape.pop(key, False)) for key in ("gated_attention", "sinks")]
     for layer, window in enumerate(windows):
         mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
         mlp_spec = MlpSpec(**mlp, gated="up" in layouts[layer], bypass="bypass" in layouts[layer])
-        attention = AttentionSpec(window, layer not in nope, gated)
+        attention = AttentionSpec(window, layer not in nope, *flags)
         mixer = RecurrentSpec(**recurrent) if layer in recurrent_layers else attention
         specs.append(LayerSpec(mixer, mlp_spec, "rotation" in layouts[layer]))
     return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

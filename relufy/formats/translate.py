@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from relufy.errors import UserError
-from relufy.formats.assembly import CARRIER, RECURRENCE, ROUTER_NORM, layer_norms
+from relufy.formats.assembly import CARRIER, CORRECTION_BIAS, EXPERT_BIAS, RECURRENCE, ROUTER_NORM, SINKS, layer_norms
 from relufy.formats.generation_config import settings_of
 from relufy.formats.groups import ROUTER, Group, rest_in_int8
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
@@ -18,7 +18,9 @@ from relufy.models.checkpoint.gguf.padding import unpadded_vocabulary
 from relufy.models.families.family import Family
 from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
+from relufy.models.plan import SQUARED
 from relufy.models.predictors import FIRING, NEURONS, LayerPredictors
+from relufy.models.spec import CLAMPED_SWISH
 from relufy.models.tokenizer.chat_template import ChatTemplate
 from relufy.models.tokenizer.loading import vocabulary_hash
 
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
 
 _ACTIVATIONS = {
     "relu": "relu",
+    SQUARED: SQUARED,
+    CLAMPED_SWISH: CLAMPED_SWISH,
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -149,6 +153,11 @@ def block_group(
             weight, bias = weight[order], None if bias is None else bias[order]
         weight = _transposed(weight, block.mlp.experts_in(name)) if layout == IN_OUT else weight
         tensors |= {name: weight.to(dtype).contiguous(), f"{name}.bias": bias}
+    if block.family.sinks:
+        tensors[SINKS] = block.module.get_parameter(block.family.sinks)
+    if mixture := block.mixture:
+        tensors |= {f"{ROUTER}.bias": mixture.router.bias, CORRECTION_BIAS: mixture.correction_bias}
+        tensors[EXPERT_BIAS] = mixture.down_proj.expert_bias
     router = {ROUTER: Matrix.of_floats(block.mixture.router.weight.data)} if block.mixture else {}
     return {**_as_group(tensors, dtype), **router, **(_predictor_group(block, predictors) if predictors else {})}
 

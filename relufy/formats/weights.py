@@ -113,7 +113,7 @@ class Layer:
     gate: Matrix  # The projection before the activation function, even in an MLP that is not gated.
     up: Matrix | None
     down: Matrix
-    threshold: float = 0.0  # The threshold of a shifted ReLU or a FATReLU.
+    threshold: float = 0.0  # The threshold of a shifted ReLU or a FATReLU, or the limit of a clamped Swish.
     predictors: dict[str, Predictor] = field(default_factory=dict)  # By kind.
     firing: torch.Tensor | None = None  # Each neuron's activation frequency. It descends in a dense MLP.
     bypass: Matrix | None = None  # Its output is added to that of `down`.
@@ -128,6 +128,9 @@ class Layer:
     after_mlp_norm: Norm | None = None
     router: Matrix | None = None
     router_norm: Norm | None = None  # The MLP's norm as it was before stage 2.
+    correction_bias: torch.Tensor | None = None  # See `MlpSpec.sigmoid_routing`.
+    expert_bias: torch.Tensor | None = None  # [experts, hidden size], added to each expert's output before its weight.
+    sinks: torch.Tensor | None = None
     recurrence: Recurrence | None = None
 
     def matrices(self) -> dict[str, Matrix]:

@@ -15,10 +15,10 @@ from relufy.kernels.batch import BLOCK_SIZE, Batch, LayerCache, Rotary
 from relufy.kernels.planes import multiply_planes
 from relufy.kernels.recurrence import recurrent_mixer
 from relufy.models.bypass import bypass_scale
-from relufy.models.experts import Routing, route
-from relufy.models.plan import DRELU, FAT, SHIFTED
+from relufy.models.experts import Routing, clamped_swish, clamped_up, route
+from relufy.models.plan import DRELU, FAT, SHIFTED, SQUARED
 from relufy.models.predictors import NEURONS
-from relufy.models.spec import ModelConfig, soft_cap
+from relufy.models.spec import CLAMPED_SWISH, ModelConfig, soft_cap
 
 # Each takes the gate's outputs and the layer's threshold.
 ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
@@ -29,6 +29,8 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor, float], torch.Tensor]] = {
     SHIFTED: lambda x, threshold: (x - threshold).relu(),
     FAT: lambda x, threshold: x.masked_fill(x < threshold, 0),
     DRELU: lambda x, _: x.relu(),
+    SQUARED: lambda x, _: x.relu().square(),
+    CLAMPED_SWISH: clamped_swish,
 }
 SLAB = 1 << 21  # Weights are dequantized this many at a time, so that a matrix is never copied whole.
 SCORES = 1 << 24  # Attention holds about this many scores at a time.
@@ -92,12 +94,20 @@ def attended(batch: Batch, config: ModelConfig, window: int) -> Iterator[Attende
 
 
 def attend(
-    config: ModelConfig, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, visible: torch.Tensor
+    config: ModelConfig,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    visible: torch.Tensor,
+    sinks: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Queries and the result are [KV heads, group, tokens, head size], and `visible` is [tokens, keys]."""
     scores = queries.flatten(1, 2) @ keys.float().mT * config.score_scale
     scores = soft_cap(scores, config.score_cap).unflatten(1, (-1, len(visible))).masked_fill_(~visible, -torch.inf)
-    return (scores.softmax(3).flatten(1, 2) @ values.float()).view(queries.shape)
+    probabilities = scores.softmax(3)
+    if sinks is not None:
+        probabilities *= (scores.logsumexp(3, keepdim=True) - sinks.view(len(scores), -1, 1, 1)).sigmoid()
+    return (probabilities.flatten(1, 2) @ values.float()).view(queries.shape)
 
 
 def unfused_mlp(
@@ -117,7 +127,7 @@ def unfused_mlp(
         add_bypass(backend, weights, x, batch, out)
         backend.linear(hidden, None, weights.down, batch, out=out)
         return
-    routing = route(backend.linear(x, weights.router_norm, weights.router), mlp)
+    routing = route(backend.linear(x, weights.router_norm, weights.router), mlp, weights.correction_bias)
     linear = partial(experts_linear or partial(by_expert, backend), routing)
     # From here on, a token has a row for each of its active experts.
     per_token, neurons = mlp.experts_per_token, None
@@ -127,9 +137,11 @@ def unfused_mlp(
         inputs = functional.pad(predicted, (0, 0, 0, len(x) - len(predicted))).repeat_interleave(per_token, 0)
         neurons = linear(inputs, (predictor := weights.predictors[NEURONS]).last_norm, predictor.last, batch, None) > 0
         neurons[batch.decoding :].fill_(True)
-    hidden = _hidden(linear, weights, manifest.activation, x.repeat_interleave(per_token, 0), batch, neurons)
+    hidden = _hidden(linear, weights, manifest.activation, x.repeat_interleave(per_token, 0), batch, neurons, mlp.limit)
     added = linear(hidden.mul_(routing.weights.view(-1, 1)), None, weights.down, batch, None)
     out += added.unflatten(0, (-1, per_token)).sum(1)
+    if weights.expert_bias is not None:
+        out += routing.mixed(weights.expert_bias)
 
 
 def add_bypass(backend: Backend, weights: Layer, x: torch.Tensor, batch: Batch, out: torch.Tensor) -> None:
@@ -160,7 +172,13 @@ def by_expert(
 
 
 def _hidden(
-    linear: Linear, weights: Layer, activation: str, x: torch.Tensor, batch: Batch, neurons: torch.Tensor | None
+    linear: Linear,
+    weights: Layer,
+    activation: str,
+    x: torch.Tensor,
+    batch: Batch,
+    neurons: torch.Tensor | None,
+    limit: float = 0.0,
 ) -> torch.Tensor:
     """Return the input of `down`. The gate runs first, because it determines which rows of `up` are needed."""
     hidden = ACTIVATIONS[activation](linear(x, weights.mlp_norm, weights.gate, batch, neurons), weights.threshold)
@@ -168,6 +186,7 @@ def _hidden(
         hidden.masked_fill_(~neurons, 0)
     if weights.up is not None:
         up = linear(x, weights.mlp_norm, weights.up, batch, None if weights.up.in_out else hidden != 0)
+        up = clamped_up(up, limit)
         hidden *= up.relu_() if activation == DRELU else up
     return hidden
 
@@ -211,9 +230,8 @@ class ReferenceBackend:
         mixed = qkv.new_empty(len(qkv), config.kv_heads, config.heads // config.kv_heads, config.head_size)
         for sequence, rows, earlier, visible in attended(batch, config, window):
             grouped = queries[rows].unflatten(1, (config.kv_heads, -1)).permute(1, 2, 0, 3)
-            mixed[rows] = attend(config, grouped, *cached(cache, tables[sequence], earlier), visible).permute(
-                2, 0, 1, 3
-            )
+            outputs = attend(config, grouped, *cached(cache, tables[sequence], earlier), visible, weights.sinks)
+            mixed[rows] = outputs.permute(2, 0, 1, 3)
         if gates.numel():
             mixed *= gates.sigmoid().view_as(mixed)
         return (mixed if heads is None else mixed.masked_fill_(~heads[:, :, None, None], 0)).flatten(1)

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from relufy.models.spec import MlpSpec
+from relufy.models.spec import SWISH_BETA, MlpSpec
+
+MIN_ROUTING_SUM = 1e-20  # Sigmoids can all underflow.
 
 
 class Routing:
@@ -45,6 +47,10 @@ class Routing:
     def weighted(self, neurons: torch.Tensor) -> torch.Tensor:
         return (neurons.reshape(*self.chosen.shape, -1) * self.weights[..., None].to(neurons.dtype)).view_as(neurons)
 
+    def mixed(self, by_expert: torch.Tensor) -> torch.Tensor:
+        """From [experts x size], return each token's weighted sum over its experts, [tokens, size]."""
+        return self.weighted(self.gather(by_expert)).unflatten(1, (self.chosen.shape[1], -1)).sum(1)
+
     def summed(self, neurons: torch.Tensor) -> torch.Tensor:
         """Return each neuron's sum over the tokens that were routed to its expert, [experts x expert size]."""
         return torch.cat([part.sum(0) for part in self.by_expert(neurons)])
@@ -66,10 +72,16 @@ def _rows(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return functional.embedding(indices, matrix)
 
 
-def route(logits: torch.Tensor, mlp: MlpSpec) -> Routing:
-    weights, chosen = logits[:, : mlp.experts].float().softmax(1).topk(mlp.active_experts)
+def route(logits: torch.Tensor, mlp: MlpSpec, correction_bias: torch.Tensor | None = None) -> Routing:
+    if correction_bias is None:
+        weights, chosen = logits[:, : mlp.experts].float().softmax(1).topk(mlp.active_experts)
+    else:
+        scores = logits[:, : mlp.experts].float().sigmoid()
+        weights = scores.gather(1, chosen := (scores + correction_bias).topk(mlp.active_experts).indices)
     if mlp.normalized_routing:
-        weights = weights / weights.sum(1, keepdim=True)
+        weights = weights / weights.sum(1, keepdim=True).clamp(min=MIN_ROUTING_SUM)
+    if mlp.routing_scale != 1:
+        weights = weights * mlp.routing_scale
     if mlp.shared_experts:
         shared = torch.arange(mlp.experts, mlp.all_experts, device=logits.device).expand(len(logits), -1)
         gate = logits[:, -1:].float().sigmoid() if mlp.shared_gate else weights.new_ones(())
@@ -77,19 +89,47 @@ def route(logits: torch.Tensor, mlp: MlpSpec) -> Routing:
     return Routing(chosen, weights, mlp.all_experts)
 
 
+def clamped_swish(x: torch.Tensor, limit: float) -> torch.Tensor:
+    x = x.clamp(max=limit)
+    return x * (SWISH_BETA * x).sigmoid()
+
+
+def clamped_up(x: torch.Tensor, limit: float) -> torch.Tensor:
+    """See `MlpSpec.limit`."""
+    return x.clamp(-limit, limit) + 1 if limit else x
+
+
+class ClampedSwish(nn.Module):
+    def __init__(self, limit: float) -> None:
+        super().__init__()
+        self.limit = limit
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return clamped_swish(x, self.limit)
+
+
 class ExpertsLinear(nn.Module):
-    """One projection of all the experts, [experts x out, in]. It has a bias only after stage 2's repair."""
+    """One projection of all the experts, [experts x out, in].
+
+    The inputs of `down` already carry the routing weights, so it has an `expert_bias`, which is weighted too.
+    """
 
     bias: nn.Parameter | None
+    expert_bias: nn.Parameter | None
 
-    def __init__(self, weight: torch.Tensor, is_down: bool) -> None:
+    def __init__(self, weight: torch.Tensor, is_down: bool = False, limit: float = 0.0) -> None:
         super().__init__()
-        self.weight, self.is_down = nn.Parameter(weight), is_down
+        self.weight, self.is_down, self.limit = nn.Parameter(weight), is_down, limit
         self.register_parameter("bias", None)
+        self.register_parameter("expert_bias", None)
 
     def forward(self, x: torch.Tensor, *, routing: Routing) -> torch.Tensor:
         y = routing.matmul(x, self.weight, self.is_down)
-        return y if self.bias is None else y + routing.gather(self.bias).view_as(y).to(y.dtype)
+        if self.bias is not None:
+            y = y + routing.gather(self.bias).view_as(y).to(y.dtype)
+        if self.expert_bias is not None:
+            y = y + routing.mixed(self.expert_bias).view_as(y).to(y.dtype)
+        return clamped_up(y, self.limit)
 
 
 class InputGains(nn.Module):
@@ -109,15 +149,27 @@ class InputGains(nn.Module):
 
 
 class Mixture(nn.Module):
-    def __init__(self, spec: MlpSpec, weights: dict[str, torch.Tensor], activation: nn.Module) -> None:
+    correction_bias: torch.Tensor | None
+
+    def __init__(self, spec: MlpSpec, tensors: dict[str, torch.Tensor], activation: nn.Module) -> None:
+        """`tensors` is its state dict."""
         super().__init__()
         self.spec, self.act_fn = spec, activation
-        self.router, self.input_gains = linear_of(weights["router"]), InputGains()
-        self.gate_proj, self.up_proj = (ExpertsLinear(weights[name], False) for name in ("gate_proj", "up_proj"))
-        self.down_proj = ExpertsLinear(weights["down_proj"], True)
+        self.router, self.input_gains = linear_of(tensors["router.weight"]), InputGains()
+        self.gate_proj = ExpertsLinear(tensors["gate_proj.weight"])
+        self.up_proj = ExpertsLinear(tensors["up_proj.weight"], limit=spec.limit)
+        self.down_proj = ExpertsLinear(tensors["down_proj.weight"], is_down=True)
+        self.register_buffer("correction_bias", tensors.get("correction_bias"))
+        for module, _, name in (key.partition(".") for key in tensors):
+            if name.endswith("bias"):
+                setattr(self.get_submodule(module), name, nn.Parameter(tensors[f"{module}.{name}"]))
 
     def routing(self, x: torch.Tensor) -> Routing:
-        return route(self.router(x.flatten(0, -2)), self.spec)
+        if self.correction_bias is None:
+            return route(self.router(x.flatten(0, -2)), self.spec)
+        with torch.autocast(x.device.type, enabled=False):  # These families route in fp32.
+            logits = functional.linear(x.flatten(0, -2).float(), self.router.weight.float())
+        return route(logits, self.spec, self.correction_bias)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Routing weights are applied before `down`, so a threshold there zeroes more in the lower-ranked experts."""

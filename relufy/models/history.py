@@ -7,7 +7,7 @@ from relufy.errors import UserError, check_version
 from relufy.models.checkpoint.location import address_of
 from relufy.models.families.family import NEEDS_RELUFY, Family
 from relufy.models.families.table import family_of, has_bypass
-from relufy.models.plan import THRESHOLD, Plan
+from relufy.models.plan import NATIVE, THRESHOLD, Plan, Rule
 
 FORMAT_VERSION = 7
 PREDICTORS_STEP = "train-predictors"
@@ -25,7 +25,7 @@ class History:
 
     @property
     def beyond_plain_relu(self) -> bool:
-        return self.plan.stage == 2 or any(rule.kind != "relu" for rule in self.plan.rules)
+        return self.plan.stage == 2 or any(rule.kind not in NATIVE for rule in self.plan.rules)
 
     def needs_relufy(self, family: Family) -> bool:
         """Return whether plain transformers would compute another model."""
@@ -53,7 +53,7 @@ class History:
 
     def then(self, step: dict[str, Any], plan: Plan | None = None) -> "History":
         plan = plan or self.plan
-        return replace(self, plan=plan, activation="relu" if plan.stage else self.activation, steps=(*self.steps, step))
+        return replace(self, plan=plan, activation=plan.native_activation or self.activation, steps=(*self.steps, step))
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -72,7 +72,7 @@ class History:
         try:
             check_version(block["format_version"], FORMAT_VERSION, source)
             plan = Plan.from_json(block["plan"], layers)
-            activation = "relu" if plan.stage else block.get("activation")
+            activation = plan.native_activation or block.get("activation")
             original, steps, fingerprint = block["original"], tuple(block["steps"]), block.get("original_fingerprint")
             if not all(isinstance(each, str) for each in (original, fingerprint or "", *(s["step"] for s in steps))):
                 raise TypeError("a name is not text")
@@ -107,11 +107,12 @@ class History:
 
 
 def history_of(config: Any) -> History:
-    """A model that relufy never touched has no steps, and a stage-1 plan if it was trained with ReLU."""
+    """A model that relufy never touched has no steps, and a stage-1 plan if it was trained with ReLU or its square."""
     family, name = family_of(config), config.name_or_path
     activation = family.activation_in(config)
     if hasattr(config, "relufy"):
         history = History.from_json(config.relufy, family.config.layers, name)
         original = history.original or address_of(name)  # A public ReLU model is its own original.
         return replace(history, original=original, activation=history.activation or activation)
-    return History(Plan.for_stage(int(activation == "relu"), family.config.layers), address_of(name), activation)
+    plan = Plan.for_stage(int(activation in NATIVE), family.config.layers, Rule(activation))
+    return History(plan, address_of(name), activation)

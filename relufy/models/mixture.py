@@ -7,12 +7,14 @@ import torch
 from torch import nn
 
 from relufy.models.block import Block
-from relufy.models.experts import Mixture
+from relufy.models.experts import ClampedSwish, Mixture
 from relufy.models.families.family import MixturePaths
 from relufy.models.spec import MlpSpec
 
 Weights = dict[str, torch.Tensor]
-_MODULES = "router", "gate_proj", "up_proj", "down_proj"
+STORED_CORRECTION_BIAS = "e_score_correction_bias"
+_MATRICES = "router.weight", "gate_proj.weight", "up_proj.weight", "down_proj.weight"
+_BIASES = "gate_proj.bias", "up_proj.bias", "down_proj.expert_bias"
 
 
 class _Absorbed(nn.Module):
@@ -23,26 +25,40 @@ class _Absorbed(nn.Module):
 
 
 def replace_mixture(block: Block, paths: MixturePaths) -> None:
-    module = block.module
-    weights = _stacked(block.mlp, paths, module.state_dict(), "")
-    activation = module.get_submodule(f"{paths.module}.experts.act_fn")
+    module, mlp = block.module, block.mlp
+    tensors = _stacked(mlp, paths, module.state_dict(), "")
+    activation = ClampedSwish(mlp.limit) if mlp.limit else module.get_submodule(f"{paths.module}.experts.act_fn")
     if paths.shared and (holder := paths.shared[0].partition(".")[0]) != paths.module:
         setattr(module, holder, _Absorbed())
-    module.set_submodule(paths.module, Mixture(block.mlp, weights, activation))
-    module.register_state_dict_post_hook(partial(on_saving, block.mlp, paths))
-    module.register_load_state_dict_pre_hook(partial(_on_loading, block.mlp, paths))
+    module.set_submodule(paths.module, as_mixture(Mixture(mlp, tensors, activation), paths))
+    module.register_state_dict_post_hook(partial(on_saving, mlp, paths))
+    module.register_load_state_dict_pre_hook(partial(_on_loading, mlp, paths))
+
+
+def as_mixture(module: nn.Module, paths: MixturePaths) -> nn.Module:
+    """Make a module return what the block expects of its mixture."""
+    if paths.returns_scores:
+        module.register_forward_hook(lambda _, inputs, output: (output, None))
+    return module
 
 
 def on_saving(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
     """Give a block's weights transformers' names and shapes."""
-    names = [f"{prefix}{paths.module}.{name}.weight" for name in _MODULES]
-    if not all(name in weights for name in names):  # LoRA's wrappers have other names.
+    own, experts = f"{prefix}{paths.module}", f"{prefix}{paths.module}.experts"
+    if not all(f"{own}.{name}" in weights for name in _MATRICES):  # LoRA's wrappers have other names.
         return
-    router, *stacks = map(weights.pop, names)
+    router, *stacks = (weights.pop(f"{own}.{name}") for name in _MATRICES)
     by_expert = (each.unflatten(0, (mlp.all_experts, -1)) for each in stacks)
     gate, up, down = (each.split([mlp.experts, mlp.shared_experts]) for each in by_expert)
-    weights[f"{prefix}{paths.module}.experts.gate_up_proj"] = torch.cat([gate[0], up[0]], 1)
-    weights[f"{prefix}{paths.module}.experts.down_proj"] = down[0]
+    if paths.interleaved:
+        gate_bias, up_bias, down_bias = (weights.pop(f"{own}.{name}").view(mlp.experts, -1) for name in _BIASES)
+        weights[f"{experts}.gate_up_proj"] = torch.stack([gate[0].mT, up[0].mT], 3).flatten(2)
+        weights[f"{experts}.gate_up_proj_bias"] = torch.stack([gate_bias, up_bias], 2).flatten(1)
+        weights |= {f"{experts}.down_proj": down[0].mT.contiguous(), f"{experts}.down_proj_bias": down_bias}
+    else:
+        weights |= {f"{experts}.gate_up_proj": torch.cat([gate[0], up[0]], 1), f"{experts}.down_proj": down[0]}
+    if mlp.sigmoid_routing:
+        weights[f"{prefix}{paths.router}.{STORED_CORRECTION_BIAS}"] = weights.pop(f"{own}.correction_bias")
     # These are copies, since safetensors refuses tensors that share memory.
     small = {paths.router: router[: mlp.experts].clone()}
     if paths.shared_gate:
@@ -57,17 +73,26 @@ def on_saving(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights,
 
 def _on_loading(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
     if f"{prefix}{paths.module}.experts.down_proj" in weights:
-        for name, weight in _stacked(mlp, paths, weights, prefix).items():
-            weights[f"{prefix}{paths.module}.{name}.weight"] = weight
+        for name, tensor in _stacked(mlp, paths, weights, prefix).items():
+            weights[f"{prefix}{paths.module}.{name}"] = tensor
 
 
 def _stacked(mlp: MlpSpec, paths: MixturePaths, weights: Weights, prefix: str) -> Weights:
-    """Remove a block's mixture from `weights`, and return it in the layout of `Mixture`. Shared experts come last."""
-    size, experts = mlp.expert_size, f"{prefix}{paths.module}.experts"
+    """Remove a block's mixture from `weights`, and return the state dict of a `Mixture`. Shared experts come last."""
+    size, experts, vectors = mlp.expert_size, f"{prefix}{paths.module}.experts", Weights()
     router = torch.cat([weights.pop(f"{prefix}{path}.weight") for path in (paths.router, paths.shared_gate) if path])
-    stacks = [*weights.pop(f"{experts}.gate_up_proj").chunk(2, 1), weights.pop(f"{experts}.down_proj")]
+    gate_up, down = weights.pop(f"{experts}.gate_up_proj"), weights.pop(f"{experts}.down_proj")
+    stacks = [*gate_up.chunk(2, 1), down]
+    if paths.interleaved:
+        stacks = [each.mT for each in (*gate_up.unflatten(2, (-1, 2)).unbind(3), down)]
+        biases = *weights.pop(f"{experts}.gate_up_proj_bias").view(-1, 2).T, weights.pop(f"{experts}.down_proj_bias")
+        vectors = {name: bias.contiguous().flatten() for name, bias in zip(_BIASES, biases, strict=True)}
+        vectors["router.bias"] = weights.pop(f"{prefix}{paths.router}.bias")
+    if mlp.sigmoid_routing:
+        vectors["correction_bias"] = weights.pop(f"{prefix}{paths.router}.{STORED_CORRECTION_BIAS}")
     if paths.shared:
         *inward, outward = (weights.pop(f"{prefix}{path}.weight") for path in paths.shared)
         shared = [*torch.cat(inward).unflatten(0, (2, -1, size)), outward.unflatten(1, (-1, size)).transpose(0, 1)]
         stacks = [torch.cat(pair) for pair in zip(stacks, shared, strict=True)]
-    return dict(zip(_MODULES, [router, *(each.flatten(0, 1) for each in stacks)], strict=True))
+    matrices = router.to(down.dtype), *(each.flatten(0, 1).contiguous() for each in stacks)
+    return dict(zip(_MATRICES, matrices, strict=True)) | vectors

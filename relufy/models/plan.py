@@ -8,6 +8,8 @@ from relufy.errors import UserError
 from relufy.models.spec import NORMED_SITES, SITES, site_of
 
 SHIFTED, FAT, DRELU, THRESHOLD = "shifted-relu", "fatrelu", "drelu", "threshold"
+SQUARED = "relu2"
+NATIVE = ("relu", SQUARED)  # transformers has activation functions of these names.
 WITH_THRESHOLD = (SHIFTED, FAT, THRESHOLD)
 
 
@@ -19,6 +21,7 @@ class Rule:
     shifted-relu  max(x - threshold, 0), in place of the activation function.
     fatrelu       x where x >= threshold, in place of the activation function.
     drelu         ReLU in place of the activation function, and on the output of `up` too.
+    relu2         max(x, 0) squared. Only a model that was trained with it has this rule.
     threshold     Zeroes the site's inputs whose magnitude is below the threshold. The activation function stays.
 
     With `dense_sink`, a threshold leaves a sequence's first token dense. That token is an attention sink: a few massive
@@ -96,6 +99,11 @@ class Plan:
         return _relu_kinds(self.layers[0]).get("down") or (THRESHOLD if any(self.layers) else None)
 
     @property
+    def native_activation(self) -> str | None:
+        """transformers' name for the activation function that is nearest to the plan's ReLU, if it has one."""
+        return None if not self.stage else SQUARED if self.kind == SQUARED else "relu"
+
+    @property
     def stage(self) -> int:
         """The stage of ReLU-fication: 1 has ReLU in the MLP, and 2 after the norms too."""
         return has_relu(self.layers[0]) + has_norm_relu(self.layers[0])
@@ -137,5 +145,5 @@ def _relu_kinds(rules: dict[str, Rule]) -> dict[str, str]:
 
 
 _KNOWN_RELUS: list[dict[str, str]] = [{}] + [
-    norms | {"down": kind} for norms in ({}, {"qkv": "relu", "up": "relu"}) for kind in ("relu", SHIFTED, FAT, DRELU)
+    norms | {"down": kind} for norms in ({}, {"qkv": "relu", "up": "relu"}) for kind in (*NATIVE, SHIFTED, FAT, DRELU)
 ]

@@ -25,7 +25,7 @@ class _GatedMlp(nn.Module):
 
 def expose_sites(block: Block) -> None:
     family, module = block.family, block.module
-    if not family.activation_key:
+    if not (family.activation_key or family.mixture):
         names = [str(path).rpartition(".")[2] for path in (family.gate, family.up, family.down)]
         module.set_submodule(family.mlp, _GatedMlp(module.get_submodule(family.mlp), names))
     if block.recurrent and family.recurrent:

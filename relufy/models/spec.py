@@ -11,6 +11,7 @@ import torch
 SITES = ("qkv", "o", "up", "down")
 NORMED_SITES = ("qkv", "up")
 MAMBA2, GATED_DELTA_NET, SHORT_CONV = RECURRENT_KINDS = "mamba2", "gated-delta-net", "short-conv"
+CLAMPED_SWISH, SWISH_BETA = "clamped-swish", 1.702  # x sigmoid(beta x), with x at most `MlpSpec.limit`.
 L2_NORM_EPS = 1e-6  # For the queries and keys of Gated DeltaNet.
 STATE_STRIP = 32  # Kernels update this many value channels of a recurrent state at a time.
 
@@ -27,6 +28,7 @@ class AttentionSpec:
     window: int = 0  # How many tokens a token attends to, itself included. 0 is full attention.
     rope: bool = True  # False in NoPE layers.
     gated: bool = False  # `qkv` ends with a gate for each output channel, whose sigmoid scales it.
+    sinks: bool = False  # Each head has a learned score that counts only in the softmax's denominator.
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,11 @@ class MlpSpec:
     shared_experts: int = 0  # A shared expert that is wider than the routed ones counts as several.
     shared_gate: bool = False  # The sigmoid of the router's last output scales the shared experts.
     bypass: bool = False  # A gated, dense MLP adds a linear map of its input to its output. See bypass.py.
+    # The router's scores are sigmoids, and a correction bias is added to them to choose experts, as in DeepSeek-V3.
+    sigmoid_routing: bool = False
+    routing_scale: float = 1.0  # Multiplies the weights of the top k.
+    # gpt-oss's experts have this, and biases. The output of `up` is clamped to this magnitude, and then 1 is added.
+    limit: float = 0.0
 
     @property
     def matrices(self) -> tuple[str, ...]:

@@ -10,7 +10,19 @@ from torch import nn
 
 from relufy.models.block import Block, blocks_of
 from relufy.models.families.table import family_of
-from relufy.models.plan import BIASED_RELU, DRELU, FAT, RELU, SHIFTED, Plan, Rule, has_relu, input_site, thresholds_of
+from relufy.models.plan import (
+    BIASED_RELU,
+    DRELU,
+    FAT,
+    RELU,
+    SHIFTED,
+    SQUARED,
+    Plan,
+    Rule,
+    has_relu,
+    input_site,
+    thresholds_of,
+)
 from relufy.models.spec import NORMED_SITES
 
 _POSITIONS = "relufy_positions"
@@ -24,6 +36,11 @@ class ThresholdedRelu(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         threshold = self.rule.threshold
         return (x - threshold).relu() if self.rule.kind == SHIFTED else x.masked_fill(x < threshold, 0)
+
+
+class SquaredRelu(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.relu().square()
 
 
 class Thresholds:
@@ -68,7 +85,8 @@ def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
             reader.register_forward_pre_hook(partial(thresholds.zero, site))
     if has_relu(rules):
         rule = rules["down"]
-        activation = ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else nn.ReLU()
+        plain = SquaredRelu() if rule.kind == SQUARED else nn.ReLU()
+        activation = ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else plain
         block.module.set_submodule(str(block.path("activation")), activation)
         if rule.kind == DRELU:
             block.get("up").register_forward_hook(_relu_after)

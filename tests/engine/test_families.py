@@ -5,6 +5,7 @@ from itertools import product
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import relufy
@@ -18,7 +19,7 @@ from relufy.models.surgery import apply_plan
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
-EVERY = [*tiny.VARIANTS, *tiny.AWKWARD, *tiny.RECENT]
+EVERY = [*tiny.VARIANTS, *tiny.AWKWARD, *tiny.RECENT, *tiny.SQUARED]
 RULES = [*product(["threshold", "relu", "shifted-relu", "fatrelu", "drelu"], [1]), ("relu", 2)]
 IN_TRITON = ["gemma2", "gemma3", "opt-350m"] if INTERPRETED else EVERY
 
@@ -77,7 +78,7 @@ def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoi
     assert "no norms before" in cli.error("convert", checkpoint("olmo2"), "--out", tmp_path, "--stage", 2)
 
 
-@pytest.mark.parametrize("variant", ["granite", "olmo2", "granitemoeshared"])
+@pytest.mark.parametrize("variant", ["granite", "olmo2", "granitemoeshared", "gpt_oss", "qwen3_5"])
 def test_repair_comes_nearer_the_original_than_a_plain_swap(checkpoint, variant):
     ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
     original, swapped, repaired = (
@@ -150,3 +151,26 @@ def test_no_draft_reaches_past_the_short_table_of_longrope(checkpoint):
     for length in range(36, 42):
         plain, drafted = (engine.generate(IDS[:length], 12, speculate=how) for how in ("off", str(path)))
         assert plain == drafted
+
+
+@pytest.mark.parametrize("variant", tiny.ROUTERS)
+@pytest.mark.slow
+def test_biased_routers_and_experts_survive_repair_and_training(cli, checkpoint, text_file, tmp_path, variant):
+    source, data = (
+        tiny.make_model(tmp_path / "source", variant, torch.bfloat16),
+        ["--data", text_file, "--tokens", 1024],
+    )
+    tensors = load_file(source / "model.safetensors")
+    exact = {name: torch.rand(len(each)) for name, each in tensors.items() if "correction" in name}
+    save_file(tensors | exact, source / "model.safetensors", {"format": "pt"})
+    cli("convert", source, "--out", tmp_path / "relu", *data, "--stage", 2)
+    for name, options in {"full": [], "lora": ["--lora"]}.items():
+        cli("finetune", tmp_path / "relu", "--out", out := tmp_path / name, *data, *options)
+        saved = load_file(out / "model.safetensors")
+        assert saved.keys() >= tensors.keys() and all(torch.equal(saved[key], exact[key]) for key in exact)
+        expected = tiny.logits_of(relufy.load_model(out, dtype="float32"), IDS)
+        tiny.assert_near(relufy.Engine.load(out, dtype="float32").logits(IDS), expected)
+    with pytest.raises(KeyError, match="needs_relufy"):
+        AutoModelForCausalLM.from_pretrained(out)
+    cli("optimize", checkpoint(variant), "--out", tmp_path / "fast", *data, "--max-kl", 0.1)
+    assert cli("evaluate", tmp_path / "fast", "--baseline", checkpoint(variant), *data[:2], "--tokens", 192)["kl"] < 0.2

@@ -199,7 +199,7 @@ def test_exp(x):
 def test_softmax(values):
     scores = torch.tensor([-torch.inf, *values])
     expected = (scores.double() / 8).softmax(0).float()
-    compiled.softmax(scores.numpy(), np.float32(1 / 8))
+    compiled.softmax(scores.numpy(), np.float32(1 / 8), np.float32(-np.inf))
     tiny.assert_near(scores, expected, 1e-5)
 
 

@@ -37,6 +37,7 @@ from relufy.models.block import Block
 from relufy.models.bypass import bypass_scale
 from relufy.models.checkpoint.writer import block_file_tensors
 from relufy.models.experts import Routing
+from relufy.models.mixture import as_mixture
 from relufy.models.plan import BIASED_RELU, DRELU, FAT, WITH_THRESHOLD, Rule
 from relufy.models.rotation import add_rotation, change_basis, fold_norms
 from relufy.models.surgery import apply_rules
@@ -132,7 +133,8 @@ class Repair:
             self.refit_down(block, examples, start if self.passes else self.batches)
         if options.repair and self.passes:
             self.descend(block, guide, examples)
-            block.module.to(self.source.dtype).float()  # The next block then corrects the rounding too.
+            for parameter in block.module.parameters():  # The next block then corrects the rounding too.
+                parameter.copy_(parameter.to(self.source.dtype))
             if rule and rule.kind in WITH_THRESHOLD:  # Descent has moved the gates.
                 rules["down"] = self.replace_activation(block, rule)
                 if not block.mixture:  # Refitting the experts would undo the descent.
@@ -273,7 +275,8 @@ class Repair:
                 x, ones = examples.inputs[rows].to(device), torch.ones(len(rows), 1, device=device)
                 alone = Routing(expert * ones.long(), ones, experts)
                 hidden = mlp_hidden(block, block.norm("up")(x), routing=alone)[1]
-                ridge.add(hidden, mlp_output(original, x, routing=alone), examples.weights[rows].to(device))
+                bias = 0 if (biases := block.get("down").expert_bias) is None else alone.mixed(biases)
+                ridge.add(hidden, mlp_output(original, x, routing=alone) - bias, examples.weights[rows].to(device))
             weight.copy_(ridge.solve(weight).to(self.source.dtype))
 
     @contextmanager
@@ -305,7 +308,7 @@ def _without_mlp(block: Block, on_input: Callable[[torch.Tensor], None]) -> Iter
     stubs: dict[Any, nn.Module] = {block.path(role): other for role in ("activation", "up", "down", "bypass")}
     stubs[block.path("gate")] = gate
     if block.mixture and block.family.mixture:
-        stubs = {block.family.mixture.module: nn.Sequential(gate, other)}
+        stubs = {block.family.mixture.module: as_mixture(nn.Sequential(gate, other), block.family.mixture)}
     with ExitStack() as undo:
         for path in filter(None, stubs):
             undo.callback(block.module.set_submodule, path, block.module.get_submodule(path))

@@ -46,6 +46,7 @@ CHANNELS = BLOCKS * BLOCK_SIZE
 class AttentionArguments(NamedTuple):
     query_norm: Norm
     key_norm: Norm
+    sinks: np.ndarray  # [heads], or empty.
     window: int
     scale: np.float32
     cap: np.float32  # The soft cap on the unscaled scores, or 0 for none.
@@ -219,7 +220,8 @@ def _attend_tile(
                 soft_cap(scores[query, start:end], layer.cap)
             for position in range(start, end if len(mask) else 0):
                 scores[query, position] = scores[query, position] if mask[position] else -np.inf
-            softmax(scores[query, start:end], layer.scale)
+            sink = layer.sinks[head * group + (first + query) % group] if len(layer.sinks) else np.float32(-np.inf)
+            softmax(scores[query, start:end], layer.scale, sink)
             _rescale(cache.scales, head, 1, table, start, end, scores[query])
             scores[query, oldest:start] = scores[query, end:stop] = 0
         _mix(cache.values[head], table, oldest, stop, mask, scores, count, sums)

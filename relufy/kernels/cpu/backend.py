@@ -120,6 +120,7 @@ class CpuBackend:
             AttentionArguments(
                 self._norm(layer.query_norm),
                 self._norm(layer.key_norm),
+                vector(layer.sinks),
                 config.window(index) or config.context,
                 scale,
                 cap,
@@ -250,6 +251,8 @@ class CpuBackend:
             activation=self._activation,
             threshold=np.float32(layer.threshold),
             up_mode=self._up_mode,
+            correction_bias=vector(layer.correction_bias),
+            expert_bias=_NO_ROWS if layer.expert_bias is None else as_array(layer.expert_bias),
         )
 
     def _call(self, kernel: Callable[..., None], *arguments: object) -> None:

@@ -16,8 +16,9 @@ from relufy.kernels.cpu.launch import CALL_WORDS, cached, launch, load_tuple, st
 from relufy.kernels.cpu.llvm import at, fetch_add, helper
 from relufy.kernels.cpu.planes.arguments import PlaneArguments
 from relufy.kernels.cpu.team import parallel_for
-from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token
+from relufy.kernels.cpu.vectors import ONE, ZERO, activate_token, apply_mode
 from relufy.kernels.cpu.workers import address_of, call_worker, on_stack
+from relufy.models.experts import MIN_ROUTING_SUM
 from relufy.models.spec import MlpSpec
 
 
@@ -37,6 +38,8 @@ class Experts(NamedTuple):
     activation: int
     threshold: np.float32
     up_mode: int
+    correction_bias: np.ndarray  # This and the next are empty in a layer without one.
+    expert_bias: np.ndarray
 
 
 class Routes(NamedTuple):
@@ -45,6 +48,9 @@ class Routes(NamedTuple):
     experts: int
     active: int
     normalized: bool
+    scale: np.float32
+    limit: np.float32
+    scores: np.ndarray  # [experts], by which a token's experts are chosen.
     weights: np.ndarray  # [tokens, experts per token]
     counts: np.ndarray  # [all experts], the number of choices for each.
     choices: np.ndarray  # [all experts, tokens]
@@ -58,6 +64,7 @@ class Routes(NamedTuple):
     dense: np.ndarray  # [tokens]
     hidden: np.ndarray  # [tokens, expert size]
     wanted: np.ndarray  # [tokens, expert size], zero for the neurons that are predicted to be inactive.
+    up: np.ndarray  # [tokens, expert size], if there is a limit.
 
 
 def make_routes(mlp: MlpSpec, hidden_size: int, scratches: list[Scratch]) -> Routes:
@@ -70,6 +77,9 @@ def make_routes(mlp: MlpSpec, hidden_size: int, scratches: list[Scratch]) -> Rou
         experts=mlp.experts,
         active=mlp.active_experts,
         normalized=bool(mlp.normalized_routing),
+        scale=np.float32(mlp.routing_scale),
+        limit=np.float32(mlp.limit),
+        scores=np.empty(mlp.experts, np.float32),
         weights=np.empty((tokens, mlp.experts_per_token), np.float32),
         counts=np.empty(mlp.all_experts, np.intp),
         choices=np.empty((mlp.all_experts, tokens), np.intp),
@@ -82,6 +92,7 @@ def make_routes(mlp: MlpSpec, hidden_size: int, scratches: list[Scratch]) -> Rou
         dense=np.empty((count, tokens), np.bool_),
         hidden=torch.empty(count, tokens, mlp.expert_size).numpy(),
         wanted=torch.empty(count, tokens, mlp.expert_size).numpy(),
+        up=torch.empty(count, tokens if mlp.limit else 0, mlp.expert_size).numpy(),
     )
 
 
@@ -106,7 +117,7 @@ def _mixture(
     for expert in range(len(routes.counts)):
         routes.counts[expert], routes.latest[expert] = 0, -1
     for token in range(len(x)):
-        _route(routes, token, logits[token])
+        _route(routes, token, logits[token], experts.correction_bias)
     count = routes.claimed[0] = 0
     for expert in range(len(routes.counts)):
         routes.touched[count] = expert
@@ -122,27 +133,39 @@ def _mixture(
 
 
 @helper()
-def _route(routes: Routes, token: int, logits: np.ndarray) -> None:
+def _route(routes: Routes, token: int, logits: np.ndarray, correction_bias: np.ndarray) -> None:
     """The kernel version of `route` in models/experts.py. It selects distinct experts even if logits are NaN."""
-    weights, largest, exp_sum = routes.weights[token], ZERO, ZERO
+    weights, scores, largest, total = routes.weights[token], logits, ZERO, ZERO
+    sigmoid = len(correction_bias) > 0
+    if sigmoid:
+        scores = routes.scores
+        for expert in range(routes.experts):
+            scores[expert] = _sigmoid(logits[expert]) + correction_bias[expert]
     for slot in range(len(weights)):
         if slot < routes.active:
             best = -1
             for expert in range(routes.experts):
-                if routes.latest[expert] != token and (best < 0 or logits[expert] > logits[best]):
+                if routes.latest[expert] != token and (best < 0 or scores[expert] > scores[best]):
                     best = expert
             largest = largest if slot else logits[best]
-            weights[slot] = math.exp(logits[best] - largest)
+            weights[slot] = _sigmoid(logits[best]) if sigmoid else math.exp(logits[best] - largest)
+            total += weights[slot]
         else:
             best = routes.experts + slot - routes.active
-            weights[slot] = ONE / (ONE + math.exp(-logits[-1])) if len(logits) > routes.experts else ONE
+            weights[slot] = _sigmoid(logits[-1]) if len(logits) > routes.experts else ONE
         routes.choices[best, routes.counts[best]], routes.latest[best] = token * len(weights) + slot, token
         routes.counts[best] += 1
-    for expert in range(routes.experts):
-        if routes.latest[expert] == token or not routes.normalized:
-            exp_sum += math.exp(logits[expert] - largest)
+    if not routes.normalized:
+        total = ONE if sigmoid else ZERO
+        for expert in range(0 if sigmoid else routes.experts):
+            total += math.exp(logits[expert] - largest)
     for slot in range(routes.active):
-        weights[slot] /= exp_sum
+        weights[slot] = weights[slot] / (total + MIN_ROUTING_SUM) * routes.scale
+
+
+@helper(inline="always")
+def _sigmoid(x: np.float32) -> np.float32:
+    return ONE / (ONE + math.exp(-x))
 
 
 @helper()
@@ -174,14 +197,29 @@ def _run_experts(
         for row in range(len(wanted)):
             for neuron in range(wanted.shape[1]):
                 hidden[row, neuron] = hidden[row, neuron] if wanted[row, neuron] else ZERO
-        _project(expert, experts.up, scratch, experts.norm, inputs, whole, hidden, hidden, experts.up_mode)
+        up = routes.up[thread][: len(choices)] if routes.limit else hidden
+        mode = np.intp(SET) if routes.limit else experts.up_mode
+        _project(expert, experts.up, scratch, experts.norm, inputs, whole, hidden, up, mode)
+        for row in range(len(choices) if routes.limit else 0):
+            _multiply_clamped(hidden[row], up[row], routes.limit, experts.up_mode)
         for row, choice in enumerate(choices):
             neurons, weight = hidden[row], routes.weights[choice // per_token, choice % per_token]
             for neuron in range(len(neurons)):
                 neurons[neuron] *= weight
         _project(expert, experts.down, scratch, experts.no_norm, hidden, whole, anything, inputs, np.intp(SET))
         for row, choice in enumerate(choices):
-            _copy(inputs[row], routes.added[choice])
+            added, weight = routes.added[choice], routes.weights[choice // per_token, choice % per_token]
+            _copy(inputs[row], added)
+            for channel in range(experts.expert_bias.shape[1]):
+                added[channel] += weight * experts.expert_bias[expert, channel]
+
+
+@helper()
+def _multiply_clamped(hidden: np.ndarray, up: np.ndarray, limit: np.float32, mode: int) -> None:
+    """See `MlpSpec.limit`. `up` may not have been computed where `hidden` is zero."""
+    for neuron in range(len(hidden)):
+        value = limit if up[neuron] > limit else -limit if up[neuron] < -limit else up[neuron]
+        hidden[neuron] = apply_mode(hidden[neuron], value + ONE, mode) if hidden[neuron] else ZERO
 
 
 @helper()

@@ -12,8 +12,11 @@ from relufy.kernels.cpu.launch import cached, launch
 from relufy.kernels.cpu.llvm import helper
 from relufy.kernels.cpu.team import parallel_for
 from relufy.kernels.cpu.workers import address_of
+from relufy.models import plan, spec
 
 SILU, GELU, GELU_TANH, FAT = map(ACTIVATIONS.index, ("silu", "gelu", "gelu_tanh", "fatrelu"))
+SQUARED, CLAMPED_SWISH = map(ACTIVATIONS.index, (plan.SQUARED, spec.CLAMPED_SWISH))
+SWISH_BETA = np.float32(spec.SWISH_BETA)
 REORDER = {"reassoc", "contract"}  # These flags let reductions vectorize, and preserve NaN and infinity.
 ZERO, ONE = np.float32(0), np.float32(1)
 LARGEST_SHORT = np.float32(127 * 256 + 127)  # ARM splits an int16 into two int8 digits, which hold no more.
@@ -99,7 +102,8 @@ def soft_cap(scores: np.ndarray, cap: np.float32) -> None:
 
 
 @helper(fastmath=REORDER)
-def softmax(scores: np.ndarray, scale: np.float32) -> None:
+def softmax(scores: np.ndarray, scale: np.float32, sink: np.float32) -> None:
+    """`sink` is a scaled score that counts only in the denominator, or -inf."""
     # Floats order like these integers, and the compiler vectorizes only an integer maximum.
     words, most = scores.view(np.int32), np.int32(-(2**31))
     for slot in range(len(scores)):
@@ -108,7 +112,7 @@ def softmax(scores: np.ndarray, scale: np.float32) -> None:
     for slot in range(len(scores)):
         scores[slot] = exp((scores[slot] - largest) * scale)
         exp_sum += scores[slot]
-    inverse = ONE / exp_sum
+    inverse = ONE / (exp_sum + exp(sink - largest * scale))
     for slot in range(len(scores)):
         scores[slot] *= inverse
 
@@ -126,6 +130,13 @@ def activate_token(token: int, activation: int, threshold: np.float32, gate: np.
     elif activation == GELU:
         for neuron in range(len(x)):
             x[neuron] *= (1 + math.erf(x[neuron] / math.sqrt(2))) / 2
+    elif activation == CLAMPED_SWISH:
+        for neuron in range(len(x)):
+            value = threshold if x[neuron] > threshold else x[neuron]
+            x[neuron] = value / (ONE + exp(-SWISH_BETA * value))
+    elif activation == SQUARED:
+        for neuron in range(len(x)):
+            x[neuron] = ZERO if x[neuron] < 0 else x[neuron] * x[neuron]
     elif activation == FAT:
         for neuron in range(len(x)):
             x[neuron] = ZERO if x[neuron] < threshold else x[neuron]

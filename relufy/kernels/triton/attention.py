@@ -111,7 +111,11 @@ def _store_outputs(
     attention: AttentionOperand, heads: tl.tensor, present: tl.tensor, state: tl.tuple, chosen: tl.tensor
 ) -> None:
     channels = tl.arange(0, attention.CHANNELS)[None, :]
-    outputs = tl.where(chosen, state[2] / tl.maximum(state[1], 1e-30)[:, None], 0.0)
+    exp_sum = state[1]
+    if attention.sinks is not None:
+        sinks = tl.load(attention.sinks + heads % (attention.KV_HEADS * attention.GROUP), present, 0.0)
+        exp_sum += tl.exp2(tl.minimum(sinks * LOG2_E - state[0], 100.0))
+    outputs = tl.where(chosen, state[2] / tl.maximum(exp_sum, 1e-30)[:, None], 0.0)
     inside = present[:, None] & (channels < attention.SIZE)
     tl.store(attention.y + heads[:, None] * attention.SIZE + channels, outputs, inside)
 

@@ -50,7 +50,7 @@ class TritonBackend:
         # The decode kernel handles all of a small batch. In a large one, it handles the leading one-token sequences.
         single = len(list(takewhile(lambda each: each[0] == each[1], enumerate(batch.starts[1:], 1))))
         decoding = len(qkv) if len(qkv) <= FEW_TOKENS else single
-        mixed = self.launcher.attend(window, queries, batch, cache, heads, decoding)
+        mixed = self.launcher.attend(window, queries, batch, cache, heads, decoding, self._weights.layers[layer].sinks)
         return mixed if gates is None else mixed.mul_(gates.sigmoid())
 
     def recurrence(

@@ -56,6 +56,8 @@ def prepare_inputs(
 def activate(x: tl.tensor, threshold: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu" or ACTIVATION == "drelu":
         y = tl.where(x < 0, 0.0, x)  # tl.maximum would not propagate NaN.
+    elif ACTIVATION == "relu2":
+        y = tl.where(x < 0, 0.0, x * x)
     elif ACTIVATION == "shifted-relu":
         y = tl.where(x < threshold, 0.0, x - threshold)
     elif ACTIVATION == "fatrelu":

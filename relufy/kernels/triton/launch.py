@@ -195,6 +195,7 @@ class Launcher:
         cache: LayerCache,
         heads: torch.Tensor | None,
         decoding: int,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Return the attention output. Call it right after `store_kv`. The first `decoding` rows run one by one.
         Unless they are the whole batch, each is a sequence.
@@ -205,7 +206,7 @@ class Launcher:
         y = queries.new_empty(tokens, config.heads * config.head_size, dtype=torch.float32)
         group, channels = config.heads // config.kv_heads, max(16, triton.next_power_of_2(config.head_size))
         sizes = config.kv_heads, group, config.head_size, channels, window, config.score_scale, float(config.score_cap)
-        rows = batch.positions, batch.sequences, batch.attention_mask, heads
+        rows = batch.positions, batch.sequences, batch.attention_mask, heads, sinks
         operand = AttentionOperand(queries, y, *cache, tables, *rows, *map(tl.constexpr, sizes))
         arguments = {"attention": operand, **_extents(tables, cache)}
         shape = group, channels, self._tensor_cores

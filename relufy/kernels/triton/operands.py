@@ -62,6 +62,7 @@ class AttentionOperand(NamedTuple):
     sequences: Any
     allowed: Any  # The positions that may be attended to.
     chosen: Any  # Each token's groups of heads to compute. The others give zeros.
+    sinks: Any
     KV_HEADS: Any
     GROUP: Any  # The query heads for each KV head.
     SIZE: Any

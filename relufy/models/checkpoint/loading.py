@@ -13,11 +13,13 @@ from relufy.errors import UserError, check_integer
 from relufy.hardware import parse_device, parse_dtype
 from relufy.models.checkpoint.location import adapter_path, base_of, config_path, read_json_object
 from relufy.models.checkpoint.multimodal import text_config
+from relufy.models.checkpoint.quantized import check_quantization
 from relufy.models.checkpoint.source import BlockSource
 from relufy.models.families.family import NEEDS_RELUFY
 from relufy.models.families.public import PUBLIC, as_llama
 from relufy.models.families.table import FAMILIES, MULTIMODAL, family_of, has_bypass
 from relufy.models.history import history_of
+from relufy.models.spec import CLAMPED_SWISH
 from relufy.models.surgery import apply_plan
 
 MOST_LAYERS = 4096
@@ -29,8 +31,8 @@ def load_config(name: str) -> Any:
     """Read a model's config, and refuse what relufy cannot convert before any weights are fetched."""
     path = config_path(name)
     stored = read_json_object(path)
-    if stored.get("quantization_config"):
-        raise UserError(f"{name} is already quantized (its config has quantization_config). Give its original.")
+    if quantization := stored.get("quantization_config"):
+        check_quantization(quantization, name)
     _check_family(name, kind := str(stored.get("model_type")), [*FAMILIES, *MULTIMODAL, *PUBLIC])
     try:
         json.dumps(stored | {"time_step_limit": None}, allow_nan=False)  # Mamba has no upper limit by default.
@@ -65,7 +67,8 @@ def load_config(name: str) -> Any:
             f"{path} has pad_token_id {pad}, past the model's {sizes.vocab} embeddings. Resize them, or set it to null."
         )
     vars(config).pop("auto_map", None)  # It names remote code, which relufy neither runs nor copies.
-    if (activation := history_of(config).activation) not in ACT2FN:
+    vars(config).pop("quantization_config", None)  # The weights are dequantized as they are read.
+    if (activation := history_of(config).activation) not in (*ACT2FN, CLAMPED_SWISH):
         raise UserError(f"{path} names the unknown activation '{activation}'.")
     return config
 

@@ -22,6 +22,7 @@ from relufy.models.families.public import PUBLIC
 from relufy.models.families.table import MULTIMODAL, family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
+from relufy.models.mixture import STORED_CORRECTION_BIAS
 from relufy.models.rotation import add_rotation
 from relufy.models.surgery import apply_rules
 
@@ -109,6 +110,10 @@ class BlockSource:
         for layer in range(self.config.layers):
             yield from self.stored_block(layer).module.parameters()
 
+    def cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Convert to the checkpoint's dtype. A correction bias stays in fp32, since rounding would change routes."""
+        return tensor.to(torch.float32 if name.endswith(STORED_CORRECTION_BIAS) else self.dtype)
+
     def block_prefix(self, layer: int) -> str:
         return f"{self._blocks_prefix}{layer}."
 
@@ -137,7 +142,7 @@ class BlockSource:
 
     def _read_checked(self, wanted: Callable[[str], bool]) -> Tensors:
         tensors = self._read(lambda name: wanted(name) and name in self._expected)
-        tensors = {name: tensor.to(self.dtype) for name, tensor in tensors.items()}
+        tensors = {name: self.cast(name, tensor) for name, tensor in tensors.items()}
         check_finite(tensors.items(), self.name)
         return tensors
 
@@ -179,7 +184,7 @@ class BlockSource:
             model.get_output_embeddings().weight = nn.Parameter(torch.empty_like(model.get_input_embeddings().weight))
 
     def _merge_adapter(self, whole: Any) -> None:
-        stored = {name: tensor.to(self.dtype) for name, tensor in self._files.read(lambda _: True).items()}
+        stored = {name: self.cast(name, tensor) for name, tensor in self._files.read(lambda _: True).items()}
         whole.load_state_dict(stored, strict=False, assign=True)
         whole.config.tie_word_embeddings = tied = self.model.config.tie_word_embeddings
         if tied:

@@ -14,10 +14,12 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from transformers.modeling_utils import load_state_dict
 
 from relufy.errors import UserError, first_line
-from relufy.models.checkpoint.location import fetch_weight_files, open_tensors
+from relufy.models.checkpoint.location import config_path, fetch_weight_files, open_tensors, read_json_object
+from relufy.models.checkpoint.quantized import Quantized, find_quantized, is_activation_scale
 
 Tensors = dict[str, torch.Tensor]
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+_DTYPES |= {"F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2}
 
 
 class WeightFiles:
@@ -32,6 +34,15 @@ class WeightFiles:
             else:
                 self._pickled |= _load_pickle(file)
         self._meta |= {key: tensor.to("meta") for key, tensor in self._pickled.items()}
+        self._quantized = dict[str, Quantized]()
+        if settings := read_json_object(config_path(name)).get("quantization_config"):
+            self._quantized = find_quantized(self._meta, settings)
+            parts = {key for each in self._quantized.values() for key in each.keys}
+            self._meta = {
+                key: each for key, each in self._meta.items() if not (key in parts or is_activation_scale(key))
+            }
+            for key, each in self._quantized.items():
+                self._meta[key] = torch.empty(each.shape, dtype=torch.bfloat16, device="meta")
         self._sources: dict[str, list[tuple[str, str | None]]] = defaultdict(list)  # (key, converter pattern)
         self._converters: dict[str, Any] = {}
 
@@ -59,10 +70,14 @@ class WeightFiles:
         with ExitStack() as stack:
             opened = cache(lambda file: stack.enter_context(open_tensors(file, self._mapped)))
 
+            def stored(key: str) -> torch.Tensor:
+                return self._pickled[key] if key in self._pickled else opened(self._files[key]).get_tensor(key)
+
             def tensor(key: str) -> torch.Tensor:
                 if meta:
                     return self._meta[key]
-                return self._pickled[key] if key in self._pickled else opened(self._files[key]).get_tensor(key)
+                quantized = self._quantized.get(key)
+                return quantized.dequantize(*map(stored, quantized.keys)) if quantized else stored(key)
 
             for target in filter(wanted, self._sources):
                 found |= self._convert(target, tensor)

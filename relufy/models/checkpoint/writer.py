@@ -35,7 +35,7 @@ def file_tensors(model: Any, state: Tensors) -> Tensors:
 def block_file_tensors(source: BlockSource, block: Block) -> Tensors:
     """Return the tensors that a checkpoint stores for one of `source`'s blocks, which may have been changed."""
     state = block.module.state_dict(prefix=source.block_prefix(block.layer))
-    return file_tensors(source.model, {name: tensor.to("cpu", source.dtype) for name, tensor in state.items()})
+    return file_tensors(source.model, {name: source.cast(name, tensor).cpu() for name, tensor in state.items()})
 
 
 def outer_file_tensors(source: BlockSource) -> Tensors:

@@ -10,6 +10,7 @@ from relufy.models.spec import ModelConfig
 
 # transformers would ignore any plan but plain stage 1. This unknown name stops it on every route.
 NEEDS_RELUFY = "relu_needs_relufy_load_model"
+_ROPE_GUARD = f":{NEEDS_RELUFY}"
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class MixturePaths:
     router: str
     shared: tuple[str, ...] = ()  # The shared expert's gate and `up`, which may be fused, and then its `down`.
     shared_gate: str | None = None
+    interleaved: bool = False  # Experts are [in, out], with the gate and `up` in alternate columns. All have biases.
+    returns_scores: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +65,7 @@ class Family:
     key_norm: str | None = None
     q_proj_norm: str | None = None  # See `ModelConfig.projection_norms`.
     k_proj_norm: str | None = None
+    sinks: str | None = None
     after_attention_norm: str | None = None  # See `ModelConfig.post_norm` and `ModelConfig.output_norms`.
     after_mlp_norm: str | None = None
     # In the layers with a dense MLP.
@@ -106,7 +110,8 @@ class Family:
         if self.activation_key:
             setattr(config, self.activation_key, name if name == NEEDS_RELUFY else self.fixed_activation or name)
         else:
-            config.rope_parameters["rope_type"] = name if name == NEEDS_RELUFY else "default"
+            rope = config.rope_parameters
+            rope["rope_type"] = rope["rope_type"].removesuffix(_ROPE_GUARD) + _ROPE_GUARD * (name == NEEDS_RELUFY)
 
     def block_modules(self, model: Any) -> nn.ModuleList:
         return model.base_model.get_submodule(self.blocks)
@@ -123,4 +128,4 @@ class Family:
         if not self.rotary:
             return set()
         tables = config.rope_parameters.values() if self.rope_by_window else [config.rope_parameters]
-        return {table["rope_type"] for table in tables} - {NEEDS_RELUFY}
+        return {table["rope_type"].removesuffix(_ROPE_GUARD) for table in tables}

@@ -8,10 +8,12 @@ from typing import Any
 from relufy.errors import UserError, check_integer
 from relufy.models.families.family import NEEDS_RELUFY, Family, MixturePaths, RecurrentPaths
 from relufy.models.spec import (
+    CLAMPED_SWISH,
     GATED_DELTA_NET,
     MAMBA2,
     SHORT_CONV,
     SITES,
+    SWISH_BETA,
     AttentionSpec,
     LayerSpec,
     MlpSpec,
@@ -202,8 +204,6 @@ def _lfm2(config: Any) -> Family:
         size = 2 * size // 3
         if config.block_ffn_dim_multiplier is not None:
             size = -(-int(config.block_ffn_dim_multiplier * size) // step) * step
-    if (rope := config.rope_parameters["rope_type"]) not in ("default", NEEDS_RELUFY):
-        raise UserError(f"{config.name_or_path} has RoPE of type {rope}. relufy takes LFM2 only with the default.")
     lfm2 = replace(
         _llama_like(config, intermediate_size=size, norm_eps=config.norm_eps, head_norms=True),
         activation_key=None,
@@ -254,7 +254,9 @@ def _olmo3(config: Any) -> Family:
     return replace(_olmo2(config, windows=_windows(config)), rope_by_window=True)
 
 
-def _with_experts(dense: Family, config: Any, paths: MixturePaths, size: int, shared_size: int = 0) -> Family:
+def _with_experts(
+    dense: Family, config: Any, paths: MixturePaths, size: int, shared_size: int = 0, **flags: Any
+) -> Family:
     """Give a family the experts that `config` counts, each with `size` neurons."""
     experts = getattr(config, "num_experts", None) or config.num_local_experts
     check_integer("The number of experts", experts, 2)
@@ -268,9 +270,12 @@ def _with_experts(dense: Family, config: Any, paths: MixturePaths, size: int, sh
         normalized_routing=config.norm_topk_prob if hasattr(type(config), "norm_topk_prob") else True,
         shared_experts=shared_size // size,
         shared_gate=bool(paths.shared_gate),
+        **flags,
     )
     dense_layers, step = getattr(config, "mlp_only_layers", None) or (), getattr(config, "decoder_sparse_step", 1)
     check_integer("decoder_sparse_step", step, 1)
+    if hasattr(type(config), "first_k_dense_replace"):
+        dense_layers = range(config.first_k_dense_replace)
     specs = tuple(
         spec if layer in dense_layers or (layer + 1) % step else replace(spec, mlp=mlp)
         for layer, spec in enumerate(dense.config.specs)
@@ -299,6 +304,32 @@ def _with_shared_gate(dense: Family, config: Any) -> Family:
 def _qwen3_moe(config: Any) -> Family:
     dense = _with_head_norms(_llama_like(config, windows=_one_window(config)))
     return _with_experts(dense, config, _MIXTURE, config.moe_intermediate_size)
+
+
+def _glm4_moe(config: Any) -> Family:
+    if config.n_group != config.topk_group:
+        raise UserError(f"{config.name_or_path} limits a token to some groups of experts, which relufy does not.")
+    dense = _with_head_norms(_llama_like(config)) if config.use_qk_norm else _llama_like(config)
+    paths = replace(_MIXTURE, shared=tuple(f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")))
+    size, routing = (
+        config.moe_intermediate_size,
+        {"sigmoid_routing": True, "routing_scale": config.routed_scaling_factor},
+    )
+    return _with_experts(dense, config, paths, size, size * config.n_shared_experts, **routing)
+
+
+def _gpt_oss(config: Any) -> Family:
+    if getattr(config, "swiglu_alpha", SWISH_BETA) != SWISH_BETA:
+        raise UserError(
+            f"{config.name_or_path} has a swiglu_alpha other than {SWISH_BETA}, which relufy does not take."
+        )
+    dense = _llama_like(config)
+    mixers = (AttentionSpec(window, sinks=True) for window in _windows(config))
+    specs = tuple(replace(spec, mixer=mixer) for spec, mixer in zip(dense.config.specs, mixers, strict=True))
+    dense = replace(dense, config=replace(dense.config, specs=specs), sinks="self_attn.sinks")
+    dense = replace(dense, activation_key=None, fixed_activation=CLAMPED_SWISH)
+    paths = MixturePaths("mlp", "mlp.router", interleaved=True, returns_scores=True)
+    return _with_experts(dense, config, paths, config.intermediate_size, limit=getattr(config, "swiglu_limit", 7.0))
 
 
 def _olmoe(config: Any) -> Family:
@@ -349,6 +380,18 @@ def _gemma3(config: Any) -> Family:
 def _phi3(config: Any) -> Family:
     phi = replace(_mistral(config), qkv=("self_attn.qkv_proj",))
     return _with_fused_gate(phi, "mlp.gate_up_proj", "mlp.activation_fn")
+
+
+def _arcee(config: Any, **flags: Any) -> Family:
+    """A Llama whose MLP is not gated."""
+    llama = _llama_like(config, **flags)
+    specs = tuple(replace(spec, mlp=replace(spec.mlp, gated=False)) for spec in llama.config.specs)
+    return replace(llama, config=replace(llama.config, specs=specs), gate="mlp.up_proj", up=None)
+
+
+def _nemotron(config: Any) -> Family:
+    nemotron = _arcee(config, norm_eps=config.norm_eps)
+    return replace(nemotron, config=replace(nemotron.config, rms_norm=False), norm_offset=1.0)
 
 
 def _falcon(config: Any) -> Family:
@@ -463,6 +506,7 @@ def _gpt2(config: Any) -> Family:
 
 
 FAMILIES: dict[str, Callable[[Any], Family]] = {
+    "arcee": _arcee,
     "ernie4_5": _ernie,
     "exaone4": _exaone4,
     "falcon": _falcon,
@@ -471,8 +515,10 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "gemma3_text": _gemma3,
     "glm": _glm,
     "glm4": _glm4,
+    "glm4_moe": _glm4_moe,
     "gpt2": _gpt2,
     "gpt_neox": _gpt_neox,
+    "gpt_oss": _gpt_oss,
     "granite": _granite,
     "granitemoe": _granite_moe,
     "granitemoehybrid": _granite4,
@@ -483,6 +529,7 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "ministral3": _ministral3,
     "mistral": _mistral,
     "mixtral": _mixtral,
+    "nemotron": _nemotron,
     "olmo2": _olmo2,
     "olmo3": _olmo3,
     "olmoe": _olmoe,
