@@ -72,12 +72,14 @@ class Requests:
         ids = self._chat_prompt(request, params, bool(functions))
         form = ReplyFormat()
         if functions:
-            form = ReplyFormat(calls=call_format, functions=[each.name for each in functions], must_call=must_call)
             parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
             parallel &= call_format.between is not None
             described = [calls.Function(each.name, each.parameters, each.strict) for each in functions]
             with as_field_error("tools"):
-                matcher = Matcher(self._engine.vocabulary, calls.call_grammar(call_format, described, parallel))
+                lark, types = calls.call_grammar(call_format, described, parallel)
+                matcher = Matcher(self._engine.vocabulary, lark, is_json=not call_format.arguments)
+            names = [each.name for each in functions]
+            form = ReplyFormat(calls=call_format, functions=names, must_call=must_call, parameter_types=types)
             grammars = Grammars(self._engine.vocabulary, grammars.answer if grammars else None, matcher, parallel)
         top = (request.top_logprobs or 0) if request.logprobs else None
         return self._choices(request.n, ids, params, grammars, form, top)

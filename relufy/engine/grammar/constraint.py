@@ -134,6 +134,10 @@ class Constraint:
                 return False
             self._parser = self._checkpoint = parser
             return True
+        if not (self._reply_format.must_call or text or parser.held) and any(each.text.strip() for each in segments):
+            # The tag or header that opens an answer stays, even if the answer itself is rolled back.
+            self._parser, self._checkpoint, self.tentative = parser, parser, 0
+            return True
         if last or self.tentative >= MAX_PREAMBLE_TOKENS:
             return self._enforce_required()
         self._parser = parser

@@ -9,7 +9,7 @@ import json
 import re
 from typing import NamedTuple
 
-from relufy.engine.grammar.rules import quoted
+from relufy.engine.grammar.syntax import quoted
 
 CONTINUATIONS = b'"\\/bfnrtu0123456789acdeABCDEF'  # The bytes that can continue an escape sequence.
 _QUOTE, _BACKSLASH = b'"\\'
@@ -24,9 +24,12 @@ class Lexer(NamedTuple):
 
     in_string: bool = False
     escape: bytes = b""  # The bytes of an incomplete escape sequence.
+    enabled: bool = True
 
     def read(self, data: bytes) -> tuple[bytes, "Lexer"] | None:
         """Return the canonical spelling of `data` and the next state, or None if it contains an invalid escape."""
+        if not self.enabled:
+            return data, self
         in_string = self.in_string
         escape = self.escape
         canonical = bytearray()

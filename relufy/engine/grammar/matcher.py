@@ -45,13 +45,14 @@ class Vocabulary:
 class Matcher:
     """The parser state of one text in a grammar. Compiling may take a second, so do it off the engine thread."""
 
-    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+    def __init__(self, vocabulary: Vocabulary, lark: str, is_json: bool = True) -> None:
+        """Escapes are canonicalized only if the text `is_json`, since other syntaxes may leave a quote unpaired."""
         from llguidance import LLMatcher, LLParserLimits
 
         limits = LLParserLimits(verbose_errors=False, **_LIMITS)
         self._matcher = LLMatcher(vocabulary.tokens, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits)
         self._vocabulary = vocabulary
-        self._lexer = escapes.Lexer()
+        self._lexer = escapes.Lexer(enabled=is_json)
         self._check()
 
     def copy(self) -> "Matcher":

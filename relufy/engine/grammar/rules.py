@@ -1,11 +1,11 @@
 """The rules of a JSON grammar, and their serialization to llguidance's dialect of Lark."""
 
-import json
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from relufy.engine.grammar.document import UnenforceableSchema
+from relufy.engine.grammar.syntax import JSON, Syntax
 from relufy.models.tokenizer.markup import SPACE
 
 MAX_RULES = 20_000
@@ -92,9 +92,11 @@ class Object:
     others: list[tuple[str, str]] = field(default_factory=list)  # The (key rule, value rule) pairs for other keys.
     min_count: int = 0
     max_count: int | None = None
+    syntax: Syntax = JSON
+    keys: dict[str, str] = field(default_factory=dict)  # The rules for those keys that are not literals.
 
     def children(self) -> list[str]:
-        return [*self.properties.values(), *(rule for pair in self.others for rule in pair)]
+        return [*self.properties.values(), *self.keys.values(), *(rule for pair in self.others for rule in pair)]
 
     def possible(self, live: Container[str]) -> bool:
         required, optional, others = self._members(live)
@@ -104,6 +106,7 @@ class Object:
 
     def lark(self, name: str, live: Container[str]) -> Iterator[str]:
         required, optional, others = self._members(live)
+        opening, comma, closing = self.syntax.opening, self.syntax.comma, self.syntax.closing
         min_count = max(0, self.min_count - len(required))
         max_count = None if self.max_count is None else self.max_count - len(required)
         flags = PARAMETER_BITS - max(min_count, max_count or 0).bit_length()
@@ -142,10 +145,10 @@ class Object:
             enough = f"ge({count}, {min_count - added})" if min_count > added else "true"
             more = f"or(not({complete}), and({any_unused}, {has_room(added)}))"
             parameter = f"incr({count})" if added else "_"
-            return f"RBRACE %if and({complete}, {enough}) | COMMA {name}_member::{parameter} %if {more}"
+            return f"{closing} %if and({complete}, {enough}) | {comma} {name}_member::{parameter} %if {more}"
 
-        starts = [f"LBRACE {name}_member::0x0"] * bool(members and (required or max_count != 0))
-        yield f"{name}: {' | '.join(starts + ['LBRACE RBRACE'] * (not required and not min_count))}"
+        starts = [f"{opening} {name}_member::0x0"] * bool(members and (required or max_count != 0))
+        yield f"{name}: {' | '.join(starts + [f'{opening} {closing}'] * (not required and not min_count))}"
         if starts:
             yield f"{name}_member::_ : {' | '.join(members)}"
             yield f"{after}::_ : {close_or_continue(0)}"
@@ -153,27 +156,18 @@ class Object:
                 yield f"{after_optional}::_ : {close_or_continue(1)}"
 
     def _member(self, key: str) -> str:
-        return f"{literal(quoted(key))} COLON {self.properties[key]}"
+        return f"{self.keys.get(key) or self.syntax.key(key)} {self.syntax.colon} {self.properties[key]}"
 
     def _members(self, live: Container[str]) -> tuple[list[str], list[str], list[str]]:
         return (
             [key for key in self.properties if key in self.required],
             [key for key, rule in self.properties.items() if key not in self.required and rule in live],
-            [f"{key} COLON {value}" for key, value in self.others if key in live and value in live],
+            [f"{key} {self.syntax.colon} {value}" for key, value in self.others if key in live and value in live],
         )
 
 
 def _all_set(start: int, stop: int) -> str:
     return f"is_ones([{start}:{stop}])" if start < stop else "true"
-
-
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def quoted(text: str) -> str:
-    """Return a JSON string in its canonical spelling, the only one that grammars accept. See `escapes.py`."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 class Rules:

@@ -9,11 +9,11 @@ from typing import Any
 from relufy.engine.grammar import numbers
 from relufy.engine.grammar.document import Document, UnenforceableSchema
 from relufy.engine.grammar.numbers import Bound, exact
-from relufy.engine.grammar.rules import Rules, literal, quoted
+from relufy.engine.grammar.rules import Rules
+from relufy.engine.grammar.syntax import Syntax, literal
 from relufy.errors import first_line
 
 Keywords = dict[str, Any]
-STRING = r'/"([^"\\\x00-\x1f\x7f]|\\["\\bfnrt]|\\u00([01][0-9a-f]|7f))*"/'
 _STRING_KEYWORDS = "pattern", "format", "minLength", "maxLength"
 _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|.", re.DOTALL)
 
@@ -21,14 +21,17 @@ _REGEX_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|.", re.DOTALL)
 class Scalars:
     """Builds the rules for scalar values. Each method that returns a rule returns None if no value is valid."""
 
-    def __init__(self, rules: Rules, document: Document) -> None:
+    def __init__(self, rules: Rules, document: Document, syntax: Syntax) -> None:
+        self._syntax = syntax
         self._rules = rules
         self._document = document
         self._errors = dict[str, str]()
 
     def string(self, schemas: list[Keywords]) -> str | None:
-        if not (parts := self._string_parts(schemas)):
-            return self._rules.terminal(STRING)
+        if (parts := self._string_parts(schemas)) and not self._syntax.is_json:
+            self._document.cannot_enforce(f"'{min(parts[0])}' is not supported in this model's tool calls.")
+        if not (parts and self._syntax.is_json):
+            return self._rules.terminal(self._syntax.any_string)
         leaf = _leaf("string", parts)
         return self._rules.shared(leaf) if self._satisfiable(leaf) else None
 
@@ -63,27 +66,31 @@ class Scalars:
                 fits = "string" in types and (
                     not parts or self._satisfiable(_leaf("string", [*parts, {"const": value}]))
                 )
-                if fits:
-                    texts.append(quoted(value))
+                if fits and (spelled := self._syntax.string(value)):
+                    texts.append(spelled)
             elif value is None or isinstance(value, bool):
                 if ("null" if value is None else "boolean") in types:
-                    texts.append(json.dumps(value))
+                    texts.append(literal(json.dumps(value)))
             elif ("number" in types or ("integer" in types and value == int(value))) and _between(
                 exact(value), *bounds
             ):
                 steps = (Fraction(exact(each["multipleOf"])) for each in schemas if "multipleOf" in each)
-                texts += numbers.spellings(value) * all(Fraction(exact(value)) % step == 0 for step in steps)
-        return self._rules.terminal(" | ".join(map(literal, texts))) if texts else None
+                if all(Fraction(exact(value)) % step == 0 for step in steps):
+                    texts += map(literal, numbers.spellings(value))
+        return self._rules.terminal(" | ".join(texts)) if texts else None
 
     def key(self, named: list[str], matching: list[str], excluding: list[str]) -> str:
         """Return the rule for keys outside `named` that match every pattern in `matching` and none in `excluding`."""
-        terms = [r'/"[^"\\\x00-\x1f\x7f]*"/' if matching or excluding else STRING]
+        terms = [r'/"[^"\\\x00-\x1f\x7f]*"/' if matching or excluding else self._syntax.any_key]
         terms += [*map(_search_terminal, matching), *(f"~{_search_terminal(each)}" for each in excluding)]
         if named:
-            terms.append(f"~({' | '.join(literal(quoted(key)) for key in named)})")
+            terms.append(f"~({' | '.join(map(self._syntax.key, named))})")
         return self._rules.terminal(" & ".join(terms))
 
     def usable_pattern(self, pattern: str) -> bool:
+        if not self._syntax.is_json:
+            self._document.cannot_enforce("'patternProperties' is not supported in this model's tool calls.")
+            return False
         if error := self._error(f"KEY\nKEY: {_search_terminal(pattern)}"):
             self._document.cannot_enforce(f"the pattern {pattern!r:.80} is not supported.")
         return not error

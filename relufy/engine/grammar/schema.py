@@ -4,6 +4,7 @@ Each rule represents a conjunction of subschemas that a value must all satisfy. 
 keywords next to a `$ref` or an `anyOf`.
 """
 
+import json
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import combinations
@@ -12,26 +13,31 @@ from typing import Any
 from relufy.engine.grammar.document import TYPES, Document, Schema
 from relufy.engine.grammar.rules import Array, Expression, Object, Production, Rules
 from relufy.engine.grammar.scalars import Keywords, Scalars
+from relufy.engine.grammar.syntax import JSON, Syntax, Xml, literal
+from relufy.models.tokenizer.call_arguments import JSON_TYPES, PYTHON_LITERALS
 
 Choice = tuple[int, str]  # The `id` of a subschema, and one of its keywords `anyOf`, `oneOf`, `enum` or `const`.
+_STRING, _NOT_A_STRING = {"type": "string"}, {"type": [each for each in TYPES if each != "string"]}
 _UNREACHABLE = 1 << 24  # No reply has this many items or properties.
 _OVERLAPPING_PATTERNS = 2  # A key may match at most this many of an object's `patternProperties`.
 
 
-def add_schema(rules: Rules, document: Document, *more: Schema) -> str:
+def add_schema(rules: Rules, document: Document, *more: Schema, syntax: Syntax = JSON) -> str:
     """Return the rule for values that satisfy both the document and the schemas in `more`."""
-    return _Compiler(rules, document).compile([document.root, *more])
+    return _Compiler(rules, document, syntax).compile([document.root, *more])
 
 
 class _Compiler:
-    def __init__(self, rules: Rules, document: Document) -> None:
+    def __init__(self, rules: Rules, document: Document, syntax: Syntax) -> None:
+        self._syntax = syntax
         self._rules = rules
         self._document = document
-        self._scalars = Scalars(rules, document)
+        self._scalars = Scalars(rules, document, syntax)
         self._names: dict[tuple[frozenset[int], frozenset[Choice]], str] = {}
         self._queue = deque[tuple[str, list[Keywords], frozenset[Choice]]]()
         self._overlaps: list[str] = []  # The rules for values that satisfy two branches of a `oneOf`.
         self._nothing = rules.add()
+        self._json = self if syntax.is_json else _Compiler(rules, document, JSON)
 
     def compile(self, schemas: list[Schema]) -> str:
         start = self._rule(schemas)
@@ -125,7 +131,9 @@ class _Compiler:
                     schema["patternProperties"][each] for each in matched if each in schema.get("patternProperties", ())
                 ]
                 applying += own or [schema.get("additionalProperties", True)]
-            return self._rule(applying)
+            return (
+                self._parameter(self._syntax, key, applying) if isinstance(self._syntax, Xml) else self._rule(applying)
+            )
 
         properties = {key: value(key, [each for each in patterns if self._scalars.matches(each, key)]) for key in named}
         others = []
@@ -134,11 +142,46 @@ class _Compiler:
             if (rule := value(None, matched)) != self._nothing:
                 unmatched = [each for each in patterns if each not in matched]
                 others.append((self._scalars.key(named, list(matched), unmatched), rule))
-        return Object(properties, required, others, *_counts(schemas, "minProperties", "maxProperties"))
+        keys = {key: self._rules.terminal(self._syntax.key(key)) for key in named if not self._syntax.is_json}
+        return Object(
+            properties, required, others, *_counts(schemas, "minProperties", "maxProperties"), self._syntax, keys
+        )
+
+    def _parameter(self, syntax: Xml, key: str | None, schemas: list[Schema]) -> str:
+        """Return the rule for a parameter's value and its closing tag. A value that is not a string is JSON."""
+        if not (types := set(TYPES).intersection(*(_possible_types(self._document, each) for each in schemas))):
+            return self._nothing
+        syntax.types.setdefault(key, set()).update(types)
+        values = [self._json.compile([*schemas, _NOT_A_STRING])]
+        for spelled, text in PYTHON_LITERALS.items():
+            if _type_of(constant := json.loads(text)) in types:
+                allowed = self._json.compile([*schemas, {"const": constant}])
+                values.append(self._rules.add(Expression(literal(spelled), [allowed])))
+        end, text = self._rules.terminal(syntax.after_value), self._rule([*schemas, _STRING])
+        return self._rules.add(*_references([text]), *(Expression(f"{each} {end}", [each, end]) for each in values))
 
 
 def _references(rules: Iterable[str | None]) -> list[Production]:
     return [Expression(rule, [rule]) for rule in rules if rule]
+
+
+def _type_of(value: Any) -> str:
+    return "string" if isinstance(value, str) else JSON_TYPES[type(value)]
+
+
+def _possible_types(document: Document, schema: Schema, budget: int = 64) -> set[str]:
+    """Return a superset of the types of the schema's instances. `budget` bounds the subschemas that are visited."""
+    if isinstance(schema, bool) or not budget:
+        return set(TYPES if schema is not False else ())
+    types = _types([keywords := document.keywords(schema)])
+    choices = [[each] for each in (keywords.get("$ref", True), *keywords.get("allOf", ())) if each is not True]
+    choices += [keywords[key] for key in ("anyOf", "oneOf") if key in keywords]
+    share = (budget - 1) // max(1, sum(map(len, choices)))
+    for branches in choices:
+        types &= {kind for each in branches for kind in _possible_types(document, each, share)}
+    if values := [keywords["const"]] if "const" in keywords else keywords.get("enum"):
+        types &= {kind for each in values for kind in _types([{"type": _type_of(each)}])}
+    return types
 
 
 def _types(schemas: list[Keywords]) -> set[str]:

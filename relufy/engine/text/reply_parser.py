@@ -1,7 +1,7 @@
 """A streaming parser that splits a reply into thinking, answer text and tool calls."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import regex
 
+from relufy.models.tokenizer.call_arguments import ParameterTypes
 from relufy.models.tokenizer.call_format import CallFormat
-from relufy.models.tokenizer.markup import SPACE, flexible_pattern
+from relufy.models.tokenizer.markup import SPACE, TAG, flexible_pattern
 from relufy.models.tokenizer.thinking import ThinkingTags
 
 _WHITESPACE = " \t\r\n"
@@ -43,6 +44,7 @@ class ReplyFormat:
     must_call: bool = False
     json_answer: bool = False
     tag_tokens: dict[int, str] = field(default_factory=dict)
+    parameter_types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By function.
 
     @cached_property
     def call_start(self) -> str:
@@ -52,23 +54,25 @@ class ReplyFormat:
         names = "|".join(map(regex.escape, self.functions))
         opening = r"\{" if form.keys else ""
         if not form.keys and (form.bare or self.must_call):
-            opening = f"({names}){form.middle_pattern}\\{{"
+            opening = f"({names}){form.middle_pattern}" + r"\{" * (not form.arguments)
         # Any other JSON is an answer, so only a known function name identifies a tool call.
         elif form.keys and form.bare and not self.must_call:
             kind, name, arguments = (flexible_pattern(f'"{each}":') + SPACE for each in ("type", *form.keys))
             opening += f'{SPACE}({kind}"function"{SPACE},{SPACE})?{name}"({names})"{SPACE},{SPACE}{arguments}'
-        head = flexible_pattern(form.head) + SPACE * bool(form.head and opening)
+        head = form.head_pattern + SPACE * bool(form.head and opening)
         return f"(?P<head>{head}){opening}"
 
     @cached_property
     def patterns(self) -> dict[str, regex.Pattern[str]]:
         tags, form = self.thinking, self.calls
         answer = [regex.escape(each) for each in tags.answer] if tags and tags.answer else [_NEVER, _NEVER]
-        in_text = f"{SPACE}{answer[1]}" if tags and tags.answer else _NEVER
+        header = (tags and tags.header) or _NEVER
+        in_text = f"{SPACE}{answer[1]}" if tags and tags.answer else header
         sources = {
             "thinking_start": SPACE + regex.escape(tags.start) if tags else _NEVER,
             "thinking_end": SPACE + regex.escape(tags.end) if tags else _NEVER,
             "answer_start": answer[0],
+            "header": header,
             "first_call": SPACE + self.call_start if form else _NEVER,
             "in_text": in_text + (f"|{self.call_start}" if form and not form.bare else ""),
             "after_call": _NEVER,
@@ -76,6 +80,10 @@ class ReplyFormat:
         if form:
             sources["after_call"] = f"(?P<tail>{SPACE + flexible_pattern(form.tail) if form.tail.strip() else ''})"
             sources["after_call"] += f"|{SPACE}{form.separator}" if form.separator else ""
+        if form and form.arguments:
+            opening, closing = map(regex.escape, form.arguments.text_delimiters)
+            sources["in_call"] = f"{opening}|(?P<end>{regex.escape(TAG.findall(form.tail)[0])})"
+            sources["in_value"] = closing
         return {name: regex.compile(source) for name, source in sources.items()}
 
 
@@ -161,6 +169,8 @@ class ReplyParser:
                 return False
             self._emit(Part.SKIPPED, found.start("head"))
             return self._enter(Phase.CALL, Part.MARKUP, len(found["head"]))
+        if found := self._match("header"):
+            return not found.partial and self._enter(Phase.ANSWER_START, Part.SKIPPED, found.end())
         if not (self._reply_format.json_answer and not self.blocks):
             return self._enter(Phase.TEXT)
         first = self.held.lstrip(_WHITESPACE)[:1]
@@ -182,6 +192,8 @@ class ReplyParser:
 
         A grammar keeps the call well formed, so counting braces is enough to find its arguments and its end.
         """
+        if self._reply_format.calls and self._reply_format.calls.arguments:
+            return self._call_without_json()
         char, before = self.held[0], self._depth
         if self._in_string:
             self._in_string = self._escaped or char != '"'
@@ -195,6 +207,16 @@ class ReplyParser:
             self._segments = (*self._segments, Segment(Part.CALL_END, ""))
             self.phase = Phase.CALL_END
         return True
+
+    def _call_without_json(self) -> bool:
+        """The call ends at the first tag of its tail that is not inside a value. Its name counts as arguments."""
+        if not (found := self._search("in_value" if self._in_string else "in_call", Part.ARGUMENTS)):
+            return False
+        if found.groupdict().get("end") is None:
+            self._in_string = not self._in_string
+            return self._enter(Phase.CALL, Part.ARGUMENTS, len(found[0]))
+        self._segments = (*self._segments, Segment(Part.CALL_END, ""))
+        return self._enter(Phase.CALL_END)
 
     def _call_end(self) -> bool:
         if not (found := self._match("after_call")) or found.partial:
@@ -249,7 +271,7 @@ _PHASE_HANDLERS: dict[Phase, Callable[[ReplyParser], bool]] = {
 
 class Call(NamedTuple):
     name: str
-    arguments: str  # JSON text, exactly as the model wrote it.
+    arguments: str  # JSON text, exactly as the model wrote it if it wrote JSON.
 
 
 class CallCollector:
@@ -266,22 +288,31 @@ class CallCollector:
         elif segment.part is Part.ARGUMENTS:
             self._arguments += segment.text
         elif segment.part is Part.CALL_END:
-            self.calls += [Call(name, self._arguments or "{}")] if (name := self._name()) else []
+            self.calls += [Call(name, self._json(name))] if (name := self._name()) else []
             self._markup = self._arguments = ""
 
     @property
     def unfinished(self) -> Call | None:
         """The incomplete tool call at the end of the reply, if its function name is complete."""
-        return Call(name, self._arguments) if (name := self._name()) else None
+        form = self._reply_format.calls
+        return Call(name, "" if form and form.arguments else self._arguments) if (name := self._name()) else None
+
+    def _json(self, name: str) -> str:
+        if (form := self._reply_format.calls) and form.arguments:
+            types = self._reply_format.parameter_types.get(name, {})
+            return form.arguments.to_json(self._arguments.lstrip().removeprefix(name), types)
+        return self._arguments or "{}"
 
     def _name(self) -> str | None:
         if not (form := self._reply_format.calls):
             return None
         names = "|".join(map(regex.escape, self._reply_format.functions))
         markup = regex.sub(r"\\u[0-9a-fA-F]{4}", lambda escape: json.loads(f'"{escape[0]}"'), self._markup)
-        if form.keys:
+        if form.arguments:
+            found = regex.match(rf"{SPACE}({names})(?![\w.-])", self._arguments)
+        elif form.keys:
             found = regex.search(flexible_pattern(f'"{form.keys[0]}":') + f'{SPACE}"({names})"', markup)
         else:
-            openings = "|".join(filter(None, [flexible_pattern(form.head), form.separator]))
+            openings = "|".join(filter(None, [form.head_pattern, form.separator]))
             found = regex.search(f"(?:{openings}){SPACE}({names}){form.middle_pattern}$", markup)
         return found[1] if found else None

@@ -46,7 +46,7 @@ class ChatFormat(ChatTemplate):
         They are decoded as text even if they are special.
         """
         thinking = self.thinking_tags
-        tags = [thinking.start, thinking.end, *(thinking.answer or ())] if thinking else []
+        tags = thinking.tags if thinking else []
         tags += self.call_format.tags if with_calls else []
         return {self._added[tag]: tag for tag in tags if tag in self._added and self._added[tag] not in self.stop_ids}
 
@@ -71,6 +71,10 @@ class ChatFormat(ChatTemplate):
         content = reply["content"]
         calls = reply.get("tool_calls")
         thinking = reply.get("reasoning_content")
+        if self.thinking_tags and self.thinking_tags.header:
+            # Harmony's template has its own key for thinking, and takes only that beside a call.
+            thinking = "\n\n".join(filter(None, [thinking, calls and content]))
+            return reply | {"content": "" if calls else content or ""} | ({"thinking": thinking} if thinking else {})
         if thinking and self.thinking_tags and not self._writes_thinking:
             content = self.thinking_tags.block(thinking) + content
         if not calls:
@@ -92,7 +96,9 @@ class ChatFormat(ChatTemplate):
 
     def _without_thinking(self, prompt: str) -> str:
         """Close the thinking block in the prompt, for a template that has no option to disable thinking."""
-        if not ((tags := self.thinking_tags) and tags.in_template) or prompt.rstrip().endswith(tags.end):
+        if not ((tags := self.thinking_tags) and tags.in_template):
+            return prompt
+        if prompt.rstrip().endswith(tags.end) and not tags.header:  # Harmony opens every reply with that text.
             return prompt
         if prompt.rstrip().endswith(tags.start):
             return prompt.rstrip().removesuffix(tags.start) + tags.block("")

@@ -14,7 +14,12 @@ _ATOM = re.compile(rf"{TAG.pattern}|\w+|\S")
 
 def flexible_pattern(markup: str) -> str:
     """Return a regex that matches `markup` with flexible whitespace. It is valid in both Python and llguidance."""
-    return SPACE.join(re.sub(r"[\\/.+*?()|\[\]{}^$]", r"\\\g<0>", atom) for atom in _ATOM.findall(markup))
+    return SPACE.join(map(escaped, _ATOM.findall(markup)))
+
+
+def escaped(text: str) -> str:
+    """Like `re.escape`, but also valid in llguidance."""
+    return re.sub(r"[\\/.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
 def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
