@@ -72,6 +72,10 @@ def _describe(result: dict[str, Any]) -> None:
     if answers := result["answers"]:
         shown = f"{answers['right']:.0%}, and {answers['int8_right']:.0%} in int8"
         rows.append((f"right answers, of {answers['questions']}", shown))
+    if loops := result["loops"]:
+        rows.append(
+            (f"repetition loops, of {loops['prompts']}", f"{loops['count']}, and {loops['int8_count']} in int8")
+        )
     rows.append(("block weights skipped", f"{result['blocks_skipped']:.1%}"))
     rows.append(("weights read per token", size_text(round(result["bytes_per_token"]))))
     print_table((f"{result['held_out_tokens']:,} held-out tokens", ""), rows)

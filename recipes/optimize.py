@@ -91,7 +91,7 @@ def optimize(
         floor = spent + (trials.estimate_int8_kl(int8, own, stages.of(MEASURING, 1, 3)) if max_kl else 0)
         if max_kl and max_kl <= floor:
             raise budget_too_small(floor)
-        int8_answers = trials.answers("int8", lambda: int8, stages.of(MEASURING, 2, 3))
+        int8_generations = trials.generations("int8", lambda: int8, stages.of(MEASURING, 2, 3))
 
         running = replace(pipeline, compute=compute.for_estimates(), progress=stages.of(RUNNING))
         candidates = QuantizedCandidates(running, manifest, int8, windows, stages.of(QUANTIZING))
@@ -102,8 +102,8 @@ def optimize(
         trying = partial(stages.of, TRYING)
         search = Search(pipeline, candidates, candidates.choices, trials, manifest, step, tokenizer, trying)
         choice, budget = limits.search_within(search, budget, floor, sparsity, max_size, is_default=not max_kl)
-        levels = search.levels(search.keeping_answers(choice, int8_answers, budget))
-        result, folder = search.report(levels, int8_answers, own.states), search.export(levels)
+        levels = search.levels(search.keeping_generations(choice, int8_generations, budget))
+        result, folder = search.report(levels, int8_generations, own.states), search.export(levels)
         result |= {"baseline": name if baseline is own else original, "checkpoint_kl": spent}
         del own, baseline, trials, candidates, search  # They map cached files, which Windows would then not delete.
         job.output.publish(folder)

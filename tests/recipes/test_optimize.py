@@ -10,6 +10,7 @@ import pytest
 import relufy
 import tiny
 from relufy.calibration.optimize import candidates, trials
+from relufy.evaluation.repetition import ends_in_loop
 from relufy.formats.manifest import Manifest
 from relufy.models.checkpoint.loading import open_blocks
 
@@ -99,9 +100,35 @@ def test_a_size_limit_drops_planes(cli, checkpoint, text_file, optimized, tmp_pa
 
 def test_it_backs_off_until_the_answers_hold(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):
     marks = iter([20 * [True], 20 * [False], 20 * [False]])  # int8's, and then those of two exports
-    monkeypatch.setattr(trials.Trials, "answers", lambda *_: next(marks, 20 * [True]))
+    monkeypatch.setattr(trials.Trials, "_answers", lambda *_: next(marks, 20 * [True]))
     result = cli("optimize", checkpoint(), "--out", tmp_path, "--data", text_file, *QUICK)
     assert result["kl"] < 0.6 * optimized["kl"] and result["answers"] == {"questions": 20, "right": 1, "int8_right": 1}
+
+
+@pytest.mark.slow
+def test_a_mixture_backs_off_from_repetition_loops(cli, text_file, tmp_path, monkeypatch):
+    source = tiny.make_model(tmp_path / "source", "mixtral", max_position_embeddings=128)
+    command = "optimize", source, "--data", text_file, *QUICK
+    plain = cli(*command, "--out", tmp_path / "plain")
+    assert plain["loops"]["prompts"] > 8
+    marks = iter([8 * [False], 8 * [True], 8 * [True]])
+    monkeypatch.setattr(trials, "loops", lambda *_: next(marks, 8 * [False]))
+    result = cli(*command, "--out", tmp_path / "careful")
+    assert result["kl"] < 0.7 * plain["kl"] and result["loops"] == {"prompts": 8, "count": 0, "int8_count": 0}
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [
+        ([1, 2, 3] * 16, True),
+        ([9, *range(16)] * 4, False),
+        ([*range(16)] * 3, True),
+        ([7] * 47, False),
+        ([7] * 60 + [8], False),
+    ],
+)
+def test_a_loop_is_a_short_period_that_fills_the_end(ids, expected):
+    assert ends_in_loop(ids) == expected
 
 
 def test_it_goes_on_where_it_was_stopped(cli, checkpoint, text_file, optimized, tmp_path, monkeypatch):

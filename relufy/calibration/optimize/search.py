@@ -12,7 +12,7 @@ import torch
 
 from relufy.calibration.optimize.candidates import QuantizedCandidates
 from relufy.calibration.optimize.choices import Choice, Choices, Layout
-from relufy.calibration.optimize.trials import Trials
+from relufy.calibration.optimize.trials import Generations, Trials
 from relufy.calibration.pipeline.budget import Budget, spend
 from relufy.calibration.pipeline.sweeps import Pipeline
 from relufy.calibration.pipeline.writer import cached_export
@@ -75,20 +75,25 @@ class Search:
             share += missing
         return choice
 
-    def keeping_answers(self, choice: Choice, int8_answers: list[bool], budget: Budget | None) -> Choice:
-        """Return the choice, or a more conservative one if it gets significantly fewer answers right than int8."""
+    def keeping_generations(self, choice: Choice, int8: Generations, budget: Budget | None) -> Choice:
+        """Return the choice, or a more conservative one if it answers significantly worse than int8, or loops more."""
 
-        def answers_hold(choice: Choice) -> bool:
-            return chance_of_losing(self.answers(choice), int8_answers) >= SIGNIFICANCE
+        def fault(choice: Choice) -> str | None:
+            own = self.generations(choice)
+            if chance_of_losing(own.right, int8.right) < SIGNIFICANCE:
+                return "gets fewer answers right"
+            return (
+                "falls into more repetition loops" if chance_of_losing(int8.loops, own.loops) < SIGNIFICANCE else None
+            )
 
-        if answers_hold(choice):
+        if not (found := fault(choice)):
             return choice
         if not budget:
-            log.warning("At this --sparsity the model gets fewer answers right. Lower it, or give --max-kl.")
+            log.warning(f"At this --sparsity the model {found}. Lower it, or give --max-kl.")
             return choice
-        log.warning("Within the budget the model got fewer answers right, so less of the budget is spent.")
+        log.warning(f"Within the budget the model {found}, so less of the budget is spent.")
         for conservative in (self.choices.within_kl(share * choice.predicted_kl) for share in BACK_OFF):
-            if answers_hold(conservative) and self.fits(conservative, budget):
+            if not fault(conservative) and self.fits(conservative, budget):
                 break
         return conservative
 
@@ -103,18 +108,23 @@ class Search:
     def quality(self, choice: Choice) -> dict[str, Any]:
         return self.trials.quality(*self._trial("quality", choice))
 
-    def answers(self, choice: Choice) -> list[bool]:
-        return self.trials.answers(*self._trial("answers", choice))
+    def generations(self, choice: Choice) -> Generations:
+        return self.trials.generations(*self._trial("answers", choice))
 
-    def report(self, levels: list[Choice], int8_answers: list[bool], states: torch.Tensor) -> dict[str, Any]:
+    def report(self, levels: list[Choice], int8: Generations, states: torch.Tensor) -> dict[str, Any]:
         """`states` are the checkpoint's last hidden states on the held-out text."""
-        own, screening = self.answers(levels[0]), self.candidates.screening(levels[0].layout)
-        answers = own and {"questions": len(own), "right": float(mean(own)), "int8_right": float(mean(int8_answers))}
+        (right, loops), screening = self.generations(levels[0]), self.candidates.screening(levels[0].layout)
+        answers = right and {
+            "questions": len(right),
+            "right": float(mean(right)),
+            "int8_right": float(mean(int8.right)),
+        }
         head = screening and self.candidates.head_effect(screening, states)
         figures = [self.quality(each) | self.trials.reads(self.folder(each)) for each in levels]
         listed = [{key: each[key] for key in ("kl", "mean_kl", "bytes_per_token")} for each in figures]
         return figures[0] | {
             "answers": answers or None,
+            "loops": {"prompts": len(loops), "count": sum(loops), "int8_count": sum(int8.loops)} if loops else None,
             "screen": head,
             "levels": sorted(listed, key=lambda each: each["kl"]),
         }

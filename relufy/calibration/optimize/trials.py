@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from relufy.calibration.pipeline.measuring import Baseline
 from relufy.calibration.pipeline.sweeps import Pipeline
@@ -13,6 +13,7 @@ from relufy.data.sampler import CONTEXT, open_engine
 from relufy.evaluation.answers import AnswerTest, in_order, through_engine
 from relufy.evaluation.bytes_read import decode_reads
 from relufy.evaluation.compare import compare
+from relufy.evaluation.repetition import NEW_TOKENS, PROMPT_TOKENS, loops
 from relufy.evaluation.scorers import through_runtime
 from relufy.progress import Progress
 
@@ -22,14 +23,23 @@ COUNTED_TOKENS = 64  # Reads are counted on this many tokens of each sampled win
 log = logging.getLogger(__name__)
 
 
+class Generations(NamedTuple):
+    """What an export writes by greedy decoding. Either list is empty if it was not checked."""
+
+    right: list[bool]  # By question.
+    loops: list[bool]  # By continuation.
+
+
 class Trials:
     """An export is given by a name for the cache, and by a function that makes its folder if it must be measured."""
 
     def __init__(self, pipeline: Pipeline, tokenizer: Any, baseline: Baseline) -> None:
         self.baseline, self._compute, self._cache = baseline, pipeline.compute, pipeline.cache
         self._sample = baseline.windows[:: math.ceil(len(baseline.windows) / SAMPLED_WINDOWS)]
+        config = pipeline.source.config
+        self._checks_loops = config.has_experts and config.context >= PROMPT_TOKENS + NEW_TOKENS
         self._test = None if tokenizer is None else AnswerTest(tokenizer, QUESTIONS_OF_A_KIND, CALIBRATION, 0)
-        if not self._test or self._test.context > min(CONTEXT, pipeline.source.config.context):
+        if not self._test or self._test.context > min(CONTEXT, config.context):
             log.warning("Answers are not checked, since the model has no tokenizer or too short a context.")
             self._test = None
 
@@ -47,7 +57,14 @@ class Trials:
         """Every token counts as decoded, so none gains from dense prefill."""
         return self.baseline.compare(name, lambda: through_runtime(open_engine(folder(), self._compute, 1)), progress)
 
-    def answers(self, name: str, folder: Callable[[], Path], progress: Progress) -> list[bool]:
+    def generations(self, name: str, folder: Callable[[], Path], progress: Progress) -> Generations:
+        return Generations(self._answers(name, folder, progress), self._loops(name, folder))
+
+    def reads(self, folder: Path) -> dict[str, float]:
+        texts = [window[:COUNTED_TOKENS].tolist() for window in self._sample]
+        return decode_reads(open_engine(folder, self._compute, 1), texts)
+
+    def _answers(self, name: str, folder: Callable[[], Path], progress: Progress) -> list[bool]:
         """Return whether each question got the right answer."""
         if not (test := self._test):
             return []
@@ -57,6 +74,15 @@ class Trials:
 
         return self._cache.get(f"answers-{name}", compute)["right"]
 
-    def reads(self, folder: Path) -> dict[str, float]:
-        texts = [window[:COUNTED_TOKENS].tolist() for window in self._sample]
-        return decode_reads(open_engine(folder, self._compute, 1), texts)
+    def _loops(self, name: str, folder: Callable[[], Path]) -> list[bool]:
+        """Return whether each of some continuations ends in a repetition loop.
+
+        Only a mixture is checked, since its thresholds are shared by experts that calibration saw little of.
+        """
+        if not self._checks_loops:
+            return []
+
+        def compute() -> dict[str, list[bool]]:
+            return {"loops": loops(through_engine(open_engine(folder(), self._compute)), self.baseline.windows)}
+
+        return self._cache.get(f"loops-{name}", compute)["loops"]
