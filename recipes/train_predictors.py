@@ -44,8 +44,8 @@ def train_predictors(
         )
     if history.plan.has_thresholds:  # A predicted matrix is stored as [out, in], and so could not apply them.
         raise UserError(f"{name} has thresholds beside its ReLU, and predictors cannot be combined with those.")
-    if heads and family_of(config).config.recurrent:
-        raise UserError(f"--heads is for models with attention in every layer, and {name} has recurrent ones.")
+    if heads and not family_of(config).config.has_plain_attention:
+        raise UserError("--heads does not work with recurrent layers, or with Gemma 4's attention. Leave it out.")
     target = Target(recall, WEIGHT_BYTES[weights], look_ahead)
     with open_job(name, out, text, overwrite, compute, progress, PREDICTORS_STEP, repr(target), heads) as job:
         windows = job.corpus.read("train", tokens_to_read(text.tokens), text.seed, compute, progress)

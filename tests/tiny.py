@@ -85,6 +85,19 @@ ROUTERS = {
     "gpt_oss": ("gpt_oss", GATED | EXPERTS | GPT_OSS | {"intermediate_size": 64}),
 }
 SQUARED = {"arcee": ("arcee", GATED), "nemotron": ("nemotron", GATED | {"head_dim": 12, "mlp_bias": True})}
+GEMMA4 = GATED | {"head_dim": 12, "global_head_dim": 24, "sliding_window": 8, "final_logit_softcapping": 4.0}
+GEMMA4_SMALL = {
+    "num_hidden_layers": 4,
+    "layer_types": 2 * MIXED[::-1],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+GEMMA4_SMALL |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB, "intermediate_size": 88}
+GEMMA4_LARGE = {"layer_types": MIXED[::-1], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4S = {
+    "gemma4-e2b": ("gemma4_text", GEMMA4 | GEMMA4_SMALL),
+    "gemma4-31b": ("gemma4_text", GEMMA4 | GEMMA4_LARGE | {"hidden_size_per_layer_input": 0}),
+}
 HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 MAMBA = GRANITE4 | HYBRID | {"position_embedding_type": "nope", "mamba_d_state": 7, "mamba_chunk_size": 16}
 QWEN3_5 = HYBRID | {"num_key_value_heads": 2, "head_dim": 24, "linear_key_head_dim": 9, "linear_value_head_dim": 36}
@@ -101,7 +114,7 @@ HYBRIDS = {
     ),
 }
 # These have tests of their own, with each rule.
-RECENT = MIXTURES | ROUTERS | HYBRIDS
+RECENT = MIXTURES | ROUTERS | GEMMA4S | HYBRIDS
 RECENT |= {
     "granite": ("granite", GRANITE),
     "granite4": ("granitemoehybrid", GRANITE4 | {"num_local_experts": 0, "num_experts_per_tok": 0}),

@@ -99,6 +99,6 @@ def make_runner(model: LoadedModel, options: RuntimeOptions) -> tuple[Runner, in
 
 
 def _schedule(options: RuntimeOptions, config: ModelConfig) -> Schedule | None:
-    if options.lazy and config.recurrent:
-        raise UserError("--lazy computes a prompt's tokens out of order, which recurrent layers cannot. Leave it out.")
+    if options.lazy and not config.has_plain_attention:
+        raise UserError("--lazy does not work with recurrent layers, or with Gemma 4's attention. Leave it out.")
     return Schedule.parse(None if options.lazy is True else options.lazy, config.layers) if options.lazy else None

@@ -5,8 +5,10 @@ from typing import Protocol
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 from relufy.engine.cache.kv_cache import KVCache
+from relufy.engine.per_layer_inputs import add_per_layer_input, per_layer_inputs
 from relufy.engine.sequence import Chunk, Sequence
 from relufy.formats.weights import Norm, Weights, normed
 from relufy.kernels import Backend
@@ -35,6 +37,7 @@ class ModelRunner:
         self._ropes = [(torch.tensor(manifest.rope_frequencies, device=self.device), manifest.rope_scale)]
         if frequencies := manifest.window_rope_frequencies:
             self._ropes.append((torch.tensor(frequencies, device=self.device), manifest.window_rope_scale))
+        self._shared_kv: dict[int, torch.Tensor] = {}  # By layer, of the current step.
         self._long_frequencies = torch.tensor(manifest.long_rope_frequencies, device=self.device)
 
     def prepare(self, sequence: Sequence, known: int) -> None:
@@ -122,6 +125,9 @@ class ModelRunner:
     ) -> torch.Tensor:
         """Run those layers on the residual stream, [tokens, hidden size]. `x` may be overwritten."""
         parallel, rotaries = self.config.parallel_residual, rotaries or self.rotaries(batch.positions, batch.long_rope)
+        own_inputs = None
+        if self.weights.per_layer:
+            own_inputs = per_layer_inputs(self.backend, self.config, self.weights.per_layer, x, batch.ids)
         for layer in layers:
             weights, out = self.weights.layers[layer], self._target(x, keep=parallel)
             self._mixer(layer, x, out, batch, rotaries[layer], cache.layer(layer))
@@ -133,18 +139,33 @@ class ModelRunner:
                 if not len(x):
                     break
                 batch = replace(batch, dense=dense)
+                own_inputs = None if own_inputs is None else own_inputs.index_select(0, batch.logit_rows)
             self._mlp(layer, x, out, batch)
             x = self._residual_after(x, out, weights.after_mlp_norm)
+            if own_inputs is not None:
+                add_per_layer_input(self.backend, weights, x, own_inputs[:, layer])
+            if weights.scale is not None:
+                x *= weights.scale
             if weights.rotation:
                 x = self.backend.linear(x, None, weights.rotation, batch)
         return x
 
     def qkv(self, layer: int, x: torch.Tensor, batch: Batch, wanted: torch.Tensor | None = None) -> torch.Tensor:
         """Return the queries, keys and values in the layout that attention takes."""
-        weights, config = self.weights.layers[layer], self.config
+        weights, config = self.weights.layers[layer], self.config.for_layer(layer)
         wanted = None if config.projection_norms else wanted
         qkv = self.backend.linear(x, weights.attention_norm, weights.qkv, batch, wanted)
         queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+        if (mixer := config.attentions[layer]).kv_source is not None:
+            # Attention stores these again in the source's cache, with the same result.
+            return torch.cat([qkv, self._shared_kv[mixer.kv_source]], 1)
+        if mixer.values_from_keys:
+            qkv = torch.cat([qkv, qkv[:, queries:]], 1)
+        if config.value_norms:
+            values = qkv[:, -keys:].unflatten(1, (config.kv_heads, -1))
+            values.copy_(functional.rms_norm(values, [config.head_size], eps=config.norm_eps))
+        if layer in config.kv_sources:
+            self._shared_kv[layer] = qkv[:, queries:].clone()
         if config.projection_norms:
             for part, norm in (qkv[:, :queries], weights.q_proj_norm), (qkv[:, queries:-keys], weights.k_proj_norm):
                 part.copy_(normed(part, norm))

@@ -12,13 +12,15 @@ from relufy.formats.groups import OUTER, ROUTER, Group, Tensors, flatten, format
 from relufy.formats.manifest import IN_OUT, Manifest
 from relufy.formats.recurrent import vector_sizes
 from relufy.formats.weight_formats import FLOATS, Codebook, Floats, Int8, Packed
-from relufy.formats.weights import Layer, Matrix, Norm, Predictor, Recurrence, Weights
+from relufy.formats.weights import Layer, Matrix, Norm, PerLayerEmbedding, Predictor, Recurrence, Weights
 from relufy.models.plan import thresholds_of
 from relufy.models.predictors import FIRING, NEURONS, Form
 from relufy.models.spec import AttentionSpec, ModelConfig, RecurrentSpec, site_of
 
 ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
 RECURRENCE, SINKS, CORRECTION_BIAS, EXPERT_BIAS = "recurrence", "sinks", "correction_bias", "expert_bias"
+TABLE, PROJECTION, PROJECTION_NORM = "per_layer_table", "per_layer_projection", "per_layer_projection_norm"
+LAYER_SCALE = "scale"
 CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bias.
 
 
@@ -32,8 +34,9 @@ def layer_norms(config: ModelConfig, layer: int) -> dict[str, int]:
     if config.post_norm or config.output_norms:
         sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), config.hidden_size)
     if config.head_norms and attends:
-        sizes |= dict.fromkeys(("query_norm", "key_norm"), config.head_size)
-    return sizes
+        names = ("query_norm", "key_norm") if config.attentions[layer].kv_source is None else ("query_norm",)
+        sizes |= dict.fromkeys(names, config.for_layer(layer).head_size)
+    return sizes | ({"per_layer_norm": config.hidden_size} if config.per_layer_size else {})
 
 
 def assemble_groups(
@@ -54,7 +57,16 @@ def assemble(
         return _Reader(name, fetch(name), manifest, device)
 
     layers = [_layer(manifest, index, group(group_name(index)), predictors) for index in range(config.layers)]
-    outer = group(OUTER)
+    for index, mixer in config.attentions.items():
+        if mixer.kv_source is not None:
+            layers[index] = replace(layers[index], key_norm=layers[mixer.kv_source].key_norm)
+    outer, per_layer = group(OUTER), None
+    if width := config.layers * config.per_layer_size:
+        table, projection = (
+            outer.matrix(TABLE, config.vocab, width),
+            outer.matrix(PROJECTION, width, config.hidden_size),
+        )
+        per_layer = PerLayerEmbedding(table, projection, outer.norm(PROJECTION_NORM, config.per_layer_size, relu=False))
     embedding = outer.matrix("embedding", config.vocab, config.hidden_size)
     head = embedding if manifest.tied_head else outer.matrix("head", config.vocab, config.hidden_size)
     learned = not manifest.rope_frequencies and any(mixer.rope for mixer in config.attentions.values())
@@ -64,7 +76,7 @@ def assemble(
     if manifest.screening and predictors:
         stored = outer.matrix("screen", config.hidden_size, config.vocab)
         approximate_head = replace(stored, in_out=True, threshold=manifest.screening.threshold)
-    return Weights(manifest, embedding, positions, layers, final_norm, head, approximate_head)
+    return Weights(manifest, embedding, positions, layers, final_norm, head, approximate_head, per_layer)
 
 
 def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -> Layer:
@@ -100,6 +112,7 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
         router_norm = router_norm._replace(relu=False)
     mixer, (projected_width, mixed_width) = config.specs[index].mixer, config.mixer_widths(index)
+    per_layer = config.per_layer_size
     return Layer(
         recurrence=_recurrence(mixer, group) if isinstance(mixer, RecurrentSpec) else None,
         attention_norm=attention_norm,
@@ -118,6 +131,9 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         if mlp.limit
         else None,
         sinks=group.vector(SINKS, config.heads) if isinstance(mixer, AttentionSpec) and mixer.sinks else None,
+        per_layer_gate=matrix("per_layer_gate", config.hidden_size, per_layer) if per_layer else None,
+        per_layer_out=matrix("per_layer_out", per_layer, config.hidden_size) if per_layer else None,
+        scale=group.vector(LAYER_SCALE, 1) if config.layer_scales else None,
         router=router,
         router_norm=router_norm,
         threshold=rules["down"].threshold if plan.stage else mlp.limit,

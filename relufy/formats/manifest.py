@@ -146,14 +146,13 @@ class Manifest:
         layers = enumerate(zip(plan.layers, config.specs, strict=True))
         return (
             all(isinstance(size, int) and size > 0 for size in (*sizes, config.vocab, self.usable_ids))
-            and config.heads % config.kv_heads == 0
-            and 2 * len(self.rope_frequencies) <= config.head_size
-            and len(self.window_rope_frequencies) in (0, len(self.rope_frequencies))
+            and all(isinstance(size, int) and size >= 0 for size in (config.full_head_size, config.per_layer_size))
+            and all(spec.per_layer_input == bool(config.per_layer_size) for spec in config.specs)
+            and all(self._attention_fits(*each) for each in config.attentions.items())
             and len(self.long_rope_frequencies) == (len(self.rope_frequencies) if config.short_context else 0)
             and all(isinstance(size, int) and size >= 0 for size in (config.short_context, config.query_span))
             and (config.query_span > 0 or not config.query_beta)
             and all(map(self._mlp_fits, config.mlps))
-            and all(isinstance(each.window, int) and each.window >= 0 for each in config.attentions.values())
             and (not config.recurrent or (bool(config.attentions) and _recurrent_fits(config.recurrent)))
             and all(isinstance(name, str) for group in self.formats.values() for name in group.values())
             and (not self.screening or all(0 <= each < math.inf for each in astuple(self.screening)))
@@ -164,8 +163,18 @@ class Manifest:
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
             and len(self.predictors) in (0, config.layers if plan.stage and not plan.has_thresholds else 0)
             and all(kind in (NEURONS, HEADS) and form.rank in range(config.hidden_size + 1) for kind, form in forms)
-            and not (config.recurrent and HEADS in dict(forms))
+            and (config.has_plain_attention or HEADS not in dict(forms))
             and self.layouts == [layouts_for(rules, spec, self.forms(index)) for index, (rules, spec) in layers]
+        )
+
+    def _attention_fits(self, layer: int, mixer: AttentionSpec) -> bool:
+        own, frequencies = self.config.for_layer(layer), self.rope_frequencies
+        source = self.config.attentions[layer if mixer.kv_source is None else mixer.kv_source]
+        return (
+            all(isinstance(size, int) and size > 0 for size in (mixer.window + 1, own.kv_heads))
+            and own.heads % own.kv_heads == 0
+            and 2 * len((mixer.window and self.window_rope_frequencies) or frequencies) <= own.head_size
+            and (mixer.kv_source is None or (mixer.kv_source < layer and source == replace(mixer, kv_source=None)))
         )
 
     def _level_fits(self, level: Level) -> bool:
@@ -214,6 +223,8 @@ def _to_shape(config: ModelConfig) -> dict[str, Any]:
         "nope_layers": [layer for layer, mixer in mixers.items() if not mixer.rope],
         "gated_attention": any(mixer.gated for mixer in mixers.values()),
         "sinks": any(mixer.sinks for mixer in mixers.values()),
+        "values_from_keys": [layer for layer, mixer in mixers.items() if mixer.values_from_keys],
+        "kv_sources": {str(layer): mixer.kv_source for layer, mixer in mixers.items() if mixer.kv_source is not None},
         "recurrent": config.recurrent and asdict(config.recurrent),
         "recurrent_layers": config.recurrent_layers,
     }
@@ -225,11 +236,12 @@ def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelCo
     if len(windows := shape.pop("windows", []) or [0] * layers) != layers:
         raise TypeError("it does not have a window for each layer")
     recurrent, recurrent_layers = shape.pop("recurrent", None), shape.pop("recurrent_layers", [])
-    specs, flags = [], [bool(shape.pop(key, False)) for key in ("gated_attention", "sinks")]
+    gated, sinks = (bool(shape.pop(key, False)) for key in ("gated_attention", "sinks"))
+    specs, from_keys, sources = [], shape.pop("values_from_keys", []), shape.pop("kv_sources", {})
     for layer, window in enumerate(windows):
         mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
         mlp_spec = MlpSpec(**mlp, gated="up" in layouts[layer], bypass="bypass" in layouts[layer])
-        attention = AttentionSpec(window, layer not in nope, *flags)
+        attention = AttentionSpec(window, layer not in nope, gated, sinks, layer in from_keys, sources.get(str(layer)))
         mixer = RecurrentSpec(**recurrent) if layer in recurrent_layers else attention
-        specs.append(LayerSpec(mixer, mlp_spec, "rotation" in layouts[layer]))
+        specs.append(LayerSpec(mixer, mlp_spec, "rotation" in layouts[layer], "per_layer_gate" in layouts[layer]))
     return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

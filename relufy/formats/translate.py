@@ -1,12 +1,13 @@
 """Translating a transformers model to the runtime's manifest and tensors, one layer at a time."""
 
 from collections.abc import Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from relufy.errors import UserError
-from relufy.formats.assembly import CARRIER, CORRECTION_BIAS, EXPERT_BIAS, RECURRENCE, ROUTER_NORM, SINKS, layer_norms
+from relufy.formats import assembly
 from relufy.formats.generation_config import settings_of
 from relufy.formats.groups import ROUTER, Group, rest_in_int8
 from relufy.formats.manifest import IN_OUT, Manifest, layouts_for
@@ -40,7 +41,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
 }
 # The other types' tables change with every sequence length. LongRoPE has just two.
-_FIXED_ROPE = {"default", "linear", "llama3", "yarn", "longrope"}
+_FIXED_ROPE = {"default", "linear", "llama3", "yarn", "longrope", "proportional"}
 
 
 def unsupported_settings(config: Any) -> list[str]:
@@ -127,6 +128,10 @@ def outer_group(model: Any, manifest: Manifest, dtype: torch.dtype) -> Group:
         tensors["head"] = tensors["head"].float() @ base.get_submodule(family.project_out).weight.float()
     if family.positions:
         tensors["positions"] = base.get_submodule(family.positions).weight[family.position_offset :]
+    if paths := family.per_layer:
+        table, projection, per_layer_norm = map(base.get_submodule, astuple(paths))
+        tensors |= {assembly.TABLE: table.weight, assembly.PROJECTION: projection.weight}
+        tensors[assembly.PROJECTION_NORM] = family.gains(per_layer_norm)
     return _as_group(tensors, dtype)
 
 
@@ -134,16 +139,20 @@ def block_group(
     block: Block, manifest: Manifest, dtype: torch.dtype, predictors: LayerPredictors | None = None
 ) -> Group:
     """Return a layer's group. Its router and predictors keep their own formats."""
-    tensors: dict[str, Any] = {CARRIER: block.carrier}
+    tensors: dict[str, Any] = {assembly.CARRIER: block.carrier}
     neurons = predictors.order(block.mlp) if predictors else None
-    for name in layer_norms(block.config, block.layer):
+    for name in assembly.layer_norms(block.config, block.layer):
         tensors |= _norm_tensors(block.family, name, block.get(name))
     if block.mixture and (gains := block.norm("up")).weight is not None:
         norm = tensors["mlp_norm"]
-        tensors |= {ROUTER_NORM: norm, "mlp_norm": norm * block.family.gains(gains), "mlp_norm.bias": gains.bias}
+        tensors |= {
+            assembly.ROUTER_NORM: norm,
+            "mlp_norm": norm * block.family.gains(gains),
+            "mlp_norm.bias": gains.bias,
+        }
     if (spec := block.recurrent) and (paths := block.family.recurrent):
         vectors = mixer_vectors(spec, *map(block.module.get_submodule, (paths.module, paths.conv)))
-        tensors |= {f"{RECURRENCE}.{name}": vector for name, vector in vectors.items()}
+        tensors |= {f"{assembly.RECURRENCE}.{name}": vector for name, vector in vectors.items()}
     orders = {"qkv": qkv_order(block), "gate": neurons, "up": neurons, "down": neurons}
     for name, layout in manifest.layouts[block.layer].items():
         weight, bias = block.stacked(block.projections(name))
@@ -153,11 +162,13 @@ def block_group(
             weight, bias = weight[order], None if bias is None else bias[order]
         weight = _transposed(weight, block.mlp.experts_in(name)) if layout == IN_OUT else weight
         tensors |= {name: weight.to(dtype).contiguous(), f"{name}.bias": bias}
+    if block.family.layer_scale:
+        tensors[assembly.LAYER_SCALE] = block.module.get_buffer(block.family.layer_scale)
     if block.family.sinks:
-        tensors[SINKS] = block.module.get_parameter(block.family.sinks)
+        tensors[assembly.SINKS] = block.module.get_parameter(block.family.sinks)
     if mixture := block.mixture:
-        tensors |= {f"{ROUTER}.bias": mixture.router.bias, CORRECTION_BIAS: mixture.correction_bias}
-        tensors[EXPERT_BIAS] = mixture.down_proj.expert_bias
+        tensors |= {f"{ROUTER}.bias": mixture.router.bias, assembly.CORRECTION_BIAS: mixture.correction_bias}
+        tensors[assembly.EXPERT_BIAS] = mixture.down_proj.expert_bias
     router = {ROUTER: Matrix.of_floats(block.mixture.router.weight.data)} if block.mixture else {}
     return {**_as_group(tensors, dtype), **router, **(_predictor_group(block, predictors) if predictors else {})}
 

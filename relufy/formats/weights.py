@@ -132,12 +132,23 @@ class Layer:
     expert_bias: torch.Tensor | None = None  # [experts, hidden size], added to each expert's output before its weight.
     sinks: torch.Tensor | None = None
     recurrence: Recurrence | None = None
+    per_layer_gate: Matrix | None = None
+    per_layer_out: Matrix | None = None
+    per_layer_norm: Norm | None = None
+    scale: torch.Tensor | None = None  # See `ModelConfig.layer_scales`.
 
     def matrices(self) -> dict[str, Matrix]:
         """Return the layer's matrices and those of its predictors, by name."""
         own = {name: part for name, part in vars(self).items() if isinstance(part, Matrix)}
         predictors = self.predictors.items()
         return own | {f"{kind}.{at}": matrix for kind, each in predictors for at, matrix in enumerate(each.matrices())}
+
+
+@dataclass(frozen=True)
+class PerLayerEmbedding:
+    table: Matrix  # [vocab, layers x size]
+    projection: Matrix  # From the ordinary embedding.
+    norm: Norm
 
 
 @dataclass(frozen=True)
@@ -149,6 +160,7 @@ class Weights:
     final_norm: Norm | None
     head: Matrix
     approximate_head: Matrix | None = None  # Picks the candidates for `head` to score. See `Screening`.
+    per_layer: PerLayerEmbedding | None = None
 
     @property
     def device(self) -> torch.device:
@@ -156,6 +168,7 @@ class Weights:
 
     def matrices(self) -> list[Matrix]:
         heads = [self.head, self.approximate_head] if self.approximate_head else [self.head]
+        heads += [self.per_layer.projection] if self.per_layer else []
         return [*heads, *(matrix for layer in self.layers for matrix in layer.matrices().values())]
 
     @property

@@ -220,7 +220,7 @@ class ReferenceBackend:
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        weights, config, window = self.weights.layers[layer], self.config, self.config.window(layer)
+        weights, config, window = self.weights.layers[layer], self.config.for_layer(layer), self.config.window(layer)
         by_head = qkv.unflatten(1, (-1, config.head_size))
         queries, keys, values, gates = by_head.tensor_split([config.heads + n * config.kv_heads for n in range(3)], 1)
         queries, keys = rotated(normed(queries, weights.query_norm), rotary), normed(keys, weights.key_norm)

@@ -44,6 +44,13 @@ class Block:
         return self.family.recurrent if self.recurrent and self.family.recurrent else self.family
 
     @property
+    def _qkv_parts(self) -> int | None:
+        """How many of the family's projections it has, or None for all."""
+        if not (mixer := self.config.attentions.get(self.layer)):
+            return None
+        return 1 if mixer.kv_source is not None else 2 if mixer.values_from_keys else None
+
+    @property
     def mixture(self) -> Any:
         """The `Mixture` module, or None in a dense layer."""
         paths = self.family.mixture
@@ -76,7 +83,7 @@ class Block:
 
     def projections(self, matrix: str) -> list[Any]:
         """Return the projections that are stacked in the runtime's matrix of that name."""
-        paths = self._mixer_paths.qkv if matrix == "qkv" else (self.path(matrix),)
+        paths = self._mixer_paths.qkv[: self._qkv_parts] if matrix == "qkv" else (self.path(matrix),)
         return [self.module.get_submodule(path) for path in paths if path]
 
     def readers(self, site: str) -> list[Any]:

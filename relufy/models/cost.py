@@ -7,7 +7,7 @@ import torch
 
 from relufy.models.families.table import family_of
 from relufy.models.plan import Plan, Rule, has_relu, input_site
-from relufy.models.spec import SITES, ModelConfig, site_of
+from relufy.models.spec import PER_LAYER_MATRICES, SITES, ModelConfig, site_of
 
 Sparsity = Sequence[dict[str, float]]  # Each layer's share of zeros, by site.
 ADDED_MATRICES = "bypass", "rotation"  # The original model has neither. Both are square.
@@ -17,6 +17,7 @@ def matrix_weights(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the number of weights in each of a layer's matrices. In a mixture, only a token's active experts count."""
     spec, size = config.specs[layer], config.hidden_size
     widths = dict(zip(("qkv", "o"), config.mixer_widths(layer), strict=True)) | dict.fromkeys(ADDED_MATRICES, size)
+    widths |= dict.fromkeys(PER_LAYER_MATRICES, config.per_layer_size)
     return {name: size * widths.get(name, spec.mlp.intermediate_size) for name in spec.matrices}
 
 
@@ -68,9 +69,11 @@ def dense_multiply_adds(config: ModelConfig) -> int:
 
 def cache_bytes(config: ModelConfig, dtype: torch.dtype, tokens: int, attended: bool = False) -> int:
     """Return the bytes of that many tokens' keys and values, or of those among them that the last one attends to."""
-    kept = (min(tokens, (attended and mixer.window) or tokens) for mixer in config.attentions.values())
-    scale = torch.float32.itemsize if dtype == torch.int8 else 0
-    return 2 * config.kv_heads * (config.head_size * dtype.itemsize + scale) * sum(kept)
+    scale, total = torch.float32.itemsize if dtype == torch.int8 else 0, 0
+    for mixer in (each for each in config.attentions.values() if attended or each.kv_source is None):
+        own, kept = config.for_window(mixer.window), min(tokens, (attended and mixer.window) or tokens)
+        total += 2 * own.kv_heads * (own.head_size * dtype.itemsize + scale) * kept
+    return total
 
 
 def state_bytes(config: ModelConfig) -> int:
@@ -85,5 +88,11 @@ def count_weights(config: Any) -> int:
     family = family_of(config)
     sizes, tied = family.config, config.tie_word_embeddings and not family.project_in
     lookups = (0 if tied else sizes.vocab) + (sizes.context if family.positions else 0)
+    per_layer = sizes.layers * sizes.per_layer_size * (sizes.vocab + sizes.hidden_size)
     inactive_neurons = sum(mlp.all_neurons - mlp.intermediate_size for mlp in sizes.mlps)
-    return dense_multiply_adds(sizes) + added_weights(sizes) + (lookups + 3 * inactive_neurons) * sizes.hidden_size
+    return (
+        dense_multiply_adds(sizes)
+        + added_weights(sizes)
+        + per_layer
+        + (lookups + 3 * inactive_neurons) * sizes.hidden_size
+    )

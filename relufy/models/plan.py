@@ -73,8 +73,8 @@ def has_norm_relu(rules: dict[str, Rule]) -> bool:
 
 
 def input_site(matrix: str, rules: dict[str, Rule]) -> str | None:
-    """Return the site that a matrix reads. A rotation reads none, nor does a bypass that comes before a ReLU."""
-    return None if matrix == "rotation" or (matrix == "bypass" and has_norm_relu(rules)) else site_of(matrix)
+    """Return the site that a matrix reads. Some read none, such as a bypass that comes before a ReLU."""
+    return None if site_of(matrix) not in SITES or (matrix == "bypass" and has_norm_relu(rules)) else site_of(matrix)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,14 @@ A site is the input of one or more projections: `qkv` and `o` are the mixer's in
 and `down` is the input of its last projection.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 SITES = ("qkv", "o", "up", "down")
 NORMED_SITES = ("qkv", "up")
+PER_LAYER_MATRICES = "per_layer_gate", "per_layer_out"
 MAMBA2, GATED_DELTA_NET, SHORT_CONV = RECURRENT_KINDS = "mamba2", "gated-delta-net", "short-conv"
 CLAMPED_SWISH, SWISH_BETA = "clamped-swish", 1.702  # x sigmoid(beta x), with x at most `MlpSpec.limit`.
 L2_NORM_EPS = 1e-6  # For the queries and keys of Gated DeltaNet.
@@ -29,6 +31,8 @@ class AttentionSpec:
     rope: bool = True  # False in NoPE layers.
     gated: bool = False  # `qkv` ends with a gate for each output channel, whose sigmoid scales it.
     sinks: bool = False  # Each head has a learned score that counts only in the softmax's denominator.
+    values_from_keys: bool = False  # `qkv` has no values. They are the keys before their norm and RoPE.
+    kv_source: int | None = None  # `qkv` has only queries, which attend to the keys and values of this earlier layer.
 
 
 @dataclass(frozen=True)
@@ -146,11 +150,18 @@ class LayerSpec:
     mixer: AttentionSpec | RecurrentSpec
     mlp: MlpSpec
     rotation: bool = False  # A matrix changes the basis of the residual stream after the layer. See rotation.py.
+    per_layer_input: bool = False  # See `ModelConfig.per_layer_size`.
 
     @property
     def matrices(self) -> tuple[str, ...]:
         """The runtime's names of its matrices."""
-        return ("qkv", "o", *self.mlp.matrices, *["rotation"] * self.rotation)
+        return (
+            "qkv",
+            "o",
+            *self.mlp.matrices,
+            *["rotation"] * self.rotation,
+            *PER_LAYER_MATRICES * self.per_layer_input,
+        )
 
 
 @dataclass(frozen=True)
@@ -179,6 +190,13 @@ class ModelConfig:
     # Queries are multiplied by 1 + beta * log(1 + position // span).
     query_beta: float = 0.0
     query_span: int = 0
+    # If these are set, they replace `kv_heads` and `head_size` in the layers without a sliding window.
+    full_kv_heads: int = 0
+    full_head_size: int = 0
+    value_norms: bool = False  # RMSNorm without gains for each head's values.
+    # After its MLP, each layer gates an embedding of this size, projects it, and adds it to the residual stream.
+    per_layer_size: int = 0
+    layer_scales: bool = False  # Each layer ends by multiplying the residual stream by a scalar.
 
     @property
     def layers(self) -> int:
@@ -196,7 +214,7 @@ class ModelConfig:
     def score_scale(self) -> float:
         return (self.score_divisor or self.head_size) ** -0.5
 
-    @property
+    @cached_property
     def attentions(self) -> dict[int, AttentionSpec]:
         """By layer."""
         return {layer: spec.mixer for layer, spec in enumerate(self.specs) if isinstance(spec.mixer, AttentionSpec)}
@@ -205,7 +223,7 @@ class ModelConfig:
     def recurrent_layers(self) -> list[int]:
         return [layer for layer, spec in enumerate(self.specs) if isinstance(spec.mixer, RecurrentSpec)]
 
-    @property
+    @cached_property
     def recurrent(self) -> RecurrentSpec | None:
         """The mixer of all the recurrent layers."""
         return next((spec.mixer for spec in self.specs if isinstance(spec.mixer, RecurrentSpec)), None)
@@ -213,12 +231,34 @@ class ModelConfig:
     def window(self, layer: int) -> int:
         return getattr(self.specs[layer].mixer, "window", 0)
 
+    def for_window(self, window: int) -> "ModelConfig":
+        """Return the config with the heads of the layers that have this sliding window."""
+        return self if window or not self.full_head_size else self._with_full_heads
+
+    def for_layer(self, layer: int) -> "ModelConfig":
+        return self.for_window(self.window(layer))
+
+    @cached_property
+    def _with_full_heads(self) -> "ModelConfig":
+        return replace(self, kv_heads=self.full_kv_heads, head_size=self.full_head_size)
+
+    @cached_property
+    def kv_sources(self) -> list[int]:
+        """The layers whose keys and values later layers attend to."""
+        return sorted({each.kv_source for each in self.attentions.values() if each.kv_source is not None})
+
+    @property
+    def has_plain_attention(self) -> bool:
+        """Whether all layers have attention with the same heads, and depend on nothing but the residual stream."""
+        return not (self.recurrent or self.full_head_size or self.kv_sources or self.per_layer_size)
+
     def mixer_widths(self, layer: int) -> tuple[int, int]:
         """Return the number of outputs of a layer's `qkv`, and the number of inputs of its `o`."""
         if isinstance(mixer := self.specs[layer].mixer, RecurrentSpec):
             return mixer.projected_width, mixer.width
-        width = self.heads * self.head_size
-        return width * (1 + mixer.gated) + 2 * self.kv_heads * self.head_size, width
+        own = self.for_layer(layer)
+        width, kv_parts = own.heads * own.head_size, 0 if mixer.kv_source is not None else 2 - mixer.values_from_keys
+        return width * (1 + mixer.gated) + kv_parts * own.kv_heads * own.head_size, width
 
     @property
     def widest_qkv(self) -> int:

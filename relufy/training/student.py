@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from relufy.models.block import Block, blocks_of
-from relufy.models.experts import ExpertsLinear, Mixture
+from relufy.models.experts import ExpertsLinear
 from relufy.models.families.table import family_of
 from relufy.models.history import history_of
 from relufy.models.plan import Plan
@@ -85,10 +85,9 @@ class Student:
                     exact = exact + LORA_SCALE * (down.T @ up.T if self._family.transposed else up @ down)
                 rounded[weight] = keep(exact.to(self._stored_dtype))
             merged[name.replace(".base_layer.", ".")] = rounded[weight]
-        for name, module in self.model.named_modules():
-            if isinstance(module, Mixture) and module.correction_bias is not None:
-                merged[f"{name}.correction_bias"] = keep(module.correction_bias)
-        return merged
+        stored = "correction_bias", self._family.layer_scale  # The model computes its other buffers from its config.
+        buffers = self.model.named_buffers()
+        return merged | {name: keep(buffer) for name, buffer in buffers if name.rpartition(".")[2] in stored}
 
 
 def always_frozen(block: Block) -> list[nn.Module]:

@@ -78,7 +78,7 @@ def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoi
     assert "no norms before" in cli.error("convert", checkpoint("olmo2"), "--out", tmp_path, "--stage", 2)
 
 
-@pytest.mark.parametrize("variant", ["granite", "olmo2", "granitemoeshared", "gpt_oss", "qwen3_5"])
+@pytest.mark.parametrize("variant", ["granite", "olmo2", "granitemoeshared", "gpt_oss", "qwen3_5", "gemma4-e2b"])
 def test_repair_comes_nearer_the_original_than_a_plain_swap(checkpoint, variant):
     ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
     original, swapped, repaired = (
@@ -153,9 +153,9 @@ def test_no_draft_reaches_past_the_short_table_of_longrope(checkpoint):
         assert plain == drafted
 
 
-@pytest.mark.parametrize("variant", tiny.ROUTERS)
+@pytest.mark.parametrize("variant", [*tiny.ROUTERS, *tiny.GEMMA4S])
 @pytest.mark.slow
-def test_biased_routers_and_experts_survive_repair_and_training(cli, checkpoint, text_file, tmp_path, variant):
+def test_biases_and_buffers_survive_repair_training_and_optimize(cli, checkpoint, text_file, tmp_path, variant):
     source, data = (
         tiny.make_model(tmp_path / "source", variant, torch.bfloat16),
         ["--data", text_file, "--tokens", 1024],

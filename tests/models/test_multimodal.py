@@ -83,3 +83,18 @@ def test_the_processors_chat_template_serves_a_tokenizer_that_has_none(tmp_path)
     tiny.make_piece_tokenizer().save_pretrained(tmp_path)
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHAT_TEMPLATE}))
     assert load_tokenizer(tmp_path).chat_template == tiny.CHAT_TEMPLATE
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "kind"), [("qwen3_5", "qwen3_5"), ("qwen3_5_moe", "qwen3_5_moe"), ("gemma4-e2b", "gemma4")]
+)
+def test_qwen3_5_and_gemma_4_load_as_they_are_published(cli, text_file, tmp_path, variant, kind):
+    text = tiny.COMMON | copy.deepcopy(tiny.RECENT[variant][1])
+    vision = {"vision_config": dict(QWEN_VISION)} if "qwen" in kind else {"vision_config": dict(VISION)}
+    whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, text_config=text, **vision))
+    whole.save_pretrained(source := tmp_path / "in")
+    tiny.make_tokenizer().save_pretrained(source)
+    tiny.assert_near(relufy.Engine.load(source).logits(IDS), tiny.logits_of(whole, IDS))
+    cli("convert", source, "--out", out := tmp_path / "relu", "--data", text_file, "--tokens", 512, "--no-repair")
+    tiny.assert_near(relufy.Engine.load(out).logits(IDS), tiny.logits_of(relufy.load_model(out), IDS))

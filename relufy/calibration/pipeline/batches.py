@@ -8,14 +8,28 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from relufy.data.windows import batches
 from relufy.hardware import Compute
 from relufy.models.block import Block
 from relufy.models.checkpoint.source import BlockSource
+from relufy.models.families.family import Family
+from relufy.models.spec import ModelConfig
 from relufy.onednn import InLinears
 
 BATCH_TOKENS = 1024
+
+
+def carried_widths(config: ModelConfig) -> list[int]:
+    """Return the widths of what passes from block to block: the residual stream, then any shared keys and values.
+
+    As columns of the hidden states, those are cached, backpropagated and kept for teacher and student like the rest.
+    """
+    return [
+        config.hidden_size,
+        *(2 * each.kv_heads * each.head_size for each in map(config.for_layer, config.kv_sources)),
+    ]
 
 
 class _StopForward(Exception):
@@ -33,9 +47,21 @@ class Batch:
     device: torch.device
 
     def forward(self, block: Block, hidden: torch.Tensor) -> torch.Tensor:
-        """Run the block on this batch's rows. The input and the output are [tokens, hidden size]."""
-        output = block.module(hidden.to(self.device).unflatten(0, self.shape), *self.args, **self.kwargs)
+        """Run the block on this batch's rows. The input and the output are [tokens, `carried_widths`]."""
+        hidden = hidden.to(self.device).unflatten(0, self.shape)
+        if block.config.kv_sources:
+            return self._forward_sharing_kv(block, hidden).flatten(0, 1)
+        output = block.module(hidden, *self.args, **self.kwargs)
         return (output[0] if isinstance(output, tuple) else output).flatten(0, 1)
+
+    def _forward_sharing_kv(self, block: Block, hidden: torch.Tensor) -> torch.Tensor:
+        config, shared = block.config, {}
+        x, *parts = hidden.split(carried_widths(config), 2)
+        for source, part in zip(config.kv_sources, parts, strict=True):
+            by_head = part.unflatten(2, (2, config.for_layer(source).kv_heads, -1)).permute(2, 0, 3, 1, 4)
+            shared["sliding_attention" if config.window(source) else "full_attention"] = by_head.unbind()
+        x = block.module(x, *self.args, **self.kwargs | {"shared_kv_states": shared})
+        return torch.cat([x, *(each.transpose(1, 2).flatten(2) for pair in shared.values() for each in pair)], 2)
 
     def site_input(self, block: Block, site: str, hidden: torch.Tensor) -> torch.Tensor:
         """Run the block only as far as `site`, and return the activations there. `hidden` is the whole text's."""
@@ -61,7 +87,7 @@ def capture_block_inputs(
     """
     model, calls = source.outer(), list[tuple[Any, ...]]()
     blocks, latest = source.family.block_modules(model), dict[tuple[int, torch.Size], tuple[torch.Tensor, Any]]()
-    _compute_in_fp32(model)
+    _compute_in_fp32(model, source.family)
 
     def record(*args: Any, **kwargs: Any) -> torch.Tensor:
         calls.append((args[0], args[1:], kwargs))
@@ -88,25 +114,27 @@ def capture_block_inputs(
             model.base_model(input_ids=ids, use_cache=False)
         rows, shared = slice(start, start := start + ids.numel()), partial(on_device, {})
         if hidden is not None:
-            hidden[rows] = calls[0][0].flatten(0, 1)
+            hidden[rows] = functional.pad(calls[0][0].flatten(0, 1), (0, hidden.shape[1] - source.config.hidden_size))
         for found, (_, args, kwargs) in zip(by_layer, calls, strict=True):
             found.append(Batch(rows, ids.shape, shared(args), {key: shared(kwargs[key]) for key in kwargs}, device))
     return by_layer
 
 
-def _compute_in_fp32(model: Any) -> None:
-    """Convert the outer weights to fp32. Of the embedding table, which is large, only the rows in use are converted."""
-    embedding = model.get_input_embeddings()
-    table, embedding.padding_idx = embedding.weight.data, None
+def _compute_in_fp32(model: Any, family: Family) -> None:
+    """Convert the outer weights to fp32. Of the large embedding tables, only the rows in use are converted."""
+    embeddings = [model.get_input_embeddings()]
+    embeddings += [model.base_model.get_submodule(family.per_layer.table)] if family.per_layer else []
     for module in model.base_model.modules():
-        for parameter in module.parameters(recurse=False) if module is not embedding else ():
+        for parameter in module.parameters(recurse=False) if module not in embeddings else ():
             parameter.data = parameter.data.float()
 
-    def look_up(module: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
+    def look_up(table: torch.Tensor, module: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
         module.weight = nn.Parameter(table[args[0].flatten()].float())
         return torch.arange(args[0].numel()).view_as(args[0])
 
-    embedding.register_forward_pre_hook(look_up)
+    for embedding in embeddings:
+        embedding.padding_idx = None
+        embedding.register_forward_pre_hook(partial(look_up, embedding.weight.data))
 
 
 def first_tokens(batches: list[Batch]) -> torch.Tensor:

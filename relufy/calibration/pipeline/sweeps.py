@@ -11,8 +11,9 @@ from itertools import takewhile
 from typing import Any
 
 import torch
+from torch.nn import functional
 
-from relufy.calibration.pipeline.batches import Batch, autocast, capture_block_inputs, fast_matmuls
+from relufy.calibration.pipeline.batches import Batch, autocast, capture_block_inputs, carried_widths, fast_matmuls
 from relufy.calibration.pipeline.head import Head
 from relufy.calibration.pipeline.step_cache import Result, StepCache
 from relufy.data.windows import count_tokens
@@ -78,6 +79,7 @@ class Sweep:
 
     cache: StepCache
     steps: int
+    hidden_size: int
 
     def result(self, step: int) -> Result:
         return self.cache.read(f"result-{step}")
@@ -91,7 +93,7 @@ class Sweep:
 
     def outputs(self) -> torch.Tensor:
         """Return the last block's outputs in a forward sweep."""
-        return self.inputs(self.steps)
+        return self.inputs(self.steps)[:, : self.hidden_size]
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Pipeline:
 
         @cache
         def start() -> tuple[Tensors, list[list[Batch]]]:
-            hidden = self.cache.scratch(count_tokens(windows), source.config.hidden_size)
+            hidden = self.cache.scratch(count_tokens(windows), sum(carried_widths(source.config)))
             return {"hidden": hidden}, capture_block_inputs(source, windows, device, hidden)
 
         def visit(layer: int, states: Tensors) -> Result:
@@ -145,7 +147,9 @@ class Pipeline:
         batches = cache(partial(capture_block_inputs, source, windows, device))
 
         def start() -> Tensors:
-            return {"gradient": self.head().fisher_gradient(forward.outputs()[:tokens])}
+            gradient = self.head().fisher_gradient(forward.outputs()[:tokens])
+            shared = sum(carried_widths(source.config)[1:])
+            return {"gradient": functional.pad(gradient, (0, shared)) if shared else gradient}
 
         def visit(step: int, states: Tensors) -> Result:
             layer = forward.steps - 1 - step
@@ -184,7 +188,7 @@ class Pipeline:
             if not keep_states:
                 stored.discard(f"states-{step}")
             self.progress(task, step + 1, steps)
-        return Sweep(stored, steps)
+        return Sweep(stored, steps, self.source.config.hidden_size)
 
 
 def text_key(windows: Sequence[torch.Tensor]) -> str:

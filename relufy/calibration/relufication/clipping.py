@@ -72,7 +72,7 @@ def observe_norms(folded: bool, visit: BackwardVisit) -> Result:
         for site, output in watched.items():
             values[site].append(output.detach().flatten(0, -2).to("cpu", torch.bfloat16))
             add_gram(fisher[site], gradients[site].flatten(0, -2).to(matmul_dtype(visit.compute)))
-    if makes_sink(first, visit.inputs, visit.outputs):
+    if makes_sink(first, *(each[:, : visit.block.config.hidden_size] for each in (visit.inputs, visit.outputs))):
         fisher["up" if "up" in fisher else "qkv"] *= SINK_KL_FACTOR
     result = {}
     for site, outputs in zip(values, map(torch.cat, values.values()), strict=True):

@@ -53,7 +53,8 @@ class Relufication(Method):
     def adds_bypass(self) -> bool:
         """A model with ReLU has no negative lobe left to restore, and an expert is too small to pay for a bypass."""
         wanted = self.options.bypass is not False
-        return wanted and self.repairs and not self.history.plan.stage and not self.family.mixture
+        one_size = len(set(self.family.config.mlps)) == 1  # config.json has one key for the MLPs' neurons.
+        return wanted and one_size and self.repairs and not self.history.plan.stage and not self.family.mixture
 
     @property
     def rotates(self) -> bool:
@@ -90,7 +91,7 @@ class Relufication(Method):
                 "Use --activation shifted-relu or fatrelu, or `relufy finetune --set sparsity=F`."
             )
         if options.bypass and not (self.adds_bypass or self.history.bypass):
-            raise UserError("--bypass needs repair, and a model that has neither ReLU nor experts.")
+            raise UserError("--bypass needs repair, and a model that has no ReLU, no experts, and MLPs of one size.")
         if options.rotate and not self.rotates:
             raise UserError(
                 "--rotate is for --stage 2 with repair, on a model that has no ReLU after its norms yet, no experts, "

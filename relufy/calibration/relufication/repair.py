@@ -75,13 +75,16 @@ class Repair:
         self.passes = default_passes if options.passes is None else options.passes
         self.source, self.rules, self.clips, self.options = pipeline.source, rules, clips, options
         self.device, self.generator = pipeline.compute.device, torch.Generator().manual_seed(options.seed)
-        self.new_buffer = partial(pipeline.cache.scratch, tokens, self.source.config.hidden_size)
-        self.mlp_inputs, self.targets, self.residuals = (self.new_buffer() for _ in range(3))
+        self.new_buffer = partial(pipeline.cache.scratch, tokens)
+        self.mlp_inputs, self.targets, self.residuals = map(self.new_buffer, 3 * [self.source.config.hidden_size])
 
     def __call__(self, visit: Visit) -> Result:
         states = visit.states
         if not visit.block.layer:
-            states |= {"teacher": self.new_buffer().copy_(visit.hidden), "random": self.generator.get_state()}
+            states |= {
+                "teacher": self.new_buffer(visit.hidden.shape[1]).copy_(visit.hidden),
+                "random": self.generator.get_state(),
+            }
         self.student, self.teacher, self.batches = visit.hidden, states["teacher"], visit.batches
         self.generator.set_state(states["random"].clone())
         block = visit.block
@@ -140,8 +143,11 @@ class Repair:
                 if not block.mixture:  # Refitting the experts would undo the descent.
                     self.refit_down(block, examples, self.batches)
         for batch in self.batches:
-            added = block.get("after_mlp_norm")(mlp_output(block, self.mlp_inputs[batch.rows].to(self.device)))
-            self.student[batch.rows] += block.family.residual_scale * added.cpu()
+            if block.config.output_norms:
+                self.student[batch.rows] = batch.forward(block, self.student[batch.rows])
+            else:
+                added = mlp_output(block, self.mlp_inputs[batch.rows].to(self.device))
+                self.student[batch.rows] += block.family.residual_scale * added.cpu()
         return rules
 
     def token_weights(self, wanted: torch.Tensor, batches: list[Batch]) -> torch.Tensor:
@@ -195,6 +201,7 @@ class Repair:
         """Run the teacher through the block, and the student through all but its MLP, whose target is the difference.
 
         An MLP whose output is normalized cannot set its scale, so its target is the teacher's output before that norm.
+        The student then stays at the block's input, since more than an addition may follow the MLP.
         """
         normalized, seen = block.config.output_norms, dict[str, torch.Tensor]()
         watching = original.get("after_mlp_norm").register_forward_pre_hook(lambda _, x: seen.update(output=x[0]))
@@ -202,10 +209,13 @@ class Repair:
             for batch in self.batches:
                 rows = batch.rows
                 self.teacher[rows] = batch.forward(original, self.teacher[rows])
-                self.student[rows] = batch.forward(block, self.student[rows])
+                without_mlp = batch.forward(block, self.student[rows])
                 self.mlp_inputs[rows] = seen["input"].flatten(0, -2)
-                difference = (self.teacher[rows] - self.student[rows]) / block.family.residual_scale
-                self.targets[rows] = seen["output"].flatten(0, -2) if normalized else difference
+                if normalized:
+                    self.targets[rows] = seen["output"].flatten(0, -2)
+                else:
+                    self.student[rows] = without_mlp
+                    self.targets[rows] = (self.teacher[rows] - self.student[rows]) / block.family.residual_scale
         weights = self.token_weights(self.targets if normalized else self.teacher, self.batches)
         return Examples(self.mlp_inputs, self.targets, weights)
 

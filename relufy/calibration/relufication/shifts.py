@@ -83,7 +83,7 @@ def observe_shifts(drelu: bool, visit: BackwardVisit) -> Result:
 
     block.get("down").register_forward_hook(watch)
     # Errors are relative to the residual stream, or the massive activations of first tokens would decide the fit.
-    sizes = visit.outputs.norm(dim=1, keepdim=True).clamp(min=1e-6)
+    sizes = visit.outputs[:, : visit.block.config.hidden_size].norm(dim=1, keepdim=True).clamp(min=1e-6)
     weights = (sizes.median() / sizes).to(visit.compute.device)
     fisher = weights.new_zeros(2 * [block.config.hidden_size])
     for batch, gradients in visit.backpropagate(watched):

@@ -70,8 +70,11 @@ class BlockPool:
 
     def _grow(self) -> None:
         """Reallocate one layer at a time, so that the whole cache is never held twice."""
-        config, size = self._config, min(max(FIRST_BLOCKS, 2 * self.size), self._capacity)
-        for layer in (layer for layer, mixer in config.attentions.items() if mixer.window == self._window):
+        config, size = self._config.for_window(self._window), min(max(FIRST_BLOCKS, 2 * self.size), self._capacity)
+        for layer, mixer in (each for each in config.attentions.items() if each[1].window == self._window):
+            if mixer.kv_source is not None:
+                self.layers[layer] = self.layers[mixer.kv_source]
+                continue
             # The CPU kernels load up to four vectors past a head's last value, so the keys and some padding follow.
             count = config.kv_heads * size * config.head_size * BLOCK_SIZE
             memory = torch.empty(2 * count + 4 * BLOCK_SIZE, dtype=self._dtype, device=self._device)

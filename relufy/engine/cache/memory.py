@@ -54,7 +54,9 @@ def needs(
     widest = max(max(qkv, mlp.intermediate_size, mlp.experts_per_token * config.hidden_size) for mlp in config.mlps)
     # Four copies of the scores cover the reference backend's attention.
     scores = max(config.heads * context, min(SCORES, tokens * config.heads * context))
-    attention = 4 * scores + 3 * tokens * qkv + 3 * context * config.kv_heads * config.head_size
+    attention = (
+        4 * scores + 3 * tokens * qkv + 3 * context * config.kv_heads * max(config.head_size, config.full_head_size)
+    )
     logits = min(tokens, max(MAX_LOGIT_ROWS, options.max_sequences)) * config.vocab
     matmul = 3 * max(tokens * widest, logits) + min(GPU_SLAB, config.hidden_size * max(widest, config.vocab))
     # The approximate peak of fp32 activations: the residual stream, plus either attention or a matmul.

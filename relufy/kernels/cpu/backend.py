@@ -114,7 +114,8 @@ class CpuBackend:
         self._hidden = torch.empty(tokens * max(mlp.intermediate_size for mlp in config.mlps)).numpy()
         self._bypassed = torch.empty(tokens, config.hidden_size).numpy()
         scores = torch.empty(threads, QUERIES, config.context + -config.context % 16 + CHANNELS + 16).numpy()
-        sums = torch.zeros(threads, 2 * QUERIES, config.head_size + -config.head_size % CHANNELS).numpy()
+        head_size = max(config.head_size, config.full_head_size)
+        sums = torch.zeros(threads, 2 * QUERIES, head_size + -head_size % CHANNELS).numpy()
         scale, cap = np.float32(config.score_scale), np.float32(config.score_cap / config.score_scale)
         self._attentions = [
             AttentionArguments(
@@ -163,7 +164,8 @@ class CpuBackend:
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        config, mask = self._config, _NO_MASK if batch.attention_mask is None else as_array(batch.attention_mask)
+        config = self._config.for_layer(layer)
+        mask = _NO_MASK if batch.attention_mask is None else as_array(batch.attention_mask)
         tables, chosen = (
             as_array(batch.block_tables[config.window(layer)]),
             _NO_HEADS if heads is None else as_array(heads),

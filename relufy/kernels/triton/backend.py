@@ -43,7 +43,7 @@ class TritonBackend:
         cache: LayerCache,
         heads: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        config, window, gates = self._config, self._config.window(layer), None
+        config, window, gates = self._config.for_layer(layer), self._config.window(layer), None
         if qkv.shape[1] > (ungated := (config.heads + 2 * config.kv_heads) * config.head_size):
             qkv, gates = qkv[:, :ungated].contiguous(), qkv[:, ungated:]
         queries = self.launcher.store_kv(self._weights.layers[layer], window, qkv, batch, rotary, cache)

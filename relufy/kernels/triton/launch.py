@@ -175,7 +175,7 @@ class Launcher:
         self, layer: Layer, window: int, qkv: torch.Tensor, batch: Batch, rotary: Rotary, cache: LayerCache
     ) -> torch.Tensor:
         """Cache the keys and values, and return the queries, [tokens, heads, head size], after QK-norm and RoPE."""
-        config, pairs, tables = self._config, rotary.cos.shape[1], batch.block_tables[window]
+        config, pairs, tables = self._config.for_window(window), rotary.cos.shape[1], batch.block_tables[window]
         queries = qkv.new_empty(len(qkv), config.heads, config.head_size, dtype=self.dtype)
         arguments = {"qkv": qkv, "queries": queries, "tokens": len(qkv), **cache._asdict(), **_extents(tables, cache)}
         arguments |= {"positions": batch.positions, "sequences": batch.sequences, "tables": tables}
@@ -202,7 +202,7 @@ class Launcher:
 
         It is never autotuned, because tuning would run at the first positions, where attention has no work.
         """
-        config, tokens, tables = self._config, len(queries), batch.block_tables[window]
+        config, tokens, tables = self._config.for_window(window), len(queries), batch.block_tables[window]
         y = queries.new_empty(tokens, config.heads * config.head_size, dtype=torch.float32)
         group, channels = config.heads // config.kv_heads, max(16, triton.next_power_of_2(config.head_size))
         sizes = config.kv_heads, group, config.head_size, channels, window, config.score_scale, float(config.score_cap)

@@ -21,7 +21,7 @@ def save_config(config: Any, folder: Path) -> None:
     config.save_pretrained(folder)
     stored = read_json_object(path := folder / "config.json")
     stored["torch_dtype"] = stored.get("dtype")
-    if stored.get("rope_parameters"):
+    if stored.get("rope_parameters") and stored["model_type"] != "gemma4_text":  # Version 4 has no Gemma 4.
         stored |= _rope_keys(stored["model_type"], stored["rope_parameters"])
     if stored["model_type"] == "granitemoehybrid":
         stored["layer_types"] = ["mamba" if each == "linear_attention" else "attention" for each in config.layer_types]

@@ -29,6 +29,15 @@ class RecurrentPaths:
 
 
 @dataclass(frozen=True)
+class PerLayerPaths:
+    """Where the base model keeps what makes the layers' own inputs."""
+
+    table: str
+    projection: str
+    norm: str
+
+
+@dataclass(frozen=True)
 class MixturePaths:
     """Where transformers keeps a block's mixture of experts, which mixture.py replaces with its own module."""
 
@@ -46,7 +55,7 @@ class Family:
 
     config: ModelConfig
     activation_key: str | None  # The key of config.json that names the MLP's activation function.
-    # If there is no such key, or recurrent mixers read it too, transformers always builds the model with this one.
+    # If there is no such key, or other modules read it too, transformers always builds the model with this one.
     fixed_activation: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # They replace config.json's, and build the same model.
     # Relative to the base model.
@@ -56,6 +65,7 @@ class Family:
     positions: str | None = None
     project_in: str | None = None  # From narrower embeddings to the hidden size.
     project_out: str | None = None
+    per_layer: PerLayerPaths | None = None
     # Relative to a block.
     attention_norm: str | None
     qkv: tuple[str, ...]
@@ -68,6 +78,10 @@ class Family:
     sinks: str | None = None
     after_attention_norm: str | None = None  # See `ModelConfig.post_norm` and `ModelConfig.output_norms`.
     after_mlp_norm: str | None = None
+    per_layer_gate: str | None = None  # See `ModelConfig.per_layer_size`.
+    per_layer_out: str | None = None
+    per_layer_norm: str | None = None
+    layer_scale: str | None = None
     # In the layers with a dense MLP.
     gate: str  # The projection that feeds the activation function, whether or not the MLP is gated.
     up: str | None = None  # The second factor of a gated MLP.

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from relufy.errors import UserError, check_integer
-from relufy.models.families.family import NEEDS_RELUFY, Family, MixturePaths, RecurrentPaths
+from relufy.models.families.family import NEEDS_RELUFY, Family, MixturePaths, PerLayerPaths, RecurrentPaths
 from relufy.models.spec import (
     CLAMPED_SWISH,
     GATED_DELTA_NET,
@@ -377,6 +377,55 @@ def _gemma3(config: Any) -> Family:
     )
 
 
+def _gemma4(config: Any) -> Family:
+    if config.enable_moe_block:
+        raise UserError(f"{config.name_or_path} has experts beside a dense MLP. relufy takes the other Gemma 4 models.")
+    if config.hidden_size_per_layer_input and config.hidden_activation not in ("gelu_pytorch_tanh", NEEDS_RELUFY):
+        raise UserError(f"The per-layer inputs of {config.name_or_path} use {config.hidden_activation}, and not GELU.")
+    kinds, per_layer = config.layer_types, config.hidden_size_per_layer_input
+    own_layers = config.num_hidden_layers - config.num_kv_shared_layers
+    sources = {kind: layer for layer, kind in enumerate(kinds[:own_layers])}
+    first, full = (config.per_layer_config[sources.get(kind, -1)] for kind in ("sliding_attention", "full_attention"))
+    gemma = _llama_like(
+        first,
+        embedding_scale=config.hidden_size**0.5,
+        score_divisor=1,
+        logit_cap=config.final_logit_softcapping or 0.0,
+        full_kv_heads=full.num_key_value_heads,
+        full_head_size=full.head_dim,
+        per_layer_size=per_layer,
+        **dict.fromkeys(("output_norms", "value_norms", "layer_scales"), True),
+    )
+    specs = []
+    for layer, window in enumerate(_windows(config)):
+        source = sources[kinds[layer]] if layer >= own_layers else None
+        mixer = AttentionSpec(window, values_from_keys=config.attention_k_eq_v and not window, kv_source=source)
+        size = config.intermediate_size * (2 if config.use_double_wide_mlp and source is not None else 1)
+        specs.append(LayerSpec(mixer, MlpSpec(size), per_layer_input=bool(per_layer)))
+    gemma = replace(
+        _with_head_norms(replace(gemma, config=replace(gemma.config, specs=tuple(specs)))),
+        activation_key="hidden_activation",
+        after_attention_norm="post_attention_layernorm",
+        mlp_norm="pre_feedforward_layernorm",
+        after_mlp_norm="post_feedforward_layernorm",
+        layer_scale="layer_scalar",
+        rope_by_window=True,
+        unsupported={"use_bidirectional_attention": config.use_bidirectional_attention == "all"},
+    )
+    if not per_layer:
+        return gemma
+    return replace(
+        gemma,
+        fixed_activation="gelu_pytorch_tanh",
+        per_layer=PerLayerPaths("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"),
+        per_layer_gate="per_layer_input_gate",
+        per_layer_out="per_layer_projection",
+        per_layer_norm="post_per_layer_input_norm",
+        unsupported=gemma.unsupported
+        | {"vocab_size_per_layer_input": config.vocab_size_per_layer_input != config.vocab_size},
+    )
+
+
 def _phi3(config: Any) -> Family:
     phi = replace(_mistral(config), qkv=("self_attn.qkv_proj",))
     return _with_fused_gate(phi, "mlp.gate_up_proj", "mlp.activation_fn")
@@ -513,6 +562,7 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
+    "gemma4_text": _gemma4,
     "glm": _glm,
     "glm4": _glm4,
     "glm4_moe": _glm4_moe,
@@ -548,6 +598,7 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
 # as that family with those settings when there is no image.
 MULTIMODAL: dict[str, dict[str, Any]] = {
     "gemma3": {},
+    "gemma4": {},
     "mistral3": {},
     "qwen2_vl": {"model_type": "qwen2"},
     "qwen2_5_vl": {"model_type": "qwen2"},
