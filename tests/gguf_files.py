@@ -26,6 +26,11 @@ def write(path, fields, tensors):
     """A field or a tensor of None is left out."""
     fields = dict(fields)
     writer = gguf.GGUFWriter(path, fields.pop("general.architecture"))
+    fill(writer, fields, tensors)
+    return path
+
+
+def fill(writer, fields, tensors):
     adders = {int: writer.add_uint32, float: writer.add_float32, bool: writer.add_bool, str: writer.add_string}
     for key, value in fields.items():
         if value is not None:
@@ -35,7 +40,6 @@ def write(path, fields, tensors):
             writer.add_tensor(name, data)
     for step in writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close:
         step()
-    return path
 
 
 def read(name):

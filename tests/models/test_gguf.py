@@ -9,7 +9,7 @@ import shutil
 import gguf
 import pytest
 import torch
-from gguf_files import FILES, LOGITS, edited, last_logits, read
+from gguf_files import END, FILES, LOGITS, byte_level, edited, fill, last_logits, read, with_vocabulary
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import relufy
@@ -103,6 +103,31 @@ def test_a_tensor_is_dequantized_alike_in_any_number_of_chunks(tmp_path, monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = relufy.load_model(shutil.copy(FILES / "llama-q8.gguf", tmp_path))
     assert torch.equal(model.lm_head.weight, torch.tensor(read("llama-q8")[1]["output.weight"]).bfloat16())
+
+
+def test_a_split_model_is_read_from_any_of_its_parts_through_links(cli, tmp_path):
+    fields, tensors = read("llama")
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", fields.pop("general.architecture"), split_max_tensors=6)
+    fill(writer, fields, tensors)
+    parts = sorted(tmp_path.iterdir())
+    for index, part in enumerate(parts):  # As in the hub's cache.
+        part.symlink_to(part.rename(tmp_path / f"blob{index}"))
+    assert len(parts) > 1
+    tiny.assert_near(last_logits(parts[1]), torch.tensor(LOGITS["llama"]), 3e-4)
+    parts[-1].unlink()
+    assert parts[-1].name in cli.error("run", parts[0], "--prompt", "a")
+
+
+def test_blocks_for_multi_token_prediction_are_left_out(tmp_path):
+    fields, tensors = {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}, read("qwen35")[1]
+    extra = {name.replace("blk.1", "blk.2"): each for name, each in tensors.items() if "blk.1" in name}
+    tiny.assert_near(last_logits(edited(tmp_path, fields, extra, "qwen35")), torch.tensor(LOGITS["qwen35"]), 3e-4)
+
+
+def test_harmony_ends_a_reply_at_a_call_or_a_return_and_not_between_its_messages(tmp_path):
+    vocabulary = byte_level(added=dict.fromkeys(["<|end|>", "<|call|>", "<|return|>"], gguf.TokenType.CONTROL))
+    stop_ids = relufy.Engine.load(with_vocabulary(tmp_path, vocabulary)).manifest.stop_ids
+    assert {vocabulary["tokens"][each] for each in stop_ids} == {END, "<|call|>", "<|return|>"}
 
 
 def test_a_file_that_has_changed_is_unpacked_again(tmp_path):

@@ -90,7 +90,7 @@ def test_the_processors_chat_template_serves_a_tokenizer_that_has_none(tmp_path)
     ("variant", "kind"), [("qwen3_5", "qwen3_5"), ("qwen3_5_moe", "qwen3_5_moe"), ("gemma4-e2b", "gemma4")]
 )
 def test_qwen3_5_and_gemma_4_load_as_they_are_published(cli, text_file, tmp_path, variant, kind):
-    text = tiny.COMMON | copy.deepcopy(tiny.RECENT[variant][1])
+    text = tiny.COMMON | copy.deepcopy(tiny.RECENT[variant][1]) | {"pad_token_id": 0}
     vision = {"vision_config": dict(QWEN_VISION)} if "qwen" in kind else {"vision_config": dict(VISION)}
     whole = AutoModelForImageTextToText.from_config(AutoConfig.for_model(kind, text_config=text, **vision))
     whole.save_pretrained(source := tmp_path / "in")

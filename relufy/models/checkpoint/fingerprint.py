@@ -8,6 +8,7 @@ from pathlib import Path
 
 from relufy.errors import UserError
 from relufy.models.checkpoint.file_hash import file_hash
+from relufy.models.checkpoint.gguf.parts import parts_of
 from relufy.models.checkpoint.location import (
     adapter_path,
     base_of,
@@ -26,7 +27,7 @@ def digest(*values: object) -> str:
 def fingerprint(name: str) -> str:
     """Return a hash of a folder's config, weights and adapter. A hub model is known by its commit."""
     if is_gguf(name):
-        return digest(*_of_weights([Path(name)]))
+        return digest(*_of_weights(parts_of(Path(name))))
     config, adapter = config_path(name), adapter_path(name)
     parts = [_of_files(config, weight_files(config)) if os.path.exists(base_of(name)) else config.parent.name]
     if adapter:

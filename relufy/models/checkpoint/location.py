@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from relufy.errors import UserError
 from relufy.models.checkpoint.gguf.cache import unpacked
+from relufy.models.checkpoint.gguf.parts import parts_of
 from relufy.output import recover
 
 CONFIG, ADAPTER, MANIFEST = "config.json", "adapter_config.json", "manifest.json"
@@ -32,6 +33,8 @@ def is_gguf(name: str) -> bool:
 
 def address_of(name: str) -> str:
     """A name for the model that holds in any working directory."""
+    if os.path.isfile(name) and len(parts_of(Path(name))) > 1:
+        return str(Path(name).parent.resolve() / Path(name).name)
     return str(Path(name).resolve()) if os.path.exists(name) else name
 
 

@@ -22,6 +22,7 @@ from filelock import FileLock
 from relufy.cache import cache_folder, is_intact, seal
 from relufy.errors import JobStopped, UserError
 from relufy.models.checkpoint.file_hash import Stamp, file_hash, file_stamp
+from relufy.models.checkpoint.gguf.parts import parts_of
 
 CACHE_VERSION = 3  # Increment this whenever the same file would unpack to a different result.
 UNUSED_DAYS = 30
@@ -36,8 +37,8 @@ _verifying = threading.Lock()
 
 def unpacked(name: str) -> str:
     """Return the checkpoint folder for a GGUF file, unpacking the file first if the folder is missing or corrupt."""
-    file = Path(name).resolve()
-    key = _key(file_hash(file))
+    file = Path(name).absolute()
+    key = _key_of(file)
     with _verifying:
         if known := _verified.get((file, key)):
             folder, stamps = known
@@ -49,6 +50,10 @@ def unpacked(name: str) -> str:
         for warning in json.loads((folder / WARNINGS).read_bytes()):
             log.warning(f"{file.name} {warning}")
     return str(folder)
+
+
+def _key_of(file: Path) -> str:
+    return _key(" ".join(file_hash(each.resolve()) for each in parts_of(file)))
 
 
 @cache
@@ -99,7 +104,7 @@ def _create_entry(entry: Path, file: Path) -> None:
     (staging := entry / "partial").mkdir(parents=True)
     try:
         (staging / WARNINGS).write_text(json.dumps(unpack(file, staging)))
-        if _key(file_hash(file)) != entry.name:
+        if _key_of(file) != entry.name:
             raise UserError(f"{file} changed while it was read. Try again once it is completely written.")
         seal(staging)
         _record_use(entry, file)

@@ -8,8 +8,11 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from relufy.errors import UserError, check_integer
 from relufy.models.checkpoint.gguf.contents import Contents
+from relufy.models.checkpoint.gguf.hybrids import QWEN3_5, hybrid_settings
 
 MODEL_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe", "gemma3": "gemma3_text"}
+MODEL_TYPES |= {"qwen35": "qwen3_5_text", "qwen35moe": "qwen3_5_moe_text", "granitehybrid": "granitemoehybrid"}
+MODEL_TYPES |= {"lfm2": "lfm2", "gpt-oss": "gpt_oss", "arcee": "arcee"}
 ROPE_FACTORS = "rope_freqs.weight"
 # All Llama 3 RoPE scalings share these values. A GGUF file stores only the factors that are derived from them.
 LLAMA3_ROPE = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
@@ -23,8 +26,6 @@ FIXED_SETTINGS = {"attention.causal": True, "rope.scaling.attn_factor": 1.0}
 def check_supported(contents: Contents) -> None:
     file = contents.path
     kind = contents.architecture
-    if contents.value("split.count", 1) > 1:
-        raise UserError(f"{file} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
     if contents.value("general.type", None) == "adapter":
         raise UserError(f"{file} is a LoRA adapter. Merge it into its model with `llama-export-lora`.")
     if kind not in MODEL_TYPES or (kind == "llama" and contents.setting("expert_count", 0)):
@@ -37,7 +38,12 @@ def check_supported(contents: Contents) -> None:
     for key, supported in FIXED_SETTINGS.items():
         if contents.setting(key, supported) != supported:
             raise _unsupported(contents, key)
-    check_integer(f"block_count in {file}", contents.setting("block_count"), 1)
+    if rotated := next((key for key in contents.metadata if "hadamard" in key), None):
+        raise UserError(f"{file} has rotated weights ({rotated}). Give the model's Hugging Face folder or id.")
+    check_integer(f"block_count in {file}", contents.layers, 1)
+    check_integer(
+        f"nextn_predict_layers in {file}", contents.setting("nextn_predict_layers", 0), 0, len(contents.tensors)
+    )
 
 
 def model_config(contents: Contents) -> Any:
@@ -45,18 +51,19 @@ def model_config(contents: Contents) -> Any:
     setting = contents.setting
     width = setting("embedding_length")
     heads = setting("attention.head_count")
-    layers = setting("block_count")
-    head_size = setting("attention.key_length", contents.shape(f"blk.{layers - 1}.attn_q.weight")[0] // heads)
+    layers = contents.layers
+    queries = next((name for name in contents.tensors if name.endswith("attn_q.weight")), "blk.0.attn_q.weight")
+    head_size = setting("attention.key_length", contents.shape(queries)[0] // heads)
+    kv_heads = setting("attention.head_count_kv", heads)  # A hybrid lists them by layer, with 0 for a recurrent one.
     # Ollama's converter writes width // heads, regardless of the actual head size.
-    if setting("rope.dimension_count", head_size) not in (head_size, width // heads):
+    if kind not in QWEN3_5 and setting("rope.dimension_count", head_size) not in (head_size, width // heads):
         raise _unsupported(contents, "rope.dimension_count")
     values = {
         "vocab_size": contents.shape("token_embd.weight")[0],
         "hidden_size": width,
-        "intermediate_size": setting("feed_forward_length"),
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": setting("attention.head_count_kv", heads),
+        "num_key_value_heads": max(kv_heads) if isinstance(kv_heads, list) else kv_heads,
         "head_dim": head_size,
         "max_position_embeddings": setting("context_length"),
         "rms_norm_eps": setting("attention.layer_norm_rms_epsilon"),
@@ -64,14 +71,26 @@ def model_config(contents: Contents) -> Any:
         "tie_word_embeddings": "output.weight" not in contents.tensors,
         "dtype": torch.bfloat16,
     }
-    if kind == "llama":
+    values |= hybrid_settings(contents, layers)
+    if kind != "qwen35moe":
+        values["intermediate_size"] = setting("feed_forward_length")
+    if kind in QWEN3_5:
+        values["rope_parameters"]["partial_rotary_factor"] = setting("rope.dimension_count") / head_size
+    if kind in ("llama", "arcee"):
         values["attention_bias"] = "blk.0.attn_output.bias" in contents.tensors
         values["mlp_bias"] = "blk.0.ffn_down.bias" in contents.tensors
-    if kind == "qwen3moe":
+    if kind == "gpt-oss":
+        values |= {"num_local_experts": setting("expert_count"), "num_experts_per_tok": setting("expert_used_count")}
+        values["sliding_window"] = setting("attention.sliding_window")
+        values["rope_parameters"].setdefault("truncate", False)  # Older files omit the original's setting.
+    if kind in ("qwen3moe", "qwen35moe"):
         values["num_experts"] = setting("expert_count")
         values["num_experts_per_tok"] = setting("expert_used_count")
         # Ollama's files omit this setting, so read it from a tensor shape.
         values["moe_intermediate_size"] = contents.shape("blk.0.ffn_up_exps.weight")[1]
+    if kind == "qwen35moe":
+        values["shared_expert_intermediate_size"] = contents.shape("blk.0.ffn_up_shexp.weight")[0]
+    if kind == "qwen3moe":
         values["norm_topk_prob"] = setting("norm_top_k_prob", True)
     if kind == "gemma3":
         values |= _gemma3_attention(contents, values["rope_parameters"])

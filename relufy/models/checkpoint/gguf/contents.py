@@ -22,6 +22,11 @@ class Contents:
     def architecture(self) -> str:
         return self.value("general.architecture")
 
+    @property
+    def layers(self) -> int:
+        """The blocks for multi-token prediction come last, and are not part of the model."""
+        return self.setting("block_count") - self.setting("nextn_predict_layers", 0)
+
     def value(self, key: str, default: Any = _REQUIRED) -> Any:
         if (found := self.metadata.get(key, default)) is _REQUIRED:
             raise UserError(f"{self.path} lacks the key {key}. Convert or download the model again.")

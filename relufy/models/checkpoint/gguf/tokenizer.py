@@ -23,6 +23,7 @@ END_TOKENS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>", "<end_of_turn>"),
     *("<eos>", "<EOT>", f"<\uff5cend{SPACE}of{SPACE}sentence\uff5c>"),
 }
+HARMONY_END_TOKENS = {"<|return|>", "<|call|>"}
 CONTROL_TOKENS = {*END_TOKENS, "<start_of_turn>"}
 SPECIAL_TYPES = TokenType.CONTROL, TokenType.UNKNOWN
 _MARKER = re.compile(r"<.+>|\[.+\]")
@@ -48,8 +49,11 @@ class Vocabulary:
     def special_ids(self) -> dict[str, Any]:
         """Return the special token ids for the model config. The EOS ids include all that end a text or a turn."""
         listed = [*map(self._roles.get, ("eos", "eot", "eom")), *self._metadata("eos_token_ids", [])]
+        ends = {*END_TOKENS, "</s>"}
+        if self._ids.keys() >= HARMONY_END_TOKENS:  # There, `<|end|>` only ends one of a reply's messages.
+            ends = (ends | HARMONY_END_TOKENS) - {"<|end|>"}
         # In some vocabularies, `</s>` is only an HTML tag.
-        named = [self._ids[token] for token in (*END_TOKENS, "</s>") if self._is_special(self._ids.get(token))]
+        named = [self._ids[token] for token in ends if self._is_special(self._ids.get(token))]
         stops = [index for index in dict.fromkeys([*listed, *sorted(named)]) if index in range(len(self._tokens))]
         return {
             "bos_token_id": self._roles.get("bos"),

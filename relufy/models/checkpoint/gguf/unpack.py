@@ -9,7 +9,9 @@ from transformers import GenerationConfig
 from relufy.errors import UserError, first_line
 from relufy.models.checkpoint.gguf.config import check_supported, model_config
 from relufy.models.checkpoint.gguf.contents import Contents
+from relufy.models.checkpoint.gguf.hybrids import split_joined
 from relufy.models.checkpoint.gguf.ollama import correct_ollama_metadata
+from relufy.models.checkpoint.gguf.parts import parts_of
 from relufy.models.checkpoint.gguf.tokenizer import Vocabulary
 from relufy.models.checkpoint.gguf.weights import match_tensors, write_weights
 
@@ -28,17 +30,24 @@ def unpack(file: Path, folder: Path) -> list[str]:
 
 
 def _read(file: Path) -> Contents:
-    reader = GGUFReader(file)
-    if reader.byte_order != "I":
+    readers = list(map(GGUFReader, parts_of(file)))
+    if any(reader.byte_order != "I" for reader in readers):
         raise UserError(f"{file} was written for a machine of the other byte order. Give a file for this one.")
-    text = {each.name: each for each in reader.tensors if not each.name.startswith(VISION_TENSORS)}
-    metadata = {key: field.contents() for key, field in reader.fields.items()}
-    return Contents(file, metadata, text, has_vision=len(text) < len(reader.tensors))
+    tensors = [each for reader in readers for each in reader.tensors]
+    text = {each.name: each for each in tensors if not each.name.startswith(VISION_TENSORS)}
+    metadata = {key: field.contents() for key, field in readers[0].fields.items()}
+    if (count := metadata.get("split.count") or 1) != len(readers):  # A merged file has a count of 0.
+        raise UserError(f"{file} is one of {count} parts. Give them the names that llama-gguf-split gave them.")
+    return Contents(file, metadata, text, has_vision=len(text) < len(tensors))
 
 
 def _unpack(contents: Contents, folder: Path) -> list[str]:
     check_supported(contents)
     correct_ollama_metadata(contents)
+    extra_blocks = tuple(f"blk.{each}." for each in range(contents.layers, contents.setting("block_count")))
+    for name in [each for each in contents.tensors if each.startswith(extra_blocks)]:
+        del contents.tensors[name]
+    split_joined(contents)
     config = model_config(contents)
     vocabulary = Vocabulary(contents, config.vocab_size)
     config.update(special_ids := vocabulary.special_ids())

@@ -5,7 +5,7 @@ import json
 import re
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from gguf import ReaderTensor, dequantize
@@ -14,53 +14,41 @@ from transformers import AutoModelForCausalLM
 from relufy.errors import UserError
 from relufy.models.checkpoint.gguf.config import ROPE_FACTORS
 from relufy.models.checkpoint.gguf.contents import Contents
+from relufy.models.checkpoint.gguf.hybrids import grouped_value_heads
+from relufy.models.checkpoint.gguf.names import stored_names
 from relufy.tensor_file import save_tensors
 
 CHUNK_WEIGHTS = 1 << 24  # The number of weights held in fp32 at a time.
-# Maps transformers module names to GGUF names. Where two are listed, their rows are concatenated.
-MODULES = {
-    "model.embed_tokens": ["token_embd"],
-    "model.norm": ["output_norm"],
-    "lm_head": ["output"],
-    "input_layernorm": ["attn_norm"],
-    **{f"self_attn.{name}_proj": [f"attn_{name}"] for name in "qkv"},
-    **{f"self_attn.{name}_norm": [f"attn_{name}_norm"] for name in "qk"},
-    "self_attn.o_proj": ["attn_output"],
-    "post_attention_layernorm": ["ffn_norm"],
-    **{f"mlp.{name}_proj": [f"ffn_{name}"] for name in ("gate", "up", "down")},
-    "mlp.gate": ["ffn_gate_inp"],
-    "mlp.experts.gate_up_proj": ["ffn_gate_exps", "ffn_up_exps"],
-    "mlp.experts.down_proj": ["ffn_down_exps"],
-}
-GEMMA_MODULES = MODULES | {
-    "post_attention_layernorm": ["post_attention_norm"],
-    "pre_feedforward_layernorm": ["ffn_norm"],
-    "post_feedforward_layernorm": ["post_ffw_norm"],
-}
-_PARAMETER = re.compile(r"(?:model\.layers\.(?P<block>\d+)\.)?(?P<module>.+?)(?P<kind>\.weight|\.bias)?")
+_INTERLEAVED_ROPE = "llama", "arcee", "granitemoehybrid"
+_NORMS_PLUS_ONE = "gemma3_text", "qwen3_5_text", "qwen3_5_moe_text"
 
-# Maps a shard name, then a parameter name, to the GGUF tensors that make up the parameter.
-Sources = dict[str, dict[str, list[ReaderTensor]]]
+
+class Source(NamedTuple):
+    tensors: list[ReaderTensor]
+    shape: torch.Size  # The parameter's.
+
+
+Sources = dict[str, dict[str, Source]]  # By shard, then by parameter.
 
 
 def match_tensors(contents: Contents, config: Any) -> Sources:
     """Map each model parameter to its GGUF tensors. Raise if a tensor is missing, unused or has the wrong shape."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(copy.deepcopy(config))
-    modules = GEMMA_MODULES if contents.architecture == "gemma3" else MODULES
     mismatch = f"The tensors of {contents.path} do not fit its model"
     sources: Sources = defaultdict(dict)
     unused = contents.tensors.keys() - {ROPE_FACTORS}
     for name, parameter in model.named_parameters():
-        parts = _PARAMETER.fullmatch(name)
-        assert parts
-        prefix = f"blk.{parts['block']}." if parts["block"] else ""
-        stored = [f"{prefix}{each}{parts['kind'] or '.weight'}" for each in modules[parts["module"]]]
-        expected_shape = tuple(parameter.chunk(2, dim=1)[0].shape if len(stored) == 2 else parameter.shape)
+        stored, expected = stored_names(contents, name), parameter.mT if _is_transposed(name, config) else parameter
+        if len(stored) == 2:
+            expected = expected.chunk(2, _joining_dimension(name))[0]
         for each in stored:
-            if contents.shape(each) != expected_shape:
-                raise UserError(f"{mismatch}: {each} has the shape {contents.shape(each)}, and not {expected_shape}.")
-        sources[f"{prefix or stored[0] + '.'}safetensors"][name] = [contents.tensors[each] for each in stored]
+            found = torch.empty(contents.shape(each), device="meta")
+            if (found.flatten() if expected.ndim == 1 else found).squeeze().shape != expected.squeeze().shape:
+                shape = tuple(expected.shape)
+                raise UserError(f"{mismatch}: {each} has the shape {contents.shape(each)}, and not {shape}.")
+        shard = ".".join(stored[0].split(".")[:2])
+        sources[f"{shard}.safetensors"][name] = Source([contents.tensors[each] for each in stored], parameter.shape)
         unused -= set(stored)
     if unused:
         raise UserError(f"{mismatch}, which does not use {len(unused)} of them, such as {min(unused)}.")
@@ -69,23 +57,38 @@ def match_tensors(contents: Contents, config: Any) -> Sources:
 
 def write_weights(folder: Path, sources: Sources, config: Any) -> None:
     for shard, parameters in sources.items():
-        weights = {name: _parameter(tensors, config) for name, tensors in parameters.items()}
+        weights = {name: _parameter(name, source, config) for name, source in parameters.items()}
         save_tensors(weights, folder / shard, {"format": "pt"})
     weight_map = {name: shard for shard, parameters in sources.items() for name in parameters}
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def _parameter(tensors: list[ReaderTensor], config: Any) -> torch.Tensor:
-    if len(tensors) > 1:
-        return torch.cat([_dequantized(each, torch.bfloat16) for each in tensors], dim=1)
-    (tensor,) = tensors
-    if config.model_type == "gemma3_text" and tensor.name.endswith("norm.weight"):
-        return (_dequantized(tensor, torch.float32) - 1).bfloat16()  # GGUF stores Gemma's norm weights as 1 + w.
-    weight = _dequantized(tensor, torch.bfloat16)
-    if config.model_type == "llama" and re.search(r"\.attn_[qk]\.", tensor.name):
+def _is_transposed(parameter: str, config: Any) -> bool:
+    return config.model_type == "gpt_oss" and parameter.endswith("_proj")
+
+
+def _joining_dimension(parameter: str) -> int:
+    return int(".experts." in parameter)
+
+
+def _parameter(name: str, source: Source, config: Any) -> torch.Tensor:
+    tensors, kind = source.tensors, config.model_type
+    if name.endswith("A_log"):  # GGUF stores the decay rates themselves.
+        weight = _dequantized(tensors[0], torch.float32).neg().log()
+    elif kind in _NORMS_PLUS_ONE and name.endswith("norm.weight") and ".linear_attn." not in name:
+        weight = _dequantized(tensors[0], torch.float32) - 1
+    elif len(tensors) == 1:
+        weight = _dequantized(tensors[0], torch.bfloat16)
+    else:
+        parts = [_dequantized(each, torch.bfloat16) for each in tensors]
+        weight = (
+            torch.stack(parts, 2).flatten(1, 2) if kind == "gpt_oss" else torch.cat(parts, _joining_dimension(name))
+        )
+    weight = (weight.mT if _is_transposed(name, config) else weight).bfloat16().reshape(source.shape)
+    if kind in _INTERLEAVED_ROPE and re.search(r"\.[qk]_proj\.", name):
         # For RoPE, llama.cpp pairs adjacent channels of a head, while transformers pairs the two halves of the head.
         return weight.unflatten(0, (-1, config.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
-    return weight
+    return grouped_value_heads(weight, name, config).contiguous()
 
 
 def _dequantized(tensor: ReaderTensor, dtype: torch.dtype) -> torch.Tensor:
