@@ -23,12 +23,21 @@ from planes import random_planes
 from triton.backends.compiler import GPUTarget
 
 from relufy.formats.weight_formats import Codebook, Int8
-from relufy.formats.weights import Layer, Matrix, Norm
+from relufy.formats.weights import Layer, Matrix, Norm, Recurrence
 from relufy.kernels.batch import LayerCache, Rotary
 from relufy.kernels.triton.launch import Launcher
 from relufy.kernels.triton.operands import Inputs
 from relufy.kernels.triton.tiles import CORE_REGISTERS
-from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
+from relufy.models.spec import (
+    GATED_DELTA_NET,
+    MAMBA2,
+    SHORT_CONV,
+    AttentionSpec,
+    LayerSpec,
+    MlpSpec,
+    ModelConfig,
+    RecurrentSpec,
+)
 
 
 def one_layer(neurons, window=0):
@@ -40,8 +49,14 @@ SHAPES = {
     "70B": ModelConfig(one_layer(28672), 8192, 64, 8, 128, 32000, 4096, 1e-5, rms_norm=True),
     "1B": ModelConfig(one_layer(8192), 2048, 32, 8, 64, 128256, 4096, 1e-5, rms_norm=True),
     "9B": ModelConfig(one_layer(14336, window=4096), 3584, 16, 8, 256, 256000, 8192, 1e-5, score_cap=50.0),
+    "wide-heads": ModelConfig(one_layer(6144), 1536, 8, 1, 512, 262144, 8192, 1e-6, rms_norm=True),
     "odd": ModelConfig(one_layer(171, window=20), 60, 6, 2, 18, 331, 96, 1e-5, score_cap=3.0),
 }
+MIXERS = [
+    RecurrentSpec(GATED_DELTA_NET, 4, heads=32, value_size=128, groups=16, key_size=128, norm_eps=1e-6),
+    RecurrentSpec(MAMBA2, 4, heads=48, value_size=64, groups=1, key_size=128, norm_eps=1e-5),
+    RecurrentSpec(SHORT_CONV, 3, heads=1, value_size=2048),
+]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 BITS = {"int8": 8, "int4": 4, "4-bit": 4, "3-bit": 3, "2-bit": 2}
 INTEGER_OPERATIONS = {"LOP3", "PRMT", "SHF", "IADD3", "VIADD", "LEA", "ISETP", "SEL", "IMAD", "IDP", "SGXT", "VIMNMX"}
@@ -94,6 +109,10 @@ class Compiler(Launcher):
         plain, chosen = Norm(x, x if self.biased else None, 1e-5, self.biased), y > 0
         if self.form == "planes":
             return self._build_planes(plain, chosen)
+        if self.form == "recurrent":
+            for mixer in MIXERS:
+                self.recurrence(mixer, Recurrence(*6 * [x]), x, torch.empty(1, 4, dtype=torch.int32), x)
+            return self.built.values()
         rectified, of_heads = plain._replace(relu=True), plain if self.biased else None
         qkv_size, down = (config.heads + 2 * config.kv_heads) * config.head_size, self.matrix(neurons, hidden, True)
         qkv, sparse_qkv = (self.matrix(hidden, qkv_size, in_out) for in_out in (False, True))
@@ -124,7 +143,7 @@ class Compiler(Launcher):
             layer = SimpleNamespace(query_norm=norm, key_norm=norm)
             for tokens in 1, 64:
                 queries = self.store_kv(layer, window, torch.empty(tokens, 1), batch, rotary, cache)
-                self.attend(window, queries, batch, cache, mask, 1)
+                self.attend(window, queries, batch, cache, mask, 1, x if self.biased else None)
 
         multiply(1, plain, qkv)
         attention(of_heads, None)

@@ -32,6 +32,8 @@ UNSAMPLED = (
 # Parity tests against transformers, whose samples have every family.
 EVERY_FAMILY = (
     "engine/test_families.py::test_each_rule_gives_the_logits_of_transformers",
+    "engine/test_hybrids.py::test_a_cached_prefix",
+    "engine/test_hybrids.py::test_relu_goes",
     "kernels/test_backends.py::test_decode_and_prefill_match_transformers",
     "models/test_gguf.py::test_a_file_gives_the_logits",
     "models/test_multimodal.py::test_the_text_model_gives_the_logits",
@@ -41,6 +43,8 @@ MAX_CASES = {
     "engine/test_approximate_head.py": 2,
     "engine/test_experts.py::test_two_processes": 0,
     "engine/test_families.py::test_longrope": 2,
+    "engine/test_families.py::test_biases_and_buffers": 1,
+    "engine/test_hybrids.py::test_every_command": 1,
     "engine/test_lazy.py": 2,
     "engine/test_experts.py::test_a_seed_gives_the_same_weights_twice": 2,
     "engine/test_experts.py::test_compress_clusters": 1,
@@ -56,6 +60,7 @@ MAX_CASES = {
     "kernels/gpu/test_compiled.py": 0,
     "kernels/gpu/test_compiled.py::test_a_live_int4_weight": 1,
     "kernels/gpu/test_compiled.py::test_the_plane_kernels": 1,
+    "kernels/gpu/test_compiled.py::test_the_recurrent_kernels": 1,
     "kernels/gpu/test_on_gpu.py": 1,
     "kernels/gpu/test_triton_engine.py": 1,
     "kernels/gpu/test_triton_kernels.py::test_quantized_matmuls": 2,

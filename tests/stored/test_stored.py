@@ -221,3 +221,14 @@ def test_bit_planes_give_the_logits_that_transformers_gave_on_their_weights_at_e
         with monkeypatch.context() as patch:
             patch.setattr("relufy.kernels.planes.MAX_LANE_SUM", torch.inf)
             tiny.assert_near(logits("reference", level), torch.tensor(level["logits"]), share=1e-3)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize(
+    "family", ["granite4h", "qwen3_5", "lfm2", "gpt_oss", "glm4_moe", "gemma4-e2b", "gemma4-31b", "arcee"]
+)
+def test_exports_with_the_layers_of_version_15_give_the_logits_that_transformers_gave(family, backend):
+    folder = Path(__file__).parent / "v15"
+    expected = json.loads((folder / "expected.json").read_text())
+    found = relufy.Engine.load(folder / family, dtype="float32", backend=backend).logits(expected["ids"])[-1, :16]
+    tiny.assert_near(found, torch.tensor(expected["logits"][family]))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from relufy.formats.weights import Recurrence
 from relufy.kernels import batch
 from relufy.models import spec
 
@@ -40,25 +41,25 @@ class RecurrentShape(NamedTuple):
 
 
 @triton.jit
-def _chunk(table: Any, row: Any) -> Any:
+def _chunk(table: tl.tensor, row: tl.tensor) -> tl.tuple:
     """Return the slot of the row's sequence, and the number of its tokens if this is their first row."""
     entry = table + row * COLUMNS
     return tl.load(entry + SLOT).to(tl.int64), tl.where(tl.load(entry + ROW) == row, tl.load(entry + LENGTH), 0)
 
 
 @triton.jit
-def _snapshot(table: Any, row: Any) -> Any:
+def _snapshot(table: tl.tensor, row: tl.tensor) -> tl.tensor:
     return tl.load(table + row * COLUMNS + SNAPSHOT).to(tl.int64)
 
 
 @triton.jit
 def causal_conv(
-    projected: Any,
-    weights: Any,
-    table: Any,
-    states: Any,
-    y: Any,
-    shape: Any,
+    projected: tl.tensor,
+    weights: Recurrence,
+    table: tl.tensor,
+    states: tl.tensor,
+    y: tl.tensor,
+    shape: RecurrentShape,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> None:
@@ -94,13 +95,13 @@ def causal_conv(
 
 @triton.jit
 def recurrent_scan(
-    projected: Any,
-    convolved: Any,
-    weights: Any,
-    table: Any,
-    states: Any,
-    y: Any,
-    shape: Any,
+    projected: tl.tensor,
+    convolved: tl.tensor,
+    weights: Recurrence,
+    table: tl.tensor,
+    states: tl.tensor,
+    y: tl.tensor,
+    shape: RecurrentShape,
     DELTA_RULE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -140,19 +141,19 @@ def recurrent_scan(
 
 
 @triton.jit
-def _softplus(x: Any) -> Any:
+def _softplus(x: tl.tensor) -> tl.tensor:
     small = tl.exp(-tl.abs(x))  # 1 + small would round away most of a tiny value.
     return tl.maximum(x, 0.0) + tl.where(small < 1e-2, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small))
 
 
 @triton.jit
 def gated_norm(
-    projected: Any,
-    scanned: Any,
-    weights: Any,
-    table: Any,
-    y: Any,
-    shape: Any,
+    projected: tl.tensor,
+    scanned: tl.tensor,
+    weights: Recurrence,
+    table: tl.tensor,
+    y: tl.tensor,
+    shape: RecurrentShape,
     DELTA_RULE: tl.constexpr,
     CHANNELS: tl.constexpr,
 ) -> None:

@@ -188,6 +188,8 @@ def for_prefill_attention(group: int, channels: int, tensor_cores: bool, gpu: Gp
     """Large steps fit the registers only if there are no scales and no mask, and `wgmma` reads the cache."""
     step = 8192 if gpu.capability == 9 and not (int8 or masked) else 4096
     rows, keys, stages = (64, min(128, step // channels), 3) if tensor_cores else (16, 16, 1)
+    if channels > 256:  # Larger tiles would not fit the shared memory of a consumer card.
+        rows, stages = 16, min(stages, 2)
     if int8 and gpu.capability != 9:  # There, Triton 3.9 fails to compile pipelined loads of int8 keys.
         stages = 1
     sizes = {"ROWS": max(rows, next_power_of_2(group)), "KEYS": max(16, keys)}

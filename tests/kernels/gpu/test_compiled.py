@@ -99,3 +99,11 @@ def test_every_activation_and_flag_compiles(capability):
     rules = ["silu", "gelu", "gelu_tanh", "shifted-relu", "fatrelu", "drelu"]
     assert_fit(compiled(capability, "7B:fp32", *(f"odd:bf16:{rule}" for rule in rules)), capability)
     assert_fit(compiled(capability, "--every-use", "odd:bf16"), capability)
+
+
+@pytest.mark.parametrize("capability", [89, 80, 90])
+def test_the_recurrent_kernels_and_heads_of_512_channels_fit(capability):
+    recurrent, wide = compiled(capability, "7B:recurrent", "wide-heads:bf16").values()
+    assert {kernel["name"] for kernel in recurrent} == {"causal_conv", "recurrent_scan", "gated_norm"}
+    assert not any(kernel["spilled"] for kernel in recurrent)
+    assert all(kernel["shared"] < SHARED[capability] for kernel in recurrent + wide)
