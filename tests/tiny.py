@@ -94,9 +94,11 @@ GEMMA4_SMALL = {
 }
 GEMMA4_SMALL |= {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCAB, "intermediate_size": 88}
 GEMMA4_LARGE = {"layer_types": MIXED[::-1], "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 36}
 GEMMA4S = {
     "gemma4-e2b": ("gemma4_text", GEMMA4 | GEMMA4_SMALL),
     "gemma4-31b": ("gemma4_text", GEMMA4 | GEMMA4_LARGE | {"hidden_size_per_layer_input": 0}),
+    "gemma4-26b": ("gemma4_text", GEMMA4 | GEMMA4_LARGE | GEMMA4_EXPERTS | {"hidden_size_per_layer_input": 0}),
 }
 HYBRID = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 MAMBA = GRANITE4 | HYBRID | {"position_embedding_type": "nope", "mamba_d_state": 7, "mamba_chunk_size": 16}

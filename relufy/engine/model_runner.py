@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from relufy.engine.cache.kv_cache import KVCache
-from relufy.engine.per_layer_inputs import add_per_layer_input, per_layer_inputs
+from relufy.engine.extra_branches import add_per_layer_input, per_layer_inputs, with_side_mlp
 from relufy.engine.sequence import Chunk, Sequence
 from relufy.formats.weights import Norm, Weights, normed
 from relufy.kernels import Backend
@@ -141,6 +141,8 @@ class ModelRunner:
                 batch = replace(batch, dense=dense)
                 own_inputs = None if own_inputs is None else own_inputs.index_select(0, batch.logit_rows)
             self._mlp(layer, x, out, batch)
+            if weights.side_down:
+                out = with_side_mlp(self.backend, weights, x, out)
             x = self._residual_after(x, out, weights.after_mlp_norm)
             if own_inputs is not None:
                 add_per_layer_input(self.backend, weights, x, own_inputs[:, layer])

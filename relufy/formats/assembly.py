@@ -17,10 +17,10 @@ from relufy.models.plan import thresholds_of
 from relufy.models.predictors import FIRING, NEURONS, Form
 from relufy.models.spec import AttentionSpec, ModelConfig, RecurrentSpec, site_of
 
-ROUTER_NORM = "router_norm"  # Stored only where stage 2's repair has changed the norm for the experts.
+ROUTER_NORM = "router_norm"  # Stored only where the experts' norm differs from the router's.
 RECURRENCE, SINKS, CORRECTION_BIAS, EXPERT_BIAS = "recurrence", "sinks", "correction_bias", "expert_bias"
 TABLE, PROJECTION, PROJECTION_NORM = "per_layer_table", "per_layer_projection", "per_layer_projection_norm"
-LAYER_SCALE = "scale"
+LAYER_SCALE, EXPERT_SCALES = "scale", "expert_scales"
 CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bias.
 
 
@@ -33,6 +33,8 @@ def layer_norms(config: ModelConfig, layer: int) -> dict[str, int]:
         sizes |= {"q_proj_norm": config.heads * config.head_size, "k_proj_norm": config.kv_heads * config.head_size}
     if config.post_norm or config.output_norms:
         sizes |= dict.fromkeys(("after_attention_norm", "after_mlp_norm"), config.hidden_size)
+    if config.specs[layer].mlp.side_size:
+        sizes |= dict.fromkeys(("side_norm", "after_side_norm", "after_experts_norm"), config.hidden_size)
     if config.head_norms and attends:
         names = ("query_norm", "key_norm") if config.attentions[layer].kv_source is None else ("query_norm",)
         sizes |= dict.fromkeys(names, config.for_layer(layer).head_size)
@@ -109,10 +111,10 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
     if mlp.experts and mlp_norm:
         router = group.matrix(ROUTER, mlp.experts + mlp.shared_gate, config.hidden_size)
         router = replace(router, bias=group.bias(ROUTER, router.outputs))
-        router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased else mlp_norm
+        router_norm = group.norm(ROUTER_NORM, config.hidden_size, False) if plan.biased or mlp.side_size else mlp_norm
         router_norm = router_norm._replace(relu=False)
     mixer, (projected_width, mixed_width) = config.specs[index].mixer, config.mixer_widths(index)
-    per_layer = config.per_layer_size
+    per_layer, side = config.per_layer_size, mlp.side_size
     return Layer(
         recurrence=_recurrence(mixer, group) if isinstance(mixer, RecurrentSpec) else None,
         attention_norm=attention_norm,
@@ -134,6 +136,10 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
         per_layer_gate=matrix("per_layer_gate", config.hidden_size, per_layer) if per_layer else None,
         per_layer_out=matrix("per_layer_out", per_layer, config.hidden_size) if per_layer else None,
         scale=group.vector(LAYER_SCALE, 1) if config.layer_scales else None,
+        side_gate=matrix("side_gate", config.hidden_size, side) if side else None,
+        side_up=matrix("side_up", config.hidden_size, side) if side else None,
+        side_down=matrix("side_down", side, config.hidden_size) if side else None,
+        expert_scales=group.vector(EXPERT_SCALES, mlp.experts) if side else None,
         router=router,
         router_norm=router_norm,
         threshold=rules["down"].threshold if plan.stage else mlp.limit,

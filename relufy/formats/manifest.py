@@ -38,6 +38,7 @@ _MLP_KEYS = {
     "sigmoid_routing": "sigmoid_routing",
     "routing_scale": "routing_scale",
     "limit": "limit",
+    "side_size": "side_size",
 }
 
 
@@ -182,7 +183,7 @@ class Manifest:
         return len(level.cutoffs) == self.config.layers and all(0 <= each < math.inf for each in (level.kl, *cutoffs))
 
     def _mlp_fits(self, mlp: MlpSpec) -> bool:
-        counts = mlp.experts, mlp.active_experts, mlp.shared_experts
+        counts = mlp.experts, mlp.active_experts, mlp.shared_experts, mlp.side_size
         if not all(isinstance(each, int) and each >= 0 for each in (mlp.intermediate_size, *counts)):
             return False
         if not (any(counts) or mlp.shared_gate):

@@ -148,7 +148,7 @@ def block_group(
         tensors |= {
             assembly.ROUTER_NORM: norm,
             "mlp_norm": norm * block.family.gains(gains),
-            "mlp_norm.bias": gains.bias,
+            "mlp_norm.bias": getattr(gains, "bias", None),
         }
     if (spec := block.recurrent) and (paths := block.family.recurrent):
         vectors = mixer_vectors(spec, *map(block.module.get_submodule, (paths.module, paths.conv)))
@@ -169,6 +169,9 @@ def block_group(
     if mixture := block.mixture:
         tensors |= {f"{ROUTER}.bias": mixture.router.bias, assembly.CORRECTION_BIAS: mixture.correction_bias}
         tensors[assembly.EXPERT_BIAS] = mixture.down_proj.expert_bias
+        if block.mlp.side_size:
+            tensors[assembly.ROUTER_NORM] = mixture.router_gains()
+            tensors[assembly.EXPERT_SCALES] = mixture.router.expert_scales
     router = {ROUTER: Matrix.of_floats(block.mixture.router.weight.data)} if block.mixture else {}
     return {**_as_group(tensors, dtype), **router, **(_predictor_group(block, predictors) if predictors else {})}
 

@@ -130,6 +130,13 @@ class Layer:
     router_norm: Norm | None = None  # The MLP's norm as it was before stage 2.
     correction_bias: torch.Tensor | None = None  # See `MlpSpec.sigmoid_routing`.
     expert_bias: torch.Tensor | None = None  # [experts, hidden size], added to each expert's output before its weight.
+    expert_scales: torch.Tensor | None = None  # For this and the next six, see `MlpSpec.side_size`.
+    side_norm: Norm | None = None
+    side_gate: Matrix | None = None
+    side_up: Matrix | None = None
+    side_down: Matrix | None = None
+    after_side_norm: Norm | None = None
+    after_experts_norm: Norm | None = None
     sinks: torch.Tensor | None = None
     recurrence: Recurrence | None = None
     per_layer_gate: Matrix | None = None

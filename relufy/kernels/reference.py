@@ -127,7 +127,9 @@ def unfused_mlp(
         add_bypass(backend, weights, x, batch, out)
         backend.linear(hidden, None, weights.down, batch, out=out)
         return
-    routing = route(backend.linear(x, weights.router_norm, weights.router), mlp, weights.correction_bias)
+    routing = route(
+        backend.linear(x, weights.router_norm, weights.router), mlp, weights.correction_bias, weights.expert_scales
+    )
     linear = partial(experts_linear or partial(by_expert, backend), routing)
     # From here on, a token has a row for each of its active experts.
     per_token, neurons = mlp.experts_per_token, None

@@ -99,10 +99,14 @@ class Block:
         """Return the module whose output is `site`, for `qkv` or `up`."""
         return self.get({"qkv": "attention_norm", "up": "mlp_input"}[site])
 
+    def output_norm(self, site: str) -> Any:
+        """Return the module that takes the output of `o` or `down`."""
+        after_mlp = "after_experts_norm" if self.mlp.side_size else "after_mlp_norm"
+        return self.get({"o": "after_attention_norm", "down": after_mlp}[site])
+
     def output_gains(self, site: str) -> torch.Tensor | None:
         """Return the gains of the norm between `o` or `down` and the residual stream, if there is one."""
-        role = {"o": "after_attention_norm", "down": "after_mlp_norm"}[site]
-        return self.family.gains(self.get(role)) if self.config.output_norms else None
+        return self.family.gains(self.output_norm(site)) if self.config.output_norms else None
 
     def weight(self, projection: Any) -> torch.Tensor:
         """Return a view of a projection's weights as [out, in], or in a mixture as [experts x out, in]."""

@@ -7,7 +7,7 @@ import torch
 
 from relufy.models.families.table import family_of
 from relufy.models.plan import Plan, Rule, has_relu, input_site
-from relufy.models.spec import PER_LAYER_MATRICES, SITES, ModelConfig, site_of
+from relufy.models.spec import PER_LAYER_MATRICES, SIDE_MATRICES, SITES, ModelConfig, site_of
 
 Sparsity = Sequence[dict[str, float]]  # Each layer's share of zeros, by site.
 ADDED_MATRICES = "bypass", "rotation"  # The original model has neither. Both are square.
@@ -17,7 +17,9 @@ def matrix_weights(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the number of weights in each of a layer's matrices. In a mixture, only a token's active experts count."""
     spec, size = config.specs[layer], config.hidden_size
     widths = dict(zip(("qkv", "o"), config.mixer_widths(layer), strict=True)) | dict.fromkeys(ADDED_MATRICES, size)
-    widths |= dict.fromkeys(PER_LAYER_MATRICES, config.per_layer_size)
+    widths |= dict.fromkeys(PER_LAYER_MATRICES, config.per_layer_size) | dict.fromkeys(
+        SIDE_MATRICES, spec.mlp.side_size
+    )
     return {name: size * widths.get(name, spec.mlp.intermediate_size) for name in spec.matrices}
 
 

@@ -72,7 +72,9 @@ def _rows(matrix: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return functional.embedding(indices, matrix)
 
 
-def route(logits: torch.Tensor, mlp: MlpSpec, correction_bias: torch.Tensor | None = None) -> Routing:
+def route(
+    logits: torch.Tensor, mlp: MlpSpec, correction_bias: torch.Tensor | None = None, scales: torch.Tensor | None = None
+) -> Routing:
     if correction_bias is None:
         weights, chosen = logits[:, : mlp.experts].float().softmax(1).topk(mlp.active_experts)
     else:
@@ -82,6 +84,8 @@ def route(logits: torch.Tensor, mlp: MlpSpec, correction_bias: torch.Tensor | No
         weights = weights / weights.sum(1, keepdim=True).clamp(min=MIN_ROUTING_SUM)
     if mlp.routing_scale != 1:
         weights = weights * mlp.routing_scale
+    if scales is not None:
+        weights = weights * scales[chosen]
     if mlp.shared_experts:
         shared = torch.arange(mlp.experts, mlp.all_experts, device=logits.device).expand(len(logits), -1)
         gate = logits[:, -1:].float().sigmoid() if mlp.shared_gate else weights.new_ones(())
@@ -161,10 +165,16 @@ class Mixture(nn.Module):
         self.down_proj = ExpertsLinear(tensors["down_proj.weight"], is_down=True)
         self.register_buffer("correction_bias", tensors.get("correction_bias"))
         for module, _, name in (key.partition(".") for key in tensors):
-            if name.endswith("bias"):
+            if name and getattr(self.get_submodule(module), name, None) is None:
                 setattr(self.get_submodule(module), name, nn.Parameter(tensors[f"{module}.{name}"]))
 
+    def router_gains(self) -> torch.Tensor:
+        return self.router.get_parameter("gains").float() * self.router.in_features**-0.5
+
     def routing(self, x: torch.Tensor) -> Routing:
+        if self.spec.side_size:
+            logits = self.router((x.flatten(0, -2) * self.router_gains()).to(x.dtype))
+            return route(logits, self.spec, scales=self.router.get_parameter("expert_scales"))
         if self.correction_bias is None:
             return route(self.router(x.flatten(0, -2)), self.spec)
         with torch.autocast(x.device.type, enabled=False):  # These families route in fp32.

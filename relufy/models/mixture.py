@@ -12,31 +12,42 @@ from relufy.models.families.family import MixturePaths
 from relufy.models.spec import MlpSpec
 
 Weights = dict[str, torch.Tensor]
-STORED_CORRECTION_BIAS = "e_score_correction_bias"
 _MATRICES = "router.weight", "gate_proj.weight", "up_proj.weight", "down_proj.weight"
 _BIASES = "gate_proj.bias", "up_proj.bias", "down_proj.expert_bias"
 
 
 class _Absorbed(nn.Module):
-    """Replaces a shared MLP that the mixture now computes, since the block still adds its output."""
+    """Replaces a shared MLP or a router that the mixture now computes, since the block still calls it."""
 
-    def forward(self, _: torch.Tensor) -> float:
-        return 0.0
+    def __init__(self, result: object) -> None:
+        super().__init__()
+        self._result = result
+
+    def forward(self, _: torch.Tensor) -> object:
+        return self._result
 
 
 def replace_mixture(block: Block, paths: MixturePaths) -> None:
     module, mlp = block.module, block.mlp
     tensors = _stacked(mlp, paths, module.state_dict(), "")
-    activation = ClampedSwish(mlp.limit) if mlp.limit else module.get_submodule(f"{paths.module}.experts.act_fn")
+    activation = ClampedSwish(mlp.limit) if mlp.limit else module.get_submodule(f"{paths.experts}.act_fn")
     if paths.shared and (holder := paths.shared[0].partition(".")[0]) != paths.module:
-        setattr(module, holder, _Absorbed())
+        setattr(module, holder, _Absorbed(0.0))
+    if paths.separate_router:
+        # The gains of the experts' norm are now in `input_gains`, so that the router can read the norm's output too.
+        norm = block.get("mlp_norm")
+        del norm.weight
+        norm.register_buffer("weight", torch.ones(block.config.hidden_size), persistent=False)
+        module.set_submodule(paths.separate_router, _Absorbed((None, None, None)))
     module.set_submodule(paths.module, as_mixture(Mixture(mlp, tensors, activation), paths))
     module.register_state_dict_post_hook(partial(on_saving, mlp, paths))
     module.register_load_state_dict_pre_hook(partial(_on_loading, mlp, paths))
 
 
 def as_mixture(module: nn.Module, paths: MixturePaths) -> nn.Module:
-    """Make a module return what the block expects of its mixture."""
+    """Make a module take and return what the block expects of its mixture."""
+    if paths.separate_router:
+        module.register_forward_pre_hook(lambda _, inputs: inputs[:1])
     if paths.returns_scores:
         module.register_forward_hook(lambda _, inputs, output: (output, None))
     return module
@@ -44,7 +55,7 @@ def as_mixture(module: nn.Module, paths: MixturePaths) -> nn.Module:
 
 def on_saving(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
     """Give a block's weights transformers' names and shapes."""
-    own, experts = f"{prefix}{paths.module}", f"{prefix}{paths.module}.experts"
+    own, experts = f"{prefix}{paths.module}", f"{prefix}{paths.experts}"
     if not all(f"{own}.{name}" in weights for name in _MATRICES):  # LoRA's wrappers have other names.
         return
     router, *stacks = (weights.pop(f"{own}.{name}") for name in _MATRICES)
@@ -57,8 +68,7 @@ def on_saving(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights,
         weights |= {f"{experts}.down_proj": down[0].mT.contiguous(), f"{experts}.down_proj_bias": down_bias}
     else:
         weights |= {f"{experts}.gate_up_proj": torch.cat([gate[0], up[0]], 1), f"{experts}.down_proj": down[0]}
-    if mlp.sigmoid_routing:
-        weights[f"{prefix}{paths.router}.{STORED_CORRECTION_BIAS}"] = weights.pop(f"{own}.correction_bias")
+    weights |= {prefix + path: weights.pop(f"{own}.{name}") for name, path in paths.vectors.items()}
     # These are copies, since safetensors refuses tensors that share memory.
     small = {paths.router: router[: mlp.experts].clone()}
     if paths.shared_gate:
@@ -72,14 +82,14 @@ def on_saving(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights,
 
 
 def _on_loading(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
-    if f"{prefix}{paths.module}.experts.down_proj" in weights:
+    if f"{prefix}{paths.experts}.down_proj" in weights:
         for name, tensor in _stacked(mlp, paths, weights, prefix).items():
             weights[f"{prefix}{paths.module}.{name}"] = tensor
 
 
 def _stacked(mlp: MlpSpec, paths: MixturePaths, weights: Weights, prefix: str) -> Weights:
     """Remove a block's mixture from `weights`, and return the state dict of a `Mixture`. Shared experts come last."""
-    size, experts, vectors = mlp.expert_size, f"{prefix}{paths.module}.experts", Weights()
+    size, experts, vectors = mlp.expert_size, f"{prefix}{paths.experts}", Weights()
     router = torch.cat([weights.pop(f"{prefix}{path}.weight") for path in (paths.router, paths.shared_gate) if path])
     gate_up, down = weights.pop(f"{experts}.gate_up_proj"), weights.pop(f"{experts}.down_proj")
     stacks = [*gate_up.chunk(2, 1), down]
@@ -87,9 +97,7 @@ def _stacked(mlp: MlpSpec, paths: MixturePaths, weights: Weights, prefix: str) -
         stacks = [each.mT for each in (*gate_up.unflatten(2, (-1, 2)).unbind(3), down)]
         biases = *weights.pop(f"{experts}.gate_up_proj_bias").view(-1, 2).T, weights.pop(f"{experts}.down_proj_bias")
         vectors = {name: bias.contiguous().flatten() for name, bias in zip(_BIASES, biases, strict=True)}
-        vectors["router.bias"] = weights.pop(f"{prefix}{paths.router}.bias")
-    if mlp.sigmoid_routing:
-        vectors["correction_bias"] = weights.pop(f"{prefix}{paths.router}.{STORED_CORRECTION_BIAS}")
+    vectors |= {name: weights.pop(prefix + path) for name, path in paths.vectors.items()}
     if paths.shared:
         *inward, outward = (weights.pop(f"{prefix}{path}.weight") for path in paths.shared)
         shared = [*torch.cat(inward).unflatten(0, (2, -1, size)), outward.unflatten(1, (-1, size)).transpose(0, 1)]

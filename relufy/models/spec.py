@@ -11,6 +11,7 @@ import torch
 
 SITES = ("qkv", "o", "up", "down")
 NORMED_SITES = ("qkv", "up")
+SIDE_MATRICES = "side_gate", "side_up", "side_down"
 PER_LAYER_MATRICES = "per_layer_gate", "per_layer_out"
 MAMBA2, GATED_DELTA_NET, SHORT_CONV = RECURRENT_KINDS = "mamba2", "gated-delta-net", "short-conv"
 CLAMPED_SWISH, SWISH_BETA = "clamped-swish", 1.702  # x sigmoid(beta x), with x at most `MlpSpec.limit`.
@@ -114,11 +115,14 @@ class MlpSpec:
     routing_scale: float = 1.0  # Multiplies the weights of the top k.
     # gpt-oss's experts have this, and biases. The output of `up` is clamped to this magnitude, and then 1 is added.
     limit: float = 0.0
+    # The neurons of a dense MLP beside the experts, as in Gemma 4. Each branch has its own norms, and this one no site.
+    # The router then has its own gains, and a scale for each expert's weight.
+    side_size: int = 0
 
     @property
     def matrices(self) -> tuple[str, ...]:
         """The runtime's names of its matrices."""
-        return ("gate", *["up"] * self.gated, "down", *["bypass"] * self.bypass)
+        return ("gate", *["up"] * self.gated, "down", *["bypass"] * self.bypass, *SIDE_MATRICES * bool(self.side_size))
 
     @property
     def all_experts(self) -> int:

@@ -78,7 +78,9 @@ def test_a_model_without_norms_before_its_sublayers_has_no_stage_2(cli, checkpoi
     assert "no norms before" in cli.error("convert", checkpoint("olmo2"), "--out", tmp_path, "--stage", 2)
 
 
-@pytest.mark.parametrize("variant", ["granite", "olmo2", "granitemoeshared", "gpt_oss", "qwen3_5", "gemma4-e2b"])
+@pytest.mark.parametrize(
+    "variant", ["granite", "olmo2", "granitemoeshared", "gpt_oss", "qwen3_5", "gemma4-e2b", "gemma4-26b"]
+)
 def test_repair_comes_nearer_the_original_than_a_plain_swap(checkpoint, variant):
     ids = tiny.make_tokenizer().encode(tiny.documents(1, seed=5)[0])[:40]
     original, swapped, repaired = (
@@ -172,5 +174,11 @@ def test_biases_and_buffers_survive_repair_training_and_optimize(cli, checkpoint
         tiny.assert_near(relufy.Engine.load(out, dtype="float32").logits(IDS), expected)
     with pytest.raises(KeyError, match="needs_relufy"):
         AutoModelForCausalLM.from_pretrained(out)
+    cli(
+        "train-predictors", checkpoint(variant, 1), "--out", predicted := tmp_path / "predicted", *data, "--recall", 0.9
+    )
+    with float_matmuls():
+        found, expected = (relufy.Engine.load(predicted, backend=name).logits(IDS) for name in ("cpu", "reference"))
+    tiny.assert_near(found, expected)
     cli("optimize", checkpoint(variant), "--out", tmp_path / "fast", *data, "--max-kl", 0.1)
     assert cli("evaluate", tmp_path / "fast", "--baseline", checkpoint(variant), *data[:2], "--tokens", 192)["kl"] < 0.2

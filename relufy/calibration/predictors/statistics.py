@@ -188,7 +188,9 @@ class _Watcher:
         self._clips = has_norm_relu(rules)
         gate, o, down = (block.weight(block.get(name)) for name in ("gate", "o", "down"))
         o, down = (
-            matrix if (gains := block.output_gains(site)) is None else matrix * gains[:, None]
+            matrix
+            if (gains := block.output_gains(site)) is None
+            else matrix * gains.repeat(len(matrix) // len(gains))[:, None]
             for site, matrix in (("o", o), ("down", down))
         )
         self.active = {site: gate.new_zeros(()) for site in SITES}
@@ -245,6 +247,8 @@ class _Watcher:
                 reader = self._block.readers(site)[0]
                 hooks.enter_context(reader.register_forward_hook(partial(note, site), with_kwargs=True))
             if self._block.config.output_norms:
-                for site, role in ("o", "after_attention_norm"), ("down", "after_mlp_norm"):
-                    hooks.enter_context(self._block.get(role).register_forward_pre_hook(partial(note_scale, site)))
+                for site in "o", "down":
+                    hooks.enter_context(
+                        self._block.output_norm(site).register_forward_pre_hook(partial(note_scale, site))
+                    )
             yield seen

@@ -204,7 +204,7 @@ class Repair:
         The student then stays at the block's input, since more than an addition may follow the MLP.
         """
         normalized, seen = block.config.output_norms, dict[str, torch.Tensor]()
-        watching = original.get("after_mlp_norm").register_forward_pre_hook(lambda _, x: seen.update(output=x[0]))
+        watching = original.output_norm("down").register_forward_pre_hook(lambda _, x: seen.update(output=x[0]))
         with watching, _without_mlp(block, lambda x: seen.update(input=x)):
             for batch in self.batches:
                 rows = batch.rows

@@ -254,6 +254,7 @@ class CpuBackend:
             threshold=np.float32(layer.threshold),
             up_mode=self._up_mode,
             correction_bias=vector(layer.correction_bias),
+            expert_scales=vector(layer.expert_scales),
             expert_bias=_NO_ROWS if layer.expert_bias is None else as_array(layer.expert_bias),
         )
 

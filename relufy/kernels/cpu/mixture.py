@@ -38,7 +38,8 @@ class Experts(NamedTuple):
     activation: int
     threshold: np.float32
     up_mode: int
-    correction_bias: np.ndarray  # This and the next are empty in a layer without one.
+    correction_bias: np.ndarray  # This and the next two are empty in a layer without them.
+    expert_scales: np.ndarray
     expert_bias: np.ndarray
 
 
@@ -185,6 +186,8 @@ def _run_experts(
         if expert < 0:
             return
         choices = routes.choices[expert, : routes.counts[expert]]
+        for choice in choices[: len(choices) if len(experts.expert_scales) else 0]:
+            routes.weights[choice // per_token, choice % per_token] *= experts.expert_scales[expert]
         inputs, hidden = routes.inputs[thread][: len(choices)], routes.hidden[thread][: len(choices)]
         whole, anything = routes.dense[thread][: len(choices)], hidden[:0]
         for row, choice in enumerate(choices):

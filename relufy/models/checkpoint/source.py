@@ -19,10 +19,9 @@ from relufy.models.checkpoint.location import adapter_path, base_of, config_path
 from relufy.models.checkpoint.multimodal import text_name
 from relufy.models.checkpoint.weight_files import Tensors, WeightFiles
 from relufy.models.families.public import PUBLIC
-from relufy.models.families.table import MULTIMODAL, family_of
+from relufy.models.families.table import CORRECTION_BIAS, MULTIMODAL, family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
-from relufy.models.mixture import STORED_CORRECTION_BIAS
 from relufy.models.rotation import add_rotation
 from relufy.models.surgery import apply_rules
 
@@ -112,7 +111,7 @@ class BlockSource:
 
     def cast(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         """Convert to the checkpoint's dtype. A correction bias stays in fp32, since rounding would change routes."""
-        return tensor.to(torch.float32 if name.endswith(STORED_CORRECTION_BIAS) else self.dtype)
+        return tensor.to(torch.float32 if name.endswith(CORRECTION_BIAS) else self.dtype)
 
     def block_prefix(self, layer: int) -> str:
         return f"{self._blocks_prefix}{layer}."

@@ -47,6 +47,14 @@ class MixturePaths:
     shared_gate: str | None = None
     interleaved: bool = False  # Experts are [in, out], with the gate and `up` in alternate columns. All have biases.
     returns_scores: bool = False
+    # Gemma 4's block calls this module itself, and passes its result to `module`, which holds only the experts.
+    separate_router: str | None = None
+    # The path of each further vector of the block that `Mixture` holds, by its name there.
+    vectors: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def experts(self) -> str:
+        return self.module if self.separate_router else f"{self.module}.experts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +90,12 @@ class Family:
     per_layer_out: str | None = None
     per_layer_norm: str | None = None
     layer_scale: str | None = None
+    side_norm: str | None = None  # See `MlpSpec.side_size`.
+    side_gate: str | None = None
+    side_up: str | None = None
+    side_down: str | None = None
+    after_side_norm: str | None = None
+    after_experts_norm: str | None = None
     # In the layers with a dense MLP.
     gate: str  # The projection that feeds the activation function, whether or not the MLP is gated.
     up: str | None = None  # The second factor of a gated MLP.

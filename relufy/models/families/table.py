@@ -284,6 +284,7 @@ def _with_experts(
 
 
 _MIXTURE = MixturePaths("mlp", "mlp.gate")
+CORRECTION_BIAS = "e_score_correction_bias"
 
 
 def _mixtral(config: Any) -> Family:
@@ -311,6 +312,7 @@ def _glm4_moe(config: Any) -> Family:
         raise UserError(f"{config.name_or_path} limits a token to some groups of experts, which relufy does not.")
     dense = _with_head_norms(_llama_like(config)) if config.use_qk_norm else _llama_like(config)
     paths = replace(_MIXTURE, shared=tuple(f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")))
+    paths = replace(paths, vectors={"correction_bias": f"mlp.gate.{CORRECTION_BIAS}"})
     size, routing = (
         config.moe_intermediate_size,
         {"sigmoid_routing": True, "routing_scale": config.routed_scaling_factor},
@@ -328,7 +330,9 @@ def _gpt_oss(config: Any) -> Family:
     specs = tuple(replace(spec, mixer=mixer) for spec, mixer in zip(dense.config.specs, mixers, strict=True))
     dense = replace(dense, config=replace(dense.config, specs=specs), sinks="self_attn.sinks")
     dense = replace(dense, activation_key=None, fixed_activation=CLAMPED_SWISH)
-    paths = MixturePaths("mlp", "mlp.router", interleaved=True, returns_scores=True)
+    paths = MixturePaths(
+        "mlp", "mlp.router", interleaved=True, returns_scores=True, vectors={"router.bias": "mlp.router.bias"}
+    )
     return _with_experts(dense, config, paths, config.intermediate_size, limit=getattr(config, "swiglu_limit", 7.0))
 
 
@@ -378,10 +382,9 @@ def _gemma3(config: Any) -> Family:
 
 
 def _gemma4(config: Any) -> Family:
-    if config.enable_moe_block:
-        raise UserError(f"{config.name_or_path} has experts beside a dense MLP. relufy takes the other Gemma 4 models.")
-    if config.hidden_size_per_layer_input and config.hidden_activation not in ("gelu_pytorch_tanh", NEEDS_RELUFY):
-        raise UserError(f"The per-layer inputs of {config.name_or_path} use {config.hidden_activation}, and not GELU.")
+    has_branches = config.hidden_size_per_layer_input or config.enable_moe_block  # These read the MLP's activation.
+    if has_branches and config.hidden_activation not in ("gelu_pytorch_tanh", NEEDS_RELUFY):
+        raise UserError(f"{config.name_or_path} uses {config.hidden_activation}, and relufy needs GELU there.")
     kinds, per_layer = config.layer_types, config.hidden_size_per_layer_input
     own_layers = config.num_hidden_layers - config.num_kv_shared_layers
     sources = {kind: layer for layer, kind in enumerate(kinds[:own_layers])}
@@ -409,20 +412,51 @@ def _gemma4(config: Any) -> Family:
         mlp_norm="pre_feedforward_layernorm",
         after_mlp_norm="post_feedforward_layernorm",
         layer_scale="layer_scalar",
+        fixed_activation="gelu_pytorch_tanh" if has_branches else None,
         rope_by_window=True,
         unsupported={"use_bidirectional_attention": config.use_bidirectional_attention == "all"},
     )
+    if config.enable_moe_block:
+        gemma = _with_gemma4_experts(gemma, config)
     if not per_layer:
         return gemma
     return replace(
         gemma,
-        fixed_activation="gelu_pytorch_tanh",
         per_layer=PerLayerPaths("embed_tokens_per_layer", "per_layer_model_projection", "per_layer_projection_norm"),
         per_layer_gate="per_layer_input_gate",
         per_layer_out="per_layer_projection",
         per_layer_norm="post_per_layer_input_norm",
         unsupported=gemma.unsupported
         | {"vocab_size_per_layer_input": config.vocab_size_per_layer_input != config.vocab_size},
+    )
+
+
+def _with_gemma4_experts(dense: Family, config: Any) -> Family:
+    if len(set(dense.config.mlps)) > 1:
+        raise UserError(f"{config.name_or_path} has both experts and double-wide MLPs, which relufy does not take.")
+    check_integer("num_experts", config.num_experts, 2)
+    check_integer("top_k_experts", active := config.top_k_experts, 1, config.num_experts)
+    mlp = MlpSpec(
+        intermediate_size=active * config.moe_intermediate_size,
+        experts=config.num_experts,
+        active_experts=active,
+        normalized_routing=True,
+        side_size=config.intermediate_size,
+    )
+    norm = "pre_feedforward_layernorm_2"
+    vectors = {"router.gains": "router.scale", "router.expert_scales": "router.per_expert_scale"}
+    vectors["input_gains.weight"] = f"{norm}.weight"
+    return replace(
+        dense,
+        config=replace(dense.config, specs=tuple(replace(spec, mlp=mlp) for spec in dense.config.specs)),
+        mixture=MixturePaths("experts", "router.proj", separate_router="router", vectors=vectors),
+        mlp_norm=norm,
+        side_norm=dense.mlp_norm,
+        side_gate=dense.gate,
+        side_up=dense.up,
+        side_down=dense.down,
+        after_side_norm="post_feedforward_layernorm_1",
+        after_experts_norm="post_feedforward_layernorm_2",
     )
 
 
