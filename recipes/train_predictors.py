@@ -44,6 +44,8 @@ def train_predictors(
         )
     if history.plan.has_thresholds:  # A predicted matrix is stored as [out, in], and so could not apply them.
         raise UserError(f"{name} has thresholds beside its ReLU, and predictors cannot be combined with those.")
+    if not family_of(config).config.has_all_sites:
+        raise UserError(f"Each layer of {name} has only a mixer or only an MLP, and predictors need both.")
     if heads and not family_of(config).config.has_plain_attention:
         raise UserError("--heads does not work with recurrent layers, or with Gemma 4's attention. Leave it out.")
     target = Target(recall, WEIGHT_BYTES[weights], look_ahead)

@@ -45,6 +45,8 @@ MAX_CASES = {
     "engine/test_families.py::test_longrope": 2,
     "engine/test_families.py::test_biases_and_buffers": 1,
     "engine/test_hybrids.py::test_every_command": 1,
+    "engine/test_hybrids.py::test_rejected": 3,
+    "engine/test_squared_relu.py::test_further": 2,
     "engine/test_lazy.py": 2,
     "engine/test_experts.py::test_a_seed_gives_the_same_weights_twice": 2,
     "engine/test_experts.py::test_compress_clusters": 1,

@@ -84,6 +84,10 @@ ROUTERS = {
     "glm4_moe": ("glm4_moe", GATED | GLM_EXPERTS | {"routed_scaling_factor": 2.5, "use_qk_norm": True}),
     "gpt_oss": ("gpt_oss", GATED | EXPERTS | GPT_OSS | {"intermediate_size": 64}),
 }
+NEMOTRON_H = GATED | {"head_dim": 12, "mamba_num_heads": 4, "mamba_head_dim": 20, "ssm_state_size": 7, "n_groups": 2}
+NEMOTRON_H |= {"num_hidden_layers": 6, "hybrid_override_pattern": "M-M*E-", "chunk_size": 16, "n_routed_experts": 5}
+NEMOTRON_H |= {"moe_intermediate_size": 36, "moe_shared_expert_intermediate_size": 72, "routed_scaling_factor": 2.5}
+SINGLE_SUBLAYERS = {"nemotron_h": ("nemotron_h", NEMOTRON_H | {"num_experts_per_tok": 2})}
 SQUARED = {"arcee": ("arcee", GATED), "nemotron": ("nemotron", GATED | {"head_dim": 12, "mlp_bias": True})}
 GEMMA4 = GATED | {"head_dim": 12, "global_head_dim": 24, "sliding_window": 8, "final_logit_softcapping": 4.0}
 GEMMA4_SMALL = {
@@ -198,7 +202,7 @@ def make_piece_tokenizer():
 
 def make_model(folder, variant="llama", dtype=torch.float32, tokenizer=True, **changes):
     model_type, particular = copy.deepcopy(
-        (VARIANTS | AWKWARD | RECENT | SQUARED)[variant]
+        (VARIANTS | AWKWARD | RECENT | SQUARED | SINGLE_SUBLAYERS)[variant]
     )  # transformers changes nested ones
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(COMMON | particular | changes)))

@@ -130,7 +130,8 @@ class ModelRunner:
             own_inputs = per_layer_inputs(self.backend, self.config, self.weights.per_layer, x, batch.ids)
         for layer in layers:
             weights, out = self.weights.layers[layer], self._target(x, keep=parallel)
-            self._mixer(layer, x, out, batch, rotaries[layer], cache.layer(layer))
+            if (spec := self.config.specs[layer]).mixer:
+                self._mixer(layer, x, out, batch, rotaries[layer], cache.layer(layer))
             if not parallel:
                 x = self._residual_after(x, out, weights.after_attention_norm)
                 out = self._target(x)
@@ -140,7 +141,8 @@ class ModelRunner:
                     break
                 batch = replace(batch, dense=dense)
                 own_inputs = None if own_inputs is None else own_inputs.index_select(0, batch.logit_rows)
-            self._mlp(layer, x, out, batch)
+            if spec.mlp.intermediate_size:
+                self._mlp(layer, x, out, batch)
             if weights.side_down:
                 out = with_side_mlp(self.backend, weights, x, out)
             x = self._residual_after(x, out, weights.after_mlp_norm)

@@ -52,7 +52,7 @@ def can_replay(weights: Weights) -> bool:
     """Return whether the layers are known to consist only of kernel calls."""
     config = weights.manifest.config
     predictors = [each for layer in weights.layers for each in layer.predictors.values()]
-    specs = (part for spec in config.specs for part in (spec, spec.mixer, spec.mlp))
+    specs = (part for spec in config.specs for part in (spec, spec.mixer, spec.mlp) if part)
     # Only a mixture's predictor is part of a kernel, and one that looks ahead copies its input with torch.
     fused = all(each.last.experts > 1 and not each.ahead for each in predictors)
     return fused and all(map(_is_replayable, (config, *specs, *weights.layers, *predictors)))

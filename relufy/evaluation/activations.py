@@ -51,7 +51,7 @@ def observing(blocks: Iterable[Block], observer: Observer, seq_len: int = 1) -> 
 
     with ExitStack() as hooks:
         for block in blocks:
-            for name in observer.names:
+            for name in (each for each in observer.names if (each if each in SITES else "down") in block.sites):
                 if name in SITES:
                     hook = partial(on_input, block.layer, name)
                     hooks.enter_context(block.readers(name)[0].register_forward_pre_hook(hook, with_kwargs=True))

@@ -23,7 +23,7 @@ class NeuronStatistics:
     names: tuple[str, ...] = (PREACTIVATION, "down")
 
     def __init__(self) -> None:
-        self.histograms: list[Histogram] = []
+        self.histograms: dict[int, Histogram] = {}  # By layer.
         self._active: dict[int, torch.Tensor] = {}  # By layer, the number of tokens that activated each neuron.
 
     def observe(self, activations: Activations) -> None:
@@ -41,10 +41,10 @@ class NeuronStatistics:
 
     def _bin(self, layer: int, values: torch.Tensor) -> None:
         values = values.flatten().float().nan_to_num(0, 0, 0)
-        if layer == len(self.histograms):
+        if layer not in self.histograms:
             beyond = int(TAIL * len(values))
             low, high = (values.kthvalue(rank).values.item() for rank in (beyond + 1, len(values) - beyond))
-            self.histograms.append(Histogram(min(low, -1e-3), max(high, 1e-3), torch.zeros(BINS, dtype=torch.int64)))
+            self.histograms[layer] = Histogram(min(low, -1e-3), max(high, 1e-3), torch.zeros(BINS, dtype=torch.int64))
         each = self.histograms[layer]
         bins = ((values - each.low) * (BINS / (each.high - each.low))).clamp_(0, BINS - 1).long()
         each.counts += bins.bincount(minlength=BINS).cpu()

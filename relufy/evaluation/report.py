@@ -63,8 +63,8 @@ def write_report(
         sites=SITES,
         by_layer=_by_layer(found["layers"]),
         histograms=[
-            (each, each.counts.tolist(), rules["down"].threshold if plan.stage else 0.0)
-            for each, rules in zip(neurons.histograms, plan.layers, strict=True)
+            (layer, each, each.counts.tolist(), plan.layers[layer]["down"].threshold if plan.stage else 0.0)
+            for layer, each in sorted(neurons.histograms.items())
         ],
         hot_and_cold=_hot_and_cold(neurons),
         hottest_fifth=neurons.hottest_share(20),
@@ -89,7 +89,11 @@ def write_report(
 def _by_layer(layers: list[dict[str, float]]) -> Chart:
     last = max(1, len(layers) - 1)
     ticks = [(layer / last, str(layer)) for layer in range(0, len(layers), math.ceil(len(layers) / 12))]
-    return Chart("Layer", ticks, {site: [(at / last, each[site]) for at, each in enumerate(layers)] for site in SITES})
+    return Chart(
+        "Layer",
+        ticks,
+        {site: [(at / last, each[site]) for at, each in enumerate(layers) if site in each] for site in SITES},
+    )
 
 
 def _hot_and_cold(neurons: NeuronStatistics) -> Chart:

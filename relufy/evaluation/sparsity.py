@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from relufy.models.spec import SITES
 
 
 def mean_by_site(layers: Sparsity) -> dict[str, float]:
-    """Return each site's sparsity, averaged over the layers."""
-    return {site: sum(layer[site] for layer in layers) / len(layers) for site in SITES}
+    """Return each site's sparsity, averaged over the layers that have it."""
+    return {site: fmean(layer[site] for layer in layers if site in layer) for site in SITES}
 
 
 class ZeroCounter:
@@ -41,8 +42,8 @@ class ZeroCounter:
 
     def layers(self) -> list[dict[str, float]]:
         """Return the sparsity by site of each layer that was observed."""
-        by_layer = zip(*map(self._sparsity, self.names), strict=True)
-        return [dict(zip(self.names, shares, strict=True)) for shares in by_layer]
+        shares, by_layer = {name: iter(self._sparsity(name)) for name in self.names}, sorted(self._counts.items())
+        return [{name: next(shares[name]) for name in self.names if name in counts} for _, counts in by_layer]
 
     def aggregated(self) -> dict[int, list[float]]:
         """Return each layer's aggregated sparsity, by span."""

@@ -27,7 +27,8 @@ CARRIER = "carrier"  # Stored only for a bypass in an MLP whose `down` has no bi
 def layer_norms(config: ModelConfig, layer: int) -> dict[str, int]:
     """Return the size of each of a layer's norms, by its name in `Family`, in `Layer` and in an export."""
     pre_norm = config.input_norms and not config.post_norm
-    sizes = dict.fromkeys(("attention_norm", "mlp_norm"), config.hidden_size) if pre_norm else {}
+    by_site = {"qkv": "attention_norm", "up": "mlp_norm"} if pre_norm else {}
+    sizes = {name: config.hidden_size for site, name in by_site.items() if site in config.specs[layer].sites}
     attends = layer in config.attentions
     if config.projection_norms and attends:
         sizes |= {"q_proj_norm": config.heads * config.head_size, "k_proj_norm": config.kv_heads * config.head_size}
@@ -86,6 +87,8 @@ def _layer(manifest: Manifest, index: int, group: "_Reader", predictors: bool) -
     mlp, layouts, rules = config.specs[index].mlp, manifest.layouts[index], plan.layers[index]
 
     def matrix(name: str, inputs: int, outputs: int) -> Matrix:
+        if name not in layouts:  # The layer lacks that sublayer.
+            return Matrix.of_floats(torch.empty(0, 0))
         in_out, experts = layouts[name] == IN_OUT, mlp.experts_in(name)
         rows, columns = (inputs, outputs) if in_out else (outputs, inputs)
         threshold = thresholds_of(rules).get(site_of(name), 0.0) if in_out else 0.0

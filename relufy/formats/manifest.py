@@ -159,6 +159,8 @@ class Manifest:
             and (not self.screening or all(0 <= each < math.inf for each in astuple(self.screening)))
             and isinstance(self.dense_prompt, bool)
             and all(map(self._level_fits, self.levels))
+            and all(spec.sites for spec in config.specs)
+            and (config.has_all_sites or not self.predictors)
             and self.activation in ACTIVATIONS
             and (self.activation != CLAMPED_SWISH or all(mlp.experts and mlp.limit for mlp in config.mlps))
             and (self.activation == plan.kind if plan.stage else self.activation not in (SHIFTED, FAT, DRELU))
@@ -187,14 +189,14 @@ class Manifest:
         if not all(isinstance(each, int) and each >= 0 for each in (mlp.intermediate_size, *counts)):
             return False
         if not (any(counts) or mlp.shared_gate):
-            return mlp.intermediate_size > 0
+            return True
         return (
             isinstance(mlp.shared_gate, bool)
             and 0 < mlp.active_experts <= mlp.experts > 1
             and mlp.intermediate_size > 0
             and mlp.intermediate_size % mlp.experts_per_token == 0
             and all(0 <= each < math.inf for each in (mlp.routing_scale, mlp.limit))
-            and mlp.gated
+            and (mlp.gated or not mlp.limit)
             and not mlp.bypass
             and self.config.input_norms
             and not self.config.post_norm
@@ -243,6 +245,7 @@ def _from_shape(shape: dict[str, Any], layouts: list[dict[str, str]]) -> ModelCo
         mlp = {"intermediate_size": dense[str(layer)]} if str(layer) in dense else common
         mlp_spec = MlpSpec(**mlp, gated="up" in layouts[layer], bypass="bypass" in layouts[layer])
         attention = AttentionSpec(window, layer not in nope, gated, sinks, layer in from_keys, sources.get(str(layer)))
-        mixer = RecurrentSpec(**recurrent) if layer in recurrent_layers else attention
+        mixer: Any = RecurrentSpec(**recurrent) if layer in recurrent_layers else attention
+        mixer = mixer if "qkv" in layouts[layer] else None
         specs.append(LayerSpec(mixer, mlp_spec, "rotation" in layouts[layer], "per_layer_gate" in layouts[layer]))
     return ModelConfig(tuple(specs), hidden_size=shape.pop("width"), **shape)

@@ -244,6 +244,8 @@ def qkv_order(block: Block) -> torch.Tensor | None:
     family, config = block.family, block.config
     if block.recurrent:
         return projection_order(block.recurrent)
+    if block.layer not in config.attentions:
+        return None
     if config.attentions[block.layer].gated:  # transformers has each head's gate after its query.
         rows, width = torch.arange(config.mixer_widths(block.layer)[0]), 2 * config.heads * config.head_size
         queries, gates = rows[:width].view(config.heads, 2, -1).unbind(1)

@@ -10,7 +10,7 @@ from torch import nn
 from relufy.models.experts import Routing
 from relufy.models.families.family import Family, RecurrentPaths
 from relufy.models.families.table import family_of
-from relufy.models.spec import MlpSpec, ModelConfig, RecurrentSpec
+from relufy.models.spec import SITES, MlpSpec, ModelConfig, RecurrentSpec, site_of
 
 _IN_MIXTURE = {
     "gate": "gate_proj",
@@ -34,6 +34,10 @@ class Block:
     @property
     def mlp(self) -> MlpSpec:
         return self.config.specs[self.layer].mlp
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return self.config.specs[self.layer].sites
 
     @property
     def recurrent(self) -> RecurrentSpec | None:
@@ -73,6 +77,8 @@ class Block:
             return role if hasattr(self.module, role) else None
         if role == "o":
             return self._mixer_paths.o
+        if role in _IN_MIXTURE and ("down" not in self.sites or (role == "up" and not self.mlp.gated)):
+            return None
         if self.family.mixture and self.mlp.experts and role in _IN_MIXTURE:
             return f"{self.family.mixture.module}.{_IN_MIXTURE[role]}"
         return getattr(self.family, "mlp_norm" if role == "mlp_input" else role)
@@ -83,6 +89,8 @@ class Block:
 
     def projections(self, matrix: str) -> list[Any]:
         """Return the projections that are stacked in the runtime's matrix of that name."""
+        if site_of(matrix) in SITES and site_of(matrix) not in self.sites:
+            return []
         paths = self._mixer_paths.qkv[: self._qkv_parts] if matrix == "qkv" else (self.path(matrix),)
         return [self.module.get_submodule(path) for path in paths if path]
 

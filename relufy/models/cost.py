@@ -91,10 +91,5 @@ def count_weights(config: Any) -> int:
     sizes, tied = family.config, config.tie_word_embeddings and not family.project_in
     lookups = (0 if tied else sizes.vocab) + (sizes.context if family.positions else 0)
     per_layer = sizes.layers * sizes.per_layer_size * (sizes.vocab + sizes.hidden_size)
-    inactive_neurons = sum(mlp.all_neurons - mlp.intermediate_size for mlp in sizes.mlps)
-    return (
-        dense_multiply_adds(sizes)
-        + added_weights(sizes)
-        + per_layer
-        + (lookups + 3 * inactive_neurons) * sizes.hidden_size
-    )
+    inactive_rows = sum((2 + mlp.gated) * (mlp.all_neurons - mlp.intermediate_size) for mlp in sizes.mlps)
+    return dense_multiply_adds(sizes) + added_weights(sizes) + per_layer + (lookups + inactive_rows) * sizes.hidden_size

@@ -161,7 +161,7 @@ class Mixture(nn.Module):
         self.spec, self.act_fn = spec, activation
         self.router, self.input_gains = linear_of(tensors["router.weight"]), InputGains()
         self.gate_proj = ExpertsLinear(tensors["gate_proj.weight"])
-        self.up_proj = ExpertsLinear(tensors["up_proj.weight"], limit=spec.limit)
+        self.up_proj = ExpertsLinear(tensors["up_proj.weight"], limit=spec.limit) if spec.gated else None
         self.down_proj = ExpertsLinear(tensors["down_proj.weight"], is_down=True)
         self.register_buffer("correction_bias", tensors.get("correction_bias"))
         for module, _, name in (key.partition(".") for key in tensors):
@@ -184,7 +184,9 @@ class Mixture(nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         """Routing weights are applied before `down`, so a threshold there zeroes more in the lower-ranked experts."""
         routing, x = self.routing(x), self.input_gains(x)
-        hidden = self.act_fn(self.gate_proj(x, routing=routing)) * self.up_proj(x, routing=routing)
+        hidden = self.act_fn(self.gate_proj(x, routing=routing))
+        if self.up_proj is not None:
+            hidden = hidden * self.up_proj(x, routing=routing)
         return self.down_proj(routing.weighted(hidden), routing=routing)
 
 

@@ -12,7 +12,6 @@ from relufy.models.families.family import MixturePaths
 from relufy.models.spec import MlpSpec
 
 Weights = dict[str, torch.Tensor]
-_MATRICES = "router.weight", "gate_proj.weight", "up_proj.weight", "down_proj.weight"
 _BIASES = "gate_proj.bias", "up_proj.bias", "down_proj.expert_bias"
 
 
@@ -56,29 +55,39 @@ def as_mixture(module: nn.Module, paths: MixturePaths) -> nn.Module:
 def on_saving(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
     """Give a block's weights transformers' names and shapes."""
     own, experts = f"{prefix}{paths.module}", f"{prefix}{paths.experts}"
-    if not all(f"{own}.{name}" in weights for name in _MATRICES):  # LoRA's wrappers have other names.
+    if not all(f"{own}.{name}" in weights for name in _matrices(mlp)):  # LoRA's wrappers have other names.
         return
-    router, *stacks = (weights.pop(f"{own}.{name}") for name in _MATRICES)
+    router, *stacks = (weights.pop(f"{own}.{name}") for name in _matrices(mlp))
     by_expert = (each.unflatten(0, (mlp.all_experts, -1)) for each in stacks)
-    gate, up, down = (each.split([mlp.experts, mlp.shared_experts]) for each in by_expert)
+    *inward, down = (each.split([mlp.experts, mlp.shared_experts]) for each in by_expert)
+    routed, shared = zip(*inward, strict=True)
     if paths.interleaved:
         gate_bias, up_bias, down_bias = (weights.pop(f"{own}.{name}").view(mlp.experts, -1) for name in _BIASES)
-        weights[f"{experts}.gate_up_proj"] = torch.stack([gate[0].mT, up[0].mT], 3).flatten(2)
+        weights[f"{experts}.gate_up_proj"] = torch.stack([each.mT for each in routed], 3).flatten(2)
         weights[f"{experts}.gate_up_proj_bias"] = torch.stack([gate_bias, up_bias], 2).flatten(1)
         weights |= {f"{experts}.down_proj": down[0].mT.contiguous(), f"{experts}.down_proj_bias": down_bias}
     else:
-        weights |= {f"{experts}.gate_up_proj": torch.cat([gate[0], up[0]], 1), f"{experts}.down_proj": down[0]}
+        weights |= {f"{experts}.{_inward(mlp)}": torch.cat(routed, 1), f"{experts}.down_proj": down[0]}
     weights |= {prefix + path: weights.pop(f"{own}.{name}") for name, path in paths.vectors.items()}
     # These are copies, since safetensors refuses tensors that share memory.
     small = {paths.router: router[: mlp.experts].clone()}
     if paths.shared_gate:
         small[paths.shared_gate] = router[mlp.experts :].clone()
     if paths.shared:
-        *inward, outward = paths.shared
-        parts = torch.cat([gate[1], up[1]]).flatten(0, 1).chunk(len(inward))
-        small |= {path: part.clone() for path, part in zip(inward, parts, strict=True)}
+        *readers, outward = paths.shared
+        parts = torch.cat(shared).flatten(0, 1).chunk(len(readers))
+        small |= {path: part.clone() for path, part in zip(readers, parts, strict=True)}
         small[outward] = torch.cat(down[1].unbind(), 1)
     weights |= {f"{prefix}{path}.weight": weight for path, weight in small.items()}
+
+
+def _matrices(mlp: MlpSpec) -> list[str]:
+    return [f"{name}.weight" for name in ("router", "gate_proj", *["up_proj"] * mlp.gated, "down_proj")]
+
+
+def _inward(mlp: MlpSpec) -> str:
+    """Return transformers' name for the experts' matrices that read the MLP's input."""
+    return "gate_up_proj" if mlp.gated else "up_proj"
 
 
 def _on_loading(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
@@ -91,8 +100,8 @@ def _stacked(mlp: MlpSpec, paths: MixturePaths, weights: Weights, prefix: str) -
     """Remove a block's mixture from `weights`, and return the state dict of a `Mixture`. Shared experts come last."""
     size, experts, vectors = mlp.expert_size, f"{prefix}{paths.experts}", Weights()
     router = torch.cat([weights.pop(f"{prefix}{path}.weight") for path in (paths.router, paths.shared_gate) if path])
-    gate_up, down = weights.pop(f"{experts}.gate_up_proj"), weights.pop(f"{experts}.down_proj")
-    stacks = [*gate_up.chunk(2, 1), down]
+    gate_up, down = weights.pop(f"{experts}.{_inward(mlp)}"), weights.pop(f"{experts}.down_proj")
+    stacks = [*gate_up.chunk(1 + mlp.gated, 1), down]
     if paths.interleaved:
         stacks = [each.mT for each in (*gate_up.unflatten(2, (-1, 2)).unbind(3), down)]
         biases = *weights.pop(f"{experts}.gate_up_proj_bias").view(-1, 2).T, weights.pop(f"{experts}.down_proj_bias")
@@ -100,7 +109,10 @@ def _stacked(mlp: MlpSpec, paths: MixturePaths, weights: Weights, prefix: str) -
     vectors |= {name: weights.pop(prefix + path) for name, path in paths.vectors.items()}
     if paths.shared:
         *inward, outward = (weights.pop(f"{prefix}{path}.weight") for path in paths.shared)
-        shared = [*torch.cat(inward).unflatten(0, (2, -1, size)), outward.unflatten(1, (-1, size)).transpose(0, 1)]
+        shared = [
+            *torch.cat(inward).unflatten(0, (1 + mlp.gated, -1, size)),
+            outward.unflatten(1, (-1, size)).transpose(0, 1),
+        ]
         stacks = [torch.cat(pair) for pair in zip(stacks, shared, strict=True)]
     matrices = router.to(down.dtype), *(each.flatten(0, 1).contiguous() for each in stacks)
-    return dict(zip(_MATRICES, matrices, strict=True)) | vectors
+    return dict(zip(_matrices(mlp), matrices, strict=True)) | vectors

@@ -122,6 +122,8 @@ class MlpSpec:
     @property
     def matrices(self) -> tuple[str, ...]:
         """The runtime's names of its matrices."""
+        if not self.intermediate_size:
+            return ()
         return ("gate", *["up"] * self.gated, "down", *["bypass"] * self.bypass, *SIDE_MATRICES * bool(self.side_size))
 
     @property
@@ -151,7 +153,9 @@ class MlpSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec | RecurrentSpec
+    """A layer of Nemotron-H has one sublayer: its mixer is None, or its MLP has no neurons."""
+
+    mixer: AttentionSpec | RecurrentSpec | None
     mlp: MlpSpec
     rotation: bool = False  # A matrix changes the basis of the residual stream after the layer. See rotation.py.
     per_layer_input: bool = False  # See `ModelConfig.per_layer_size`.
@@ -159,13 +163,12 @@ class LayerSpec:
     @property
     def matrices(self) -> tuple[str, ...]:
         """The runtime's names of its matrices."""
-        return (
-            "qkv",
-            "o",
-            *self.mlp.matrices,
-            *["rotation"] * self.rotation,
-            *PER_LAYER_MATRICES * self.per_layer_input,
-        )
+        others = *["rotation"] * self.rotation, *PER_LAYER_MATRICES * self.per_layer_input
+        return (*("qkv", "o") * bool(self.mixer), *self.mlp.matrices, *others)
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        return tuple(site for site in SITES if site in map(site_of, self.matrices))
 
 
 @dataclass(frozen=True)
@@ -254,11 +257,19 @@ class ModelConfig:
     @property
     def has_plain_attention(self) -> bool:
         """Whether all layers have attention with the same heads, and depend on nothing but the residual stream."""
-        return not (self.recurrent or self.full_head_size or self.kv_sources or self.per_layer_size)
+        return len(self.attentions) == self.layers and not (
+            self.full_head_size or self.kv_sources or self.per_layer_size
+        )
+
+    @property
+    def has_all_sites(self) -> bool:
+        return all(spec.sites == SITES for spec in self.specs)
 
     def mixer_widths(self, layer: int) -> tuple[int, int]:
         """Return the number of outputs of a layer's `qkv`, and the number of inputs of its `o`."""
-        if isinstance(mixer := self.specs[layer].mixer, RecurrentSpec):
+        if not (mixer := self.specs[layer].mixer):
+            return 0, 0
+        if isinstance(mixer, RecurrentSpec):
             return mixer.projected_width, mixer.width
         own = self.for_layer(layer)
         width, kv_parts = own.heads * own.head_size, 0 if mixer.kv_source is not None else 2 - mixer.values_from_keys

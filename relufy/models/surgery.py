@@ -77,6 +77,7 @@ def apply_plan(model: Any, plan: Plan) -> list[Thresholds]:
 
 
 def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
+    rules = {site: rule for site, rule in rules.items() if site in block.sites}
     thresholds = Thresholds(thresholds_of(rules))
     if any(rule.dense_sink for rule in rules.values()):
         block.module.register_forward_pre_hook(thresholds.record_positions, with_kwargs=True)

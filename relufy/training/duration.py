@@ -47,7 +47,9 @@ class _Probe:
 
     def matmul_flops(self) -> float:
         config = self._config
-        inputs, outputs = (min(size, self._side) for size in (config.hidden_size, config.mlps[0].intermediate_size))
+        inputs, outputs = (
+            min(size, self._side) for size in (config.hidden_size, max(mlp.intermediate_size for mlp in config.mlps))
+        )
         x, weight = self._random(self._tokens, inputs), self._random(outputs, inputs)
         return 2 * self._tokens * inputs * outputs / self._seconds(lambda: matmul(x, weight))
 

@@ -46,7 +46,14 @@ class Student:
         model, blocks = self.model, blocks_of(self.model)
         projections = [each for block in blocks for site in settings.sites for each in block.readers(site)]
         if settings.lora:
-            _add_lora(model, projections, settings.lora_rank, self._family.transposed)
+            model.requires_grad_(False)
+            # peft sees only the blocks. It would refuse a Mamba's `o`, whose adapter recurrent.py keeps in effect.
+            _add_lora(
+                nn.ModuleDict({"blocks": self._family.block_modules(model)}),
+                projections,
+                settings.lora_rank,
+                self._family.transposed,
+            )
         elif settings.train != "all":
             model.requires_grad_(False)
             for module in [block.module for block in blocks] if settings.train == "blocks" else projections:

@@ -19,7 +19,7 @@ from relufy.models.surgery import apply_plan
 
 IDS = tiny.token_ids(40)
 INTERPRETED = tiny.TRITON_DEVICE.type == "cpu"
-EVERY = [*tiny.VARIANTS, *tiny.AWKWARD, *tiny.RECENT, *tiny.SQUARED]
+EVERY = [*tiny.VARIANTS, *tiny.AWKWARD, *tiny.RECENT, *tiny.SQUARED, *tiny.SINGLE_SUBLAYERS]
 RULES = [*product(["threshold", "relu", "shifted-relu", "fatrelu", "drelu"], [1]), ("relu", 2)]
 IN_TRITON = ["gemma2", "gemma3", "opt-350m"] if INTERPRETED else EVERY
 

@@ -39,7 +39,7 @@ def request(engine, ids, count, speculate="off"):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("variant", tiny.HYBRIDS)
+@pytest.mark.parametrize("variant", [*tiny.HYBRIDS, "nemotron_h"])
 def test_a_cached_prefix_and_preemption_give_the_logits_of_transformers(checkpoint, variant, backend):
     model, engine = AutoModelForCausalLM.from_pretrained(path := checkpoint(variant)), load(path, backend)
     engine.logits(IDS[:18], 17, prompt=True)
@@ -131,7 +131,7 @@ def test_any_mix_of_requests_gives_what_each_gives_alone(checkpoint, requests, s
     assert sorted(engine.cache._empty) == list(range(3, 3 + SNAPSHOT_SLOTS))
 
 
-@pytest.mark.parametrize("variant", KINDS)
+@pytest.mark.parametrize("variant", [*KINDS, "nemotron_h"])
 def test_the_cpu_replays_steps_and_gives_the_same_bits_for_any_chunks(checkpoint, variant):
     engine = load(checkpoint(variant))
     assert torch.equal(decoded(engine, IDS), engine.logits(IDS))
@@ -176,6 +176,28 @@ def test_every_command_takes_a_hybrid(cli, checkpoint, text_file, tmp_path, vari
     assert cli("bench", tmp_path / "fast", "--rounds", 1, "--prompt-tokens", 12)["variants"]["sparse"]["gb_per_s"] > 0
     cli("train-predictors", relu, "--out", tmp_path / "predicted", *data, "--recall", 0.9, "--look-ahead")
     assert cli("run", tmp_path / "predicted", "--prompt", "the cat", "--max-new-tokens", 3)["text"]
+
+
+@pytest.mark.slow
+def test_the_commands_take_layers_with_one_sublayer(cli, checkpoint, text_file, tmp_path):
+    source, data = checkpoint("nemotron_h"), ["--data", text_file, "--tokens", 1024]
+    found = cli("measure-sparsity", source, *data, "--report", tmp_path / "report.html")
+    assert [list(each) for each in found["layers"][:2]] == [["qkv", "o"], ["up", "down"]]
+    assert found["sparsity"]["down"] == pytest.approx(0.5, abs=0.1)
+    cli("convert", source, "--out", zeros := tmp_path / "zeros", *data, "--activation", "threshold", "--sparsity", 0.4)
+    assert cli("measure-sparsity", zeros, *data)["blocks_skipped"] == pytest.approx(0.4, abs=0.03)
+    cli("finetune", zeros, "--out", tuned := tmp_path / "tuned", *data, "--set", "distill=0.5")
+    cli("finetune", source, "--out", lora := tmp_path / "lora", *data, "--lora", "--set", "sparsity=0.6")
+    for path, backend in (tuned, "reference"), (tuned, "cpu"), (lora, "cpu"):
+        tiny.assert_near(load(path, backend).logits(IDS[:30]), tiny.logits_of(relufy.load_model(path), IDS[:30]))
+    tiny.assert_near(load(source, gpu_budget="1GB").logits(IDS), load(source).logits(IDS))
+    cli("optimize", source, "--out", tmp_path / "fast", *data, "--max-kl", 0.1)
+    cli("export", source, "--out", tmp_path / "int4", *data, "--weights", "int4")
+    for name, limit in {"fast": 0.2, "int4": 0.6}.items():
+        assert cli("evaluate", tmp_path / name, "--baseline", source, *data[:2], "--tokens", 192)["kl"] < limit
+    assert cli("measure-sparsity", tmp_path / "fast", *data)["blocks_skipped"] > 0.1
+    assert "only a mixer" in cli.error("convert", source, "--out", tmp_path / "a", "--stage", 2)
+    assert "only a mixer" in cli.error("train-predictors", source, "--out", tmp_path / "a")
 
 
 def test_what_recurrent_layers_rule_out_is_refused(cli, checkpoint, tmp_path):

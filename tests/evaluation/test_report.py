@@ -49,7 +49,7 @@ def test_histograms_and_the_hot_curve_are_those_of_the_models_values(checkpoint)
         block.mlp.c_fc.register_forward_hook(lambda _, __, output: gates.append(output[0].numpy()))
     with observing(blocks_of(model), neurons := NeuronStatistics()):
         tiny.logits_of(model, tiny.token_ids())
-    for values, found in zip(gates, neurons.histograms, strict=True):
+    for values, found in zip(gates, neurons.histograms.values(), strict=True):
         expected, _ = np.histogram(values.clip(found.low, found.high), BINS, (found.low, found.high))
         assert (found.counts - torch.tensor(expected)).abs().sum() <= 2  # a value on an edge may round either way
     fired = [sorted((values > 0).sum(0), reverse=True) for values in gates]

@@ -225,7 +225,19 @@ def test_bit_planes_give_the_logits_that_transformers_gave_on_their_weights_at_e
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize(
-    "family", ["granite4h", "qwen3_5", "lfm2", "gpt_oss", "glm4_moe", "gemma4-e2b", "gemma4-31b", "gemma4-26b", "arcee"]
+    "family",
+    [
+        "granite4h",
+        "qwen3_5",
+        "lfm2",
+        "gpt_oss",
+        "glm4_moe",
+        "gemma4-e2b",
+        "gemma4-31b",
+        "gemma4-26b",
+        "nemotron_h",
+        "arcee",
+    ],
 )
 def test_exports_with_the_layers_of_version_15_give_the_logits_that_transformers_gave(family, backend):
     folder = Path(__file__).parent / "v15"

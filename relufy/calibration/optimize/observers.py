@@ -20,7 +20,6 @@ from relufy.formats.weights import Matrix
 from relufy.models.block import Block
 from relufy.models.checkpoint.source import BlockSource
 from relufy.models.experts import Routing
-from relufy.models.spec import SITES
 
 
 def observe_forward(source: BlockSource, manifest: Manifest, visit: Visit) -> Result:
@@ -36,7 +35,7 @@ def observe_forward(source: BlockSource, manifest: Manifest, visit: Visit) -> Re
         if site == "down":
             active.append(x.count_nonzero(1) / x.shape[1])
 
-    for site in SITES:
+    for site in block.sites:
         block.readers(site)[0].register_forward_pre_hook(partial(accumulate, site))
     if manifest.layouts[block.layer].get("up") != OUT_IN:
         visit.advance()

@@ -67,8 +67,11 @@ def _observe(visit: BackwardVisit) -> Tensors:
             reader.register_forward_pre_hook(partial(watch_input, site))
     sums = []
     for batch, gradients in visit.backpropagate(watched):
-        curves = []
+        curves: list[tuple[torch.Tensor, ...]] = []
         for site in SITES:  # Attention sinks stay dense, so they are left out.
+            if site not in block.sites:
+                curves.append(tuple(torch.zeros(2, STEPS, device=batch.device)))
+                continue
             x, gradient = (each[site].reshape(*batch.shape, -1)[:, 1:].flatten(0, 1) for each in (watched, gradients))
             curves.append(threshold_curve(x.float(), gradient.float()))
         kl, thresholds = map(torch.stack, zip(*curves, strict=True))

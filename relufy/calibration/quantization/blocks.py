@@ -32,7 +32,7 @@ def site_hessians(visit: Visit, sites: Sequence[str] = SITES) -> dict[str, Hessi
             add_gram(found[site].sums[expert], part.to(dtype))
             found[site].tokens[expert] += len(part)
 
-    for site in sites:  # These hooks run after the plan's.
+    for site in (each for each in sites if each in visit.block.sites):  # These hooks run after the plan's.
         visit.block.readers(site)[0].register_forward_pre_hook(partial(accumulate, site), with_kwargs=True)
     visit.advance()
     for hessian in found.values():
@@ -57,7 +57,7 @@ def quantize_blocks(
         if predictors and (order := predictors[layer].order(visit.block.mlp)) is not None:
             order = order.to(visit.compute.device)
             hessians["down"] = hessians["down"]._replace(sums=hessians["down"].sums[:, order[:, None], order])
-        for site in SITES:
+        for site in visit.block.sites:
             if not has_massive_input(hessians[site].sums):
                 gptq = SiteGptq(hessians.pop(site))
                 for name, layout in manifest.site_layouts(layer).items():

@@ -68,6 +68,11 @@ class Relufication(Method):
         options, name, kind, config = self.options, self.name, self.options.activation, self.family.config
         if self.history.plan.has_thresholds or (self.history.plan.kind == DRELU and kind != DRELU):
             raise self.incompatible_rules()
+        if not config.has_all_sites and (options.stage == 2 or self.calibrates):
+            raise UserError(
+                f"Each layer of {name} has only a mixer or only an MLP, so it can have neither stage 2, a ReLU with a "
+                "threshold, nor repair. Use --activation threshold, or `relufy optimize`."
+            )
         if kind == DRELU and not self.family.up:
             raise UserError(
                 f"drelu needs a gated MLP, and that of {name} has one matrix. Use --activation shifted-relu."

@@ -36,7 +36,11 @@ class Choices:
     def _choice(self, steps: torch.Tensor) -> Choice:
         thresholds = self._thresholds.gather(2, steps.view(-1, len(SITES), 1))[..., 0].tolist()
         layers = [
-            {site: Rule(THRESHOLD, each, dense_sink=True) for site, each in zip(SITES, layer, strict=True)}
-            for layer in thresholds
+            {
+                site: Rule(THRESHOLD, each, dense_sink=True)
+                for site, each in zip(SITES, layer, strict=True)
+                if site in spec.sites
+            }
+            for layer, spec in zip(thresholds, self._config.specs, strict=True)
         ]
         return Choice(Plan(tuple(layers)), total(self._allocator.kl, steps))

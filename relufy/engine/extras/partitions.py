@@ -23,6 +23,8 @@ def partition_of(weights: Weights, neurons: Sequence[range]) -> Weights:
     """
 
     def cut(layer: Layer, span: range) -> Layer:
+        if not layer.down.outputs:  # It has no MLP.
+            return layer
         if layer.router:
             return replace(layer if span else _without_experts(layer), firing=None)
         down = _rows(layer.down, span)
@@ -45,7 +47,7 @@ def _without_experts(layer: Layer) -> Layer:
     predictors = {
         kind: replace(each, last=nothing) if each.last.experts > 1 else each for kind, each in layer.predictors.items()
     }
-    return replace(layer, gate=nothing, up=nothing, down=nothing, predictors=predictors)
+    return replace(layer, gate=nothing, up=layer.up and nothing, down=nothing, predictors=predictors)
 
 
 def _rows(matrix: Matrix, span: range) -> Matrix:

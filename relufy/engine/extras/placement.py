@@ -67,6 +67,8 @@ def solve(layers: Sequence[Choices], capacity: int) -> list[int]:
 
 
 def _choices(layer: Layer, count: int) -> Choices:
+    if not count:
+        return Choices(np.array([0]), np.array([0]), np.array([0.0]))
     if layer.router:
         whole = bytes_in([each for each in layer.matrices().values() if each.experts > 1])
         fired = count if layer.firing is None else layer.firing.sum().item() + 1e-9

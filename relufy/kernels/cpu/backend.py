@@ -238,9 +238,10 @@ class CpuBackend:
         replay(tape, self._scratch.team)
 
     def _experts_of(self, layer: Layer, threads: int) -> Experts:
-        assert layer.up
         last = predictor.last if (predictor := layer.predictors.get(NEURONS)) else layer.gate
-        gate, up, down, predicting = (self._kernels[each].args[0] for each in (layer.gate, layer.up, layer.down, last))
+        gate, up, down, predicting = (
+            self._kernels[each].args[0] for each in (layer.gate, layer.up or layer.gate, layer.down, last)
+        )
         return Experts(
             gate=gate,
             up=up,

@@ -26,7 +26,7 @@ class Experts(NamedTuple):
     """One layer's experts. Each matrix stacks all of them."""
 
     gate: MatrixArguments | PlaneArguments
-    up: MatrixArguments | PlaneArguments
+    up: MatrixArguments | PlaneArguments  # If the experts are not gated, an unread placeholder.
     down: MatrixArguments | PlaneArguments
     predictor: (
         MatrixArguments | PlaneArguments
@@ -48,6 +48,7 @@ class Routes(NamedTuple):
 
     experts: int
     active: int
+    gated: bool
     normalized: bool
     scale: np.float32
     limit: np.float32
@@ -77,6 +78,7 @@ def make_routes(mlp: MlpSpec, hidden_size: int, scratches: list[Scratch]) -> Rou
     return Routes(
         experts=mlp.experts,
         active=mlp.active_experts,
+        gated=mlp.gated,
         normalized=bool(mlp.normalized_routing),
         scale=np.float32(mlp.routing_scale),
         limit=np.float32(mlp.limit),
@@ -202,7 +204,8 @@ def _run_experts(
                 hidden[row, neuron] = hidden[row, neuron] if wanted[row, neuron] else ZERO
         up = routes.up[thread][: len(choices)] if routes.limit else hidden
         mode = np.intp(SET) if routes.limit else experts.up_mode
-        _project(expert, experts.up, scratch, experts.norm, inputs, whole, hidden, up, mode)
+        if routes.gated:
+            _project(expert, experts.up, scratch, experts.norm, inputs, whole, hidden, up, mode)
         for row in range(len(choices) if routes.limit else 0):
             _multiply_clamped(hidden[row], up[row], routes.limit, experts.up_mode)
         for row, choice in enumerate(choices):

@@ -59,7 +59,8 @@ def load_config(name: str) -> Any:
         raise
     except Exception as error:  # Validation errors share no narrower base class.
         raise UserError(f"transformers cannot read {path}: {' '.join(str(error).split())}") from error
-    check_integer(f"The size 'intermediate_size' in {path}", min(mlp.intermediate_size for mlp in sizes.mlps), 1)
+    neurons = [mlp.intermediate_size for mlp in sizes.mlps]
+    check_integer(f"The size 'intermediate_size' in {path}", min(filter(None, neurons), default=0), 1)
     for size in ("hidden_size", "heads", "kv_heads", "head_size", "vocab", "context"):
         check_integer(f"The size '{size}' in {path}", getattr(sizes, size), 1)
     if (pad := getattr(config, "pad_token_id", None)) and pad >= sizes.vocab:

@@ -307,17 +307,18 @@ def _qwen3_moe(config: Any) -> Family:
     return _with_experts(dense, config, _MIXTURE, config.moe_intermediate_size)
 
 
-def _glm4_moe(config: Any) -> Family:
+def _with_sigmoid_routing(dense: Family, config: Any, paths: MixturePaths, shared_size: int) -> Family:
     if config.n_group != config.topk_group:
         raise UserError(f"{config.name_or_path} limits a token to some groups of experts, which relufy does not.")
+    paths = replace(paths, vectors={"correction_bias": f"{paths.router}.{CORRECTION_BIAS}"})
+    routing = {"sigmoid_routing": True, "routing_scale": config.routed_scaling_factor}
+    return _with_experts(dense, config, paths, config.moe_intermediate_size, shared_size, **routing)
+
+
+def _glm4_moe(config: Any) -> Family:
     dense = _with_head_norms(_llama_like(config)) if config.use_qk_norm else _llama_like(config)
     paths = replace(_MIXTURE, shared=tuple(f"mlp.shared_experts.{name}_proj" for name in ("gate", "up", "down")))
-    paths = replace(paths, vectors={"correction_bias": f"mlp.gate.{CORRECTION_BIAS}"})
-    size, routing = (
-        config.moe_intermediate_size,
-        {"sigmoid_routing": True, "routing_scale": config.routed_scaling_factor},
-    )
-    return _with_experts(dense, config, paths, size, size * config.n_shared_experts, **routing)
+    return _with_sigmoid_routing(dense, config, paths, config.moe_intermediate_size * config.n_shared_experts)
 
 
 def _gpt_oss(config: Any) -> Family:
@@ -477,6 +478,43 @@ def _nemotron(config: Any) -> Family:
     return replace(nemotron, config=replace(nemotron.config, rms_norm=False), norm_offset=1.0)
 
 
+def _nemotron_h(config: Any) -> Family:
+    kinds, name = config.layers_block_type, config.name_or_path
+    if "full_attention" not in kinds:
+        raise UserError(f"{name} has no attention layer. relufy takes hybrids, which have some.")
+    sizes = config.conv_kernel, config.mamba_num_heads, config.mamba_head_dim, config.n_groups, config.ssm_state_size
+    mamba = RecurrentSpec(MAMBA2, *sizes, config.layer_norm_epsilon)
+    mixers: dict[str, Any] = {"linear_attention": mamba, "full_attention": AttentionSpec(rope=False)}
+    mlps = {"mlp": MlpSpec(config.intermediate_size, gated=False)}
+    family = replace(
+        _llama_like(config, norm_eps=config.layer_norm_epsilon),
+        activation_key="mlp_hidden_act",
+        final_norm="norm_f",
+        rotary=None,
+        attention_norm="norm",
+        qkv=("mixer.q_proj", "mixer.k_proj", "mixer.v_proj"),
+        o="mixer.o_proj",
+        recurrent=RecurrentPaths.within("mixer", "in_proj"),
+        mlp_norm="norm",
+        gate="mixer.up_proj",
+        up=None,
+        activation="mixer.act_fn",
+        down="mixer.down_proj",
+        unsupported={
+            "time_step_limit": tuple(config.time_step_limit) != (0, math.inf),
+            f"mamba_hidden_act={config.mamba_hidden_act}": config.mamba_hidden_act != "silu",
+        },
+    )
+    if "moe" in kinds:
+        if config.moe_latent_size or config.mlp_bias:
+            raise UserError(f"The experts of {name} have biases or work in a latent space, which relufy does not take.")
+        paths = MixturePaths("mixer", "mixer.gate", ("mixer.shared_experts.up_proj", "mixer.shared_experts.down_proj"))
+        family = _with_sigmoid_routing(family, config, paths, config.moe_shared_expert_intermediate_size)
+        mlps["moe"] = replace(family.config.mlps[0], gated=False)
+    specs = tuple(LayerSpec(mixers.get(kind), mlps.get(kind, MlpSpec(0, gated=False))) for kind in kinds)
+    return replace(family, config=replace(family.config, specs=specs))
+
+
 def _falcon(config: Any) -> Family:
     new = config.new_decoder_architecture
     if not config.parallel_attn:
@@ -614,6 +652,7 @@ FAMILIES: dict[str, Callable[[Any], Family]] = {
     "mistral": _mistral,
     "mixtral": _mixtral,
     "nemotron": _nemotron,
+    "nemotron_h": _nemotron_h,
     "olmo2": _olmo2,
     "olmo3": _olmo3,
     "olmoe": _olmoe,
