@@ -117,6 +117,8 @@ def attention_times(weights: Weights) -> dict[int, float]:
     def time(tokens: int) -> float:
         batch = runner.batch_of([Chunk(sequence, [tokens - 1])]).to(device)
         rotary, attention = runner.rotaries(batch.positions)[0], runner.backend.attention
-        return microseconds(lambda at: attention(at, qkv, batch, rotary, cache.layer(at)), range(config.layers), device)
+        return microseconds(
+            lambda at: attention(at, qkv, batch, rotary, cache.pools[0].layers[at]), range(config.layers), device
+        )
 
     return {tokens: time(tokens) for tokens in (longest // 32, longest // 4, longest)}

@@ -57,6 +57,7 @@ def test_the_backward_sweep_keeps_the_gradient_of_what_is_added_to_the_residual_
             return x + watched["output"]
 
     batch, x = Batch(slice(0, 4), torch.Size([1, 4]), (), {}, cpu), torch.randn(4, 3)
-    visit = BackwardVisit(SimpleNamespace(module=Residual()), [batch], x, 3 * x, gradient, Compute(cpu, torch.float32))
+    block = SimpleNamespace(module=Residual(), config=SimpleNamespace(kv_sources=[]))
+    visit = BackwardVisit(block, [batch], x, 3 * x, gradient, Compute(cpu, torch.float32))
     ((_, found),) = visit.backpropagate(watched)
     assert found["output"].eq(1).all() and gradient.eq(3).all()

@@ -11,7 +11,7 @@ from relufy.engine import replay
 from relufy.engine.model_runner import ModelRunner
 from relufy.formats.storage import open_weights
 from relufy.formats.weights import Layer
-from relufy.models.spec import ModelConfig
+from relufy.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelConfig
 
 
 @pytest.mark.parametrize(("variant", "stage"), [("llama", 1), ("gpt2", 1), ("phi3", 1), ("phi3", 2)])
@@ -30,8 +30,15 @@ def test_every_field_is_either_replayable_or_known_to_need_torch():
     """If this fails for a new field, list it here, or in REPLAYABLE_FIELDS if it adds no torch op between kernels."""
     needs_torch = {
         ModelConfig: {"parallel_residual", "post_norm", "output_norms", "projection_norms", "query_beta"},
+        LayerSpec: {"per_layer_input"},
+        AttentionSpec: {"values_from_keys", "kv_source"},
+        MlpSpec: {"side_size"},
         Layer: {"q_proj_norm", "k_proj_norm", "after_attention_norm", "after_mlp_norm"},
     }
+    # Gemma 4 needs torch for its output norms anyway.
+    needs_torch[ModelConfig] |= {"full_kv_heads", "full_head_size", "value_norms", "per_layer_size", "layer_scales"}
+    needs_torch[Layer] |= {"per_layer_gate", "per_layer_out", "per_layer_norm", "scale", "expert_scales", "side_norm"}
+    needs_torch[Layer] |= {"side_gate", "side_up", "side_down", "after_side_norm", "after_experts_norm"}
     for kind, allowed in replay.REPLAYABLE_FIELDS.items():
         assert {field.name for field in fields(kind)} ^ allowed == needs_torch.get(kind, set())
 

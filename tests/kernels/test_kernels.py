@@ -186,7 +186,7 @@ def test_stores_round_as_torch_does(dtype, value):
 
 
 compiled = SimpleNamespace(
-    exp=numba.njit(lambda x: vectors.exp(x)), softmax=numba.njit(lambda x, scale: vectors.softmax(x, scale))
+    exp=numba.njit(lambda x: vectors.exp(x)), softmax=numba.njit(lambda x, scale, sink: vectors.softmax(x, scale, sink))
 )
 
 

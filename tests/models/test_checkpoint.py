@@ -82,8 +82,8 @@ def test_what_comes_with_a_model_survives_every_step(cli, text_file, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "mamba"}, "unknown family 'mamba'. Known: bamboo, ernie4_5, exaone4, falcon, gemma, "),
-        ({"model_type": "gpt_oss", "num_local_experts": 8}, "unknown family 'gpt_oss'"),
+        ({"model_type": "mamba"}, "unknown family 'mamba'. Known: arcee, bamboo, ernie4_5, exaone4, falcon, gemma, "),
+        ({"model_type": "deepseek_v3", "n_routed_experts": 8}, "unknown family 'deepseek_v3'"),
         ({"model_type": "llava", "vision_config": {"depth": 1}}, "unknown family 'llava'"),
         ({"quantization_config": {"bits": 4}}, "already quantized"),
         ({"hidden_act": "fancy"}, "unknown activation 'fancy'"),

@@ -73,6 +73,12 @@ def test_scales_for_a_tensor_for_rows_and_for_short_blocks(settings, scales, exp
     assert find_quantized(stored, settings)["a.weight"].dequantize(*stored.values()).tolist() == expected
 
 
+@pytest.mark.parametrize("block", [[0, 4], [4], "4", 4])
+def test_a_malformed_block_size_is_refused(cli, checkpoint, tmp_path, block):
+    path = quantized(checkpoint("qwen3"), tmp_path, FP8 | {"weight_block_size": block}, in_fp8)
+    assert "does not fit" in cli.error("run", path, "--prompt", "a")
+
+
 def test_weights_without_fitting_scales_are_refused(cli, checkpoint, tmp_path):
     path = quantized(checkpoint("qwen3"), tmp_path / "a", FP8 | {"weight_block_size": [8, 4]}, in_fp8)
     assert "scales" in cli.error("run", path, "--prompt", "a")

@@ -14,7 +14,9 @@ from engines import decoded
 from relufy.models.block import blocks_of
 
 IDS = tiny.token_ids(24)
-DENSE = [name for name in tiny.VARIANTS | tiny.RECENT if name not in tiny.MIXTURES and name != "opt"]
+# These get no bypass, or plain transformers cannot run their ReLU.
+OTHERS = *tiny.MIXTURES, *tiny.ROUTERS, *tiny.HYBRIDS, "gemma4-e2b", "gemma4-26b", "opt"
+DENSE = [name for name in tiny.VARIANTS | tiny.RECENT if name not in OTHERS]
 
 
 def in_transformers(path):
@@ -114,7 +116,7 @@ def test_powerinfer_refuses_it_and_names_the_way_out(cli, checkpoint, text_file,
 
 
 def test_it_is_refused_where_it_cannot_be_added(cli, checkpoint, tmp_path):
-    assert "neither ReLU nor experts" in cli.error("convert", checkpoint("mixtral"), "--out", tmp_path, "--bypass")
+    assert "no experts" in cli.error("convert", checkpoint("mixtral"), "--out", tmp_path, "--bypass")
 
 
 def test_quick_lowers_the_learning_rate_for_a_model_with_a_bypass(cli, checkpoint, text_file, tmp_path):

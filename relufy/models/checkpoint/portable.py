@@ -14,6 +14,7 @@ from typing import Any
 from relufy.models.checkpoint.location import read_json_object
 
 GENERIC_TOKENIZER = "PreTrainedTokenizerFast"  # This class loads tokenizer.json unchanged.
+_GRANITE_LAYER_TYPES = {"linear_attention": "mamba", "full_attention": "attention"}
 _SLOW_TOKENIZER_FILES = "tokenizer.model", "vocab.json", "merges.txt"
 
 
@@ -24,9 +25,9 @@ def save_config(config: Any, folder: Path) -> None:
     if stored.get("rope_parameters") and stored["model_type"] != "gemma4_text":  # Version 4 has no Gemma 4.
         stored |= _rope_keys(stored["model_type"], stored["rope_parameters"])
     if stored["model_type"] == "granitemoehybrid":
-        stored["layer_types"] = ["mamba" if each == "linear_attention" else "attention" for each in config.layer_types]
-        if tuple(config.time_step_limit) == (0, math.inf):  # Version 4 cannot read version 5's infinity.
-            del stored["time_step_limit"]
+        stored["layer_types"] = [_GRANITE_LAYER_TYPES.get(each, each) for each in config.layer_types]
+        if tuple(getattr(config, "time_step_limit", None) or ()) == (0, math.inf):
+            del stored["time_step_limit"]  # Version 4 cannot read version 5's infinity.
     if stored["model_type"] == "qwen3_moe":
         stored["num_experts"] = stored.pop("num_local_experts", config.num_experts)
     _write(path, stored)

@@ -18,8 +18,9 @@ from relufy.models.checkpoint.adapter import merge_adapter
 from relufy.models.checkpoint.location import adapter_path, base_of, config_path, optional_file, read_json_object
 from relufy.models.checkpoint.multimodal import text_name
 from relufy.models.checkpoint.weight_files import Tensors, WeightFiles
+from relufy.models.families.builders import CORRECTION_BIAS
 from relufy.models.families.public import PUBLIC
-from relufy.models.families.table import CORRECTION_BIAS, MULTIMODAL, family_of
+from relufy.models.families.table import MULTIMODAL, family_of
 from relufy.models.fused import split_fused
 from relufy.models.history import history_of
 from relufy.models.rotation import add_rotation

@@ -36,7 +36,10 @@ class WeightFiles:
         self._meta |= {key: tensor.to("meta") for key, tensor in self._pickled.items()}
         self._quantized = dict[str, Quantized]()
         if settings := read_json_object(config_path(name)).get("quantization_config"):
-            self._quantized = find_quantized(self._meta, settings)
+            try:
+                self._quantized = find_quantized(self._meta, settings)
+            except (TypeError, AttributeError, ArithmeticError, ValueError) as error:
+                raise UserError(f"The quantization_config of {name} does not fit its tensors: {error}") from error
             parts = {key for each in self._quantized.values() for key in each.keys}
             self._meta = {
                 key: each for key, each in self._meta.items() if not (key in parts or is_activation_scale(key))
