@@ -4,6 +4,7 @@ import gc
 import signal
 import sys
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -33,6 +34,9 @@ def serve(
     name: Annotated[str | None, Option(help="The served model name. Default: its Hub id or its folder's name.")] = None,
     max_sequences: Annotated[int, Option(min=1, max=1024, help="The maximum number of concurrent sequences.")] = 32,
     max_queue: Annotated[int, Option(min=0, help="The maximum queue length. Further requests get status 429.")] = 128,
+    request_log: Annotated[
+        Path | None, Option(help="Append a line of JSON for each request to this file: counts and times, but no text.")
+    ] = None,
     speculate: options.Speculate = None,
     *,
     runtime: RuntimeOptions,
@@ -52,6 +56,7 @@ def serve(
         name=name,
         max_queue=max_queue,
         speculate=speculate,
+        request_log=request_log,
     )
     # Requests leave reference cycles behind. Freezing everything loaded so far makes frequent collections cheap.
     gc.freeze()

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from ipaddress import ip_address
+from pathlib import Path
 from types import FrameType
 
 import uvicorn
@@ -18,6 +19,7 @@ from relufy.models.checkpoint.location import public_name
 from relufy.models.tokenizer.quick import QuickTokenizer
 from relufy.server.app import Service, make_app
 from relufy.server.guard import Access, host_name
+from relufy.server.monitoring import Monitor, RequestLog
 from relufy.server.requests import default_params
 from relufy.server.worker import Worker
 
@@ -43,6 +45,7 @@ class Server:
         name: str | None,
         max_queue: int,
         speculate: str | None,
+        request_log: Path | None = None,
     ) -> None:
         if api_key is not None and not (api_key.strip() == api_key != "" and api_key.isascii()):
             raise UserError("--api-key is empty, or has surrounding spaces or non-ASCII characters. Give another.")
@@ -52,6 +55,7 @@ class Server:
             address = f"[{address}]" if ":" in address else address
             self.url = f"http://{address}:{port}/v1"
             self.name = name or public_name(model)
+            log = RequestLog(request_log) if request_log else None
             self.engine = _load(model, options, speculate)
             defaults = default_params(self.engine.manifest.generation, speculate)
         except BaseException:
@@ -61,7 +65,9 @@ class Server:
         allowed = [each.lower().rstrip("/") for each in origins]
         names = {*LOCAL_NAMES, address, host.lower(), *(host_name(each) for each in hosts)}
         access = Access(api_key, names if local else None, allowed)
-        app = make_app(Service(self.engine, self.worker, [self.name, model], defaults), access)
+        app = make_app(
+            Service(self.engine, self.worker, [self.name, model], defaults), access, Monitor(self.engine, log)
+        )
         config = uvicorn.Config(
             app, log_level="error", access_log=False, lifespan="off", ws="none", proxy_headers=False
         )

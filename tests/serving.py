@@ -12,6 +12,7 @@ import openai
 import tiny
 from relufy.engine.options import RuntimeOptions
 from relufy.recipes.serve import Server
+from relufy.server.choice import Choice
 
 HELLO = [{"role": "user", "content": "the cat"}]
 # Tool calls use the format of Hermes and Qwen.
@@ -70,6 +71,23 @@ def script(engine, monkeypatch, text):
     monkeypatch.setattr(engine.runner, "run", biased_run)
 
 
+def in_lockstep(server, monkeypatch):
+    """Make the engine wait until each token has been read, so that a stream has the finest possible chunks."""
+    step, deltas, read = server.engine.step, Choice.deltas, threading.Semaphore(0)
+
+    def reading(choice):
+        yield from deltas(choice)
+        read.release()
+
+    def waiting():
+        read.acquire(timeout=0.5)
+        return step()
+
+    monkeypatch.setattr("relufy.server.worker.WAKE_SECONDS", 0)
+    monkeypatch.setattr(Choice, "deltas", reading)
+    monkeypatch.setattr(server.engine, "step", waiting)
+
+
 def prompts_of(engine, monkeypatch):
     """Return a list that collects the text of each queued prompt."""
     texts, add = [], engine.add
@@ -84,7 +102,12 @@ def whole_and_streamed(server, messages=HELLO, **fields):
     fields = {"model": "tiny", "messages": messages, "seed": 0} | fields
     (choice,) = server.client.chat.completions.create(**fields).choices
     parts = [chunk.choices[0] for chunk in server.client.chat.completions.create(stream=True, **fields)]
-    streamed = [(call.function.name, call.function.arguments) for each in parts for call in each.delta.tool_calls or ()]
+    pieces = [call for each in parts for call in each.delta.tool_calls or ()]
+    streamed = [
+        (first.function.name, "".join(each.function.arguments for each in pieces if each.index == first.index))
+        for first in pieces
+        if first.id
+    ]
     assert streamed == calls_of(choice) and parts[-1].finish_reason == choice.finish_reason
     for key in "content", "reasoning_content":
         assert "".join(getattr(each.delta, key, "") or "" for each in parts) == (getattr(choice.message, key, "") or "")

@@ -55,6 +55,11 @@ class EngineCore:
         self._busy = False
         self._pid = os.getpid()
 
+    @property
+    def waiting(self) -> int:
+        """The number of sequences that have been added and are not running."""
+        return len(self._new_sequences) + len(self.scheduler.waiting)
+
     def add(self, sequence: SequenceT, known: int = 0) -> SequenceT:
         """Queue a sequence whose token ids have passed `checked`.
 

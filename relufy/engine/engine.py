@@ -22,7 +22,7 @@ from relufy.engine.options import RuntimeOptions
 from relufy.engine.sampling.logits_processors import make_generation_rules
 from relufy.engine.sampling.params import LOOKUP, OFF, SamplingParams
 from relufy.engine.sampling.sampler import Sampler
-from relufy.engine.sequence import LENGTH, Drafter, Generation
+from relufy.engine.sequence import LENGTH, Drafter, Generation, Request, Sequence
 from relufy.engine.speculation.drafters import DraftModel, ModelDrafter, PromptLookup, load_draft_model
 from relufy.engine.text.prompts import encode_chat, encode_prompt, one_turn
 from relufy.engine.text.reply import Reply
@@ -125,10 +125,11 @@ class Engine(EngineCore):
             sequences.append(sequence)
         return sequences
 
-    def add_as_one_request(self, sequences: list[Generation]) -> None:
+    def add_as_one_request(self, sequences: Collection[Sequence]) -> None:
         """Queue the sequences as one request, so that together they get the same scheduling share as any other."""
+        request = Request()
         for sequence in sequences:
-            sequence.request = sequences[0].request
+            sequence.request = request
             self.add(sequence)
 
     def grammars_for(self, params: SamplingParams) -> Grammars | None:
@@ -264,7 +265,7 @@ class Engine(EngineCore):
             return replace(form, json_answer=json)
         tags = self.template.thinking_tags
         prompt_tail = self.tokenizer.decode(prompt[-THINKING_LOOKBACK_TOKENS:]).rstrip()
-        starts_thinking = bool(tags and prompt_tail.endswith(tags.start))
+        starts_thinking = form.starts_thinking or bool(tags and prompt_tail.endswith(tags.start))
         tag_tokens = self.template.tag_tokens(bool(form.calls))
         return replace(form, thinking=tags, starts_thinking=starts_thinking, json_answer=json, tag_tokens=tag_tokens)
 

@@ -201,6 +201,34 @@ class Scoring(Sequence):
             self.finish(LENGTH)
 
 
+class PromptLogprobs(Sequence):
+    """Collects the log-probability of each token after the first, through the decode path as `evaluate` does."""
+
+    def __init__(self, ids: list[int], usable_ids: int, top_logprobs: int) -> None:
+        super().__init__(ids, 1)
+        self._usable_ids = usable_ids
+        self._top_logprobs = min(top_logprobs, usable_ids)
+        self.logprobs: list[Logprobs] = []
+
+    @property
+    def use_approximate_head(self) -> bool:
+        return False
+
+    def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
+        first = self.next_logit + 1
+        targets = torch.tensor(self.ids[first : first + len(logits)], dtype=torch.int64, device=logits.device)
+        rows = finite(logits)[: len(targets)]
+        usable = rows[:, : self._usable_ids]
+        normalizers = usable.logsumexp(1, keepdim=True)
+        values, tokens = usable.topk(self._top_logprobs)
+        chosen = (rows.gather(1, targets[:, None]) - normalizers)[:, 0].tolist()
+        for logprob, top_ids, top_values in zip(chosen, tokens.tolist(), (values - normalizers).tolist(), strict=True):
+            self.logprobs.append(Logprobs(logprob, list(zip(top_ids, top_values, strict=True))))
+        self.next_logit += len(logits)
+        if self.next_logit == len(self.ids):
+            self.finish(LENGTH)
+
+
 class Chunk(NamedTuple):
     """The positions of a sequence that one step computes. They are ascending, and either all prefill or all decode."""
 

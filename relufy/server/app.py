@@ -1,14 +1,15 @@
 """The HTTP endpoints, and the handling of a request from its body to its last chunk."""
 
 import asyncio
-import json
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
@@ -16,13 +17,19 @@ from starlette.types import Receive, Scope, Send
 from relufy.counts import size_text
 from relufy.engine.engine import Engine
 from relufy.engine.sampling.params import SamplingParams
+from relufy.server.choice import Choice
+from relufy.server.completions import ChatCompletion, Completion
 from relufy.server.errors import ApiError, as_api_error
 from relufy.server.guard import Access, Guard
-from relufy.server.protocol import ChatRequest, CompletionRequest, StreamOptions, parse
+from relufy.server.monitoring import Monitor, Observed, Trace, trace_of
+from relufy.server.output import Json, Output
+from relufy.server.protocol import ChatRequest, CompletionRequest, Kind, TokenizeRequest, parse
 from relufy.server.requests import Requests
-from relufy.server.responses import ChatCompletion, Completion, Json
+from relufy.server.responses_input import ResponsesRequest, as_chat, with_responses_names
+from relufy.server.responses_output import ResponsesOutput
 from relufy.server.worker import Worker
 
+GenerationRequest = ChatRequest | CompletionRequest | ResponsesRequest
 MAX_BODY_BYTES = 4_000_000
 STALL_SECONDS = 60  # A client that takes longer than this to send its body or read a chunk is disconnected.
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -44,29 +51,39 @@ class Service:
             message = f"The model {name!r:.80} does not exist. This server has '{self._names[0]}' (see --name)."
             raise ApiError(404, message, "model", "model_not_found")
 
-    async def answer(
-        self, request: ChatRequest | CompletionRequest, scope: Scope, receive: Receive, send: Send
-    ) -> None:
+    async def tokenize(self, request: TokenizeRequest) -> Response:
         self.check_model(request.model or self._names[0])
+        with self._worker.reserve_slots(1):
+            return await run_in_threadpool(lambda: JSONResponse(self._requests.tokenize(request)))
+
+    async def answer(self, request: GenerationRequest, scope: Scope, receive: Receive, send: Send) -> None:
+        self.check_model(request.model or self._names[0])
+        trace = trace_of(scope)
         with self._worker.reserve_slots(
             request.n * (len(request.prompt) if isinstance(request, CompletionRequest) else 1)
         ):
-            completion = await run_in_threadpool(self._prepare, request)
-            with self._worker.running([each.sequence for each in completion.choices]) as output_ready:
+            trace.output = output = await run_in_threadpool(self._prepare, request)
+            with self._worker.running(output.sequences) as trace.listener:
+                output_ready = trace.listener.output_ready
                 if request.stream:
-                    return await _stream(completion, request.stream_options or StreamOptions(), output_ready, send)
-                while not all(each.sequence.finish_reason for each in completion.choices):
+                    return await _stream(output, output_ready, send, trace)
+                while not all(each.finish_reason for each in output.sequences):
                     await output_ready.wait()
                     output_ready.clear()
-            await (await run_in_threadpool(lambda: JSONResponse(completion.full_response())))(scope, receive, send)
+            await (await run_in_threadpool(lambda: JSONResponse(output.whole())))(scope, receive, send)
 
-    def _prepare(self, request: ChatRequest | CompletionRequest) -> Completion:
-        chat = isinstance(request, ChatRequest)
-        choices = (
-            self._requests.chat(request) if isinstance(request, ChatRequest) else self._requests.completion(request)
-        )
-        token_bytes = None if choices[0].sequence.top_logprobs is None else self._engine.vocabulary.bytes_of
-        return (ChatCompletion if chat else Completion)(self._names[0], choices, request.n, token_bytes)
+    def _prepare(self, request: GenerationRequest) -> Output:
+        name = self._names[0]
+        if isinstance(request, ResponsesRequest):
+            with with_responses_names():
+                choices = self._requests.chat(as_chat(request))
+            return ResponsesOutput(name, choices, request, self._token_bytes(choices))
+        if isinstance(request, ChatRequest):
+            return ChatCompletion(name, choices := self._requests.chat(request), request, self._token_bytes(choices))
+        return Completion(name, choices := self._requests.completion(request), request, self._token_bytes(choices))
+
+    def _token_bytes(self, choices: list[Choice]) -> Callable[[int], bytes] | None:
+        return None if choices[0].sequence.top_logprobs is None else self._engine.vocabulary.bytes_of
 
 
 class _GenerationResponse(Response):
@@ -75,7 +92,7 @@ class _GenerationResponse(Response):
     This lets a client's disconnect abort the request at once, even while the request is still queued.
     """
 
-    def __init__(self, service: Service, request: ChatRequest | CompletionRequest) -> None:
+    def __init__(self, service: Service, request: GenerationRequest) -> None:
         super().__init__()
         self._service = service
         self._request = request
@@ -98,34 +115,31 @@ class _GenerationResponse(Response):
             disconnect.cancel()
 
 
-async def _stream(completion: Completion, options: StreamOptions, output_ready: asyncio.Event, send: Send) -> None:
-    async def write(chunks: list[Json], last: bool = False) -> None:
-        body = "".join(f"data: {json.dumps(each)}\n\n" for each in chunks)
-        if last:
-            body += "data: [DONE]\n\n"
+async def _stream(output: Output, output_ready: asyncio.Event, send: Send, trace: Trace) -> None:
+    async def write(events: list[Json], last: bool = False) -> None:
         async with asyncio.timeout(STALL_SECONDS):
-            await send({"type": "http.response.body", "body": body.encode(), "more_body": not last})
-
-    def with_usage(chunks: list[Json]) -> list[Json]:
-        usage = completion.usage() if options.continuous_usage_stats else None
-        return [each | {"usage": usage} for each in chunks] if options.include_usage else chunks
+            await send(
+                {"type": "http.response.body", "body": output.encode(events, last).encode(), "more_body": not last}
+            )
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    chunks = with_usage(completion.initial_chunks())
+    events = output.first_events()
     with suppress(TimeoutError):
-        while not all(each.finished for each in completion.choices):
-            if chunks:
-                await write(chunks)
+        while not all(each.finished for each in output.choices):
+            if events:
+                await write(events)
             await output_ready.wait()
             output_ready.clear()
+            events = []
             try:
-                deltas = ((at, delta) for at, choice in enumerate(completion.choices) for delta in choice.deltas())
-                chunks = [chunk for each in deltas for chunk in with_usage(completion.chunks(*each))]
+                for index, choice in enumerate(output.choices):
+                    for delta in choice.deltas():
+                        events += output.events(index, delta)
             except Exception as error:  # The status code has already been sent, so report the error as an event.
-                return await write([as_api_error(error).body], last=True)
-        if options.include_usage:
-            chunks.append(completion.chunk_of([]) | {"usage": completion.usage()})
-        await write(chunks, last=True)
+                failure = as_api_error(error)
+                trace.status = failure.status
+                return await write(events + output.error_events(failure), last=True)
+        await write(events + output.last_events(), last=True)
 
 
 async def _read_body(request: Request) -> bytes:
@@ -144,12 +158,17 @@ async def _read_body(request: Request) -> bytes:
     return bytes(body)
 
 
-def make_app(service: Service, access: Access) -> FastAPI:
+async def _parsed(kind: type[Kind], request: Request) -> Kind:
+    return await run_in_threadpool(parse, kind, await _read_body(request))
+
+
+def make_app(service: Service, access: Access, monitor: Monitor) -> FastAPI:
     # FastAPI's documentation pages would load external scripts, and its telemetry would record requests.
     app = FastAPI(openapi_url=None, telemetry={"tracing": False, "metrics": False, "logs": False})
     app.add_middleware(Guard, access=access)
     if access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=list(access.origins), allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(Observed, monitor=monitor)  # It is outermost, so that it sees rejected requests too.
 
     @app.exception_handler(ApiError)
     async def handle_api_error(request: Request, error: ApiError) -> Response:
@@ -157,12 +176,17 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def handle_routing_error(request: Request, error: HTTPException) -> Response:
-        known = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions"
+        known = "GET /health, /metrics and /v1/models, and POST /v1/chat/completions, /v1/completions, "
+        known += "/v1/responses and /tokenize"
         return ApiError(error.status_code, f"{error.detail}. This server answers {known}.").response()
 
     @app.get("/health")
     async def health() -> Response:
         return JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(monitor.exposition(), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -175,12 +199,19 @@ def make_app(service: Service, access: Access) -> FastAPI:
 
     @app.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return _GenerationResponse(service, await run_in_threadpool(parse, ChatRequest, await _read_body(request)))
+        return _GenerationResponse(service, await _parsed(ChatRequest, request))
 
     @app.post("/v1/completions")
     async def completion(request: Request) -> Response:
-        return _GenerationResponse(
-            service, await run_in_threadpool(parse, CompletionRequest, await _read_body(request))
-        )
+        return _GenerationResponse(service, await _parsed(CompletionRequest, request))
+
+    @app.post("/v1/responses")
+    async def responses(request: Request) -> Response:
+        with with_responses_names():
+            return _GenerationResponse(service, await _parsed(ResponsesRequest, request))
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        return await service.tokenize(await _parsed(TokenizeRequest, request))
 
     return app

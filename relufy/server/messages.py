@@ -13,21 +13,26 @@ from relufy.server.protocol import Call, Function, Message
 _SCHEMA_REQUEST = "When you have all that you need, give your final answer as JSON alone, which must fit this schema:"
 
 
-def template_message(message: Message) -> dict[str, Any]:
+def message_text(message: Message) -> str:
+    return "\n".join(part.text for part in message.content or [] if part.type != "thinking") or message.refusal
+
+
+def template_message(message: Message, needs_objects: bool) -> dict[str, Any]:
     """Convert one message. The developer role becomes the system role, because templates do not know it.
 
-    Content may be missing from a reply that was truncated and from a tool result that is empty.
+    Content may be missing from a reply that was truncated and from a tool result that is empty. `needs_objects` says
+    that the template cannot write a call's arguments from a string.
     """
     if message.content is None and message.role not in ("assistant", "tool"):
         raise UserError(f"A {message.role} message has no content.")
     parts = message.content or []
     found: dict[str, Any] = {"role": "system" if message.role == "developer" else message.role}
-    found["content"] = "\n".join(part.text for part in parts if part.type != "thinking") or message.refusal
+    found["content"] = message_text(message)
     if thinking := message.reasoning_content or "\n".join(part.text for part in parts if part.type == "thinking"):
         found["reasoning_content"] = thinking
     if message.tool_calls:
         found["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": _template_call(call.function)}
+            {"id": call.id, "type": "function", "function": _template_call(call.function, needs_objects)}
             for call in message.tool_calls
         ]
     return found | message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
@@ -51,9 +56,10 @@ def with_schema(messages: Messages, schema: dict[str, Any]) -> Messages:
     return [*messages[:at], messages[at] | {"content": content}, *messages[at + 1 :]]
 
 
-def _template_call(call: Call) -> dict[str, Any]:
-    """Convert one tool call. Templates expect the arguments as a dict, but truncated arguments remain a string."""
+def _template_call(call: Call, needs_object: bool) -> dict[str, Any]:
+    """Convert one tool call. Templates expect the arguments as a dict. Truncated ones remain a string if they can."""
     arguments = call.arguments or {}
     with suppress(ValueError):
-        arguments = from_json(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, str):
+            arguments = from_json(arguments, allow_partial="trailing-strings" if needs_object else False)
     return {"name": call.name, "arguments": arguments}

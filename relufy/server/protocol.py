@@ -10,6 +10,7 @@ from relufy.server.dialects import check_extra_fields, to_openai_fields
 from relufy.server.errors import ApiError
 
 MAX_TOOLS = 128
+_STATEFUL = "previous_response_id", "conversation"
 
 
 def _as_list(value: Any) -> Any:
@@ -51,6 +52,9 @@ class Part(Body):
     text: str = Field(validation_alias=AliasChoices("text", "refusal", "thinking"))
 
 
+Parts = Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)]
+
+
 class Call(Body):
     name: str
     arguments: str | dict[str, Any] = ""
@@ -64,17 +68,17 @@ class ToolCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], Field(fail_fast=True), BeforeValidator(_as_parts)] | None = None
+    content: Parts | None = None
     reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking"))
     refusal: str = ""
     name: str | None = None
     tool_calls: list[ToolCall] = Field([], fail_fast=True)
     tool_call_id: str | None = None
-    # These fields are rejected: they hold content that the model would not see, or ask it to continue the message.
+    prefix: bool = False  # Mistral's and DeepSeek's name for `continue_final_message`.
+    # These fields are rejected, since they hold content that the model would not see.
     function_call: None = None
     audio: None = None
     images: list[Any] = Field([], max_length=0)
-    prefix: Literal[False] = False
 
 
 class Function(Body):
@@ -116,7 +120,7 @@ class StreamOptions(Body):
 
 
 class Request(Body):
-    """The fields that both endpoints accept."""
+    """The fields that every endpoint accepts."""
 
     model: str = ""
     max_tokens: int | None = Field(None, ge=-1)  # -1 means no limit.
@@ -150,16 +154,32 @@ class CompletionRequest(Request):
     suffix: Literal[""] = ""
 
 
-class ChatRequest(Request):
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
-    logprobs: bool = False
+class ChatSettings(Request):
+    """The fields that chat completions and the Responses API share."""
+
     top_logprobs: int | None = Field(None, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Literal["none", "auto", "required", "any"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] = Field({}, max_length=64)
+
+
+class ChatRequest(ChatSettings):
+    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    logprobs: bool = False
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Literal["none", "auto", "required", "any"] | Tool | AllowedTools = "auto"
     modalities: list[Literal["text"]] = []
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+
+class TokenizeRequest(ChatRequest):
+    """A raw prompt, or the body of a chat completion."""
+
+    messages: list[Message] = Field([], fail_fast=True)
+    prompt: str | None = Field(None, validation_alias=AliasChoices("prompt", "content"))  # The second is llama.cpp's.
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
 
 
 Kind = TypeVar("Kind", bound=Request)
@@ -181,10 +201,13 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
 
 def _rejection(error: Any) -> ApiError:
     place = error["loc"][: 1 if error["loc"][0] in ("tool_choice", "logit_bias") else None]
+    if place[0] == "input":  # pydantic puts an item's type after its index.
+        place = *place[:2], *place[3:]
     param = "".join(f"[{each}]" if isinstance(each, int) else f".{each[:64]}" for each in place)[1:]
     if error["type"] == "missing":
         return ApiError(400, f"'{param}' is required.", param, "missing_required_parameter")
     if error["type"] == "none_required":
-        return ApiError(400, f"'{param}' is not supported.", param, "unsupported_parameter")
+        advice = " The server stores nothing, so send the whole conversation in 'input'." * (param in _STATEFUL)
+        return ApiError(400, f"'{param}' is not supported.{advice}", param, "unsupported_parameter")
     value = f" cannot be {given!r:.80}" if isinstance(given := error["input"], str | int | float) else " is not valid"
     return ApiError(400, f"'{param}'{value}. {error['msg']}.", param, "invalid_value")

@@ -8,16 +8,27 @@ from relufy.engine.grammar import calls
 from relufy.engine.grammar.constraint import Grammars
 from relufy.engine.grammar.matcher import Matcher
 from relufy.engine.sampling.params import SamplingParams
-from relufy.engine.text.prompts import PromptTooLong, encode_chat
+from relufy.engine.text.prompts import PromptTooLong, encode_chat, encode_prompt
 from relufy.engine.text.reply_parser import ReplyFormat
 from relufy.errors import UserError
 from relufy.models.tokenizer.thinking import THINKING_VARIABLES
 from relufy.server.choice import Choice
+from relufy.server.echo import Echo
 from relufy.server.errors import ApiError, as_field_error
-from relufy.server.messages import template_message, template_tool, with_schema
-from relufy.server.protocol import AllowedTools, ChatRequest, CompletionRequest, Function, Request, Tool
+from relufy.server.messages import message_text, template_message, template_tool, with_schema
+from relufy.server.protocol import (
+    AllowedTools,
+    ChatRequest,
+    CompletionRequest,
+    Function,
+    Message,
+    Request,
+    TokenizeRequest,
+    Tool,
+)
 
 COMPLETION_TOKENS = 16  # The default `max_tokens` of the OpenAI completions API.
+MAX_TOKENIZED = 1 << 18  # /tokenize takes this many tokens, or the context if that is longer.
 _SAMPLING = (
     *("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("stop", "stop_token_ids", "min_tokens", "seed", "ignore_eos"),
@@ -41,15 +52,13 @@ class Requests:
 
     def completion(self, request: CompletionRequest) -> list[Choice]:
         engine, choices = self._engine, []
-        if request.echo and request.logprobs is not None:
-            raise ApiError(400, "'echo' is not supported together with logprobs.", "echo", "unsupported_value")
         params = self._params(request, COMPLETION_TOKENS)
         with as_field_error("response_format"):
             grammars = engine.grammars_for(params)
         for prompt in request.prompt:
             with as_field_error("prompt"):
                 ids = engine.encode(prompt)
-            echo = "" if not request.echo else prompt if isinstance(prompt, str) else engine.tokenizer.decode(ids)
+            echo = Echo(engine, prompt, ids, request.logprobs) if request.echo else None
             choices += self._choices(request.n, ids, params, grammars, ReplyFormat(), request.logprobs, echo)
         return choices
 
@@ -61,6 +70,13 @@ class Requests:
             raise ApiError(400, f"'{param}' cannot be 0. Give 1 or more, or -1 for no limit.", param, "invalid_value")
         params = self._params(request, self._defaults.max_new_tokens, chat=True, thinking=_thinking(request))
         functions, must_call = _callable_functions(request)
+        form = self._continued_format(request)
+        if form.continues and (must_call or params.json_schema is not None):
+            param = "tool_choice" if must_call else "response_format"
+            raise ApiError(400, f"'{param}' cannot constrain a continued message.", param, "unsupported_value")
+        if not (request.add_generation_prompt or _continued(request)):
+            param = "add_generation_prompt"
+            raise ApiError(400, f"'{param}' can be false only with continue_final_message.", param, "unsupported_value")
         if must_call:  # The reply is a tool call, so there is no answer for the schema to constrain.
             params = replace(params, json_schema=None)
         if functions or any(each.tool_calls for each in request.messages):
@@ -69,8 +85,8 @@ class Requests:
                 call_format = self._engine.template.call_format
         with as_field_error("response_format"):
             grammars = self._engine.grammars_for(params)
-        ids = self._chat_prompt(request, params, bool(functions))
-        form = ReplyFormat()
+        with as_field_error("messages"):
+            ids = self._engine.checked(self._chat_prompt(request, self._engine.max_context))
         if functions:
             parallel = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
             parallel &= call_format.between is not None
@@ -79,28 +95,56 @@ class Requests:
                 lark, types = calls.call_grammar(call_format, described, parallel)
                 matcher = Matcher(self._engine.vocabulary, lark, is_json=not call_format.arguments)
             names = [each.name for each in functions]
-            form = ReplyFormat(calls=call_format, functions=names, must_call=must_call, parameter_types=types)
+            form = replace(form, calls=call_format, functions=names, must_call=must_call, parameter_types=types)
             grammars = Grammars(self._engine.vocabulary, grammars.answer if grammars else None, matcher, parallel)
         top = (request.top_logprobs or 0) if request.logprobs else None
         return self._choices(request.n, ids, params, grammars, form, top)
 
-    def _chat_prompt(self, request: ChatRequest, params: SamplingParams, may_call: bool) -> list[int]:
-        engine = self._engine
+    def tokenize(self, request: TokenizeRequest) -> dict[str, Any]:
+        """Return the ids that the other endpoints would give the model, even if they do not fit its context."""
+        engine, limit = self._engine, max(self._engine.max_context, MAX_TOKENIZED)
+        if (request.prompt is None) != bool(request.messages):
+            raise ApiError(400, "Give either 'prompt' or 'messages'.", "prompt", "missing_required_parameter")
+        with as_field_error("messages" if request.messages else "prompt"):
+            try:
+                if request.prompt is None:
+                    ids = self._chat_prompt(request, limit)
+                else:
+                    ids = encode_prompt(engine.tokenizer, request.prompt, limit, request.add_special_tokens)
+            except PromptTooLong as error:
+                raise UserError(f"The text has over {limit:,} tokens. Tokenize it in parts.") from error
+        names = engine.tokenizer.convert_ids_to_tokens(ids) if request.return_token_strs else None
+        return {"count": len(ids), "max_model_len": engine.max_context, "tokens": ids, "token_strs": names}
+
+    def _continued_format(self, request: ChatRequest) -> ReplyFormat:
+        if not (field := _continued_field(request)):
+            return ReplyFormat()
+        tags, content = self._engine.template.thinking_tags, message_text(request.messages[-1])
+        opened = bool(tags and content.lstrip().startswith(tags.start) and tags.end not in content)
+        return ReplyFormat(continues=True, starts_thinking=opened or field == "reasoning_content")
+
+    def _chat_prompt(self, request: ChatRequest, limit: int) -> list[int]:
+        template = self._engine.template
         variables = dict(request.chat_template_kwargs)
         for name in variables:
-            if not engine.template.is_variable(name):
+            if not template.is_variable(name):
                 raise ApiError(400, f"'chat_template_kwargs' cannot set {name!r:.80}.", "chat_template_kwargs")
         if request.reasoning_effort not in (None, "none", "default"):
             variables.setdefault("reasoning_effort", request.reasoning_effort)
-        with as_field_error("messages"):
-            if len(request.messages) > engine.max_context:
-                raise PromptTooLong(f"{len(request.messages):,} messages", engine.max_context)
-            messages = list(map(template_message, request.messages))
-            if may_call and params.json_schema is not None:
-                messages = with_schema(messages, params.json_schema)
-            tools = [template_tool(each.function) for each in request.tools] or None
-            ids = encode_chat(engine.template, messages, engine.max_context, params.thinking, tools, variables)
-            return engine.checked(ids)
+        if len(request.messages) > limit:
+            raise PromptTooLong(f"{len(request.messages):,} messages", limit)
+        call_format = template.call_format_if_any if any(each.tool_calls for each in request.messages) else None
+        messages = [template_message(each, bool(call_format and call_format.arguments)) for each in request.messages]
+        functions, must_call = _callable_functions(request)
+        if functions and not must_call and (schema := _schema(request)) is not None:
+            messages = with_schema(messages, schema)
+        open_reply, field = request.add_generation_prompt, _continued_field(request)
+        if _continued(request):  # To continue an empty message is to start a reply.
+            messages, open_reply = (messages, False) if field else (messages[:-1], True)
+        tools = [template_tool(each.function) for each in request.tools] or None
+        return encode_chat(
+            template, messages, limit, _thinking(request), tools, variables, open_reply=open_reply, continued=field
+        )
 
     def _params(self, request: Request, default_limit: int | None, **given: Any) -> SamplingParams:
         if request.best_of not in (None, request.n):
@@ -128,7 +172,7 @@ class Requests:
         grammars: Grammars | None,
         form: ReplyFormat,
         top: int | None,
-        echo: str = "",
+        echo: Echo | None = None,
     ) -> list[Choice]:
         if top is not None:
             # Log-probabilities need each token's bytes. Loading the vocabulary fails if it cannot read the tokenizer.
@@ -148,6 +192,23 @@ def _schema(request: Request) -> dict[str, Any] | None:
     if wanted.schema_ is None and wanted.type == "json_schema":
         raise ApiError(400, "'response_format' has the type json_schema, but no json_schema.", "response_format")
     return wanted.schema_ or {"type": "object"}
+
+
+def _continued(request: ChatRequest) -> Message | None:
+    """Return the final message if the request asks to continue it."""
+    *earlier, last = request.messages
+    if not (request.continue_final_message or last.prefix):
+        return None
+    if last.role != "assistant" or last.tool_calls or not earlier:
+        param = "continue_final_message" if request.continue_final_message else f"messages[{len(earlier)}].prefix"
+        raise ApiError(400, f"'{param}' needs a final assistant message without tool calls, after another.", param)
+    return last
+
+
+def _continued_field(request: ChatRequest) -> str | None:
+    """Return the field of the final message from whose end the model goes on."""
+    message = template_message(last, False) if (last := _continued(request)) else {}
+    return next(filter(message.get, ("content", "reasoning_content")), None)
 
 
 def _thinking(request: ChatRequest) -> bool | None:

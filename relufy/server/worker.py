@@ -19,10 +19,11 @@ IDLE_SECONDS = 0.5  # Python runs a signal handler only when the main thread wak
 
 
 @dataclass
-class _Listener:
+class Listener:
     loop: asyncio.AbstractEventLoop
     output_ready: asyncio.Event
     last_wake_time: float = -math.inf
+    first_token_time: float | None = None
 
 
 class Worker:
@@ -32,7 +33,7 @@ class Worker:
         self._engine = engine
         self._capacity = engine.options.max_sequences + max_queue
         self.sequences = 0
-        self._listeners: dict[Sequence, _Listener] = {}
+        self._listeners: dict[Sequence, Listener] = {}
         self._signals = queue.SimpleQueue[bool]()  # True signals new sequences, and False signals a stop.
 
     def run(self) -> None:
@@ -65,16 +66,16 @@ class Worker:
             self.sequences -= count
 
     @contextmanager
-    def running(self, sequences: list[Generation]) -> Iterator[asyncio.Event]:
-        """Queue the sequences and yield an event that is set whenever one advances. Exiting aborts unfinished ones."""
-        listener = _Listener(asyncio.get_running_loop(), asyncio.Event())
+    def running(self, sequences: list[Sequence]) -> Iterator[Listener]:
+        """Queue the sequences. The listener's event is set whenever one advances. Exiting aborts unfinished ones."""
+        listener = Listener(asyncio.get_running_loop(), asyncio.Event())
         try:
             self._listeners |= dict.fromkeys(sequences, listener)
             self._engine.add_as_one_request(sequences)
             if self._signals.empty():
                 self._signals.put(True)
             listener.output_ready.set()  # A sequence with a limit of zero tokens has already finished.
-            yield listener.output_ready
+            yield listener
         finally:
             for sequence in sequences:
                 self._listeners.pop(sequence, None)
@@ -96,6 +97,8 @@ class Worker:
             return
         has_output = len(sequence.ids) > sequence.prompt_length
         now = monotonic()
+        if has_output and isinstance(sequence, Generation):
+            listener.first_token_time = listener.first_token_time or now
         if sequence.finish_reason or (has_output and now - listener.last_wake_time >= WAKE_SECONDS):
             listener.last_wake_time = now
             with suppress(RuntimeError):  # A forced exit closes the loop.

@@ -59,4 +59,4 @@ def test_calls_are_collected_and_leave_no_text(form, text):
     for segment in [*parser.push(text), *parser.flush()]:
         assert segment.part is not Part.TEXT
         collector.add(segment)
-    assert collector.calls == [("f", '{"a": "}\\""}'), ("fg", "{}")] and collector.unfinished is None
+    assert collector.calls == [("f", '{"a": "}\\""}'), ("fg", "{}")] and not collector.unfinished(ended=True)

@@ -11,7 +11,18 @@ from hypothesis import strategies as st
 from relufy.engine.grammar.calls import Function, call_grammar
 from relufy.engine.grammar.matcher import Matcher
 from relufy.engine.text.reply_parser import CallCollector, ReplyFormat, ReplyParser
-from serving import HELLO, TEMPLATE, calls_of, chat_model, prompts_of, script, serving, whole_and_streamed, with_schema
+from serving import (
+    HELLO,
+    TEMPLATE,
+    calls_of,
+    chat_model,
+    in_lockstep,
+    prompts_of,
+    script,
+    serving,
+    whole_and_streamed,
+    with_schema,
+)
 
 EACH = "{% for k, v in c.function.arguments.items() %}"
 QWEN = (
@@ -96,6 +107,22 @@ def test_calls_come_back_as_json_with_the_types_of_the_schema(server, monkeypatc
     assert written(server, *calls) in prompts[0]
 
 
+def test_a_string_is_streamed_while_it_is_written_and_may_be_sent_back_truncated(server, monkeypatch):
+    note = "the cat and the dog " * 6
+    script(server.engine, monkeypatch, text := written(server, ("feed", {"count": 1, "note": note})))
+    in_lockstep(server, monkeypatch)
+    fields = {"model": "tiny", "messages": HELLO, "tools": tools()}
+    chunks = server.client.chat.completions.create(stream=True, **fields)
+    pieces = [call.function.arguments for each in chunks for call in each.choices[0].delta.tool_calls or ()]
+    assert json.loads("".join(pieces)) == {"count": 1, "note": note} and sum("cat" in each for each in pieces) > 1
+    limit = len(server.engine.encode(text[: text.rindex("the dog")]))
+    choice = whole_and_streamed(server, tools=tools(), max_tokens=limit)
+    assert choice.finish_reason == "length" and "".join(pieces).startswith(arguments := calls_of(choice)[0][1])
+    prompts = prompts_of(server.engine, monkeypatch)
+    server.client.chat.completions.create(model="tiny", messages=[*HELLO, choice.message, *HELLO], max_tokens=1)
+    assert note[:60] in arguments and note[:60] in prompts[0]
+
+
 TEXT = st.lists(
     st.sampled_from(["a", "1", "null", " ", "\n", '"', "\\", "é", "}", ":", "<", "</function>", "</tool_call>"])
 )
@@ -112,10 +139,12 @@ def test_the_grammar_and_the_parser_take_what_the_template_writes(server, argume
     matcher = Matcher(server.engine.vocabulary, lark, is_json=False)
     assert matcher.consume(text.encode()) and matcher.may_end
     form = ReplyFormat(calls=call_format, functions=["feed_all", "feed"], parameter_types=types)
-    parser, collector = ReplyParser(form), CallCollector(form)
+    parser, collector, partial = ReplyParser(form), CallCollector(form), []
     for start in range(0, len(text), step):
         for segment in parser.push(text[start : start + step]):
             collector.add(segment)
+        partial += filter(None, [collector.unfinished(ended=False)])
+    assert all(name == "feed" and collector.calls[0].arguments.startswith(start) for name, start in partial)
     assert [(name, json.loads(found)) for name, found in collector.calls] == [
         ("feed", arguments)
     ] and parser.blocks == 1

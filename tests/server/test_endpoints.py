@@ -244,7 +244,7 @@ def nested(depth):
         ({"temprature": 0}, "temprature"),
         ({"stop_token_ids": [400]}, "stop_token_ids"),
         ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template_kwargs"),
-        ({"messages": [*HELLO, {"role": "assistant", "content": "a", "prefix": True}]}, "messages[1].prefix"),
+        ({"messages": [{"role": "assistant", "content": "a", "prefix": True}]}, "messages[0].prefix"),
         ({"audio": {"voice": "ash"}}, "audio"),
         ({"modalities": ["audio"]}, "modalities[0]"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),
@@ -268,7 +268,6 @@ def test_unsupported_chat_fields_are_rejected_by_name(server, fields, param):
     [
         {"suffix": "a"},
         {"best_of": 2},
-        {"echo": True, "logprobs": 1},
         {"prompt": [331]},
         {"prompt": [{}]},
         {"prompt": ""},

@@ -1,6 +1,7 @@
 """Tokenizes prompts and chat messages, and checks them against the context length."""
 
 import reprlib
+import secrets
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,12 +15,13 @@ from relufy.models.tokenizer.thinking import thinking_variables
 MAX_CHARS_PER_TOKEN = 64
 PIECE_CHARS = 1 << 15
 TOKENS_PER_CUT = 64  # Splitting a text in two adds far fewer tokens than this.
+_END_MARKER = secrets.token_hex(8)
 
 
-def encode_prompt(tokenizer: Any, prompt: str, limit: int) -> list[int]:
+def encode_prompt(tokenizer: Any, prompt: str, limit: int, add_special_tokens: bool = True) -> list[int]:
     """Tokenize a raw prompt as transformers does, except that a BOS token written in the prompt is not duplicated."""
-    ids = encode_within(partial(tokenizer.encode, verbose=False), prompt, limit)
-    return ids[1:] if ids[:2] == 2 * [leading_token(tokenizer)] else ids
+    ids = encode_within(partial(tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False), prompt, limit)
+    return ids[1:] if add_special_tokens and ids[:2] == 2 * [leading_token(tokenizer)] else ids
 
 
 def one_turn(message: str, system: str | None = None) -> Messages:
@@ -34,8 +36,14 @@ def encode_chat(
     thinking: bool | None = None,
     tools: list[Any] | None = None,
     variables: dict[str, Any] | None = None,
+    *,
+    open_reply: bool = True,
+    continued: str | None = None,
 ) -> list[int]:
-    """Return the token ids of the messages followed by the generation prompt. `variables` go to the chat template."""
+    """Return the token ids of the messages, and with `open_reply`, of the generation prompt.
+
+    `variables` go to the chat template. If `continued` names a field of the last message, the ids end with that field.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise UserError(f"The messages are {reprlib.repr(messages)}. Give a list with at least one.")
     for number, message in enumerate(messages, 1):
@@ -45,7 +53,13 @@ def encode_chat(
             raise UserError(f"The reasoning_content of message {number} is not a str.")
     check_text("".join(message["content"] for message in messages), limit)
     variables = thinking_variables(thinking) | (variables or {})
-    text, encode = template.prepare(list(messages), open_reply=True, tools=tools, variables=variables)
+    if continued:
+        messages = [*messages[:-1], messages[-1] | {continued: messages[-1][continued] + _END_MARKER}]
+    text, encode = template.prepare(list(messages), open_reply=open_reply, tools=tools, variables=variables)
+    if continued:
+        text, found, _ = text.partition(_END_MARKER)
+        if not found:
+            raise UserError(f"The chat template omits the final message's {continued}, so it cannot be continued.")
     return encode_within(encode, text, limit)
 
 

@@ -45,6 +45,7 @@ class ReplyFormat:
     json_answer: bool = False
     tag_tokens: dict[int, str] = field(default_factory=dict)
     parameter_types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # By function.
+    continues: bool = False  # The prompt ends with the start of the reply, which is thinking or text.
 
     @cached_property
     def call_start(self) -> str:
@@ -110,6 +111,8 @@ class ReplyParser:
         self._reply_format = form
         self.held = ""
         self.phase = Phase.THINKING_START if form.starts_thinking else Phase.START
+        if form.continues:
+            self.phase = Phase.THINKING if form.starts_thinking else Phase.TEXT
         self.blocks = 0  # The number of completed blocks of tool calls.
         self.after_block = 0  # The number of characters after the last block.
         self._depth = 0
@@ -291,11 +294,18 @@ class CallCollector:
             self.calls += [Call(name, self._json(name))] if (name := self._name()) else []
             self._markup = self._arguments = ""
 
-    @property
-    def unfinished(self) -> Call | None:
-        """The incomplete tool call at the end of the reply, if its function name is complete."""
-        form = self._reply_format.calls
-        return Call(name, "" if form and form.arguments else self._arguments) if (name := self._name()) else None
+    def unfinished(self, ended: bool) -> Call | None:
+        """Return the call that is being written, with the start of its arguments as JSON.
+
+        Until the reply has `ended`, a call counts only once its arguments begin, since its name may still grow.
+        """
+        if not (self._arguments or ended) or not (name := self._name()):
+            return None
+        if not ((form := self._reply_format.calls) and form.arguments):
+            return Call(name, self._arguments)
+        if not (text := self._arguments.lstrip().removeprefix(name)):
+            return Call(name, "") if ended else None
+        return Call(name, form.arguments.json_prefix(text, self._reply_format.parameter_types.get(name, {})))
 
     def _json(self, name: str) -> str:
         if (form := self._reply_format.calls) and form.arguments:

@@ -44,6 +44,16 @@ class XmlArguments:
             members.append(f"{_quoted(key)}: {_typed(value, types.get(key, types.get(None, ())))}")
         return f"{{{', '.join(members)}}}"
 
+    def json_prefix(self, text: str, types: ParameterTypes) -> str:
+        """Return the start of `to_json` that no further text can change. A value is included if it must be a string."""
+        done, closing, rest = text.rpartition(self.closing)
+        prefix = self.to_json(done + closing, types)[:-1]
+        found = re.search(f"{re.escape(self.opening)}(.*?){flexible_pattern(self.middle)}(.*)", rest, re.DOTALL)
+        if not found or set(types.get(found[1], types.get(None, ()))) != {"string"}:
+            return prefix
+        value = found[2].removeprefix(self.padding).removesuffix(self.padding)
+        return f"{prefix}{', ' * (prefix != '{')}{_quoted(found[1])}: {_quoted(value)[:-1]}"
+
 
 @dataclass(frozen=True)
 class DelimitedArguments:
@@ -64,6 +74,13 @@ class DelimitedArguments:
         parts[::2] = [re.sub(rf"({BARE_KEY})(?=\s*:)", lambda key: _quoted(key[0]), each) for each in parts[::2]]
         parts[1::2] = map(_quoted, parts[1::2])
         return "".join(parts)
+
+    def json_prefix(self, text: str, types: ParameterTypes) -> str:
+        """Return the start of `to_json` that no further text can change, which ends with the latest string."""
+        if text.count(self.delimiter) % 2:
+            return self.to_json(text + self.delimiter, types)[:-1]
+        done, delimiter, _ = text.rpartition(self.delimiter)
+        return self.to_json(done + delimiter, types) if delimiter else ""
 
 
 def _typed(text: str, types: Collection[str]) -> str:

@@ -79,7 +79,7 @@ class ChatFormat(ChatTemplate):
             content = self.thinking_tags.block(thinking) + content
         if not calls:
             return reply | {"content": content or self._empty_reply}
-        if not (form := self._call_format_if_any):
+        if not (form := self.call_format_if_any):
             return reply | {"content": content}
         if not form.in_template:
             if content and not content[-1].isspace():
@@ -131,7 +131,7 @@ class ChatFormat(ChatTemplate):
         return " "
 
     @cached_property
-    def _call_format_if_any(self) -> CallFormat | None:
+    def call_format_if_any(self) -> CallFormat | None:
         with suppress(UserError):
             return self.call_format
         return None
