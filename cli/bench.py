@@ -28,6 +28,7 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="Timed runs of each variant, after one warm-up run.")] = 5,
     *,
     runtime: RuntimeOptions,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Time a request, with sparse and with dense decoding."""
@@ -36,7 +37,7 @@ def bench(
 
     with showing_progress() as progress:
         result = bench(
-            model,
+            options.located(model, revision),
             baseline=baseline,
             prompt=text,
             prompt_tokens=prompt_tokens,

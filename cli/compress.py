@@ -34,6 +34,7 @@ def compress(
     seed: options.Seed = None,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Make a 2- to 4-bit export by weight clustering (DKM)."""
@@ -47,7 +48,14 @@ def compress(
     compute = options.compute_for(device, dtype, threads)
     with showing_progress() as progress:
         result = compress(
-            model, out, bits, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
+            options.located(model, revision, exports=False),
+            out,
+            bits,
+            settings,
+            compute=compute,
+            resume=resume,
+            overwrite=overwrite,
+            progress=progress,
         )
     if result:
         flags = flags_of_run(settings, device, threads)

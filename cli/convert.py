@@ -74,6 +74,7 @@ def convert(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Add activation sparsity, with ReLU or thresholds.
@@ -87,7 +88,7 @@ def convert(
 
     with showing_progress() as progress:
         result = convert(
-            model,
+            options.located(model, revision, exports=False),
             out,
             stage=stage,
             activation=activation,
@@ -128,7 +129,7 @@ def _describe(model: str, flags: list[str], result: dict[str, Any]) -> None:
             print_table(("held-out text", "nats per token"), kl_rows(result))
         print(f"KL from the original: {result['kl']:.4f} nats per token, with a budget of {result['max_kl']:.4f}.")
     if result["needs_relufy"]:
-        print("This checkpoint needs relufy to load: use relufy.load_model. Plain transformers refuses it.")
+        print("In Python, load it with relufy.load_model, or in transformers with trust_remote_code=True.")
     if not result["stage"]:
         return print_next_for_checkpoint(result, flags)
     print_next("finetune", out, "--out", beside(out, "-tuned"), "--config", "quick", *flags, "--tokens", "128k")

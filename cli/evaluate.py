@@ -30,6 +30,7 @@ def evaluate(
     seed: options.Seed = 0,
     *,
     runtime: RuntimeOptions,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Measure quality. An export, or a checkpoint with --backend, runs in the runtime."""
@@ -39,8 +40,8 @@ def evaluate(
 
     with showing_progress() as progress:
         result = evaluate(
-            model,
-            baseline=baseline,
+            options.located(model, revision),
+            baseline=baseline and options.located(baseline),
             tasks=[name for name in names if name],
             answers=answers,
             limit=limit,

@@ -29,6 +29,7 @@ def export(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Write a model in the runtime's memory-mapped format.
@@ -43,7 +44,7 @@ def export(
 
     with showing_progress() as progress:
         result = export(
-            model,
+            options.located(model, revision, exports=False),
             out,
             weights=weights,
             text=text,

@@ -13,7 +13,7 @@ from relufy.counts import size_text
 def finetune(
     model: options.Model,
     out: options.Out,
-    revision: Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.")] = None,
+    revision: options.Revision = None,
     data: options.Data = None,
     text_column: options.TextColumn = None,
     tokens: Annotated[
@@ -55,13 +55,11 @@ def finetune(
         "seed": seed,
     }
     settings = load_settings(config, assignments or [], given)
-    from relufy.models.checkpoint.revision import fetch_revision
     from relufy.recipes import finetune as recipe
 
     compute = options.compute_for(device, dtype, threads)
     result: dict[str, Any] | None
-    if revision is not None:
-        model = fetch_revision(model, revision, weights=not dry_run)
+    model = options.located(model, revision, exports=False, weights=not dry_run)
     with showing_progress() as progress:
         if dry_run:
             result = recipe.dry_run(model, out, settings, compute, progress)

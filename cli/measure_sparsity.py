@@ -21,6 +21,7 @@ def measure_sparsity(
     dtype: options.Dtype = None,
     seed: options.Seed = 0,
     threads: options.Threads = None,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Measure activation sparsity and the reads it saves.
@@ -32,7 +33,7 @@ def measure_sparsity(
 
     with showing_progress() as progress:
         result = measure_sparsity(
-            model,
+            options.located(model, revision),
             text=text,
             compute=options.compute_for(device, dtype, threads),
             options=RuntimeOptions(device, dtype, threads=threads),

@@ -36,6 +36,7 @@ def optimize(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Make the fastest export within a KL budget.
@@ -50,7 +51,7 @@ def optimize(
 
     with showing_progress() as progress:
         result = optimize(
-            model,
+            options.located(model, revision, exports=False),
             out,
             max_kl=max_kl,
             sparsity=sparsity,

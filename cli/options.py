@@ -17,7 +17,10 @@ if TYPE_CHECKING:
     from relufy.hardware import Compute
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A Hub model id, a checkpoint folder or a GGUF file.")]
-Runnable = Annotated[str, Argument(metavar="MODEL", help="An export, a checkpoint, a GGUF file or a Hub model id.")]
+Runnable = Annotated[
+    str, Argument(metavar="MODEL", help="An export or a checkpoint, as a folder or a Hub id, or a GGUF file.")
+]
+Revision = Annotated[str | None, Option(help="The branch, tag or commit of a Hub model.")]
 Out = Annotated[Path, Option(help="The output folder.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace relufy's earlier output in --out.")]
 Data = Annotated[
@@ -98,6 +101,13 @@ def text_options(
     data: list[str] | None, text_column: str | None, tokens: str, seq_len: int | None, seed: int | None
 ) -> TextOptions:
     return TextOptions(data or [SELF], text_column, parse_count(tokens), seq_len, seed or 0)
+
+
+def located(model: str, revision: str | None = None, **what: bool) -> str:
+    """Download a Hub export, or a Hub model at a revision, and return its folder. Other names stay as they are."""
+    from relufy.models.checkpoint.hub import locate
+
+    return locate(model, revision, **what)
 
 
 def compute_for(device: str | None, dtype: object, threads: int | None) -> "Compute":

@@ -68,6 +68,7 @@ def run(
     speculate: options.Speculate = None,
     *,
     runtime: RuntimeOptions,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Continue a prompt, or chat."""
@@ -94,12 +95,18 @@ def run(
         speculate=speculate,
     )
     if conversing:
-        return _converse(model, system, params, runtime)
+        return _converse(options.located(model, revision), system, params, runtime)
     text = read_prompt(prompt, prompt_file)
     from relufy.recipes.run import run
 
     result = run(
-        model, text, system, params, logprobs, runtime, on_segment=(lambda _: None) if json else _Printer().show
+        options.located(model, revision),
+        text,
+        system,
+        params,
+        logprobs,
+        runtime,
+        on_segment=(lambda _: None) if json else _Printer().show,
     )
     if json:
         print_json(result)

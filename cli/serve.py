@@ -40,13 +40,14 @@ def serve(
     speculate: options.Speculate = None,
     *,
     runtime: RuntimeOptions,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Serve an OpenAI-compatible API."""
     from relufy.recipes.serve import Server
 
     server = Server(
-        model,
+        options.located(model, revision),
         replace(runtime, max_sequences=max_sequences),
         host=host,
         port=port,

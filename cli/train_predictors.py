@@ -36,6 +36,7 @@ def train_predictors(
     seed: options.Seed = 0,
     threads: options.Threads = None,
     overwrite: options.Overwrite = False,
+    revision: options.Revision = None,
     json: options.Json = False,
 ) -> None:
     """Train predictors of a ReLU model's active neurons.
@@ -49,7 +50,7 @@ def train_predictors(
 
     with showing_progress() as progress:
         result = train_predictors(
-            model,
+            options.located(model, revision, exports=False),
             out,
             recall=recall,
             weights=weights,

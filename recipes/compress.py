@@ -11,9 +11,11 @@ from relufy.formats.manifest import Manifest
 from relufy.formats.storage import write_export
 from relufy.formats.translate import check_runnable, describe, float_group
 from relufy.hardware import Compute
+from relufy.models.checkpoint.card import write_export_card
 from relufy.models.checkpoint.loading import load_config, load_model, open_blocks
 from relufy.models.checkpoint.location import MANIFEST
 from relufy.models.history import History
+from relufy.models.tokenizer.loading import has_chat_template
 from relufy.progress import Progress, silent
 from relufy.training.dkm.student import ClusteredStudent, starting_clusters
 from relufy.training.run import Run
@@ -73,5 +75,6 @@ class _Compressing(Run):
                 return rest_in_int8({**float_group(source, manifest, layer), **clustered[layer]})
 
             write_export(folder, manifest, make_group, tokenizer)
+            write_export_card(folder, self._name, history, [], has_chat_template(tokenizer))
 
         return write if final else lambda folder: None

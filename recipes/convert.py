@@ -18,6 +18,7 @@ from relufy.data.windows import count_tokens
 from relufy.evaluation.sparsity import mean_by_site
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_config, open_blocks
+from relufy.models.checkpoint.originals import public_sources
 from relufy.models.checkpoint.writer import save_description
 from relufy.models.cost import blocks_skipped
 from relufy.models.history import history_of
@@ -72,7 +73,8 @@ def convert(
         changed, outcome = outcome is not None, outcome or Outcome(history.plan, 0)
         step = {"step": "convert", "stage": outcome.plan.stage, "activation": activation}
         step |= {key: getattr(outcome, key) for key in ("sparsity", "norm_sparsity", "repaired", "bypass", "tokens")}
-        step["rotations"] = len(outcome.rotations)
+        step |= {"rotations": len(outcome.rotations), "max_kl": max_kl, "seed": text.seed}
+        step["sources"] = public_sources(text.data) if outcome.tokens else []
         rotations = history.rotations or outcome.rotations
         history = replace(history, bypass=history.bypass or outcome.bypass, rotations=rotations)
         converted = history.then(step, outcome.plan) if changed else history
@@ -85,7 +87,10 @@ def convert(
             figures["blocks_skipped"] = after.blocks_skipped
             if changed:
                 step["held_out"] = figures | {"tokens": count_tokens(held_out)}
-                save_description(folder, pipeline.source.model, history.then(step, outcome.plan), pipeline.source.dtype)
+                source = pipeline.source
+                save_description(
+                    folder, source.model, history.then(step, outcome.plan), source.dtype, job.corpus.tokenizer
+                )
     ratio = after.perplexity / before.perplexity
     if ratio >= MAX_PERPLEXITY_RATIO and not converted.plan.stage:  # A ReLU model goes on to fine-tuning.
         log.warning(f"The perplexity is {ratio:,.1f}x what it was. Lower --sparsity.")

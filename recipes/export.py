@@ -11,10 +11,12 @@ from relufy.formats.groups import Group, rest_in_int8
 from relufy.formats.translate import check_runnable, describe, float_group
 from relufy.formats.weight_formats import FLOATS, WEIGHT_BYTES
 from relufy.hardware import Compute
+from relufy.models.checkpoint.card import describe_data, write_export_card
 from relufy.models.checkpoint.loading import load_config
+from relufy.models.checkpoint.originals import public_sources
 from relufy.models.checkpoint.source import BlockSource
 from relufy.models.predictors import LayerPredictors, load_predictors, predictors_checksum
-from relufy.models.tokenizer.loading import has_tokenizer, load_tokenizer
+from relufy.models.tokenizer.loading import has_chat_template, has_tokenizer, load_tokenizer
 from relufy.progress import Progress, silent
 from relufy.recipes.job import open_job
 from relufy.text_options import TextOptions
@@ -58,7 +60,11 @@ def export(
             floats = float_group(source, manifest, layer, FLOATS.get(weights), predictors)
             return floats if weights in FLOATS else rest_in_int8(floats)
 
-        job.output.publish(cached_export(pipeline, f"export-{text_key(windows)}", manifest, make_group, tokenizer))
+        folder = cached_export(pipeline, f"export-{text_key(windows)}", manifest, make_group, tokenizer)
+        calibration = f" Calibration data: {describe_data(public_sources(text.data))}." * bool(windows)
+        details = [f"This export has {weights} weights, and its own quality was not measured.{calibration}"]
+        write_export_card(folder, name, manifest.history, details, has_chat_template(tokenizer))
+        job.output.publish(folder)
     return {
         "out": str(out),
         "weights": weights,
@@ -66,7 +72,7 @@ def export(
         "data": read,
         "tokens": sum(map(len, windows)),
         "predictors": sum(len(layer.forms) for layer in predictors),
-        "chat": bool(tokenizer is not None and tokenizer.chat_template),
+        "chat": has_chat_template(tokenizer),
     }
 
 

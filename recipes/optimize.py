@@ -26,9 +26,10 @@ from relufy.formats.manifest import Manifest
 from relufy.formats.storage import metadata_of
 from relufy.formats.translate import check_runnable, describe, int8_group
 from relufy.hardware import Compute
+from relufy.models.checkpoint.card import describe_levels, write_export_card
 from relufy.models.checkpoint.fingerprint import digest
 from relufy.models.checkpoint.loading import load_config, open_blocks
-from relufy.models.checkpoint.originals import find_original
+from relufy.models.checkpoint.originals import find_original, public_sources
 from relufy.models.checkpoint.source import BlockSource
 from relufy.models.cost import count_weights
 from relufy.models.families.table import family_of
@@ -98,13 +99,19 @@ def optimize(
         budget = Budget(dict.fromkeys(held_out, max_kl)) if max_kl else None
         if not (max_kl or sparsity):
             budget = limits.q4_k_m_budget(pipeline, candidates, own, baseline)
-        step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(windows)}
+        step = {"step": "optimize", "activation": THRESHOLD, "tokens": count_tokens(windows), "seed": seed}
+        step |= {"sources": public_sources(text.data), "max_kl": max_kl, "sparsity": sparsity, "max_size": max_size}
         trying = partial(stages.of, TRYING)
         search = Search(pipeline, candidates, candidates.choices, trials, manifest, step, tokenizer, trying)
         choice, budget = limits.search_within(search, budget, floor, sparsity, max_size, is_default=not max_kl)
         levels = search.levels(search.keeping_generations(choice, int8_generations, budget))
         result, folder = search.report(levels, int8_generations, own.states), search.export(levels)
         result |= {"baseline": name if baseline is own else original, "checkpoint_kl": spent}
+        result["held_out_tokens"] = count_tokens(all_windows(held_out))
+        details = describe_levels(result)
+        if history.steps and baseline is own:
+            details += ["", "These KLs are from the checkpoint that the earlier steps made, and not from the original."]
+        write_export_card(folder, name, history.then(step), details, bool(template))
         del own, baseline, trials, candidates, search  # They map cached files, which Windows would then not delete.
         job.output.publish(folder)
     stages.finish()
@@ -114,7 +121,6 @@ def optimize(
         "chat": bool(template),
         "data": None if sampled else corpus.report(),
         "tokens": count_tokens(windows),
-        "held_out_tokens": count_tokens(all_windows(held_out)),
         "bytes": job.bytes_written(),
     }
 

@@ -14,6 +14,7 @@ from relufy.formats.translate import check_runnable
 from relufy.formats.weight_formats import WEIGHT_BYTES
 from relufy.hardware import Compute
 from relufy.models.checkpoint.loading import load_config
+from relufy.models.checkpoint.originals import public_sources
 from relufy.models.families.table import family_of
 from relufy.models.history import PREDICTORS_STEP, history_of
 from relufy.models.predictors import FIRING, HEADS, NEURONS, LayerPredictors, save_predictors
@@ -52,7 +53,12 @@ def train_predictors(
     with open_job(name, out, text, overwrite, compute, progress, PREDICTORS_STEP, repr(target), heads) as job:
         windows = job.corpus.read("train", tokens_to_read(text.tokens), text.seed, compute, progress)
         fitted = list(map(read_layer, fit_blocks(job.pipeline, windows, partial(fit_layer, target), heads, look_ahead)))
-        step = {"step": PREDICTORS_STEP, "tokens": count_tokens(windows), "recall": recall}
+        step = {
+            "step": PREDICTORS_STEP,
+            "tokens": count_tokens(windows),
+            "recall": recall,
+            "sources": public_sources(text.data),
+        }
         with job.output.staged(replace=True) as folder:
             write_checkpoint(job.pipeline, folder, history.then(step), job.corpus.tokenizer)
             save_predictors(folder, job.pipeline.source, [layer for layer, _ in fitted])

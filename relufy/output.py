@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,12 @@ STAGING, REPLACEMENT, WORK = "partial", "replacement", "work"
 # A folder is a model only while it has one of these, so they are the last to arrive and the first to go.
 MARKERS = ("config.json", "manifest.json")
 CARD = "README.md"  # a user's own stays, and ours is then left out
+# A result inherits the original's. As with the card, a user's own stay.
+LICENSE_FILES = [
+    f"{spelling}*"
+    for name in ("license", "licence", "copying", "notice", "use_policy", "usage_policy")
+    for spelling in (name.upper(), name.capitalize(), name)
+]
 # What a job reads, as (what it is, its path or name).
 Inputs = Iterable[tuple[str, str]]
 
@@ -133,8 +140,8 @@ class Output:
 
     def _move_in(self, folder: str, names: set[str], replace: bool) -> None:
         written, self._finished = self.written, True
-        if (self.path / CARD).exists() and CARD not in written:
-            names = names - {CARD}
+        notices = {name for name in names if name == CARD or is_license_file(name)}
+        names = names - {name for name in notices - written if (self.path / name).exists()}
         # They must be on the disk before the old ones go, in case the power fails.
         sync(self.path / BOOKKEEPING / folder / name for name in names)
         self.claim(names)
@@ -160,6 +167,10 @@ class Output:
         draft = path.with_suffix(".draft")
         draft.write_text(json.dumps({"format_version": RECORD_VERSION, **values}))
         draft.replace(path)
+
+
+def is_license_file(name: str) -> bool:
+    return any(fnmatchcase(name, each) for each in LICENSE_FILES) and not name.endswith((".py", ".safetensors"))
 
 
 def _is_marker(name: str) -> bool:

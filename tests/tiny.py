@@ -7,11 +7,14 @@ import os
 import random
 from functools import cache
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from relufy.errors import UserError
 from relufy.formats.weight_formats import Codebook, Int8, count_groups
+from relufy.models.families.table import family_of
 
 TRITON_DEVICE = torch.device(os.environ["RELUFY_TEST_DEVICE"])
 VOCAB, CONTEXT = 331, 96
@@ -200,12 +203,23 @@ def make_piece_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
 
 
+def refusal(config):
+    try:
+        family_of(config)
+    except UserError as error:
+        return str(error)
+    return ""
+
+
 def make_model(folder, variant="llama", dtype=torch.float32, tokenizer=True, **changes):
     model_type, particular = copy.deepcopy(
         (VARIANTS | AWKWARD | RECENT | SQUARED | SINGLE_SUBLAYERS)[variant]
     )  # transformers changes nested ones
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **(COMMON | particular | changes)))
+    config = AutoConfig.for_model(model_type, **(COMMON | particular | changes))
+    if model_type in ("granitemoehybrid", "nemotron_h") and "needs transformers" in (reason := refusal(config)):
+        pytest.skip(reason)
+    model = AutoModelForCausalLM.from_config(config)
     stored = model.state_dict()
     for name, parameter in (*model.named_parameters(), *(each for each in model.named_buffers() if each[0] in stored)):
         if parameter.ndim == 1 or name.endswith("bias"):  # norms and biases start as ones and zeros, which hide mix-ups
@@ -224,6 +238,21 @@ def random_packed(height, width, bits, grouped=True):
     packing = Int8(width, grouped=grouped) if levels is None else Codebook(width, levels, grouped=grouped)
     weights = (codes if levels is None else levels[codes.int()]) * scales[..., None].float()
     return packing.pack(codes, scales), packing, weights.flatten(1)[:, :width]
+
+
+def write_task(folder):
+    """Return the file of an lm-eval task that scores the last word of each text."""
+    rows = [dict(zip(("start", "word"), text[:60].strip().rsplit(" ", 1), strict=True)) for text in documents(8)]
+    (folder / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {"task": "last_word", "output_type": "loglikelihood", "test_split": "train", "dataset_path": "json"}
+    task |= {
+        "doc_to_text": "start",
+        "doc_to_target": " {{word}}",
+        "dataset_kwargs": {"data_files": str(folder / "rows.jsonl")},
+    }
+    task["metric_list"] = [{"metric": "perplexity", "aggregation": "mean"}, {"metric": "acc"}]
+    (path := folder / "last_word.yaml").write_text(json.dumps(task))
+    return path
 
 
 def token_ids(count=40, seed=0):

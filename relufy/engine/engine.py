@@ -30,6 +30,7 @@ from relufy.engine.text.reply_parser import Part, ReplyFormat, Segment
 from relufy.engine.text.reply_reader import ReplyReader
 from relufy.errors import UserError, check_integer
 from relufy.formats.generation_config import stop_strings
+from relufy.models.checkpoint.hub import locate
 from relufy.models.checkpoint.location import address_of
 from relufy.models.tokenizer.chat_format import ChatFormat
 from relufy.models.tokenizer.chat_template import Messages
@@ -62,10 +63,12 @@ class Engine(EngineCore):
         device: str | None = None,
         dtype: str | torch.dtype | None = None,
         backend: str | None = None,
+        revision: str | None = None,
         **options: Any,
     ) -> "Engine":
-        """Load an export, a checkpoint or a Hub model. `options` are the remaining fields of `RuntimeOptions`."""
-        return cls.from_options(os.fspath(path), RuntimeOptions(device, dtype, backend, **options))
+        """Load an export or a checkpoint, by path or Hub id. `options` are the remaining fields of `RuntimeOptions`."""
+        settings = RuntimeOptions(device, dtype, backend, **options)
+        return cls.from_options(locate(os.fspath(path), revision), settings)
 
     @classmethod
     def from_options(cls, name: str, options: RuntimeOptions, tokenizer: QuickTokenizer | None = None) -> "Engine":
@@ -298,7 +301,7 @@ class Engine(EngineCore):
             return PromptLookup(prompt, self.step_costs) if name == LOOKUP else None
         with self._draft_model_lock:
             if name not in self._draft_models:
-                self._draft_models[name] = load_draft_model(name, self.name, self)
+                self._draft_models[name] = load_draft_model(locate(name), self.name, self)
         return ModelDrafter(self._draft_models[name], self.step_costs)
 
     def _warm_up(self) -> None:

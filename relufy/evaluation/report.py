@@ -14,6 +14,7 @@ from relufy.errors import UserError
 from relufy.evaluation.neurons import NeuronStatistics
 from relufy.formats.weight_formats import WEIGHT_BYTES
 from relufy.models.checkpoint.location import public_name
+from relufy.models.checkpoint.originals import public_sources
 from relufy.models.cost import block_weights, weights_read
 from relufy.models.plan import Plan
 from relufy.models.spec import SITES, ModelConfig
@@ -57,7 +58,7 @@ def write_report(
     dense_and_sparse = block_weights(config), weights_read(config, plan, found["layers"])
     page = template.render(
         name=public_name(name),
-        data=", ".join(public_name(os.path.expanduser(each)) for each in data),
+        data=", ".join(public_sources(data)),
         plan=plan,
         found=found,
         sites=SITES,

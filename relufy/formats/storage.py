@@ -28,7 +28,7 @@ from relufy.formats.groups import (
 from relufy.formats.manifest import Manifest
 from relufy.formats.translate import check_runnable, describe, float_group
 from relufy.formats.weights import Weights
-from relufy.models.checkpoint.location import MANIFEST, is_export, read_json_object
+from relufy.models.checkpoint.location import MANIFEST, is_export, read_json_object, repair_advice
 from relufy.models.checkpoint.originals import without_paths
 from relufy.models.checkpoint.portable import save_tokenizer
 from relufy.models.cost import count_weights
@@ -134,9 +134,10 @@ def _checksums(folder: Path, manifest: Manifest, stored: dict[str, Any]) -> dict
 
 
 def _check_unchanged(folder: Path, manifest: Manifest) -> None:
+    advice = "Copy it again, or export the model again."
     for file, found in _checksums(folder, manifest, read_json_object(folder / MANIFEST)).items():
         if manifest.checksums.get(file) != found:
-            raise UserError(f"{folder / file} has been altered or damaged. Copy it again, or export the model again.")
+            raise UserError(f"{folder / file} has been altered or damaged. {repair_advice(folder / file, advice)}")
 
 
 def _file(folder: Path, group: str) -> Path:

@@ -10,8 +10,7 @@ from relufy.models.block import Block, blocks_of
 from relufy.models.bypass import add_bypass, from_neurons, to_neurons
 from relufy.models.experts import linear_of
 from relufy.models.families.family import Family
-from relufy.models.mixture import on_saving, replace_mixture
-from relufy.models.recurrent import expose_sites
+from relufy.models.mixture import on_saving
 
 
 class GateAndUp(nn.Module):
@@ -25,16 +24,14 @@ class GateAndUp(nn.Module):
         return torch.cat([self.gate(x), self.up(x)], -1)
 
 
-def split_fused(block: Block) -> None:
-    family = block.family
-    expose_sites(block)
-    if family.mixture and block.mlp.experts:
-        replace_mixture(block, family.mixture)
-    elif path := family.fused_gate_up:
+def split_gate_up(block: Block) -> None:
+    if (path := block.family.fused_gate_up) and not block.mlp.experts:
         block.module.set_submodule(path, GateAndUp(block.module.get_submodule(path)))
-    if block.mlp.bypass:
-        _keep_neurons(block, block.mlp.intermediate_size)
-        add_stored_bypass(block)
+
+
+def split_bypass(block: Block) -> None:
+    _keep_neurons(block, block.mlp.intermediate_size)
+    add_stored_bypass(block)
 
 
 def add_stored_bypass(block: Block) -> None:

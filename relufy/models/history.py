@@ -22,6 +22,7 @@ class History:
     original_fingerprint: str | None = None
     bypass: bool = False  # In an MLP that is not gated, the bypass is only the bias of `down`.
     rotations: tuple[int, ...] = ()  # The layers after which the basis of the residual stream changes.
+    original_revision: str | None = None  # The commit of a Hub model that was given with --revision.
 
     @property
     def beyond_plain_relu(self) -> bool:
@@ -65,7 +66,7 @@ class History:
             "bypass": self.bypass,
             "rotations": list(self.rotations),
             "steps": list(self.steps),
-        }
+        } | ({"original_revision": self.original_revision} if self.original_revision else {})
 
     @staticmethod
     def from_json(block: Any, layers: int, source: object) -> "History":
@@ -74,7 +75,9 @@ class History:
             plan = Plan.from_json(block["plan"], layers)
             activation = plan.native_activation or block.get("activation")
             original, steps, fingerprint = block["original"], tuple(block["steps"]), block.get("original_fingerprint")
-            if not all(isinstance(each, str) for each in (original, fingerprint or "", *(s["step"] for s in steps))):
+            revision = block.get("original_revision")
+            names = original, fingerprint or "", revision or "", *(step["step"] for step in steps)
+            if not all(isinstance(each, str) for each in names):
                 raise TypeError("a name is not text")
             if not all(isinstance(step["tokens"], int) for step in steps):
                 raise TypeError("a step's tokens are not a count")
@@ -84,7 +87,7 @@ class History:
                 raise UserError(f"{source} has a stage-2 bypass from a development version. Convert the model again.")
             if not set(rotations := tuple(block.get("rotations", ()))) <= set(range(layers if plan.biased else 0)):
                 raise ValueError("rotations are not layers of a repaired stage-2 model")
-            return History(plan, original, activation, steps, fingerprint, bypass, rotations)
+            return History(plan, original, activation, steps, fingerprint, bypass, rotations, revision)
         except UserError:
             raise
         except (KeyError, TypeError, ValueError) as error:

@@ -26,8 +26,10 @@ class _Absorbed(nn.Module):
         return self._result
 
 
-def replace_mixture(block: Block, paths: MixturePaths) -> None:
-    module, mlp = block.module, block.mlp
+def replace_mixture(block: Block) -> None:
+    module, mlp, paths = block.module, block.mlp, block.family.mixture
+    if not (paths and mlp.experts):
+        return
     tensors = _stacked(mlp, paths, module.state_dict(), "")
     activation = ClampedSwish(mlp.limit) if mlp.limit else module.get_submodule(f"{paths.experts}.act_fn")
     if paths.shared and (holder := paths.shared[0].partition(".")[0]) != paths.module:
@@ -40,7 +42,7 @@ def replace_mixture(block: Block, paths: MixturePaths) -> None:
         module.set_submodule(paths.separate_router, _Absorbed((None, None, None)))
     module.set_submodule(paths.module, as_mixture(Mixture(mlp, tensors, activation), paths))
     module.register_state_dict_post_hook(partial(on_saving, mlp, paths))
-    module.register_load_state_dict_pre_hook(partial(_on_loading, mlp, paths))
+    module.register_load_state_dict_pre_hook(partial(_on_loading_mixture, mlp, paths))
 
 
 def as_mixture(module: nn.Module, paths: MixturePaths) -> nn.Module:
@@ -90,7 +92,9 @@ def _inward(mlp: MlpSpec) -> str:
     return "gate_up_proj" if mlp.gated else "up_proj"
 
 
-def _on_loading(mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any) -> None:
+def _on_loading_mixture(
+    mlp: MlpSpec, paths: MixturePaths, _: nn.Module, weights: Weights, prefix: str, *__: Any
+) -> None:
     if f"{prefix}{paths.experts}.down_proj" in weights:
         for name, tensor in _stacked(mlp, paths, weights, prefix).items():
             weights[f"{prefix}{paths.module}.{name}"] = tensor

@@ -23,13 +23,15 @@ class _GatedMlp(nn.Module):
         return down(self.act_fn(gate(x)) * up(x))
 
 
-def expose_sites(block: Block) -> None:
+def expose_activation(block: Block) -> None:
     family, module = block.family, block.module
-    if not (family.activation_key or family.mixture):
-        names = [str(path).rpartition(".")[2] for path in (family.gate, family.up, family.down)]
-        module.set_submodule(family.mlp, _GatedMlp(module.get_submodule(family.mlp), names))
-    if block.recurrent and family.recurrent:
-        module.get_submodule(family.recurrent.module).register_forward_pre_hook(_leave_training_mode)
+    names = [str(path).rpartition(".")[2] for path in (family.gate, family.up, family.down)]
+    module.set_submodule(family.mlp, _GatedMlp(module.get_submodule(family.mlp), names))
+
+
+def keep_mixer_unfused(block: Block) -> None:
+    if block.recurrent and (paths := block.family.recurrent):
+        block.module.get_submodule(paths.module).register_forward_pre_hook(_leave_training_mode)
 
 
 def _leave_training_mode(mixer: nn.Module, _: Any) -> None:

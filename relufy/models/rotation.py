@@ -29,6 +29,12 @@ def add_rotation(block: Block, matrix: torch.Tensor) -> None:
     block.module.register_forward_hook(_rotate_output)
 
 
+def add_empty_rotation(block: Block) -> None:
+    """Add the rotation that the block's spec names, if any, for its stored weights to be loaded into."""
+    if block.config.specs[block.layer].rotation:
+        add_rotation(block, next(block.module.parameters()).new_empty(2 * [block.config.hidden_size]))
+
+
 def _rotate_output(module: Any, inputs: object, output: Any) -> Any:
     if isinstance(output, tuple):
         return _rotate_output(module, inputs, output[0]), *output[1:]

@@ -70,34 +70,40 @@ def apply_plan(model: Any, plan: Plan) -> list[Thresholds]:
     """Return each block's hooks, whose thresholds may be changed."""
     hooks = [apply_rules(block, rules) for block, rules in zip(blocks_of(model), plan.layers, strict=True)]
     if plan.dense_sink:
-        model.base_model.register_forward_pre_hook(_positions_from_mask, with_kwargs=True)
+        model.base_model.register_forward_pre_hook(positions_from_mask, with_kwargs=True)
         if not family_of(model.config).blocks_take_positions:
             model.base_model.register_forward_pre_hook(_pass_positions, with_kwargs=True)
     return hooks
 
 
 def apply_rules(block: Block, rules: dict[str, Rule]) -> Thresholds:
-    rules = {site: rule for site, rule in rules.items() if site in block.sites}
-    thresholds = Thresholds(thresholds_of(rules))
-    if any(rule.dense_sink for rule in rules.values()):
+    thresholds = hook_sites(block, rules, [])
+    if any(rule.dense_sink for site, rule in rules.items() if site in block.sites):
         block.module.register_forward_pre_hook(thresholds.record_positions, with_kwargs=True)
+    return thresholds
+
+
+def hook_sites(block: Block, rules: dict[str, Rule], handles: list[Any]) -> Thresholds:
+    """`handles` collects those of the hooks, for a caller that removes them later."""
+    rules = {site: rule for site, rule in rules.items() if site in block.sites}
+    thresholds, keep = Thresholds(thresholds_of(rules)), handles.append
     for site in thresholds.values:
         for reader in thresholded_readers(block, site, rules):
-            reader.register_forward_pre_hook(partial(thresholds.zero, site))
+            keep(reader.register_forward_pre_hook(partial(thresholds.zero, site)))
     if has_relu(rules):
         rule = rules["down"]
         plain = SquaredRelu() if rule.kind == SQUARED else nn.ReLU()
         activation = ThresholdedRelu(rule) if rule.kind in (SHIFTED, FAT) else plain
         block.module.set_submodule(str(block.path("activation")), activation)
         if rule.kind == DRELU:
-            block.get("up").register_forward_hook(_relu_after)
+            keep(block.get("up").register_forward_hook(_relu_after))
     sites = [site for site in NORMED_SITES if rules.get(site) in (RELU, BIASED_RELU)]
     if "up" in sites and block.path("bypass"):
         sites.remove("up")
         for reader in block.clipped_readers("up"):
-            reader.register_forward_pre_hook(_relu_before)
+            keep(reader.register_forward_pre_hook(_relu_before))
     for norm in set(map(block.norm, sites)):  # A set, since Falcon-7B feeds both sites from one norm.
-        norm.register_forward_hook(_relu_after)
+        keep(norm.register_forward_hook(_relu_after))
     return thresholds
 
 
@@ -122,15 +128,20 @@ def _named_arguments(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _pass_positions(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Add the positions under a name that the model does not know, and so passes on to its blocks."""
+    return (), _named_arguments(model, args, kwargs) | {_POSITIONS: input_positions(model, args, kwargs)}
+
+
+def input_positions(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Return the positions of the tokens in a call of the base model."""
     given = _named_arguments(model, args, kwargs)
     if (positions := given.get("position_ids")) is None:
         inputs = given["inputs_embeds"] if given.get("input_ids") is None else given["input_ids"]
         past = next((each.get_seq_length() for each in given.values() if hasattr(each, "get_seq_length")), 0)
         positions = torch.arange(inputs.shape[1], device=inputs.device) + past
-    return (), given | {_POSITIONS: positions}
+    return positions
 
 
-def _positions_from_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def positions_from_mask(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Number a padded text from its own first token, as `generate` does. A plain call would count the padding."""
     given = _named_arguments(model, args, kwargs)
     mask, ids = given.get("attention_mask"), given.get("input_ids")

@@ -69,16 +69,18 @@ class ToolCall(Body):
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Parts | None = None
-    reasoning_content: str = Field("", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking"))
+    reasoning_content: str = Field(
+        default="", validation_alias=AliasChoices("reasoning_content", "reasoning", "thinking")
+    )
     refusal: str = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     tool_call_id: str | None = None
     prefix: bool = False  # Mistral's and DeepSeek's name for `continue_final_message`.
     # These fields are rejected, since they hold content that the model would not see.
     function_call: None = None
     audio: None = None
-    images: list[Any] = Field([], max_length=0)
+    images: list[Any] = Field(default=[], max_length=0)
 
 
 class Function(Body):
@@ -105,13 +107,15 @@ class AllowedTools(Body):
 
 class JsonSchema(Body):
     description: str | None = None
-    schema_: dict[str, Any] = Field({}, alias="schema")  # The schema is enforced whether or not `strict` is set.
+    schema_: dict[str, Any] = Field(
+        default={}, alias="schema"
+    )  # The schema is enforced whether or not `strict` is set.
 
 
 class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    schema_: dict[str, Any] | None = Field(None, alias="schema")  # llama.cpp clients put the schema here.
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")  # llama.cpp clients put the schema here.
 
 
 class StreamOptions(Body):

@@ -30,7 +30,7 @@ class _Item:
         )
 
     def body(self) -> Json:
-        body = {"id": self._id, "type": self.kind, "status": self.status}
+        body: Json = {"id": self._id, "type": self.kind, "status": self.status}
         if self.kind == CALL:
             return body | self._call | {"arguments": "".join(self.pieces)}
         content = [] if self.status == "in_progress" else [self._part()]

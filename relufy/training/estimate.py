@@ -8,12 +8,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from relufy.hardware import Compute, free_memory
-from relufy.models.block import Block, blocks_of
+from relufy.models.block import Block
 from relufy.models.cost import added_weights
 from relufy.models.families.table import family_of
-from relufy.models.fused import split_fused
 from relufy.models.history import history_of
-from relufy.models.rotation import add_rotation
+from relufy.models.structure import restructured_blocks
 from relufy.training.head_loss import chunk_tokens
 from relufy.training.settings import Settings
 from relufy.training.student import always_frozen
@@ -48,10 +47,7 @@ class Footprint:
         family.set_activation(blank, "relu")
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(blank)
-        for block in (blocks := blocks_of(model)):
-            split_fused(block)
-            if self.sizes.specs[block.layer].rotation:
-                add_rotation(block, torch.empty(2 * [self.sizes.hidden_size], device="meta"))
+        blocks = restructured_blocks(model, self._plan)
         self.parameters: int = model.num_parameters()
         self._in_blocks = [_count_parameters(block.module) for block in blocks]
         self._trainable_in_blocks = [_count_trainable(block, settings) for block in blocks]

@@ -20,7 +20,7 @@ from relufy.hardware import Compute, check_room
 from relufy.models.checkpoint.card import describe_held_out
 from relufy.models.checkpoint.inputs import inputs_of
 from relufy.models.checkpoint.loading import load_config, load_model
-from relufy.models.checkpoint.originals import find_original
+from relufy.models.checkpoint.originals import find_original, public_sources
 from relufy.models.families.table import family_of
 from relufy.models.history import History, history_of
 from relufy.models.predictors import warn_of_dropping
@@ -178,6 +178,7 @@ class Run(ABC):
             if final and loop.tokens < 0.99 * found:  # Data that was too large to count can still end early.
                 corpus.check_enough(loop.tokens, found)
             step = {"step": self.command, **loop.summary(), "teacher": teacher, "data": corpus.report(windows)}
+            step |= {"sources": public_sources(settings.data), "distill": settings.distill, "seed": settings.seed}
             step |= {"bits": self._bits} if self._bits else {"lora": settings.lora}
             if final and (held_out := loop.held_out()):
                 step["held_out"] = held_out | {"worse": is_worse(held_out, settings.distill)}

@@ -210,3 +210,11 @@ def test_what_recurrent_layers_rule_out_is_refused(cli, checkpoint, tmp_path):
     path = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "gelu") / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_act": "gelu"}))
     assert "only silu" in cli.error("run", path.parent, "--prompt", "a")
+
+
+@pytest.mark.parametrize(("model", "version"), [("granite4h", "5.22.1"), ("nemotron_h", "5.24.0")])
+def test_a_transformers_that_computes_another_mamba_is_refused(checkpoint, monkeypatch, model, version):
+    path = checkpoint(model)
+    monkeypatch.setattr("transformers.__version__", version)
+    with pytest.raises(ValueError, match="needs transformers 5"):
+        relufy.load_model(path)

@@ -11,6 +11,7 @@ from transformers.activations import ACT2FN
 
 from relufy.errors import UserError, check_integer
 from relufy.hardware import parse_device, parse_dtype
+from relufy.models.checkpoint.hub import locate
 from relufy.models.checkpoint.location import adapter_path, base_of, config_path, read_json_object
 from relufy.models.checkpoint.multimodal import text_config
 from relufy.models.checkpoint.quantized import check_quantization
@@ -83,10 +84,16 @@ def open_blocks(name: str) -> BlockSource:
     return BlockSource(load_config(name))
 
 
-def load_model(path: str | os.PathLike[str], *, dtype: str | torch.dtype | None = None, device: str = "cpu") -> Any:
+def load_model(
+    path: str | os.PathLike[str],
+    *,
+    dtype: str | torch.dtype | None = None,
+    device: str = "cpu",
+    revision: str | None = None,
+) -> Any:
     """Load the transformers model at `path` (a folder or a hub id) with its plan, by default in its stored dtype."""
     target = parse_device(device)
-    model = load_without_plan(os.fspath(path), dtype)
+    model = load_without_plan(locate(os.fspath(path), revision, exports=False), dtype)
     apply_plan(model, history_of(model.config).plan)
     return model.to(target)
 

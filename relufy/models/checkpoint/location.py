@@ -2,6 +2,8 @@
 
 import json
 import os
+import re
+import shlex
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -39,9 +41,37 @@ def address_of(name: str) -> str:
 
 
 def public_name(name: str) -> str:
-    """Return a name that tells nothing of this machine: a hub's as it is, and a path's last part."""
-    on_hub = name.startswith("hf://") or not (os.path.exists(name) or _is_path(name))
-    return name if on_hub else Path(os.path.abspath(name)).name
+    """Return a name that tells nothing of this machine: a hub's as it is, a snapshot's id, or a path's last part."""
+    if name.startswith("hf://") or is_hub_id(name):
+        return name
+    return snapshot[0] if (snapshot := snapshot_of(name)) else Path(os.path.abspath(name)).name
+
+
+def is_hub_id(name: str) -> bool:
+    return not (os.path.exists(name) or _is_path(name))
+
+
+def snapshot_of(path: str) -> tuple[str, str] | None:
+    """Return the Hub id and the commit, if `path` is a snapshot's folder in the Hub cache."""
+    if not (found := re.search(r"models--([\w.-]+)/snapshots/([0-9a-f]{40})$", Path(path).as_posix())):
+        return None
+
+    from huggingface_hub import constants
+
+    in_cache = Path(path).resolve().is_relative_to(Path(constants.HF_HUB_CACHE).resolve())
+    return (found[1].replace("--", "/"), found[2]) if in_cache else None
+
+
+def repair_advice(damaged: Path, otherwise: str) -> str:
+    """The Hub's client trusts its cache, so running a command again would not replace the file."""
+    if not (snapshot := snapshot_of(str(damaged.parent))):
+        return otherwise
+    words = "hf", "download", snapshot[0], damaged.name, "--revision", snapshot[1], "--force-download"
+    return f"Fetch it again with `{shlex.join(words)}`."
+
+
+def export_refused(name: str) -> UserError:
+    return UserError(f"{name} is an export, which only the runtime reads. Give its checkpoint.")
 
 
 def adapter_path(name: str) -> Path | None:
@@ -50,7 +80,7 @@ def adapter_path(name: str) -> Path | None:
 
 
 def optional_file(name: str, file: str) -> Path | None:
-    if os.path.exists(name) or _is_path(name):
+    if not is_hub_id(name):
         return path if os.path.isfile(path := Path(name) / file) else None
     with suppress(UserError):  # If the hub is at fault, fetching config.json will say so.
         return _from_hub(name, file)
@@ -72,7 +102,7 @@ def base_of(name: str) -> str:
 def config_path(name: str) -> Path:
     """The model's config.json, fetched from the hub unless `name` is a folder."""
     if is_export(name):
-        raise UserError(f"{name} is an export, which only the runtime reads. Give its checkpoint.")
+        raise export_refused(name)
     if (base := base_of(name)) == name:
         return _own_config(name)
     try:
@@ -143,7 +173,8 @@ def open_tensors(path: Path, mapped: bool = True) -> Any:
     except FileNotFoundError as error:
         raise UserError(f"{path} is missing. Copy or download the model again.") from error
     except SafetensorError as error:
-        raise UserError(f"{path} is empty, cut off or damaged ({error}). Copy or download it again.") from error
+        advice = repair_advice(path, "Copy or download it again.")
+        raise UserError(f"{path} is empty, cut off or damaged ({error}). {advice}") from error
 
 
 def _is_path(name: str) -> bool:

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from relufy.errors import UserError
 from relufy.models.checkpoint.fingerprint import fingerprint
-from relufy.models.checkpoint.location import public_name
+from relufy.models.checkpoint.hub import locate
+from relufy.models.checkpoint.location import public_name, snapshot_of
 from relufy.models.history import History
 
 UNKNOWN = "unknown"  # The fingerprint of an original that no longer existed when its path was removed.
@@ -24,6 +25,8 @@ def without_paths(history: History) -> History:
     history, path = replace(history, steps=tuple(steps)), history.original
     if not os.path.isabs(path):
         return history
+    if snapshot := snapshot_of(path):
+        return replace(history, original=snapshot[0], original_revision=snapshot[1])
     if (found := _fingerprint_of(path)) != UNKNOWN and path not in _recorded_paths(found):
         try:
             _record_file(found).parent.mkdir(parents=True, exist_ok=True)
@@ -34,10 +37,15 @@ def without_paths(history: History) -> History:
     return replace(history, original=public_name(path), original_fingerprint=found)
 
 
+def public_sources(data: Iterable[str]) -> list[str]:
+    """Return the values of --data as a step records them."""
+    return [public_name(os.path.expanduser(each)) for each in data]
+
+
 def find_original(history: History, model: str) -> str:
     """Return the Hub id or the folder of the model that `model` was derived from."""
     if not history.original_fingerprint:
-        return history.original
+        return locate(history.original, history.original_revision) if history.original_revision else history.original
     others = []
     for place in _candidate_paths(history, model):
         if (found := _fingerprint_of(place)) != UNKNOWN:

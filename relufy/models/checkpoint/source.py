@@ -12,8 +12,7 @@ from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, GenerationConfig
 
 from relufy.errors import NotFinite, UserError, first_line
-from relufy.models.biases import add_biases
-from relufy.models.block import Block, blocks_of
+from relufy.models.block import Block
 from relufy.models.checkpoint.adapter import merge_adapter
 from relufy.models.checkpoint.location import adapter_path, base_of, config_path, optional_file, read_json_object
 from relufy.models.checkpoint.multimodal import text_name
@@ -21,9 +20,8 @@ from relufy.models.checkpoint.weight_files import Tensors, WeightFiles
 from relufy.models.families.builders import CORRECTION_BIAS
 from relufy.models.families.public import PUBLIC
 from relufy.models.families.table import MULTIMODAL, family_of
-from relufy.models.fused import split_fused
 from relufy.models.history import history_of
-from relufy.models.rotation import add_rotation
+from relufy.models.structure import restructured_blocks
 from relufy.models.surgery import apply_rules
 
 # transformers changes torch's default dtype, which all threads share, while it builds a model.
@@ -55,13 +53,7 @@ class BlockSource:
         else:
             whole = deepcopy(self.model)
         self._files.match(whole)
-        self._blocks = blocks_of(self.model)
-        for block in self._blocks:
-            split_fused(block)
-            if self.history.plan.biased:
-                add_biases(block)
-            if self.config.specs[block.layer].rotation:
-                add_rotation(block, torch.empty(2 * [self.config.hidden_size], dtype=self.dtype, device="meta"))
+        self._blocks = restructured_blocks(self.model, self.history.plan)
         self.model.config.output_router_logits = False  # transformers would look for them in its own routers.
         self._blocks_prefix = name_in(self.model, self.family.block_modules(self.model)) + "."
         self._embedding = name_in(self.model, self.model.get_input_embeddings()) + ".weight"

@@ -10,14 +10,15 @@ from huggingface_hub import split_torch_state_dict_into_shards
 from transformers.core_model_loading import revert_weight_conversion
 
 from relufy.models.block import Block
-from relufy.models.checkpoint.card import model_card
+from relufy.models.checkpoint.card import write_checkpoint_card
 from relufy.models.checkpoint.originals import without_paths
 from relufy.models.checkpoint.portable import save_config, save_tokenizer
 from relufy.models.checkpoint.source import BlockSource, check_finite, name_in
 from relufy.models.checkpoint.weight_files import Tensors
 from relufy.models.families.table import family_of
 from relufy.models.history import History
-from relufy.output import CARD
+from relufy.models.remote.generate import write_remote_code
+from relufy.models.tokenizer.loading import has_chat_template
 from relufy.tensor_file import save_tensors
 
 SHARD_SIZE = "5GB"  # Linux refuses a copy-on-write mapping of a file that is larger than RAM.
@@ -46,7 +47,7 @@ def outer_file_tensors(source: BlockSource) -> Tensors:
 def save_checkpoint(folder: Path, model: Any, history: History, tokenizer: Any, tensors: Tensors) -> None:
     """`tensors` come from `file_tensors`. They are not copied, so they may be memory-mapped and larger than RAM."""
     split = split_torch_state_dict_into_shards(tensors, max_shard_size=SHARD_SIZE)
-    save_description(folder, model, history, max(tensors.values(), key=torch.Tensor.numel).dtype)
+    save_description(folder, model, history, max(tensors.values(), key=torch.Tensor.numel).dtype, tokenizer)
     for file, names in split.filename_to_tensors.items():
         save_tensors({name: tensors[name] for name in names}, folder / file, {"format": "pt"})
     if split.is_sharded:
@@ -58,10 +59,12 @@ def save_checkpoint(folder: Path, model: Any, history: History, tokenizer: Any, 
         save_tokenizer(tokenizer, folder)
 
 
-def save_description(folder: Path, model: Any, history: History, dtype: torch.dtype) -> None:
-    """Write config.json and the model card."""
-    config, history = deepcopy(model.config), without_paths(history)
-    history.write_to(config)
+def save_description(folder: Path, model: Any, history: History, dtype: torch.dtype, tokenizer: Any) -> None:
+    """Write config.json, the code that it names, the model card and the license."""
+    config = deepcopy(model.config)
+    without_paths(history).write_to(config)
     config.dtype, config.architectures = dtype, [type(model).__name__.removeprefix("FSDP")]
+    if needs_code := history.needs_relufy(family_of(config)):
+        write_remote_code(folder, model, config, history)
     save_config(config, folder)
-    (folder / CARD).write_text(model_card(history, family_of(config)), "utf-8", errors="replace")
+    write_checkpoint_card(folder, model.config.name_or_path, history, needs_code, has_chat_template(tokenizer))

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from packaging.version import Version
+
 from relufy.errors import UserError
 from relufy.models.families import dense, mixtures
 from relufy.models.families.builders import (
@@ -34,6 +36,13 @@ def _limits_time_steps(config: Any) -> bool:
     return tuple(getattr(config, "time_step_limit", None) or (0, math.inf)) != (0, math.inf)
 
 
+def _require_transformers(version: str, config: Any, fault: str) -> None:
+    import transformers
+
+    if Version(transformers.__version__).release < Version(version).release:
+        raise UserError(f"{config.name_or_path} needs transformers {version} or later, since earlier ones {fault}.")
+
+
 def _with_recurrent_layers(
     family: Family, config: Any, layer_type: str, mixer: RecurrentSpec, paths: RecurrentPaths
 ) -> Family:
@@ -49,6 +58,8 @@ def _with_recurrent_layers(
 
 
 def granite4(config: Any) -> Family:
+    if config.mamba_n_groups > 1 and "linear_attention" in _layer_kinds(config):
+        _require_transformers("5.23", config, "do not apply Mamba's gated norm by group")
     rope = config.position_embedding_type == "rope"
     flags: dict[str, Any] = {"nope_layers": () if rope else tuple(range(config.num_hidden_layers))}
     if config.num_local_experts:
@@ -114,6 +125,7 @@ def lfm2(config: Any) -> Family:
 
 
 def nemotron_h(config: Any) -> Family:
+    _require_transformers("5.25", config, "clamp Mamba's time step")
     kinds, name = _layer_kinds(config), config.name_or_path
     if "full_attention" not in kinds:
         raise UserError(f"{name} has no attention layer. relufy takes hybrids, which have some.")

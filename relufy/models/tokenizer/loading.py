@@ -40,6 +40,10 @@ def load_tokenizer(name: str | Path) -> Any:
     return tokenizer
 
 
+def has_chat_template(tokenizer: Any) -> bool:
+    return tokenizer is not None and bool(tokenizer.chat_template)
+
+
 def count_ids(tokenizer: Any) -> int:
     """Return the highest token id plus one. `len(tokenizer)` is smaller if the ids have gaps."""
     return max(tokenizer.get_vocab().values()) + 1

@@ -112,7 +112,7 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
     base = {"predicted": "llama", "predicted experts": "granitemoeshared"}.get(variant)
     path = predicted(base, 1, "--heads", "--look-ahead") if base else checkpoint(variant, 2)
     engine, steps = relufy.Engine.load(path, backend="triton"), []
-    for position in (0, 1, 70):  # The first is a warm-up, as before a capture.
+    for position in (2, 1, 70):  # The first is a warm-up that decodes, as before a capture.
         batch, _, cache = batch_at(engine.model.weights, *size * [[position]])
         tables = {window: torch.zeros_like(each[:, :1]).repeat(1, 6) for window, each in batch.block_tables.items()}
         for pool in cache.pools.values():
@@ -131,5 +131,5 @@ def test_a_step_is_the_same_work_at_every_position_and_never_waits_for_the_devic
     } & set(names)
     if size == 1 and not base:
         layer = engine.model.weights.layers[0]  # At stage 2, a bypass and a rotation each take a launch.
-        per_layer = (8 if variant in tiny.MIXTURES else 7) + bool(layer.bypass) + bool(layer.rotation)
+        per_layer = (8 if variant in tiny.MIXTURES else 6 + bool(layer.up)) + bool(layer.bypass) + bool(layer.rotation)
         assert names.count("kernel") == 2 * per_layer + 1

@@ -24,7 +24,7 @@ from relufy.errors import JobStopped, UserError
 from relufy.models.checkpoint.file_hash import Stamp, file_hash, file_stamp
 from relufy.models.checkpoint.gguf.parts import parts_of
 
-CACHE_VERSION = 3  # Increment this whenever the same file would unpack to a different result.
+CACHE_VERSION = 4  # Increment this whenever the same file would unpack to a different result.
 UNUSED_DAYS = 30
 CHECKPOINT, SOURCES, WARNINGS = "checkpoint", "sources.json", "warnings.json"
 TEMPORARY_PREFIX = "relufy-gguf-"

@@ -3,6 +3,7 @@
 import logging
 from pathlib import Path
 
+import yaml
 from gguf import GGUFReader
 from transformers import GenerationConfig
 
@@ -14,8 +15,11 @@ from relufy.models.checkpoint.gguf.ollama import correct_ollama_metadata
 from relufy.models.checkpoint.gguf.parts import parts_of
 from relufy.models.checkpoint.gguf.tokenizer import Vocabulary
 from relufy.models.checkpoint.gguf.weights import match_tensors, write_weights
+from relufy.output import CARD
 
 VISION_TENSORS = "v.", "mm."  # Ollama stores the vision encoder and its projector in the text model's file.
+_CARD_KEYS = {"general.license": "license", "general.license.name": "license_name"}
+_CARD_KEYS |= {"general.license.link": "license_link", "general.languages": "language"}
 log = logging.getLogger(__name__)
 
 
@@ -57,6 +61,8 @@ def _unpack(contents: Contents, folder: Path) -> list[str]:
     config.save_pretrained(folder)
     GenerationConfig(**special_ids, suppress_tokens=vocabulary.suppressed_ids()).save_pretrained(folder)
     write_weights(folder, sources, config)
+    terms = {card_key: value for key, card_key in _CARD_KEYS.items() if (value := contents.value(key, None))}
+    (folder / CARD).write_text(f"---\n{yaml.safe_dump(terms)}---\n", "utf-8")
     return _warnings(contents, vocabulary)
 
 

@@ -1,0 +1,68 @@
+"""The license files and the card metadata that a result inherits from the model that it was made from."""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from relufy.errors import UserError
+from relufy.models.checkpoint.hub import download
+from relufy.models.checkpoint.location import adapter_path, base_of, config_path, is_hub_id
+from relufy.models.checkpoint.originals import find_original
+from relufy.models.history import History
+from relufy.output import CARD, LICENSE_FILES, is_license_file
+
+_INHERITED_KEYS = "license*", "language", "extra_gated_*"
+log = logging.getLogger(__name__)
+
+
+def inherit_license(name: str, history: History, folder: Path) -> dict[str, Any]:
+    """Copy the license files of the model `name` to `folder`, and return the metadata for the new card."""
+    metadata, files = dict[str, Any](), dict[str, Path]()
+    for source in _sources(name):
+        metadata = _metadata(source / CARD) | metadata
+        files |= {each.name: each for each in source.iterdir() if each.is_file() and is_license_file(each.name)}
+    if history.steps and not (metadata or files):  # The checkpoints of earlier releases inherited nothing.
+        with suppress(UserError):
+            if (original := find_original(history, name)) != name:
+                return inherit_license(original, History(history.plan, original, None), folder)
+    for file in files.values():
+        shutil.copyfile(file, folder / file.name)
+    return metadata
+
+
+def _sources(name: str) -> Iterator[Path]:
+    """Yield an adapter's folder, and then its base model's."""
+    base = base_of(name)
+    for model, file in (name, adapter_path(name)), (base, config_path(base)):
+        if file:
+            if is_hub_id(model):
+                _fetch_terms(model, file.parent)
+            yield file.parent
+
+
+@cache
+def _fetch_terms(name: str, snapshot: Path) -> None:
+    try:
+        download(name, snapshot.name, [CARD, *LICENSE_FILES])
+    except UserError as error:
+        log.warning(f"The result may lack its license, so add that before you publish it. {error}")
+
+
+def _metadata(card: Path) -> dict[str, Any]:
+    from huggingface_hub import metadata_load
+
+    if not card.is_file():
+        return {}
+    try:
+        found = metadata_load(card) or {}
+    except (ValueError, yaml.YAMLError) as error:
+        log.warning(f"The result's card names no license, since the metadata of {card} cannot be read: {error}")
+        return {}
+    return {key: value for key, value in found.items() if any(fnmatchcase(str(key), each) for each in _INHERITED_KEYS)}

@@ -1,0 +1,1 @@
+"""The code that lets transformers load a checkpoint where relufy is not installed."""

@@ -1,0 +1,74 @@
+"""Writes modeling_relufy.py, which `trust_remote_code=True` loads. It holds no text from a user or a model."""
+
+from dataclasses import MISSING, fields, is_dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from relufy.models.families.table import family_of
+from relufy.models.history import History
+from relufy.models.remote.bundle import bundle
+from relufy.models.remote.modeling import WithRules
+from relufy.models.structure import restructuring_steps
+
+MODULE = "modeling_relufy"
+_CLASSES = {"AutoConfig": "RelufyConfig", "AutoModel": "RelufyModel", "AutoModelForCausalLM": "RelufyForCausalLM"}
+_HEADER = '"""The sparsity rules of this checkpoint. relufy generated this file from its own source."""\n\n'
+_NEEDS_VERSION_5 = """\
+if transformers.__version__.startswith("4."):
+    raise ImportError("This checkpoint has experts or recurrent layers, so it needs transformers 5.")
+"""
+# The config has its own class, since transformers would otherwise load all models of the family with this code.
+_CLASSES_CODE = """\
+class RelufyConfig(transformers.{config}):
+    pass
+
+
+class Rules(WithRules):
+    relufy_family = {family}
+    relufy_steps = ({steps})
+
+
+class RelufyModel(Rules, transformers.{base}):
+    config_class = RelufyConfig
+
+
+class RelufyForCausalLM(Rules, transformers.{causal}):
+    config_class = RelufyConfig
+"""
+
+
+def write_remote_code(folder: Path, model: Any, config: Any, history: History) -> None:
+    """Write the file, and name it in `config`, which is about to be saved for `model`."""
+    family, types = family_of(config), set[type]()
+    steps = restructuring_steps(family, history.plan)
+    code = _CLASSES_CODE.format(
+        config=type(config).__name__,
+        base=type(model.base_model).__name__.removeprefix("FSDP"),
+        causal=config.architectures[0],
+        family=_literal(family, types, "\n    "),
+        steps="".join(f"{each.__name__}, " for each in steps).rstrip(),
+    )
+    version_check = _NEEDS_VERSION_5 * bool(family.mixture or family.recurrent)
+    source = bundle([WithRules, *steps, *types], code)
+    (folder / f"{MODULE}.py").write_text(f"{_HEADER}import transformers\n{version_check}{source}", "utf-8")
+    config.auto_map = {auto: f"{MODULE}.{name}" for auto, name in _CLASSES.items()}
+
+
+def _literal(value: Any, types: set[type], newline: str) -> str:
+    """Return a value as an expression, without default fields, and add the dataclasses in it to `types`."""
+    if is_dataclass(value):
+        types.add(type(value))
+        inner = newline + "    "
+        changed = [
+            f"{inner}{each.name}={_literal(getattr(value, each.name), types, inner)},"
+            for each in fields(value)
+            # `unsupported` and `settings` may quote the config, and the rules read neither.
+            if each.name not in ("unsupported", "settings")
+            and getattr(value, each.name)
+            != (each.default if each.default_factory is MISSING else each.default_factory())
+        ]
+        return f"{type(value).__name__}({''.join(changed)}{newline * bool(changed)})"
+    if isinstance(value, tuple) and value and is_dataclass(value[0]):
+        return " + ".join(f"({_literal(each, types, newline)},) * {len(list(run))}" for each, run in groupby(value))
+    return repr(value)
