@@ -41,16 +41,16 @@ def elsewhere(folder, *arguments):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", tiny.VARIANTS)
+@pytest.mark.parametrize("variant", tiny.VARIANTS | tiny.AWKWARD | tiny.RECENT | tiny.SQUARED | tiny.SINGLE_SUBLAYERS)
 def test_each_kind_gives_the_logits_of_load_model_without_relufy(cli, checkpoint, text_file, tmp_path, variant):
     family = family_of(load_config(str(checkpoint(variant))))
-    if variant not in tiny.FAMILIES:
-        kinds = [(1, "threshold"), (1 + (not family.config.post_norm and family.config.has_all_sites), "fatrelu")]
-    else:
+    if variant in tiny.FAMILIES:
         kinds = [each for each in KINDS if family.up or each[1] != "drelu"]
-    paths = [
-        checkpoint(variant, stage, family.config.has_all_sites or kind == "threshold", kind) for stage, kind in kinds
-    ]
+    elif variant in tiny.SQUARED | tiny.SINGLE_SUBLAYERS:
+        kinds = [(1, "threshold")]
+    else:
+        kinds = [(1, "threshold"), (1 if family.config.post_norm else 2, "fatrelu")]
+    paths = [checkpoint(variant, stage, activation=kind) for stage, kind in kinds]
     if variant == "llama":
         options = "--activation", "threshold", "--sparsity", 0.5, "--data", text_file, "--tokens", 4096
         paths.append(cli("convert", checkpoint(variant, 1), "--out", tmp_path / "both", *options)["out"])

@@ -12,15 +12,16 @@ from relufy.models.remote.modeling import WithRules
 from relufy.models.structure import restructuring_steps
 
 MODULE = "modeling_relufy"
-_CLASSES = {"AutoConfig": "RelufyConfig", "AutoModel": "RelufyModel", "AutoModelForCausalLM": "RelufyForCausalLM"}
 _HEADER = '"""The sparsity rules of this checkpoint. relufy generated this file from its own source."""\n\n'
 _NEEDS_VERSION_5 = """\
 if transformers.__version__.startswith("4."):
     raise ImportError("This checkpoint has experts or recurrent layers, so it needs transformers 5.")
+
+
 """
 # The config has its own class, since transformers would otherwise load all models of the family with this code.
 _CLASSES_CODE = """\
-class RelufyConfig(transformers.{config}):
+class Relufy{AutoConfig}(transformers.{AutoConfig}):
     pass
 
 
@@ -29,12 +30,12 @@ class Rules(WithRules):
     relufy_steps = ({steps})
 
 
-class RelufyModel(Rules, transformers.{base}):
-    config_class = RelufyConfig
+class Relufy{AutoModel}(Rules, transformers.{AutoModel}):
+    config_class = Relufy{AutoConfig}
 
 
-class RelufyForCausalLM(Rules, transformers.{causal}):
-    config_class = RelufyConfig
+class Relufy{AutoModelForCausalLM}(Rules, transformers.{AutoModelForCausalLM}):
+    config_class = Relufy{AutoConfig}
 """
 
 
@@ -42,17 +43,17 @@ def write_remote_code(folder: Path, model: Any, config: Any, history: History) -
     """Write the file, and name it in `config`, which is about to be saved for `model`."""
     family, types = family_of(config), set[type]()
     steps = restructuring_steps(family, history.plan)
+    classes = {"AutoConfig": config, "AutoModel": model.base_model, "AutoModelForCausalLM": model}
+    names = {auto: type(each).__name__.removeprefix("FSDP") for auto, each in classes.items()}
     code = _CLASSES_CODE.format(
-        config=type(config).__name__,
-        base=type(model.base_model).__name__.removeprefix("FSDP"),
-        causal=config.architectures[0],
+        **names,
         family=_literal(family, types, "\n    "),
         steps="".join(f"{each.__name__}, " for each in steps).rstrip(),
     )
     version_check = _NEEDS_VERSION_5 * bool(family.mixture or family.recurrent)
-    source = bundle([WithRules, *steps, *types], code)
-    (folder / f"{MODULE}.py").write_text(f"{_HEADER}import transformers\n{version_check}{source}", "utf-8")
-    config.auto_map = {auto: f"{MODULE}.{name}" for auto, name in _CLASSES.items()}
+    source = bundle([WithRules, *steps, *types], version_check + code)
+    (folder / f"{MODULE}.py").write_text(_HEADER + source, "utf-8")
+    config.auto_map = {auto: f"{MODULE}.Relufy{name}" for auto, name in names.items()}
 
 
 def _literal(value: Any, types: set[type], newline: str) -> str:

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from threading import get_ident
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
 
 from relufy.models.block import Block
@@ -24,6 +26,14 @@ class WithRules:
 
     relufy_family: Family
     relufy_steps: tuple[Callable[[Block], None], ...]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # transformers 5 renames some stored tensors, and does so for custom code only on request.
+        if (stock := cls.__bases__[-1]) is not WithRules and not transformers.__version__.startswith("4."):
+            conversions = import_module("transformers.conversion_mapping")
+            mapping = conversions.get_checkpoint_conversion_mapping(stock.__name__)
+            conversions.register_checkpoint_conversion_mapping(cls.__name__, mapping, overwrite=True)
 
     def __init__(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         family = self.relufy_family
@@ -44,11 +54,13 @@ class WithRules:
             self.base_model.register_forward_pre_hook(partial(_share_positions, self._relufy_layers), with_kwargs=True)
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
-        loaded = super().from_pretrained(*args, **kwargs)  # type: ignore[misc]
-        for layer in (loaded[0] if isinstance(loaded, tuple) else loaded)._relufy_layers:
+    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
+        model, info = super().from_pretrained(*args, output_loading_info=True, **kwargs)  # type: ignore[misc]
+        if info["missing_keys"]:
+            raise RuntimeError(f"transformers found no stored tensor for {min(info['missing_keys'])}.")
+        for layer in model._relufy_layers:
             layer.restructure()
-        return loaded
+        return (model, info) if output_loading_info else model
 
 
 class _Layer:
