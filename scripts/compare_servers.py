@@ -63,7 +63,7 @@ def story(topic: str, number: int) -> list[Any]:
 
 def measure(client: openai.OpenAI, number: int, passage: str, new_tokens: int) -> dict[str, float]:
     """Every round has its own prompts, so the prefix cache holds only the start of the chat template."""
-    fields = {"temperature": 0, "max_tokens": new_tokens, "extra_body": {"ignore_eos": True}}
+    fields: dict[str, Any] = {"temperature": 0, "max_tokens": new_tokens, "ignore_eos": True}
     found = {ONE: timed_reply(client, story(TOPICS[number % CLIENTS], number), **fields).tokens_per_s}
     with ThreadPoolExecutor(CLIENTS) as pool:
         replies = list(pool.map(lambda topic: timed_reply(client, story(topic, 100 + number), **fields), TOPICS))

@@ -9,12 +9,14 @@ import re
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
 import openai
-from servers import NAME, TOPICS, relufy_server, timed_reply
+from servers import APIS, TOPICS, relufy_server, stream, timed_reply
 
 SCHEMA = {"type": "object", "properties": {"title": {"type": "string"}}, "required": ["title"]}
 EXTRAS: list[dict[str, Any]] = [
@@ -24,7 +26,12 @@ EXTRAS: list[dict[str, Any]] = [
     {"temperature": 1, "logprobs": True, "top_logprobs": 2},
     {"temperature": 0.5, "response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}},
 ]
-BAD: list[dict[str, Any]] = [{"temperature": -1}, {"messages": []}, {"audio": {}}, {"logit_bias": {"99999999": 1}}]
+BAD: list[dict[str, Any]] = [
+    {"temperature": -1},
+    {"messages": []},
+    {"audio": {"voice": "ash"}},
+    {"logit_bias": {"99999999": 1}},
+]
 BAD += [{"messages": [{"role": "user", "content": "word " * 200_000}]}, {"model": "another"}]
 MAX_GROWTH = 1.03  # The allowed growth of peak memory, from the middle third of the run to the last.
 
@@ -37,26 +44,22 @@ def request(number: int) -> dict[str, Any]:
     return {"messages": messages, "seed": number, "max_tokens": rng.randint(8, 64)} | rng.choice(EXTRAS)
 
 
-def keep_asking(client: openai.OpenAI, index: int, alone: list[str], until: float) -> Counter[str]:
+def keep_asking(client: openai.OpenAI, api: str, index: int, alone: list[str], until: float) -> Counter[str]:
     rng, counts = random.Random(index), Counter[str]()
     while monotonic() < until:
         number = rng.randrange(len(alone))
         if rng.random() < 0.1:
             try:
-                client.chat.completions.create(model=NAME, **request(number), extra_body=rng.choice(BAD))
+                timed_reply(client, api=api, **request(number) | rng.choice(BAD))
                 counts["wrong"] += 1
             except (openai.BadRequestError, openai.NotFoundError):
                 counts["refused"] += 1
         elif index % 4 == 3:
-            with client.chat.completions.create(model=NAME, stream=True, **request(number)) as chunks:
-                begun = [each for _, each in zip(range(rng.randint(2, 6)), chunks, strict=False)]
-            counts[
-                "dropped"
-                if alone[number].startswith("".join(x.choices[0].delta.content or "" for x in begun))
-                else "wrong"
-            ] += 1
+            with closing(stream(client, api, **request(number))) as events:
+                begun = "".join(text for text, _ in islice(events, rng.randint(2, 9)))
+            counts["dropped" if alone[number].startswith(begun) else "wrong"] += 1
         else:
-            counts["equal" if timed_reply(client, **request(number)).text == alone[number] else "wrong"] += 1
+            counts["equal" if timed_reply(client, api=api, **request(number)).text == alone[number] else "wrong"] += 1
     return counts
 
 
@@ -67,6 +70,7 @@ def resident_mb(process: int) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
+    parser.add_argument("--api", choices=APIS, default=APIS[0], help="of the load; the lone replies are always chats")
     parser.add_argument("--clients", type=int, default=32, help="a quarter of them disconnect early")
     parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--requests", type=int, default=160, help="distinct requests, each of which is first run alone")
@@ -76,7 +80,7 @@ def main() -> None:
         alone = [timed_reply(client, **request(number)).text for number in range(args.requests)]
     with relufy_server(args.model) as (client, process), ThreadPoolExecutor(args.clients) as pool:
         until, memory = monotonic() + 60 * args.minutes, []
-        clients = [pool.submit(keep_asking, client, index, alone, until) for index in range(args.clients)]
+        clients = [pool.submit(keep_asking, client, args.api, index, alone, until) for index in range(args.clients)]
         for _ in range(30):
             sleep(2 * args.minutes)
             memory.append(resident_mb(process))

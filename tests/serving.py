@@ -27,9 +27,15 @@ HERMES = (
 
 
 def chat_model(
-    folder, call=HERMES, added=("<tool_call>", "</tool_call>"), special=False, template=TEMPLATE, **generation
+    folder,
+    call=HERMES,
+    added=("<tool_call>", "</tool_call>"),
+    special=False,
+    template=TEMPLATE,
+    context=400,
+    **generation,
 ):
-    tiny.make_model(folder, tokenizer=False, max_position_embeddings=400)
+    tiny.make_model(folder, tokenizer=False, max_position_embeddings=context)
     tokenizer = tiny.make_tokenizer()
     tokenizer.add_tokens(list(added), special_tokens=special)
     tokenizer.chat_template = template.replace("CALL", call)
@@ -54,16 +60,20 @@ def serving(model, max_sequences=32, **given):
     assert not thread.is_alive()
 
 
-def script(engine, monkeypatch, text):
-    """Bias the model to write `text` as far as the grammar allows, and otherwise to close any open JSON."""
+def script(engine, monkeypatch, text, after_tool=None):
+    """Bias the model to write `text` as far as the grammar allows, and otherwise to close any open JSON.
+
+    `after_tool` replaces the text once the prompt has a tool's result.
+    """
     monkeypatch.undo()
-    wanted, run = [*engine.encode(text), 1], engine.runner.run
+    (first, later), run = ([*engine.encode(each), 1] for each in (text, after_tool or text)), engine.runner.run
     closing = engine.tokenizer.convert_tokens_to_ids(['"', "}", "]"])
 
     def biased_run(chunks, cache):
         logits = run(chunks, cache)
         places = [(each, at) for each in chunks for at in each.positions[len(each.positions) - each.logit_count :]]
         for row, (chunk, at) in zip(logits, places, strict=True):
+            wanted = later if after_tool and "<s>tool:" in engine.tokenizer.decode(chunk.sequence.ids) else first
             row[wanted[min(at + 1 - chunk.sequence.prompt_length, len(wanted) - 1)]] += 100
             row[closing] += 30
         return logits

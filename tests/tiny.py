@@ -247,10 +247,13 @@ def write_task(folder):
     task = {"task": "last_word", "output_type": "loglikelihood", "test_split": "train", "dataset_path": "json"}
     task |= {
         "doc_to_text": "start",
-        "doc_to_target": " {{word}}",
+        "doc_to_target": "word",
         "dataset_kwargs": {"data_files": str(folder / "rows.jsonl")},
     }
-    task["metric_list"] = [{"metric": "perplexity", "aggregation": "mean"}, {"metric": "acc"}]
+    task["metric_list"] = [
+        {"metric": "perplexity", "aggregation": "mean"},
+        {"metric": "acc"},
+    ]  # The mean log-likelihood.
     (path := folder / "last_word.yaml").write_text(json.dumps(task))
     return path
 

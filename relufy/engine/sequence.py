@@ -217,12 +217,10 @@ class PromptLogprobs(Sequence):
     def take(self, logits: torch.Tensor, picks: list[Pick], draft: tuple[int, ...]) -> None:
         first = self.next_logit + 1
         targets = torch.tensor(self.ids[first : first + len(logits)], dtype=torch.int64, device=logits.device)
-        rows = finite(logits)[: len(targets)]
-        usable = rows[:, : self._usable_ids]
-        normalizers = usable.logsumexp(1, keepdim=True)
-        values, tokens = usable.topk(self._top_logprobs)
-        chosen = (rows.gather(1, targets[:, None]) - normalizers)[:, 0].tolist()
-        for logprob, top_ids, top_values in zip(chosen, tokens.tolist(), (values - normalizers).tolist(), strict=True):
+        rows = finite(logits)[: len(targets)].log_softmax(1)
+        values, tokens = rows[:, : self._usable_ids].topk(self._top_logprobs)
+        chosen = rows.gather(1, targets[:, None])[:, 0].tolist()
+        for logprob, top_ids, top_values in zip(chosen, tokens.tolist(), values.tolist(), strict=True):
             self.logprobs.append(Logprobs(logprob, list(zip(top_ids, top_values, strict=True))))
         self.next_logit += len(logits)
         if self.next_logit == len(self.ids):

@@ -39,7 +39,7 @@ def test_echo_has_the_log_probabilities_of_transformers(server, model, new_token
     ids = AutoTokenizer.from_pretrained(model).encode(PROMPT)
     with torch.no_grad():
         rows = AutoModelForCausalLM.from_pretrained(model)(torch.tensor([ids])).logits[0, :-1]
-    rows = rows[:, : server.engine.manifest.usable_ids].log_softmax(1)
+    rows = rows.log_softmax(1)[:, : server.engine.manifest.usable_ids]
     for choice in complete(server, max_tokens=new_tokens, n=2).choices + complete(server, ids, max_tokens=0).choices:
         found = choice.logprobs
         assert found.token_logprobs[0] is found.top_logprobs[0] is None
