@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from relufy.encoding import decode
 from relufy.errors import UserError
 from relufy.models.checkpoint.hub import download
 from relufy.models.checkpoint.location import adapter_path, base_of, config_path, is_hub_id
@@ -56,12 +57,12 @@ def _fetch_terms(name: str, snapshot: Path) -> None:
 
 
 def _metadata(card: Path) -> dict[str, Any]:
-    from huggingface_hub import metadata_load
+    from huggingface_hub import RepoCard
 
     if not card.is_file():
         return {}
     try:
-        found = metadata_load(card) or {}
+        found = RepoCard(decode(card.read_bytes(), str(card))).data.to_dict()
     except (ValueError, yaml.YAMLError) as error:
         log.warning(f"The result's card names no license, since the metadata of {card} cannot be read: {error}")
         return {}
