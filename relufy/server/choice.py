@@ -23,7 +23,7 @@ class CallDelta(NamedTuple):
 class Delta:
     text: str = ""
     tokens: list[TokenLogprobs] = field(default_factory=list)
-    calls: list[CallDelta] = field(default_factory=list)
+    calls: list[CallDelta] = field(default_factory=list)  # The model wrote them before `text`.
     finish_reason: str | None = None
     thinking: str = ""
 

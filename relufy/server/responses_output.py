@@ -103,11 +103,11 @@ class ResponsesOutput(Output):
         events = list[Json]()
         if delta.thinking:
             events += self._write(REASONING, delta.thinking)
+        for call in delta.calls:
+            events += self._write(CALL, call.arguments, call.name)
         if delta.text:
             logprobs = chat_logprobs(delta.tokens, self._token_bytes) if self._token_bytes else []
             events += self._write(MESSAGE, delta.text, logprobs=logprobs)
-        for call in delta.calls:
-            events += self._write(CALL, call.arguments, call.name)
         if delta.finish_reason:
             self._status = "incomplete" if delta.finish_reason == LENGTH else "completed"
             # Agent frameworks take a response without a message or a call as a reason to ask again.

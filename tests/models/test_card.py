@@ -88,6 +88,12 @@ def test_a_checkpoint_without_a_license_takes_its_originals(cli, licensed, text_
     )
 
 
+def test_a_card_is_written_even_if_the_input_has_gone(checkpoint, tmp_path, caplog):
+    history = history_of(load_config(str(checkpoint("llama", 1))))
+    write_checkpoint_card(tmp_path, str(tmp_path / "gone"), history, False, False)
+    assert "Repaired on" in (tmp_path / "README.md").read_text() and "may lack its license" in caplog.text
+
+
 def test_a_users_own_readme_and_license_are_preserved(cli, checkpoint, licensed, text_file, tmp_path):
     cli("export", checkpoint(), "--out", tmp_path)
     Output(tmp_path).remove(["README.md"])  # The exports of earlier releases have no card.

@@ -86,6 +86,11 @@ def test_reasoning_text_and_calls_are_items_that_go_back_as_one_message(server, 
     assert prompts[0] == prompts[2] and "<think>\nthe cat" in prompts[0]
 
 
+def test_text_after_a_call_follows_it(server, monkeypatch):
+    script(server.engine, monkeypatch, f"{CALLS}the dog")
+    assert [kind for kind, _ in contents(respond(server, tools=TOOLS))] == ["feed", "feed", "message"]
+
+
 def test_the_clients_stream_helper_follows_arguments_as_they_are_written(server, monkeypatch):
     script(server.engine, monkeypatch, f"<think>\nthe cat\n</think>\n\nthe dog {CALLS}")
     in_lockstep(server, monkeypatch)

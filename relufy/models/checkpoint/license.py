@@ -4,6 +4,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
@@ -20,19 +21,24 @@ from relufy.models.history import History
 from relufy.output import CARD, LICENSE_FILES, is_license_file
 
 _INHERITED_KEYS = "license*", "language", "extra_gated_*"
+_MAY_LACK = "The result may lack its license, so add that before you publish it."
 log = logging.getLogger(__name__)
 
 
 def inherit_license(name: str, history: History, folder: Path) -> dict[str, Any]:
     """Copy the license files of the model `name` to `folder`, and return the metadata for the new card."""
     metadata, files = dict[str, Any](), dict[str, Path]()
-    for source in _sources(name):
-        metadata = _metadata(source / CARD) | metadata
-        files |= {each.name: each for each in source.iterdir() if each.is_file() and is_license_file(each.name)}
-    if history.steps and not (metadata or files):  # The checkpoints of earlier releases inherited nothing.
+    try:
+        for source in _sources(name):
+            metadata = _metadata(source / CARD) | metadata
+            files |= {each.name: each for each in source.iterdir() if each.is_file() and is_license_file(each.name)}
+    except (UserError, OSError) as error:  # A long job must not lose its result because its input has gone.
+        log.warning(f"{_MAY_LACK} {error}")
+    # The checkpoints of earlier releases inherited nothing, and recorded no revision.
+    if history.steps and not (metadata or files or history.original_revision):
         with suppress(UserError):
             if (original := find_original(history, name)) != name:
-                return inherit_license(original, History(history.plan, original, None), folder)
+                return inherit_license(original, replace(history, steps=()), folder)
     for file in files.values():
         shutil.copyfile(file, folder / file.name)
     return metadata
@@ -53,7 +59,7 @@ def _fetch_terms(name: str, snapshot: Path) -> None:
     try:
         download(name, snapshot.name, [CARD, *LICENSE_FILES])
     except UserError as error:
-        log.warning(f"The result may lack its license, so add that before you publish it. {error}")
+        log.warning(f"{_MAY_LACK} {error}")
 
 
 def _metadata(card: Path) -> dict[str, Any]:
