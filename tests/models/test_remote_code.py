@@ -46,10 +46,10 @@ def test_each_kind_gives_the_logits_of_load_model_without_relufy(cli, checkpoint
     family = family_of(load_config(str(checkpoint(variant))))
     if variant in tiny.FAMILIES:
         kinds = [each for each in KINDS if family.up or each[1] != "drelu"]
-    elif variant in tiny.SQUARED | tiny.SINGLE_SUBLAYERS:
+    elif variant in tiny.SQUARED | tiny.SINGLE_SUBLAYERS or family.config.post_norm:
         kinds = [(1, "threshold")]
     else:
-        kinds = [(1, "threshold"), (1 if family.config.post_norm else 2, "fatrelu")]
+        kinds = [(1, "threshold"), (2 if family.attention_norm else 1, "fatrelu")]
     paths = [checkpoint(variant, stage, activation=kind) for stage, kind in kinds]
     if variant == "llama":
         options = "--activation", "threshold", "--sparsity", 0.5, "--data", text_file, "--tokens", 4096

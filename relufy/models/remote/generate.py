@@ -15,7 +15,7 @@ MODULE = "modeling_relufy"
 _HEADER = '"""The sparsity rules of this checkpoint. relufy generated this file from its own source."""\n\n'
 _NEEDS_VERSION_5 = """\
 if transformers.__version__.startswith("4."):
-    raise ImportError("This checkpoint has experts or recurrent layers, so it needs transformers 5.")
+    raise ImportError("This checkpoint needs transformers 5, since version 4 builds its layers differently.")
 
 
 """
@@ -50,7 +50,11 @@ def write_remote_code(folder: Path, model: Any, config: Any, history: History) -
         family=_literal(family, types, "\n    "),
         steps="".join(f"{each.__name__}, " for each in steps).rstrip(),
     )
-    version_check = _NEEDS_VERSION_5 * bool(family.mixture or family.recurrent)
+    # Version 4 has other modules for experts and recurrent layers, and one RoPE base for all of OLMo 3's layers.
+    two_bases = (
+        config.model_type == "olmo3" and len({each["rope_theta"] for each in config.rope_parameters.values()}) > 1
+    )
+    version_check = _NEEDS_VERSION_5 * bool(family.mixture or family.recurrent or two_bases)
     source = bundle([WithRules, *steps, *types], version_check + code)
     (folder / f"{MODULE}.py").write_text(_HEADER + source, "utf-8")
     config.auto_map = {auto: f"{MODULE}.Relufy{name}" for auto, name in names.items()}

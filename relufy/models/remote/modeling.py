@@ -45,13 +45,15 @@ class WithRules:
         finally:
             family.set_activation(config, NEEDS_RELUFY)  # A saved copy must not load without this file either.
         plan = Plan.from_json(config.relufy["plan"], family.config.layers)
+        base = self.model if hasattr(self, "model") else self.base_model  # In 4.57, Gemma 3's `base_model` is itself.
+        blocks = base.get_submodule(family.blocks)
         self._relufy_layers = [
             _Layer(Block(module, family, layer), rules, self.relufy_steps)
-            for layer, (module, rules) in enumerate(zip(family.block_modules(self), plan.layers, strict=True))
+            for layer, (module, rules) in enumerate(zip(blocks, plan.layers, strict=True))
         ]
         if plan.dense_sink:
-            self.base_model.register_forward_pre_hook(positions_from_mask, with_kwargs=True)
-            self.base_model.register_forward_pre_hook(partial(_share_positions, self._relufy_layers), with_kwargs=True)
+            base.register_forward_pre_hook(positions_from_mask, with_kwargs=True)
+            base.register_forward_pre_hook(partial(_share_positions, self._relufy_layers), with_kwargs=True)
 
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
