@@ -56,7 +56,9 @@ class Thresholds:
         positions = kwargs.get("position_ids", kwargs.get(_POSITIONS))
         if positions is None:  # Calibration calls a block directly, on whole windows.
             positions = torch.arange(args[0].shape[1], device=args[0].device)
-        self._later[get_ident()] = self._later[None] = (positions > 0).expand(args[0].shape[:2])
+        # In `generate`, Gemma 4's layers that share a KV cache get only the last tokens, but all positions.
+        later = positions[..., -args[0].shape[1] :] > 0
+        self._later[get_ident()] = self._later[None] = later.expand(args[0].shape[:2])
 
     def zero(self, site: str, reader: nn.Module, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         (x,) = inputs

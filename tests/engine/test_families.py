@@ -64,6 +64,12 @@ def test_each_rule_gives_the_logits_of_transformers_in_a_batch(checkpoint, varia
     tiny.assert_near(engine.logits(IDS[:1]), tiny.logits_of(model, IDS[:1]))
 
 
+def test_thresholds_hold_when_transformers_runs_only_the_last_token_through_layers_that_share_a_cache(checkpoint):
+    model = relufy.load_model(checkpoint("gemma4-e2b", 1, activation="threshold"))
+    found = model(torch.tensor([IDS[:9]]), logits_to_keep=1).logits[0]
+    tiny.assert_near(found, tiny.logits_of(model, IDS[:9])[-1:])
+
+
 @pytest.mark.parametrize("variant", EVERY)
 def test_thresholds_spare_only_the_first_token_when_transformers_decodes_from_its_cache(checkpoint, variant):
     model, ids = load_without_plan(str(checkpoint(variant))), torch.tensor([IDS[:5]])
