@@ -46,16 +46,10 @@ def compress(
     from relufy.recipes.compress import compress
 
     compute = options.compute_for(device, dtype, threads)
+    model = options.located(model, revision, exports=False)
     with showing_progress() as progress:
         result = compress(
-            options.located(model, revision, exports=False),
-            out,
-            bits,
-            settings,
-            compute=compute,
-            resume=resume,
-            overwrite=overwrite,
-            progress=progress,
+            model, out, bits, settings, compute=compute, resume=resume, overwrite=overwrite, progress=progress
         )
     if result:
         flags = flags_of_run(settings, device, threads)

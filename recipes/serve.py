@@ -15,7 +15,7 @@ from relufy.engine.options import RuntimeOptions
 from relufy.engine.sampling.params import SamplingParams
 from relufy.errors import JobStopped, UserError
 from relufy.formats.storage import metadata_of
-from relufy.models.checkpoint.location import public_name
+from relufy.models.checkpoint.location import public_name, snapshot_of
 from relufy.models.tokenizer.quick import QuickTokenizer
 from relufy.server.app import Service, make_app
 from relufy.server.guard import Access, host_name
@@ -65,9 +65,9 @@ class Server:
         allowed = [each.lower().rstrip("/") for each in origins]
         names = {*LOCAL_NAMES, address, host.lower(), *(host_name(each) for each in hosts)}
         access = Access(api_key, names if local else None, allowed)
-        app = make_app(
-            Service(self.engine, self.worker, [self.name, model], defaults), access, Monitor(self.engine, log)
-        )
+        given_name = public_name(model) if snapshot_of(model) else model
+        service = Service(self.engine, self.worker, [self.name, given_name], defaults)
+        app = make_app(service, access, Monitor(self.engine, log))
         config = uvicorn.Config(
             app, log_level="error", access_log=False, lifespan="off", ws="none", proxy_headers=False
         )

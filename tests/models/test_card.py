@@ -48,6 +48,7 @@ def licensed(tmp_path_factory):
     folder = tiny.make_model(tmp_path_factory.mktemp("licensed"))
     (folder / "LICENSE.txt").write_text("The terms.")
     (folder / "USE_POLICY.md").write_text("The policy.")
+    (folder / "NOTICE").symlink_to(folder / "config.json")
     metadata = "license: other\r\nlicense_name: 'a: b'\r\nlanguage: [en, 'no']\r\nmodel-index: []"
     (folder / "README.md").write_bytes(f"\ufeff---\r\n{metadata}\r\n---\r\n# The original".encode())
     return folder
@@ -71,6 +72,7 @@ def test_every_result_inherits_the_license_and_names_its_data(cli, licensed, tex
     card = ModelCard.load(out / "README.md")
     assert (card.data.license, card.data.license_name, card.data.language) == ("other", "a: b", ["en", "no"])
     assert [(out / each).read_text() for each in ("LICENSE.txt", "USE_POLICY.md")] == ["The terms.", "The policy."]
+    assert not (out / "NOTICE").exists()
     assert card.text.count("`text.jsonl`") == 2 and "model-index" not in card.content
     assert str(tmp_path.parent) not in card.content + next(out.glob("[cm]*[gt].json")).read_text()
     assert all(f"| {level['kl']:.3f} |" in card.text for level in result.get("levels", ()))

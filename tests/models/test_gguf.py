@@ -10,6 +10,7 @@ import gguf
 import pytest
 import torch
 from gguf_files import END, FILES, LOGITS, byte_level, edited, fill, last_logits, read, with_vocabulary
+from huggingface_hub import ModelCard
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import relufy
@@ -122,6 +123,13 @@ def test_blocks_for_multi_token_prediction_are_left_out(tmp_path):
     fields, tensors = {"qwen35.block_count": 3, "qwen35.nextn_predict_layers": 1}, read("qwen35")[1]
     extra = {name.replace("blk.1", "blk.2"): each for name, each in tensors.items() if "blk.1" in name}
     tiny.assert_near(last_logits(edited(tmp_path, fields, extra, "qwen35")), torch.tensor(LOGITS["qwen35"]), 3e-4)
+
+
+def test_an_export_inherits_the_license_of_the_file(cli, tmp_path):
+    file = edited(tmp_path, {"general.license": "other", "general.license.name": "a: b"})
+    cli("export", file, "--out", tmp_path / "out")
+    card = ModelCard.load(tmp_path / "out/README.md").data
+    assert (card.license, card.license_name) == ("other", "a: b")
 
 
 def test_harmony_ends_a_reply_at_a_call_or_a_return_and_not_between_its_messages(tmp_path):

@@ -31,7 +31,7 @@ def inherit_license(name: str, history: History, folder: Path) -> dict[str, Any]
     try:
         for source in _sources(name):
             metadata = _metadata(source / CARD) | metadata
-            files |= {each.name: each for each in source.iterdir() if each.is_file() and is_license_file(each.name)}
+            files |= {each.name: each for each in source.iterdir() if _is_license(each)}
     except (UserError, OSError) as error:  # A long job must not lose its result because its input has gone.
         log.warning(f"{_MAY_LACK} {error}")
     # The checkpoints of earlier releases inherited nothing, and recorded no revision.
@@ -42,6 +42,13 @@ def inherit_license(name: str, history: History, folder: Path) -> dict[str, Any]
     for file in files.values():
         shutil.copyfile(file, folder / file.name)
     return metadata
+
+
+def _is_license(file: Path) -> bool:
+    """Results get published, so a link counts only if it leads to another license or into the Hub's cache."""
+    if not (is_license_file(file.name) and file.is_file()):
+        return False
+    return is_license_file(file.resolve().name) or "blobs" in file.resolve().parts
 
 
 def _sources(name: str) -> Iterator[Path]:
