@@ -7,7 +7,6 @@ from typing import Any
 
 import yaml
 
-from relufy import __version__
 from relufy.models.checkpoint.license import inherit_license
 from relufy.models.checkpoint.originals import without_paths
 from relufy.models.history import PREDICTORS_STEP, History
@@ -93,7 +92,7 @@ def _write(
         metadata |= {"base_model": history.original, "base_model_relation": relation}
     revision = f" It is based on the revision {_code_span(history.original_revision or '')}."
     lines = ["---", yaml.safe_dump(metadata).rstrip(), "---", ""]
-    lines += [f"# {_code_span(history.original)}, processed by relufy {__version__}", ""]
+    lines += [f"# {_code_span(history.original)}, processed by relufy", ""]
     lines += [f"The original's license and limits still apply.{revision * bool(history.original_revision)}", ""]
     lines += [
         "## Run it",
