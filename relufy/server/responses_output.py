@@ -33,8 +33,9 @@ class _Item:
         body: Json = {"id": self._id, "type": self.kind, "status": self.status}
         if self.kind == CALL:
             return body | self._call | {"arguments": "".join(self.pieces)}
-        content = [] if self.status == "in_progress" else [self._part()]
-        return body | {"content": content} | ({"role": "assistant"} if self.kind == MESSAGE else {"summary": []})
+        body["content"] = [] if self.status == "in_progress" else [self._part()]
+        own: Json = {"role": "assistant"} if self.kind == MESSAGE else {"summary": []}
+        return body | own
 
     def opened(self) -> Iterator[Json]:
         yield {"type": "response.output_item.added", "output_index": self._index, "item": self.body()}
