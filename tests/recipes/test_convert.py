@@ -36,7 +36,7 @@ def test_a_model_that_relu_has_ruined_is_not_called_usable(cli, checkpoint, text
 def test_it_prints_zeros_perplexity_and_the_next_command(cli, checkpoint, text_file, tmp_path):
     out = tmp_path / "my [red]model"
     shown = cli.raw("convert", checkpoint(), "--out", out, "--stage", 2, "--data", text_file, "--tokens", "1k")
-    for words in ("zeros at qkv", "perplexity", "needs relufy to load", f"Next: relufy finetune '{out}'"):
+    for words in ("zeros at qkv", "perplexity", "trust_remote_code=True", f"Next: relufy finetune '{out}'"):
         assert words in shown.stdout
     assert "Repairing: 100%" in shown.stderr
 
