@@ -11,6 +11,7 @@ from servers import relufy_server
 
 GUIDE = Path(__file__).parent.parent / "docs/how-to/clients.md"
 EXPECTED = "city='Oslo' celsius=17"
+TIMEOUT_S = 120  # An agent can loop on a tool for thousands of turns.
 
 
 def examples() -> dict[str, str]:
@@ -22,7 +23,11 @@ def run_example(program: str, url: str) -> str:
     """Return the last line that it prints, which may be that of an exception."""
     variables = {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "none"}
     variables |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}
-    done = subprocess.run([sys.executable, "-c", program], env=os.environ | variables, capture_output=True, text=True)
+    command = [sys.executable, "-c", program]
+    try:
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        return f"No answer in {TIMEOUT_S} s."
     return (done.stderr if done.returncode else done.stdout).splitlines()[-1]
 
 
