@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 
 import openai
-from servers import APIS, TOPICS, relufy_server, timed_reply, with_range
+from servers import APIS, TOPICS, relufy_server, story, timed_reply, with_range
 
 
 def tokens_per_s(client: openai.OpenAI, api: str, clients: int, label: str, new_tokens: int) -> float:
     """`label` keeps the prompts out of each other's prefix cache."""
 
     def ask(topic: str) -> int:
-        messages = [{"role": "user", "content": f"Story {label}: write a long story about {topic}."}]
+        messages = story(topic, label)
         return timed_reply(client, messages, api, temperature=0, max_tokens=new_tokens, ignore_eos=True).tokens
 
     with ThreadPoolExecutor(clients) as pool:

@@ -21,7 +21,7 @@ from typing import Any
 import openai
 from compare_llama_cpp import read_windows
 from llama_cpp import HUGE_PAGES, TOOLS, Build, gguf_of
-from servers import TOPICS, client_of, relufy_server, timed_reply, with_range
+from servers import TOPICS, client_of, relufy_server, story, timed_reply, with_range
 
 from relufy.formats.storage import metadata_of
 from relufy.hardware import use_threads
@@ -55,10 +55,6 @@ def llama_server(gguf: Path, threads: int) -> Iterator[openai.OpenAI]:
             yield client
         finally:
             process.terminate()
-
-
-def story(topic: str, number: int) -> list[Any]:
-    return [{"role": "user", "content": f"Story {number}: write a long story about {topic}."}]
 
 
 def measure(client: openai.OpenAI, number: int, passage: str, new_tokens: int) -> dict[str, float]:

@@ -28,6 +28,10 @@ class Reply(NamedTuple):
         return (self.tokens - 1) / (self.last - self.first)
 
 
+def story(topic: str, label: int | str) -> list[Any]:
+    return [{"role": "user", "content": f"Story {label}: write a long story about {topic}."}]
+
+
 def client_of(url: str) -> openai.OpenAI:
     return openai.OpenAI(base_url=url, api_key="none", max_retries=0, timeout=300)
 

@@ -14,6 +14,25 @@ def sha(content):
 
 
 class Handler(BaseHTTPRequestHandler):
+    """The base of the model hub's handler and of the dataset hub's."""
+
+    def reply(self, body, status=200, headers=None):
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        self.send_response(status)
+        for name, value in (self.standard_headers(content) | (headers or {})).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content)
+
+    def standard_headers(self, content):
+        return {"Content-Length": len(content)}
+
+    def log_message(self, *_):
+        pass
+
+
+class ModelHub(Handler):
     def do_GET(self):
         parts = unquote(urlsplit(self.path).path).strip("/").split("/")
         api = parts[:2] == ["api", "models"]
@@ -58,27 +77,21 @@ class Handler(BaseHTTPRequestHandler):
         commits[sha(body)] = list(commits.values())[-1] | {x["path"]: base64.b64decode(x["content"]) for x in added}
         self.reply({"commitUrl": f"{url}/{name}/commit/{sha(body)}", "commitOid": sha(body)})
 
-    def reply(self, body, status=200, headers=None):
-        content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        for name, value in ({"Content-Length": len(content)} | (headers or {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
-
 
 @contextmanager
-def mock_hub():
-    """`alter` may change or cut what a download sends. `downloads` lists each file that was sent, and from where."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.repositories, server.downloads, server.alter = {}, [], lambda file, start, content: content
+def local_server(handler):
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
         finally:
             server.shutdown()
+
+
+@contextmanager
+def mock_hub():
+    """`alter` may change or cut what a download sends. `downloads` lists each file that was sent, and from where."""
+    with local_server(ModelHub) as server:
+        server.repositories, server.downloads, server.alter = {}, [], lambda file, start, content: content
+        yield server

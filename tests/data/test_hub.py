@@ -6,9 +6,7 @@ import os
 import re
 import subprocess
 import sys
-import threading
 from datetime import datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -18,6 +16,7 @@ import pytest
 
 import tiny
 from jobs import free_port, metrics
+from mock_hub import Handler, local_server
 
 REPOSITORY, COMMIT = "tiiuae/falcon-refinedweb", "c0ffee" + "0" * 34
 CARD = b"---\nconfigs:\n- config_name: default\n  data_files:\n  - split: train\n    path: data/train-*\n---\n"
@@ -43,7 +42,7 @@ ENTRIES = [{"type": "directory", "path": "data", "oid": COMMIT}]
 ENTRIES += [{"type": "file", "path": name, "size": len(content), "oid": COMMIT} for name, content in FILES.items()]
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(Handler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         api, files = f"/api/datasets/{REPOSITORY}", f"/datasets/{REPOSITORY}/resolve/"
@@ -75,27 +74,15 @@ class Hub(BaseHTTPRequestHandler):
         asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
         self.reply([entry for entry in ENTRIES if entry["type"] == "file" and entry["path"] in asked])
 
-    def reply(self, body, status=200, headers=None):
-        content = body if isinstance(body, bytes) else json.dumps(body).encode()
-        self.send_response(status)
-        standard = {"Content-Length": len(content), "X-Repo-Commit": COMMIT, "ETag": f'"{len(content)}"'}
-        for name, value in (standard | (headers or {})).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command != "HEAD":
-            self.wfile.write(content)
-
-    def log_message(self, *_):
-        pass
+    def standard_headers(self, content):
+        return super().standard_headers(content) | {"X-Repo-Commit": COMMIT, "ETag": f'"{len(content)}"'}
 
 
 @pytest.fixture
 def hub():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with local_server(Hub) as server:
         server.ranges_read, server.is_down = [], bool
-        threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
-        server.shutdown()
 
 
 # Small buffers cause many requests, and short waits keep the test fast.

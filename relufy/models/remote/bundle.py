@@ -91,9 +91,9 @@ def _used_parts(node: ast.stmt, attributes: set[str]) -> Iterator[ast.AST]:
 
 
 def _text(lines: list[str], node: ast.stmt, attributes: set[str]) -> str:
+    spans = map(_span, _unused_methods(node, attributes))
     # Each method goes with the blank line before it.
-    dropped = {at - 1 for each in _unused_methods(node, attributes) for at in _span(each)}
-    dropped |= {_span(each)[-1] for each in _unused_methods(node, attributes)}
+    dropped = {at for span in spans for at in range(span.start - 1, span.stop)}
     return "\n".join(lines[at] for at in _span(node) if at not in dropped)
 
 
